@@ -1,0 +1,1 @@
+"""Tailrace: an LLM inference engine and server."""

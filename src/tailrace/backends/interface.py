@@ -1,0 +1,111 @@
+"""What the engine asks of a backend. Everything here is plain numbers.
+
+A running sequence has a slot. The backend keeps each slot's tokens, blocks and sampling
+settings, and a step carries only what changed. The backend appends the tokens it samples.
+"""
+
+from typing import Protocol
+
+import msgspec
+
+
+class Sampling(msgspec.Struct, frozen=True, kw_only=True):
+    """How one sequence picks tokens. Values are already checked; the defaults are greedy."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    """0 means no cut."""
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+    seed: int = 0
+    """Unsigned, 64 bits. With `choice` and the position, it fixes every random draw."""
+    choice: int = 0
+    min_tokens: int = 0
+    stop_token_ids: frozenset[int] = frozenset()
+    """End the sequence, and cannot be drawn before `min_tokens`. EOS ids belong here too."""
+    logprobs: int | None = None
+    """How many alternatives to report beside each generated token; None reports nothing."""
+    prompt_logprobs: int | None = None
+
+
+class TokenScore(msgspec.Struct, frozen=True, array_like=True):
+    """Log-probabilities under the model's raw distribution, before bias, penalties and temperature."""
+
+    logprob: float
+    rank: int
+    """1 is the likeliest."""
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
+class Admission(msgspec.Struct):
+    """A sequence takes over a slot. After a preemption, `tokens` runs past the prompt."""
+
+    slot: int
+    tokens: list[int]
+    prompt_length: int
+    sampling: Sampling
+
+
+class Step(msgspec.Struct):
+    """Chunk i computes `counts[i]` tokens of `slots[i]` from position `starts[i]`."""
+
+    admissions: list[Admission] = []
+    new_blocks: list[tuple[int, int, list[int]]] = []
+    """(slot, first index in its block table, block ids)."""
+    slots: list[int] = []
+    starts: list[int] = []
+    counts: list[int] = []
+    sampled: list[int] = []
+    """The chunks whose last row gives a new token."""
+    scored: list[tuple[int, int, int]] = []
+    """(chunk, first, end): report the scores of the prompt tokens at positions first to end - 1."""
+
+
+class StepResult(msgspec.Struct):
+    tokens: list[int]
+    """One for each of `Step.sampled`; NO_TOKEN where the logits were not finite."""
+    scores: dict[int, TokenScore] = {}
+    """By index into `tokens`, for the sequences that ask."""
+    prompt_scores: list[list[TokenScore] | None] = []
+    """One for each of `Step.scored`; None where the logits were not finite."""
+
+
+NO_TOKEN = -1
+
+
+class StepCost(msgspec.Struct, frozen=True):
+    """A first guess at a step's time, in seconds. The engine scales it by what it measures."""
+
+    per_token: float
+    per_attended_position: float
+    per_logits_row: float
+
+
+class BackendInfo(msgspec.Struct, frozen=True, kw_only=True):
+    vocab_size: int
+    max_seq_len: int
+    """Prompt plus output. Lowered to what the KV pool can hold."""
+    max_num_tokens: int
+    block_size: int
+    block_count: int
+    block_bytes: int
+    cost: StepCost
+    summary: str
+    """For the start-up line: target, instruction set, threads and memory."""
+
+
+class Backend(Protocol):
+    info: BackendInfo
+
+    def submit(self, step: Step) -> None: ...
+
+    def collect(self) -> StepResult:
+        """The result of the step submitted last, once it is done."""
+
+    def close(self) -> None:
+        """Frees the weights and the KV pool."""

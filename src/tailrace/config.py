@@ -1,0 +1,134 @@
+"""The options of one model: `LLM(...)` keywords, YAML keys and `--set` paths are all these."""
+
+import difflib
+import math
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+import msgspec
+
+from tailrace.errors import ConfigError
+
+Count = Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)]
+Duration = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
+
+
+class Options(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
+    """A group of options. `parse` is the checked way to make one."""
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        plain = _plain(values)
+        _refuse_unknown_keys(cls, plain, prefix="")
+        try:
+            return msgspec.convert(plain, cls)
+        except msgspec.ValidationError as error:
+            raise ConfigError(_explain(cls, error)) from None
+
+
+class KvCacheConfig(Options, kw_only=True, frozen=True):
+    """The KV pool takes the smallest of the three sizes given here."""
+
+    free_gpu_memory_fraction: Annotated[float, msgspec.Meta(gt=0, le=1)] = 0.8
+    """Share of the device's free memory; on the CPU, of what the host and container leave."""
+    max_tokens: Count | None = None
+    max_bytes: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    enable_block_reuse: bool = True
+    max_reuse_bytes: Annotated[int, msgspec.Meta(ge=0)] = 2 * 2**30
+    """Cap on blocks that no request holds and that are kept only for the prefix cache."""
+    tokens_per_block: Literal[32] = 32
+    dtype: Literal["auto"] = "auto"
+
+
+class SchedulerConfig(Options, kw_only=True, frozen=True):
+    capacity_scheduler_policy: Literal["MAX_UTILIZATION", "GUARANTEED_NO_EVICT"] = "MAX_UTILIZATION"
+    target_step_ms: Duration = 200.0
+    """While other requests decode, prompts are cut so that a step takes about this long."""
+
+
+class LlmArgs(Options, kw_only=True, frozen=True):
+    model: Annotated[str, msgspec.Meta(min_length=1)]
+    revision: str | None = None
+    tokenizer: str | None = None
+    tokenizer_revision: str | None = None
+    tokenizer_mode: Literal["auto"] = "auto"
+    skip_tokenizer_init: bool = False
+    chat_template: str | None = None
+    """A Jinja template, or the path of a file that holds one."""
+    generation_config: Literal["auto", "trtllm"] = "auto"
+    """Whether the server takes sampling defaults from generation_config.json (`auto`) or not."""
+    trust_remote_code: bool = False
+    """A permission only: native targets never run a checkpoint's code."""
+
+    backend: Literal["native", "pytorch"] = "native"
+    modeling_v2: Literal["auto", "require", "off"] = "auto"
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    threads: Annotated[int, msgspec.Meta(ge=1, le=1024)] | None = None
+    tensor_parallel_size: Literal[1] = 1
+    pipeline_parallel_size: Literal[1] = 1
+    speculative_config: None = None
+
+    max_seq_len: Count | None = None
+    max_batch_size: Annotated[int, msgspec.Meta(ge=1, le=16384)] = 128
+    max_num_tokens: Annotated[int, msgspec.Meta(ge=1, le=2**20)] | None = None
+    """Tokens in one step: 512, or a whole context when chunked prefill is off."""
+    max_queue_size: Count = 2048
+    """Sequences that may wait for a place in the batch."""
+    enable_chunked_prefill: bool = True
+    stall_timeout: Duration = 120.0
+    """Seconds that one step may take before the engine counts as hung."""
+    kv_cache_config: KvCacheConfig = KvCacheConfig()
+    scheduler_config: SchedulerConfig = SchedulerConfig()
+
+
+def _plain(value: Any) -> Any:
+    """Option groups as dicts and paths as text, so that all of them go through the same checks."""
+    if isinstance(value, Options):
+        value = msgspec.structs.asdict(value)
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, float) and math.isnan(value):
+        return str(value)
+    return value
+
+
+def _groups(group: type[Options]) -> dict[str, type[Options]]:
+    fields = msgspec.structs.fields(group)
+    return {field.name: type(field.default) for field in fields if isinstance(field.default, Options)}
+
+
+def _paths(group: type[Options]) -> list[str]:
+    nested = [f"{name}.{path}" for name, inner in _groups(group).items() for path in _paths(inner)]
+    return [*group.__struct_fields__, *nested]
+
+
+def _refuse_unknown_keys(group: type[Options], values: Mapping[Any, Any], prefix: str) -> None:
+    groups = _groups(group)
+    for key, value in values.items():
+        if key not in group.__struct_fields__:
+            # Matched on the last name, so that a key put at the wrong depth finds its place.
+            by_name = {path.rpartition(".")[2]: path for path in reversed(_paths(group))}
+            nearest = difflib.get_close_matches(str(key), by_name, n=1, cutoff=0.0)[0]
+            raise ConfigError(f"Unknown option '{prefix}{key}'. The nearest is '{prefix}{by_name[nearest]}'.")
+        if key in groups and isinstance(value, Mapping):
+            _refuse_unknown_keys(groups[key], value, f"{prefix}{key}.")
+
+
+def _explain(group: type[Options], error: msgspec.ValidationError) -> str:
+    """msgspec's message, with the option's name first and the allowed values of a choice."""
+    problem, _, where = str(error).partition(" - at `$.")
+    if not where:
+        return f"Invalid options: {problem}."
+    path = where.rstrip("`")
+    *parents, name = path.split(".")
+    for parent in parents:
+        group = _groups(group).get(parent, group)
+    kind = next((field.type for field in msgspec.structs.fields(group) if field.name == name), None)
+    if getattr(kind, "__origin__", None) is Literal:
+        problem += f"; supported: {', '.join(map(repr, kind.__args__))}"  # type: ignore[union-attr]
+    elif kind in (None, type(None)) and name in group.__struct_fields__:
+        problem = "only null is supported"
+    return f"Invalid option '{path}': {problem}."

@@ -1,0 +1,6 @@
+"""Scheduling, the KV block pool and the step loop. Integers only: no text and no tensors."""
+
+from tailrace.engine.loop import Engine
+from tailrace.engine.messages import EngineStats, SequenceRequest, SequenceUpdate, StepReport
+
+__all__ = ["Engine", "EngineStats", "SequenceRequest", "SequenceUpdate", "StepReport"]

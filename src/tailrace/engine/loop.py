@@ -1,0 +1,102 @@
+"""The engine's thread: take new work, schedule a step, run it, report."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable
+
+from tailrace.backends.interface import Backend
+from tailrace.config import LlmArgs
+from tailrace.engine.messages import SequenceRequest, StepReport
+from tailrace.engine.scheduler import Scheduler
+
+logger = logging.getLogger(__name__)
+
+
+class Engine:
+    """Owns a backend, and closes it when the loop ends. Every method is safe from any thread.
+
+    Both callbacks run on the engine's thread. `on_report` follows each step and each abort, and
+    may call `submit` and `abort`, which then count for the very next step. `on_failure` is
+    called once if the loop dies, and no report follows it.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        args: LlmArgs,
+        on_report: Callable[[StepReport], None],
+        on_failure: Callable[[BaseException], None],
+    ) -> None:
+        self.info = backend.info
+        self._backend = backend
+        self._scheduler = Scheduler(backend.info, args)
+        self._on_report = on_report
+        self._on_failure = on_failure
+        # Reentrant: a finalizer may abort or shut down from inside any allocation.
+        self._wake = threading.Condition(threading.RLock())
+        self._arrivals: list[SequenceRequest] = []
+        self._aborts: list[int] = []
+        self._stopping = False
+        self._step_began: float | None = None
+        self._thread = threading.Thread(target=self._run, name="tailrace-engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, requests: Iterable[SequenceRequest]) -> None:
+        """Requests given in one call reach the scheduler together. Ids must never repeat."""
+        with self._wake:
+            self._arrivals.extend(requests)
+            self._wake.notify()
+
+    def abort(self, ids: Iterable[int]) -> None:
+        """Drops sequences without a last update, though the step under way may still report them."""
+        with self._wake:
+            self._aborts.extend(ids)
+            self._wake.notify()
+
+    @property
+    def step_seconds(self) -> float:
+        """How long the step under way has taken; 0 when idle."""
+        began = self._step_began
+        return 0.0 if began is None else time.monotonic() - began
+
+    def shutdown(self, timeout: float | None = None) -> bool:
+        """Ends the loop after the step under way, dropping what is left. True once it has ended."""
+        with self._wake:
+            self._stopping = True
+            self._wake.notify()
+        if threading.current_thread() is not self._thread:
+            self._thread.join(timeout)
+        return not self._thread.is_alive()
+
+    def _run(self) -> None:
+        try:
+            while self._take_work():
+                self._step()
+        except BaseException as error:
+            logger.exception("The engine failed")
+            self._on_failure(error)
+        finally:
+            self._step_began = None
+            self._backend.close()
+
+    def _take_work(self) -> bool:
+        with self._wake:
+            while not (self._stopping or self._arrivals or self._aborts or self._scheduler.has_work):
+                self._wake.wait()
+            arrivals, self._arrivals = self._arrivals, []
+            aborts, self._aborts = self._aborts, []
+        for request in arrivals:
+            self._scheduler.add(request)
+        for sequence_id in aborts:
+            self._scheduler.abort(sequence_id)
+        return not self._stopping
+
+    def _step(self) -> None:
+        self._step_began = began = time.monotonic()
+        updates = []
+        if self._scheduler.has_work:
+            self._backend.submit(self._scheduler.schedule())
+            updates = self._scheduler.complete(self._backend.collect(), time.monotonic() - began)
+        self._on_report(StepReport(updates, self._scheduler.stats()))
+        self._step_began = None

@@ -1,0 +1,51 @@
+"""What the service and the engine exchange: requests go in, and one report comes out of each step."""
+
+from typing import Literal
+
+import msgspec
+
+from tailrace.backends.interface import Sampling, TokenScore
+
+
+class SequenceRequest(msgspec.Struct, frozen=True, kw_only=True):
+    """One choice of one prompt. The service has checked all of it: the engine refuses nothing.
+
+    The prompt is not empty, every id is in the vocabulary, and
+    `len(prompt) + max_tokens <= max_seq_len`. `max_tokens` may be 0, to score the prompt only.
+    """
+
+    id: int
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling = Sampling()
+    cache_salt: str | None = None
+
+
+class SequenceUpdate(msgspec.Struct):
+    id: int
+    tokens: list[int]
+    """New since the last update. A stop token that ended the sequence is included."""
+    scores: list[TokenScore] | None = None
+    """One for each of `tokens`, if the request asks."""
+    finish_reason: Literal["stop", "length", "error"] | None = None
+    cached_tokens: int | None = None
+    """In the first update only: prompt tokens that came from the prefix cache."""
+    prompt_scores: list[TokenScore] | None = None
+    """In the first update only: for prompt tokens 1 to the last."""
+    error: str | None = None
+
+
+class EngineStats(msgspec.Struct, frozen=True, kw_only=True):
+    running: int = 0
+    waiting: int = 0
+    blocks_in_use: int = 0
+    blocks_cached: int = 0
+    """Held by no request, and kept for the prefix cache."""
+    blocks_total: int = 0
+    preemptions: int = 0
+    steps: int = 0
+
+
+class StepReport(msgspec.Struct):
+    updates: list[SequenceUpdate]
+    stats: EngineStats

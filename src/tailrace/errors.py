@@ -1,0 +1,37 @@
+"""Every error that Tailrace raises on purpose. Each protocol maps them once to its own codes."""
+
+
+class TailraceError(Exception):
+    """The message is written for the user: it names the cause, and the fix where there is one."""
+
+
+class ConfigError(TailraceError, ValueError):
+    """An option is unknown, out of range, or cannot be honoured here."""
+
+
+class CheckpointError(TailraceError, ValueError):
+    """A model's files are missing, damaged, or ask for something that is not implemented."""
+
+
+class InvalidRequestError(TailraceError, ValueError):
+    """A request can never succeed as written. `param` names the field at fault."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class ModelNotFoundError(TailraceError, LookupError):
+    """A request names a model that is not served."""
+
+
+class OverloadedError(TailraceError):
+    """The queue is full; the same request may succeed later."""
+
+
+class UnavailableError(TailraceError, RuntimeError):
+    """The model takes no work now: it is loading, draining, stalled or shut down."""
+
+
+class EngineError(TailraceError, RuntimeError):
+    """The engine failed while it held the request."""

@@ -1,0 +1,17 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.support.models import smol_folder
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+settings.register_profile("tailrace", derandomize=True, deadline=None, database=None)
+settings.load_profile("tailrace")
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """The folder of SmolLM2-135M-Instruct."""
+    return smol_folder()
