@@ -1,0 +1,72 @@
+"""The one reader for a model's text and JSON files, however an editor saved them."""
+
+import codecs
+import json
+from pathlib import Path
+from typing import Any
+
+from tailrace.errors import CheckpointError
+
+
+def read_text(path: Path) -> str:
+    """The text of a UTF-8, UTF-16 or UTF-32 file, with every line ending as a newline."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise unreadable(path, error) from None
+    refuse_lfs_pointer(path, data)
+    encoding = _encoding_of(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise CheckpointError(
+            f"{path} is not valid {error.encoding.upper()} text at line {line}. Save it as UTF-8."
+        ) from None
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A JSON object. `Infinity` and `NaN` are accepted, because transformers writes them."""
+    text = read_text(path)
+    if not text.strip():
+        raise CheckpointError(f"{path} is empty.")
+    try:
+        value = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise CheckpointError(
+            f"{path} is not valid JSON: {error.msg} (line {error.lineno}, column {error.colno})."
+        ) from None
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise CheckpointError(f"{path} must hold a JSON object, not a {type(value).__name__}.")
+    return value
+
+
+def is_present(path: Path) -> bool:
+    """True for a broken link too: an optional file that was lost must fail its read, not be skipped."""
+    return path.is_symlink() or path.exists()
+
+
+def refuse_lfs_pointer(path: Path, start: bytes) -> None:
+    if start.startswith(b"version https://git-lfs."):
+        raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` there.")
+
+
+def unreadable(path: Path, error: OSError) -> CheckpointError:
+    if isinstance(error, FileNotFoundError):
+        return CheckpointError(f"{path} is {'a broken link' if path.is_symlink() else 'missing'}.")
+    return CheckpointError(f"{path} cannot be read: {error.strerror}.")
+
+
+def _encoding_of(data: bytes) -> str:
+    # The UTF-32 mark begins with the UTF-16 one, so it is tried first.
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    # Without a mark, the zero half of the first ASCII character gives UTF-16 away.
+    if data[:1] == b"\0":
+        return "utf-16-be"
+    return "utf-16-le" if data[1:2] == b"\0" else "utf-8-sig"

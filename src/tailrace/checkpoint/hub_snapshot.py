@@ -1,0 +1,92 @@
+"""One commit of a hub repository: decides what the cache lacks, and uses the network only for that."""
+
+import logging
+import os
+from collections.abc import Collection, Sequence
+
+from tailrace.checkpoint import hub_client
+from tailrace.checkpoint.hub_cache import RepoCache
+from tailrace.errors import CheckpointError
+
+logger = logging.getLogger(__name__)
+
+_SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
+_WITHOUT_TOKENIZER_JSON = ("vocab.json", "merges.txt")
+_WEIGHT_ENTRY_POINTS = ("model.safetensors", "model.safetensors.index.json")
+
+
+class HubSnapshot:
+    """The cache cannot tell a file that was never fetched from one that does not exist, so a
+    snapshot counts as whole only against the hub's list of files, which is kept beside it."""
+
+    def __init__(self, name: str, revision: str) -> None:
+        if not revision.isprintable() or {"", ".", ".."} & set(revision.split("/")):
+            raise CheckpointError(f"{revision!r} is not a branch, tag or commit of {name}.")
+        self.name = name
+        self._cache = RepoCache(name)
+        self._commit, self._listing = self._resolve(revision)
+        self.folder = self._cache.snapshot(self._commit)
+        self.fetch(_small_files(self._listing))
+
+    def file_names(self) -> Collection[str]:
+        return self._listing
+
+    def fetch(self, names: Sequence[str]) -> None:
+        if missing := [name for name in names if not os.path.isfile(self.folder / name)]:
+            hub_client.download(self.name, self._commit, missing, self._cache.root)
+
+    def _resolve(self, revision: str) -> tuple[str, Collection[str]]:
+        cached = self._cache.commit_of(revision)
+        if cached and (listing := self._cache.listing(cached)) is not None:
+            return cached, listing
+        present = self._cached_files(cached) if cached else set()
+        if cached and not self._in_doubt(cached, present):
+            return cached, present
+        try:
+            commit, listing = hub_client.list_files(self.name, revision)
+        except CheckpointError as error:
+            # A cache filled by an older client and carried to a machine without a network, or
+            # without the token, is all that its owner has.
+            if not cached or not present.intersection(("tokenizer.json", *_WEIGHT_ENTRY_POINTS)):
+                raise
+            logger.warning(
+                "%s Using the cached copy, which may be incomplete: it has no %s.",
+                error,
+                ", ".join(self._in_doubt(cached, present)),
+            )
+            return cached, present
+        self._cache.record(revision, commit, listing)
+        return commit, listing
+
+    def _cached_files(self, commit: str) -> set[str]:
+        folder = self._cache.snapshot(commit)
+        return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+
+    def _in_doubt(self, commit: str, present: set[str]) -> list[str]:
+        """Files that would matter, and of which the cache knows nothing."""
+        wanted = list(_SMALL_FILES)
+        if "tokenizer.json" not in present:
+            wanted += _WITHOUT_TOKENIZER_JSON
+        if present.isdisjoint(_WEIGHT_ENTRY_POINTS):
+            wanted += _WEIGHT_ENTRY_POINTS
+        return [
+            name for name in wanted if name not in present and not self._cache.is_known_absent(commit, name)
+        ]
+
+
+def _small_files(listing: Collection[str]) -> list[str]:
+    wanted = _SMALL_FILES if "tokenizer.json" in listing else _SMALL_FILES + _WITHOUT_TOKENIZER_JSON
+    return sorted(
+        name
+        for name in listing
+        if name in wanted
+        or (os.path.dirname(name) == "additional_chat_templates" and name.endswith(".jinja"))
+    )
