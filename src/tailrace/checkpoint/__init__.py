@@ -1,7 +1,7 @@
 """A model's files, from a folder or the Hugging Face Hub: config, generation defaults and weights."""
 
 from tailrace.checkpoint.checkpoint import Checkpoint, resolve_folder
-from tailrace.checkpoint.files import read_json, read_text
+from tailrace.checkpoint.files import is_present, read_json, read_text
 from tailrace.checkpoint.generation import GenerationDefaults
 from tailrace.checkpoint.model_config import ModelConfig
 from tailrace.checkpoint.safetensors import TensorRef
@@ -13,6 +13,7 @@ __all__ = [
     "ModelConfig",
     "Settings",
     "TensorRef",
+    "is_present",
     "read_json",
     "read_text",
     "resolve_folder",

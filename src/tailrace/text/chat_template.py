@@ -1,0 +1,116 @@
+"""Finds a checkpoint's chat templates, and renders a conversation with the right one."""
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from tailrace.checkpoint import Settings, is_present, read_text
+from tailrace.errors import ConfigError, InvalidRequestError
+from tailrace.text.messages import prepare_messages
+
+if TYPE_CHECKING:
+    import jinja2
+
+# Appended to a message that is to be continued, to find where it ends in the rendered text. The
+# space shows whether the template trims the message.
+_END_MARK = "TAILRACE_END_OF_FINAL_MESSAGE "
+
+
+class _Template:
+    def __init__(self, source: str, origin: str | Path) -> None:
+        self._source = source
+        self._origin = str(origin)
+
+    @cached_property
+    def compiled(self) -> "jinja2.Template":
+        from tailrace.text.sandbox import compile_template
+
+        return compile_template(self._source, self._origin)
+
+
+class _NamedTemplate(msgspec.Struct):
+    name: str
+    template: str
+
+
+class ChatTemplates:
+    """A checkpoint may have several, by name: `default` serves chats and `tool_use` those with tools."""
+
+    def __init__(self, folder: Path, settings: Settings, override: str | None) -> None:
+        self._by_name = _find(folder, settings)
+        if override is not None:
+            self._by_name = {"default": _resolve_override(override, self._by_name)}
+
+    def __bool__(self) -> bool:
+        return bool(self._by_name)
+
+    def compile(self) -> list["jinja2.Template"]:
+        return [self._by_name[name].compiled for name in ("default", "tool_use") if name in self._by_name]
+
+    def render(
+        self, messages: Sequence[Mapping[str, Any]], variables: dict[str, Any], continue_final_message: bool
+    ) -> str:
+        template = self._choose(has_tools=variables["tools"] is not None).compiled
+        prepared = prepare_messages(messages)
+        if not continue_final_message:
+            return _run(template, prepared, variables)
+        final = prepared[-1].get("content")
+        if final is None:
+            raise InvalidRequestError("The final message has no content to continue.", "messages")
+        prepared[-1]["content"] = final + _END_MARK
+        text, mark, rest = _run(template, prepared, variables).rpartition(_END_MARK.rstrip())
+        if not mark or final.strip() not in text:
+            raise InvalidRequestError(
+                "The final message cannot be continued: the chat template changes it or leaves it out.",
+                "messages",
+            )
+        return text if rest.startswith(" ") else text.rstrip()
+
+    def _choose(self, has_tools: bool) -> _Template:
+        name = "tool_use" if has_tools and "tool_use" in self._by_name else "default"
+        if name in self._by_name:
+            return self._by_name[name]
+        if self._by_name:
+            problem = f"has chat templates named {', '.join(self._by_name)}, but no default. Choose one"
+        else:
+            problem = "has no chat template. Send a plain prompt, or give a template"
+        raise InvalidRequestError(f"This model {problem} with the `chat_template` option.", "messages")
+
+
+def _run(template: "jinja2.Template", messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+    try:
+        return template.render(variables | {"messages": messages})
+    except Exception as error:  # A template is a program, and may fail in any way on input it dislikes.
+        raise InvalidRequestError(f"The chat template refused the messages: {error}", "messages") from None
+
+
+def _find(folder: Path, settings: Settings) -> dict[str, _Template]:
+    """Template files win over tokenizer_config.json."""
+    files = {"default": path} if is_present(path := folder / "chat_template.jinja") else {}
+    files |= {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
+    if files:
+        return {name: _Template(read_text(path), path) for name, path in files.items()}
+    found = settings.value("chat_template", str | list[_NamedTemplate] | dict[str, str] | None, None)
+    if isinstance(found, list):
+        found = {entry.name: entry.template for entry in found}
+    elif not isinstance(found, dict):
+        found = {"default": found} if found else {}
+    return {name: _Template(source, settings.origin) for name, source in found.items()}
+
+
+def _resolve_override(override: str, by_name: dict[str, _Template]) -> _Template:
+    if override in by_name:
+        return by_name[override]
+    path = os.path.expanduser(override)
+    is_file = os.path.exists(path)
+    source = read_text(Path(path)) if is_file else override
+    # Text with no Jinja in it would give every conversation the same prompt.
+    if "{{" in source or "{%" in source:
+        return _Template(source, path if is_file else "the `chat_template` option")
+    if is_file:
+        raise ConfigError(f"The chat_template file {path} holds no Jinja template.")
+    raise ConfigError(f"chat_template {override!r} is neither a file that exists nor a Jinja template.")

@@ -1,0 +1,235 @@
+"""The stages of a tokenizer as transformers 5 runs them, which is not always as tokenizer.json has them.
+
+A named tokenizer class keeps the file's vocabulary, merges and post-processor, and brings the other
+stages itself. The file is edited as JSON around its unparsed vocabulary, which is then parsed once.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import tokenizers
+
+from tailrace.checkpoint import Settings, is_present, read_json, read_text
+from tailrace.errors import CheckpointError
+
+Stage = dict[str, Any]
+
+_QWEN2_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_TEKKEN_WORDS = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_AS_WRITTEN = "TokenizersBackend"
+_MISTRAL_TYPES = ("mistral", "ministral", "mixtral")
+_CLASS_OF_MODEL_TYPE = {
+    "gpt2": "GPT2Tokenizer",
+    "qwen2_moe": "Qwen2Tokenizer",
+    "qwen3": "Qwen2Tokenizer",
+    "qwen3_moe": "Qwen2Tokenizer",
+}
+_SKIP_ADVICE = "Name another tokenizer with `tokenizer`, or set `skip_tokenizer_init` and send token ids."
+
+
+class _Document(msgspec.Struct):
+    """tokenizer.json without its truncation and padding, which must never touch a prompt."""
+
+    model: dict[str, msgspec.Raw]
+    added_tokens: list[dict[str, Any]] = []
+    normalizer: Stage | None = None
+    pre_tokenizer: Stage | None = None
+    post_processor: Stage | None = None
+    decoder: Stage | None = None
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    backend: tokenizers.Tokenizer
+    origin: Path
+    class_name: str
+    file_tokens: list[dict[str, Any]]
+    """The `added_tokens` of tokenizer.json."""
+    normalizers: list[Stage]
+    pre_tokenizers: list[Stage]
+    decoders: list[Stage]
+    default_tokens: dict[str, str]
+    """The special tokens that the class assumes where the files name none."""
+
+
+def load_pipeline(folder: Path, settings: Settings) -> Pipeline:
+    """`settings` is tokenizer_config.json."""
+    config = Settings.read_if_present(folder / "config.json")
+    origin, document = _read_document(folder)
+    class_name = _choose_class(settings, config, document)
+    file_tokens, default_tokens = document.added_tokens, {}
+    if class_name in _CLASSES:
+        rebuild, default_tokens = _CLASSES[class_name]
+        rebuild(document, settings)
+        document.added_tokens = []
+    elif origin.name != "tokenizer.json":
+        raise CheckpointError(
+            f"{folder} has no tokenizer.json, and no tokenizer_class that says how to use vocab.json. "
+            + _SKIP_ADVICE
+        )
+    if _wants_mistral_fix(settings, config, document):
+        rest = _flatten(document.pre_tokenizer, "pretokenizers")[1:] or [_byte_level(use_regex=False)]
+        document.pre_tokenizer = {"type": "Sequence", "pretokenizers": [_split(_TEKKEN_WORDS), *rest]}
+    try:
+        backend = tokenizers.Tokenizer.from_str(msgspec.json.encode(document).decode())
+    except Exception as error:  # The library raises no narrower kind.
+        # Its line and column are those of our edited copy.
+        reason = str(error).partition(" at line ")[0]
+        raise CheckpointError(f"{origin} is not a valid tokenizer: {reason}.") from None
+    return Pipeline(
+        backend,
+        origin,
+        class_name,
+        file_tokens,
+        _flatten(document.normalizer, "normalizers"),
+        _flatten(document.pre_tokenizer, "pretokenizers"),
+        _flatten(document.decoder, "decoders"),
+        default_tokens,
+    )
+
+
+def _read_document(folder: Path) -> tuple[Path, _Document]:
+    path, vocab, merges = folder / "tokenizer.json", folder / "vocab.json", folder / "merges.txt"
+    if is_present(path):
+        try:
+            return path, msgspec.json.decode(read_text(path), type=_Document)
+        except (msgspec.DecodeError, RecursionError) as error:
+            read_json(path)  # For bad syntax, its error gives the line.
+            raise CheckpointError(f"{path} is not a valid tokenizer: {error}.") from None
+    if is_present(vocab) and is_present(merges):
+        lines = [line for line in read_text(merges).split("\n") if line and not line.startswith("#version")]
+        return vocab, _Document(_raw(vocab=read_json(vocab), merges=lines))
+    raise CheckpointError(
+        f"{folder} has no tokenizer.json, nor vocab.json with merges.txt (tokenizer.model and tekken.json "
+        f"are not read). {_SKIP_ADVICE}"
+    )
+
+
+def _choose_class(settings: Settings, config: Settings, document: _Document) -> str:
+    """AutoTokenizer's choice: for some model types it overrules the class that the files declare."""
+    model_type = config.value("model_type", str | None, None)
+    if model_type == "qwen2":
+        return "Qwen2Tokenizer"
+    if model_type in _MISTRAL_TYPES:
+        return _AS_WRITTEN
+    declaring = settings if settings.get("tokenizer_class") else config
+    declared: str | None = declaring.value("tokenizer_class", str | None, None)
+    name = (declared or _CLASS_OF_MODEL_TYPE.get(model_type, _AS_WRITTEN)).removesuffix("Fast")
+    if name in (_AS_WRITTEN, "PreTrainedTokenizer", "PythonBackend", "BloomTokenizer"):
+        return _AS_WRITTEN
+    if name not in _CLASSES:
+        raise CheckpointError(
+            f"{declaring.origin}: tokenizer_class '{declared}' is not implemented; supported: "
+            f"{', '.join(_CLASSES)}, and {_AS_WRITTEN}, which uses tokenizer.json as it is written. "
+            + _SKIP_ADVICE
+        )
+    stages = (document.normalizer, document.pre_tokenizer, document.post_processor, document.decoder)
+    mislabelled = name == "LlamaTokenizer" and b'"ByteLevel"' in msgspec.json.encode(stages)
+    return _AS_WRITTEN if mislabelled else name
+
+
+def _wants_mistral_fix(settings: Settings, config: Settings, document: _Document) -> bool:
+    """Whether the files ask for the word pattern that early conversions of Tekken got wrong."""
+    if not settings.value("fix_mistral_regex", bool | None, None) or document.pre_tokenizer is None:
+        return False
+    saved_by = config.value("transformers_version", str | None, None) or "4."
+    return (
+        config.get("model_type") in ("mistral", "ministral")
+        and saved_by.startswith("4.")
+        and len(msgspec.json.decode(document.model.get("vocab", b"{}")) or ()) + len(document.added_tokens)
+        > 100_000
+    )
+
+
+def _rebuild_gpt2(document: _Document, settings: Settings) -> None:
+    _reset_model(document, byte_fallback=False)
+    document.normalizer = None
+    document.pre_tokenizer = _byte_level(_adds_prefix_space(settings, default=False))
+    document.decoder = _byte_level()
+
+
+def _rebuild_qwen2(document: _Document, settings: Settings) -> None:
+    _reset_model(document, byte_fallback=False)
+    to_bytes = _byte_level(_adds_prefix_space(settings, default=False), use_regex=False)
+    document.normalizer = {"type": "NFC"}
+    document.pre_tokenizer = {"type": "Sequence", "pretokenizers": [_split(_QWEN2_WORDS), to_bytes]}
+    document.decoder = _byte_level()
+
+
+def _rebuild_llama(document: _Document, settings: Settings) -> None:
+    _reset_model(document, byte_fallback=True)
+    decoders: list[Stage] = [
+        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+    ]
+    scheme = "never"
+    if _adds_prefix_space(settings, default=True):
+        # The legacy form puts a space after every special token, as well as at the start.
+        scheme = "always" if settings.value("legacy", bool | None, None) else "first"
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    document.normalizer = None
+    document.pre_tokenizer = {
+        "type": "Metaspace",
+        "replacement": "▁",
+        "prepend_scheme": scheme,
+        "split": False,
+    }
+    document.decoder = {"type": "Sequence", "decoders": decoders}
+
+
+_CLASSES: dict[str, tuple[Callable[[_Document, Settings], None], dict[str, str]]] = {
+    "GPT2Tokenizer": (_rebuild_gpt2, dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")),
+    "LlamaTokenizer": (_rebuild_llama, {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}),
+    "Qwen2Tokenizer": (
+        _rebuild_qwen2,
+        dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
+    ),
+}
+
+
+def _reset_model(document: _Document, byte_fallback: bool) -> None:
+    tables = {key: document.model[key] for key in ("vocab", "merges") if key in document.model}
+    document.model = _raw(type="BPE", byte_fallback=byte_fallback, fuse_unk=byte_fallback) | tables
+
+
+def _adds_prefix_space(settings: Settings, default: bool) -> bool:
+    value: bool | None = settings.value("add_prefix_space", bool | None, None)
+    return default if value is None else value
+
+
+def _byte_level(add_prefix_space: bool = False, use_regex: bool = True) -> Stage:
+    return {
+        "type": "ByteLevel",
+        "add_prefix_space": add_prefix_space,
+        "trim_offsets": True,
+        "use_regex": use_regex,
+    }
+
+
+def _split(pattern: str) -> Stage:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+
+
+def _raw(**values: Any) -> dict[str, msgspec.Raw]:
+    return {key: msgspec.Raw(msgspec.json.encode(value)) for key, value in values.items()}
+
+
+def _flatten(stage: Stage | None, members: str) -> list[Stage]:
+    def leaves(stage: Stage) -> Iterator[Stage]:
+        if members not in stage:
+            yield stage
+        for member in stage.get(members, ()):
+            yield from leaves(member)
+
+    return list(leaves(stage)) if stage else []

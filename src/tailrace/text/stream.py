@@ -1,0 +1,86 @@
+"""Turns generated tokens into text, one at a time."""
+
+from codecs import utf_8_decode
+from collections.abc import Sequence
+
+from tailrace.text.pieces import PieceTable
+from tailrace.text.stop_strings import StopScanner
+from tailrace.text.tokenizer import Tokenizer
+
+_REPLACEMENT = "\ufffd"
+_LONGEST_UNFINISHED_CHARACTER = 3
+
+
+class TextStream:
+    """The text that the output adds to the prompt. It keeps only an unfinished character and a
+    possible start of a stop string, so a token costs the same however many came before it.
+
+    As with the end-of-sequence token, none of the first `min_tokens` tokens can end the output.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt_ids: Sequence[int],
+        *,
+        stop: Sequence[str] = (),
+        include_stop: bool = False,
+        skip_special_tokens: bool = True,
+        min_tokens: int = 0,
+    ) -> None:
+        self._pieces = tokenizer.pieces(skip_special_tokens)
+        self._scanner = StopScanner(stop, include_stop)
+        self._min_tokens = min_tokens
+        self._token_count = 0
+        prompt_end = _last_bytes(self._pieces, prompt_ids)
+        self._at_start = not prompt_end
+        self._unfinished = _unfinished_character(prompt_end)
+        self._began_in_prompt = bool(self._unfinished)
+        self.decoded_length = 0
+        """Characters decoded so far, whether shown or held back."""
+
+    @property
+    def stop_match(self) -> str | None:
+        """The stop string that ended the text. Tokens pushed after it are ignored."""
+        return self._scanner.match
+
+    def push(self, token_id: int) -> str:
+        """The text that is now safe to show, which may be none."""
+        self._token_count += 1
+        piece = self._pieces[token_id]
+        if self._at_start and piece:
+            piece, self._at_start = self._pieces.at_start(piece), False
+        return self._advance(piece, final=False)
+
+    def finish(self) -> str:
+        """All that was held back. A character that was cut off becomes U+FFFD."""
+        return self._advance(b"", final=True) + self._scanner.flush()
+
+    def _advance(self, piece: bytes, final: bool) -> str:
+        if self._scanner.match is not None:
+            return ""
+        data = self._unfinished + piece
+        text, used = utf_8_decode(data, "replace", final)
+        self._unfinished = data[used:]
+        if self._began_in_prompt and text:
+            self._began_in_prompt = False
+            # A character that the prompt began and the output did not finish is the prompt's own flaw.
+            if not data.startswith(_REPLACEMENT.encode()):
+                text = text.removeprefix(_REPLACEMENT)
+        self.decoded_length += len(text)
+        return self._scanner.feed(text, may_stop=self._token_count > self._min_tokens)
+
+
+def _last_bytes(pieces: PieceTable, ids: Sequence[int]) -> bytes:
+    end = b""
+    for token_id in reversed(ids):
+        end = pieces[token_id] + end
+        if len(end) >= _LONGEST_UNFINISHED_CHARACTER:
+            break
+    return end
+
+
+def _unfinished_character(data: bytes) -> bytes:
+    rest = data[utf_8_decode(data, "replace", False)[1] :]
+    # Python also holds back the start of a surrogate, which nothing can finish.
+    return rest if rest.decode(errors="replace") == _REPLACEMENT else b""

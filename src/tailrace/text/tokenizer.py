@@ -1,0 +1,129 @@
+"""A checkpoint's tokenizer. It gives the ids that transformers' AutoTokenizer gives."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from tailrace.checkpoint import Settings
+from tailrace.errors import CheckpointError, InvalidRequestError
+from tailrace.text.chat_template import ChatTemplates
+from tailrace.text.length_bound import LengthBound
+from tailrace.text.pieces import PieceTable
+from tailrace.text.pipeline import Pipeline, load_pipeline
+from tailrace.text.special_tokens import register_special_tokens
+
+# Only the library's batch call releases the GIL. Below this, the text takes less time than a thread switch.
+_LONG_TEXT_CHARACTERS = 512
+_FORCED_CLEAN_UP = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
+
+
+class Tokenizer:
+    """Safe to share between threads."""
+
+    def __init__(self, pipeline: Pipeline, special_tokens: dict[str, str], templates: ChatTemplates) -> None:
+        self._pipeline = pipeline
+        self._backend = backend = pipeline.backend
+        self._special_tokens = special_tokens
+        self._templates = templates
+        self._all_pieces = PieceTable(pipeline, skip_special_tokens=False)
+        self._plain_pieces = PieceTable(pipeline, skip_special_tokens=True)
+        eos = special_tokens.get("eos_token")
+        self.eos_token_id: int | None = None if eos is None else backend.token_to_id(eos)
+        self.vocab_size: int = backend.get_vocab_size()
+        """With added tokens. The model's own vocabulary is often padded beyond it."""
+        self.has_chat_template: bool = bool(templates)
+
+    @classmethod
+    def load(cls, folder: Path, chat_template: str | None = None) -> Self:
+        """`chat_template` is a template, a file that holds one, or the name of one in the checkpoint."""
+        settings = Settings.read_if_present(folder / "tokenizer_config.json")
+        templates = ChatTemplates(folder, settings, chat_template)
+        pipeline = load_pipeline(folder, settings)
+        _refuse_unimplemented(settings, pipeline)
+        special_tokens = register_special_tokens(folder, settings, pipeline)
+        pipeline.backend.encode_special_tokens = bool(
+            settings.value("split_special_tokens", bool | None, None)
+        )
+        return cls(pipeline, special_tokens, templates)
+
+    def warm_up(self) -> None:
+        """Compiles the chat template ahead of the first request. Raises CheckpointError if it is invalid."""
+        self._templates.compile()
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """A rendered chat already has its special tokens: encode it with `add_special_tokens=False`."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidRequestError(
+                f"The text is not valid Unicode: it holds the lone surrogate U+{ord(text[error.start]):04X}."
+            ) from None
+        if len(text) < _LONG_TEXT_CHARACTERS:
+            encoding = self._backend.encode(text, add_special_tokens=add_special_tokens)
+        else:
+            [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
+        return ids
+
+    def surely_exceeds(self, text: str, max_tokens: int) -> bool:
+        """Whether `text` has more than `max_tokens` tokens, as far as can be told without encoding it.
+
+        True is always right. It refuses a huge text before the tokenizer spends seconds and gigabytes.
+        """
+        # Ordinary prompts stop at the first test, and never pay for the scan of the vocabulary.
+        if len(text) <= 8 * max_tokens or self._length_bound is None:
+            return False
+        return self._length_bound.fewest_tokens(text) > max_tokens
+
+    def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
+        """Bytes that are not valid UTF-8 become U+FFFD, and ids with no token become nothing."""
+        table = self.pieces(skip_special_tokens)
+        pieces = filter(None, map(table.__getitem__, ids))
+        return (table.at_start(next(pieces, b"")) + b"".join(pieces)).decode(errors="replace")
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """The token's bytes in the middle of a text, which may be only part of a character."""
+        return self._all_pieces[token_id]
+
+    def pieces(self, skip_special_tokens: bool) -> PieceTable:
+        return self._plain_pieces if skip_special_tokens else self._all_pieces
+
+    def render_chat(
+        self,
+        /,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        documents: Sequence[Mapping[str, Any]] | None = None,
+        **template_kwargs: Any,
+    ) -> str:
+        if add_generation_prompt and continue_final_message:
+            raise InvalidRequestError(
+                "continue_final_message needs add_generation_prompt to be false: one continues the last "
+                "message and the other starts a new one.",
+                "continue_final_message",
+            )
+        for name, items in (("tools", tools), ("documents", documents)):
+            is_list = isinstance(items, list | tuple) and all(isinstance(item, Mapping) for item in items)
+            if items is not None and not is_list:
+                raise InvalidRequestError(f"{name} must be a list of objects.", name)
+        variables = self._special_tokens | template_kwargs
+        variables.update(add_generation_prompt=add_generation_prompt, tools=tools, documents=documents)
+        return self._templates.render(messages, variables, continue_final_message)
+
+    @cached_property
+    def _length_bound(self) -> LengthBound | None:
+        return LengthBound.of(self._pipeline)
+
+
+def _refuse_unimplemented(settings: Settings, pipeline: Pipeline) -> None:
+    keys = ["sanitize_control_tokens"]
+    # transformers itself skips the clean-up for BPE, unless it is forced.
+    if type(pipeline.backend.model).__name__ != "BPE" or settings.get(_FORCED_CLEAN_UP):
+        keys.append("clean_up_tokenization_spaces")
+    for key in keys:
+        if settings.value(key, bool | None, None):
+            raise CheckpointError(f"{settings.origin} sets '{key}', which is not implemented.")
