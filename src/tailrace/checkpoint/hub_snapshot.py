@@ -32,9 +32,12 @@ class HubSnapshot:
             raise CheckpointError(f"{revision!r} is not a branch, tag or commit of {name}.")
         self.name = name
         self._cache = RepoCache(name)
-        self._commit, self._listing = self._resolve(revision)
+        self._commit, self._listing, is_fresh = self._resolve(revision)
         self.folder = self._cache.snapshot(self._commit)
         self.fetch(_small_files(self._listing))
+        # Only now: other clients trust a ref to lead to a snapshot, and a failure must not pin a commit.
+        if is_fresh and self.folder.is_dir():
+            self._cache.record(revision, self._commit, self._listing)
 
     def file_names(self) -> Collection[str]:
         return self._listing
@@ -43,13 +46,14 @@ class HubSnapshot:
         if missing := [name for name in names if not os.path.isfile(self.folder / name)]:
             hub_client.download(self.name, self._commit, missing, self._cache.root)
 
-    def _resolve(self, revision: str) -> tuple[str, Collection[str]]:
+    def _resolve(self, revision: str) -> tuple[str, Collection[str], bool]:
+        """The commit, its files, and whether the hub has just been asked for them."""
         cached = self._cache.commit_of(revision)
         if cached and (listing := self._cache.listing(cached)) is not None:
-            return cached, listing
+            return cached, listing, False
         present = self._cached_files(cached) if cached else set()
         if cached and not self._in_doubt(cached, present):
-            return cached, present
+            return cached, present, False
         try:
             commit, listing = hub_client.list_files(self.name, revision)
         except CheckpointError as error:
@@ -62,9 +66,8 @@ class HubSnapshot:
                 error,
                 ", ".join(self._in_doubt(cached, present)),
             )
-            return cached, present
-        self._cache.record(revision, commit, listing)
-        return commit, listing
+            return cached, present, False
+        return commit, listing, True
 
     def _cached_files(self, commit: str) -> set[str]:
         folder = self._cache.snapshot(commit)

@@ -1,0 +1,248 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from huggingface_hub import (
+    close_session,
+    constants,
+    get_session,
+    hf_hub_download,
+    scan_cache_dir,
+    try_to_load_from_cache,
+)
+from huggingface_hub.errors import EntryNotFoundError
+from safetensors.numpy import save
+
+from tailrace.checkpoint import Checkpoint, resolve_folder
+from tailrace.checkpoint.hub_cache import cache_root
+from tailrace.errors import CheckpointError
+from tests.checkpoint.mock_hub import REPO, MockHub
+
+SMALL = {
+    "config.json": b'{"architectures": ["LlamaForCausalLM"], "eos_token_id": 2}',
+    "generation_config.json": b'{"eos_token_id": [2, 30]}',
+    "tokenizer.json": b"{}",
+    "chat_template.jinja": b"{{ 1 }}",
+    "additional_chat_templates/tool_use.jinja": b"{{ 2 }}",
+}
+WEIGHTS = {
+    "model.safetensors.index.json": json.dumps(
+        {"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}}
+    ).encode(),
+    "1.safetensors": save({"a": np.ones(2, np.float32)}),
+    "2.safetensors": save({"b": np.ones(3, np.float32)}),
+}
+UNWANTED = dict.fromkeys(
+    ["consolidated.safetensors", "onnx/config.json", "pytorch_model.bin", "vocab.json"], b"x"
+)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    hub = MockHub()
+    hub.publish(SMALL | WEIGHTS | UNWANTED)
+    monkeypatch.setenv("HF_ENDPOINT", hub.url)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
+    # The library derives both of these from HF_ENDPOINT, at import.
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "no-token"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"):
+        monkeypatch.delenv(name, raising=False)
+
+    def stay_on_the_mock(request):
+        if not str(request.url).startswith(f"{hub.url}/"):
+            pytest.fail(f"A request was about to go to {request.url}")
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    close_session()
+    get_session().event_hooks["request"].insert(0, stay_on_the_mock)
+    yield hub
+    close_session()
+    hub.stop()
+
+
+def cache_with_another_tool(hub, *names):
+    for name in names:
+        hf_hub_download(REPO, name, cache_dir=cache_root(), endpoint=hub.url)
+    hub.requests.clear()
+
+
+def test_only_needed_files_are_fetched_and_weights_last(hub):
+    checkpoint = Checkpoint.open(REPO)
+    assert hub.downloads() == set(SMALL)
+    assert set(checkpoint.tensors()) == {"a", "b"}
+    assert hub.downloads() == set(SMALL | WEIGHTS)
+
+
+def test_the_cache_stays_usable_by_huggingface_hub(hub):
+    folder = resolve_folder(REPO)
+    assert try_to_load_from_cache(REPO, "config.json", cache_dir=cache_root()) == str(folder / "config.json")
+    assert scan_cache_dir(cache_root()).warnings == []
+
+
+def test_a_cached_model_needs_no_network_and_no_slow_import(hub):
+    Checkpoint.open(REPO).tensors()
+    hub.requests.clear()
+    script = (
+        f"import sys; from tailrace.checkpoint import Checkpoint; print(*Checkpoint.open('{REPO}').tensors(),"
+        "*{'huggingface_hub', 'numpy'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["a", "b"]
+    assert hub.requests == []
+
+
+def test_a_listing_kept_by_huggingface_hub_is_enough(hub):
+    cache_with_another_tool(hub, *SMALL, *WEIGHTS)
+    trees = cache_root() / "models--owner--model" / "trees"
+    trees.mkdir(exist_ok=True)
+    listing = {"format_version": 1, "files": {name: {} for name in SMALL | WEIGHTS | UNWANTED}}
+    (trees / f"{hub.refs['main']}.json").write_text(json.dumps(listing))
+    assert set(Checkpoint.open(REPO).tensors()) == {"a", "b"}
+    assert hub.requests == []
+
+
+def test_files_known_to_be_absent_are_not_asked_for(hub):
+    cache_with_another_tool(hub, *SMALL, *WEIGHTS)
+    for name in ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"):
+        with pytest.raises(EntryNotFoundError):
+            cache_with_another_tool(hub, name)
+    hub.requests.clear()
+    assert set(Checkpoint.open(REPO).tensors()) == {"a", "b"}
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize("cached", [["config.json"], ["config.json", "tokenizer.json", *WEIGHTS]])
+def test_a_partly_cached_snapshot_is_completed(hub, cached):
+    cache_with_another_tool(hub, *cached)
+    assert Checkpoint.open(REPO).generation.eos_token_ids == (2, 30)
+    assert hub.downloads() == set(SMALL) - set(cached)
+
+
+def test_an_interrupted_download_is_completed_from_the_same_commit(hub):
+    shard = Checkpoint.open(REPO).tensors()["b"].path
+    shard.resolve().unlink()
+    hub.publish(SMALL)
+    hub.requests.clear()
+    assert Checkpoint.open(REPO).tensors()["b"].shape == (3,)
+    assert hub.downloads() == {"2.safetensors"}
+
+
+def test_revisions_are_kept_apart(hub):
+    commit = hub.publish(SMALL | {"generation_config.json": b'{"eos_token_id": 7}'}, ref="refs/pr/1")
+    for _ in range(2):
+        hub.requests.clear()
+        found = [Checkpoint.open(REPO, ref).generation.eos_token_ids for ref in (None, "refs/pr/1", commit)]
+        assert found == [(2, 30), (7,), (7,)]
+    assert hub.requests == []
+
+
+def test_a_gated_model_needs_the_token(hub, monkeypatch):
+    hub.token = "made-up"
+    with pytest.raises(CheckpointError, match=r"gated.*HF_TOKEN"):
+        Checkpoint.open(REPO)
+    monkeypatch.setenv("HF_TOKEN", hub.token)
+    assert set(Checkpoint.open(REPO).tensors()) == {"a", "b"}
+
+
+def test_a_download_shows_progress_and_sends_no_telemetry(hub, tmp_path):
+    unset = ("HF_HUB_DISABLE_TELEMETRY", "HF_HUB_DISABLE_PROGRESS_BARS")
+    env = {name: value for name, value in os.environ.items() if name not in unset}
+    env |= {"HF_HOME": str(tmp_path), "TQDM_POSITION": "-1"}  # The second shows bars without a terminal.
+    script = f"from tailrace.checkpoint import Checkpoint; Checkpoint.open('{REPO}').tensors()"
+    run = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True, check=True)
+    assert "1.safetensors" in run.stderr
+    assert all(REPO in path for _, path in hub.requests)
+    assert not any("torch" in agent or "agent" in agent for agent in hub.user_agents)
+
+
+@pytest.mark.parametrize(
+    ("model", "revision", "message"),
+    [
+        ("owner/nope", None, "owner/nope: there is no such folder here and no such model"),
+        (REPO, "v9", "no revision 'v9'"),
+        (REPO, "../x", "not a branch, tag or commit"),
+        (REPO, "", "not a branch, tag or commit"),
+        *(
+            (path, None, "There is no folder")
+            for path in ("./nope", "/no/such", "~/nope", "a/b/c", "nope/", "")
+        ),
+    ],
+)
+def test_a_wrong_name_is_explained(hub, model, revision, message):
+    with pytest.raises(CheckpointError, match=message):
+        Checkpoint.open(model, revision)
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        (SMALL | {"pytorch_model.bin": b"x"}, "pytorch_model.bin, but pickled"),
+        ({"model-q4.gguf": b"x"}, "model-q4.gguf, but GGUF"),
+        (
+            SMALL | {name: data for name, data in WEIGHTS.items() if name[0] != "2"},
+            "2.safetensors.*no such file",
+        ),
+    ],
+)
+def test_a_repository_without_usable_weights_is_refused(hub, files, message):
+    hub.publish(files)
+    with pytest.raises(CheckpointError, match=message):
+        Checkpoint.open(REPO).tensors()
+    assert hub.downloads() <= set(SMALL | WEIGHTS)
+
+
+def test_a_repository_that_was_empty_is_asked_again(hub):
+    hub.publish({"README.md": b"x"})
+    with pytest.raises(CheckpointError, match=r"has no config\.json"):
+        Checkpoint.open(REPO)
+    hub.publish(SMALL)
+    assert Checkpoint.open(REPO).config.architecture == "LlamaForCausalLM"
+
+
+def test_an_unreachable_hub_is_named(hub):
+    hub.stop()
+    with pytest.raises(CheckpointError, match=f"{hub.url} cannot be reached"):
+        Checkpoint.open(REPO)
+
+
+def test_offline_a_file_known_to_be_missing_stops_the_load(hub, monkeypatch):
+    (resolve_folder(REPO) / "chat_template.jinja").unlink()
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    with pytest.raises(CheckpointError, match=r"chat_template\.jinja.*HF_HUB_OFFLINE"):
+        Checkpoint.open(REPO)
+
+
+def test_offline_a_cache_that_cannot_be_checked_is_used_with_a_warning(hub, monkeypatch, caplog):
+    cache_with_another_tool(hub, "config.json", "tokenizer.json", *WEIGHTS)
+    shutil.rmtree(cache_root() / "models--owner--model" / "trees", ignore_errors=True)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert set(Checkpoint.open(REPO).tensors()) == {"a", "b"}
+    assert "may be incomplete: it has no generation_config.json" in caplog.text
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {},
+        {"XDG_CACHE_HOME": "/x"},
+        {"XDG_CACHE_HOME": "/x", "HF_HOME": "~/hf"},
+        {"HF_HOME": "/h", "HUGGINGFACE_HUB_CACHE": "/old"},
+        {"HUGGINGFACE_HUB_CACHE": "/old", "HF_HUB_CACHE": "$HOME/new"},
+    ],
+)
+def test_the_cache_is_where_huggingface_hub_puts_it(monkeypatch, variables):
+    for name in ("XDG_CACHE_HOME", "HF_HOME", "HUGGINGFACE_HUB_CACHE", "HF_HUB_CACHE"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    script = "from huggingface_hub.constants import HF_HUB_CACHE; print(HF_HUB_CACHE)"
+    assert str(cache_root()) == subprocess.check_output([sys.executable, "-c", script], text=True).strip()
