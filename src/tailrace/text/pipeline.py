@@ -67,7 +67,8 @@ def load_pipeline(folder: Path, settings: Settings) -> Pipeline:
     config = Settings.read_if_present(folder / "config.json")
     origin, document = _read_document(folder)
     class_name = _choose_class(settings, config, document)
-    file_tokens, default_tokens = document.added_tokens, {}
+    file_tokens = document.added_tokens
+    default_tokens: dict[str, str] = {}
     if class_name in _CLASSES:
         rebuild, default_tokens = _CLASSES[class_name]
         rebuild(document, settings)

@@ -2,7 +2,7 @@
 
 import logging
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 from tokenizers import AddedToken
@@ -31,7 +31,14 @@ class _Token(msgspec.Struct):
     def for_backend(self, force_special: bool) -> AddedToken:
         special = self.special or force_special
         normalized = not special if self.normalized is None else self.normalized
-        return AddedToken(**msgspec.structs.asdict(self) | {"special": special, "normalized": normalized})
+        return AddedToken(
+            self.content,
+            single_word=self.single_word,
+            lstrip=self.lstrip,
+            rstrip=self.rstrip,
+            normalized=normalized,
+            special=special,
+        )
 
 
 class _FileToken(_Token, kw_only=True):
@@ -40,7 +47,7 @@ class _FileToken(_Token, kw_only=True):
 
 def register_special_tokens(folder: Path, settings: Settings, pipeline: Pipeline) -> dict[str, str]:
     """Adds them to the pipeline as transformers does. Returns those with a role, such as `eos_token`."""
-    named = {role: _special(pipeline.default_tokens[role]) for role in pipeline.default_tokens}
+    named = {role: _special(text) for role, text in pipeline.default_tokens.items()}
     extra = _read_special(settings, named)
     if "added_tokens_decoder" in settings:
         by_id = settings.value(
@@ -89,16 +96,14 @@ def _read_numbered(folder: Path, pipeline: Pipeline, special: set[str]) -> dict[
         file_tokens = msgspec.convert(pipeline.file_tokens, list[_FileToken])
     except msgspec.ValidationError as error:
         raise CheckpointError(f"{pipeline.origin} has invalid added_tokens: {error}.") from None
-    for token in file_tokens:
-        fields: dict[str, Any] = {name: getattr(token, name) for name in _Token.__struct_fields__}
-        numbered[token.id] = _Token(**fields)
-    return numbered
+    return numbered | {token.id: token for token in file_tokens}
 
 
 def _add(pipeline: Pipeline, numbered: dict[int, _Token], named: list[_Token], extra: list[_Token]) -> None:
     backend = pipeline.backend
     tokens = [numbered[token_id] for token_id in sorted(numbered)]
-    known = {token.content for token in [*backend.get_added_tokens_decoder().values(), *tokens]}
+    known = {token.content for token in tokens}
+    known.update(added.content for added in backend.get_added_tokens_decoder().values())
     for token in [*named, *extra]:
         if token.content not in known:
             known.add(token.content)

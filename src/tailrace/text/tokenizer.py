@@ -59,10 +59,13 @@ class Tokenizer:
             raise InvalidRequestError(
                 f"The text is not valid Unicode: it holds the lone surrogate U+{ord(text[error.start]):04X}."
             ) from None
-        if len(text) < _LONG_TEXT_CHARACTERS:
-            encoding = self._backend.encode(text, add_special_tokens=add_special_tokens)
-        else:
-            [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        try:
+            if len(text) < _LONG_TEXT_CHARACTERS:
+                encoding = self._backend.encode(text, add_special_tokens=add_special_tokens)
+            else:
+                [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        except Exception as error:  # Such as an unknown word, in a vocabulary with no token for those.
+            raise InvalidRequestError(f"This model's tokenizer cannot encode the text: {error}") from None
         ids: list[int] = encoding.ids
         return ids
 
