@@ -1,0 +1,70 @@
+cmake_minimum_required(VERSION 3.18...3.31)
+project(tailrace LANGUAGES CXX)
+
+option(TAILRACE_EMULATE_AVX512 "For tests: run the AVX-512 kernels on AVX2 instructions" OFF)
+option(TAILRACE_PYTHON "Build the Python module" ON)
+option(TAILRACE_TESTS "Build the standalone kernel tests" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+find_package(Threads REQUIRED)
+include_directories(csrc)
+# A contraction that the compiler chose could differ between two tile sizes, and change the answer.
+add_compile_options(-Wall -Wno-psabi -ffp-contract=off -fno-math-errno)
+if(TAILRACE_EMULATE_AVX512)
+  add_compile_definitions(TAILRACE_EMULATE_AVX512)
+endif()
+
+add_library(tailrace_core STATIC
+  csrc/ops/attention.cpp
+  csrc/ops/linear.cpp
+  csrc/ops/rowwise.cpp
+  csrc/ops/sampler.cpp
+  csrc/runtime/device.cpp
+  csrc/runtime/matrix.cpp
+  csrc/runtime/platform.cpp
+  csrc/runtime/segment.cpp
+  csrc/runtime/thread_pool.cpp)
+target_link_libraries(tailrace_core PUBLIC Threads::Threads)
+
+function(add_kernels isa)
+  add_library(kernels_${isa} OBJECT csrc/kernels/kernels.cpp)
+  target_compile_options(kernels_${isa} PRIVATE -DTAILRACE_ISA=${isa} ${ARGN})
+  target_sources(tailrace_core PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)
+endfunction()
+
+add_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  set(avx2 -mavx2 -mfma -mf16c)
+  if(TAILRACE_EMULATE_AVX512)
+    set(avx512 ${avx2})
+    set(avx512_bf16 ${avx2})
+  else()
+    set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+    # GCC 12 warns about its own intrinsics.
+    list(APPEND avx512 -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+    set(avx512_bf16 ${avx512} -mavx512bf16)
+  endif()
+  add_kernels(avx2 ${avx2} -DTAILRACE_SIMD_AVX2)
+  add_kernels(avx512 ${avx512} -DTAILRACE_SIMD_AVX512)
+  add_kernels(avx512_bf16 ${avx512_bf16} -DTAILRACE_SIMD_AVX512 -DTAILRACE_SIMD_BF16)
+endif()
+
+if(TAILRACE_PYTHON)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_native csrc/bindings.cpp)
+  target_link_libraries(_native PRIVATE tailrace_core)
+  install(TARGETS _native LIBRARY DESTINATION tailrace/ops/cpu)
+endif()
+
+if(TAILRACE_TESTS)
+  add_executable(kernel_tests csrc/tests/kernel_tests.cpp)
+  target_link_libraries(kernel_tests PRIVATE tailrace_core)
+endif()

@@ -1,0 +1,117 @@
+// The kernels of one instruction set, as a table. Each call does one chunk on one thread.
+//
+// The rule they all keep: a row's result never depends on the rows beside it or on the chunking.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/numbers.h"
+
+namespace tailrace {
+
+enum class Format { f32, f16, bf16 };
+constexpr int FORMATS = 3;
+
+// Row-major floats. Rows are `stride` floats apart.
+struct Tensor {
+  float* data = nullptr;
+  ptrdiff_t stride = 0;
+  int columns = 0;
+  int rows = 0;
+
+  __attribute__((always_inline)) float* row(ptrdiff_t index) const { return data + index * stride; }
+};
+
+// ---- Matrix products ----
+//
+// Weights lie in panels of two vectors of output channels. A panel runs along the inputs in groups
+// of GROUP, zero-padded. Activations lie in tiles of a few rows, as [group][row][input].
+
+constexpr int GROUP = 32;
+
+// Rows cut into tiles whose heights differ by one at most.
+struct RowTiles {
+  int rows, count;
+
+  __attribute__((always_inline)) int start(int tile) const { return int64_t(tile) * rows / count; }
+};
+
+struct Product {
+  Tensor x, y;
+  Tensor residual;              // added to y, if it has data
+  const float* norm = nullptr;  // weights of an RMS norm to apply to x first
+  float epsilon = 0;
+  const uint8_t* weights;
+  const float* bias;  // in panel order, or null
+  bool gated;         // a panel's two vectors are gate and up, and y gets silu(gate) * up
+  int groups;
+  RowTiles tiles;
+  uint8_t* packed_x;
+};
+
+struct MatmulKernels {
+  int tile_rows;
+  int activation_group_bytes;  // one group of one row
+  int weight_group_bytes;      // one group of one panel
+  // Rows are `stride` bytes apart and padded to whole groups. Fills one vector of a panel.
+  void (*pack_weights)(const uint8_t* rows, size_t stride, int groups, int vector, uint8_t* panel);
+  void (*unpack_channel)(const uint8_t* panel, int channel, int inputs, float* out);
+  void (*pack_activations)(const Product&, int tile);
+  void (*multiply)(const Product&, int first_tile, int end_tile, int panel);
+};
+
+// ---- Attention ----
+//
+// One head's part of a block holds keys as [dimension][token], then values as
+// [slice of BLOCK dimensions][token][dimension]. Softmax runs over spans of SPAN positions
+// counted from position 0, and spans are merged in order.
+
+constexpr int BLOCK = 32;
+constexpr int SPAN = 8 * BLOCK;
+
+// Consecutive tokens of one sequence, and the query heads that share one KV head.
+// Row r is head r % group of token r / group.
+struct AttentionTask {
+  Tensor q, out;  // start at the first token and the first head
+  int tokens, group, head_dim;
+  int position;  // of the first token
+  int window;    // positions that a token sees, its own included
+  float scale;
+  const uint8_t* cache;  // this layer and head, in block 0
+  size_t block_stride;
+  const int32_t* blocks;
+};
+
+// A row's softmax over some positions: its weighted values, then its maximum score and total weight.
+static constexpr int summary_floats(int head_dim) { return round_up(head_dim, BLOCK) + 16; }
+
+struct AttentionKernels {
+  void (*store)(const float* key, const float* value, int head_dim, int token, uint8_t* head);
+  // Writes one summary for each row. `scratch` holds rows * head_dim floats.
+  void (*summarize)(const AttentionTask&, int span, float* summaries, float* scratch);
+};
+
+struct Kernels {
+  const char* name;
+  int lanes;
+  MatmulKernels matmul[FORMATS];
+  AttentionKernels attention_f32, attention_f16;
+  // Folds `next` into `total`. A total weight of 0 marks a row that has seen no position.
+  void (*merge_summaries)(float* total, const float* next, int rows, int head_dim);
+
+  void (*rms_norm)(const float* x, const float* weight, float epsilon, int count, float* y);
+  void (*add)(const float* a, const float* b, int count, float* y);
+  // `angles` holds head_dim / 2 cosines, then as many sines.
+  void (*rope)(const float* x, const float* angles, int head_dim, float* y);
+
+  // NaN if any value is NaN.
+  float (*maximum)(const float* x, int count);
+  // The first index from `begin` whose value is at least `floor`, or `count`.
+  int (*find_at_least)(const float* x, int begin, int count, float floor);
+  int (*count_above)(const float* x, int count, float value);
+  // The sum of exp((x - top) * scale), whose terms go to `terms` unless it is null.
+  double (*exponentials)(const float* x, int count, float top, float scale, float* terms);
+};
+
+}  // namespace tailrace

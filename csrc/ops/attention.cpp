@@ -1,0 +1,183 @@
+#include <algorithm>
+#include <climits>
+
+#include "ops/ops.h"
+
+namespace tailrace::ops {
+namespace {
+
+// Query rows that share one pass over a span's keys and values.
+constexpr int TASK_ROWS = 96;
+// With fewer tasks than this for each thread, spans become chunks of their own.
+constexpr int TASKS_PER_THREAD = 8;
+
+// Consecutive tokens of one sequence.
+struct Run {
+  int row, tokens;
+};
+
+struct Attention {
+  Tensor q, k, v, y;
+  std::shared_ptr<KvCache> cache;
+  int layer;
+  float scale;
+  int window;
+
+  int head_dim() const { return cache->shape.head_dim; }
+  int group() const { return q.columns / k.columns; }
+  size_t summaries_floats(int tokens) const { return size_t(tokens) * group() * summary_floats(head_dim()); }
+
+  const AttentionKernels& kernels_of(const Device& device) const {
+    return cache->shape.format == Format::f32 ? device.kernels->attention_f32 : device.kernels->attention_f16;
+  }
+
+  static const int32_t* blocks_of(const Batch& batch, int row) {
+    return batch.block_tables + size_t(batch.slots[row]) * batch.table_width;
+  }
+
+  static int first_span(const AttentionTask& task) {
+    return std::max(0, task.position + 1 - task.window) / SPAN;
+  }
+  static int end_span(const AttentionTask& task) { return (task.position + task.tokens - 1) / SPAN + 1; }
+
+  std::vector<Run> find_runs(const Batch& batch, int rows) const {
+    require(batch.positions.size() >= size_t(rows) && batch.slots.size() >= size_t(rows),
+            "attention: a row has no position or no slot");
+    std::vector<Run> runs;
+    for (int row = 0; row < rows; row++) {
+      int slot = batch.slots[row], position = batch.positions[row];
+      require(slot >= 0 && slot < batch.table_slots && position >= 0 && position / BLOCK < batch.table_width,
+              "attention: a slot or a position is outside the block tables");
+      bool continues = row && slot == batch.slots[row - 1] && position == batch.positions[row - 1] + 1;
+      const int32_t* blocks = blocks_of(batch, row);
+      uint32_t highest = 0;
+      for (int i = continues ? position / BLOCK : 0; i <= position / BLOCK; i++)
+        highest = std::max<uint32_t>(highest, blocks[i]);
+      require(highest < uint32_t(cache->blocks), "attention: a block is outside the cache");
+      if (continues && (runs.back().tokens + 1) * group() <= TASK_ROWS) {
+        runs.back().tokens++;
+      } else {
+        runs.push_back({row, 1});
+      }
+    }
+    return runs;
+  }
+
+  void store(const Device& device, const Batch& batch, Run run, int head) const {
+    for (int row = run.row; row < run.row + run.tokens; row++) {
+      int position = batch.positions[row];
+      size_t block = blocks_of(batch, row)[position / BLOCK];
+      kernels_of(device).store(k.row(row) + head * head_dim(), v.row(row) + head * head_dim(), head_dim(),
+                               position % BLOCK,
+                               cache->head(layer, head) + block * cache->shape.block_bytes());
+    }
+  }
+
+  AttentionTask task_of(const Batch& batch, Run run, int head) const {
+    int column = head * group() * head_dim();
+    return {
+        .q = {q.row(run.row) + column, q.stride},
+        .out = {y.row(run.row) + column, y.stride},
+        .tokens = run.tokens,
+        .group = group(),
+        .head_dim = head_dim(),
+        .position = batch.positions[run.row],
+        .window = window,
+        .scale = scale,
+        .cache = cache->head(layer, head),
+        .block_stride = cache->shape.block_bytes(),
+        .blocks = blocks_of(batch, run.row),
+    };
+  }
+
+  static void write_output(const AttentionTask& task, const float* summary) {
+    for (int token = 0; token < task.tokens; token++) {
+      for (int head = 0; head < task.group; head++, summary += summary_floats(task.head_dim)) {
+        float inverse = 1 / summary[round_up(task.head_dim, BLOCK) + 1];
+        float* out = task.out.row(token) + head * task.head_dim;
+        for (int d = 0; d < task.head_dim; d++) out[d] = summary[d] * inverse;
+      }
+    }
+  }
+
+  void attend_whole(const Device& device, const AttentionTask& task, Scratch& scratch) const {
+    size_t floats = summaries_floats(task.tokens);
+    float *total = scratch.get<float>(3 * floats), *next = total + floats, *queries = next + floats;
+    kernels_of(device).summarize(task, first_span(task), total, queries);
+    for (int span = first_span(task) + 1; span < end_span(task); span++) {
+      kernels_of(device).summarize(task, span, next, queries);
+      device.kernels->merge_summaries(total, next, task.tokens * task.group, task.head_dim);
+    }
+    write_output(task, total);
+  }
+
+  // The same sums and merges as attend_whole, in the same order.
+  void attend_by_span(const Device& device, const std::vector<AttentionTask>& tasks) const {
+    struct Piece {
+      const AttentionTask* task;
+      int span;
+      size_t offset;
+    };
+    std::vector<Piece> pieces;
+    std::vector<size_t> offsets{0};
+    for (const AttentionTask& task : tasks) {
+      size_t offset = offsets.back();
+      for (int span = first_span(task); span < end_span(task);
+           span++, offset += summaries_floats(task.tokens))
+        pieces.push_back({&task, span, offset});
+      offsets.push_back(offset);
+    }
+    float* summaries = device.pool->shared.get<float>(offsets.back());
+    device.pool->run(pieces.size(), [&](int chunk, Scratch& scratch) {
+      auto [task, span, offset] = pieces[chunk];
+      kernels_of(device).summarize(*task, span, summaries + offset,
+                                   scratch.get<float>(summaries_floats(task->tokens)));
+    });
+    device.pool->run(tasks.size(), [&](int chunk, Scratch&) {
+      const AttentionTask& task = tasks[chunk];
+      size_t floats = summaries_floats(task.tokens);
+      float* total = summaries + offsets[chunk];
+      for (size_t next = offsets[chunk] + floats; next < offsets[chunk + 1]; next += floats)
+        device.kernels->merge_summaries(total, summaries + next, task.tokens * task.group, task.head_dim);
+      write_output(task, total);
+    });
+  }
+
+  void operator()(const Device& device, const Batch& batch, int rows) const {
+    std::vector<Run> runs = find_runs(batch, rows);
+    std::vector<AttentionTask> tasks;
+    bool has_spans = false;
+    // Head by head, so that each thread's share has both short and long tasks.
+    for (int head = 0; head < cache->shape.heads; head++) {
+      for (Run run : runs) {
+        tasks.push_back(task_of(batch, run, head));
+        has_spans |= end_span(tasks.back()) - first_span(tasks.back()) > 1;
+      }
+    }
+    // All rows are stored first: a sequence may read blocks that another fills in this very step.
+    device.pool->run(tasks.size(), [&](int chunk, Scratch&) {
+      store(device, batch, runs[chunk % runs.size()], chunk / runs.size());
+    });
+    int threads = device.pool->size();
+    if (has_spans && threads > 1 && tasks.size() < size_t(TASKS_PER_THREAD) * threads)
+      return attend_by_span(device, tasks);
+    device.pool->run(tasks.size(),
+                     [&](int chunk, Scratch& scratch) { attend_whole(device, tasks[chunk], scratch); });
+  }
+};
+
+}  // namespace
+
+Op paged_attention(Tensor q, Tensor k, Tensor v, std::shared_ptr<KvCache> cache, int layer, float scale,
+                   int window, Tensor y) {
+  const KvCache::Shape& shape = cache->shape;
+  require(layer >= 0 && layer < shape.layers && window >= 0,
+          "attention: the layer or the window is out of range");
+  require(k.columns == shape.heads * shape.head_dim && v.columns == k.columns,
+          "attention: k or v does not fit the cache");
+  require(q.columns && q.columns % k.columns == 0 && y.columns == q.columns,
+          "attention: q or y has the wrong width");
+  return Attention{q, k, v, y, std::move(cache), layer, scale, window ? window : INT_MAX};
+}
+
+}  // namespace tailrace::ops

@@ -1,0 +1,49 @@
+#include <algorithm>
+
+#include "ops/ops.h"
+
+namespace tailrace::ops {
+namespace {
+
+// A band of rows meets every panel in turn, so its activations should stay in the L2 cache...
+constexpr size_t BAND_BYTES = 192 << 10;
+// ...but each band reads the weights again, and needs enough rows to pay for that.
+constexpr int MIN_BAND_ROWS = 48;
+
+}  // namespace
+
+Op linear(Tensor x, std::shared_ptr<Matrix> matrix, Norm norm, Tensor residual, Tensor y) {
+  require(x.columns == matrix->inputs() && y.columns == matrix->outputs(), "linear: the widths do not match");
+  require(norm.weight.empty() || norm.weight.size() == size_t(x.columns),
+          "linear: the norm is not as wide as x");
+  require(!residual.data || residual.columns == y.columns, "linear: the residual is not as wide as y");
+  return [=, norm = std::move(norm)](const Device& device, const Batch&, int rows) {
+    require(matrix->is_loaded_for(device), "linear: the matrix is not loaded for this device");
+    const MatmulKernels& kernels = matrix->kernels();
+    size_t row_bytes = size_t(matrix->groups()) * kernels.activation_group_bytes;
+    Product product{
+        .x = x,
+        .y = y,
+        .residual = residual,
+        .norm = norm.weight.empty() ? nullptr : norm.weight.data(),
+        .epsilon = norm.epsilon,
+        .weights = matrix->data(),
+        .bias = matrix->bias(),
+        .gated = matrix->gated(),
+        .groups = matrix->groups(),
+        .tiles = {rows, ceil_div(rows, kernels.tile_rows)},
+        .packed_x = device.pool->shared.get<uint8_t>(rows * row_bytes),
+    };
+    device.pool->run(product.tiles.count,
+                     [&](int tile, Scratch&) { kernels.pack_activations(product, tile); });
+
+    int band_rows = std::max<int>(MIN_BAND_ROWS, BAND_BYTES / row_bytes), panels = matrix->panels();
+    RowTiles bands{product.tiles.count, ceil_div(rows, band_rows)};
+    device.pool->run(bands.count * panels, [&](int chunk, Scratch&) {
+      int band = chunk / panels;
+      kernels.multiply(product, bands.start(band), bands.start(band + 1), chunk % panels);
+    });
+  };
+}
+
+}  // namespace tailrace::ops

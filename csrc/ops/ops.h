@@ -1,0 +1,37 @@
+// Each function checks its operands and returns an op bound to them. The op cuts its work into
+// chunks for the pool. The caller keeps the tensors alive, and an output overlaps no input.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "runtime/kv_cache.h"
+#include "runtime/matrix.h"
+#include "runtime/segment.h"
+
+namespace tailrace::ops {
+
+struct Norm {
+  std::vector<float> weight;
+  float epsilon = 0;
+};
+
+// y = norm(x) @ matrix + residual. An empty norm or residual is left out.
+Op linear(Tensor x, std::shared_ptr<Matrix> matrix, Norm norm, Tensor residual, Tensor y);
+
+// Stores k and v in the cache, then attends over it. A `window` of 0 means the whole sequence.
+Op paged_attention(Tensor q, Tensor k, Tensor v, std::shared_ptr<KvCache> cache, int layer, float scale,
+                   int window, Tensor y);
+
+Op embedding(std::shared_ptr<Matrix> table, Tensor y);
+// Copies the wanted rows of x.
+Op gather(Tensor x, Tensor y);
+Op add(Tensor a, Tensor b, Tensor y);
+// Normalizes each run of as many columns as the norm has weights.
+Op rms_norm(Tensor x, Norm norm, Tensor y);
+// Each row gets the cosines, then the sines, of its position times the frequencies; all scaled.
+Op rotary_angles(std::vector<float> frequencies, float scale, Tensor y);
+// Rotates each head, which is as wide as `angles`.
+Op rope(Tensor x, Tensor angles, Tensor y);
+
+}  // namespace tailrace::ops

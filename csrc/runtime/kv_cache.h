@@ -1,0 +1,46 @@
+// The memory behind the KV block pool. Which sequence owns a block is the engine's business.
+#pragma once
+
+#include "runtime/device.h"
+
+namespace tailrace {
+
+// A block holds every layer and head of BLOCK tokens in one piece, so that touched pages follow
+// the number of blocks in use.
+class KvCache {
+ public:
+  struct Shape {
+    int layers, heads, head_dim;
+    Format format;  // f32 or f16
+
+    size_t head_bytes() const {
+      return size_t(head_dim + round_up(head_dim, BLOCK)) * BLOCK * (format == Format::f32 ? 4 : 2);
+    }
+
+    // An odd number of heads, or one head's blocks would all compete for the same cache sets.
+    size_t block_bytes() const { return (size_t(layers) * heads | 1) * head_bytes(); }
+  };
+
+  KvCache(Shape shape, int blocks)
+      : shape(checked(shape, blocks)), blocks(blocks), pages_(blocks * shape.block_bytes()) {}
+
+  // In block 0.
+  uint8_t* head(int layer, int head) const {
+    return pages_.data() + (size_t(layer) * shape.heads + head) * shape.head_bytes();
+  }
+
+  const Shape shape;
+  const int blocks;
+
+ private:
+  static Shape checked(Shape shape, int blocks) {
+    require(shape.layers > 0 && shape.heads > 0 && shape.head_dim > 0 && blocks > 0,
+            "a KV cache cannot be empty");
+    require(shape.format == Format::f32 || shape.format == Format::f16, "a KV cache holds f32 or f16");
+    return shape;
+  }
+
+  Pages pages_;
+};
+
+}  // namespace tailrace

@@ -1,0 +1,62 @@
+// Weight matrices, repacked into one instruction set's panels.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "runtime/device.h"
+
+namespace tailrace {
+
+// Row-major weights in a file.
+struct Source {
+  std::shared_ptr<InputFile> file;
+  uint64_t offset = 0;
+  Format format;
+  int rows;
+};
+
+class Matrix {
+ public:
+  // The sources' rows are stacked. If `gated`, the first half of them gate the second half.
+  // `bias` is empty, or has one value for each row.
+  Matrix(const Device& device, Format format, std::vector<Source> sources, int inputs, bool gated,
+         const std::vector<float>& bias);
+
+  // Reads and packs the matrices into one run of memory, in the order given.
+  static void load(const Device& device, const std::vector<std::shared_ptr<Matrix>>& matrices);
+
+  bool is_loaded_for(const Device& device) const { return pages_ && device.kernels == isa_; }
+  const MatmulKernels& kernels() const { return isa_->matmul[int(format_)]; }
+  int inputs() const { return inputs_; }
+  int outputs() const { return gated_ ? rows_ / 2 : rows_; }
+  bool gated() const { return gated_; }
+  int groups() const { return ceil_div(inputs_, GROUP); }
+  int panels() const { return ceil_div(outputs(), isa_->lanes * (gated_ ? 1 : 2)); }
+  size_t panel_bytes() const { return size_t(groups()) * kernels().weight_group_bytes; }
+  size_t bytes() const { return panels() * panel_bytes(); }
+  const uint8_t* data() const { return data_; }
+  const float* bias() const { return bias_.empty() ? nullptr : bias_.data(); }
+
+  void read_row(int row, float* out) const;
+
+ private:
+  struct Rows {
+    int first, count;
+  };
+
+  Rows rows_of(int panel, int vector) const;
+  void read_rows(Rows rows, uint8_t* out, size_t stride, uint8_t* staging) const;
+  void pack_panel(int panel, Scratch& scratch);
+
+  const Kernels* isa_;
+  Format format_;
+  std::vector<Source> sources_;
+  int inputs_, rows_ = 0;
+  bool gated_;
+  std::vector<float> bias_;
+  std::shared_ptr<Pages> pages_;
+  uint8_t* data_ = nullptr;
+};
+
+}  // namespace tailrace

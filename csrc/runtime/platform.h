@@ -1,0 +1,59 @@
+// Every call that depends on the operating system or on the processor family.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+namespace tailrace {
+
+// Zeroed memory that is reserved at once and backed only where it is touched.
+class Pages {
+ public:
+  Pages() = default;
+  explicit Pages(size_t bytes);
+  Pages(Pages&& other) noexcept { *this = static_cast<Pages&&>(other); }
+  Pages& operator=(Pages&& other) noexcept;
+  ~Pages();
+
+  uint8_t* data() const { return data_; }
+  size_t size() const { return size_; }
+
+ private:
+  void* mapping_ = nullptr;
+  size_t mapped_ = 0;
+  uint8_t* data_ = nullptr;
+  size_t size_ = 0;
+};
+
+// Reads by offset, so that a checkpoint never counts against the process's own memory.
+class InputFile {
+ public:
+  explicit InputFile(std::string path);
+  InputFile(const InputFile&) = delete;
+  ~InputFile();
+
+  void read(uint64_t offset, size_t bytes, void* out) const;
+
+ private:
+  std::string path_;
+  int descriptor_;
+};
+
+// Denormals count as zero while this lives. They are slow, and all threads must agree on them.
+class FloatMode {
+ public:
+  FloatMode();
+  FloatMode(const FloatMode&) = delete;
+  ~FloatMode();
+
+ private:
+  uint64_t saved_ = 0;
+};
+
+void spin_pause();
+
+// Names the calling thread, and leaves signals to the other threads.
+void become_worker_thread();
+
+}  // namespace tailrace

@@ -1,0 +1,50 @@
+// A flat list of ops over fixed buffers, replayed for each step in one call.
+#pragma once
+
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "runtime/device.h"
+
+namespace tailrace {
+
+// A step's run-time data. `ids`, `positions` and `slots` have one entry for each token row.
+struct Batch {
+  int tokens = 0;
+  int wanted_count = 0;
+  std::span<const int32_t> ids, positions, slots;
+  std::span<const int32_t> wanted;  // the token rows whose output is needed
+  const int32_t* block_tables = nullptr;
+  int table_slots = 0, table_width = 0;
+};
+
+// Which rows an op works on: all of a step's tokens, or only the wanted ones.
+enum class Rows { tokens, wanted };
+
+// Runs on the first `rows` rows of its operands, while the caller holds the pool's turn.
+using Op = std::function<void(const Device&, const Batch&, int rows)>;
+
+class Segment {
+ public:
+  explicit Segment(Device device) : device(std::move(device)) {}
+
+  // `capacity` is the most rows that the op's buffers hold.
+  void append(Op op, Rows rows, int capacity) { entries_.push_back({std::move(op), rows, capacity}); }
+
+  // If `seconds` is not empty, each op's time is added to its entry.
+  void run(const Batch& batch, std::span<double> seconds = {}) const;
+
+  const Device device;
+
+ private:
+  struct Entry {
+    Op op;
+    Rows rows;
+    int capacity;
+  };
+
+  std::vector<Entry> entries_;
+};
+
+}  // namespace tailrace

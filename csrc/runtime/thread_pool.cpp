@@ -1,0 +1,113 @@
+#include "runtime/thread_pool.h"
+
+#include <chrono>
+#include <stdexcept>
+#include <utility>
+
+namespace tailrace {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Long enough to bridge the Python between two steps.
+constexpr auto WORKER_SPIN = 1ms;
+// A chunk that takes longer than this has probably lost its core, and may have the caller's.
+constexpr auto CALLER_SPIN = 300us;
+
+// Returns the new value. Spinning yields, so that it never keeps another thread from a core.
+int await_change(const std::atomic<int>& value, int old, std::chrono::microseconds spin) {
+  auto deadline = std::chrono::steady_clock::now() + spin;
+  for (;;) {
+    for (int i = 0; i < 256; i++) {
+      if (int now = value.load(std::memory_order_acquire); now != old) return now;
+      spin_pause();
+    }
+    if (std::chrono::steady_clock::now() < deadline) {
+      std::this_thread::yield();
+    } else {
+      value.wait(old);
+    }
+  }
+}
+
+// Returns -1 when none is left.
+int claim(std::atomic<uint64_t>& unclaimed, bool from_front) {
+  uint64_t range = unclaimed.load(std::memory_order_relaxed);
+  for (;;) {
+    uint32_t begin = uint32_t(range), end = range >> 32;
+    if (begin == end) return -1;
+    uint64_t rest = from_front ? range + 1 : range - (uint64_t(1) << 32);
+    if (unclaimed.compare_exchange_weak(range, rest, std::memory_order_acquire, std::memory_order_relaxed))
+      return from_front ? begin : end - 1;
+  }
+}
+
+}  // namespace
+
+ThreadPool::ThreadPool(int threads) : size_(threads) {
+  if (threads < 1) throw std::invalid_argument("a pool needs at least one thread");
+  shares_ = std::make_unique<Share[]>(threads);
+  try {
+    for (int thread = 1; thread < threads; thread++) workers_.emplace_back(&ThreadPool::serve, this, thread);
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+ThreadPool::~ThreadPool() { stop(); }
+
+void ThreadPool::stop() {
+  stopping_ = true;
+  job_number_++;
+  job_number_.notify_all();
+  for (auto& worker : workers_) worker.join();
+}
+
+void ThreadPool::run(int chunks, Call call, const void* context) {
+  if (chunks <= 1 || size_ == 1) {
+    for (int chunk = 0; chunk < chunks; chunk++) call(context, chunk, shares_[0].scratch);
+    return;
+  }
+  call_ = call;
+  context_ = context;
+  unfinished_.store(chunks, std::memory_order_relaxed);
+  auto boundary = [&](uint64_t thread) { return (thread * chunks + size_ - 1) / size_; };
+  for (int thread = 0; thread < size_; thread++)
+    shares_[thread].unclaimed.store(boundary(thread) | boundary(thread + 1) << 32, std::memory_order_release);
+  job_number_++;
+  job_number_.notify_all();
+
+  work(0);
+  for (int left = unfinished_.load(); left != 0;) left = await_change(unfinished_, left, CALLER_SPIN);
+  if (failed_) {
+    failed_ = false;
+    std::rethrow_exception(std::exchange(failure_, nullptr));
+  }
+}
+
+void ThreadPool::work(int thread) {
+  for (int offset = 0; offset < size_; offset++) {
+    auto& unclaimed = shares_[(thread + offset) % size_].unclaimed;
+    int done = 0;
+    for (int chunk; (chunk = claim(unclaimed, offset == 0)) >= 0; done++) {
+      try {
+        if (!failed_.load(std::memory_order_relaxed)) call_(context_, chunk, shares_[thread].scratch);
+      } catch (...) {
+        if (!failed_.exchange(true)) failure_ = std::current_exception();
+      }
+    }
+    if (done && unfinished_.fetch_sub(done) == done) unfinished_.notify_one();
+  }
+}
+
+void ThreadPool::serve(int thread) {
+  become_worker_thread();
+  FloatMode float_mode;
+  for (int seen = 0; !stopping_;) {
+    seen = await_change(job_number_, seen, WORKER_SPIN);
+    work(thread);
+  }
+}
+
+}  // namespace tailrace

@@ -1,0 +1,90 @@
+// Runs a job's chunks on a few threads, the caller's among them.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <exception>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "runtime/platform.h"
+
+namespace tailrace {
+
+// Memory that grows on demand and keeps nothing between uses.
+class Scratch {
+ public:
+  template <class T>
+  T* get(size_t count) {
+    if (pages_.size() < count * sizeof(T)) pages_ = Pages(2 * count * sizeof(T));
+    return reinterpret_cast<T*>(pages_.data());
+  }
+
+ private:
+  Pages pages_;
+};
+
+// Each thread starts on its own run of neighbouring chunks, which keeps its reads in one stream,
+// and then takes from the far end of the others' runs. A job ends when its chunks are done,
+// whichever threads did them: one that has lost its core holds up nobody unless it is mid-chunk.
+class ThreadPool {
+ public:
+  explicit ThreadPool(int threads);
+  ~ThreadPool();
+
+  // Exclusive use of the pool. Models that share it take turns.
+  class Turn {
+   public:
+    explicit Turn(ThreadPool& pool) : lock_(pool.turn_) {}
+
+   private:
+    std::lock_guard<std::mutex> lock_;
+    FloatMode float_mode_;
+  };
+
+  int size() const { return size_; }
+
+  // Calls body(chunk, the running thread's scratch) for each chunk. The caller holds a Turn.
+  template <class Body>
+  void run(int chunks, const Body& body) {
+    auto call = [](const void* context, int chunk, Scratch& scratch) {
+      (*static_cast<const Body*>(context))(chunk, scratch);
+    };
+    run(chunks, call, &body);
+  }
+
+  // For data that one job hands to the next.
+  Scratch shared;
+
+ private:
+  using Call = void (*)(const void*, int, Scratch&);
+
+  struct alignas(128) Share {
+    std::atomic<uint64_t> unclaimed{0};  // chunks [low half, high half)
+    Scratch scratch;
+  };
+
+  void run(int chunks, Call call, const void* context);
+  void work(int thread);
+  void serve(int thread);
+  void stop();
+
+  const int size_;
+  std::unique_ptr<Share[]> shares_;
+  std::vector<std::thread> workers_;
+  std::mutex turn_;
+
+  // Read only by a thread that holds a chunk, which keeps the job from ending.
+  Call call_ = nullptr;
+  const void* context_ = nullptr;
+  std::atomic<bool> failed_{false};
+  std::exception_ptr failure_;
+
+  alignas(128) std::atomic<int> job_number_{0};
+  std::atomic<bool> stopping_{false};
+  alignas(128) std::atomic<int> unfinished_{0};
+};
+
+}  // namespace tailrace

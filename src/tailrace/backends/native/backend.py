@@ -1,0 +1,84 @@
+"""Loads a checkpoint's native target onto the CPU, and sizes the memory around it."""
+
+from tailrace import host
+from tailrace.backends.interface import BackendInfo, Step, StepCost, StepResult
+from tailrace.backends.native.runner import Runner
+from tailrace.backends.sizing import choose_sizes
+from tailrace.checkpoint import Checkpoint
+from tailrace.config import LlmArgs
+from tailrace.errors import ConfigError
+from tailrace.layers.weights import Weights
+from tailrace.models import resolve_target
+from tailrace.models.target import Target
+from tailrace.ops.cpu import BLOCK_SIZE, CpuDevice, CpuStore
+
+# Kept out of the KV pool: activations, logits, the tokenizer and the server.
+WORKING_BYTES = 128 * 2**20
+# Only sets the length of the first few prompt chunks.
+GUESSED_MULTIPLY_ADDS_PER_THREAD_SECOND = 40e9
+
+
+class NativeBackend:
+    def __init__(self, checkpoint: Checkpoint, args: LlmArgs) -> None:
+        target = resolve_target(checkpoint.config, args)
+        threads, threads_reason = (args.threads, "as asked") if args.threads else host.default_threads()
+        device = CpuDevice(threads)
+        store = CpuStore(device, None if args.dtype == "auto" else args.dtype)
+        weights = Weights(checkpoint.tensors(), store)
+        model = target(checkpoint.config, weights)
+        weights.refuse_leftovers(target.skipped_tensors)
+
+        dtype = max(store.bytes_by_dtype, key=store.bytes_by_dtype.__getitem__)
+        # float16 has three more bits than bfloat16, and keys and values do not need the range.
+        kv_dtype = "float32" if dtype == "float32" else "float16"
+        weight_bytes, free_bytes = sum(store.bytes_by_dtype.values()), host.free_memory()
+        if weight_bytes + WORKING_BYTES > free_bytes:
+            raise ConfigError(
+                f"The model needs {host.format_bytes(weight_bytes + WORKING_BYTES)} of memory in {dtype}, and "
+                f"{host.format_bytes(free_bytes)} is free within this host's and container's limits."
+            )
+        block_bytes = device.block_bytes(model.cache_shape, kv_dtype)
+        sizes = choose_sizes(
+            args,
+            default_context=model.default_context,
+            longest_context=model.longest_context,
+            block_size=BLOCK_SIZE,
+            block_bytes=block_bytes,
+            free_bytes=free_bytes - weight_bytes - WORKING_BYTES,
+        )
+        store.load()
+
+        self.runner = Runner(device, model, sizes, args.max_batch_size, kv_dtype)
+        self.info = BackendInfo(
+            **sizes._asdict(),
+            vocab_size=model.vocab_size,
+            block_size=BLOCK_SIZE,
+            block_bytes=block_bytes,
+            cost=_guess_cost(model, weight_bytes // (4 if dtype == "float32" else 2), threads),
+            summary=(
+                f"target {target.__name__}, {device.instruction_set}, {threads} thread{'s' * (threads > 1)} "
+                f"({threads_reason}), weights {host.format_bytes(weight_bytes)} in {dtype}, "
+                f"KV pool up to {host.format_bytes(sizes.block_count * block_bytes)} "
+                f"({sizes.block_count * BLOCK_SIZE} tokens), context {sizes.max_seq_len}"
+            ),
+        )
+
+    def submit(self, step: Step) -> None:
+        # The caller's thread is one of the compute threads, so the work happens here.
+        self._result = self.runner.run(step)
+
+    def collect(self) -> StepResult:
+        return self._result
+
+    def close(self) -> None:
+        self.__dict__.pop("runner", None)
+
+
+def _guess_cost(model: Target, parameters: int, threads: int) -> StepCost:
+    rate = GUESSED_MULTIPLY_ADDS_PER_THREAD_SECOND * threads
+    head = model.vocab_size * model.hidden_size
+    return StepCost(
+        per_token=max(parameters - head, 1) / rate,
+        per_attended_position=2 * model.cache_shape.layers * model.query_width / rate,
+        per_logits_row=head / rate,
+    )

@@ -1,0 +1,100 @@
+"""The one owner of the KV blocks, and the prefix cache over them.
+
+A block is in exactly one state:
+- held: one or more sequences refer to it;
+- reusable: nobody does, but it keeps its key and contents, until the oldest are evicted;
+- free.
+A block gets a key only once it is full, and is never written after that, so sharing needs no copy.
+"""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+
+def root_key(salt: str | None) -> bytes:
+    """Starts a chain of keys. A pool serves one model, so the model is no part of it."""
+    return hashlib.sha256(b"\0" if salt is None else b"\1" + salt.encode(errors="surrogatepass")).digest()
+
+
+def next_key(previous: bytes, tokens: Sequence[int]) -> bytes:
+    """Stands for a block's tokens and for all before them."""
+    return hashlib.sha256(previous + array("i", tokens).tobytes()).digest()
+
+
+class BlockPool:
+    def __init__(self, size: int, max_reusable: int) -> None:
+        self.size = size
+        self._max_reusable = max_reusable
+        self._holders: dict[int, int] = {}
+        self._reusable: OrderedDict[int, None] = OrderedDict()  # the oldest first
+        self._free: list[int] = []
+        self._untouched = 0  # blocks from here on have never been used, and take no memory
+        self._block_by_key: dict[bytes, int] = {}
+        self._key_by_block: dict[int, bytes] = {}
+
+    @property
+    def held(self) -> int:
+        return len(self._holders)
+
+    @property
+    def reusable(self) -> int:
+        return len(self._reusable)
+
+    @property
+    def available(self) -> int:
+        return self.size - len(self._holders)
+
+    def match(self, keys: Iterable[bytes]) -> list[int]:
+        """The blocks of the longest cached prefix. Changes nothing: `acquire` them before any other call."""
+        blocks = []
+        for key in keys:
+            if key not in self._block_by_key:
+                break
+            blocks.append(self._block_by_key[key])
+        return blocks
+
+    def count_unheld(self, blocks: Iterable[int]) -> int:
+        return sum(block not in self._holders for block in blocks)
+
+    def acquire(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            self._reusable.pop(block, None)
+            self._holders[block] = self._holders.get(block, 0) + 1
+
+    def allocate(self) -> int:
+        """Needs `available` above 0."""
+        if self._free:
+            block = self._free.pop()
+        elif self._untouched < self.size:
+            block = self._untouched
+            self._untouched += 1
+        else:
+            block = self._evict()
+        self._holders[block] = 1
+        return block
+
+    def publish(self, block: int, key: bytes) -> None:
+        """Offers a full block for reuse. Where two sequences computed the same one, the first stands."""
+        if key not in self._block_by_key:
+            self._block_by_key[key] = block
+            self._key_by_block[block] = key
+
+    def release(self, blocks: Sequence[int]) -> None:
+        # From the end, so that a prefix outlives its continuations.
+        for block in reversed(blocks):
+            self._holders[block] -= 1
+            if not self._holders[block]:
+                del self._holders[block]
+                if block in self._key_by_block:
+                    self._reusable[block] = None
+                else:
+                    self._free.append(block)
+        while len(self._reusable) > self._max_reusable:
+            self._free.append(self._evict())
+
+    def _evict(self) -> int:
+        block, _ = self._reusable.popitem(last=False)
+        del self._block_by_key[self._key_by_block.pop(block)]
+        return block

@@ -1,0 +1,78 @@
+"""What this process may use of the machine: processors and memory, within any container's limits."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+ROOT = Path("/")
+
+
+def default_threads(root: Path = ROOT) -> tuple[int, str]:
+    """A thread count, and the reason for it."""
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quota = min(_cpu_quotas(root), default=cpus)
+    if quota < cpus:
+        return max(1, int(quota + 0.5)), f"cgroup CPU quota of {quota:g}"
+    return cpus, "CPU affinity"
+
+
+def free_memory(root: Path = ROOT) -> int:
+    """Bytes that can still be taken. The page cache counts as free, since it gives way."""
+    available = _counters(root / "proc/meminfo").get("MemAvailable:")
+    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if available is None else available * 1024
+    return max(0, min([host, *_cgroup_headrooms(root)]))
+
+
+def format_bytes(count: int) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
+
+
+def _cpu_quotas(root: Path) -> Iterator[float]:
+    for group in _cgroups(root, "cpu"):
+        words = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(
+            group / "cpu.cfs_period_us"
+        )
+        # No quota is "max" in version 2 and -1 in version 1.
+        if len(words) == 2 and words[0].isdigit():
+            yield int(words[0]) / int(words[1])
+
+
+def _cgroup_headrooms(root: Path) -> Iterator[int]:
+    for group in _cgroups(root, "memory"):
+        for limit in _words(group / "memory.max") or _words(group / "memory.limit_in_bytes"):
+            if limit.isdigit():
+                usage = _words(group / "memory.current") or _words(group / "memory.usage_in_bytes") or ["0"]
+                stat = _counters(group / "memory.stat")
+                cache = sum(
+                    stat.get(f"total_{key}", stat.get(key, 0)) for key in ("active_file", "inactive_file")
+                )
+                yield int(limit) - max(0, int(usage[0]) - cache)
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's groups and all above them, as any of them may set a limit.
+
+    A container may show its own group at the top, and then the longer paths do not exist.
+    """
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = PurePosixPath(path.lstrip("/"))
+            for level in (group, *group.parents):
+                yield root / "sys/fs/cgroup" / (controller if controllers else "") / level
+
+
+def _counters(path: Path) -> dict[str, int]:
+    rows = (line.split() for line in _text(path).splitlines())
+    return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}
+
+
+def _words(path: Path) -> list[str]:
+    return _text(path).split()
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

@@ -1,0 +1,11 @@
+from tailrace.layers.weights import Weights
+from tailrace.ops import Ops, Tensor
+
+
+class RmsNorm:
+    def __init__(self, weights: Weights, module: str, size: int, epsilon: float) -> None:
+        self.weight = weights.vector(f"{module}.weight", size)
+        self.epsilon = epsilon
+
+    def __call__(self, ops: Ops, x: Tensor) -> Tensor:
+        return ops.rms_norm(x, self.weight, self.epsilon)

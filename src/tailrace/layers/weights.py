@@ -1,0 +1,65 @@
+"""A checkpoint's tensors by name, each checked as a layer takes it."""
+
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+
+import numpy as np
+
+from tailrace.checkpoint import TensorRef
+from tailrace.errors import CheckpointError
+from tailrace.ops import Matrix, Vector, WeightStore
+from tailrace.ops.interface import Floats
+
+FLOAT_TYPES = ("bfloat16", "float16", "float32")
+NAMES_SHOWN = 5
+
+
+class Weights:
+    def __init__(self, tensors: Mapping[str, TensorRef], store: WeightStore) -> None:
+        self._tensors = tensors
+        self._store = store
+        self._taken: set[str] = set()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def matrix(
+        self, outputs: Mapping[str, int], inputs: int, *, bias: bool = False, gated: bool = False
+    ) -> Matrix:
+        """Stacks `<module>.weight` of each module in `outputs`, so that one product serves them all."""
+        parts = [self._take(f"{module}.weight", rows, inputs) for module, rows in outputs.items()]
+        biases = [self._take(f"{module}.bias", rows).read() for module, rows in outputs.items() if bias]
+        return self._store.matrix(parts, np.concatenate(biases) if bias else None, gated=gated)
+
+    def vector(self, name: str, size: int) -> Vector:
+        return self._store.vector(self._take(name, size).read())
+
+    def constant(self, values: Floats) -> Vector:
+        """A vector that comes from the config."""
+        return self._store.vector(values)
+
+    def refuse_leftovers(self, skipped: Iterable[str]) -> None:
+        """A tensor that nothing took may be a part of the model that we would leave out."""
+        left = set(self._tensors) - self._taken
+        unexpected = sorted(
+            name for name in left if not any(fnmatchcase(name, pattern) for pattern in skipped)
+        )
+        if unexpected:
+            more = f" and {len(unexpected) - NAMES_SHOWN} more" if len(unexpected) > NAMES_SHOWN else ""
+            names = ", ".join(map(repr, unexpected[:NAMES_SHOWN]))
+            raise CheckpointError(
+                f"The checkpoint has tensors that its config does not call for: {names}{more}."
+            )
+
+    def _take(self, name: str, *shape: int) -> TensorRef:
+        tensor = self._tensors.get(name)
+        if tensor is None:
+            raise CheckpointError(f"The checkpoint lacks the tensor {name!r}.")
+        if tensor.dtype not in FLOAT_TYPES:
+            raise CheckpointError(f"Tensor {name!r} is {tensor.dtype}; supported: {', '.join(FLOAT_TYPES)}.")
+        if tensor.shape != shape:
+            raise CheckpointError(
+                f"Tensor {name!r} has shape {list(tensor.shape)}, but the config calls for {list(shape)}."
+            )
+        self._taken.add(name)
+        return tensor

@@ -1,0 +1,32 @@
+"""Reasons to decline a checkpoint that several routes share."""
+
+from typing import Any
+
+from tailrace.checkpoint import ModelConfig
+from tailrace.errors import CheckpointError
+from tailrace.models.registry import ComputeCapability, NoTarget
+
+# Settings that change a model's answers, with the values at which they do not.
+NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
+    "quantization_config": (None,),
+    "hidden_act": ("silu", "swish"),
+    "is_causal": (None, True),
+    "rope_interleaved": (None, False),
+    "attention_chunk_size": (None,),
+    "per_layer_config": (None, {}),
+}
+
+
+def require_plain_decoder(config: ModelConfig, compute_capability: ComputeCapability) -> None:
+    """Raises NoTarget unless `layers.decoder` computes what this config describes."""
+    from tailrace.layers.rope import read_scaling
+
+    if compute_capability is not None:
+        raise NoTarget("Native targets run only on the CPU.")
+    for key, neutral in NEUTRAL_VALUES.items():
+        if key in config and config[key] not in neutral:
+            raise NoTarget(f"config.json sets {key} to {config[key]!r:.200}, which is not implemented.")
+    try:
+        read_scaling(config, config.value("max_position_embeddings", int, 1))
+    except CheckpointError as error:
+        raise NoTarget(str(error)) from None

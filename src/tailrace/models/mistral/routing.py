@@ -1,0 +1,12 @@
+from tailrace.checkpoint import ModelConfig
+from tailrace.config import LlmArgs
+from tailrace.models.checks import require_plain_decoder
+from tailrace.models.registry import ComputeCapability, routes
+
+
+@routes("MistralForCausalLM")
+def route(model_config: ModelConfig, llm_args: LlmArgs, compute_capability: ComputeCapability) -> type:
+    require_plain_decoder(model_config, compute_capability)
+    from tailrace.models.mistral.modeling import Mistral
+
+    return Mistral

@@ -1,0 +1,28 @@
+"""What a backend needs of a model."""
+
+from typing import ClassVar, Protocol
+
+from tailrace.checkpoint import ModelConfig
+from tailrace.layers.weights import Weights
+from tailrace.ops import CacheShape, Ops, Tensor
+
+
+class Target(Protocol):
+    skipped_tensors: ClassVar[tuple[str, ...]]
+    """Patterns for the tensors that the family knowingly leaves unused."""
+
+    vocab_size: int
+    hidden_size: int
+    query_width: int
+    default_context: int
+    longest_context: int
+    cache_shape: CacheShape
+
+    def __init__(self, config: ModelConfig, weights: Weights) -> None: ...
+
+    def embed(self, ops: Ops) -> Tensor: ...
+
+    def forward(self, ops: Ops, x: Tensor) -> Tensor:
+        """Embeddings to final hidden states."""
+
+    def logits(self, ops: Ops, hidden: Tensor) -> Tensor: ...

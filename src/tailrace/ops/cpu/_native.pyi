@@ -1,0 +1,105 @@
+import enum
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tailrace.ops.interface import Floats, Integers
+
+BLOCK: int
+
+def instruction_sets() -> list[str]: ...
+
+class ThreadPool:
+    def __init__(self, threads: int, /) -> None: ...
+
+class Device:
+    def __init__(self, instruction_set: str, pool: ThreadPool, /) -> None: ...
+
+class Format(enum.Enum):
+    float32 = 0
+    float16 = 1
+    bfloat16 = 2
+
+class InputFile:
+    def __init__(self, path: str, /) -> None: ...
+
+class Source:
+    def __init__(self, file: InputFile, offset: int, format: Format, rows: int, /) -> None: ...
+
+class Matrix:
+    inputs: int
+    outputs: int
+    bytes: int
+    def __init__(
+        self,
+        device: Device,
+        format: Format,
+        sources: Sequence[Source],
+        inputs: int,
+        gated: bool,
+        bias: Floats | None,
+    ) -> None: ...
+
+def load_matrices(device: Device, matrices: Sequence[Matrix], /) -> None: ...
+
+class KvCache:
+    def __init__(self, layers: int, heads: int, head_dim: int, format: Format, blocks: int, /) -> None: ...
+    @staticmethod
+    def block_bytes(layers: int, heads: int, head_dim: int, format: Format, /) -> int: ...
+
+class Rows(enum.Enum):
+    tokens = 0
+    wanted = 1
+
+class Segment:
+    """Also has one method for each op, taking (rows, y, *inputs, **settings), that appends it."""
+
+    def __init__(self, device: Device, /) -> None: ...
+    def run(
+        self,
+        tokens: int,
+        wanted_count: int = 0,
+        ids: Integers | None = None,
+        positions: Integers | None = None,
+        slots: Integers | None = None,
+        wanted: Integers | None = None,
+        block_tables: Integers | None = None,
+        seconds: NDArray[np.float64] | None = None,
+    ) -> None: ...
+
+class SamplingSettings:
+    def __init__(
+        self,
+        temperature: float,
+        top_k: int,
+        top_p: float,
+        min_p: float,
+        repetition_penalty: float,
+        presence_penalty: float,
+        frequency_penalty: float,
+        logit_bias: Sequence[tuple[int, float]],
+        seed: int,
+        choice: int,
+        prompt_length: int,
+        min_tokens: int,
+        stop_tokens: Sequence[int],
+        logprobs: int,
+        prompt_logprobs: int,
+    ) -> None: ...
+
+class Sampler:
+    def __init__(self, device: Device, slots: int, vocabulary: int) -> None: ...
+    def configure(self, slot: int, settings: SamplingSettings, /) -> None: ...
+    def run(
+        self,
+        logits: Floats,
+        slots: Integers,
+        positions: Integers,
+        history: Integers,
+        tokens: Integers,
+        logprobs: Floats,
+        ranks: Integers,
+        top_ids: Integers,
+        top_logprobs: Floats,
+    ) -> None: ...

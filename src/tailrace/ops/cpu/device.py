@@ -1,0 +1,49 @@
+"""The choice of instruction set and threads."""
+
+import mmap
+import os
+import threading
+import weakref
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from tailrace.errors import ConfigError
+from tailrace.ops.cpu import _native
+from tailrace.ops.interface import CacheShape
+
+BLOCK_SIZE = _native.BLOCK
+instruction_sets = _native.instruction_sets
+
+# Models that ask for the same number of threads take turns on the same ones.
+_pools: weakref.WeakValueDictionary[int, _native.ThreadPool] = weakref.WeakValueDictionary()
+_pools_lock = threading.Lock()
+
+
+class CpuDevice:
+    def __init__(self, threads: int, instruction_set: str | None = None) -> None:
+        available = instruction_sets()
+        self.instruction_set = instruction_set or os.environ.get("TAILRACE_ISA") or available[0]
+        if self.instruction_set not in available:
+            raise ConfigError(
+                f"TAILRACE_ISA={self.instruction_set!r} cannot run here. This processor has: {', '.join(available)}."
+            )
+        self.threads = threads
+        with _pools_lock:
+            pool = _pools[threads] = _pools.get(threads) or _native.ThreadPool(threads)
+        self.native = _native.Device(self.instruction_set, pool)
+
+    @staticmethod
+    def block_bytes(shape: CacheShape, dtype: str) -> int:
+        return _native.KvCache.block_bytes(*shape, _native.Format[dtype])
+
+    @staticmethod
+    def kv_cache(shape: CacheShape, dtype: str, blocks: int) -> _native.KvCache:
+        return _native.KvCache(*shape, _native.Format[dtype], blocks)
+
+
+def reserve(rows: int, columns: int, dtype: DTypeLike) -> NDArray[Any]:
+    """Zeros that take memory only where they are touched, a small page at a time. Page-aligned."""
+    pages = mmap.mmap(-1, rows * columns * np.dtype(dtype).itemsize, flags=mmap.MAP_PRIVATE)
+    return np.frombuffer(pages, dtype).reshape(rows, columns)

@@ -1,0 +1,77 @@
+"""The ops that models are written in.
+
+A tensor has one row for each token of the step. How many there are, and their ids, positions and
+blocks, is run-time data that the ops hold: a model never sees it, so it cannot branch on it.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tailrace.checkpoint import TensorRef
+
+Floats: TypeAlias = NDArray[np.float32]
+Integers: TypeAlias = NDArray[np.int32]
+
+# Each implementation has its own, and a model only passes them along.
+Tensor: TypeAlias = Any
+Matrix: TypeAlias = Any
+Vector: TypeAlias = Any
+
+
+class Batch(NamedTuple):
+    """A step's rows. Those of one sequence are consecutive and in order."""
+
+    ids: Integers
+    positions: Integers
+    slots: Integers
+    wanted: Integers
+    """The rows whose output is needed."""
+    block_tables: Integers
+    """[slot, position // block size] is the KV block that holds the position."""
+
+
+class CacheShape(NamedTuple):
+    layers: int
+    heads: int
+    head_dim: int
+
+
+class WeightStore(Protocol):
+    """Turns a checkpoint's tensors into the form that one implementation computes on."""
+
+    def matrix(
+        self, parts: Sequence[TensorRef], bias: Floats | None = None, *, gated: bool = False
+    ) -> Matrix:
+        """Stacks parts of shape [outputs, inputs]. If `gated`, the halves are gate and up."""
+
+    def vector(self, values: Floats) -> Vector: ...
+
+
+class Ops(Protocol):
+    def embedding(self, table: Matrix) -> Tensor:
+        """The table's row for each token's id."""
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """x @ matrix.T + bias. A gated matrix gives silu(gate) * up."""
+
+    def add(self, a: Tensor, b: Tensor) -> Tensor: ...
+
+    def split(self, x: Tensor, widths: Sequence[int]) -> list[Tensor]:
+        """Runs of columns, without a copy."""
+
+    def rms_norm(self, x: Tensor, weight: Vector, epsilon: float) -> Tensor:
+        """Normalizes each run of len(weight) columns: the whole row, or each head."""
+
+    def rotary_angles(self, frequencies: Vector, scale: float) -> Tensor:
+        """scale * [cos | sin] of each token's position times the frequencies."""
+
+    def rope(self, x: Tensor, angles: Tensor) -> Tensor:
+        """Rotates dimension i of each head with dimension i + head_dim / 2."""
+
+    def paged_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, layer: int, scale: float, window: int | None = None
+    ) -> Tensor:
+        """Stores k and v in the layer's cache, then attends causally over the last `window` positions."""

@@ -1,0 +1,102 @@
+"""The ops in plain numpy, in double precision: the oracle that kernels are tested against."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from tailrace.checkpoint import TensorRef
+from tailrace.ops.interface import Batch, CacheShape, Floats
+
+Array: TypeAlias = NDArray[np.float64]
+
+
+class ReferenceMatrix(NamedTuple):
+    weight: Array
+    bias: Floats | None
+    gated: bool
+
+
+class ReferenceStore:
+    def matrix(
+        self, parts: Sequence[TensorRef], bias: Floats | None = None, *, gated: bool = False
+    ) -> ReferenceMatrix:
+        return ReferenceMatrix(np.concatenate([part.read() for part in parts], dtype=np.float64), bias, gated)
+
+    def vector(self, values: Floats) -> Floats:
+        return values
+
+
+class ReferenceCache:
+    def __init__(
+        self, shape: CacheShape, blocks: int, block_size: int, dtype: DTypeLike = np.float64
+    ) -> None:
+        self.shape = shape
+        self.block_size = block_size
+        self.keys = np.zeros((shape.layers, blocks * block_size, shape.heads, shape.head_dim), dtype)
+        self.values = np.zeros_like(self.keys)
+
+
+class ReferenceOps:
+    def __init__(self, batch: Batch, cache: ReferenceCache) -> None:
+        self._batch = batch
+        self._cache = cache
+
+    def embedding(self, table: ReferenceMatrix) -> Array:
+        return table.weight[self._batch.ids]
+
+    def linear(self, x: Array, matrix: ReferenceMatrix) -> Array:
+        y = x @ matrix.weight.T
+        if matrix.bias is not None:
+            y += matrix.bias
+        if matrix.gated:
+            gate, up = np.split(y, 2, axis=1)
+            y = gate * np.exp(-np.logaddexp(0, -gate)) * up
+        return y
+
+    def add(self, a: Array, b: Array) -> Array:
+        return a + b
+
+    def split(self, x: Array, widths: Sequence[int]) -> list[Array]:
+        return np.split(x, np.cumsum(widths)[:-1], axis=1)
+
+    def rms_norm(self, x: Array, weight: Floats, epsilon: float) -> Array:
+        runs = x.reshape(len(x), -1, len(weight)).astype(np.float64)
+        normed: Array = runs / np.sqrt(np.mean(runs**2, axis=-1, keepdims=True) + epsilon) * weight
+        return normed.reshape(x.shape)
+
+    def rotary_angles(self, frequencies: Floats, scale: float) -> Array:
+        # The angle is rounded to single precision, as it was when the model was trained.
+        angles = np.outer(self._batch.positions.astype(np.float32), frequencies).astype(np.float64)
+        return np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * scale
+
+    def rope(self, x: Array, angles: Array) -> Array:
+        cos, sin = np.split(angles[:, None, :], 2, axis=-1)
+        first, second = np.split(x.reshape(len(x), -1, angles.shape[1]), 2, axis=-1)
+        rotated: Array = np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+        return rotated.reshape(x.shape)
+
+    def paged_attention(
+        self, q: Array, k: Array, v: Array, layer: int, scale: float, window: int | None = None
+    ) -> Array:
+        batch, cache = self._batch, self._cache
+        _, heads, head_dim = cache.shape
+        keys, values = cache.keys[layer], cache.values[layer]
+        written = self._places(batch.slots, batch.positions)
+        keys[written] = k.reshape(-1, heads, head_dim)
+        values[written] = v.reshape(-1, heads, head_dim)
+
+        out = np.empty(q.shape)
+        for row, (slot, position) in enumerate(zip(batch.slots, batch.positions, strict=True)):
+            seen = self._places(slot, np.arange(max(0, position + 1 - window) if window else 0, position + 1))
+            queries = q[row].reshape(heads, -1, head_dim).astype(np.float64)
+            scores = np.einsum("hgd,thd->hgt", queries, keys[seen]) * scale
+            weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+            weights /= weights.sum(axis=-1, keepdims=True)
+            out[row] = np.einsum("hgt,thd->hgd", weights, values[seen]).ravel()
+        return out
+
+    def _places(self, slots: NDArray[np.integer], positions: NDArray[np.integer]) -> NDArray[np.integer]:
+        size = self._cache.block_size
+        return self._batch.block_tables[slots, positions // size] * size + positions % size
