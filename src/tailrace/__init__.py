@@ -1,1 +1,54 @@
-"""Tailrace: an LLM inference engine and server."""
+"""Tailrace: an LLM inference engine and server.
+
+Names are imported on first use, so that the command line starts without loading the engine.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tailrace.version import __version__
+
+if TYPE_CHECKING:
+    from tailrace.config import KvCacheConfig, SchedulerConfig
+    from tailrace.errors import (
+        CheckpointError,
+        ConfigError,
+        EngineError,
+        InvalidRequestError,
+        OverloadedError,
+        TailraceError,
+        UnavailableError,
+    )
+    from tailrace.llm import LLM, RequestOutput
+    from tailrace.types import CompletionOutput, Logprob, SamplingParams
+
+__all__ = [
+    "LLM",
+    "CheckpointError",
+    "CompletionOutput",
+    "ConfigError",
+    "EngineError",
+    "InvalidRequestError",
+    "KvCacheConfig",
+    "Logprob",
+    "OverloadedError",
+    "RequestOutput",
+    "SamplingParams",
+    "SchedulerConfig",
+    "TailraceError",
+    "UnavailableError",
+    "__version__",
+]
+
+_MODULES_CHEAPEST_FIRST = ("errors", "types", "config", "llm")
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        modules = (import_module(f"{__name__}.{module}") for module in _MODULES_CHEAPEST_FIRST)
+        return next(getattr(module, name) for module in modules if hasattr(module, name))
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

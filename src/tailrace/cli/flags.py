@@ -1,0 +1,110 @@
+"""The table of flags. Each sets one option, and takes its type and default from it."""
+
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from typing import Any, NamedTuple, TypeVar
+
+import click
+
+from tailrace.cli.values import Values, choices_of, from_text, kinds_of, merge, nest
+from tailrace.config import Options
+
+Group = TypeVar("Group", bound=Options)
+
+
+class Flag(NamedTuple):
+    names: str
+    """Aliases are separated by spaces. A switch is `on/off`."""
+    help: str
+    path: str | None = None
+    """The option, if it is not called by the flag's first name."""
+
+    @property
+    def key(self) -> str:
+        return self.names.replace("/", " ").split()[0]
+
+    @property
+    def option(self) -> list[str]:
+        return (self.path or self.key).split(".")
+
+
+MODEL_FLAGS = (
+    Flag("revision hf_revision", "Branch, tag or commit of a hub model."),
+    Flag("tokenizer", "Hub name or folder of a tokenizer to use in place of the model's."),
+    Flag("tokenizer_revision", "Branch, tag or commit of the tokenizer."),
+    Flag("skip_tokenizer_init/no_skip_tokenizer_init", "Load no tokenizer: token ids in, token ids out."),
+    Flag("chat_template", "A Jinja chat template, or a file that holds one."),
+    Flag("generation_config", "auto takes sampling defaults from generation_config.json; trtllm does not."),
+    Flag("trust_remote_code/no_trust_remote_code", "Allow a checkpoint's own code. Native targets run none."),
+    Flag("backend", "pytorch is another name for native."),
+    Flag("modeling_v2", "Whether a native target is used."),
+    Flag("dtype", "Precision; auto keeps the checkpoint's."),
+    Flag("threads", "Compute threads. By default, the cores that affinity and the container allow."),
+    Flag("tensor_parallel_size tp_size", "Devices that each layer is split over."),
+    Flag("pipeline_parallel_size pp_size", "Stages that the layers are split into."),
+    Flag("max_seq_len", "Most tokens of prompt plus output. By default, the model's context."),
+    Flag("max_batch_size", "Most sequences in one step."),
+    Flag("max_num_tokens", "Most tokens in one step."),
+    Flag("max_queue_size", "Most sequences that may wait beyond a full batch."),
+    Flag("enable_chunked_prefill/disable_chunked_prefill", "Cut long prompts into several steps."),
+    Flag("stall_timeout", "Seconds that one step may take before the engine counts as hung."),
+    Flag(
+        "free_gpu_memory_fraction kv_cache_free_gpu_memory_fraction",
+        "Share of the free memory that the KV cache may take.",
+        "kv_cache_config.free_gpu_memory_fraction",
+    ),
+    Flag("kv_cache_dtype", "Precision of the KV cache.", "kv_cache_config.dtype"),
+)
+
+
+def parameters(group: type[Options], flags: Sequence[Flag]) -> list[click.Parameter]:
+    """MODEL, the flags, --config and --set, for a command whose options are `group`."""
+    return [
+        click.Argument(["model"], required=False),
+        *(_click_option(group, flag) for flag in flags),
+        click.Option(
+            ["--config", "--extra_llm_api_options", "config_files"],
+            metavar="FILE",
+            multiple=True,
+            help="A YAML file of options. Flags win over it.",
+        ),
+        click.Option(
+            ["--set", "assignments"],
+            metavar="PATH=VALUE",
+            multiple=True,
+            help="Any option, such as kv_cache_config.max_tokens=4096. Wins over flags.",
+        ),
+    ]
+
+
+def gather(group: type[Group], flags: Sequence[Flag], given: Mapping[str, Any], defaults: Values) -> Group:
+    """The options that `parameters` collected: --set beats flags, which beat files, then `defaults`."""
+    layers = [defaults]
+    if given["config_files"]:
+        from tailrace.cli.yaml_options import read_file
+
+        layers += [read_file(group, path) for path in given["config_files"]]
+    for flag in Flag("model", ""), *flags:
+        if (value := given[flag.key]) is not None:
+            layers.append(nest(flag.option, from_text(group, flag.option, str(value))))
+    if given["assignments"]:
+        from tailrace.cli.yaml_options import read_assignment
+
+        layers += [read_assignment(group, text) for text in given["assignments"]]
+    values = reduce(merge, layers)
+    if values.get("model") is None:
+        raise click.UsageError("MODEL is missing: give a Hugging Face name or a folder.")
+    return group.parse(values)
+
+
+def _click_option(group: type[Options], flag: Flag) -> click.Option:
+    """Values stay text here, and None when not given, so that `gather` alone converts and ranks them."""
+    default = reduce(getattr, flag.option, group(model=""))
+    declarations = ["--" + name.replace("/", "/--") for name in flag.names.split()]
+    if isinstance(default, bool):
+        help_text = f"{flag.help}  [default: {'on' if default else 'off'}]"
+        return click.Option([*declarations, flag.key], default=None, help=help_text)
+    kinds, choices = kinds_of(group, flag.option), choices_of(group, flag.option)
+    metavar = "|".join(map(str, choices)) or ("TEXT" if str in kinds else "N")
+    help_text = flag.help if default is None else f"{flag.help}  [default: {default}]"
+    return click.Option([*declarations, flag.key], metavar=metavar, help=help_text)

@@ -1,0 +1,77 @@
+"""Turns text into an option's value by the option's type, never by the look of the text.
+
+So `modeling_v2: off` is not a boolean, `revision: 0123456` is not octal, and `1e-3` is a number.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from typing import Any, Literal, get_args, get_origin, get_type_hints
+
+from tailrace.config import Options
+
+Values = dict[str, Any]
+
+_SWITCH_WORDS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
+    ("false", "no", "off", "0"), False
+)
+
+
+def from_text(group: type[Options], path: Sequence[str], text: str) -> Any:
+    """Text that does not convert comes back as it is, for `Options.parse` to refuse by name."""
+    kinds = kinds_of(group, path)
+    if bool in kinds:
+        return _SWITCH_WORDS.get(text.lower(), text)
+    if int in kinds or float in kinds:
+        with suppress(ValueError):
+            return int(text)
+        with suppress(ValueError):
+            number = float(text)
+            return int(number) if number.is_integer() else number
+    return text
+
+
+def kinds_of(group: type[Options], path: Sequence[str]) -> set[Any]:
+    """The types that an option may have. Empty if there is no such option."""
+    hint = _hint(group, path)
+    if get_origin(hint) is Literal:
+        return {type(choice) for choice in get_args(hint)}
+    return set() if hint is None else set(get_args(hint) or [hint])
+
+
+def choices_of(group: type[Options], path: Sequence[str]) -> tuple[Any, ...]:
+    hint = _hint(group, path)
+    return get_args(hint) if get_origin(hint) is Literal else ()
+
+
+def is_group(group: type[Options], path: Sequence[str]) -> bool:
+    return _is_options(_hint(group, path))
+
+
+def nest(path: Sequence[str], value: Any) -> Values:
+    return {path[0]: nest(path[1:], value) if path[1:] else value}
+
+
+def merge(base: Values, override: Values) -> Values:
+    """Groups merge field by field."""
+    merged = dict(base)
+    for key, value in override.items():
+        both_are_groups = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = merge(base[key], value) if both_are_groups else value
+    return merged
+
+
+def _hint(group: type[Options], path: Sequence[str]) -> Any:
+    hint: Any = group
+    for name in path:
+        hint = _hints(hint).get(name) if _is_options(hint) else None
+    return hint
+
+
+def _is_options(hint: Any) -> bool:
+    return isinstance(hint, type) and issubclass(hint, Options)
+
+
+@cache
+def _hints(group: type[Options]) -> dict[str, Any]:
+    return get_type_hints(group)

@@ -1,0 +1,94 @@
+"""Options written in YAML: `--config` files and `--set` values."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tailrace.cli.values import Values, from_text, is_group, merge, nest
+from tailrace.config import Options
+from tailrace.errors import ConfigError
+
+_NULL_TAG = "tag:yaml.org,2002:null"
+
+
+def read_file(group: type[Options], path: str) -> Values:
+    try:
+        data = Path(path).expanduser().read_bytes()
+        # The standard library's sniffer of UTF-8, -16 and -32, with or without a byte order mark.
+        text = data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{path}, line {line}: the text is not UTF-8. Save the file as UTF-8.") from None
+    # Old Windows tools end a file with Ctrl-Z.
+    values = _read(group, [], text.rstrip("\x1a"), path)
+    if not isinstance(values, dict):
+        raise ConfigError(f"{path} must hold options as 'name: value' lines.")
+    return values
+
+
+def read_assignment(group: type[Options], assignment: str) -> Values:
+    name, equals, text = assignment.partition("=")
+    if not equals or not name.strip():
+        raise ConfigError(f"--set takes PATH=VALUE, not {assignment!r}.")
+    path = _path(name)
+    if not text.strip():
+        raise ConfigError(f"--set {name} has no value. Write null to unset it.")
+    return nest(path, _read(group, path, text, f"--set {name}"))
+
+
+def _read(group: type[Options], path: list[str], text: str, source: str) -> Any:
+    try:
+        documents = [node for node in yaml.compose_all(text, yaml.SafeLoader) if node.tag != _NULL_TAG]
+        if len(documents) > 1:
+            raise _fault("a second document starts here, but only one is allowed", documents[1])
+        return _value(group, path, documents[0] if documents else None)
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        problem = ", ".join(filter(None, (error.context, error.problem)))
+        raise ConfigError(f"{source}, line {mark.line + 1 if mark else 1}: {problem}.") from None
+    except yaml.YAMLError as error:
+        raise ConfigError(f"{source} is not YAML: {str(error).splitlines()[0]}.") from None
+    except RecursionError:
+        raise ConfigError(f"{source} is nested too deeply.") from None
+
+
+def _value(group: type[Options], path: list[str], node: yaml.Node | None) -> Any:
+    if node is None or node.tag == _NULL_TAG:
+        # A heading whose lines are all commented out changes nothing.
+        return {} if is_group(group, path) else None
+    if isinstance(node, yaml.ScalarNode):
+        return from_text(group, path, node.value)
+    if isinstance(node, yaml.MappingNode) and is_group(group, path):
+        return _group(group, path, node)
+    return yaml.constructor.SafeConstructor().construct_object(node, deep=True)
+
+
+def _group(group: type[Options], path: list[str], node: yaml.MappingNode) -> Values:
+    lines: dict[tuple[str, ...], int] = {}
+    for key, _ in node.value:
+        if (name := tuple(_key(key))) in lines:
+            raise _fault(f"'{'.'.join([*path, *name])}' is already set on line {lines[name]}", key)
+        lines[name] = key.start_mark.line + 1
+    yaml.constructor.SafeConstructor().flatten_mapping(node)  # Expands `<<`.
+    values: Values = {}
+    for key, value in node.value:
+        values = merge(values, nest(_key(key), _value(group, path + _key(key), value)))
+    return values
+
+
+def _key(node: yaml.Node) -> list[str]:
+    if not isinstance(node, yaml.ScalarNode):
+        raise _fault("an option's name must be plain text", node)
+    return _path(node.value)
+
+
+def _path(name: str) -> list[str]:
+    return name.strip().replace("-", "_").split(".")
+
+
+def _fault(problem: str, node: yaml.Node) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)

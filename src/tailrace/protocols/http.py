@@ -1,0 +1,127 @@
+"""One HTTP request and its reply, on plain ASGI: a framework would slow start-up and every token."""
+
+import asyncio
+import re
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import msgspec
+
+from tailrace.errors import TailraceError
+
+MAX_BODY_BYTES = 16 * 2**20
+BODY_SILENCE_SECONDS = 60
+
+Message = Mapping[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+Headers = Sequence[tuple[bytes, bytes]]
+
+_EVENT_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # Or nginx holds the tokens back.
+]
+
+
+class HttpError(TailraceError):
+    """A fault in the HTTP exchange itself, whatever protocol rides on it."""
+
+    def __init__(self, status: int, code: str, message: str, headers: Headers = ()) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.headers = headers
+
+
+class ClientLeftError(Exception):
+    """There is nobody to answer."""
+
+
+class Exchange:
+    def __init__(self, scope: Message, receive: Receive, send: Send) -> None:
+        self.method: str = scope["method"]
+        self.path: str = scope["path"]
+        self.path_params: dict[str, str] = {}
+        self.is_streaming = False
+        self.client_left = False
+        self._headers: Headers = scope["headers"]
+        self._receive = receive
+        self._send = send
+
+    def header(self, name: bytes) -> bytes | None:
+        return next((value for key, value in self._headers if key == name), None)
+
+    async def read_body(self) -> bytes:
+        if self.header(b"content-encoding") not in (None, b"identity"):
+            raise HttpError(415, "unsupported_encoding", "Compressed request bodies are not supported.")
+        _check_body_size(int((self.header(b"content-length") or b"").lstrip(b"0") or 0))
+        body = bytearray()
+        while True:
+            try:
+                async with asyncio.timeout(BODY_SILENCE_SECONDS):
+                    message = await self._receive()
+            except TimeoutError:
+                problem = f"The request body stopped arriving for {BODY_SILENCE_SECONDS} s."
+                raise HttpError(408, "request_timeout", problem, [(b"connection", b"close")]) from None
+            if message["type"] == "http.disconnect":
+                raise ClientLeftError
+            body += message.get("body", b"")
+            _check_body_size(len(body))
+            if not message.get("more_body"):
+                return bytes(body)
+
+    @contextmanager
+    def on_disconnect(self, callback: Callable[[], None]) -> Iterator[None]:
+        """For use once the body is read. Sending cannot tell us: a queued request sends nothing."""
+
+        async def watch() -> None:
+            while (await self._receive())["type"] != "http.disconnect":
+                pass
+            self.client_left = True
+            callback()
+
+        watcher = asyncio.create_task(watch())
+        try:
+            yield
+        finally:
+            watcher.cancel()
+
+    async def reply(
+        self, body: bytes, content_type: bytes = b"application/json", status: int = 200, headers: Headers = ()
+    ) -> None:
+        headers = [(b"content-type", content_type), (b"content-length", b"%d" % len(body)), *headers]
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+        await self._send({"type": "http.response.body", "body": body})
+
+    async def reply_json(self, value: object, status: int = 200, headers: Headers = ()) -> None:
+        await self.reply(msgspec.json.encode(value), status=status, headers=headers)
+
+    async def start_events(self) -> None:
+        self.is_streaming = True
+        await self._send({"type": "http.response.start", "status": 200, "headers": _EVENT_STREAM_HEADERS})
+
+    async def send_events(self, events: bytes, *, last: bool) -> None:
+        """Waits while the client is not reading."""
+        await self._send({"type": "http.response.body", "body": events, "more_body": not last})
+
+
+class Route(NamedTuple):
+    method: str
+    path: str
+    """A regular expression, whose named groups become `Exchange.path_params`."""
+    handle: Callable[[Exchange], Awaitable[None]]
+    needs_key: bool = True
+
+    def match(self, path: str) -> re.Match[str] | None:
+        return re.fullmatch(self.path, path)
+
+
+def json_event(value: object) -> bytes:
+    return b"data: %b\n\n" % msgspec.json.encode(value)
+
+
+def _check_body_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise HttpError(413, "request_too_large", f"The request body is over {MAX_BODY_BYTES} bytes.")

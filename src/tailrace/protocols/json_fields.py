@@ -1,0 +1,89 @@
+"""Reads a JSON request one field at a time, so that every error names its field."""
+
+import codecs
+import difflib
+import re
+from itertools import accumulate
+from typing import Any
+
+import msgspec
+
+from tailrace.errors import InvalidRequestError
+from tailrace.types import require_neutral
+
+MAX_NESTING = 64
+MAX_CONTAINERS = 2**18
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_FIELD_AT_END = re.compile(rb'"(\w{1,64})"\s*:\s*-?$')
+
+
+class JsonFields:
+    """A field that is null is absent. `finish` refuses whatever nobody asked for."""
+
+    def __init__(self, body: bytes) -> None:
+        body = body.removeprefix(codecs.BOM_UTF8)
+        _check_structure(body)
+        try:
+            self._unread = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
+        except msgspec.ValidationError:
+            raise InvalidRequestError("The request body must be a JSON object.") from None
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise _malformed(body, error) from None
+        self._known: list[str] = []
+
+    def take(self, name: str, kind: Any = Any, default: Any = None) -> Any:
+        self._known.append(name)
+        raw = self._unread.pop(name, None)
+        if raw is None or _is_null(raw):
+            return default
+        try:
+            return msgspec.json.decode(raw, type=kind)
+        except (msgspec.DecodeError, UnicodeError) as error:
+            problem = str(error).replace("`$", f"`{name}")[:300]
+            raise InvalidRequestError(f"Invalid '{name}': {problem}.", name) from None
+
+    def require(self, name: str, kind: Any = Any) -> Any:
+        if (value := self.take(name, kind)) is None:
+            raise InvalidRequestError(f"'{name}' is required.", name)
+        return value
+
+    def require_neutral(self, name: str, *neutral: object) -> None:
+        require_neutral(name, self.take(name), *neutral)
+
+    def finish(self) -> None:
+        for name, raw in self._unread.items():
+            if not _is_null(raw):
+                name = name[:100]
+                nearest = difflib.get_close_matches(name, self._known, n=1, cutoff=0.75)
+                hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
+                raise InvalidRequestError(f"Unknown field '{name}'.{hint}", name)
+
+
+def _is_null(raw: msgspec.Raw) -> bool:
+    return memoryview(raw)[0] == ord("n")
+
+
+def _check_structure(body: bytes) -> None:
+    """Done on the bytes, because building millions of tiny lists would hold the GIL for seconds."""
+    if body.count(b"[") + body.count(b"{") <= MAX_NESTING:
+        return
+    marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    # Dropping a pair of quotes never moves a bracket into or out of a string.
+    runs = marks.replace(b'""', b"").split(b'"', 4 * MAX_CONTAINERS)
+    brackets = b"".join(runs[::2])
+    if len(brackets) > 2 * MAX_CONTAINERS:
+        raise InvalidRequestError(f"The request body has over {MAX_CONTAINERS} arrays and objects.")
+    if max(accumulate(1 if mark in b"[{" else -1 for mark in brackets), default=0) > MAX_NESTING:
+        raise InvalidRequestError(f"The request body is nested over {MAX_NESTING} levels deep.")
+
+
+def _malformed(body: bytes, error: Exception) -> InvalidRequestError:
+    """Python's json module writes NaN and Infinity, so those get their field named."""
+    if where := re.search(r"\(byte (\d+)\)", str(error)):
+        at = int(where[1])
+        field = _FIELD_AT_END.search(body[max(0, at - 200) : at])
+        if field and body.startswith((b"NaN", b"Infinity"), at):
+            name = field[1].decode()
+            return InvalidRequestError(f"'{name}' must be a finite number.", name)
+    return InvalidRequestError(f"The request body is not valid JSON in UTF-8: {error}.")

@@ -1,0 +1,128 @@
+"""`/v1/completions`."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tailrace.backends.interface import TokenScore
+from tailrace.errors import InvalidRequestError
+from tailrace.protocols.json_fields import JsonFields
+from tailrace.protocols.openai.replies import Json, Reply
+from tailrace.protocols.openai.requests import CommonFields
+from tailrace.service import Delta, ModelService, Prompt
+from tailrace.text import TextStream
+from tailrace.types import invalid
+
+MAX_PROMPTS = 2048
+
+_OPENAI_DEFAULT_MAX_TOKENS = 16
+
+
+class CompletionReply(Reply):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, service: ModelService, model: str, fields: JsonFields) -> None:
+        items = _prompt_items(fields.require("prompt"))
+        self._echo: bool = fields.take("echo", bool, False)
+        fields.require_neutral("suffix", "")
+        common = CommonFields(
+            fields,
+            max_tokens=fields.take("max_tokens"),
+            logprobs=fields.take("logprobs"),
+            detokenize=fields.take("detokenize", default=True),
+        )
+        fields.finish()
+        params = common.params
+        self._has_text = params.detokenize and service.tokenizer is not None
+        if self._echo and not self._has_text:
+            raise InvalidRequestError("'echo' needs a tokenizer, and 'detokenize' left on.", "echo")
+        service.check_room(len(items) * params.n)
+        prompts = (
+            service.prompts.from_text(item, params.add_special_tokens)
+            if isinstance(item, str)
+            else service.prompts.from_ids(item)
+            for item in items
+        )
+        echo_logprobs = params.logprobs if self._echo else None
+        requests = common.admit(service, prompts, _OPENAI_DEFAULT_MAX_TOKENS, echo_logprobs)
+        super().__init__(service, model, common, requests)
+        self._echoes = [self._echo_text(request.prompt) if self._echo else "" for request in requests]
+
+    def _whole(self, deltas: list[Delta]) -> Json:
+        return {"choices": [self._choice(delta) | self._prompt_logprobs(delta.choice) for delta in deltas]}
+
+    def _chunks(self, delta: Delta) -> Iterator[Json]:
+        choice = self._choice(delta)
+        if choice["text"] or choice["logprobs"] or delta.finish_reason or not self._has_text:
+            yield choice
+
+    def _choice(self, delta: Delta) -> Json:
+        params = self._common.params
+        echo = self._echoes[delta.index // params.n]
+        choice = {
+            "index": delta.index,
+            "text": echo + delta.text if delta.is_first else delta.text,
+            "logprobs": None if params.logprobs is None else self._logprobs(delta, echo),
+            **self._ending(delta),
+        }
+        if not self._has_text:
+            choice["token_ids"] = delta.token_ids
+        return choice
+
+    def _logprobs(self, delta: Delta, echo: str) -> Json:
+        tokens = delta.token_ids
+        scores: Sequence[TokenScore | None] = delta.scores
+        offsets = [len(echo) + offset for offset in delta.offsets]
+        if self._echo and delta.is_first:
+            prompt = delta.choice.request.prompt
+            tokens = prompt.token_ids + tokens
+            scores = [None, *(delta.choice.prompt_scores or ()), *scores]
+            offsets = self._prompt_offsets(prompt, echo) + offsets
+        return {
+            "tokens": [self._token_name(token) for token in tokens],
+            "token_logprobs": [score and score.logprob for score in scores],
+            "top_logprobs": [
+                score and self._top(token, score) for token, score in zip(tokens, scores, strict=True)
+            ],
+            "text_offset": offsets,
+        }
+
+    def _top(self, token: int, score: TokenScore) -> dict[str, float]:
+        """As at OpenAI, the token itself is always there, beside the likeliest."""
+        likeliest = zip(score.top_ids[: self._common.params.logprobs], score.top_logprobs, strict=False)
+        entries: dict[str, float] = {}
+        for each, logprob in *likeliest, (token, score.logprob):
+            entries.setdefault(self._token_name(each), logprob)
+        return entries
+
+    def _echo_text(self, prompt: Prompt) -> str:
+        assert self._tokenizer is not None
+        if prompt.text is not None:
+            return prompt.text
+        return self._tokenizer.decode(prompt.token_ids, skip_special_tokens=False)
+
+    def _prompt_offsets(self, prompt: Prompt, echo: str) -> list[int]:
+        assert self._tokenizer is not None
+        stream = TextStream(
+            self._tokenizer, [], stop=(), include_stop=False, skip_special_tokens=False, min_tokens=0
+        )
+        offsets, pieces = [], []
+        for token in prompt.token_ids:
+            offsets.append(stream.decoded_length)
+            pieces.append(stream.push(token))
+        # A BOS that the tokenizer added is among the tokens but not in the text.
+        added = max(0, ("".join(pieces) + stream.finish()).find(echo))
+        return [min(max(0, offset - added), len(echo)) for offset in offsets]
+
+
+def _prompt_items(prompt: Any) -> list[Any]:
+    """Each is text or should be token ids."""
+    if not isinstance(prompt, str | list):
+        raise invalid("prompt", "a string, a list of token ids, or a list of either", prompt)
+    if isinstance(prompt, str) or not prompt or not isinstance(prompt[0], str | list):
+        return [prompt]
+    if len(prompt) > MAX_PROMPTS:
+        raise InvalidRequestError(
+            f"'prompt' holds {len(prompt)} prompts; the limit is {MAX_PROMPTS}.", "prompt"
+        )
+    return prompt

@@ -1,0 +1,115 @@
+"""What the replies of both generation routes share: the envelope, usage and the event stream."""
+
+import os
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import msgspec
+
+from tailrace.protocols.http import json_event
+from tailrace.protocols.openai.errors import DONE_EVENT
+from tailrace.protocols.openai.requests import CommonFields
+from tailrace.service import Choice, Delta, Generation, ModelService, Reader, Request
+
+Json = dict[str, Any]
+
+
+class Reply(ABC):
+    """A checked request, ready to submit, and the encoder of its output."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(
+        self, service: ModelService, model: str, common: CommonFields, requests: list[Request]
+    ) -> None:
+        self.generation = Generation(requests, service.tokenizer, streaming=common.stream)
+        self.reader = Reader(self.generation)
+        self._tokenizer = service.tokenizer
+        self._common = common
+        self._envelope = {
+            "id": f"{self.id_prefix}-{os.urandom(16).hex()}",
+            "object": self.chunk_object if common.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": model,
+        }
+
+    def whole(self) -> bytes:
+        """The body of an unstreamed reply, once the generation has finished."""
+        body = self._whole(self.reader.read())
+        return msgspec.json.encode({**self._envelope, **body, "usage": self._usage()})
+
+    def events(self) -> bytes:
+        """The events for whatever is new, which may be nothing."""
+        options = self._common.stream_options
+        deltas = self.reader.read()
+        envelope = (
+            {**self._envelope, "usage": self._usage()} if options.continuous_usage_stats else self._envelope
+        )
+        events = [
+            json_event({**envelope, "choices": [choice]}) for new in deltas for choice in self._chunks(new)
+        ]
+        if self.reader.done:
+            if options.include_usage:
+                events.append(json_event({**self._envelope, "choices": [], "usage": self._usage()}))
+            events.append(DONE_EVENT)
+        return b"".join(events)
+
+    @abstractmethod
+    def _whole(self, deltas: list[Delta]) -> Json:
+        """`choices`, and any other field of the route's own. Each delta is a whole choice."""
+
+    @abstractmethod
+    def _chunks(self, delta: Delta) -> Iterator[Json]:
+        """The choice object of each chunk that tells of this delta."""
+
+    @staticmethod
+    def _ending(delta: Delta) -> Json:
+        if delta.finish_reason is None:
+            return {"finish_reason": None}
+        return {"finish_reason": delta.finish_reason, "stop_reason": delta.choice.stop_reason}
+
+    def _usage(self) -> Json:
+        requests = self.generation.requests
+        prompt_tokens = sum(len(request.prompt.token_ids) for request in requests)
+        details = {"cached_tokens": self.generation.cached_tokens}
+        if truncated := sum(request.truncated_tokens for request in requests):
+            details["truncated_tokens"] = truncated
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": self.reader.tokens_read,
+            "total_tokens": prompt_tokens + self.reader.tokens_read,
+            "prompt_tokens_details": details,
+        }
+
+    def _token_bytes(self, token: int) -> bytes:
+        return b"" if self._tokenizer is None else self._tokenizer.token_bytes(token)
+
+    def _token_name(self, token: int) -> str:
+        """Names are map keys, so parts of a character and ids without text need distinct ones too."""
+        data = self._token_bytes(token)
+        try:
+            return data.decode() or f"token_id:{token}"
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def _prompt_logprobs(self, choice: Choice) -> Json:
+        """The `prompt_logprobs` field, in vLLM's shape, if it was asked for."""
+        top = self._common.params.prompt_logprobs
+        if top is None:
+            return {}
+        positions: list[dict[int, Json] | None] = [None]
+        for token, score in zip(
+            choice.request.prompt.token_ids[1:], choice.prompt_scores or (), strict=False
+        ):
+            likeliest = zip(score.top_ids, score.top_logprobs, range(1, top + 1), strict=False)
+            entries: dict[int, Json] = {}
+            for each, logprob, rank in (token, score.logprob, score.rank), *likeliest:
+                entries.setdefault(
+                    each, {"logprob": logprob, "rank": rank, "decoded_token": self._token_name(each)}
+                )
+            positions.append(entries)
+        return {"prompt_logprobs": positions}

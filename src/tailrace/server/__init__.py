@@ -1,0 +1,1 @@
+"""Process life: bind, load, ready, drain, and clean up once."""

@@ -1,0 +1,91 @@
+"""The ASGI application: the API key, routing, and the routes that belong to no protocol."""
+
+import asyncio
+import hashlib
+import hmac
+import logging
+import traceback
+
+from tailrace.errors import TailraceError
+from tailrace.protocols.http import ClientLeftError, Exchange, HttpError, Message, Receive, Route, Send
+from tailrace.protocols.openai import OpenAiApi, send_error
+from tailrace.service import ModelManager
+from tailrace.version import __version__
+
+logger = logging.getLogger(__name__)
+
+
+class App:
+    def __init__(self, models: ModelManager, api_key: str | None) -> None:
+        self.open_exchanges = 0
+        self._models = models
+        self._key_digest = None if api_key is None else _digest(api_key.encode(errors="surrogateescape"))
+        self._routes = [
+            *OpenAiApi(models).routes,
+            Route("GET", "/health", self._health, needs_key=False),
+            Route("GET", "/metrics", self._metrics),
+            Route("GET", "/version", self._version),
+        ]
+
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        exchange = Exchange(scope, receive, send)
+        self.open_exchanges += 1
+        try:
+            await self._route(exchange).handle(exchange)
+        except ClientLeftError:
+            pass
+        except TailraceError as error:
+            await send_error(exchange, error)
+        except Exception as error:
+            # The message may quote the request, so it is escaped and cut short.
+            frames = "".join(traceback.format_tb(error.__traceback__))
+            logger.error("A request failed with %.300a\n%s", error, frames)
+            await send_error(exchange, TailraceError("Internal error; the server's log has the details."))
+        finally:
+            self.open_exchanges -= 1
+
+    def _route(self, exchange: Exchange) -> Route:
+        path = exchange.path.removesuffix("/")
+        matches = [(route, match) for route in self._routes if (match := route.match(path))]
+        if not matches or any(route.needs_key for route, _ in matches):
+            self._check_key(exchange)
+        if not matches:
+            raise HttpError(404, "not_found", f"There is no route {exchange.path[:200]!r}.")
+        for route, match in matches:
+            if route.method == ("GET" if exchange.method == "HEAD" else exchange.method):
+                exchange.path_params = match.groupdict()
+                return route
+        allowed = ", ".join(route.method for route, _ in matches)
+        raise HttpError(
+            405, "method_not_allowed", f"This route takes {allowed}.", [(b"allow", allowed.encode())]
+        )
+
+    def _check_key(self, exchange: Exchange) -> None:
+        if self._key_digest is None:
+            return
+        scheme, _, key = (exchange.header(b"authorization") or b"").partition(b" ")
+        if scheme.lower() != b"bearer" or not hmac.compare_digest(_digest(key.strip()), self._key_digest):
+            message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
+            raise HttpError(401, "invalid_api_key", message, [(b"www-authenticate", b"Bearer")])
+
+    async def _health(self, exchange: Exchange) -> None:
+        self._models.get()
+        await exchange.reply_json({"status": "ok"})
+
+    async def _version(self, exchange: Exchange) -> None:
+        await exchange.reply_json({"version": __version__})
+
+    async def _metrics(self, exchange: Exchange) -> None:
+        text = await asyncio.to_thread(self._render_metrics)
+        await exchange.reply(text, b"text/plain; version=0.0.4; charset=utf-8")
+
+    def _render_metrics(self) -> bytes:
+        # Imported by the first scrape, and off the event loop, to spare the start-up.
+        from tailrace.server.prometheus import render
+
+        return render(self._models)
+
+
+def _digest(key: bytes) -> bytes:
+    """Digests have one length, so comparing them tells nothing of the key's."""
+    return hashlib.sha256(key).digest()

@@ -1,0 +1,58 @@
+"""uvicorn, started and stopped on our terms."""
+
+import asyncio
+import socket
+from collections.abc import Generator
+from contextlib import contextmanager
+
+import uvicorn
+
+from tailrace.server.app import App
+from tailrace.server.listen import BACKLOG
+
+# Longer than clients and load balancers keep an idle connection, so that it is they who close it.
+_KEEP_ALIVE_SECONDS = 75
+_LAST_WRITES_SECONDS = 1.0
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Generator[None, None, None]:
+        """Signals belong to the process, which may have other listeners."""
+        yield
+
+
+class HttpListener:
+    """Serves from the moment it is made, on the running event loop."""
+
+    def __init__(self, app: App, sockets: list[socket.socket]) -> None:
+        self._app = app
+        config = uvicorn.Config(
+            app,
+            interface="asgi3",
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            backlog=BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            workers=1,
+        )
+        self._server = _Server(config)
+        self.task = asyncio.create_task(self._server.serve(sockets))
+
+    @property
+    def is_busy(self) -> bool:
+        return self._app.open_exchanges > 0
+
+    async def close(self) -> None:
+        """Gives replies a moment to go out, then cuts off the clients that do not read them."""
+        self._server.should_exit = True
+        await asyncio.wait([self.task], timeout=_LAST_WRITES_SECONDS)
+        for connection in list(self._server.server_state.connections):
+            connection.transport.abort()
+        self._server.force_exit = True
+        await self.task

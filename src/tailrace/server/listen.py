@@ -1,0 +1,60 @@
+"""Takes the port, before anything slow is done."""
+
+import errno
+import os
+import resource
+import socket
+from contextlib import ExitStack, suppress
+
+from tailrace.errors import ConfigError
+
+BACKLOG = 4096
+
+_OPEN_FILES_WANTED = 65536
+# "localhost" often names ::1 in containers that have no IPv6.
+_NOT_ON_THIS_MACHINE = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
+
+
+def listen(host: str, port: int) -> list[socket.socket]:
+    """One socket for each address of `host`, all on one port. Early clients wait in the backlog."""
+    _allow_many_connections()
+    try:
+        return _bind_all(host.removeprefix("[").removesuffix("]"), port)
+    except (OSError, UnicodeError) as error:
+        code = getattr(error, "errno", None) or 0
+        cause = os.strerror(code).lower() if code > 0 else "no such host"
+        raise ConfigError(f"Cannot listen on {host}:{port}: {cause}. See --host and --port.") from None
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if listener.family == socket.AF_INET6 else f"http://{host}:{port}"
+
+
+def _bind_all(host: str, port: int) -> list[socket.socket]:
+    found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    addresses = sorted({(family, address) for family, *_, address in found})
+    listeners: list[socket.socket] = []
+    with ExitStack() as close_on_error:
+        for position, (family, address) in enumerate(addresses, start=1):
+            try:
+                listener = socket.create_server(
+                    (address[0], port, *address[2:]), family=family, backlog=BACKLOG
+                )
+            except OSError as error:
+                if error.errno in _NOT_ON_THIS_MACHINE and (listeners or position < len(addresses)):
+                    continue
+                raise
+            listeners.append(close_on_error.enter_context(listener))
+            port = listener.getsockname()[1]
+        close_on_error.pop_all()
+    return listeners
+
+
+def _allow_many_connections() -> None:
+    """The usual limit of 1024 open files is less than the queue holds."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES_WANTED if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES_WANTED)
+    if 0 <= soft < wanted:
+        with suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

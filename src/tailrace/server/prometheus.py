@@ -1,0 +1,92 @@
+"""The service's metrics as Prometheus text."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from tailrace.errors import UnavailableError
+from tailrace.service import ModelManager, ModelService
+
+
+def render(models: ModelManager) -> bytes:
+    registry = CollectorRegistry()
+    registry.register(_ModelCollector(models))
+    ProcessCollector(registry=registry)
+    return generate_latest(registry)
+
+
+class _ModelCollector(Collector):
+    def __init__(self, models: ModelManager) -> None:
+        self._models = models
+
+    def collect(self) -> Iterator[Metric]:
+        yield self._single(GaugeMetricFamily, "ready", "1 when /health is 200.", self._is_ready())
+        if (service := self._models.service) is not None:
+            yield from self._gauges(service)
+            yield from self._counters(service)
+            yield from self._histograms(service)
+
+    def _is_ready(self) -> bool:
+        try:
+            self._models.get()
+        except UnavailableError:
+            return False
+        return True
+
+    def _gauges(self, service: ModelService) -> Iterator[Metric]:
+        engine = service.metrics.engine
+        # The engine's counts are a step old, and miss what has arrived since.
+        waiting = max(0, service.open_sequences - engine.running)
+        for name, meaning, value in (
+            ("requests_running", "Sequences in the batch.", engine.running),
+            ("requests_waiting", "Sequences waiting for a place in the batch.", waiting),
+            ("kv_cache_blocks", "Blocks in the KV pool.", engine.blocks_total),
+            ("kv_cache_blocks_in_use", "Blocks that sequences hold.", engine.blocks_in_use),
+            ("kv_cache_blocks_cached", "Blocks kept only for the prefix cache.", engine.blocks_cached),
+            ("kv_cache_usage_ratio", "Share of the pool in use.", engine.blocks_in_use / engine.blocks_total),
+        ):
+            yield self._single(GaugeMetricFamily, name, meaning, value)
+
+    def _counters(self, service: ModelService) -> Iterator[Metric]:
+        metrics = service.metrics
+        for name, meaning, value in (
+            ("prompt_tokens", "Prompt tokens, cached ones too.", metrics.prompt_tokens),
+            ("prompt_tokens_cached", "Prompt tokens that came from the prefix cache.", metrics.cached_tokens),
+            ("generation_tokens", "Tokens generated.", metrics.generated_tokens),
+            ("preemptions", "Times that a sequence gave up its KV blocks.", metrics.engine.preemptions),
+            ("steps", "Engine steps.", metrics.engine.steps),
+            ("requests_rejected", "Requests refused because the queue was full.", metrics.rejected),
+        ):
+            yield self._single(CounterMetricFamily, name, meaning, value)
+        labels = ["model_name", "finish_reason"]
+        finished = CounterMetricFamily("tailrace_requests_finished", "Sequences ended.", labels=labels)
+        for reason, count in metrics.finished.items():
+            finished.add_metric([self._models.name, reason], count)
+        yield finished
+
+    def _histograms(self, service: ModelService) -> Iterator[Metric]:
+        metrics = service.metrics
+        for name, meaning, histogram in (
+            (
+                "time_to_first_token",
+                "From a request's arrival to a sequence's first token.",
+                metrics.first_token,
+            ),
+            ("inter_token_latency", "Between one token of a sequence and the next.", metrics.inter_token),
+            ("request_duration", "From a request's arrival to a sequence's last token.", metrics.request),
+        ):
+            bounds = [*map(str, histogram.bounds), "+Inf"]
+            buckets = list(zip(bounds, accumulate(list(histogram.counts)), strict=True))
+            family = HistogramMetricFamily(f"tailrace_{name}_seconds", meaning, labels=["model_name"])
+            family.add_metric([self._models.name], buckets, histogram.total)
+            yield family
+
+    def _single(
+        self, kind: type[GaugeMetricFamily | CounterMetricFamily], name: str, meaning: str, value: float
+    ) -> Metric:
+        family = kind(f"tailrace_{name}", meaning, labels=["model_name"])
+        family.add_metric([self._models.name], value)
+        return family

@@ -1,0 +1,139 @@
+"""Checks a prompt and its settings against the model, so that the engine need refuse nothing."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from tailrace.backends.interface import Sampling
+from tailrace.errors import InvalidRequestError
+from tailrace.service.loading import LoadedModel
+from tailrace.service.prompts import ContextLengthError, Prompt
+from tailrace.types import SamplingParams, checked_text, checked_token_ids, invalid
+
+MAX_CACHE_SALT_LENGTH = 1024
+
+# Below this, dividing by the temperature could overflow, and the draw is all but certain anyway.
+_LEAST_TEMPERATURE = 1e-5
+
+
+class Request(msgspec.Struct, frozen=True, kw_only=True):
+    """One prompt, with everything about its `params.n` choices settled."""
+
+    prompt: Prompt
+    truncated_tokens: int
+    """How many tokens `truncate_prompt_tokens` took off the front of the prompt."""
+    params: SamplingParams
+    max_tokens: int
+    sampling: Sampling
+    cache_salt: str | None
+
+
+class Admission:
+    def __init__(self, model: LoadedModel) -> None:
+        self._info = model.backend.info
+        self._tokenizer = model.tokenizer
+        self._eos_token_ids = model.eos_token_ids
+        self._file_defaults = model.sampling_defaults
+
+    def admit(
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        cache_salt: str | None = None,
+        fallbacks: Mapping[str, Any] | None = None,
+    ) -> Request:
+        """What `params` leaves as None comes from generation_config.json, then from `fallbacks`."""
+        params = dataclasses.replace(params)  # Checks it again, and shields us from later changes.
+        self._check_against_model(params)
+        if cache_salt is not None and len(checked_text("cache_salt", cache_salt)) > MAX_CACHE_SALT_LENGTH:
+            raise invalid("cache_salt", f"at most {MAX_CACHE_SALT_LENGTH} characters", cache_salt)
+
+        truncated = max(0, len(prompt.token_ids) - (params.truncate_prompt_tokens or len(prompt.token_ids)))
+        if truncated:
+            prompt = msgspec.structs.replace(prompt, token_ids=prompt.token_ids[truncated:], text=None)
+        defaults = {**(fallbacks or {}), **self._file_defaults}
+        max_tokens = self._output_limit(prompt, params, defaults.pop("max_tokens", None))
+        for name, value in defaults.items():
+            if getattr(params, name) is None:
+                setattr(params, name, value)
+        params.min_tokens = min(params.min_tokens or 0, max_tokens)
+        return Request(
+            prompt=prompt,
+            truncated_tokens=truncated,
+            params=params,
+            max_tokens=max_tokens,
+            sampling=self._sampling(prompt, params),
+            cache_salt=cache_salt,
+        )
+
+    def _check_against_model(self, params: SamplingParams) -> None:
+        id_fields = {
+            "stop_token_ids": params.stop_token_ids or (),
+            "logit_bias": (params.logit_bias or {}).keys(),
+            "end_id": () if params.end_id is None else (params.end_id,),
+            "pad_id": () if params.pad_id is None else (params.pad_id,),
+        }
+        for name, ids in id_fields.items():
+            checked_token_ids(name, ids, self._info.vocab_size)
+        if params.stop and (self._tokenizer is None or not params.detokenize):
+            cause = "skip_tokenizer_init is set" if self._tokenizer is None else "'detokenize' is false"
+            raise InvalidRequestError(f"'stop' needs the output as text, but {cause}.", "stop")
+
+    def _output_limit(self, prompt: Prompt, params: SamplingParams, default: int | None) -> int:
+        """A limit that was asked for must fit the context. A default one gives way."""
+        context, length = self._info.max_seq_len, len(prompt.token_ids)
+        needed = params.max_tokens if params.max_tokens is not None else params.min_tokens or 1
+        if length + needed > context:
+            raise ContextLengthError(
+                f"This model's maximum context length is {context} tokens, but the request needs "
+                f"{length + needed}: {length} in the prompt and {needed} for the output.",
+                prompt.param if length >= context else "max_tokens",
+            )
+        if params.max_tokens is not None:
+            return params.max_tokens
+        return max(needed, min(default or context, context - length))
+
+    def _sampling(self, prompt: Prompt, params: SamplingParams) -> Sampling:
+        vocab_size = self._info.vocab_size
+        top_k = params.top_k if params.top_k is not None and 0 < params.top_k < vocab_size else 0
+        top_p = 1.0 if params.top_p is None else params.top_p
+        temperature = params.temperature
+        if temperature is None:
+            temperature = float(any(cut is not None for cut in (params.top_k, params.top_p, params.min_p)))
+        # The likeliest token always has at least 1 / vocab_size of the mass.
+        is_greedy = temperature < _LEAST_TEMPERATURE or top_k == 1 or top_p * vocab_size <= 1
+
+        stop_token_ids = frozenset((*self._end_ids(prompt, params), *(params.stop_token_ids or ())))
+        if params.min_tokens and len(stop_token_ids) == vocab_size:
+            message = "'stop_token_ids' leaves no token to generate before 'min_tokens'."
+            raise InvalidRequestError(message, "stop_token_ids")
+        return Sampling(
+            temperature=0.0 if is_greedy else temperature,
+            top_k=0 if is_greedy else top_k,
+            top_p=1.0 if is_greedy else top_p,
+            min_p=0.0 if is_greedy else params.min_p or 0.0,
+            repetition_penalty=params.repetition_penalty or 1.0,
+            presence_penalty=params.presence_penalty or 0.0,
+            frequency_penalty=params.frequency_penalty or 0.0,
+            logit_bias=dict(params.logit_bias or {}),
+            seed=int.from_bytes(os.urandom(8)) if params.seed is None else params.seed % 2**64,
+            min_tokens=params.min_tokens or 0,
+            stop_token_ids=stop_token_ids,
+            logprobs=params.logprobs and min(params.logprobs, vocab_size),
+            prompt_logprobs=params.prompt_logprobs and min(params.prompt_logprobs, vocab_size),
+        )
+
+    def _end_ids(self, prompt: Prompt, params: SamplingParams) -> list[int]:
+        if params.ignore_eos:
+            return []
+        if params.end_id is not None:
+            return [params.end_id]
+        ids = list(self._eos_token_ids)
+        # Chat models end a turn with the tokenizer's EOS, which their configs often leave out.
+        if self._tokenizer is not None and (prompt.is_chat or not ids):
+            ids += [] if self._tokenizer.eos_token_id is None else [self._tokenizer.eos_token_id]
+        # An id beyond the vocabulary can never be drawn, and must not index the logits.
+        return [token for token in ids if token < self._info.vocab_size]

@@ -1,0 +1,79 @@
+"""From a model's options to its weights, tokenizer and sampling defaults."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from tailrace.backends import load_backend
+from tailrace.backends.interface import Backend
+from tailrace.checkpoint import Checkpoint, GenerationDefaults, resolve_folder
+from tailrace.config import LlmArgs
+from tailrace.errors import CheckpointError, ConfigError, InvalidRequestError
+from tailrace.text import Tokenizer
+from tailrace.types import SamplingParams
+
+_IGNORE_THE_FILE = "Set generation_config to 'trtllm' to run without the file's sampling defaults."
+
+
+class LoadedModel(msgspec.Struct, frozen=True):
+    backend: Backend
+    tokenizer: Tokenizer | None
+    eos_token_ids: tuple[int, ...]
+    sampling_defaults: dict[str, Any]
+    """From generation_config.json, under the names of `SamplingParams`."""
+
+
+def load_model(args: LlmArgs) -> LoadedModel:
+    _refuse_options_without_effect(args)
+    checkpoint = Checkpoint.open(args.model, args.revision)
+    defaults = _sampling_defaults(checkpoint.generation) if args.generation_config == "auto" else {}
+    eos_token_ids = checkpoint.generation.eos_token_ids
+    if args.skip_tokenizer_init:
+        return LoadedModel(load_backend(checkpoint, args), None, eos_token_ids, defaults)
+
+    folder = checkpoint.folder
+    if args.tokenizer or args.tokenizer_revision:
+        folder = resolve_folder(args.tokenizer or args.model, args.tokenizer_revision)
+    # The weights load without the GIL, so the tokenizer loads meanwhile at no cost.
+    with ThreadPoolExecutor(1, "tailrace-tokenizer") as pool:
+        tokenizer = pool.submit(_load_tokenizer, folder, args.chat_template)
+        backend = load_backend(checkpoint, args)
+        try:
+            return LoadedModel(backend, tokenizer.result(), eos_token_ids, defaults)
+        except BaseException:
+            backend.close()
+            raise
+
+
+def _refuse_options_without_effect(args: LlmArgs) -> None:
+    for name in ("tokenizer", "tokenizer_revision", "chat_template"):
+        if args.skip_tokenizer_init and getattr(args, name) is not None:
+            raise ConfigError(f"The option '{name}' cannot be used with 'skip_tokenizer_init'.")
+
+
+def _load_tokenizer(folder: Path, chat_template: str | None) -> Tokenizer:
+    tokenizer = Tokenizer.load(folder, chat_template=chat_template)
+    tokenizer.warm_up()
+    return tokenizer
+
+
+def _sampling_defaults(file: GenerationDefaults) -> dict[str, Any]:
+    if file.unsupported:
+        names = ", ".join(file.unsupported)
+        raise CheckpointError(f"generation_config.json sets {names}, which we lack. {_IGNORE_THE_FILE}")
+    settings: dict[str, Any] = {
+        "temperature": file.temperature,
+        "top_k": file.top_k,
+        "top_p": file.top_p,
+        "min_p": file.min_p,
+        "repetition_penalty": file.repetition_penalty,
+        "max_tokens": file.max_new_tokens,
+        "min_tokens": file.min_new_tokens,
+    }
+    try:
+        SamplingParams(**settings)
+    except InvalidRequestError as error:
+        raise CheckpointError(f"generation_config.json: {error} {_IGNORE_THE_FILE}") from None
+    return {name: value for name, value in settings.items() if value is not None}

@@ -1,0 +1,207 @@
+"""One loaded model at work: its engine, its bounded queue and its health."""
+
+import atexit
+import logging
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+
+from tailrace.config import LlmArgs
+from tailrace.engine import Engine, SequenceUpdate, StepReport
+from tailrace.errors import EngineError, InvalidRequestError, OverloadedError, TailraceError, UnavailableError
+from tailrace.service.admission import Admission
+from tailrace.service.generation import Choice, Generation
+from tailrace.service.loading import load_model
+from tailrace.service.metrics import Metrics
+from tailrace.service.prompts import PromptMaker
+from tailrace.service.wakeups import fire
+
+logger = logging.getLogger(__name__)
+
+_SHORTEST_WATCH_SECONDS = 0.05
+
+_services: "weakref.WeakSet[ModelService]" = weakref.WeakSet()
+"""A running engine thread keeps its service alive, and so in this set."""
+
+
+class ModelService:
+    """Make prompts with `prompts`, requests with `admission`, and `submit` them in a `Generation`.
+
+    Every method is safe from any thread. Every submitted generation finishes, with an error if need be.
+    """
+
+    def __init__(self, args: LlmArgs, on_death: Callable[[], None] | None = None) -> None:
+        model = load_model(args)
+        self.info = model.backend.info
+        self.tokenizer = model.tokenizer
+        self.sampling_defaults = model.sampling_defaults
+        self.prompts = PromptMaker(model.tokenizer, self.info)
+        self.admission = Admission(model)
+        self.metrics = Metrics(self.info.block_count)
+        self.capacity = args.max_batch_size + args.max_queue_size
+        self._stall_timeout = args.stall_timeout
+        self._on_death = on_death
+        self._process_id = os.getpid()
+        # Reentrant: a finalizer may shut us down from inside any allocation.
+        self._lock = threading.RLock()
+        self._open: dict[int, tuple[Generation, Choice]] = {}
+        self._end_cause: str | None = None
+        self._ended = threading.Event()
+        self._engine = Engine(model.backend, args, self._on_report, self._on_failure)
+        _services.add(self)
+        threading.Thread(target=self._watch_for_stalls, name="tailrace-watchdog", daemon=True).start()
+
+    @property
+    def open_sequences(self) -> int:
+        return len(self._open)
+
+    def check_health(self) -> None:
+        if self._end_cause is not None:
+            raise UnavailableError(self._end_cause)
+        if os.getpid() != self._process_id:
+            raise UnavailableError("The engine does not survive a fork: load the model in this process.")
+        if self._engine.step_seconds > self._stall_timeout:
+            raise self._stall_error()
+
+    def check_size(self, sequences: int) -> None:
+        if sequences > self.capacity:
+            raise InvalidRequestError(
+                f"The request has {sequences} sequences (prompts times n), but at most {self.capacity} "
+                "fit in the batch and the queue (max_batch_size plus max_queue_size).",
+                "n",
+            )
+
+    def check_room(self, sequences: int) -> None:
+        """`submit` checks this too. Calling it first saves tokenizing what would be refused."""
+        self.check_size(sequences)
+        if len(self._open) + sequences > self.capacity:
+            self.metrics.rejected += 1
+            raise OverloadedError("The queue is full (max_queue_size). Try again shortly.")
+
+    def submit(self, generations: Sequence[Generation]) -> None:
+        """Queues all of them or none."""
+        entries = {choice.id: (each, choice) for each in generations for choice in each.choices}
+        requests = [choice.for_engine() for _, choice in entries.values()]
+        with self._lock:
+            self.check_health()
+            self.check_room(len(entries))
+            self._open.update(entries)
+            self._engine.submit(requests)
+
+    def abort(self, generations: Iterable[Generation]) -> None:
+        """Ends their open choices as `cancelled`. Harmless for one that is finished or was never queued."""
+        with self._lock:
+            self._end([generation for generation in generations if not generation.finished], error=None)
+
+    def shutdown(self, timeout: float | None = None) -> bool:
+        """Fails what is still open. True once the engine has stopped and freed its memory.
+
+        Waits for the step under way: by default, until it would count as stalled.
+        """
+        if os.getpid() != self._process_id:
+            return True
+        self._close(UnavailableError("The model has been shut down."))
+        if timeout is None:
+            timeout = max(self._stall_timeout - self._engine.step_seconds, _SHORTEST_WATCH_SECONDS)
+        return self._engine.shutdown(timeout)
+
+    def _on_report(self, report: StepReport) -> None:
+        now = time.monotonic()
+        with self._lock:
+            self.metrics.engine = report.stats
+            news = {}
+            for update in report.updates:
+                if (entry := self._open.get(update.id)) is not None:
+                    generation, choice = entry
+                    self._record(generation, choice, update, now)
+                    if generation.streaming or generation.finished:
+                        news[generation] = generation.changed
+            fire(news.values())
+
+    def _record(self, generation: Generation, choice: Choice, update: SequenceUpdate, now: float) -> None:
+        if update.finish_reason == "error":
+            self._end([generation], EngineError(update.error or "The engine could not finish the request."))
+            return
+        try:
+            choice.extend(update)
+        except Exception as error:  # One request's text must not take the engine down.
+            logger.error("A request's output could not be decoded: %.300a", error)
+            self._end([generation], EngineError("The output could not be decoded."))
+            return
+        self._measure(generation, choice, update, now)
+        if choice.finish_reason is not None:
+            if update.finish_reason is None:  # A stop string, which the engine knows nothing of.
+                self._engine.abort([choice.id])
+            self._open.pop(choice.id, None)
+            self.metrics.finished[choice.finish_reason] += 1
+            self.metrics.request.observe(now - generation.arrival_time)
+            generation.open_choices -= 1
+            if not generation.open_choices:
+                generation.finished = True
+
+    def _measure(self, generation: Generation, choice: Choice, update: SequenceUpdate, now: float) -> None:
+        metrics = self.metrics
+        metrics.generated_tokens += len(update.tokens)
+        if choice.last_token_time is None:
+            metrics.prompt_tokens += len(choice.request.prompt.token_ids)
+            metrics.cached_tokens += choice.cached_tokens
+            metrics.first_token.observe(now - generation.arrival_time)
+        else:
+            metrics.inter_token.observe(now - choice.last_token_time)
+        choice.last_token_time = now
+
+    def _end(self, generations: Sequence[Generation], error: TailraceError | None) -> None:
+        """Ends generations early. The caller holds the lock."""
+        dropped = []
+        for generation in generations:
+            generation.error = error
+            for choice in generation.choices:
+                if self._open.pop(choice.id, None) is not None:
+                    dropped.append(choice.id)
+                if error is None and choice.finish_reason is None:
+                    choice.finish("cancelled")
+            generation.finished = True
+        if dropped:
+            self.metrics.finished["cancelled" if error is None else "error"] += len(dropped)
+            self._engine.abort(dropped)
+        fire(generation.changed for generation in generations)
+
+    def _fail_open(self, error: TailraceError) -> None:
+        with self._lock:
+            self._end(list({generation: None for generation, _ in list(self._open.values())}), error)
+
+    def _close(self, error: TailraceError) -> None:
+        with self._lock:
+            self._end_cause = self._end_cause or str(error)
+            self._fail_open(error)
+        self._ended.set()
+
+    def _on_failure(self, error: BaseException) -> None:
+        self._close(
+            EngineError(f"The engine has failed with {type(error).__name__}; the log has the details.")
+        )
+        if self._on_death is not None:
+            self._on_death()
+
+    def _stall_error(self) -> UnavailableError:
+        return UnavailableError(
+            f"The engine has stalled: a step has taken over {self._stall_timeout:g} s (stall_timeout)."
+        )
+
+    def _watch_for_stalls(self) -> None:
+        """Sleeps until the earliest moment at which a step could be overdue."""
+        time_left = self._stall_timeout
+        while not self._ended.wait(max(time_left, _SHORTEST_WATCH_SECONDS)):
+            time_left = self._stall_timeout - self._engine.step_seconds
+            if time_left < 0 and self._open:
+                logger.error("%s", self._stall_error())
+                self._fail_open(self._stall_error())
+
+
+@atexit.register
+def _stop_engines() -> None:
+    """A thread that comes back from native code into a finalized interpreter aborts the process."""
+    for service in list(_services):
+        service.shutdown()

@@ -1,0 +1,248 @@
+"""What a caller asks for and what comes back, with the checks that need no model."""
+
+import numbers
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from tailrace.errors import InvalidRequestError
+
+MAX_CHOICES = 128
+MAX_LOGPROBS = 20
+MAX_STOP_STRINGS = 64
+MAX_STOP_STRING_LENGTH = 1024
+MAX_STOP_TOKEN_IDS = 1024
+MAX_COUNT = 2**31 - 1
+
+FinishReason = Literal["stop", "length", "cancelled"]
+
+
+@dataclass(kw_only=True, slots=True)
+class SamplingParams:
+    """How to generate. Greedy unless `temperature`, `top_k`, `top_p` or `min_p` is given.
+
+    Values are checked here, and again on use in case they were changed in between.
+    """
+
+    max_tokens: int | None = 32
+    """None runs to the end of the context. 0 only scores the prompt."""
+    min_tokens: int | None = None
+    n: int = 1
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: Mapping[int, float] | None = None
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    end_id: int | None = None
+    """Replaces the model's end-of-sequence ids."""
+    pad_id: int | None = None
+    """Nothing is ever padded, so any id does."""
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    detokenize: bool = True
+    add_special_tokens: bool = True
+    skip_special_tokens: bool = True
+    truncate_prompt_tokens: int | None = None
+    """Keeps only this many tokens from the end of the prompt."""
+
+    # TensorRT-LLM's, and refused unless they change nothing.
+    best_of: int | None = None
+    use_beam_search: bool = False
+    length_penalty: float | None = None
+    bad: str | Sequence[str] | None = None
+    bad_token_ids: Sequence[int] | None = None
+    logits_processor: None = None
+    guided_decoding: None = None
+
+    def __post_init__(self) -> None:
+        for name, (low, high) in _INTEGER_RANGES.items():
+            if (value := getattr(self, name)) is not None or name == "n":
+                setattr(self, name, checked_integer(name, value, low, high))
+        for name, (least, most) in _NUMBER_RANGES.items():
+            if (value := getattr(self, name)) is not None:
+                setattr(self, name, _checked_number(name, value, least, most))
+        for name in _SWITCHES:
+            if not isinstance(value := getattr(self, name), bool):
+                raise invalid(name, "true or false", value)
+        if self.stop is not None:
+            self.stop = _checked_stop_strings(self.stop)
+        if self.stop_token_ids is not None:
+            self.stop_token_ids = _checked_stop_token_ids(self.stop_token_ids)
+        if self.logit_bias is not None:
+            self.logit_bias = _checked_logit_bias(self.logit_bias)
+        if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
+            raise invalid("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
+        require_neutral("best_of", self.best_of, self.n)
+        for name, neutral in _NOT_SUPPORTED.items():
+            require_neutral(name, getattr(self, name), *neutral)
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """Under the model's raw distribution: before bias, penalties and temperature."""
+
+    logprob: float
+    rank: int
+    """1 is the likeliest."""
+
+
+@dataclass(slots=True)
+class CompletionOutput:
+    """One choice. The `_diff` properties hold what the latest turn of an iteration added."""
+
+    index: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    """Every generated token, those of a stop too."""
+    cumulative_logprob: float | None = None
+    logprobs: list[dict[int, Logprob]] = field(default_factory=list)
+    """For each of `token_ids`: that token first, then the likeliest others."""
+    prompt_logprobs: list[dict[int, Logprob] | None] = field(default_factory=list)
+    """Likewise for each prompt token. Nothing predicts the first, so it has None."""
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+    """The stop string or stop token id that was met; None for end-of-sequence."""
+    _text_seen: int = field(default=0, repr=False, compare=False)
+    _tokens_seen: int = field(default=0, repr=False, compare=False)
+
+    @property
+    def length(self) -> int:
+        return len(self.token_ids)
+
+    @property
+    def text_diff(self) -> str:
+        return self.text[self._text_seen :]
+
+    @property
+    def token_ids_diff(self) -> list[int]:
+        return self.token_ids[self._tokens_seen :]
+
+    @property
+    def logprobs_diff(self) -> list[dict[int, Logprob]]:
+        return self.logprobs[self._tokens_seen :]
+
+
+_INTEGER_RANGES = {
+    "max_tokens": (0, MAX_COUNT),
+    "min_tokens": (0, MAX_COUNT),
+    "n": (1, MAX_CHOICES),
+    "top_k": (-1, 2**63 - 1),
+    "seed": (-(2**63), 2**64 - 1),
+    "end_id": (0, MAX_COUNT),
+    "pad_id": (0, MAX_COUNT),
+    "logprobs": (0, MAX_LOGPROBS),
+    "prompt_logprobs": (0, MAX_LOGPROBS),
+    "truncate_prompt_tokens": (1, MAX_COUNT),
+}
+# Within these, the sampler's 32-bit arithmetic stays finite.
+_NUMBER_RANGES: dict[str, tuple[float, float]] = {
+    "temperature": (0, 1000),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.001, 1000),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+}
+_SWITCHES = (
+    "include_stop_str_in_output",
+    "ignore_eos",
+    "detokenize",
+    "add_special_tokens",
+    "skip_special_tokens",
+)
+_NOT_SUPPORTED: dict[str, tuple[Any, ...]] = {
+    "use_beam_search": (False,),
+    "length_penalty": (0, 1),
+    "bad": ([],),
+    "bad_token_ids": ([],),
+    "logits_processor": ([],),
+    "guided_decoding": (),
+}
+
+
+def invalid(name: str, expected: str, value: object) -> InvalidRequestError:
+    return InvalidRequestError(f"'{name}' must be {expected}, not {reprlib.repr(value)}.", name)
+
+
+def require_neutral(name: str, value: object, *neutral: object) -> None:
+    """Refuses a feature that we lack, unless it is absent or has a value that turns it off."""
+    if value is not None and value not in neutral:
+        raise InvalidRequestError(f"'{name}' is not supported (got {reprlib.repr(value)}).", name)
+
+
+def checked_integer(name: str, value: Any, low: int, high: int) -> int:
+    """Takes numpy's integers too, and 16.0 from clients whose only number is a float."""
+    if not _is_number_within(value, low, high) or value != int(value):
+        raise invalid(name, f"an integer from {low} to {high}", value)
+    return int(value)
+
+
+def checked_token_ids(name: str, values: Any, vocab_size: int = MAX_COUNT) -> list[int]:
+    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+        raise invalid(name, "a list of token ids", values)
+    ids = list(values)
+    for position, value in enumerate(ids):
+        if type(value) is not int or not 0 <= value < vocab_size:
+            if not isinstance(value, numbers.Integral) or not _is_number_within(value, 0, vocab_size - 1):
+                within = "" if vocab_size == MAX_COUNT else f" (0 to {vocab_size - 1})"
+                message = f"'{name}' holds {reprlib.repr(value)}, which is not a token id{within}."
+                raise InvalidRequestError(message, name)
+            ids[position] = int(value)
+    return ids
+
+
+def checked_text(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise invalid(name, "a string", value)
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        message = f"'{name}' is not valid Unicode: it has a lone surrogate at position {error.start}."
+        raise InvalidRequestError(message, name) from None
+    return value
+
+
+def _is_number_within(value: Any, low: float, high: float) -> bool:
+    """False for NaN, which fails every comparison."""
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    return is_number and bool(low <= value <= high)
+
+
+def _checked_number(name: str, value: Any, low: float, high: float) -> float:
+    if not _is_number_within(value, low, high):
+        raise invalid(name, f"a number from {low} to {high}", value)
+    return float(value)
+
+
+def _checked_stop_strings(stop: object) -> list[str]:
+    strings = [stop] if isinstance(stop, str) else stop
+    if not isinstance(strings, list | tuple | set) or len(strings) > MAX_STOP_STRINGS:
+        raise invalid("stop", f"a string or a list of at most {MAX_STOP_STRINGS} strings", stop)
+    for string in strings:
+        if len(checked_text("stop", string)) > MAX_STOP_STRING_LENGTH:
+            raise invalid("stop", f"strings of at most {MAX_STOP_STRING_LENGTH} characters", string)
+    # Forms send an empty string to mean none.
+    return [string for string in strings if string]
+
+
+def _checked_stop_token_ids(values: object) -> list[int]:
+    ids = checked_token_ids("stop_token_ids", values)
+    if len(ids) > MAX_STOP_TOKEN_IDS:
+        raise invalid("stop_token_ids", f"a list of at most {MAX_STOP_TOKEN_IDS} ids", ids)
+    return ids
+
+
+def _checked_logit_bias(bias: object) -> dict[int, float]:
+    if not isinstance(bias, Mapping):
+        raise invalid("logit_bias", "a map from token id to bias", bias)
+    amounts = (_checked_number("logit_bias", amount, -100, 100) for amount in bias.values())
+    return dict(zip(checked_token_ids("logit_bias", bias.keys()), amounts, strict=True))
