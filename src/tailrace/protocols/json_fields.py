@@ -16,6 +16,7 @@ MAX_CONTAINERS = 2**18
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _FIELD_AT_END = re.compile(rb'"(\w{1,64})"\s*:\s*-?$')
+_HALF_A_PAIR = re.compile(rb"\\u[dD][89abAB]\w\w(?!\\u[dD][c-fC-F])")
 
 
 class JsonFields:
@@ -79,11 +80,13 @@ def _check_structure(body: bytes) -> None:
 
 
 def _malformed(body: bytes, error: Exception) -> InvalidRequestError:
-    """Python's json module writes NaN and Infinity, so those get their field named."""
+    """Explains two things that clients' own encoders write: NaN, and an emoji cut in half."""
     if where := re.search(r"\(byte (\d+)\)", str(error)):
         at = int(where[1])
         field = _FIELD_AT_END.search(body[max(0, at - 200) : at])
         if field and body.startswith((b"NaN", b"Infinity"), at):
             name = field[1].decode()
             return InvalidRequestError(f"'{name}' must be a finite number.", name)
+    if half := _HALF_A_PAIR.search(body):
+        return InvalidRequestError(f"The request body has a lone surrogate at byte {half.start()}.")
     return InvalidRequestError(f"The request body is not valid JSON in UTF-8: {error}.")

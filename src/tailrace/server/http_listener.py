@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import uvicorn
 
 from tailrace.server.app import App
+from tailrace.server.http_connection import HttpConnection
 from tailrace.server.listen import BACKLOG
 
 # Longer than clients and load balancers keep an idle connection, so that it is they who close it.
@@ -30,7 +31,7 @@ class HttpListener:
         config = uvicorn.Config(
             app,
             interface="asgi3",
-            http="httptools",
+            http=HttpConnection,
             ws="none",
             lifespan="off",
             log_config=None,

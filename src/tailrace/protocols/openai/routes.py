@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
@@ -16,6 +17,8 @@ from tailrace.service import ModelManager, ModelService
 # Work up to these sizes takes a few milliseconds at most. Beyond them, it leaves the event loop.
 _INLINE_BODY_BYTES = 4096
 _INLINE_SCORES = 128
+# Not the loop's own pool, where /metrics and the shutdown would queue behind big prompts.
+_heavy_work = ThreadPoolExecutor(4, "tailrace-text")
 
 Result = TypeVar("Result")
 MakeReply = Callable[[ModelService, str, JsonFields], Reply]
@@ -86,4 +89,4 @@ async def _send_stream(exchange: Exchange, reply: Reply) -> None:
 
 
 async def _run(work: Callable[[], Result], is_heavy: bool) -> Result:
-    return await asyncio.to_thread(work) if is_heavy else work()
+    return await asyncio.get_running_loop().run_in_executor(_heavy_work, work) if is_heavy else work()
