@@ -106,7 +106,7 @@ class Yarn(Linear, tag="yarn", kw_only=True):
         )
 
 
-SCALINGS = {"default": Plain, "linear": Linear, "llama3": Llama3, "yarn": Yarn}
+SCALINGS: dict[str, type[Plain]] = {"default": Plain, "linear": Linear, "llama3": Llama3, "yarn": Yarn}
 
 
 def read_scaling(config: ModelConfig, max_positions: int) -> Plain:

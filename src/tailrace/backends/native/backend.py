@@ -34,8 +34,8 @@ class NativeBackend:
         weight_bytes, free_bytes = sum(store.bytes_by_dtype.values()), host.free_memory()
         if weight_bytes + WORKING_BYTES > free_bytes:
             raise ConfigError(
-                f"The model needs {host.format_bytes(weight_bytes + WORKING_BYTES)} of memory in {dtype}, and "
-                f"{host.format_bytes(free_bytes)} is free within this host's and container's limits."
+                f"The model needs {host.format_bytes(weight_bytes + WORKING_BYTES)} of memory in {dtype}, "
+                f"and {host.format_bytes(free_bytes)} is free within this host's and container's limits."
             )
         block_bytes = device.block_bytes(model.cache_shape, kv_dtype)
         sizes = choose_sizes(

@@ -27,7 +27,8 @@ class CpuDevice:
         self.instruction_set = instruction_set or os.environ.get("TAILRACE_ISA") or available[0]
         if self.instruction_set not in available:
             raise ConfigError(
-                f"TAILRACE_ISA={self.instruction_set!r} cannot run here. This processor has: {', '.join(available)}."
+                f"TAILRACE_ISA={self.instruction_set!r} cannot run here. "
+                f"This processor has: {', '.join(available)}."
             )
         self.threads = threads
         with _pools_lock:

@@ -69,7 +69,7 @@ class ReferenceOps:
     def rotary_angles(self, frequencies: Floats, scale: float) -> Array:
         # The angle is rounded to single precision, as it was when the model was trained.
         angles = np.outer(self._batch.positions.astype(np.float32), frequencies).astype(np.float64)
-        return np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * scale
+        return np.concatenate([np.cos(angles) * scale, np.sin(angles) * scale], axis=1)
 
     def rope(self, x: Array, angles: Array) -> Array:
         cos, sin = np.split(angles[:, None, :], 2, axis=-1)
@@ -99,4 +99,4 @@ class ReferenceOps:
 
     def _places(self, slots: NDArray[np.integer], positions: NDArray[np.integer]) -> NDArray[np.integer]:
         size = self._cache.block_size
-        return self._batch.block_tables[slots, positions // size] * size + positions % size
+        return np.asarray(self._batch.block_tables[slots, positions // size] * size + positions % size)

@@ -1,0 +1,48 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+NATIVE_SOURCES := $(shell find csrc -name '*.h' -o -name '*.cpp')
+
+.PHONY: serve test test-slow lint format
+
+serve: $(VENV)/.installed
+	exec $(BIN)/tailrace serve "$(MODEL)" $(ARGS)
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+test-slow: $(VENV)/.test-tools
+	$(BIN)/pytest -m slow $(ARGS)
+
+lint: $(VENV)/.test-tools
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+
+format: $(VENV)/.test-tools
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(NATIVE_SOURCES)
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+	  echo "Tailrace needs Python 3.11 or newer. Name one, as in: make PYTHON=python3.12" >&2; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml CMakeLists.txt $(NATIVE_SOURCES) | compiler $(BIN)/pip
+	$(BIN)/pip install --editable .
+	@touch $@
+
+$(VENV)/.test-tools: pyproject.toml | $(VENV)/.installed
+	$(BIN)/pip install $$($(BIN)/python -c 'import tomllib; \
+	  print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["test"])')
+	@touch $@
+
+.PHONY: compiler
+compiler:
+	@echo 'int main() { return __builtin_bit_cast(int, 0.f); }' | $(CXX) -std=c++20 -x c++ -fsyntax-only - 2>/dev/null || { \
+	  echo "Tailrace needs a C++20 compiler (GCC 11 or Clang 14, or newer), and '$(CXX)' is missing or too old." >&2; \
+	  echo "On Debian or Ubuntu: apt-get install g++. On Fedora: dnf install gcc-c++." >&2; exit 1; }

@@ -1,0 +1,186 @@
+// The runtime and the kernels without Python, for sanitizers and emulators. Buffers have their
+// exact sizes, so that a stray access shows.
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <numeric>
+#include <random>
+#include <stdexcept>
+
+#include "ops/ops.h"
+#include "ops/sampler.h"
+
+using namespace tailrace;
+
+namespace {
+
+int failures = 0;
+std::mt19937 generator;
+
+void expect(bool condition, const std::string& what) {
+  if (!condition && failures++ < 20) printf("FAILED: %s\n", what.c_str());
+}
+
+struct Values {
+  Values(int rows, int columns) : rows(rows), columns(columns), data(size_t(rows) * columns) {
+    // Few enough bits that every format holds them exactly.
+    for (float& value : data) value = (int(generator() % 65) - 32) / 32.f;
+  }
+
+  operator Tensor() { return from(0); }
+  Tensor from(int row) { return {&at(row, 0), columns, columns, rows - row}; }
+  float& at(int row, int column) { return data[size_t(row) * columns + column]; }
+
+  int rows, columns;
+  std::vector<float> data;
+};
+
+void run(const Device& device, Op op, const Batch& batch) {
+  Segment segment(device);
+  segment.append(std::move(op), Rows::tokens, batch.tokens);
+  segment.run(batch);
+}
+
+std::shared_ptr<Matrix> load(const Device& device, Format format, const Values& weights, bool gated) {
+  char path[] = "/tmp/tailrace-weights-XXXXXX";
+  int descriptor = mkstemp(path);
+  ssize_t bytes = weights.data.size() * sizeof(float);
+  expect(write(descriptor, weights.data.data(), bytes) == bytes, "writing the weights");
+  std::vector<Source> sources{{std::make_shared<InputFile>(path), 0, Format::f32, weights.rows}};
+  close(descriptor);
+  unlink(path);
+  auto matrix =
+      std::make_shared<Matrix>(device, format, sources, weights.columns, gated, std::vector<float>());
+  Matrix::load(device, {matrix});
+  return matrix;
+}
+
+void test_linear(const Device& device, Format format, int rows, int outputs, int inputs, bool gated) {
+  Values weights(outputs * (1 + gated), inputs), x(rows, inputs), residual(rows, outputs), y(rows, outputs);
+  run(device, ops::linear(x, load(device, format, weights, gated), {}, residual, y), {rows});
+  auto dot = [&](int row, int output) {
+    return std::inner_product(&x.at(row, 0), &x.at(row, 0) + inputs, &weights.at(output, 0), 0.0);
+  };
+  for (int row = 0; row < rows; row++) {
+    for (int output = 0; output < outputs; output++) {
+      double sum = dot(row, output);
+      if (gated) sum = sum / (1 + std::exp(-sum)) * dot(row, outputs + output);
+      expect(std::abs(y.at(row, output) - residual.at(row, output) - sum) < 1e-4, "linear");
+    }
+  }
+}
+
+void test_rowwise(const Device& device, int head_dim) {
+  Values x(3, 2 * head_dim), normed = x, rotated = x, angles(3, head_dim);
+  std::vector<int32_t> positions{0, 5, 9};
+  Batch batch{.tokens = 3, .positions = positions};
+  run(device, ops::rms_norm(x, {std::vector<float>(head_dim, 2), 1e-12f}, normed), batch);
+  run(device, ops::rotary_angles(std::vector<float>(head_dim / 2, 0.3f), 1, angles), batch);
+  run(device, ops::rope(normed, angles, rotated), batch);
+  for (float* head = rotated.data.data(); head < &rotated.data.back(); head += head_dim)
+    expect(std::abs(std::inner_product(head, head + head_dim, head, 0.0) / head_dim - 4) < 1e-4,
+           "norm and rope");
+}
+
+void test_attention(const Device& device, Format format, int group, int head_dim, int window) {
+  constexpr int TOKENS = 290, PREFILLED = 287;
+  auto cache = std::make_shared<KvCache>(KvCache::Shape{1, 1, head_dim, format}, 10);
+  Values q(TOKENS, group * head_dim), k(TOKENS, head_dim), v(TOKENS, head_dim), y = q;
+  std::vector<int32_t> positions(TOKENS), slots(TOKENS), blocks{9, 2, 4, 0, 1, 8, 7, 3, 6, 5};
+  std::iota(positions.begin(), positions.end(), 0);
+  for (int start = 0, count = PREFILLED; start < TOKENS; start += count, count = 1) {
+    Batch batch{count, 0, {}, std::span(positions).subspan(start), slots, {}, blocks.data(), 1, 10};
+    run(device,
+        ops::paged_attention(q.from(start), k.from(start), v.from(start), cache, 0, 0.5, window,
+                             y.from(start)),
+        batch);
+  }
+  for (int token : {0, 31, 32, 255, 256, PREFILLED, TOKENS - 1}) {
+    const float* query = &q.at(token, (group - 1) * head_dim);
+    double total = 0, sum = 0;
+    for (int seen = window ? std::max(0, token + 1 - window) : 0; seen <= token; seen++) {
+      double weight = std::exp(0.5 * std::inner_product(query, query + head_dim, &k.at(seen, 0), 0.0));
+      total += weight;
+      sum += weight * v.at(seen, head_dim - 1);
+    }
+    expect(std::abs(y.at(token, y.columns - 1) - sum / total) < 1e-5, "attention");
+  }
+}
+
+void test_sampler(const Device& device, int vocabulary) {
+  constexpr int ROWS = 4;
+  Values logits(ROWS, vocabulary);
+  Sampler sampler(device, ROWS, vocabulary);
+  SamplingSettings settings[ROWS] = {
+      {}, {.temperature = 1}, {.temperature = 1, .top_k = 2}, {.temperature = 9, .top_p = 0.9}};
+  for (int row = 0; row < ROWS; row++) {
+    settings[row].repetition_penalty = 1.1;
+    settings[row].logit_bias = {{vocabulary - 1, 1000}};
+    settings[row].logprobs = 1;
+    sampler.configure(row, settings[row]);
+  }
+  std::vector<int32_t> slots{0, 1, 2, 3}, positions(ROWS, 1), history(2 * ROWS), tokens(ROWS), ranks(ROWS),
+      top_ids(ROWS);
+  std::vector<float> logprobs(ROWS), top_logprobs(ROWS);
+  sampler.run({logits, slots, positions, history.data(), 2, tokens.data(), logprobs.data(), ranks.data(),
+               top_ids.data(), top_logprobs.data(), 1});
+  for (int row = 0; row < ROWS; row++) {
+    const float* first = &logits.at(row, 0);
+    expect(tokens[row] == vocabulary - 1, "the biased token is drawn");
+    expect(top_ids[row] == std::max_element(first, first + vocabulary) - first, "the likeliest token");
+  }
+}
+
+// Two callers share a pool that has more threads than there are processors, and that falls asleep.
+void test_pool() {
+  ThreadPool pool(6);
+  std::atomic<int> wrong = 0;
+  auto caller = [&] {
+    for (int job = 0; job < 1500; job++) {
+      std::vector<int> visits(job % 40);
+      bool fails = job % 100 == 99, failed = false;
+      ThreadPool::Turn turn(pool);
+      try {
+        pool.run(visits.size(), [&](int chunk, Scratch& scratch) {
+          *scratch.get<int>(1) = visits[chunk]++;
+          if (fails) throw std::runtime_error("chunk");
+        });
+      } catch (const std::runtime_error&) {
+        failed = true;
+      }
+      wrong += failed != fails || (!fails && std::count(visits.begin(), visits.end(), 1) != job % 40);
+      if (job % 300 == 0) usleep(5000);
+    }
+  };
+  std::thread other(caller);
+  caller();
+  other.join();
+  expect(wrong == 0, "each chunk runs once, and a failure reaches the caller");
+}
+
+}  // namespace
+
+int main() {
+  test_pool();
+  auto pool = std::make_shared<ThreadPool>(3);
+  for (const std::string& name : instruction_sets()) {
+    Device device(name, pool);
+    for (Format format : {Format::f32, Format::f16, Format::bf16})
+      for (int rows : {1, 2, 5, 13, 110})
+        for (int size : {1, 17, 67})
+          for (bool gated : {false, true})
+            test_linear(device, format, rows, size, 2 * size + rows % 2, gated);
+    for (int head_dim : {6, 34, 64}) {
+      test_rowwise(device, head_dim);
+      for (Format format : {Format::f32, Format::f16})
+        for (int window : {0, 40}) test_attention(device, format, head_dim % 5, head_dim, window);
+    }
+    for (int vocabulary : {1, 33, 1500}) test_sampler(device, vocabulary);
+    printf("%s: done\n", name.c_str());
+  }
+  return failures != 0;
+}

@@ -1,0 +1,56 @@
+"""The C++ code under sanitizers, and the AVX-512 kernels on processors that lack them."""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
+
+ROOT = Path(__file__).parents[2]
+BIN = Path(sys.executable).parent
+IS_X86 = platform.machine() == "x86_64"
+
+
+def run(*command, **options):
+    options.setdefault("env", os.environ | {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"})
+    result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
+    assert result.returncode == 0, result.stdout[-8000:]
+    return result.stdout
+
+
+def build(folder, *settings):
+    run(
+        "cmake", "-S", ROOT, "-B", folder, f"-DTAILRACE_EMULATE_AVX512={'ON' if IS_X86 else 'OFF'}", *settings
+    )
+    run("cmake", "--build", folder, "--parallel", str(os.cpu_count()))
+
+
+@pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
+def test_kernels_under_sanitizers(tmp_path, sanitizers):
+    flags = f"-DCMAKE_CXX_FLAGS=-O1 -g -fsanitize={sanitizers} -fno-sanitize-recover=all"
+    build(tmp_path, flags, "-DCMAKE_BUILD_TYPE=None", "-DTAILRACE_PYTHON=OFF", "-DTAILRACE_TESTS=ON")
+    # Older sanitizers cannot live with the address randomization of newer kernels.
+    assert "portable: done" in run("setarch", "--addr-no-randomize", tmp_path / "kernel_tests")
+
+
+@pytest.mark.skipif(not IS_X86, reason="AVX-512 is emulated with AVX2")
+def test_numerical_suites_on_emulated_avx512(tmp_path):
+    nanobind = run(sys.executable, "-m", "nanobind", "--cmake_dir").strip()
+    build(tmp_path / "build", f"-Dnanobind_DIR={nanobind}", f"-DPython_EXECUTABLE={sys.executable}")
+    package = shutil.copytree(
+        ROOT / "src/tailrace", tmp_path / "tailrace", ignore=shutil.ignore_patterns("*.so")
+    )
+    shutil.copy(next((tmp_path / "build").glob("_native*.so")), package / "ops/cpu")
+
+    # Without `site`, so that the installed package cannot come first.
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    suites = ["tests/ops", "tests/models/test_parity.py", "tests/engine/test_same_answer.py"]
+    output = run(
+        sys.executable, "-S", "-m", "pytest", "-v", "-k", "avx512", *suites, cwd=ROOT, env=environment
+    )
+    assert "test_family[llama-avx512_bf16] PASSED" in output

@@ -1,0 +1,159 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tailrace.backends.interface import Sampling, StepCost
+from tailrace.engine import SequenceRequest
+from tests.engine.simulator import BLOCK, Simulator, score_of, token_after
+
+
+def request(id, prompt, max_tokens=1, salt=None, **sampling):
+    return SequenceRequest(
+        id=id, prompt=prompt, max_tokens=max_tokens, cache_salt=salt, sampling=Sampling(**sampling)
+    )
+
+
+def alone(request):
+    tokens = list(request.prompt)
+    for _ in range(request.max_tokens):
+        tokens.append(token_after(tokens))
+        if tokens[-1] in request.sampling.stop_token_ids:
+            return tokens[len(request.prompt) :], "stop"
+    return tokens[len(request.prompt) :], "length"
+
+
+ARRIVALS = st.fixed_dictionaries(
+    {
+        "shared": st.integers(0, 14),
+        "rest": st.lists(st.integers(0, 1), min_size=1, max_size=6),
+        "max_tokens": st.integers(0, 20),
+        "stop_token_ids": st.sampled_from([frozenset(), frozenset(), frozenset({3})]),
+        "prompt_logprobs": st.sampled_from([None, None, 0]),
+        "steps_before": st.sampled_from([0, 0, 0, 1, 5]),
+        "aborts": st.none() | st.none() | st.integers(0, 12),
+    }
+)
+
+
+@settings(max_examples=500)
+@given(
+    arrivals=st.lists(ARRIVALS, min_size=3, max_size=12),
+    blocks=st.sampled_from([10, 11, 14, 100]),
+    step_tokens=st.sampled_from([1, 3, 8, 40, None]),
+    batch=st.sampled_from([1, 3, 16, 16]),
+    reuse=st.sampled_from([None, 0, 2, 1000, 1000]),
+    policy=st.sampled_from(["MAX_UTILIZATION", "MAX_UTILIZATION", "GUARANTEED_NO_EVICT"]),
+    token_seconds=st.sampled_from([1e-6, 1]),
+)
+def test_any_traffic_gets_its_solo_answers(
+    arrivals, blocks, step_tokens, batch, reuse, policy, token_seconds
+):
+    simulator = Simulator(
+        blocks=blocks,
+        step_tokens=step_tokens or 40,
+        cost=StepCost(token_seconds, 0, 0),
+        enable_chunked_prefill=step_tokens is not None,
+        max_batch_size=batch,
+        kv_cache_config={"enable_block_reuse": reuse is not None, "max_reuse_bytes": reuse or 0},
+        scheduler_config={"capacity_scheduler_policy": policy},
+    )
+    scheduler, requests, aborted = simulator.scheduler, [], set()
+    for id, arrival in enumerate(arrivals):
+        for _ in range(arrival.pop("steps_before")):
+            if scheduler.has_work:
+                simulator.step()
+                assert scheduler.stats().running <= batch
+        if (victim := arrival.pop("aborts")) is not None and victim < id:
+            scheduler.abort(victim)
+            aborted.add(victim)
+        requests.append(request(id, [5] * arrival.pop("shared") + arrival.pop("rest"), **arrival))
+        scheduler.add(requests[-1])
+    simulator.run()
+
+    for each in (each for each in requests if each.id not in aborted):
+        first, *_ = updates = simulator.updates[each.id]
+        tokens, reason = alone(each)
+        assert [token for update in updates for token in update.tokens] == tokens
+        assert [update.finish_reason for update in updates] == [None] * (len(updates) - 1) + [reason]
+        assert 0 <= first.cached_tokens < (len(each.prompt) if reuse is not None else 1)
+        if each.sampling.prompt_logprobs is not None:
+            assert first.prompt_scores == [
+                score_of(each.prompt[: end + 1]) for end in range(1, len(each.prompt))
+            ]
+    stats = scheduler.stats()
+    assert stats.blocks_in_use == 0
+    assert stats.blocks_cached <= (reuse or 0)
+    assert policy == "MAX_UTILIZATION" or stats.preemptions == 0
+
+    # Every block can be had again.
+    scheduler.add(request(99, [6], blocks * BLOCK - 1))
+    if step_tokens is not None:
+        simulator.run()
+        assert simulator.updates[99][-1].finish_reason == "length"
+
+
+def test_youngest_is_preempted_and_resumes_before_newcomers():
+    simulator = Simulator(blocks=10, max_batch_size=2)
+    for id in range(3):
+        simulator.scheduler.add(request(id, [id], 30))
+    simulator.run()
+    assert simulator.scheduler.stats().preemptions >= 1
+    assert [admission.tokens[0] for step in simulator.steps for admission in step.admissions][:4] == [
+        0,
+        1,
+        1,
+        2,
+    ]
+
+
+@pytest.mark.parametrize(("length", "cached"), [(15, 12), (16, 12), (17, 16)])
+def test_prefix_is_reused_only_under_the_same_salt(length, cached):
+    simulator = Simulator()
+    for id, salt in enumerate([None, None, "a", "b", "", "a"]):
+        simulator.scheduler.add(request(id, [1] * length, salt=salt))
+        simulator.run()
+    assert [updates[0].cached_tokens for updates in simulator.updates.values()] == [
+        0,
+        cached,
+        0,
+        0,
+        0,
+        cached,
+    ]
+
+
+def test_choices_share_their_prompt_within_one_step():
+    simulator = Simulator()
+    for id in range(3):
+        simulator.scheduler.add(request(id, [1] * 41))
+    simulator.run()
+    assert [step.counts for step in simulator.steps] == [[41, 1, 1]]
+
+
+def test_eviction_takes_the_oldest_and_its_end_first():
+    simulator = Simulator(kv_cache_config={"max_reuse_bytes": 6})
+    for id, token in enumerate([1, 2, 1]):
+        simulator.scheduler.add(request(id, [token] * 17))
+        simulator.run()
+    assert simulator.updates[2][0].cached_tokens == 2 * BLOCK
+
+
+@pytest.mark.parametrize("slowdown", [0.6, 1, 3])
+def test_long_prompt_is_cut_to_the_target_time_beside_a_stream(slowdown):
+    simulator = Simulator(cost=StepCost(1e-3, 1e-6, 0), slowdown=slowdown)
+    simulator.scheduler.add(request(0, [1], 500))
+    simulator.step()
+    simulator.scheduler.add(request(1, [2] * 2500))
+    while 1 not in simulator.updates:
+        simulator.step()
+    assert len(simulator.updates[0]) == len(simulator.steps)
+    settled = simulator.seconds[5:-1]
+    assert len(settled) > 5
+    assert all(0.17 < seconds < 0.23 for seconds in settled)
+
+
+def test_prompt_alone_takes_whole_steps():
+    simulator = Simulator(cost=StepCost(1e-3, 0, 0))
+    simulator.scheduler.add(request(0, [1] * 1100))
+    simulator.run()
+    assert [step.counts for step in simulator.steps] == [[512], [512], [76]]

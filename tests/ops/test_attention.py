@@ -1,0 +1,94 @@
+import numpy as np
+import pytest
+
+from tailrace.ops import Batch, CacheShape
+from tailrace.ops.cpu import BLOCK_SIZE, CpuDevice, EagerOps
+from tailrace.ops.reference import ReferenceCache, ReferenceOps
+
+BLOCKS = 72
+TABLES = np.random.default_rng(0).permutation(BLOCKS).astype(np.int32).reshape(3, -1)
+
+
+def batch_of(*chunks):
+    """Each chunk is (slot, start, end)."""
+    positions = np.concatenate([np.arange(start, end) for _, start, end in chunks], dtype=np.int32)
+    slots = np.concatenate([np.full(end - start, slot) for slot, start, end in chunks], dtype=np.int32)
+    return Batch(positions, positions, slots, None, TABLES)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize(
+    ("heads", "group", "head_dim", "window"),
+    [(1, 1, 2, None), (2, 3, 64, None), (3, 2, 18, 1), (1, 7, 80, 45), (2, 4, 128, 300), (1, 101, 8, 256)],
+)
+def test_matches_the_reference(device, normal, dtype, heads, group, head_dim, window):
+    shape = CacheShape(2, heads, head_dim)
+    cache, reference_cache = (
+        device.kv_cache(shape, dtype, BLOCKS),
+        ReferenceCache(shape, BLOCKS, BLOCK_SIZE, dtype),
+    )
+    for chunks in [
+        [(0, 0, 255), (1, 0, 1), (2, 0, 31)],
+        [(0, 255, 256), (2, 31, 33)],
+        [(1, 1, 70), (0, 256, 530)],
+        [(0, 530, 531)],
+        [(2, 33, 34), (1, 70, 71), (0, 531, 532)],
+    ]:
+        batch = batch_of(*chunks)
+        rows, width = len(batch.ids), heads * head_dim
+        arguments = (
+            normal(rows, group * width) * 2,
+            normal(rows, width),
+            normal(rows, width),
+            1,
+            head_dim**-0.5,
+            window,
+        )
+        actual = EagerOps(device, batch, cache).paged_attention(*arguments)
+        expected = ReferenceOps(batch, reference_cache).paged_attention(*arguments)
+        np.testing.assert_allclose(actual, expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("window", [None, 100, 400])
+def test_same_bits_for_any_chunks_threads_and_leftovers(isa, normal, dtype, window):
+    length, shape = 700, CacheShape(1, 2, 24)
+    q, k, v = normal(length, 5 * 48) * 3, normal(length, 48), normal(length, 48)
+
+    def attend(chunk, threads, slot):
+        device = CpuDevice(threads, isa)
+        cache = device.kv_cache(shape, dtype, BLOCKS)
+        if slot:  # an earlier owner of the blocks went wrong
+            junk = np.full((768, 48), np.nan, np.float32)
+            EagerOps(device, batch_of((slot, 0, 768)), cache).paged_attention(junk, junk, junk, 0, 1)
+        parts = []
+        for start in range(0, length, chunk):
+            rows = slice(start, min(length, start + chunk))
+            ops = EagerOps(device, batch_of((slot, rows.start, rows.stop)), cache)
+            parts.append(ops.paged_attention(q[rows], k[rows], v[rows], 0, 0.2, window))
+        return np.concatenate(parts)
+
+    whole = attend(length, 1, 0)
+    for chunk, threads, slot in [(1, 1, 1), (1, 4, 2), (7, 2, 1), (33, 3, 2), (256, 2, 0), (length, 5, 1)]:
+        assert np.array_equal(attend(chunk, threads, slot), whole), (chunk, threads)
+
+
+def test_values_beyond_float16_saturate(device):
+    cache, huge = device.kv_cache(CacheShape(1, 1, 2), "float16", BLOCKS), np.float32([[1e9, -1e9]])
+    out = EagerOps(device, batch_of((0, 0, 1)), cache).paged_attention(huge, huge, huge, 0, 1)
+    assert out.tolist() == [[65504, -65504]]
+
+
+@pytest.mark.parametrize(
+    ("chunk", "blocks", "message"),
+    [
+        ((3, 0, 1), BLOCKS, "block tables"),
+        ((0, 768, 769), BLOCKS, "block tables"),
+        ((0, 0, 700), 5, "the cache"),
+    ],
+)
+def test_places_outside_the_cache_are_refused(device, normal, chunk, blocks, message):
+    batch = batch_of(chunk)
+    x, cache = normal(len(batch.ids), 2), device.kv_cache(CacheShape(1, 1, 2), "float16", blocks)
+    with pytest.raises(ValueError, match=message):
+        EagerOps(device, batch, cache).paged_attention(x, x, x, 0, 1)

@@ -1,0 +1,69 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from tailrace.checkpoint import Checkpoint
+from tailrace.config import LlmArgs
+from tailrace.layers.weights import Weights
+from tailrace.models import resolve_target
+from tailrace.ops import Batch
+from tailrace.ops.cpu import BLOCK_SIZE, CpuStore, EagerOps, Plan
+from tailrace.ops.reference import ReferenceCache, ReferenceOps, ReferenceStore
+from tests.support.toy import save_toy
+
+ROWS = np.arange(50, dtype=np.int32)
+BATCH = Batch(ROWS * 3, ROWS % 40, ROWS // 40, np.int32([49, 3, 39]), np.int32([[2, 0], [1, 3]]))
+
+
+def load(folder, store):
+    checkpoint = Checkpoint.open(str(folder))
+    target = resolve_target(checkpoint.config, LlmArgs(model=str(folder)))
+    model = target(checkpoint.config, Weights(checkpoint.tensors(), store))
+    return model, lambda ops: model.forward(ops, model.embed(ops))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_one_model_runs_traced_eagerly_and_in_numpy(device, tmp_path, dtype):
+    store = CpuStore(device)
+    model, forward = load(save_toy(tmp_path, "qwen3", dtype=dtype, attention_bias=True), store)
+    store.load()
+    traced_cache, eager_cache = (device.kv_cache(model.cache_shape, "float32", 4) for _ in range(2))
+    plan = Plan.of_step(device, forward, traced_cache, 64)
+
+    traced = plan.run_step(BATCH)
+    assert np.array_equal(traced, forward(EagerOps(device, BATCH, eager_cache))[BATCH.wanted])
+    if dtype == "float32":
+        reference = load(tmp_path, ReferenceStore())[1](
+            ReferenceOps(BATCH, ReferenceCache(model.cache_shape, 4, BLOCK_SIZE))
+        )
+        np.testing.assert_allclose(traced, reference[BATCH.wanted], atol=1e-4)
+
+    # Adds and whole-row norms are fused away, and the last layer's MLP runs on the wanted rows alone.
+    assert Counter((node.op, node.rows.name) for node in plan.nodes) == {
+        ("embedding", "tokens"): 1,
+        ("rotary_angles", "tokens"): 1,
+        ("linear", "tokens"): 5,
+        ("rms_norm", "tokens"): 4,
+        ("rope", "tokens"): 4,
+        ("paged_attention", "tokens"): 2,
+        ("gather", "wanted"): 2,
+        ("linear", "wanted"): 3,
+        ("rms_norm", "wanted"): 1,
+    }
+    with pytest.raises(ValueError, match="more rows"):
+        Plan.of_step(device, forward, traced_cache, 49).run_step(BATCH)
+
+
+def test_values_with_a_second_reader_are_not_fused_away(device, normal, stored):
+    store = CpuStore(device)
+    matrix, weight, x = store.matrix([stored(normal(10, 10))]), normal(10), normal(9, 10)
+    store.load()
+
+    def function(ops, x):
+        normed = ops.rms_norm(x, weight, 1e-5)
+        y = ops.linear(normed, matrix)
+        both = ops.add(ops.linear(x, matrix), ops.linear(ops.add(y, normed), matrix))
+        return ops.split(ops.add(ops.add(both, y), ops.add(y, y)), [3, 7])[1]
+
+    assert np.array_equal(Plan.of_rows(device, function, 10, 9).run_rows(x), function(EagerOps(device), x))

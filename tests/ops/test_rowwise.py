@@ -1,0 +1,45 @@
+import numpy as np
+import pytest
+
+from tailrace.errors import ConfigError
+from tailrace.ops import Batch
+from tailrace.ops.cpu import CpuDevice, EagerOps
+from tailrace.ops.reference import ReferenceOps
+
+REFERENCE = ReferenceOps(None, None)
+WIDTHS = [1, 3, 4, 7, 8, 9, 15, 16, 17, 40, 577]
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.parametrize("heads", [1, 3])
+def test_rms_norm(device, normal, width, heads):
+    x, weight = normal(70, width * heads + 1)[:, 1:] * 30, normal(width)
+    actual = EagerOps(device).rms_norm(x, weight, 1e-2)
+    np.testing.assert_allclose(actual, REFERENCE.rms_norm(x, weight, 1e-2), rtol=2e-6)
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_add_on_views(device, normal, width):
+    ops = EagerOps(device)
+    _, a, b = ops.split(normal(70, 2 * width + 1), [1, width, width])
+    assert np.array_equal(ops.add(a, b), a + b)
+
+
+@pytest.mark.parametrize("pairs", WIDTHS)
+def test_rope(device, normal, pairs):
+    positions = np.int32([0, 1, 31, 1000, 131071])
+    batch = Batch(positions, positions, None, None, None)
+    frequencies, x = np.float32(1e4 ** -np.linspace(0, 1, pairs)), normal(5, 6 * pairs)
+    ours, reference = (
+        ops.rope(x, ops.rotary_angles(frequencies, 1.2))
+        for ops in (EagerOps(device, batch), ReferenceOps(batch, None))
+    )
+    np.testing.assert_allclose(ours, reference, atol=2e-6)
+
+
+def test_environment_forces_the_instruction_set(monkeypatch, isa):
+    monkeypatch.setenv("TAILRACE_ISA", isa)
+    assert CpuDevice(1).instruction_set == isa
+    monkeypatch.setenv("TAILRACE_ISA", "sse1")
+    with pytest.raises(ConfigError, match=r"sse1.*portable"):
+        CpuDevice(1)

@@ -1,0 +1,64 @@
+import os
+
+import pytest
+
+from tailrace import host
+
+GIB = 2**30
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """A host with 64 processors and 100 GiB free, and the given cgroup files."""
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)))
+
+    def make(membership, files):
+        files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+        files |= {"proc/self/cgroup": membership, "proc/meminfo": f"MemAvailable: {100 * 2**20} kB"}
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(f"{text}\n")
+        return tmp_path
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "threads", "reason"),
+    [
+        ("0::/", {"cpu.max": "200000 100000"}, 2, "quota of 2"),
+        ("0::/", {"cpu.max": "10000 100000"}, 1, "quota of 0.1"),
+        ("0::/", {"cpu.max": "max 100000"}, 64, "affinity"),
+        ("0::/", {"cpu.max": "9000000 100000"}, 64, "affinity"),
+        ("0::/pod/app", {"pod/cpu.max": "350000 100000", "pod/app/cpu.max": "max 100000"}, 4, "quota of 3.5"),
+        (
+            "3:cpu,cpuacct:/docker/id",
+            {"cpu/cpu.cfs_quota_us": 300000, "cpu/cpu.cfs_period_us": 100000},
+            3,
+            "quota",
+        ),
+        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100000}, 64, "affinity"),
+    ],
+)
+def test_threads_follow_the_quota(machine, membership, files, threads, reason):
+    chosen, why = host.default_threads(machine(membership, files))
+    assert chosen == threads
+    assert reason in why
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "free"),
+    [
+        ("0::/", {"memory.max": "max"}, 100),
+        (
+            "0::/a",
+            {"a/memory.max": 8 * GIB, "a/memory.current": 5 * GIB, "a/memory.stat": f"active_file {3 * GIB}"},
+            6,
+        ),
+        ("0::/a", {"memory.max": 2 * GIB, "a/memory.max": 8 * GIB}, 2),
+        ("4:memory:/x", {"memory/memory.limit_in_bytes": 4 * GIB, "memory/memory.usage_in_bytes": GIB}, 3),
+        ("4:memory:/", {"memory/memory.limit_in_bytes": 2**63 - 4096}, 100),
+    ],
+)
+def test_memory_follows_the_limit(machine, membership, files, free):
+    assert host.free_memory(machine(membership, files)) == free * GIB
