@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from tailrace.errors import (
         CheckpointError,
         ConfigError,
+        ContextLengthError,
         EngineError,
         InvalidRequestError,
         OverloadedError,
@@ -27,6 +28,7 @@ __all__ = [
     "CheckpointError",
     "CompletionOutput",
     "ConfigError",
+    "ContextLengthError",
     "EngineError",
     "InvalidRequestError",
     "KvCacheConfig",

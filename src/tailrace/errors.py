@@ -21,6 +21,10 @@ class InvalidRequestError(TailraceError, ValueError):
         self.param = param
 
 
+class ContextLengthError(InvalidRequestError):
+    """The prompt and the output asked for do not fit in the model's context."""
+
+
 class ModelNotFoundError(TailraceError, LookupError):
     """A request names a model that is not served."""
 

@@ -143,24 +143,6 @@ def test_every_token_and_the_chat_ids_equal_those_of_transformers(both):
     assert ours.encode(ours.render_chat(chat), add_special_tokens=False) == expected
 
 
-def test_a_text_that_fits_is_never_said_to_exceed(both):
-    ours, _ = both
-    longest = max((ours.token_bytes(i) for i in range(ours.vocab_size)), key=len).decode(errors="ignore")
-    for unit in (" ", "\u3000", "\x04", "-", "\u1100\u1161\u11a8", "🦀", longest):
-        text = unit * 300 + "</s>"
-        assert not ours.surely_exceeds(text, len(ours.encode(text, add_special_tokens=False)))
-
-
-def test_a_huge_text_surely_exceeds(both):
-    assert both[0].surely_exceeds("word " * 1_000_000, 8192)
-
-
-def test_no_bound_is_claimed_for_a_pipeline_that_drops_text(tmp_path):
-    strip = {"type": "Strip", "strip_left": True, "strip_right": True}
-    tokenizer = Tokenizer.load(write_tokenizer(tmp_path, byte_level_document() | {"normalizer": strip}))
-    assert not tokenizer.surely_exceeds("a" * 100_000, 10)
-
-
 def test_the_corrected_mistral_pattern_is_used_on_request(tmp_path):
     document = byte_level_document()
     vocab = document["model"]["vocab"]

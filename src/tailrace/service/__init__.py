@@ -4,11 +4,10 @@ from tailrace.service.admission import Request
 from tailrace.service.generation import Choice, Delta, Generation, Reader
 from tailrace.service.manager import ModelManager
 from tailrace.service.model_service import ModelService
-from tailrace.service.prompts import ContextLengthError, Prompt
+from tailrace.service.prompts import Prompt
 
 __all__ = [
     "Choice",
-    "ContextLengthError",
     "Delta",
     "Generation",
     "ModelManager",

@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 
 from tailrace.backends.interface import Sampling
-from tailrace.errors import InvalidRequestError
+from tailrace.errors import ContextLengthError, InvalidRequestError
 from tailrace.service.loading import LoadedModel
-from tailrace.service.prompts import ContextLengthError, Prompt
+from tailrace.service.prompts import Prompt
 from tailrace.types import SamplingParams, checked_text, checked_token_ids, invalid
 
 MAX_CACHE_SALT_LENGTH = 1024
@@ -51,18 +51,19 @@ class Admission:
         if cache_salt is not None and len(checked_text("cache_salt", cache_salt)) > MAX_CACHE_SALT_LENGTH:
             raise invalid("cache_salt", f"at most {MAX_CACHE_SALT_LENGTH} characters", cache_salt)
 
-        truncated = max(0, len(prompt.token_ids) - (params.truncate_prompt_tokens or len(prompt.token_ids)))
-        if truncated:
-            prompt = msgspec.structs.replace(prompt, token_ids=prompt.token_ids[truncated:], text=None)
+        length = prompt.omitted_tokens + len(prompt.token_ids)
+        kept = min(length, params.truncate_prompt_tokens or length)
         defaults = {**(fallbacks or {}), **self._file_defaults}
-        max_tokens = self._output_limit(prompt, params, defaults.pop("max_tokens", None))
+        max_tokens = self._output_limit(kept, prompt.param, params, defaults.pop("max_tokens", None))
+        if kept < length:
+            prompt = Prompt(prompt.token_ids[-kept:], None, prompt.param, prompt.is_chat)
         for name, value in defaults.items():
             if getattr(params, name) is None:
                 setattr(params, name, value)
         params.min_tokens = min(params.min_tokens or 0, max_tokens)
         return Request(
             prompt=prompt,
-            truncated_tokens=truncated,
+            truncated_tokens=length - kept,
             params=params,
             max_tokens=max_tokens,
             sampling=self._sampling(prompt, params),
@@ -82,15 +83,18 @@ class Admission:
             cause = "skip_tokenizer_init is set" if self._tokenizer is None else "'detokenize' is false"
             raise InvalidRequestError(f"'stop' needs the output as text, but {cause}.", "stop")
 
-    def _output_limit(self, prompt: Prompt, params: SamplingParams, default: int | None) -> int:
+    def _output_limit(
+        self, length: int, prompt_param: str, params: SamplingParams, default: int | None
+    ) -> int:
         """A limit that was asked for must fit the context. A default one gives way."""
-        context, length = self._info.max_seq_len, len(prompt.token_ids)
+        context = self._info.max_seq_len
         needed = params.max_tokens if params.max_tokens is not None else params.min_tokens or 1
         if length + needed > context:
+            limit_param = "min_tokens" if params.max_tokens is None else "max_tokens"
             raise ContextLengthError(
                 f"This model's maximum context length is {context} tokens, but the request needs "
                 f"{length + needed}: {length} in the prompt and {needed} for the output.",
-                prompt.param if length >= context else "max_tokens",
+                prompt_param if length >= context else limit_param,
             )
         if params.max_tokens is not None:
             return params.max_tokens

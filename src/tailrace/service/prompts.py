@@ -6,21 +6,18 @@ from typing import Any
 import msgspec
 
 from tailrace.backends.interface import BackendInfo
-from tailrace.errors import InvalidRequestError
+from tailrace.errors import ContextLengthError, InvalidRequestError
 from tailrace.text import Tokenizer
+from tailrace.text.long_text import encode_end
 from tailrace.types import checked_text, checked_token_ids, invalid
 
-# Tokenizing costs far more memory than the text does, so text that cannot fit is not tokenized.
+# Bounds the time that one prompt may take to tokenize.
 _CHARACTERS_PER_CONTEXT_TOKEN = 32
 _CHARACTERS_ALWAYS_TAKEN = 2**20
 
 _RESERVED_TEMPLATE_VARIABLES = frozenset(
     {"self", "messages", "add_generation_prompt", "continue_final_message", "tools", "documents"}
 )
-
-
-class ContextLengthError(InvalidRequestError):
-    """The prompt and the output asked for do not fit in the model's context."""
 
 
 class Prompt(msgspec.Struct, frozen=True):
@@ -31,6 +28,8 @@ class Prompt(msgspec.Struct, frozen=True):
     param: str
     """The request field that it came from, for errors."""
     is_chat: bool = False
+    omitted_tokens: int = 0
+    """Come before `token_ids`, which alone are then too many for the context."""
 
 
 class PromptMaker:
@@ -55,9 +54,9 @@ class PromptMaker:
                 f"for this model's context of {self._info.max_seq_len} tokens.",
                 param,
             )
+        omitted, ids = encode_end(tokenizer, text, add_special_tokens, self._info.max_seq_len)
         # A tokenizer may know added tokens that the model has no row for.
-        prompt = self.from_ids(tokenizer.encode(text, add_special_tokens=add_special_tokens), param)
-        return Prompt(prompt.token_ids, text, param, is_chat)
+        return Prompt(self.from_ids(ids, param).token_ids, text, param, is_chat, omitted)
 
     def from_chat(
         self,
@@ -73,7 +72,9 @@ class PromptMaker:
         tokenizer = self._require_tokenizer("messages")
         if not messages or not all(isinstance(message, Mapping) for message in messages):
             raise invalid("messages", "a list of one or more messages, each with a role", messages)
-        variables = chat_template_kwargs or {}
+        variables = {} if chat_template_kwargs is None else chat_template_kwargs
+        if not isinstance(variables, Mapping) or not all(isinstance(name, str) for name in variables):
+            raise invalid("chat_template_kwargs", "a map from names to values", variables)
         if reserved := sorted(_RESERVED_TEMPLATE_VARIABLES.intersection(variables)):
             message = f"'chat_template_kwargs' cannot set '{reserved[0]}'."
             raise InvalidRequestError(message, "chat_template_kwargs")

@@ -1,14 +1,12 @@
 """A checkpoint's tokenizer. It gives the ids that transformers' AutoTokenizer gives."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 from tailrace.checkpoint import Settings
 from tailrace.errors import CheckpointError, InvalidRequestError
 from tailrace.text.chat_template import ChatTemplates
-from tailrace.text.length_bound import LengthBound
 from tailrace.text.pieces import PieceTable
 from tailrace.text.pipeline import Pipeline, load_pipeline
 from tailrace.text.special_tokens import register_special_tokens
@@ -22,7 +20,6 @@ class Tokenizer:
     """Safe to share between threads."""
 
     def __init__(self, pipeline: Pipeline, special_tokens: dict[str, str], templates: ChatTemplates) -> None:
-        self._pipeline = pipeline
         self._backend = backend = pipeline.backend
         self._special_tokens = special_tokens
         self._templates = templates
@@ -69,16 +66,6 @@ class Tokenizer:
         ids: list[int] = encoding.ids
         return ids
 
-    def surely_exceeds(self, text: str, max_tokens: int) -> bool:
-        """Whether `text` has more than `max_tokens` tokens, as far as can be told without encoding it.
-
-        True is always right. It refuses a huge text before the tokenizer spends seconds and gigabytes.
-        """
-        # Ordinary prompts stop at the first test, and never pay for the scan of the vocabulary.
-        if len(text) <= 8 * max_tokens or self._length_bound is None:
-            return False
-        return self._length_bound.fewest_tokens(text) > max_tokens
-
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
         """Bytes that are not valid UTF-8 become U+FFFD, and ids with no token become nothing."""
         table = self.pieces(skip_special_tokens)
@@ -116,10 +103,6 @@ class Tokenizer:
         variables = self._special_tokens | template_kwargs
         variables.update(add_generation_prompt=add_generation_prompt, tools=tools, documents=documents)
         return self._templates.render(messages, variables, continue_final_message)
-
-    @cached_property
-    def _length_bound(self) -> LengthBound | None:
-        return LengthBound.of(self._pipeline)
 
 
 def _refuse_unimplemented(settings: Settings, pipeline: Pipeline) -> None:

@@ -1,6 +1,7 @@
 """Our errors as OpenAI's statuses and error objects."""
 
 from tailrace.errors import (
+    ContextLengthError,
     InvalidRequestError,
     ModelNotFoundError,
     OverloadedError,
@@ -8,7 +9,6 @@ from tailrace.errors import (
     UnavailableError,
 )
 from tailrace.protocols.http import Exchange, Headers, HttpError, json_event
-from tailrace.service import ContextLengthError
 
 DONE_EVENT = b"data: [DONE]\n\n"
 

@@ -1,0 +1,27 @@
+import pytest
+
+from tailrace.text import Tokenizer
+from tailrace.text.long_text import encode_end
+
+LIMIT = 2000
+
+
+@pytest.fixture(scope="module")
+def tokenizer(smol):
+    return Tokenizer.load(smol)
+
+
+@pytest.mark.parametrize("unit", ["Some words, and 12 more.\n", "1", "🦀", "щука", "-="])
+def test_the_end_of_a_long_text_has_the_ids_of_the_whole(tokenizer, unit):
+    text = unit * (100_000 // len(unit))
+    whole = tokenizer.encode(text)
+    omitted, ids = encode_end(tokenizer, text, True, LIMIT)
+    assert omitted > 0
+    assert ids[-LIMIT:] == whole[-LIMIT:]
+    assert omitted + len(ids) == pytest.approx(len(whole), abs=0 if " " in unit else 20)
+
+
+def test_a_long_text_that_fits_is_left_whole(tokenizer):
+    text = ("-" * 500 + "\n") * 200
+    whole = tokenizer.encode(text)
+    assert encode_end(tokenizer, text, True, len(whole)) == (0, whole)
