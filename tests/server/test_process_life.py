@@ -1,5 +1,7 @@
 import os
+import select
 import signal
+import time
 
 import openai
 import psutil
@@ -128,3 +130,13 @@ def test_sigkill_leaves_nothing_behind_and_the_port_is_free(talking_toy, strings
 def test_threads_follow_the_affinity(talking_toy):
     with Server(talking_toy, prefix=["taskset", "-c", min(os.sched_getaffinity(0))]) as server:
         assert server.wait_for_log(r"Serving .*\b(\d+) thread")[1] == "1"
+
+
+def test_sigterm_waits_for_a_big_reply_to_be_read(talking_toy):
+    with Server(talking_toy, "--shutdown_grace", 100) as server:
+        connection = server.begin_post(CHAT, n=100, max_tokens=100, logprobs=True, top_logprobs=20)
+        assert select.select([connection.sock], [], [], 60)[0]
+        server.process.terminate()
+        time.sleep(2)
+        assert len(finish(connection).json()["choices"]) == 100
+        assert server.process.wait(30) == 0

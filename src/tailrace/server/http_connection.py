@@ -1,4 +1,6 @@
-"""uvicorn's HTTP/1.1 connection, with two gaps closed."""
+"""uvicorn's HTTP/1.1 connection, with its gaps closed."""
+
+import asyncio
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -9,6 +11,8 @@ MAX_HEAD_BYTES = 2**20
 class HttpConnection(HttpToolsProtocol):
     """Bounds a request's head, and serves a request that offers an upgrade as if it did not.
 
+    The keep-alive timer runs whenever no request is being served, and only a whole head stops it.
+
     Java's HTTP client offers HTTP/2 by default. The parser takes what follows such a head for the
     new protocol, which loses the body, so the head is parsed again without the offer.
     """
@@ -16,8 +20,13 @@ class HttpConnection(HttpToolsProtocol):
     _head_bytes: int | None = None
     """None outside a head."""
 
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.timeout_keep_alive_task = self.loop.call_later(
+            self.timeout_keep_alive, self.timeout_keep_alive_handler
+        )
+
     def data_received(self, data: bytes) -> None:
-        self._unset_keepalive_if_required()
         size = len(data)
         while True:
             try:
@@ -42,6 +51,7 @@ class HttpConnection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._head_bytes = None
         if not self.parser.should_upgrade():
+            self._unset_keepalive_if_required()
             super().on_headers_complete()
 
     def on_message_complete(self) -> None:

@@ -47,7 +47,11 @@ class HttpListener:
 
     @property
     def is_busy(self) -> bool:
-        return self._app.open_exchanges > 0
+        """A reply is not done until it has left our buffers."""
+        connections = self._server.server_state.connections
+        return self._app.open_exchanges > 0 or any(
+            each.transport.get_write_buffer_size() for each in connections
+        )
 
     async def close(self) -> None:
         """Gives replies a moment to go out, then cuts off the clients that do not read them."""
