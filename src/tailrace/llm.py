@@ -53,6 +53,7 @@ class RequestOutput:
         self._yielded: list[tuple[int, int]] | None = None
         """Each output's text length and token count at the latest turn of the iteration."""
         self._yielded_the_end = False
+        self._is_iterating = False
 
     @property
     def outputs(self) -> list[CompletionOutput]:
@@ -73,6 +74,7 @@ class RequestOutput:
 
     def result(self, timeout: float | None = None) -> Self:
         """Waits for the end. After a `TimeoutError` the request runs on."""
+        self._check_process()
         deadline = None if timeout is None else time.monotonic() + timeout
         while not self._reader.done:
             if not self._reader.wait(None if deadline is None else max(0, deadline - time.monotonic())):
@@ -81,6 +83,7 @@ class RequestOutput:
         return self
 
     async def aresult(self) -> Self:
+        self._check_process()
         while not self._reader.done:
             await self._reader.wait_async()
             self._catch_up()
@@ -97,8 +100,8 @@ class RequestOutput:
     def __await__(self) -> Generator[Any, None, Self]:
         return self.aresult().__await__()
 
-    def __iter__(self) -> Self:
-        return self
+    def __iter__(self) -> "_Loop":
+        return _Loop(self)
 
     def __next__(self) -> Self:
         if self._yielded_the_end:
@@ -107,8 +110,8 @@ class RequestOutput:
             self._reader.wait()
         return self
 
-    def __aiter__(self) -> Self:
-        return self
+    def __aiter__(self) -> "_Loop":
+        return _Loop(self)
 
     async def __anext__(self) -> Self:
         if self._yielded_the_end:
@@ -124,8 +127,13 @@ class RequestOutput:
             f"prompt_token_ids={self.prompt_token_ids}, outputs={self._outputs}, finished={finished})"
         )
 
+    def _check_process(self) -> None:
+        if (llm := self._llm) is not None and not self._generation.finished:
+            llm._service.check_process()
+
     def _take_turn(self) -> bool:
         """True if there is something to yield."""
+        self._check_process()
         if not (self._generation.streaming or self._generation.finished):
             return False
         self._catch_up()
@@ -133,11 +141,12 @@ class RequestOutput:
             return False
         self._yielded = [(len(output.text), output.length) for output in self._outputs]
         self._yielded_the_end = self._reader.done
+        self._is_iterating = True
         return True
 
     def _catch_up_unless_iterating(self) -> None:
         """The body of a loop must see one still picture."""
-        if self._yielded is None and self._generation.finished:
+        if self._generation.finished and not (self._is_iterating or self._reader.done):
             self._catch_up()
 
     def _catch_up(self) -> None:
@@ -151,6 +160,28 @@ class RequestOutput:
                 output._text_seen, output._tokens_seen = seen
             for delta in deltas:
                 _extend(self._outputs[delta.index], delta)
+
+
+class _Loop:
+    """Lives as long as one `for` or `async for`, so that leaving it early lets the output move on."""
+
+    def __init__(self, output: RequestOutput) -> None:
+        self._output = output
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> RequestOutput:
+        return next(self._output)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> RequestOutput:
+        return await anext(self._output)
+
+    def __del__(self) -> None:
+        self._output._is_iterating = False
 
 
 class LLM:
@@ -245,7 +276,9 @@ class LLM:
         if isinstance(item, Mapping):
             if len(item) != 1 or not item.keys() <= {"prompt", "prompt_token_ids"}:
                 raise invalid("inputs", "a dict with the one key 'prompt' or 'prompt_token_ids'", list(item))
-            (item,) = item.values()
+            if "prompt_token_ids" in item:
+                return self._service.prompts.from_ids(_unwrap_array(item["prompt_token_ids"]))
+            item = item["prompt"]
         if isinstance(item, str):
             return self._service.prompts.from_text(item, params.add_special_tokens)
         return self._service.prompts.from_ids(_unwrap_array(item))

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from tailrace import OverloadedError, SamplingParams
+from tailrace import InvalidRequestError, OverloadedError, SamplingParams
 from tests.support.server import wait_until
 
 ENDLESS = SamplingParams(max_tokens=8000, ignore_eos=True)
@@ -115,3 +115,36 @@ def test_later_changes_to_the_inputs_do_not_reach_the_request(llm, strings):
         prompt[0] = output.prompt_token_ids[0] = -1
         params.stop.append("e")
     assert output.result().outputs == llm.generate([5, 6]).outputs
+
+
+def leave_a_loop(stream):
+    for _ in stream:
+        break
+
+
+def leave_an_async_loop(stream):
+    async def main():
+        async for _ in stream:
+            break
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("leave", [leave_a_loop, leave_an_async_loop])
+def test_an_output_moves_on_after_its_loop_is_left(llm, strings, leave):
+    with strings.pulled("slow"):
+        stream = llm.generate_async("Hello", ENDLESS, streaming=True)
+        leave(stream)
+        stream.abort()
+    assert (stream.finished, stream.outputs[0].finish_reason) == (True, "cancelled")
+
+
+def test_text_is_not_taken_for_token_ids(llm):
+    with pytest.raises(InvalidRequestError, match="token ids"):
+        llm.generate_async({"prompt_token_ids": "ab"})
+
+
+@pytest.mark.parametrize("variables", [[1], {1: 1}, "a"])
+def test_template_variables_must_be_named(llm, variables):
+    with pytest.raises(InvalidRequestError, match="chat_template_kwargs"):
+        llm.chat([{"role": "user", "content": "a"}], chat_template_kwargs=variables)

@@ -98,6 +98,25 @@ print(os.waitstatus_to_exitcode(os.wait()[1]), llm.generate([5]).outputs[0].leng
     assert result.stdout == "7 32\n", result.stderr
 
 
+def test_a_forked_child_never_waits_for_its_parents_request(toy_folder):
+    result = run_script(f"""
+import asyncio, os, signal
+from tailrace import LLM, SamplingParams, UnavailableError
+llm = LLM({str(toy_folder)!r})
+output = llm.generate_async([5], SamplingParams(max_tokens=8000, ignore_eos=True))
+if os.fork() == 0:
+    signal.alarm(20)
+    for use in output.result, output.abort, lambda: list(output), lambda: asyncio.run(output.aresult()):
+        try:
+            use()
+        except UnavailableError:
+            print("refused", flush=True)
+    os._exit(0)
+os.wait()
+""")
+    assert result.stdout == "refused\n" * 4, result.stderr
+
+
 def test_importing_the_package_loads_nothing_heavy():
     result = run_script("""
 import sys

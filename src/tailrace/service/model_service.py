@@ -57,11 +57,15 @@ class ModelService:
     def open_sequences(self) -> int:
         return len(self._open)
 
+    def check_process(self) -> None:
+        """Comes before any lock or wait: in a forked child, no thread is left to end them."""
+        if os.getpid() != self._process_id:
+            raise UnavailableError("The engine does not survive a fork: load the model in this process.")
+
     def check_health(self) -> None:
         if self._end_cause is not None:
             raise UnavailableError(self._end_cause)
-        if os.getpid() != self._process_id:
-            raise UnavailableError("The engine does not survive a fork: load the model in this process.")
+        self.check_process()
         if self._engine.step_seconds > self._stall_timeout:
             raise self._stall_error()
 
@@ -84,6 +88,7 @@ class ModelService:
         """Queues all of them or none."""
         entries = {choice.id: (each, choice) for each in generations for choice in each.choices}
         requests = [choice.for_engine() for _, choice in entries.values()]
+        self.check_process()
         with self._lock:
             self.check_health()
             self.check_room(len(entries))
@@ -92,6 +97,7 @@ class ModelService:
 
     def abort(self, generations: Iterable[Generation]) -> None:
         """Ends their open choices as `cancelled`. Harmless for one that is finished or was never queued."""
+        self.check_process()
         with self._lock:
             self._end([generation for generation in generations if not generation.finished], error=None)
 
