@@ -3,12 +3,14 @@
 import json
 import math
 import re
+import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.server import BASE_BODIES, CHAT, COMPLETIONS, VOCAB_SIZE, finish
+from tests.support.server import BASE_BODIES, CHAT, COMPLETIONS, VOCAB_SIZE, Server, finish
 
 SCHEMA = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"type": "object"}}}
 TOOL = {"type": "function", "function": {"name": "f"}}
@@ -202,3 +204,36 @@ FIELDS = sorted({name for _, fields, _ in CASES for name in fields} - {"model", 
 def test_any_value_in_any_field_gets_a_200_or_a_400(server, path, fields):
     body = json.dumps(BASE_BODIES[path] | {"max_tokens": 1} | fields)
     assert server.request("POST", path, body).status in (200, 400)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_text_of_millions_of_tokens_takes_little_memory(talking_toy):
+    with Server(talking_toy) as server:
+
+        def peak_bytes():
+            status = Path(f"/proc/{server.process.pid}/status").read_text()
+            return int(re.search(r"VmHWM:\s+(\d+)", status)[1]) * 1024
+
+        before, text = peak_bytes(), "🦀" * 1_000_000
+        assert "3000000 in the prompt" in server.post(COMPLETIONS, prompt=text).error(400)["message"]
+        assert server.post(COMPLETIONS, prompt=text, truncate_prompt_tokens=2_000_000).error(400)
+        usage = server.reply(COMPLETIONS, prompt=text, truncate_prompt_tokens=10)["usage"]
+        assert (usage["prompt_tokens"], usage["prompt_tokens_details"]["truncated_tokens"]) == (10, 2_999_990)
+        assert peak_bytes() - before < 100e6
+
+
+def test_a_minimum_beyond_the_context_is_named(toy_server):
+    assert toy_server.post(CHAT, max_tokens=None, min_tokens=9000).error(400)["param"] == "min_tokens"
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        {"role": "tool", "content": "a", "tool_call_id": "1"},
+        {"role": "function", "content": "a", "name": "f"},
+        {"role": "assistant", "tool_calls": [TOOL]},
+        {"role": "assistant", "function_call": {"name": "f"}},
+    ],
+)
+def test_a_history_of_tool_use_is_refused_as_such(toy_server, message):
+    assert "Tool calling is not supported" in toy_server.post(CHAT, messages=[message]).error(400)["message"]

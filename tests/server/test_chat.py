@@ -61,6 +61,8 @@ def test_usage_comes_in_a_stream_only_when_asked_for(toy_server):
     plain = toy_server.post(CHAT, stream=True).events()
     assert all(event["choices"] and "usage" not in event for event in plain)
     assert plain[-1]["choices"][0]["finish_reason"] == "length"
+    *chunks, last = toy_server.post(CHAT, stream=True, stream_options={"include_usage": True}).events()
+    assert ({chunk["usage"] for chunk in chunks}, last["usage"]["completion_tokens"]) == ({None}, 16)
     running = toy_server.post(CHAT, stream=True, stream_options={"continuous_usage_stats": True}).events()
     counts = [event["usage"]["completion_tokens"] for event in running]
     assert counts == sorted(counts)

@@ -132,6 +132,10 @@ def test_metrics_count_the_work(toy_server):
     assert (toy_server.metric("kv_cache_usage_ratio"), toy_server.metric("ready")) == (0, 1)
 
 
+def test_metrics_are_also_where_trtllm_serve_has_them(toy_server):
+    assert b"tailrace_ready" in toy_server.get("/prometheus/metrics").body
+
+
 def test_the_api_key_guards_all_but_health(talking_toy):
     flags = "--served-model-name", 'my "toy"', "--log_level", "debug"
     with Server(talking_toy, *flags, env={"TAILRACE_API_KEY": "sesame"}, api_key="sesame") as server:

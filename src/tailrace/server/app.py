@@ -23,7 +23,7 @@ class App:
         self._routes = [
             *OpenAiApi(models).routes,
             Route("GET", "/health", self._health, needs_key=False),
-            Route("GET", "/metrics", self._metrics),
+            Route("GET", "(/prometheus)?/metrics", self._metrics),
             Route("GET", "/version", self._version),
         ]
 

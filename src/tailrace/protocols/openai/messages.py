@@ -8,7 +8,8 @@ from tailrace.types import checked_text, invalid, require_neutral
 # Templates know "developer" by its older name, and some drop a role that they do not know.
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 _TEXT_FOR_THE_TEMPLATE = ("name", "reasoning_content", "reasoning")
-_NOT_SUPPORTED = ("tool_calls", "tool_call_id", "function_call", "audio", "refusal", "annotations")
+_TOOL_FIELDS = ("tool_calls", "tool_call_id", "function_call")
+_NOT_SUPPORTED = ("audio", "refusal", "annotations")
 # The prefix cache needs no marks.
 _CACHE_HINTS = ("cache_control", "prompt_cache_breakpoint")
 
@@ -20,6 +21,12 @@ def template_messages(messages: list[Any]) -> list[dict[str, Any]]:
 def _message(where: str, message: Any) -> dict[str, Any]:
     given = _fields(where, message)
     role = given.pop("role", None)
+    # Many templates drop these without a word, and the model would answer a different conversation.
+    tool_use = ["role"] if role in ("tool", "function") else []
+    tool_use += [name for name in _TOOL_FIELDS if given.pop(name, "") not in ([], "")]
+    if tool_use:
+        param = f"{where}.{tool_use[0]}"
+        raise InvalidRequestError(f"Tool calling is not supported, and '{param}' is part of it.", param)
     if not isinstance(role, str) or role not in _ROLES:
         raise invalid(f"{where}.role", f"one of {', '.join(_ROLES)}", role)
     for name in _NOT_SUPPORTED:

@@ -46,9 +46,9 @@ class Reply(ABC):
         """The events for whatever is new, which may be nothing."""
         options = self._common.stream_options
         deltas = self.reader.read()
-        envelope = (
-            {**self._envelope, "usage": self._usage()} if options.continuous_usage_stats else self._envelope
-        )
+        envelope = self._envelope
+        if options.include_usage or options.continuous_usage_stats:
+            envelope = {**envelope, "usage": self._usage() if options.continuous_usage_stats else None}
         events = [
             json_event({**envelope, "choices": [choice]}) for new in deltas for choice in self._chunks(new)
         ]
