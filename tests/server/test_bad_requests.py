@@ -151,6 +151,7 @@ def test_errors_state_the_limit_or_the_fix(server):
         (b'{"prompt":' + b"[" * 100000 + b"]" * 100000 + b"}", "nested"),
         (b'{"metadata":' + b'{"a\\\\":' * 65 + b"1" + b"}" * 66, "nested"),
         (b'{"prompt":[' + b"[]," * 2000000 + b"[]]}", "arrays"),
+        (b'{"prompt":[' + b"300," * 4000000 + b"1]}", "values"),
     ],
     ids=lambda value: ascii(value[:30]),
 )
@@ -160,6 +161,10 @@ def test_bodies_that_cannot_be_read(server, body, cause):
 
 def test_brackets_in_text_are_not_nesting(server):
     assert server.post(COMPLETIONS, prompt='\\"[{' * 200 + "\\", max_tokens=1).status == 200
+
+
+def test_commas_in_text_are_not_values(server):
+    assert server.post(COMPLETIONS, user="," * 3000000, max_tokens=1).status == 200
 
 
 def test_a_byte_order_mark_is_skipped(server):

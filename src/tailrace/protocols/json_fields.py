@@ -13,8 +13,10 @@ from tailrace.types import require_neutral
 
 MAX_NESTING = 64
 MAX_CONTAINERS = 2**18
+# A number takes about 40 bytes once it is decoded.
+MAX_VALUES = 2**21
 
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _FIELD_AT_END = re.compile(rb'"(\w{1,64})"\s*:\s*-?$')
 _HALF_A_PAIR = re.compile(rb"\\u[dD][89abAB]\w\w(?!\\u[dD][c-fC-F])")
 
@@ -67,14 +69,17 @@ def _is_null(raw: msgspec.Raw) -> bool:
 
 def _check_structure(body: bytes) -> None:
     """Done on the bytes, because building millions of tiny lists would hold the GIL for seconds."""
-    if body.count(b"[") + body.count(b"{") <= MAX_NESTING:
+    if body.count(b"[") + body.count(b"{") <= MAX_NESTING and body.count(b",") < MAX_VALUES:
         return
     marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-    # Dropping a pair of quotes never moves a bracket into or out of a string.
+    # Dropping a pair of quotes never moves a mark into or out of a string.
     runs = marks.replace(b'""', b"").split(b'"', 4 * MAX_CONTAINERS)
-    brackets = b"".join(runs[::2])
+    structure = b"".join(runs[::2])
+    brackets = structure.replace(b",", b"")
     if len(brackets) > 2 * MAX_CONTAINERS:
         raise InvalidRequestError(f"The request body has over {MAX_CONTAINERS} arrays and objects.")
+    if len(structure) - len(brackets) >= MAX_VALUES:
+        raise InvalidRequestError(f"The request body has over {MAX_VALUES} values.")
     if max(accumulate(1 if mark in b"[{" else -1 for mark in brackets), default=0) > MAX_NESTING:
         raise InvalidRequestError(f"The request body is nested over {MAX_NESTING} levels deep.")
 
