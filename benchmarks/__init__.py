@@ -1,0 +1,1 @@
+"""Tailrace beside llama.cpp and OpenVINO. The commands are compare, accuracy, serving and footprint."""

@@ -1,0 +1,97 @@
+"""Sets up the peers, times every engine in interleaved rounds, and writes results, a table and a chart."""
+
+import argparse
+import sys
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from benchmarks import options
+from benchmarks.engines import OURS, PEERS, Engines, Worker
+from benchmarks.limits import measure_limits
+from benchmarks.models import FORMATS, MODELS, Shape, gguf_weight_bytes
+from benchmarks.report import write_report
+from benchmarks.results import Recorder, Speed, read_runs
+from benchmarks.workloads import CELLS, Workload, rotations
+
+# Long enough for the last engine's threads to stop spinning.
+SETTLE_SECONDS = 0.3
+
+
+def main() -> None:
+    parser = options.make_parser(__doc__)
+    options.add_choices(parser, "--models", MODELS, ["360M", "1.7B"])
+    options.add_choices(parser, "--formats", FORMATS)
+    options.add_choices(parser, "--cells", CELLS)
+    options.add_choices(parser, "--engines", OURS + PEERS, ["tailrace", *PEERS])
+    options.add_round_flags(parser)
+    parser.add_argument("--setup_only", action="store_true", help="makes peers and model files, and stops")
+    parser.add_argument(
+        "--redraw",
+        nargs="+",
+        type=Path,
+        metavar="JSON",
+        help="only writes table and chart, named as --results",
+    )
+    args = parser.parse_args()
+    if args.redraw:
+        write_report([run for path in args.redraw for run in read_runs(path)], options.results_path(args))
+        return
+
+    engines, recorder = options.begin(args)
+    plan = [
+        (model, format, names)
+        for model in args.models
+        for format in args.formats
+        if (names := [name for name in args.engines if engines.supports(name, format)])
+    ]
+    for model, format, names in plan:
+        engines.peers.gguf(model, format)
+        for name in names:
+            with engines.start(name, model, format) as worker:
+                recorder.run.versions[name] = worker.version()
+    if not args.setup_only:
+        for model, format, names in plan:
+            compare_file(engines, recorder, model, format, names, args)
+        write_report(recorder.runs, recorder.path)
+
+
+def compare_file(
+    engines: Engines, recorder: Recorder, model: str, format: str, names: list[str], args: argparse.Namespace
+) -> None:
+    shape, weight_bytes = Shape.of(model), gguf_weight_bytes(engines.peers.gguf(model, format))
+    with ExitStack() as stack:
+        workers = {name: stack.enter_context(engines.start(name, model, format)) for name in names}
+        for cell in args.cells:
+            speed = Speed(model, format, cell, CELLS[cell].shrunk(args.shrink), shape, weight_bytes)
+            recorder.run.speeds.append(speed)
+            compare_cell(workers, recorder, speed, args.rounds)
+            if limits := measure_limits(engines.threads):
+                recorder.run.limits.append(limits)
+                recorder.save()
+
+
+def compare_cell(workers: dict[str, Worker], recorder: Recorder, speed: Speed, rounds: int) -> None:
+    workload, vocab_size = speed.workload, speed.shape.vocab_size
+    # Where only the steps are timed, the warm-up leaves the context in each engine's cache.
+    keeps_context = workload.counted == "steps"
+    warm_up = workload if keeps_context else Workload(workload.requests, 64 // workload.requests, 2, "output")
+    prompts = warm_up.fresh_prompts(vocab_size)
+    for worker in workers.values():
+        worker.generate(prompts, 2)
+
+    for order in rotations(list(workers), rounds):
+        if not keeps_context:
+            prompts = workload.fresh_prompts(vocab_size)
+        for name in order:
+            time.sleep(SETTLE_SECONDS)
+            timing = workers[name].generate(prompts, workload.new_tokens)
+            rate = workload.tokens_per_second(timing)
+            speed.rounds.setdefault(name, []).append(round(rate, 3))
+            recorder.save()
+            label = f"{speed.model} {speed.format} {speed.cell} {name}"
+            print(f"{label:40} {rate:8.1f} tokens/s {timing.last_seconds:7.1f} s", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()
