@@ -27,26 +27,37 @@ void store_token(const float* key, const float* value, int head_dim, int token, 
   }
 }
 
-// sums[row] += a[row][i] * b[i] for i below `count`, where b[i] is BLOCK wide.
-// Meanwhile fetches as many bytes from `ahead`.
-template <int ROWS, class Stored>
-ALWAYS_INLINE void accumulate_block(const float* a, ptrdiff_t stride, const Stored* b, int count,
-                                    const Stored* ahead, Floats (&sums)[ROWS][BLOCK_VECTORS]) {
-  _Pragma("GCC unroll 2") for (int i = 0; i < count; i++) {
-    UNROLL for (size_t line = 0; line < BLOCK; line += 64 / sizeof(Stored))
+// out[row] += a[row][i] * b[i] for i below `count`, where b[i] and out[row] are BLOCK wide.
+struct BlockProduct {
+  const float* a;
+  ptrdiff_t a_stride;
+  float* out;
+  ptrdiff_t out_stride;
+  bool adds;  // or starts from zero
+};
+
+// Stored numbers are read once, from memory, so as many bytes are fetched from `ahead` meanwhile.
+template <class Stored, bool FETCHES, int ROWS = ATTENTION_ROWS>
+void multiply_block(int rows, const BlockProduct& product, const Stored* b, int count, const Stored* ahead) {
+  if constexpr (ROWS > 1)
+    if (rows < ROWS) return multiply_block<Stored, FETCHES, ROWS - 1>(rows, product, b, count, ahead);
+  auto [a, a_stride, out, out_stride, adds] = product;
+  Floats sums[ROWS][BLOCK_VECTORS];
+  UNROLL for (int row = 0; row < ROWS; row++) {
+    UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) sums[row][v] =
+        adds ? load(out + row * out_stride + v * LANES) : Floats{};
+  }
+  for (int i = 0; i < count; i++) {
+    UNROLL for (size_t line = 0; FETCHES && line < BLOCK; line += 64 / sizeof(Stored))
         __builtin_prefetch(ahead + i * BLOCK + line, 0, 3);
     UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) {
       Floats stored = widen(b + i * BLOCK + v * LANES);
-      UNROLL for (int row = 0; row < ROWS; row++) sums[row][v] =
-          fma(stored, splat(a[row * stride + i]), sums[row][v]);
+      UNROLL for (int row = 0; row < ROWS; row++)
+          add_product(sums[row][v], stored, splat(a[row * a_stride + i]));
     }
   }
-}
-
-template <int ROWS>
-ALWAYS_INLINE void store_sums(const Floats (&sums)[ROWS][BLOCK_VECTORS], float* to, ptrdiff_t stride) {
   UNROLL for (int row = 0; row < ROWS; row++) {
-    UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) store(to + row * stride + v * LANES, sums[row][v]);
+    UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) store(out + row * out_stride + v * LANES, sums[row][v]);
   }
 }
 
@@ -70,63 +81,129 @@ inline void softmax(float* scores, Range computed, Range seen, float* statistics
   statistics[1] = sum_of(total);
 }
 
-template <class Stored, int ROWS = ATTENTION_ROWS>
-void summarize_rows(int rows, const AttentionTask& task, int span, int first_row, const float* queries,
-                    float* summaries) {
-  if constexpr (ROWS > 1)
-    if (rows < ROWS) return summarize_rows<Stored, ROWS - 1>(rows, task, span, first_row, queries, summaries);
-  const int head_dim = task.head_dim, padded = round_up(head_dim, BLOCK), stride = summary_floats(head_dim);
+// One task's work on one span. Positions and blocks are counted from the start of the span.
+template <class Stored>
+class SpanAttention {
+ public:
+  SpanAttention(const AttentionTask& task, int span, float* summaries, float* scratch)
+      : task_(task),
+        span_(span),
+        rows_(task.tokens * task.group),
+        padded_(round_up(task.head_dim, BLOCK)),
+        seen_{seen_by(0).begin, seen_by(rows_ - 1).end},
+        first_block_(seen_.begin / BLOCK),
+        end_block_(ceil_div(seen_.end, BLOCK)),
+        scores_(scratch),
+        queries_(scratch + rows_ * SCORES_STRIDE),
+        summaries_(summaries) {}
 
-  // Positions are counted from the start of the span.
-  auto seen_by = [&](int row) {
-    int end = task.position + (first_row + row) / task.group + 1 - span * SPAN;
-    return Range{end > task.window ? end - task.window : 0, end < SPAN ? end : SPAN};
-  };
-  const int end = seen_by(ROWS - 1).end;
-  const int first_block = seen_by(0).begin / BLOCK, end_block = ceil_div(end, BLOCK);
-  const int last_block = (task.position + task.tokens - 1) / BLOCK - span * (SPAN / BLOCK);
-  auto keys_of = [&](int block) {
-    int id = task.blocks[span * (SPAN / BLOCK) + (block < last_block ? block : last_block)];
-    return reinterpret_cast<const Stored*>(task.cache + id * task.block_stride);
-  };
-  auto values_of = [&](int block, int dimension) { return keys_of(block) + (head_dim + dimension) * BLOCK; };
-
-  alignas(64) float scores[ROWS][SPAN];
-  for (int block = first_block; block < end_block; block++) {
-    Floats sums[ROWS][BLOCK_VECTORS] = {};
-    const Stored* ahead = block + 1 < end_block ? keys_of(block + 1) : values_of(first_block, 0);
-    accumulate_block(queries, head_dim, keys_of(block), head_dim, ahead, sums);
-    store_sums(sums, scores[0] + block * BLOCK, SPAN);
-  }
-  for (int row = 0; row < ROWS; row++)
-    softmax(scores[row], {first_block * BLOCK, end_block * BLOCK}, seen_by(row),
-            summaries + row * stride + padded);
-
-  for (int d = 0; d < padded; d += BLOCK) {
-    Floats sums[ROWS][BLOCK_VECTORS] = {};
-    for (int block = first_block; block < end_block; block++) {
-      // Stops at the last token: past it lies what an earlier owner of the block left.
-      int tokens = end - block * BLOCK < BLOCK ? end - block * BLOCK : BLOCK;
-      const Stored* ahead = d + BLOCK < padded ? values_of(block, d + BLOCK) : keys_of(block + SPAN / BLOCK);
-      accumulate_block(scores[0] + block * BLOCK, SPAN, values_of(block, d), tokens, ahead, sums);
+  void run() {
+    scale_queries();
+    for (int block = first_block_; block < end_block_; block++) score(block);
+    for (int row = 0; row < rows_; row++)
+      softmax(scores_ + row * SCORES_STRIDE, {first_block_ * BLOCK, end_block_ * BLOCK}, seen_by(row),
+              summaries_ + row * summary_floats(padded_) + padded_);
+    if (widens()) {
+      for (int d = 0; d < padded_; d += BLOCK)
+        for (int block = first_block_; block < end_block_; block += WIDENED_BLOCKS) weigh_widened(block, d);
+    } else {
+      for (int block = first_block_; block < end_block_; block++) weigh(block);
     }
-    store_sums(sums, summaries + d, stride);
   }
-}
+
+ private:
+  static constexpr int WIDENED_BLOCKS = 4;  // half of an L1 cache
+  static constexpr int WIDENED_ROWS = WIDENED_BLOCKS * BLOCK;
+
+  // With many rows it pays to convert the stored numbers once, for all of their tiles.
+  bool widens() const { return rows_ > 3 * ATTENTION_ROWS; }
+
+  Range seen_by(int row) const {
+    int end = task_.position + row / task_.group + 1 - span_ * SPAN;
+    return {end > task_.window ? end - task_.window : 0, end < SPAN ? end : SPAN};
+  }
+
+  // Past the last token lies what an earlier owner of the block left, which may not be finite.
+  int tokens_in(int block, int blocks) const { return smaller(seen_.end - block * BLOCK, blocks * BLOCK); }
+
+  static const Stored* keys_of(const AttentionTask& task, int span, int block) {
+    int index = smaller(span * (SPAN / BLOCK) + block, (task.position + task.tokens - 1) / BLOCK);
+    return reinterpret_cast<const Stored*>(task.cache + task.blocks[index] * task.block_stride);
+  }
+
+  const Stored* values_of(int block) const { return keys_of(task_, span_, block) + task_.head_dim * BLOCK; }
+
+  // While a block's keys are read its values are fetched, and while those are read, these.
+  const Stored* later_keys_of(int block) const {
+    if (span_ + 1 < task_.end_span() || !task_.next) return keys_of(task_, span_ + 1, block);
+    return keys_of(*task_.next, task_.next->first_span(), block);
+  }
+
+  void scale_queries() {
+    for (int row = 0; row < rows_; row++) {
+      const float* q = task_.q.row(row / task_.group) + row % task_.group * task_.head_dim;
+      for (int d = 0; d < task_.head_dim; d += LANES)
+        store(queries_ + row * padded_ + d, load_first(q + d, task_.head_dim - d) * task_.scale);
+    }
+  }
+
+  template <bool FETCHES, class Number>
+  ALWAYS_INLINE void multiply_tiles(BlockProduct product, const Number* b, int count,
+                                    const Number* ahead) const {
+    for (int left = rows_; left > 0; left -= ATTENTION_ROWS) {
+      multiply_block<Number, FETCHES>(left, product, b, count, ahead);
+      product.a += ATTENTION_ROWS * product.a_stride;
+      product.out += ATTENTION_ROWS * product.out_stride;
+    }
+  }
+
+  static void widen_rows(const Stored* from, int count, const Stored* ahead, float* to) {
+    for (int i = 0; i < count * BLOCK; i += BLOCK) {
+      __builtin_prefetch(ahead + i, 0, 2);
+      UNROLL for (int v = 0; v < BLOCK; v += LANES) store(to + i + v, widen(from + i + v));
+    }
+  }
+
+  void score(int block) {
+    const Stored *keys = keys_of(task_, span_, block), *ahead = values_of(block);
+    BlockProduct product{queries_, padded_, scores_ + block * BLOCK, SCORES_STRIDE, false};
+    if (!widens()) return multiply_tiles<true>(product, keys, task_.head_dim, ahead);
+    for (int d = 0; d < task_.head_dim; d += WIDENED_ROWS, product.a += WIDENED_ROWS, product.adds = true) {
+      int count = smaller(WIDENED_ROWS, task_.head_dim - d);
+      widen_rows(keys + d * BLOCK, count, ahead + d * BLOCK, widened_);
+      multiply_tiles<false, float>(product, widened_, count, nullptr);
+    }
+  }
+
+  BlockProduct weighing(int block, int d) const {
+    return {scores_ + block * BLOCK, SCORES_STRIDE, summaries_ + d, summary_floats(padded_),
+            block > first_block_};
+  }
+
+  void weigh(int block) {
+    const Stored *values = values_of(block), *ahead = later_keys_of(block);
+    for (int d = 0; d < padded_; d += BLOCK)
+      multiply_tiles<true>(weighing(block, d), values + d * BLOCK, tokens_in(block, 1), ahead + d * BLOCK);
+  }
+
+  void weigh_widened(int first, int d) {
+    for (int block = first; block < smaller(first + WIDENED_BLOCKS, end_block_); block++)
+      widen_rows(values_of(block) + d * BLOCK, tokens_in(block, 1), later_keys_of(block) + d * BLOCK,
+                 widened_ + (block - first) * BLOCK * BLOCK);
+    multiply_tiles<false, float>(weighing(first, d), widened_, tokens_in(first, WIDENED_BLOCKS), nullptr);
+  }
+
+  const AttentionTask& task_;
+  const int span_, rows_, padded_;
+  const Range seen_;  // by any row
+  const int first_block_, end_block_;
+  float *const scores_, *const queries_, *const summaries_;
+  alignas(64) float widened_[WIDENED_ROWS * BLOCK];
+};
 
 template <class Stored>
-void summarize(const AttentionTask& task, int span, float* summaries, float* queries) {
-  int rows = task.tokens * task.group, head_dim = task.head_dim;
-  RowTiles tiles{rows, ceil_div(rows, ATTENTION_ROWS)};
-  for (int tile = 0; tile < tiles.count; tile++) {
-    int first = tiles.start(tile), height = tiles.start(tile + 1) - first;
-    for (int row = 0; row < height; row++) {
-      const float* q = task.q.row((first + row) / task.group) + (first + row) % task.group * head_dim;
-      for (int d = 0; d < head_dim; d += LANES)
-        store_first(queries + row * head_dim + d, load_first(q + d, head_dim - d) * task.scale, head_dim - d);
-    }
-    summarize_rows<Stored>(height, task, span, first, queries, summaries + first * summary_floats(head_dim));
-  }
+void summarize(const AttentionTask& task, int span, float* summaries, float* scratch) {
+  SpanAttention<Stored>(task, span, summaries, scratch).run();
 }
 
 inline void merge_summaries(float* total, const float* next, int rows, int head_dim) {

@@ -1,48 +1,20 @@
-// Weight formats that hold floats. A format says how a panel is laid out, and how one group of it
-// is multiplied into a tile's sums; kernels/matmul.h does the rest.
+// Weight formats that hold floats. See kernels/tile.h.
 #pragma once
 
-#include "kernels/kernels.h"
-#include "simd/simd.h"
+#include "kernels/tile.h"
 
 namespace tailrace::TAILRACE_ISA {
 
-constexpr int PANEL = 2 * LANES;
-
-// Asks for `step` more bytes of the weights ahead for each cache line that is used.
-struct Prefetcher {
-  const uint8_t* next;
-  ptrdiff_t step;
-
-  template <int BYTES_USED>
-  ALWAYS_INLINE void advance() {
-    static_assert(BYTES_USED % 64 == 0);
-    UNROLL for (int line = 0; line < BYTES_USED / 64; line++) {
-      __builtin_prefetch(next, 0, 3);
-      next += step;
-    }
-  }
-};
-
-template <int ROWS>
-ALWAYS_INLINE void accumulate_input(Floats low, Floats high, const float* x, Floats (&sums)[ROWS][2]) {
-  UNROLL for (int row = 0; row < ROWS; row++) {
-    Floats input = splat(x[row * GROUP]);
-    sums[row][0] = fma(low, input, sums[row][0]);
-    sums[row][1] = fma(high, input, sums[row][1]);
-  }
-}
-
-// A panel is [input / RUN][channel][input % RUN].
-template <class Weight, class Input, int RUN>
-struct FloatLayout {
-  using Activation = Input;
+// A panel is [input / RUN][channel][input % RUN]. `Self` gives one turn's `weights_of(run, turn)`;
+// a turn multiplies as many inputs as fit a lane.
+template <class Self, class Weight, class Input, int RUN>
+struct FloatFormat {
   static constexpr int TILE_ROWS = ACCUMULATORS / 2;
   static constexpr int GROUP_BYTES = GROUP * PANEL * sizeof(Weight);
   static constexpr int ACTIVATION_BYTES = GROUP * sizeof(Input);
-  // Inputs in one turn of the inner loop: a cache line or more, and two at least.
-  static constexpr int STEP = PANEL * sizeof(Weight) >= 32 ? 2 : 4;
-  static constexpr int STEP_BYTES = STEP * PANEL * sizeof(Weight);
+  static constexpr int PREFETCHES = GROUP_BYTES / 64;
+
+  static constexpr int streams(int rows) { return rows > 4 ? 1 : smaller(MAX_STREAMS, TILE_ROWS / rows); }
 
   static void pack_weights(const uint8_t* rows, size_t stride, int groups, int vector, uint8_t* panel) {
     constexpr int RUN_BYTES = RUN * sizeof(Weight);
@@ -62,68 +34,81 @@ struct FloatLayout {
     UNROLL for (int i = 0; i < GROUP / LANES; i++)
         narrow(reinterpret_cast<Input*>(out) + i * LANES, values[i]);
   }
-};
 
-template <class Weight>
-struct Widened : FloatLayout<Weight, float, 1> {
-  using Layout = FloatLayout<Weight, float, 1>;
+  static ALWAYS_INLINE void accumulate(Floats& sum, Floats weights, Floats inputs) {
+    add_product(sum, weights, inputs);
+  }
 
-  template <int ROWS>
-  static ALWAYS_INLINE void accumulate(const uint8_t* group, const uint8_t* activations,
-                                       Floats (&sums)[ROWS][2], Prefetcher& prefetcher) {
-    auto* weights = reinterpret_cast<const Weight*>(group);
-    auto* x = reinterpret_cast<const float*>(activations);
-    _Pragma("GCC unroll 2") for (int step = 0; step < GROUP; step += Layout::STEP) {
-      prefetcher.advance<Layout::STEP_BYTES>();
-      UNROLL for (int i = 0; i < Layout::STEP; i++) {
-        const Weight* at = weights + (step + i) * PANEL;
-        accumulate_input(widen(at), widen(at + LANES), x + step + i, sums);
+  template <int ROWS, int PANELS = streams(ROWS)>
+  static NEVER_INLINE void multiply(const Tile& tile) {
+    if constexpr (PANELS > 1)
+      if (tile.panels < PANELS) return multiply<ROWS, PANELS - 1>(tile);
+    constexpr int STEP_TURNS = 4, STEP_INPUTS = STEP_TURNS * sizeof(float) / sizeof(Input);
+    constexpr int STEP_BYTES = STEP_INPUTS * PANEL * sizeof(Weight);
+    auto [weights, stride, panels, groups, x, prefetcher, out] = tile;
+    Floats sums[PANELS * ROWS][2];
+    UNROLL for (int i = 0; i < PANELS * ROWS; i++) sums[i][0] = out[i][0], sums[i][1] = out[i][1];
+
+    for (int group = 0; group < groups; group++, x += (ROWS - 1) * ACTIVATION_BYTES) {
+      _Pragma("GCC unroll 1") for (int step = 0; step < GROUP / STEP_INPUTS; step++) {
+        prefetcher.request(STEP_BYTES / 64, PANELS, stride);
+        UNROLL for (int turn = 0; turn < STEP_TURNS; turn++, x += sizeof(float)) {
+          UNROLL for (int panel = 0; panel < PANELS; panel++) {
+            Floats low = Self::weights_of(weights + panel * stride, turn, 0);
+            Floats high = Self::weights_of(weights + panel * stride, turn, 1);
+            UNROLL for (int row = 0; row < ROWS; row++) {
+              Floats inputs = splat(load<float>(x + row * ACTIVATION_BYTES));
+              Self::accumulate(sums[panel * ROWS + row][0], low, inputs);
+              Self::accumulate(sums[panel * ROWS + row][1], high, inputs);
+            }
+          }
+        }
+        weights += STEP_BYTES;
       }
     }
+    UNROLL for (int i = 0; i < PANELS * ROWS; i++) out[i][0] = sums[i][0], out[i][1] = sums[i][1];
+  }
+};
+
+struct SingleFloats : FloatFormat<SingleFloats, float, float, 1> {
+  static ALWAYS_INLINE Floats weights_of(const uint8_t* step, int turn, int vector) {
+    return load(step + (2 * turn + vector) * sizeof(Floats));
+  }
+};
+
+struct HalfFloats : FloatFormat<HalfFloats, Half, float, 1> {
+  using Expanded = SingleFloats;
+  static constexpr int EXPANDS_FROM_ROWS = 3 * TILE_ROWS;
+
+  static ALWAYS_INLINE Floats weights_of(const uint8_t* step, int turn, int vector) {
+    return widen(reinterpret_cast<const Half*>(step) + (2 * turn + vector) * LANES);
+  }
+
+  static ALWAYS_INLINE void expand(const uint8_t* group, uint8_t* out) {
+    UNROLL for (int i = 0; i < 2 * GROUP; i++)
+        store(reinterpret_cast<float*>(out) + i * LANES, weights_of(group, 0, i));
   }
 };
 
 #ifdef TAILRACE_SIMD_BF16
 
 // The activations are rounded to bfloat16 too, for twice the rate.
-struct BfloatPairs : FloatLayout<Bfloat, Bfloat, 2> {
-  template <int ROWS>
-  static ALWAYS_INLINE void accumulate(const uint8_t* group, const uint8_t* activations,
-                                       Floats (&sums)[ROWS][2], Prefetcher& prefetcher) {
-    _Pragma("GCC unroll 2") for (int pair = 0; pair < GROUP / 2; pair++) {
-      prefetcher.advance<STEP_BYTES>();
-      Floats low = load(group + pair * STEP_BYTES), high = load(group + pair * STEP_BYTES + sizeof(Floats));
-      UNROLL for (int row = 0; row < ROWS; row++) {
-        Floats inputs = splat(load<float>(activations + row * ACTIVATION_BYTES + pair * sizeof(float)));
-        sums[row][0] = dot_pairs(low, inputs, sums[row][0]);
-        sums[row][1] = dot_pairs(high, inputs, sums[row][1]);
-      }
-    }
+struct Bfloats : FloatFormat<Bfloats, Bfloat, Bfloat, 2> {
+  static ALWAYS_INLINE Floats weights_of(const uint8_t* step, int turn, int vector) {
+    return SingleFloats::weights_of(step, turn, vector);
+  }
+
+  static ALWAYS_INLINE void accumulate(Floats& sum, Floats weights, Floats inputs) {
+    add_pair_products(sum, weights, inputs);
   }
 };
 
 #else
 
-// A lane holds two inputs' weights: a shift widens the first, and a mask the second.
-struct BfloatPairs : FloatLayout<Bfloat, float, 2> {
-  template <int ROWS>
-  static ALWAYS_INLINE void accumulate(const uint8_t* group, const uint8_t* activations,
-                                       Floats (&sums)[ROWS][2], Prefetcher& prefetcher) {
-    auto* x = reinterpret_cast<const float*>(activations);
-    _Pragma("GCC unroll 2") for (int step = 0; step < GROUP; step += STEP) {
-      prefetcher.advance<STEP_BYTES>();
-      UNROLL for (int pair = 0; pair < STEP; pair += 2) {
-        const uint8_t* low = group + (step + pair) * PANEL * sizeof(Bfloat);
-        const uint8_t* high = low + sizeof(Words);
-        accumulate_input(Floats(load<Words>(low) << 16), Floats(load<Words>(high) << 16), x + step + pair,
-                         sums);
-        // Loading the pairs again is cheaper than the spills that keeping them would cause.
-        asm("" : "+r"(low));
-        high = low + sizeof(Words);
-        accumulate_input(Floats(load<Words>(low) & 0xffff0000u), Floats(load<Words>(high) & 0xffff0000u),
-                         x + step + pair + 1, sums);
-      }
-    }
+struct Bfloats : FloatFormat<Bfloats, Bfloat, float, 2> {
+  static ALWAYS_INLINE Floats weights_of(const uint8_t* step, int turn, int vector) {
+    const uint8_t* pairs = step + (turn / 2 * 2 + vector) * sizeof(Words);
+    return turn % 2 ? widen_second(pairs) : Floats(load<Words>(pairs) << 16);
   }
 };
 

@@ -3,6 +3,7 @@
 #include "kernels/kernels.h"
 
 #include "kernels/attention.h"
+#include "kernels/float_formats.h"
 #include "kernels/logits.h"
 #include "kernels/matmul.h"
 #include "kernels/rowwise.h"
@@ -15,8 +16,7 @@ namespace tailrace::TAILRACE_ISA {
 extern const Kernels kernels = {
     .name = NAME_OF(TAILRACE_ISA),
     .lanes = LANES,
-    .matmul = {matmul_kernels<Widened<float>>(), matmul_kernels<Widened<Half>>(),
-               matmul_kernels<BfloatPairs>()},
+    .matmul = {matmul_kernels<SingleFloats>(), matmul_kernels<HalfFloats>(), matmul_kernels<Bfloats>()},
     .attention_f32 = {store_token<float>, summarize<float>},
     .attention_f16 = {store_token<Half>, summarize<Half>},
     .merge_summaries = merge_summaries,

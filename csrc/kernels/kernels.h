@@ -50,15 +50,25 @@ struct Product {
   uint8_t* packed_x;
 };
 
+// One chunk of a product: some tiles of rows, against panels `panel`, `panel + panel_step`, ...
+struct ProductChunk {
+  int first_tile, end_tile;
+  int panel, panel_step, panels;  // more than one panel only with one tile
+};
+
+constexpr int MAX_BAND_ROWS = 256;  // in one chunk
+
 struct MatmulKernels {
   int tile_rows;
+  // How many panels one tile of this many rows can read side by side.
+  int (*streams)(int rows);
   int activation_group_bytes;  // one group of one row
   int weight_group_bytes;      // one group of one panel
   // Rows are `stride` bytes apart and padded to whole groups. Fills one vector of a panel.
   void (*pack_weights)(const uint8_t* rows, size_t stride, int groups, int vector, uint8_t* panel);
   void (*unpack_channel)(const uint8_t* panel, int channel, int inputs, float* out);
   void (*pack_activations)(const Product&, int tile);
-  void (*multiply)(const Product&, int first_tile, int end_tile, int panel);
+  void (*multiply)(const Product&, const ProductChunk&);
 };
 
 // ---- Attention ----
@@ -81,14 +91,26 @@ struct AttentionTask {
   const uint8_t* cache;  // this layer and head, in block 0
   size_t block_stride;
   const int32_t* blocks;
+  const AttentionTask* next;  // likely to run after this one, or null
+
+  __attribute__((always_inline)) int first_span() const {
+    return position < window ? 0 : (position + 1 - window) / SPAN;
+  }
+  __attribute__((always_inline)) int end_span() const { return (position + tokens - 1) / SPAN + 1; }
 };
 
 // A row's softmax over some positions: its weighted values, then its maximum score and total weight.
 static constexpr int summary_floats(int head_dim) { return round_up(head_dim, BLOCK) + 16; }
 
+static constexpr int SCORES_STRIDE = SPAN + 16;
+
+static constexpr int attention_scratch_floats(int rows, int head_dim) {
+  return rows * (SCORES_STRIDE + round_up(head_dim, BLOCK));
+}
+
 struct AttentionKernels {
   void (*store)(const float* key, const float* value, int head_dim, int token, uint8_t* head);
-  // Writes one summary for each row. `scratch` holds rows * head_dim floats.
+  // Writes one summary for each row.
   void (*summarize)(const AttentionTask&, int span, float* summaries, float* scratch);
 };
 

@@ -2,12 +2,13 @@
 // broadcast, so each output is summed in input order whatever the number of rows.
 #pragma once
 
-#include "kernels/float_formats.h"
 #include "kernels/rowwise.h"
+#include "kernels/tile.h"
 
 namespace tailrace::TAILRACE_ISA {
 
-constexpr int STREAM_PREFETCH_BYTES = 2048;
+constexpr int PREFETCH_BYTES = 2048;  // over all streams
+constexpr int EXPANDED_BYTES = 16 << 10;
 
 template <class F>
 void pack_activations(const Product& product, int tile) {
@@ -46,42 +47,78 @@ inline void finish_rows(const Product& product, int first_row, int rows, int pan
 }
 
 template <class F, int ROWS = F::TILE_ROWS>
-void multiply_tile(int rows, const uint8_t* weights, const uint8_t* x, int groups, Prefetcher prefetcher,
-                   Floats (*out)[2]) {
+void multiply_tile(int rows, const Tile& tile) {
   if constexpr (ROWS > 1)
-    if (rows < ROWS) return multiply_tile<F, ROWS - 1>(rows, weights, x, groups, prefetcher, out);
-  Floats sums[ROWS][2];
-  UNROLL for (int row = 0; row < ROWS; row++) sums[row][0] = sums[row][1] = Floats{};
-  for (int group = 0; group < groups; group++) {
-    F::accumulate(weights, x, sums, prefetcher);
-    weights += F::GROUP_BYTES;
-    x += ROWS * F::ACTIVATION_BYTES;
+    if (rows < ROWS) return multiply_tile<F, ROWS - 1>(rows, tile);
+  F::template multiply<ROWS>(tile);
+}
+
+// Groups [first_group, first_group + groups) of `weights`, against each tile of the chunk.
+template <class F>
+void multiply_tiles(const Product& product, const ProductChunk& chunk, int first_group, Tile tile) {
+  for (int index = chunk.first_tile, first = product.tiles.start(index); index < chunk.end_tile; index++) {
+    int rows = product.tiles.start(index + 1) - first;
+    tile.x = product.packed_x + (size_t(first) * product.groups + first_group * rows) * F::ACTIVATION_BYTES;
+    multiply_tile<F>(rows, tile);
+    tile.prefetcher.next += tile.prefetcher.step * tile.groups * F::PREFETCHES;
+    tile.sums += rows;
+    first += rows;
   }
-  UNROLL for (int row = 0; row < ROWS; row++) out[row][0] = sums[row][0], out[row][1] = sums[row][1];
+}
+
+// Paces the requests of `tiles` tiles so that together they fetch the bytes of one group for each group.
+template <class F>
+Prefetcher pace(const uint8_t* start, int group_bytes, int tiles) {
+  return {start, ceil_div(group_bytes, F::PREFETCHES * tiles)};
+}
+
+// Formats whose weights are costly to unpack do it once for all tiles, a cacheful at a time.
+template <class F>
+void multiply_expanded(const Product& product, const ProductChunk& chunk, Tile tile, size_t panel_bytes) {
+  using Expanded = typename F::Expanded;
+  constexpr int GROUPS = EXPANDED_BYTES / Expanded::GROUP_BYTES;
+  alignas(64) uint8_t expanded[GROUPS * Expanded::GROUP_BYTES];
+  const uint8_t* weights = tile.weights;
+  tile.weights = expanded;
+  for (int first = 0; first < product.groups; first += GROUPS) {
+    tile.groups = smaller(GROUPS, product.groups - first);
+    for (int group = 0; group < tile.groups; group++)
+      F::expand(weights + size_t(first + group) * F::GROUP_BYTES, expanded + group * Expanded::GROUP_BYTES);
+    tile.prefetcher = pace<Expanded>(weights + panel_bytes + size_t(first) * F::GROUP_BYTES, F::GROUP_BYTES,
+                                     chunk.end_tile - chunk.first_tile);
+    multiply_tiles<Expanded>(product, chunk, first, tile);
+  }
 }
 
 template <class F>
-void multiply(const Product& product, int first_tile, int end_tile, int panel) {
+void multiply(const Product& product, const ProductChunk& chunk) {
   size_t panel_bytes = size_t(product.groups) * F::GROUP_BYTES;
-  const uint8_t* weights = product.weights + panel * panel_bytes;
-  int tiles = end_tile - first_tile;
+  int first_row = product.tiles.start(chunk.first_tile),
+      rows = product.tiles.start(chunk.end_tile) - first_row;
+  int tiles = chunk.end_tile - chunk.first_tile;
+  Floats sums[MAX_BAND_ROWS][2];
+  memset(sums, 0, rows * chunk.panels * sizeof sums[0]);
+  Tile tile{.weights = product.weights + chunk.panel * panel_bytes,
+            .panel_stride = chunk.panel_step * panel_bytes,
+            .panels = chunk.panels,
+            .groups = product.groups,
+            .sums = sums};
   // One tile streams the weights. Several tiles reuse them, and between them fetch the next panel
   // at an even pace, so that memory and arithmetic overlap.
-  Prefetcher prefetcher{weights + (tiles == 1 ? STREAM_PREFETCH_BYTES : panel_bytes), ceil_div(64, tiles)};
-  for (int tile = first_tile; tile < end_tile; tile++) {
-    int first = product.tiles.start(tile), rows = product.tiles.start(tile + 1) - first;
-    const uint8_t* x = product.packed_x + size_t(first) * product.groups * F::ACTIVATION_BYTES;
-    Floats sums[F::TILE_ROWS][2];
-    multiply_tile<F>(rows, weights, x, product.groups, prefetcher, sums);
-    finish_rows(product, first, rows, panel, sums);
-    prefetcher.next += panel_bytes / 64 * prefetcher.step;
-  }
+  size_t distance = tiles > 1 ? panel_bytes : PREFETCH_BYTES / chunk.panels;
+  tile.prefetcher = pace<F>(tile.weights + distance, F::GROUP_BYTES, tiles);
+  bool expanded = false;
+  if constexpr (requires { typename F::Expanded; })
+    if ((expanded = rows >= F::EXPANDS_FROM_ROWS)) multiply_expanded<F>(product, chunk, tile, panel_bytes);
+  if (!expanded) multiply_tiles<F>(product, chunk, 0, tile);
+  for (int panel = 0; panel < chunk.panels; panel++)
+    finish_rows(product, first_row, rows, chunk.panel + panel * chunk.panel_step, sums + panel * rows);
 }
 
 template <class F>
 constexpr MatmulKernels matmul_kernels() {
-  return {F::TILE_ROWS,      F::ACTIVATION_BYTES, F::GROUP_BYTES, F::pack_weights,
-          F::unpack_channel, pack_activations<F>, multiply<F>};
+  return {F::TILE_ROWS,    F::streams,        F::ACTIVATION_BYTES, F::GROUP_BYTES,
+          F::pack_weights, F::unpack_channel, pack_activations<F>, multiply<F>};
 }
 
 }  // namespace tailrace::TAILRACE_ISA

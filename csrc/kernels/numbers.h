@@ -37,6 +37,8 @@ static inline Half to_half(float value) {
   return Half(sign | (magnitude - ((127 - 15) << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13);
 }
 
+static constexpr int smaller(int a, int b) { return a < b ? a : b; }
+
 template <class Integer>
 static constexpr Integer ceil_div(Integer value, Integer divisor) {
   return (value + divisor - 1) / divisor;

@@ -35,11 +35,6 @@ struct Attention {
     return batch.block_tables + size_t(batch.slots[row]) * batch.table_width;
   }
 
-  static int first_span(const AttentionTask& task) {
-    return std::max(0, task.position + 1 - task.window) / SPAN;
-  }
-  static int end_span(const AttentionTask& task) { return (task.position + task.tokens - 1) / SPAN + 1; }
-
   std::vector<Run> find_runs(const Batch& batch, int rows) const {
     require(batch.positions.size() >= size_t(rows) && batch.slots.size() >= size_t(rows),
             "attention: a row has no position or no slot");
@@ -90,6 +85,10 @@ struct Attention {
     };
   }
 
+  static size_t scratch_floats(const AttentionTask& task) {
+    return attention_scratch_floats(task.tokens * task.group, task.head_dim);
+  }
+
   static void write_output(const AttentionTask& task, const float* summary) {
     for (int token = 0; token < task.tokens; token++) {
       for (int head = 0; head < task.group; head++, summary += summary_floats(task.head_dim)) {
@@ -102,10 +101,11 @@ struct Attention {
 
   void attend_whole(const Device& device, const AttentionTask& task, Scratch& scratch) const {
     size_t floats = summaries_floats(task.tokens);
-    float *total = scratch.get<float>(3 * floats), *next = total + floats, *queries = next + floats;
-    kernels_of(device).summarize(task, first_span(task), total, queries);
-    for (int span = first_span(task) + 1; span < end_span(task); span++) {
-      kernels_of(device).summarize(task, span, next, queries);
+    float* total = scratch.get<float>(2 * floats + scratch_floats(task));
+    float *next = total + floats, *working = next + floats;
+    kernels_of(device).summarize(task, task.first_span(), total, working);
+    for (int span = task.first_span() + 1; span < task.end_span(); span++) {
+      kernels_of(device).summarize(task, span, next, working);
       device.kernels->merge_summaries(total, next, task.tokens * task.group, task.head_dim);
     }
     write_output(task, total);
@@ -122,7 +122,7 @@ struct Attention {
     std::vector<size_t> offsets{0};
     for (const AttentionTask& task : tasks) {
       size_t offset = offsets.back();
-      for (int span = first_span(task); span < end_span(task);
+      for (int span = task.first_span(); span < task.end_span();
            span++, offset += summaries_floats(task.tokens))
         pieces.push_back({&task, span, offset});
       offsets.push_back(offset);
@@ -131,7 +131,7 @@ struct Attention {
     device.pool->run(pieces.size(), [&](int chunk, Scratch& scratch) {
       auto [task, span, offset] = pieces[chunk];
       kernels_of(device).summarize(*task, span, summaries + offset,
-                                   scratch.get<float>(summaries_floats(task->tokens)));
+                                   scratch.get<float>(scratch_floats(*task)));
     });
     device.pool->run(tasks.size(), [&](int chunk, Scratch&) {
       const AttentionTask& task = tasks[chunk];
@@ -151,9 +151,10 @@ struct Attention {
     for (int head = 0; head < cache->shape.heads; head++) {
       for (Run run : runs) {
         tasks.push_back(task_of(batch, run, head));
-        has_spans |= end_span(tasks.back()) - first_span(tasks.back()) > 1;
+        has_spans |= tasks.back().end_span() - tasks.back().first_span() > 1;
       }
     }
+    for (size_t i = 1; i < tasks.size(); i++) tasks[i - 1].next = &tasks[i];
     // All rows are stored first: a sequence may read blocks that another fills in this very step.
     device.pool->run(tasks.size(), [&](int chunk, Scratch&) {
       store(device, batch, runs[chunk % runs.size()], chunk / runs.size());

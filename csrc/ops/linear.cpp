@@ -37,11 +37,20 @@ Op linear(Tensor x, std::shared_ptr<Matrix> matrix, Norm norm, Tensor residual, 
     device.pool->run(product.tiles.count,
                      [&](int tile, Scratch&) { kernels.pack_activations(product, tile); });
 
-    int band_rows = std::max<int>(MIN_BAND_ROWS, BAND_BYTES / row_bytes), panels = matrix->panels();
-    RowTiles bands{product.tiles.count, ceil_div(rows, band_rows)};
+    int panels = matrix->panels(), tiles = product.tiles.count;
+    if (tiles == 1) {
+      // Memory sets the pace, and delivers more over several streams than over one. A chunk takes
+      // one panel from each, so that a thread's next chunk continues them all.
+      int chunks = std::min(panels, round_up(ceil_div(panels, kernels.streams(rows)), device.pool->size()));
+      return device.pool->run(chunks, [&](int chunk, Scratch&) {
+        kernels.multiply(product, {0, 1, chunk, chunks, ceil_div(panels - chunk, chunks)});
+      });
+    }
+    int band_rows = std::clamp<int>(BAND_BYTES / row_bytes, MIN_BAND_ROWS, MAX_BAND_ROWS);
+    RowTiles bands{tiles, ceil_div(tiles, band_rows / kernels.tile_rows)};
     device.pool->run(bands.count * panels, [&](int chunk, Scratch&) {
       int band = chunk / panels;
-      kernels.multiply(product, bands.start(band), bands.start(band + 1), chunk % panels);
+      kernels.multiply(product, {bands.start(band), bands.start(band + 1), chunk % panels, 0, 1});
     });
   };
 }

@@ -98,7 +98,7 @@ void Matrix::load(const Device& device, const std::vector<std::shared_ptr<Matrix
     bytes += matrix->bytes();
     first_panel.push_back(first_panel.back() + matrix->panels());
   }
-  auto pages = std::make_shared<Pages>(bytes);
+  auto pages = std::make_shared<Pages>(bytes + 64);  // kernels may read a little past a panel
   uint8_t* next = pages->data();
   for (const auto& matrix : matrices) {
     matrix->data_ = next;

@@ -9,22 +9,25 @@
 #include "kernels/numbers.h"
 
 #define ALWAYS_INLINE inline __attribute__((always_inline))
+#define NEVER_INLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 16")
-
-#if defined(TAILRACE_SIMD_AVX512)
-#include "simd/avx512.h"
-#elif defined(TAILRACE_SIMD_AVX2)
-#include "simd/avx2.h"
-#else
-#include "simd/portable.h"
-#endif
 
 namespace tailrace::TAILRACE_ISA {
 
-using Ints = int32_t __attribute__((vector_size(sizeof(Floats))));
-using Words = uint32_t __attribute__((vector_size(sizeof(Floats))));
+#if defined(TAILRACE_SIMD_AVX512)
+constexpr int LANES = 16;
+#define ISA_HEADER "simd/avx512.h"
+#elif defined(TAILRACE_SIMD_AVX2)
+constexpr int LANES = 8;
+#define ISA_HEADER "simd/avx2.h"
+#else
+constexpr int LANES = 4;
+#define ISA_HEADER "simd/portable.h"
+#endif
 
-constexpr float INF = __builtin_inff();
+using Floats = float __attribute__((vector_size(4 * LANES)));
+using Ints = int32_t __attribute__((vector_size(4 * LANES)));
+using Words = uint32_t __attribute__((vector_size(4 * LANES)));
 
 template <class Vector = Floats>
 ALWAYS_INLINE Vector load(const void* from) {
@@ -32,6 +35,14 @@ ALWAYS_INLINE Vector load(const void* from) {
   memcpy(&vector, from, sizeof vector);
   return vector;
 }
+
+}  // namespace tailrace::TAILRACE_ISA
+
+#include ISA_HEADER
+
+namespace tailrace::TAILRACE_ISA {
+
+constexpr float INF = __builtin_inff();
 
 ALWAYS_INLINE void store(float* to, Floats vector) { memcpy(to, &vector, sizeof vector); }
 

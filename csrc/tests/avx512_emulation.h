@@ -26,6 +26,8 @@ inline Wide fmadd(Wide a, Wide b, Wide c) {
               _mm256_fmadd_ps(split(a).high, split(b).high, split(c).high));
 }
 
+inline Wide vfmadd231ps(Wide sum, Wide a, Wide b) { return fmadd(a, b, sum); }
+
 inline Wide max(Wide a, Wide b) { return a > b ? a : b; }
 inline Wide min(Wide a, Wide b) { return a < b ? a : b; }
 
@@ -40,7 +42,7 @@ inline __m256i cvtps_ph(Wide vector) {
 }
 
 // The instruction adds the odd elements' product first.
-inline Wide dpbf16(Wide sum, Wide a, Wide b) {
+inline Wide vdpbf16ps(Wide sum, Wide a, Wide b) {
   using Words = uint32_t __attribute__((vector_size(64)));
   sum = fmadd(Wide(Words(a) & 0xffff0000u), Wide(Words(b) & 0xffff0000u), sum);
   return fmadd(Wide(Words(a) << 16), Wide(Words(b) << 16), sum);
@@ -55,7 +57,6 @@ inline __m256i cvtneps_pbh(Wide vector) {
 }  // namespace tailrace::emulation
 
 #undef _mm512_cvtps_ph
-#define __m512bh tailrace::emulation::Wide
 #define __m256bh __m256i
 #define _mm512_set1_ps tailrace::emulation::set1
 #define _mm512_fmadd_ps tailrace::emulation::fmadd
@@ -63,5 +64,5 @@ inline __m256i cvtneps_pbh(Wide vector) {
 #define _mm512_min_ps tailrace::emulation::min
 #define _mm512_cvtph_ps tailrace::emulation::cvtph
 #define _mm512_cvtps_ph(vector, rounding) tailrace::emulation::cvtps_ph(vector)
-#define _mm512_dpbf16_ps tailrace::emulation::dpbf16
+#define ACCUMULATE(instruction, sum, a, b) sum = tailrace::emulation::instruction(sum, a, b)
 #define _mm512_cvtneps_pbh tailrace::emulation::cvtneps_pbh

@@ -67,6 +67,7 @@ class LlmArgs(Options, kw_only=True, frozen=True):
     threads: Annotated[int, msgspec.Meta(ge=1, le=1024)] | None = None
     tensor_parallel_size: Literal[1] = 1
     pipeline_parallel_size: Literal[1] = 1
+    max_beam_width: Literal[1] = 1
     speculative_config: None = None
 
     max_seq_len: Count | None = None

@@ -1,5 +1,8 @@
 """The same request gives the same bits, whatever else happens."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -78,3 +81,22 @@ def test_toy(tmp_path, monkeypatch, isa, family, config):
 def test_real_model(smol, monkeypatch):
     prompts, params = requests(49152, [257, 30, 32, 95], 40)
     check(smol, prompts, params, [{"max_num_tokens": 19, "threads": 3}], 320, monkeypatch)
+
+
+def test_child_forked_during_a_step_runs_its_own_model(tmp_path):
+    script = """
+import os, sys
+from tailrace import LLM, SamplingParams
+
+def answer(llm):
+    return llm.generate([5, 6], SamplingParams(logprobs=1)).outputs[0].logprobs
+
+with LLM(sys.argv[1], skip_tokenizer_init=True, threads=2) as llm:
+    expected = answer(llm)
+    busy = [llm.generate_async([i % 200] * 2000, cache_salt=str(i)) for i in range(200)]
+    busy[0].result()
+    if os.fork() == 0:
+        sys.exit(answer(LLM(sys.argv[1], skip_tokenizer_init=True, threads=2)) != expected)
+    sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    assert subprocess.run([sys.executable, "-c", script, save_toy(tmp_path)], timeout=60).returncode == 0

@@ -157,3 +157,25 @@ def test_prompt_alone_takes_whole_steps():
     simulator.scheduler.add(request(0, [1] * 1100))
     simulator.run()
     assert [step.counts for step in simulator.steps] == [[512], [512], [76]]
+
+
+def test_short_prompts_and_a_long_one_all_advance():
+    simulator = Simulator(step_tokens=50)
+    simulator.scheduler.add(request(0, [1] * 1000))
+    for id in range(1, 100):
+        simulator.scheduler.add(request(id, [id] * 20))
+    for _ in range(2):
+        simulator.step()
+    assert 1 in simulator.updates
+    for _ in range(40):
+        simulator.step()
+    assert 0 in simulator.updates
+    assert 99 not in simulator.updates
+
+
+def test_choices_of_a_long_prompt_wait_to_share_it():
+    simulator = Simulator(step_tokens=50)
+    for id in range(3):
+        simulator.scheduler.add(request(id, [1] * 401))
+    simulator.run()
+    assert sum(sum(step.counts) for step in simulator.steps) == 401 + 2

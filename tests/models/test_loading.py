@@ -131,11 +131,11 @@ def test_pool_takes_the_smallest_limit_and_lowers_the_context(original, monkeypa
         info(original, kv_cache_config={"max_tokens": 520, "max_bytes": 3 * block_bytes + 1}).max_seq_len
         == 96
     )
-    monkeypatch.setattr(host, "free_memory", lambda: 300 * 2**20)
+    monkeypatch.setattr(host, "free_memory", lambda: 428 * 2**20)
     pool = info(original, kv_cache_config={"free_gpu_memory_fraction": 0.5}).block_count * block_bytes
     assert 80 * 2**20 < pool <= 86 * 2**20
     monkeypatch.setattr(host, "free_memory", lambda: 10**6)
-    with pytest.raises(ConfigError, match=r"needs 135 MB.*1 MB is free"):
+    with pytest.raises(ConfigError, match=r"needs 269 MB.*1 MB is free"):
         info(original)
 
 

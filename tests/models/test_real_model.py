@@ -25,9 +25,7 @@ def test_as_close_to_fp32_as_transformers_in_bf16_is(smol, ids):
         transformers_logprobs(smol, sequence, dtype)[rows, tokens] for dtype in ("float32", "bfloat16")
     )
     our_error, their_error = np.abs(ours - exact), np.abs(theirs - exact)
-    print(
-        f"mean {our_error.mean():.5f} against {their_error.mean():.5f}; max {our_error.max():.4f} against {their_error.max():.4f}"
-    )
+    print(*(f"mean {error.mean():.5f}, max {error.max():.4f};" for error in (our_error, their_error)))
     assert our_error.mean() <= their_error.mean()
     assert our_error.max() <= their_error.max()
 

@@ -1,9 +1,10 @@
 """Decides which tokens of which sequences each step computes.
 
 A sequence needs its tokens from `computed` on. Prefill, decode, a cache hit and recomputing after a
-preemption differ only in how many those are. Sequences are served in order of arrival.
+preemption differ only in how many those are. Sequences start in order of arrival.
 """
 
+import math
 from collections import OrderedDict
 
 from tailrace.backends.interface import NO_TOKEN, Admission, BackendInfo, Step, StepResult
@@ -74,12 +75,13 @@ class Scheduler:
                 prefilling.append(sequence)
         self._pacer.begin_step(len(self._chunks), sum(self._step.starts))
 
+        # Every other step, short prompts go first, or they would wait out the whole of a long one.
+        if prefilling and self._steps % 2:
+            prefilling.sort(key=lambda sequence: sequence.uncomputed)
+            self._admit_waiting(most_tokens=prefilling[0].uncomputed // 2)
         # Once a prompt is cut, the step is full.
-        if all(
-            self._prefill(sequence, self._chunk_size(sequence, sequence.computed)) for sequence in prefilling
-        ):
-            while self._waiting and self._free_slots and self._admit(next(iter(self._waiting.values()))):
-                pass
+        if all(self._prefill(each, self._chunk_size(each, each.computed)) for each in prefilling):
+            self._admit_waiting()
         return self._step
 
     def complete(self, result: StepResult, seconds: float) -> list[SequenceUpdate]:
@@ -125,7 +127,12 @@ class Scheduler:
                 self._step.new_blocks.append((sequence.slot, len(sequence.blocks), [block]))
                 sequence.blocks.append(block)
 
-    def _admit(self, sequence: Sequence) -> bool:
+    def _admit_waiting(self, most_tokens: float = math.inf) -> None:
+        while self._waiting and self._free_slots:
+            if not self._admit(next(iter(self._waiting.values())), most_tokens):
+                break
+
+    def _admit(self, sequence: Sequence, most_tokens: float) -> bool:
         """Starts the sequence if there is room. True if the step may take still more."""
         request, size = sequence.request, self._block_size
         # A row must be computed to give logits: the last one, and any that scores the next token.
@@ -138,7 +145,7 @@ class Scheduler:
         if fresh + self._pool.count_unheld(shared) + headroom > self._pool.available:
             return False
         count = self._chunk_size(sequence, len(shared) * size)
-        if not count:
+        if not count or len(sequence.tokens) - len(shared) * size > most_tokens:
             return False
 
         self._pool.acquire(shared)

@@ -21,6 +21,10 @@ class Sequence:
         self._keys = [root_key(request.cache_salt)]
 
     @property
+    def uncomputed(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
     def next_to_score(self) -> int | None:
         """The position of the first prompt token that still needs its score."""
         position = len(self.prompt_scores) + 1

@@ -12,8 +12,8 @@ from tailrace.models import resolve_target
 from tailrace.models.target import Target
 from tailrace.ops.cpu import BLOCK_SIZE, CpuDevice, CpuStore
 
-# Kept out of the KV pool: activations, logits, the tokenizer and the server.
-WORKING_BYTES = 128 * 2**20
+# Kept out of the KV pool: activations, logits, the tokenizer, and requests being read.
+WORKING_BYTES = 256 * 2**20
 # Only sets the length of the first few prompt chunks.
 GUESSED_MULTIPLY_ADDS_PER_THREAD_SECOND = 40e9
 

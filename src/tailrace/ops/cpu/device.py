@@ -21,6 +21,18 @@ _pools: weakref.WeakValueDictionary[int, _native.ThreadPool] = weakref.WeakValue
 _pools_lock = threading.Lock()
 
 
+def _abandon_pools() -> None:
+    """A forked child has none of their threads, so it can neither use the pools nor stop them."""
+    global _pools_lock
+    _pools_lock = threading.Lock()
+    for pool in list(_pools.values()):
+        pool.keep_for_ever()
+    _pools.clear()
+
+
+os.register_at_fork(after_in_child=_abandon_pools)
+
+
 class CpuDevice:
     def __init__(self, threads: int, instruction_set: str | None = None) -> None:
         available = instruction_sets()

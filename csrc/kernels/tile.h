@@ -1,0 +1,43 @@
+// What a weight format is asked to do. A format is a struct that has:
+//   TILE_ROWS, streams(rows)        the most rows of a tile, and the most panels beside them
+//   GROUP_BYTES, ACTIVATION_BYTES   the size of one group of a panel, and of a row
+//   PREFETCHES                      the requests that it makes for each group
+//   pack_weights, unpack_channel    into and out of a panel
+//   pack_group                      one group of one row of activations
+//   multiply<ROWS>(tile)
+// It may also name a format `Expanded` that gives the same bits faster, with expand(group, out)
+// and EXPANDS_FROM_ROWS.
+#pragma once
+
+#include "kernels/kernels.h"
+#include "simd/simd.h"
+
+namespace tailrace::TAILRACE_ISA {
+
+constexpr int PANEL = 2 * LANES;
+constexpr int MAX_STREAMS = 4;
+
+struct Prefetcher {
+  const uint8_t* next;
+  ptrdiff_t step;
+
+  ALWAYS_INLINE void request(int count, int panels, size_t panel_stride) {
+    UNROLL for (int i = 0; i < count; i++, next += step) {
+      UNROLL for (int panel = 0; panel < panels; panel++)
+          __builtin_prefetch(next + panel * panel_stride, 0, 3);
+    }
+  }
+};
+
+// sums[panel * ROWS + row] += x[row] times the panel, over `groups` groups.
+struct Tile {
+  const uint8_t* weights;
+  size_t panel_stride;
+  int panels;
+  int groups;
+  const uint8_t* x;
+  Prefetcher prefetcher;
+  Floats (*sums)[2];
+};
+
+}  // namespace tailrace::TAILRACE_ISA
