@@ -4,8 +4,8 @@ from tailrace.checkpoint.checkpoint import Checkpoint, resolve_folder
 from tailrace.checkpoint.files import is_present, read_json, read_text
 from tailrace.checkpoint.generation import GenerationDefaults
 from tailrace.checkpoint.model_config import ModelConfig
-from tailrace.checkpoint.safetensors import TensorRef
 from tailrace.checkpoint.settings import Settings
+from tailrace.checkpoint.tensor import TensorRef
 
 __all__ = [
     "Checkpoint",

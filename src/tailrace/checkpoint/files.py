@@ -60,6 +60,12 @@ def unreadable(path: Path, error: OSError) -> CheckpointError:
     return CheckpointError(f"{path} cannot be read: {error.strerror}.")
 
 
+def cut_short(path: Path, size: int, needed: int) -> CheckpointError:
+    return CheckpointError(
+        f"{path} is cut short: it has {size:,} bytes and needs {needed:,}. Download or copy it again."
+    )
+
+
 def _encoding_of(data: bytes) -> str:
     # The UTF-32 mark begins with the UTF-16 one, so it is tried first.
     if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):

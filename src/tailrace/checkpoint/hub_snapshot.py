@@ -31,6 +31,7 @@ class HubSnapshot:
         if not revision.isprintable() or {"", ".", ".."} & set(revision.split("/")):
             raise CheckpointError(f"{revision!r} is not a branch, tag or commit of {name}.")
         self.name = name
+        self.gguf_file: str | None = None
         self._cache = RepoCache(name)
         self._commit, self._listing, is_fresh = self._resolve(revision)
         self.folder = self._cache.snapshot(self._commit)

@@ -3,22 +3,17 @@
 import json
 import math
 import os
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import msgspec
 
-from tailrace.checkpoint.files import refuse_lfs_pointer, unreadable
+from tailrace.checkpoint.files import cut_short, refuse_lfs_pointer, unreadable
+from tailrace.checkpoint.tensor import TensorRef
 from tailrace.errors import CheckpointError
-
-if TYPE_CHECKING:
-    import numpy as np
-    from numpy.typing import NDArray
 
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _FLOAT_NAMES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
-_STORAGE = {"bfloat16": "<u2", "float16": "<f2", "float32": "<f4"}
 _BITS = {
     name: bits
     for bits, names in {
@@ -31,53 +26,6 @@ _BITS = {
     }.items()
     for name in names.split()
 }
-
-
-@dataclass(frozen=True, slots=True)
-class TensorRef:
-    """Where a row-major, little-endian tensor lies. `offset` counts from the start of the file."""
-
-    name: str
-    path: Path
-    offset: int
-    nbytes: int
-    dtype: str
-    """`bfloat16`, `float16` or `float32`; any other type keeps its safetensors name."""
-    shape: tuple[int, ...]
-
-    def rows(self, start: int, stop: int) -> "TensorRef":
-        """The slice `[start:stop]` of the first axis."""
-        if not self.shape or not 0 <= start <= stop <= self.shape[0]:
-            raise IndexError(f"Rows {start}:{stop} are outside '{self.name}', of shape {self.shape}.")
-        row_bytes = self.nbytes // max(self.shape[0], 1)
-        return replace(
-            self,
-            offset=self.offset + start * row_bytes,
-            nbytes=(stop - start) * row_bytes,
-            shape=(stop - start, *self.shape[1:]),
-        )
-
-    def read(self) -> "NDArray[np.float32]":
-        """A float32 copy."""
-        import numpy as np
-
-        if self.dtype not in _STORAGE:
-            raise CheckpointError(
-                f"Tensor '{self.name}' in {self.path} has type {self.dtype}; "
-                "only bfloat16, float16 and float32 are supported."
-            )
-        count = math.prod(self.shape)
-        try:
-            stored = np.fromfile(self.path, _STORAGE[self.dtype], count, offset=self.offset)
-        except OSError as error:
-            raise unreadable(self.path, error) from None
-        if stored.size != count:
-            raise CheckpointError(f"{self.path} is cut short: it ends inside tensor '{self.name}'.")
-        if self.dtype == "bfloat16":
-            widened = stored.astype(np.uint32)
-            widened <<= 16
-            return widened.view(np.float32).reshape(self.shape)
-        return stored.astype(np.float32, copy=False).reshape(self.shape)
 
 
 _Size = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
@@ -112,7 +60,7 @@ def _header_bytes(path: Path) -> tuple[bytes, int]:
                     f"header size of up to {_MAX_HEADER_BYTES:,} bytes."
                 )
             if 8 + header_size > file_size:
-                raise _cut_short(path, file_size, 8 + header_size)
+                raise cut_short(path, file_size, 8 + header_size)
             file.seek(8)
             return file.read(header_size), file_size
     except OSError as error:
@@ -165,12 +113,6 @@ def _check_layout(path: Path, tensors: list[TensorRef], data_start: int, file_si
             raise CheckpointError(f"{path} has a gap before tensor '{tensor.name}'.")
         position, previous = position + tensor.nbytes, tensor.name
     if position > file_size:
-        raise _cut_short(path, file_size, position)
+        raise cut_short(path, file_size, position)
     if position < file_size:
         raise CheckpointError(f"{path} has {file_size - position:,} bytes after its last tensor.")
-
-
-def _cut_short(path: Path, size: int, needed: int) -> CheckpointError:
-    return CheckpointError(
-        f"{path} is cut short: it has {size:,} bytes and needs {needed:,}. Download or copy it again."
-    )

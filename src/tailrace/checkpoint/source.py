@@ -18,6 +18,8 @@ class Source(Protocol):
 
     name: str
     folder: Path
+    gguf_file: str | None
+    """If the model is a GGUF one, its file or one of its parts."""
 
     def file_names(self) -> Collection[str]: ...
 
@@ -25,9 +27,10 @@ class Source(Protocol):
 
 
 class LocalFolder:
-    def __init__(self, name: str, folder: Path) -> None:
+    def __init__(self, name: str, folder: Path, gguf_file: str | None = None) -> None:
         self.name = name
         self.folder = folder
+        self.gguf_file = gguf_file
 
     def file_names(self) -> Collection[str]:
         try:
@@ -49,8 +52,9 @@ def open_source(model: str, revision: str | None) -> Source:
             )
         return LocalFolder(model, Path(path).absolute())
     if os.path.isfile(path):
-        advice = "GGUF is not supported" if model.endswith(".gguf") else "give the folder that holds it"
-        raise CheckpointError(f"{model} is a file, not a model's folder: {advice}.")
+        if not model.endswith(".gguf"):
+            raise CheckpointError(f"{model} is a file, not a model's folder: give the folder that holds it.")
+        return LocalFolder(model, Path(path).absolute().parent, Path(path).name)
     if not _HUB_NAME.fullmatch(model) or "--" in model or ".." in model:
         raise CheckpointError(
             f"There is no folder {model!r}, and it is not a hub name such as 'owner/model'."

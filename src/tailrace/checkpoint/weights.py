@@ -2,9 +2,10 @@
 
 from pathlib import Path, PurePosixPath
 
-from tailrace.checkpoint.safetensors import TensorRef, read_header
+from tailrace.checkpoint.safetensors import read_header
 from tailrace.checkpoint.settings import Settings
 from tailrace.checkpoint.source import Source
+from tailrace.checkpoint.tensor import TensorRef
 from tailrace.errors import CheckpointError
 
 _SINGLE_FILE = "model.safetensors"

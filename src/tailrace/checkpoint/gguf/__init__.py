@@ -1,0 +1,1 @@
+"""GGUF files, presented as the config and tensors of a transformers checkpoint."""

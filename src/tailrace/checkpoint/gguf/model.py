@@ -1,0 +1,63 @@
+"""Joins the parts of a GGUF model into one config and one table of tensors."""
+
+from typing import NamedTuple
+
+from tailrace.checkpoint.generation import GenerationDefaults
+from tailrace.checkpoint.gguf.config import read_config, supported_architecture
+from tailrace.checkpoint.gguf.file_names import parts_of
+from tailrace.checkpoint.gguf.generation import read_generation
+from tailrace.checkpoint.gguf.header import Header, read_header
+from tailrace.checkpoint.gguf.layout import locate_tensors
+from tailrace.checkpoint.gguf.tensor_names import rename_tensors
+from tailrace.checkpoint.model_config import ModelConfig
+from tailrace.checkpoint.settings import Settings
+from tailrace.checkpoint.source import Source
+from tailrace.checkpoint.tensor import TensorRef
+from tailrace.errors import CheckpointError
+
+
+class GgufModel(NamedTuple):
+    metadata: Settings
+    config: ModelConfig
+    generation: GenerationDefaults
+    tensors: dict[str, TensorRef]
+
+
+def read_model(source: Source, file_name: str) -> GgufModel:
+    parts = parts_of(file_name)
+    first = _read_part(source, parts, 0)
+    metadata = first.metadata
+    architecture = supported_architecture(metadata)
+    stored: dict[str, TensorRef] = {}
+    for index in range(len(parts)):
+        for tensor in locate_tensors(_read_part(source, parts, index) if index else first):
+            if (other := stored.setdefault(tensor.name, tensor)) is not tensor:
+                raise CheckpointError(
+                    f"Tensor {tensor.name!r} is in {other.path} and again in {tensor.path}."
+                )
+    if (count := metadata.value("split.tensors.count", int, len(stored))) != len(stored):
+        raise CheckpointError(f"{first.path} calls for {count} tensors, but its parts hold {len(stored)}.")
+    rope_divisors = stored.pop("rope_freqs.weight", None) if architecture == "llama" else None
+    config = read_config(metadata, architecture, stored, rope_divisors)
+    return GgufModel(metadata, config, read_generation(metadata), rename_tensors(stored, config))
+
+
+def read_metadata(source: Source, file_name: str) -> Settings:
+    """For the tokenizer alone, which any architecture can give."""
+    return _read_part(source, parts_of(file_name), 0).metadata
+
+
+def _read_part(source: Source, parts: list[str], index: int) -> Header:
+    source.fetch([parts[index]])
+    header = read_header(source.folder / parts[index])
+    # A file that was merged from its parts has a count of 0.
+    number, count = (
+        header.metadata.value("split.no", int, 0),
+        header.metadata.value("split.count", int, 0) or 1,
+    )
+    if (number, count) != (index, len(parts)):
+        raise CheckpointError(
+            f"{header.path} is part {number + 1} of {count}, which its name does not say. "
+            f"Parts are found by name: it must end in -{number + 1:05}-of-{count:05}.gguf."
+        )
+    return header
