@@ -27,8 +27,10 @@ add_library(tailrace_core STATIC
   csrc/ops/rowwise.cpp
   csrc/ops/sampler.cpp
   csrc/runtime/device.cpp
+  csrc/runtime/limits.cpp
   csrc/runtime/matrix.cpp
   csrc/runtime/platform.cpp
+  csrc/runtime/row_formats.cpp
   csrc/runtime/segment.cpp
   csrc/runtime/thread_pool.cpp)
 target_link_libraries(tailrace_core PUBLIC Threads::Threads)
@@ -42,18 +44,21 @@ endfunction()
 add_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set(avx2 -mavx2 -mfma -mf16c)
-  if(TAILRACE_EMULATE_AVX512)
-    set(avx512 ${avx2})
-    set(avx512_bf16 ${avx2})
-  else()
-    set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  if(NOT TAILRACE_EMULATE_AVX512)
+    set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+    set(vnni -mavx512vnni)
+    set(bf16 -mavx512bf16)
     # GCC 12 warns about its own intrinsics.
     list(APPEND avx512 -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
-    set(avx512_bf16 ${avx512} -mavx512bf16)
   endif()
+  list(APPEND avx512 ${avx2} -DTAILRACE_SIMD_AVX512)
+  list(APPEND vnni ${avx512} -DTAILRACE_SIMD_VNNI)
   add_kernels(avx2 ${avx2} -DTAILRACE_SIMD_AVX2)
-  add_kernels(avx512 ${avx512} -DTAILRACE_SIMD_AVX512)
-  add_kernels(avx512_bf16 ${avx512_bf16} -DTAILRACE_SIMD_AVX512 -DTAILRACE_SIMD_BF16)
+  add_kernels(avx512 ${avx512})
+  add_kernels(avx512_vnni ${vnni})
+  add_kernels(avx512_bf16 ${vnni} ${bf16} -DTAILRACE_SIMD_BF16)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_kernels(neon -march=armv8.2-a+dotprod -DTAILRACE_SIMD_NEON)
 endif()
 
 if(TAILRACE_PYTHON)

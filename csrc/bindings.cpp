@@ -5,6 +5,7 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
@@ -12,6 +13,7 @@
 
 #include "ops/ops.h"
 #include "ops/sampler.h"
+#include "runtime/limits.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -74,14 +76,30 @@ void bind_device(nb::module_& module) {
   nb::enum_<Format>(module, "Format")
       .value("float32", Format::f32)
       .value("float16", Format::f16)
-      .value("bfloat16", Format::bf16);
+      .value("bfloat16", Format::bf16)
+      .value("q8_0", Format::q8_0)
+      .value("q4_0", Format::q4_0)
+      .value("q4_1", Format::q4_1)
+      .value("q5_0", Format::q5_0)
+      .value("q5_1", Format::q5_1)
+      .value("q4_k", Format::q4_k)
+      .value("q5_k", Format::q5_k)
+      .value("q6_k", Format::q6_k)
+      .value("iq4_nl", Format::iq4_nl);
+  module.def("measure_limits", [](const Device& device, size_t memory_bytes) {
+    nb::gil_scoped_release released;
+    Limits limits = measure_limits(device, memory_bytes);
+    return std::tuple(limits.read_bytes, limits.float_ops, limits.int8_ops);
+  });
 }
 
 void bind_storage(nb::module_& module) {
   nb::class_<InputFile>(module, "InputFile").def(nb::init<std::string>());
   nb::class_<Source>(module, "Source")
       .def("__init__", [](Source* self, std::shared_ptr<InputFile> file, uint64_t offset, Format format,
-                          int rows) { new (self) Source{std::move(file), offset, format, rows}; });
+                          int rows, int interleaved_head) {
+        new (self) Source{std::move(file), offset, format, rows, interleaved_head};
+      });
   nb::class_<Matrix>(module, "Matrix")
       .def(
           "__init__",
@@ -132,11 +150,13 @@ void bind_segment(nb::module_& module) {
            "block_tables"_a = nb::none(), exact("seconds") = nb::none())
       .def(
           "linear",
-          [](Self& self, Rows rows, Output y, Input x, std::optional<Input> residual,
-             std::shared_ptr<Matrix> matrix, std::optional<Vector> norm, float epsilon) {
+          [](Self& self, Rows rows, Output y, Input x, std::optional<Input> residual, nb::handle matrix,
+             std::optional<Vector> norm, float epsilon) {
+            auto matrices = nb::cast<std::vector<std::shared_ptr<Matrix>>>(matrix.attr("parts"));
             Tensor added = residual ? self.operand(*residual) : Tensor();
             self.append(
-                ops::linear(self.operand(x), matrix, {copy_of(norm), epsilon}, added, self.operand(y)), rows);
+                ops::linear(self.operand(x), matrices, {copy_of(norm), epsilon}, added, self.operand(y)),
+                rows);
           },
           "rows"_a, exact("y"), exact("x"), exact("residual") = nb::none(), nb::kw_only(), "matrix"_a,
           "norm"_a = nb::none(), "epsilon"_a = 0.f)

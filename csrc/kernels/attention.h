@@ -10,20 +10,38 @@ namespace tailrace::TAILRACE_ISA {
 constexpr int BLOCK_VECTORS = BLOCK / LANES;
 constexpr int ATTENTION_ROWS = ACCUMULATORS / BLOCK_VECTORS;
 
+// From one slice to the next.
+template <class Stored>
+constexpr int SLICE = slice_bytes(sizeof(Stored)) / sizeof(Stored);
+
+// Writes up to BLOCK dimensions of one token to `to`, and its scale, if it has one, to `slice`.
+template <class Stored>
+ALWAYS_INLINE void convert_slice(const float* from, int count, Stored* to, Stored* slice, int token) {
+  static_assert(BLOCK == GROUP);
+  Floats values[BLOCK_VECTORS];
+  UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) values[v] = load_first(from + v * LANES, count - v * LANES);
+  if constexpr (sizeof(Stored) == 1) {
+    Rounded rounded = round_group(values, 127);
+    narrow_group(to, rounded.codes);
+    memcpy(slice + BLOCK * BLOCK + token * sizeof(float), &rounded.scale, sizeof(float));
+  } else {
+    UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) {
+      if (sizeof(Stored) == 2)
+        values[v] = min(splat(HALF_MAX), max(splat(-HALF_MAX), values[v]));  // keeps NaN
+      narrow(to + v * LANES, values[v]);
+    }
+  }
+}
+
 template <class Stored>
 void store_token(const float* key, const float* value, int head_dim, int token, uint8_t* head) {
-  auto convert = [](const float* from, int count, Stored* to) {
-    Floats vector = load_first(from, count);
-    if (sizeof(Stored) == 2) vector = min(splat(HALF_MAX), max(splat(-HALF_MAX), vector));  // keeps NaN
-    narrow(to, vector);
-  };
   auto* keys = reinterpret_cast<Stored*>(head);
-  Stored* values = keys + head_dim * BLOCK;
-  for (int d = 0; d < round_up(head_dim, BLOCK); d += LANES) {
-    Stored lanes[LANES];
-    convert(key + d, head_dim - d, lanes);
-    for (int i = 0; i < LANES && d + i < head_dim; i++) keys[(d + i) * BLOCK + token] = lanes[i];
-    convert(value + d, head_dim - d, values + (d / BLOCK * BLOCK + token) * BLOCK + d % BLOCK);
+  Stored* values = keys + ceil_div(head_dim, BLOCK) * SLICE<Stored>;
+  for (int d = 0; d < head_dim; d += BLOCK, keys += SLICE<Stored>, values += SLICE<Stored>) {
+    Stored column[BLOCK];
+    convert_slice(key + d, head_dim - d, column, keys, token);
+    UNROLL for (int i = 0; i < BLOCK; i++) keys[i * BLOCK + token] = column[i];
+    convert_slice(value + d, head_dim - d, values + token * BLOCK, values, token);
   }
 }
 
@@ -112,11 +130,13 @@ class SpanAttention {
   }
 
  private:
+  static constexpr bool IS_SCALED = sizeof(Stored) == 1;
   static constexpr int WIDENED_BLOCKS = 4;  // half of an L1 cache
   static constexpr int WIDENED_ROWS = WIDENED_BLOCKS * BLOCK;
 
   // With many rows it pays to convert the stored numbers once, for all of their tiles.
-  bool widens() const { return rows_ > 3 * ATTENTION_ROWS; }
+  bool widens() const { return IS_SCALED || rows_ > 3 * ATTENTION_ROWS; }
+  static int slice_at(int dimension) { return dimension / BLOCK * SLICE<Stored>; }
 
   Range seen_by(int row) const {
     int end = task_.position + row / task_.group + 1 - span_ * SPAN;
@@ -131,7 +151,7 @@ class SpanAttention {
     return reinterpret_cast<const Stored*>(task.cache + task.blocks[index] * task.block_stride);
   }
 
-  const Stored* values_of(int block) const { return keys_of(task_, span_, block) + task_.head_dim * BLOCK; }
+  const Stored* values_of(int block) const { return keys_of(task_, span_, block) + slice_at(padded_); }
 
   // While a block's keys are read its values are fetched, and while those are read, these.
   const Stored* later_keys_of(int block) const {
@@ -157,10 +177,18 @@ class SpanAttention {
     }
   }
 
-  static void widen_rows(const Stored* from, int count, const Stored* ahead, float* to) {
-    for (int i = 0; i < count * BLOCK; i += BLOCK) {
-      __builtin_prefetch(ahead + i, 0, 2);
-      UNROLL for (int v = 0; v < BLOCK; v += LANES) store(to + i + v, widen(from + i + v));
+  template <bool ARE_KEYS>
+  static void widen_slice(const Stored* from, int count, const Stored* ahead, float* to) {
+    auto* scales = reinterpret_cast<const float*>(from + BLOCK * BLOCK);
+    for (int line = 0; IS_SCALED && line < 2; line++)
+      __builtin_prefetch(ahead + BLOCK * BLOCK + 64 * line, 0, 2);
+    for (int i = 0; i < count; i++) {
+      __builtin_prefetch(ahead + i * BLOCK, 0, 2);
+      UNROLL for (int v = 0; v < BLOCK; v += LANES) {
+        Floats numbers = widen(from + i * BLOCK + v);
+        if constexpr (IS_SCALED) numbers *= ARE_KEYS ? load(scales + v) : splat(scales[i]);
+        store(to + i * BLOCK + v, numbers);
+      }
     }
   }
 
@@ -170,7 +198,8 @@ class SpanAttention {
     if (!widens()) return multiply_tiles<true>(product, keys, task_.head_dim, ahead);
     for (int d = 0; d < task_.head_dim; d += WIDENED_ROWS, product.a += WIDENED_ROWS, product.adds = true) {
       int count = smaller(WIDENED_ROWS, task_.head_dim - d);
-      widen_rows(keys + d * BLOCK, count, ahead + d * BLOCK, widened_);
+      for (int i = 0; i < count; i += BLOCK)
+        widen_slice<true>(keys + slice_at(d + i), BLOCK, ahead + slice_at(d + i), widened_ + i * BLOCK);
       multiply_tiles<false, float>(product, widened_, count, nullptr);
     }
   }
@@ -183,13 +212,14 @@ class SpanAttention {
   void weigh(int block) {
     const Stored *values = values_of(block), *ahead = later_keys_of(block);
     for (int d = 0; d < padded_; d += BLOCK)
-      multiply_tiles<true>(weighing(block, d), values + d * BLOCK, tokens_in(block, 1), ahead + d * BLOCK);
+      multiply_tiles<true>(weighing(block, d), values + slice_at(d), tokens_in(block, 1),
+                           ahead + slice_at(d));
   }
 
   void weigh_widened(int first, int d) {
     for (int block = first; block < smaller(first + WIDENED_BLOCKS, end_block_); block++)
-      widen_rows(values_of(block) + d * BLOCK, tokens_in(block, 1), later_keys_of(block) + d * BLOCK,
-                 widened_ + (block - first) * BLOCK * BLOCK);
+      widen_slice<false>(values_of(block) + slice_at(d), tokens_in(block, 1),
+                         later_keys_of(block) + slice_at(d), widened_ + (block - first) * BLOCK * BLOCK);
     multiply_tiles<false, float>(weighing(first, d), widened_, tokens_in(first, WIDENED_BLOCKS), nullptr);
   }
 

@@ -3,22 +3,44 @@
 #include "kernels/kernels.h"
 
 #include "kernels/attention.h"
+#include "kernels/byte_format.h"
 #include "kernels/float_formats.h"
+#include "kernels/limits.h"
 #include "kernels/logits.h"
 #include "kernels/matmul.h"
 #include "kernels/rowwise.h"
+
+#ifdef TAILRACE_WORD_PRODUCTS
+#include "kernels/word_format.h"
+#endif
 
 #define QUOTED(text) #text
 #define NAME_OF(isa) QUOTED(isa)
 
 namespace tailrace::TAILRACE_ISA {
 
+template <Format FORMAT>
+constexpr MatmulKernels integer_kernels() {
+#ifdef TAILRACE_WORD_PRODUCTS
+  if constexpr (IntegerPanel<FORMAT>::FILLS_BYTES)
+    return matmul_kernels<WordFormat<FORMAT>>();
+  else
+#endif
+    return matmul_kernels<ByteFormat<FORMAT>>();
+}
+
 extern const Kernels kernels = {
     .name = NAME_OF(TAILRACE_ISA),
     .lanes = LANES,
-    .matmul = {matmul_kernels<SingleFloats>(), matmul_kernels<HalfFloats>(), matmul_kernels<Bfloats>()},
+    .matmul = {matmul_kernels<SingleFloats>(), matmul_kernels<HalfFloats>(), matmul_kernels<Bfloats>(),
+               integer_kernels<Format::q8_0>(), integer_kernels<Format::q4_0>(),
+               integer_kernels<Format::q4_1>(), integer_kernels<Format::q5_0>(),
+               integer_kernels<Format::q5_1>(), integer_kernels<Format::q4_k>(),
+               integer_kernels<Format::q5_k>(), integer_kernels<Format::q6_k>(),
+               integer_kernels<Format::iq4_nl>()},
     .attention_f32 = {store_token<float>, summarize<float>},
     .attention_f16 = {store_token<Half>, summarize<Half>},
+    .attention_int8 = {store_token<int8_t>, summarize<int8_t>},
     .merge_summaries = merge_summaries,
     .rms_norm = rms_norm,
     .add = add,
@@ -27,6 +49,9 @@ extern const Kernels kernels = {
     .find_at_least = find_at_least,
     .count_above = count_above,
     .exponentials = exponentials,
+    .read_memory = read_memory,
+    .multiply_floats = multiply_floats,
+    .multiply_bytes = multiply_bytes,
 };
 
 }  // namespace tailrace::TAILRACE_ISA

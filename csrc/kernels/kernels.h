@@ -6,12 +6,9 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "kernels/numbers.h"
+#include "kernels/formats.h"
 
 namespace tailrace {
-
-enum class Format { f32, f16, bf16 };
-constexpr int FORMATS = 3;
 
 // Row-major floats. Rows are `stride` floats apart.
 struct Tensor {
@@ -27,8 +24,6 @@ struct Tensor {
 //
 // Weights lie in panels of two vectors of output channels. A panel runs along the inputs in groups
 // of GROUP, zero-padded. Activations lie in tiles of a few rows, as [group][row][input].
-
-constexpr int GROUP = 32;
 
 // Rows cut into tiles whose heights differ by one at most.
 struct RowTiles {
@@ -64,7 +59,7 @@ struct MatmulKernels {
   int (*streams)(int rows);
   int activation_group_bytes;  // one group of one row
   int weight_group_bytes;      // one group of one panel
-  // Rows are `stride` bytes apart and padded to whole groups. Fills one vector of a panel.
+  // Rows are `stride` bytes apart, in their unpacked form. Fills one vector of a panel.
   void (*pack_weights)(const uint8_t* rows, size_t stride, int groups, int vector, uint8_t* panel);
   void (*unpack_channel)(const uint8_t* panel, int channel, int inputs, float* out);
   void (*pack_activations)(const Product&, int tile);
@@ -73,12 +68,17 @@ struct MatmulKernels {
 
 // ---- Attention ----
 //
-// One head's part of a block holds keys as [dimension][token], then values as
-// [slice of BLOCK dimensions][token][dimension]. Softmax runs over spans of SPAN positions
-// counted from position 0, and spans are merged in order.
+// One head's part of a block holds its keys, then its values, in slices of BLOCK dimensions. A
+// slice of keys is [dimension][token] and one of values is [token][dimension]; in 8 bits, each is
+// followed by a scale for each token. Softmax runs over spans of SPAN positions counted from
+// position 0, and spans are merged in order.
 
 constexpr int BLOCK = 32;
 constexpr int SPAN = 8 * BLOCK;
+
+static constexpr int slice_bytes(int number_bytes) {
+  return BLOCK * BLOCK * number_bytes + (number_bytes == 1 ? BLOCK * sizeof(float) : 0);
+}
 
 // Consecutive tokens of one sequence, and the query heads that share one KV head.
 // Row r is head r % group of token r / group.
@@ -118,7 +118,7 @@ struct Kernels {
   const char* name;
   int lanes;
   MatmulKernels matmul[FORMATS];
-  AttentionKernels attention_f32, attention_f16;
+  AttentionKernels attention_f32, attention_f16, attention_int8;
   // Folds `next` into `total`. A total weight of 0 marks a row that has seen no position.
   void (*merge_summaries)(float* total, const float* next, int rows, int head_dim);
 
@@ -134,6 +134,11 @@ struct Kernels {
   int (*count_above)(const float* x, int count, float value);
   // The sum of exp((x - top) * scale), whose terms go to `terms` unless it is null.
   double (*exponentials)(const float* x, int count, float top, float scale, float* terms);
+
+  void (*read_memory)(const uint8_t* data, size_t bytes, int streams, int prefetch_distance);
+  // Each returns the number of operations that it did.
+  double (*multiply_floats)(int turns);
+  double (*multiply_bytes)(int turns);
 };
 
 }  // namespace tailrace

@@ -28,6 +28,7 @@ struct Attention {
   size_t summaries_floats(int tokens) const { return size_t(tokens) * group() * summary_floats(head_dim()); }
 
   const AttentionKernels& kernels_of(const Device& device) const {
+    if (cache->shape.format == Format::q8_0) return device.kernels->attention_int8;
     return cache->shape.format == Format::f32 ? device.kernels->attention_f32 : device.kernels->attention_f16;
   }
 

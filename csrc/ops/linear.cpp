@@ -10,13 +10,7 @@ constexpr size_t BAND_BYTES = 192 << 10;
 // ...but each band reads the weights again, and needs enough rows to pay for that.
 constexpr int MIN_BAND_ROWS = 48;
 
-}  // namespace
-
-Op linear(Tensor x, std::shared_ptr<Matrix> matrix, Norm norm, Tensor residual, Tensor y) {
-  require(x.columns == matrix->inputs() && y.columns == matrix->outputs(), "linear: the widths do not match");
-  require(norm.weight.empty() || norm.weight.size() == size_t(x.columns),
-          "linear: the norm is not as wide as x");
-  require(!residual.data || residual.columns == y.columns, "linear: the residual is not as wide as y");
+Op product_with(std::shared_ptr<Matrix> matrix, Tensor x, Norm norm, Tensor residual, Tensor y) {
   return [=, norm = std::move(norm)](const Device& device, const Batch&, int rows) {
     require(matrix->is_loaded_for(device), "linear: the matrix is not loaded for this device");
     const MatmulKernels& kernels = matrix->kernels();
@@ -52,6 +46,30 @@ Op linear(Tensor x, std::shared_ptr<Matrix> matrix, Norm norm, Tensor residual, 
       int band = chunk / panels;
       kernels.multiply(product, {bands.start(band), bands.start(band + 1), chunk % panels, 0, 1});
     });
+  };
+}
+
+}  // namespace
+
+Op linear(Tensor x, const std::vector<std::shared_ptr<Matrix>>& matrices, Norm norm, Tensor residual,
+          Tensor y) {
+  require(norm.weight.empty() || norm.weight.size() == size_t(x.columns),
+          "linear: the norm is not as wide as x");
+  require(!residual.data || residual.columns == y.columns, "linear: the residual is not as wide as y");
+  std::vector<Op> products;
+  int start = 0;
+  for (const auto& matrix : matrices) {
+    int width = matrix->outputs();
+    require(x.columns == matrix->inputs() && start + width <= y.columns, "linear: the widths do not match");
+    auto part = [&](Tensor whole) {
+      return Tensor{whole.data ? whole.data + start : nullptr, whole.stride, width};
+    };
+    products.push_back(product_with(matrix, x, norm, part(residual), part(y)));
+    start += width;
+  }
+  require(start == y.columns, "linear: the widths do not match");
+  return [products](const Device& device, const Batch& batch, int rows) {
+    for (const Op& product : products) product(device, batch, rows);
   };
 }
 

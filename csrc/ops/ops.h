@@ -16,8 +16,10 @@ struct Norm {
   float epsilon = 0;
 };
 
-// y = norm(x) @ matrix + residual. An empty norm or residual is left out.
-Op linear(Tensor x, std::shared_ptr<Matrix> matrix, Norm norm, Tensor residual, Tensor y);
+// y = norm(x) @ matrices + residual, where the matrices' outputs lie side by side. An empty norm or
+// residual is left out.
+Op linear(Tensor x, const std::vector<std::shared_ptr<Matrix>>& matrices, Norm norm, Tensor residual,
+          Tensor y);
 
 // Stores k and v in the cache, then attends over it. A `window` of 0 means the whole sequence.
 Op paged_attention(Tensor q, Tensor k, Tensor v, std::shared_ptr<KvCache> cache, int layer, float scale,

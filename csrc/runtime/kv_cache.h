@@ -11,10 +11,11 @@ class KvCache {
  public:
   struct Shape {
     int layers, heads, head_dim;
-    Format format;  // f32 or f16
+    Format format;  // f32, f16, or q8_0 for 8 bits with a scale for each 32 dimensions
 
     size_t head_bytes() const {
-      return size_t(head_dim + round_up(head_dim, BLOCK)) * BLOCK * (format == Format::f32 ? 4 : 2);
+      int number_bytes = format == Format::f32 ? 4 : format == Format::f16 ? 2 : 1;
+      return size_t(2) * ceil_div(head_dim, BLOCK) * slice_bytes(number_bytes);
     }
 
     // An odd number of heads, or one head's blocks would all compete for the same cache sets.
@@ -36,7 +37,8 @@ class KvCache {
   static Shape checked(Shape shape, int blocks) {
     require(shape.layers > 0 && shape.heads > 0 && shape.head_dim > 0 && blocks > 0,
             "a KV cache cannot be empty");
-    require(shape.format == Format::f32 || shape.format == Format::f16, "a KV cache holds f32 or f16");
+    require(shape.format == Format::f32 || shape.format == Format::f16 || shape.format == Format::q8_0,
+            "a KV cache holds f32, f16 or q8_0");
     return shape;
   }
 

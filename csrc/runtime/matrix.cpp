@@ -1,49 +1,23 @@
 #include "runtime/matrix.h"
 
 #include <algorithm>
-#include <cmath>
 #include <cstring>
-#include <stdexcept>
+
+#include "runtime/row_formats.h"
 
 namespace tailrace {
-namespace {
-
-size_t row_bytes(Format format, int inputs) { return size_t(inputs) * (format == Format::f32 ? 4 : 2); }
-
-template <class From>
-void convert_from(const uint8_t* bytes, int count, Format format, uint8_t* out) {
-  for (int i = 0; i < count; i++) {
-    float value = to_float(reinterpret_cast<const From*>(bytes)[i]);
-    if (format == Format::f32) {
-      reinterpret_cast<float*>(out)[i] = value;
-    } else if (format == Format::bf16) {
-      reinterpret_cast<Bfloat*>(out)[i] = to_bfloat(value);
-    } else {
-      if (std::abs(value) > HALF_MAX) throw std::runtime_error("a weight is too large for float16");
-      reinterpret_cast<Half*>(out)[i] = to_half(value);
-    }
-  }
-}
-
-void convert(Format from, const uint8_t* bytes, int count, Format to, uint8_t* out) {
-  if (from == to) {
-    memcpy(out, bytes, row_bytes(to, count));
-  } else if (from == Format::f32) {
-    convert_from<float>(bytes, count, to, out);
-  } else if (from == Format::f16) {
-    convert_from<Half>(bytes, count, to, out);
-  } else {
-    convert_from<Bfloat>(bytes, count, to, out);
-  }
-}
-
-}  // namespace
 
 Matrix::Matrix(const Device& device, Format format, std::vector<Source> sources, int inputs, bool gated,
                const std::vector<float>& bias)
     : isa_(device.kernels), format_(format), sources_(std::move(sources)), inputs_(inputs), gated_(gated) {
   for (const Source& source : sources_) {
     require(source.rows > 0, "a source has no rows");
+    require(can_convert(source.format, format), "only q8_0 and q4_0 can be made from another format");
+    require(!is_integer(source.format) || inputs % (GROUP * coding_of(source.format).run) == 0,
+            "a row is not a whole number of blocks");
+    int head = source.interleaved_head;
+    require(head == 0 || (head > 0 && head % 2 == 0 && source.rows % head == 0),
+            "the rows are not whole heads");
     rows_ += source.rows;
   }
   require(rows_ > 0 && inputs > 0, "a matrix cannot be empty");
@@ -62,17 +36,17 @@ Matrix::Rows Matrix::rows_of(int panel, int vector) const {
   return {channel + (gated_ ? vector * outputs() : 0), std::clamp(outputs() - channel, 0, isa_->lanes)};
 }
 
-void Matrix::read_rows(Rows rows, uint8_t* out, size_t stride, uint8_t* staging) const {
+void Matrix::read_rows(Rows rows, uint8_t* out, size_t stride, float* floats, uint8_t* staging) const {
   int source_start = 0;
   for (const Source& source : sources_) {
-    int begin = std::max(rows.first, source_start);
-    int end = std::min(rows.first + rows.count, source_start + source.rows);
-    if (begin < end) {
-      size_t bytes = row_bytes(source.format, inputs_), skipped = (begin - source_start) * bytes;
-      source.file->read(source.offset + skipped, (end - begin) * bytes, staging);
-      for (int row = begin; row < end; row++)
-        convert(source.format, staging + (row - begin) * bytes, inputs_, format_,
-                out + (row - rows.first) * stride);
+    size_t bytes = stored_row_bytes(source.format, inputs_);
+    int end = std::min(rows.first + rows.count - source_start, source.rows), head = source.interleaved_head;
+    for (int row = std::max(rows.first - source_start, 0); row < end;) {
+      int count = head ? 1 : end - row;
+      int stored = head ? row / head * head + row % (head / 2) * 2 + row % head / (head / 2) : row;
+      source.file->read(source.offset + stored * bytes, count * bytes, staging);
+      for (int i = 0; i < count; i++, row++, out += stride)
+        convert_row(source.format, staging + i * bytes, inputs_, format_, out, floats);
     }
     source_start += source.rows;
   }
@@ -80,13 +54,15 @@ void Matrix::read_rows(Rows rows, uint8_t* out, size_t stride, uint8_t* staging)
 
 void Matrix::pack_panel(int panel, Scratch& scratch) {
   // The extra line keeps rows of a power-of-two length from sharing one cache set.
-  size_t stride = row_bytes(format_, groups() * GROUP) + 64, lanes = isa_->lanes;
-  uint8_t* padded = scratch.get<uint8_t>(lanes * (stride + row_bytes(Format::f32, inputs_)));
+  size_t stride = round_up<size_t>(unpacked_row_bytes(format_, inputs_), 64) + 64, lanes = isa_->lanes;
+  size_t float_bytes = unpacked_row_bytes(Format::f32, inputs_);
+  uint8_t* unpacked = scratch.get<uint8_t>(lanes * stride + (1 + lanes) * float_bytes);
+  uint8_t* floats = unpacked + lanes * stride;
   for (int vector = 0; vector < 2; vector++) {
     Rows rows = rows_of(panel, vector);
-    if (size_t(rows.count) < lanes || inputs_ % GROUP) memset(padded, 0, lanes * stride);
-    read_rows(rows, padded, stride, padded + lanes * stride);
-    kernels().pack_weights(padded, stride, groups(), vector, data_ + panel * panel_bytes());
+    if (size_t(rows.count) < lanes || inputs_ % GROUP) memset(unpacked, 0, lanes * stride);
+    read_rows(rows, unpacked, stride, reinterpret_cast<float*>(floats), floats + float_bytes);
+    kernels().pack_weights(unpacked, stride, groups(), vector, data_ + panel * panel_bytes());
   }
 }
 

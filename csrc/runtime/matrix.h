@@ -14,6 +14,8 @@ struct Source {
   uint64_t offset = 0;
   Format format;
   int rows;
+  // If not 0, the file alternates the rows of the two halves of each head of this size.
+  int interleaved_head = 0;
 };
 
 class Matrix {
@@ -34,7 +36,7 @@ class Matrix {
   int groups() const { return ceil_div(inputs_, GROUP); }
   int panels() const { return ceil_div(outputs(), isa_->lanes * (gated_ ? 1 : 2)); }
   size_t panel_bytes() const { return size_t(groups()) * kernels().weight_group_bytes; }
-  size_t bytes() const { return panels() * panel_bytes(); }
+  size_t bytes() const { return round_up<size_t>(panels() * panel_bytes(), 64); }
   const uint8_t* data() const { return data_; }
   const float* bias() const { return bias_.empty() ? nullptr : bias_.data(); }
 
@@ -46,7 +48,7 @@ class Matrix {
   };
 
   Rows rows_of(int panel, int vector) const;
-  void read_rows(Rows rows, uint8_t* out, size_t stride, uint8_t* staging) const;
+  void read_rows(Rows rows, uint8_t* out, size_t stride, float* floats, uint8_t* staging) const;
   void pack_panel(int panel, Scratch& scratch);
 
   const Kernels* isa_;

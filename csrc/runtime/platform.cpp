@@ -14,6 +14,8 @@
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace tailrace {
@@ -77,6 +79,16 @@ FloatMode::FloatMode() {}
 FloatMode::~FloatMode() {}
 void spin_pause() {}
 #endif
+
+bool has_arm_dot_product() {
+#if defined(__aarch64__) && defined(__linux__)
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(__ARM_FEATURE_DOTPROD)
+  return true;
+#else
+  return false;
+#endif
+}
 
 void become_worker_thread() {
 #ifdef __linux__

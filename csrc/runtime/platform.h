@@ -53,6 +53,8 @@ class FloatMode {
 
 void spin_pause();
 
+bool has_arm_dot_product();
+
 // Names the calling thread, and leaves signals to the other threads.
 void become_worker_thread();
 

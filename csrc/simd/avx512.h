@@ -1,4 +1,4 @@
-// AVX-512 (F, BW, DQ, VL), and with TAILRACE_SIMD_BF16 its bfloat16 dot product.
+// AVX-512 (F, BW, DQ, VL), with its dot products if TAILRACE_SIMD_VNNI and TAILRACE_SIMD_BF16 are set.
 #pragma once
 
 #ifdef TAILRACE_EMULATE_AVX512
@@ -51,6 +51,56 @@ ALWAYS_INLINE void narrow(Bfloat* to, Floats vector) {
   __m256bh rounded = _mm512_cvtneps_pbh(vector);
   memcpy(to, &rounded, sizeof rounded);
 }
+#endif
+
+ALWAYS_INLINE Floats widen(const int8_t* from) {
+  return __builtin_convertvector(Ints(_mm512_cvtepi8_epi32(load<__m128i>(from))), Floats);
+}
+
+ALWAYS_INLINE void narrow(int16_t* to, Ints codes) {
+  __m256i words = _mm512_cvtepi32_epi16(__m512i(codes));
+  memcpy(to, &words, sizeof words);
+}
+
+ALWAYS_INLINE void narrow_group(int8_t* to, const Ints (&codes)[2]) {
+  __m128i bytes[2] = {_mm512_cvtepi32_epi8(__m512i(codes[0])), _mm512_cvtepi32_epi8(__m512i(codes[1]))};
+  memcpy(to, bytes, sizeof bytes);
+}
+
+// Each byte of `indices` picks one of the table's 16.
+ALWAYS_INLINE Words look_up(const uint8_t* table, Words indices) {
+  return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(indices)));
+}
+
+#ifdef TAILRACE_SIMD_VNNI
+
+constexpr ByteProduct BYTE_PRODUCT = ByteProduct::unsigned_quads;
+
+ALWAYS_INLINE void add_byte_products(Ints& sums, Words weights, Ints inputs) {
+  ACCUMULATE(vpdpbusd, sums, weights, inputs);
+}
+ALWAYS_INLINE Ints byte_sums(Ints sums) { return sums; }
+
+#else
+
+constexpr ByteProduct BYTE_PRODUCT = ByteProduct::unsigned_pairs;
+#define TAILRACE_WORD_PRODUCTS
+
+ALWAYS_INLINE void add_byte_products(Ints& sums, Words weights, Ints inputs) {
+  sums = Ints(_mm512_add_epi16(__m512i(sums), _mm512_maddubs_epi16(__m512i(weights), __m512i(inputs))));
+  settle(sums);
+}
+
+ALWAYS_INLINE Ints byte_sums(Ints sums) {
+  return Ints(_mm512_madd_epi16(__m512i(sums), __m512i(Shorts{} + 1)));
+}
+
+// Adds a lane's two products, modulo 2^32.
+ALWAYS_INLINE void add_word_products(Ints& sums, Shorts a, Shorts b) {
+  sums = Ints(Words(sums) + Words(_mm512_madd_epi16(__m512i(a), __m512i(b))));
+  settle(sums);
+}
+
 #endif
 
 }  // namespace tailrace::TAILRACE_ISA

@@ -4,6 +4,7 @@
 namespace tailrace::TAILRACE_ISA {
 
 constexpr int ACCUMULATORS = 8;
+constexpr ByteProduct BYTE_PRODUCT = ByteProduct::signed_quads;
 
 ALWAYS_INLINE Floats splat(float value) { return Floats{value, value, value, value}; }
 ALWAYS_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
@@ -26,5 +27,30 @@ ALWAYS_INLINE Floats widen(const Half* from) {
 ALWAYS_INLINE void narrow(Half* to, Floats vector) {
   for (int i = 0; i < LANES; i++) to[i] = to_half(vector[i]);
 }
+
+ALWAYS_INLINE Floats widen(const int8_t* from) {
+  return Floats{float(from[0]), float(from[1]), float(from[2]), float(from[3])};
+}
+
+ALWAYS_INLINE void narrow_group(int8_t* to, const Ints (&codes)[GROUP / LANES]) {
+  for (int i = 0; i < GROUP; i++) to[i] = codes[i / LANES][i % LANES];
+}
+
+// Each byte of `indices` picks one of the table's 16.
+inline Words look_up(const uint8_t* table, Words indices) {
+  uint8_t bytes[sizeof indices];
+  memcpy(bytes, &indices, sizeof bytes);
+  for (uint8_t& byte : bytes) byte = table[byte];
+  return load<Words>(bytes);
+}
+
+// Inputs are never -128, so two products fit 16 bits.
+ALWAYS_INLINE void add_byte_products(Ints& sums, Words weights, Ints inputs) {
+  Shorts even = (Shorts(weights << 8) >> 8) * (Shorts(Words(inputs) << 8) >> 8);
+  Words pairs = Words(even + (Shorts(weights) >> 8) * (Shorts(inputs) >> 8));
+  sums += (Ints(pairs << 16) >> 16) + (Ints(pairs) >> 16);
+}
+
+ALWAYS_INLINE Ints byte_sums(Ints sums) { return sums; }
 
 }  // namespace tailrace::TAILRACE_ISA

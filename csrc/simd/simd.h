@@ -6,9 +6,10 @@
 #include <cstdint>
 #include <cstring>
 
-#include "kernels/numbers.h"
+#include "kernels/formats.h"
 
 #define ALWAYS_INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))  // for lambdas
 #define NEVER_INLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 16")
 
@@ -20,6 +21,9 @@ constexpr int LANES = 16;
 #elif defined(TAILRACE_SIMD_AVX2)
 constexpr int LANES = 8;
 #define ISA_HEADER "simd/avx2.h"
+#elif defined(TAILRACE_SIMD_NEON)
+constexpr int LANES = 4;
+#define ISA_HEADER "simd/neon.h"
 #else
 constexpr int LANES = 4;
 #define ISA_HEADER "simd/portable.h"
@@ -28,6 +32,14 @@ constexpr int LANES = 4;
 using Floats = float __attribute__((vector_size(4 * LANES)));
 using Ints = int32_t __attribute__((vector_size(4 * LANES)));
 using Words = uint32_t __attribute__((vector_size(4 * LANES)));
+using Shorts = int16_t __attribute__((vector_size(4 * LANES)));
+
+// What add_byte_products does with the four weights and four signed inputs of a lane.
+enum class ByteProduct {
+  signed_quads,    // adds them to a 32-bit sum
+  unsigned_quads,  // the same, for unsigned weights
+  unsigned_pairs,  // adds two to each 16-bit half, modulo 2^16; byte_sums joins the halves
+};
 
 template <class Vector = Floats>
 ALWAYS_INLINE Vector load(const void* from) {
@@ -70,13 +82,22 @@ ALWAYS_INLINE Ints lane_numbers() {
   return numbers;
 }
 
+ALWAYS_INLINE Floats to_floats(Ints vector) { return __builtin_convertvector(vector, Floats); }
+
+// Lane i of the result is lane i ^ bit.
+template <class Vector>
+ALWAYS_INLINE Vector swap_lanes(Vector vector, int bit) {
+  Vector swapped;
+  UNROLL for (int i = 0; i < LANES; i++) swapped[i] = vector[i ^ bit];
+  return swapped;
+}
+
+// Makes the compiler load again what `pointer` leads to, where keeping it would cause spills.
+ALWAYS_INLINE void forget(const uint8_t*& pointer) { asm volatile("" : "+r"(pointer)); }
+
 template <class Combine>
 ALWAYS_INLINE float fold(Floats vector, Combine combine) {
-  UNROLL for (int half = LANES / 2; half; half /= 2) {
-    Floats swapped;
-    UNROLL for (int i = 0; i < LANES; i++) swapped[i] = vector[i ^ half];
-    vector = combine(vector, swapped);
-  }
+  UNROLL for (int bit = LANES / 2; bit; bit /= 2) vector = combine(vector, swap_lanes(vector, bit));
   return vector[0];
 }
 
@@ -88,11 +109,35 @@ ALWAYS_INLINE float max_of(Floats vector) {
   return fold(vector, [](Floats a, Floats b) { return max(a, b); });
 }
 
+// Adding it rounds a float to an integer, which is then in the low bits.
+constexpr float ROUNDER = 0x1.8p23f;
+
+struct Rounded {
+  Ints codes[GROUP / LANES];
+  float scale;  // not finite if a value is not
+};
+
+// Scales a group so that its largest magnitude is `largest_code`.
+ALWAYS_INLINE Rounded round_group(const Floats (&values)[GROUP / LANES], int largest_code) {
+  // Compared as integers, which puts NaN above everything.
+  auto higher = [](Ints a, Ints b) { return a > b ? a : b; };
+  Ints top{};
+  UNROLL for (Floats vector : values) top = higher(top, Ints(vector) & 0x7fffffff);
+  UNROLL for (int bit = LANES / 2; bit; bit /= 2) top = higher(top, swap_lanes(top, bit));
+  float magnitude = Floats(top)[0];
+  bool is_usable = magnitude > 1e-30f && magnitude < INF;
+  Floats inverse = splat(is_usable ? largest_code / magnitude : 0);
+  Rounded rounded{.scale = magnitude / largest_code};
+  UNROLL for (int i = 0; i < GROUP / LANES; i++) rounded.codes[i] =
+      Ints(Words(fma(values[i], inverse, splat(ROUNDER))) - bits_of(ROUNDER));
+  if (!is_usable) memset(rounded.codes, 0, sizeof rounded.codes);
+  return rounded;
+}
+
 // For x <= 0, to 3 parts in 10^7. Exactly 1 at 0, and exactly 0 below -87.
 ALWAYS_INLINE Floats exp_negative(Floats x) {
-  // Adding 1.5 * 2^23 rounds to an integer, which is then in the low bits.
-  Floats shifted = fma(x, splat(1.44269504f), splat(12582912.f));
-  Floats twos = shifted - 12582912.f;
+  Floats shifted = fma(x, splat(1.44269504f), splat(ROUNDER));
+  Floats twos = shifted - ROUNDER;
   Floats rest = fma(twos, splat(2.12194440e-4f), fma(twos, splat(-0.693359375f), x));  // x - twos * ln 2
   Floats series = splat(1.f / 720);
   series = fma(series, rest, splat(1.f / 120));

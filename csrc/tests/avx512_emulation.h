@@ -54,6 +54,58 @@ inline __m256i cvtneps_pbh(Wide vector) {
   return __builtin_bit_cast(__m256i, rounded);
 }
 
+// Lane i of the result, of type Out, is make(i).
+template <class Out, int BYTES = 64, class Make>
+inline auto lanes(Make make) {
+  typedef long long Result __attribute__((vector_size(BYTES)));
+  Out out[BYTES / sizeof(Out)];
+  for (size_t i = 0; i < BYTES / sizeof(Out); i++) out[i] = make(i);
+  return __builtin_bit_cast(Result, out);
+}
+
+template <class Lane, class Vector>
+inline Lane lane(const Vector& vector, int index) {
+  Lane value;
+  memcpy(&value, reinterpret_cast<const char*>(&vector) + index * sizeof value, sizeof value);
+  return value;
+}
+
+// An instruction that works within 128 bits is its AVX2 form on each half.
+template <__m256i (*NARROW)(__m256i, __m256i)>
+inline __m512i doubled(__m512i a, __m512i b) {
+  __m256i halves[2];
+  for (int i = 0; i < 2; i++) halves[i] = NARROW(lane<__m256i>(a, i), lane<__m256i>(b, i));
+  return __builtin_bit_cast(__m512i, halves);
+}
+
+inline __m256i add_epi16(__m256i a, __m256i b) { return _mm256_add_epi16(a, b); }
+inline __m256i madd_epi16(__m256i a, __m256i b) { return _mm256_madd_epi16(a, b); }
+inline __m256i maddubs_epi16(__m256i a, __m256i b) { return _mm256_maddubs_epi16(a, b); }
+inline __m256i shuffle_epi8(__m256i a, __m256i b) { return _mm256_shuffle_epi8(a, b); }
+
+inline __m512i broadcast_i32x4(__m128i a) {
+  return lanes<int32_t>([&](int i) { return lane<int32_t>(a, i % 4); });
+}
+inline __m512i cvtepi8_epi32(__m128i a) {
+  return lanes<int32_t>([&](int i) { return lane<int8_t>(a, i); });
+}
+inline __m256i cvtepi32_epi16(__m512i a) {
+  return lanes<int16_t, 32>([&](int i) { return lane<int32_t>(a, i); });
+}
+inline __m128i cvtepi32_epi8(__m512i a) {
+  return lanes<int8_t, 16>([&](int i) { return lane<int32_t>(a, i); });
+}
+
+// Unsigned bytes of `a` times signed bytes of `b`.
+template <class Sums, class A, class B>
+inline Sums vpdpbusd(Sums sums, A a, B b) {
+  using Words = int16_t __attribute__((vector_size(64)));
+  using Unsigned = uint16_t __attribute__((vector_size(64)));
+  auto even = doubled<madd_epi16>(__m512i(Unsigned(a) & 255), __m512i(Words(Unsigned(b) << 8) >> 8));
+  auto odd = doubled<madd_epi16>(__m512i(Unsigned(a) >> 8), __m512i(Words(b) >> 8));
+  return sums + Sums(even) + Sums(odd);
+}
+
 }  // namespace tailrace::emulation
 
 #undef _mm512_cvtps_ph
@@ -66,3 +118,11 @@ inline __m256i cvtneps_pbh(Wide vector) {
 #define _mm512_cvtps_ph(vector, rounding) tailrace::emulation::cvtps_ph(vector)
 #define ACCUMULATE(instruction, sum, a, b) sum = tailrace::emulation::instruction(sum, a, b)
 #define _mm512_cvtneps_pbh tailrace::emulation::cvtneps_pbh
+#define _mm512_broadcast_i32x4 tailrace::emulation::broadcast_i32x4
+#define _mm512_cvtepi8_epi32 tailrace::emulation::cvtepi8_epi32
+#define _mm512_cvtepi32_epi16 tailrace::emulation::cvtepi32_epi16
+#define _mm512_cvtepi32_epi8 tailrace::emulation::cvtepi32_epi8
+#define _mm512_add_epi16 tailrace::emulation::doubled<tailrace::emulation::add_epi16>
+#define _mm512_madd_epi16 tailrace::emulation::doubled<tailrace::emulation::madd_epi16>
+#define _mm512_maddubs_epi16 tailrace::emulation::doubled<tailrace::emulation::maddubs_epi16>
+#define _mm512_shuffle_epi8 tailrace::emulation::doubled<tailrace::emulation::shuffle_epi8>

@@ -61,7 +61,7 @@ std::shared_ptr<Matrix> load(const Device& device, Format format, const Values& 
 
 void test_linear(const Device& device, Format format, int rows, int outputs, int inputs, bool gated) {
   Values weights(outputs * (1 + gated), inputs), x(rows, inputs), residual(rows, outputs), y(rows, outputs);
-  run(device, ops::linear(x, load(device, format, weights, gated), {}, residual, y), {rows});
+  run(device, ops::linear(x, {load(device, format, weights, gated)}, {}, residual, y), {rows});
   auto dot = [&](int row, int output) {
     return std::inner_product(&x.at(row, 0), &x.at(row, 0) + inputs, &weights.at(output, 0), 0.0);
   };

@@ -4,7 +4,7 @@ import difflib
 import math
 import os
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 import msgspec
 
@@ -38,7 +38,7 @@ class KvCacheConfig(Options, kw_only=True, frozen=True):
     max_reuse_bytes: Annotated[int, msgspec.Meta(ge=0)] = 2 * 2**30
     """Cap on blocks that no request holds and that are kept only for the prefix cache."""
     tokens_per_block: Literal[32] = 32
-    dtype: Literal["auto"] = "auto"
+    dtype: Literal["auto", "int8"] = "auto"
 
 
 class SchedulerConfig(Options, kw_only=True, frozen=True):
@@ -64,6 +64,8 @@ class LlmArgs(Options, kw_only=True, frozen=True):
     backend: Literal["native", "pytorch"] = "native"
     modeling_v2: Literal["auto", "require", "off"] = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    quantization: Literal["q8_0", "q4_0"] | None = None
+    """Converts every matrix at load."""
     threads: Annotated[int, msgspec.Meta(ge=1, le=1024)] | None = None
     tensor_parallel_size: Literal[1] = 1
     pipeline_parallel_size: Literal[1] = 1
@@ -81,6 +83,12 @@ class LlmArgs(Options, kw_only=True, frozen=True):
     """Seconds that one step may take before the engine counts as hung."""
     kv_cache_config: KvCacheConfig = KvCacheConfig()
     scheduler_config: SchedulerConfig = SchedulerConfig()
+
+    def __post_init__(self) -> None:
+        if self.quantization and self.dtype != "auto":
+            raise ValueError("quantization and dtype both set the weights' format; give only one")
+        if self.dtype == "float32" and self.kv_cache_config.dtype != "auto":
+            raise ValueError("dtype float32 keeps the KV cache in float32; leave out kv_cache_config.dtype")
 
 
 def _plain(value: Any) -> Any:
@@ -128,8 +136,9 @@ def _explain(group: type[Options], error: msgspec.ValidationError) -> str:
     for parent in parents:
         group = _groups(group).get(parent, group)
     kind = next((field.type for field in msgspec.structs.fields(group) if field.name == name), None)
-    if getattr(kind, "__origin__", None) is Literal:
-        problem += f"; supported: {', '.join(map(repr, kind.__args__))}"  # type: ignore[union-attr]
+    choices = [each for each in (kind, *get_args(kind)) if get_origin(each) is Literal]
+    if choices:
+        problem += f"; supported: {', '.join(map(repr, get_args(choices[0])))}"
     elif kind in (None, type(None)) and name in group.__struct_fields__:
         problem = "only null is supported"
     return f"Invalid option '{path}': {problem}."

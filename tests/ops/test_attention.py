@@ -4,6 +4,7 @@ import pytest
 from tailrace.ops import Batch, CacheShape
 from tailrace.ops.cpu import BLOCK_SIZE, CpuDevice, EagerOps
 from tailrace.ops.reference import ReferenceCache, ReferenceOps
+from tests.ops.test_quantized import as_multiplied
 
 BLOCKS = 72
 TABLES = np.random.default_rng(0).permutation(BLOCKS).astype(np.int32).reshape(3, -1)
@@ -16,7 +17,11 @@ def batch_of(*chunks):
     return Batch(positions, positions, slots, None, TABLES)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def in_eight_bits(x, head_dim):
+    return as_multiplied(x.reshape(-1, head_dim), "q4_0", None).reshape(x.shape)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "int8"])
 @pytest.mark.parametrize(
     ("heads", "group", "head_dim", "window"),
     [(1, 1, 2, None), (2, 3, 64, None), (3, 2, 18, 1), (1, 7, 80, 45), (2, 4, 128, 300), (1, 101, 8, 256)],
@@ -25,7 +30,7 @@ def test_matches_the_reference(device, normal, dtype, heads, group, head_dim, wi
     shape = CacheShape(2, heads, head_dim)
     cache, reference_cache = (
         device.kv_cache(shape, dtype, BLOCKS),
-        ReferenceCache(shape, BLOCKS, BLOCK_SIZE, dtype),
+        ReferenceCache(shape, BLOCKS, BLOCK_SIZE, np.float64 if dtype == "int8" else dtype),
     )
     for chunks in [
         [(0, 0, 255), (1, 0, 1), (2, 0, 31)],
@@ -45,11 +50,17 @@ def test_matches_the_reference(device, normal, dtype, heads, group, head_dim, wi
             window,
         )
         actual = EagerOps(device, batch, cache).paged_attention(*arguments)
+        if dtype == "int8":
+            arguments = (
+                arguments[0],
+                *(in_eight_bits(each, head_dim) for each in arguments[1:3]),
+                *arguments[3:],
+            )
         expected = ReferenceOps(batch, reference_cache).paged_attention(*arguments)
         np.testing.assert_allclose(actual, expected, atol=2e-5)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("dtype", ["float16", "float32", "int8"])
 @pytest.mark.parametrize("window", [None, 100, 400])
 def test_same_bits_for_any_chunks_threads_and_leftovers(isa, normal, dtype, window):
     length, shape = 700, CacheShape(1, 2, 24)

@@ -86,6 +86,45 @@ class StepCost(msgspec.Struct, frozen=True):
     per_logits_row: float
 
 
+class Work(msgspec.Struct, frozen=True):
+    """The least that some steps need: weights and KV read once a step, and two operations a multiply-add."""
+
+    bytes_read: float = 0
+    float_ops: float = 0
+    int8_ops: float = 0
+
+    def __add__(self, other: "Work") -> "Work":
+        return Work(
+            self.bytes_read + other.bytes_read,
+            self.float_ops + other.float_ops,
+            self.int8_ops + other.int8_ops,
+        )
+
+    def __sub__(self, other: "Work") -> "Work":
+        return Work(
+            self.bytes_read - other.bytes_read,
+            self.float_ops - other.float_ops,
+            self.int8_ops - other.int8_ops,
+        )
+
+
+class OpProfile(msgspec.Struct):
+    """All of a step's calls to one kind and shape of op."""
+
+    name: str
+    calls: int = 0
+    seconds: float = 0
+    work: Work = Work()
+
+
+class Limits(msgspec.Struct, frozen=True):
+    """The device's best rates, on loops that do nothing else."""
+
+    read_bytes_per_s: float
+    float_ops_per_s: float
+    int8_ops_per_s: float
+
+
 class BackendInfo(msgspec.Struct, frozen=True, kw_only=True):
     vocab_size: int
     max_seq_len: int
@@ -106,6 +145,12 @@ class Backend(Protocol):
 
     def collect(self) -> StepResult:
         """The result of the step submitted last, once it is done."""
+
+    def work(self) -> Work:
+        """Of all steps so far."""
+
+    def profile(self, step: Step) -> list[OpProfile]:
+        """Runs the step, timing each op."""
 
     def close(self) -> None:
         """Frees the weights and the KV pool."""

@@ -106,7 +106,26 @@ class Yarn(Linear, tag="yarn", kw_only=True):
         )
 
 
-SCALINGS: dict[str, type[Plain]] = {"default": Plain, "linear": Linear, "llama3": Llama3, "yarn": Yarn}
+class Divisors(Plain, tag="divisors", kw_only=True):
+    """How GGUF keeps Llama 3's scaling: worked out for each frequency."""
+
+    divisors: list[Positive]
+
+    def stretch(self, frequencies: Frequencies) -> Frequencies:
+        if len(self.divisors) != len(frequencies):
+            raise CheckpointError(
+                f"RoPE has {len(frequencies)} frequencies, but {len(self.divisors)} divisors."
+            )
+        return frequencies / np.array(self.divisors)
+
+
+SCALINGS: dict[str, type[Plain]] = {
+    "default": Plain,
+    "linear": Linear,
+    "llama3": Llama3,
+    "yarn": Yarn,
+    "divisors": Divisors,
+}
 
 
 def read_scaling(config: ModelConfig, max_positions: int) -> Plain:

@@ -8,9 +8,8 @@ import numpy as np
 from tailrace.checkpoint import TensorRef
 from tailrace.errors import CheckpointError
 from tailrace.ops import Matrix, Vector, WeightStore
-from tailrace.ops.interface import Floats
+from tailrace.ops.interface import FLOAT_FORMATS, INTEGER_FORMATS, Floats
 
-FLOAT_TYPES = ("bfloat16", "float16", "float32")
 NAMES_SHOWN = 5
 
 
@@ -55,8 +54,9 @@ class Weights:
         tensor = self._tensors.get(name)
         if tensor is None:
             raise CheckpointError(f"The checkpoint lacks the tensor {name!r}.")
-        if tensor.dtype not in FLOAT_TYPES:
-            raise CheckpointError(f"Tensor {name!r} is {tensor.dtype}; supported: {', '.join(FLOAT_TYPES)}.")
+        supported = FLOAT_FORMATS + (INTEGER_FORMATS if len(shape) == 2 else ())
+        if tensor.dtype not in supported:
+            raise CheckpointError(f"Tensor {name!r} is {tensor.dtype}; supported: {', '.join(supported)}.")
         if tensor.shape != shape:
             raise CheckpointError(
                 f"Tensor {name!r} has shape {list(tensor.shape)}, but the config calls for {list(shape)}."

@@ -15,6 +15,9 @@ from tailrace.checkpoint import TensorRef
 Floats: TypeAlias = NDArray[np.float32]
 Integers: TypeAlias = NDArray[np.int32]
 
+FLOAT_FORMATS = ("bfloat16", "float16", "float32")
+INTEGER_FORMATS = ("q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k", "iq4_nl")
+
 # Each implementation has its own, and a model only passes them along.
 Tensor: TypeAlias = Any
 Matrix: TypeAlias = Any

@@ -1,7 +1,7 @@
 """Loads a checkpoint's native target onto the CPU, and sizes the memory around it."""
 
 from tailrace import host
-from tailrace.backends.interface import BackendInfo, Step, StepCost, StepResult
+from tailrace.backends.interface import BackendInfo, OpProfile, Step, StepCost, StepResult, Work
 from tailrace.backends.native.runner import Runner
 from tailrace.backends.sizing import choose_sizes
 from tailrace.checkpoint import Checkpoint
@@ -23,15 +23,18 @@ class NativeBackend:
         target = resolve_target(checkpoint.config, args)
         threads, threads_reason = (args.threads, "as asked") if args.threads else host.default_threads()
         device = CpuDevice(threads)
-        store = CpuStore(device, None if args.dtype == "auto" else args.dtype)
+        store = CpuStore(device, args.quantization or (None if args.dtype == "auto" else args.dtype))
         weights = Weights(checkpoint.tensors(), store)
         model = target(checkpoint.config, weights)
         weights.refuse_leftovers(target.skipped_tensors)
 
-        dtype = max(store.bytes_by_dtype, key=store.bytes_by_dtype.__getitem__)
-        # float16 has three more bits than bfloat16, and keys and values do not need the range.
-        kv_dtype = "float32" if dtype == "float32" else "float16"
-        weight_bytes, free_bytes = sum(store.bytes_by_dtype.values()), host.free_memory()
+        formats = [name for name, _ in store.bytes_by_format.most_common()]
+        dtype = " + ".join(formats)
+        kv_dtype: str = args.kv_cache_config.dtype
+        if kv_dtype == "auto":
+            # float16 has three more bits than bfloat16, and keys and values do not need the range.
+            kv_dtype = "float32" if formats == ["float32"] else "float16"
+        weight_bytes, free_bytes = store.bytes_by_format.total(), host.free_memory()
         if weight_bytes + WORKING_BYTES > free_bytes:
             raise ConfigError(
                 f"The model needs {host.format_bytes(weight_bytes + WORKING_BYTES)} of memory in {dtype}, "
@@ -54,11 +57,11 @@ class NativeBackend:
             vocab_size=model.vocab_size,
             block_size=BLOCK_SIZE,
             block_bytes=block_bytes,
-            cost=_guess_cost(model, weight_bytes // (4 if dtype == "float32" else 2), threads),
+            cost=_guess_cost(model, store.parameters, threads),
             summary=(
                 f"target {target.__name__}, {device.instruction_set}, {threads} thread{'s' * (threads > 1)} "
                 f"({threads_reason}), weights {host.format_bytes(weight_bytes)} in {dtype}, "
-                f"KV pool up to {host.format_bytes(sizes.block_count * block_bytes)} "
+                f"KV pool up to {host.format_bytes(sizes.block_count * block_bytes)} in {kv_dtype} "
                 f"({sizes.block_count * BLOCK_SIZE} tokens), context {sizes.max_seq_len}"
             ),
         )
@@ -69,6 +72,12 @@ class NativeBackend:
 
     def collect(self) -> StepResult:
         return self._result
+
+    def work(self) -> Work:
+        return self.runner.meter.work()
+
+    def profile(self, step: Step) -> list[OpProfile]:
+        return self.runner.profile(step)
 
     def close(self) -> None:
         self.__dict__.pop("runner", None)

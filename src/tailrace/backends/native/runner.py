@@ -1,8 +1,11 @@
 """Runs steps of a loaded target: its plan, then logits and sampling a tile of rows at a time."""
 
+import time
+
 import numpy as np
 
-from tailrace.backends.interface import NO_TOKEN, Step, StepResult, TokenScore
+from tailrace.backends.interface import NO_TOKEN, OpProfile, Step, StepResult, TokenScore
+from tailrace.backends.native.meter import Meter, describe
 from tailrace.backends.native.sampler import Sampler
 from tailrace.backends.sizing import Sizes
 from tailrace.backends.slots import SlotTable
@@ -26,12 +29,36 @@ class Runner:
             reserve(slots, -(-sizes.max_seq_len // BLOCK_SIZE), np.int32),
         )
         self._sampler = Sampler(device, self._table.tokens, model.vocab_size)
+        position_bytes = (
+            device.block_bytes(model.cache_shape, kv_dtype) / BLOCK_SIZE / model.cache_shape.layers
+        )
+        self.meter = Meter(self.forward.nodes, self.logits.nodes, position_bytes)
+
+    def profile(self, step: Step) -> list[OpProfile]:
+        plans = self.forward, self.logits
+        timers = [np.zeros(len(plan.nodes)) for plan in plans]
+        self.forward.seconds, self.logits.seconds = timers
+        before, began = self.meter.work_by_node(), time.perf_counter()
+        try:
+            self.run(step)
+        finally:
+            self.forward.seconds = self.logits.seconds = None
+        elapsed, seconds = time.perf_counter() - began, np.concatenate(timers).tolist()
+
+        entries: dict[str, OpProfile] = {}
+        for (node, work), time_taken in zip(self.meter.work_by_node().items(), seconds, strict=True):
+            entry = entries.setdefault(describe(node), OpProfile(describe(node)))
+            entry.calls += 1
+            entry.seconds += time_taken
+            entry.work += work - before[node]
+        return [*entries.values(), OpProfile("sampling and set-up", 1, elapsed - sum(seconds))]
 
     def run(self, step: Step) -> StepResult:
         for admission in step.admissions:
             self._sampler.admit(admission)
         batch, predictions = self._table.apply(step)
         hidden = self.forward.run_step(batch)
+        self.meter.record(step, len(hidden))
 
         tokens: list[int] = []
         scores: dict[int, TokenScore] = {}

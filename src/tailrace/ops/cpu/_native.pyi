@@ -21,12 +21,25 @@ class Format(enum.Enum):
     float32 = 0
     float16 = 1
     bfloat16 = 2
+    q8_0 = 3
+    q4_0 = 4
+    q4_1 = 5
+    q5_0 = 6
+    q5_1 = 7
+    q4_k = 8
+    q5_k = 9
+    q6_k = 10
+    iq4_nl = 11
+
+def measure_limits(device: Device, memory_bytes: int, /) -> tuple[float, float, float]: ...
 
 class InputFile:
     def __init__(self, path: str, /) -> None: ...
 
 class Source:
-    def __init__(self, file: InputFile, offset: int, format: Format, rows: int, /) -> None: ...
+    def __init__(
+        self, file: InputFile, offset: int, format: Format, rows: int, interleaved_head: int, /
+    ) -> None: ...
 
 class Matrix:
     inputs: int

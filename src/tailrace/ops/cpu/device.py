@@ -16,6 +16,12 @@ from tailrace.ops.interface import CacheShape
 BLOCK_SIZE = _native.BLOCK
 instruction_sets = _native.instruction_sets
 
+_KV_FORMATS = {
+    "float32": _native.Format.float32,
+    "float16": _native.Format.float16,
+    "int8": _native.Format.q8_0,
+}
+
 # Models that ask for the same number of threads take turns on the same ones.
 _pools: weakref.WeakValueDictionary[int, _native.ThreadPool] = weakref.WeakValueDictionary()
 _pools_lock = threading.Lock()
@@ -47,13 +53,17 @@ class CpuDevice:
             pool = _pools[threads] = _pools.get(threads) or _native.ThreadPool(threads)
         self.native = _native.Device(self.instruction_set, pool)
 
+    def measure_limits(self, memory_bytes: int) -> tuple[float, float, float]:
+        """The most bytes read, float operations and 8-bit operations in a second."""
+        return _native.measure_limits(self.native, memory_bytes)
+
     @staticmethod
     def block_bytes(shape: CacheShape, dtype: str) -> int:
-        return _native.KvCache.block_bytes(*shape, _native.Format[dtype])
+        return _native.KvCache.block_bytes(*shape, _KV_FORMATS[dtype])
 
     @staticmethod
     def kv_cache(shape: CacheShape, dtype: str, blocks: int) -> _native.KvCache:
-        return _native.KvCache(*shape, _native.Format[dtype], blocks)
+        return _native.KvCache(*shape, _KV_FORMATS[dtype], blocks)
 
 
 def reserve(rows: int, columns: int, dtype: DTypeLike) -> NDArray[Any]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from tailrace.ops.cpu import _native
 from tailrace.ops.cpu.device import CpuDevice
+from tailrace.ops.cpu.store import CpuMatrix
 from tailrace.ops.interface import Batch, Floats, Tensor
 
 
@@ -27,10 +28,10 @@ class CpuOps(ABC):
     @abstractmethod
     def _columns(self, x: Tensor, start: int, stop: int) -> Tensor: ...
 
-    def embedding(self, table: _native.Matrix) -> Tensor:
-        return self._apply("embedding", table.inputs, table=table)
+    def embedding(self, table: CpuMatrix) -> Tensor:
+        return self._apply("embedding", table.inputs, table=table.parts[0])
 
-    def linear(self, x: Tensor, matrix: _native.Matrix) -> Tensor:
+    def linear(self, x: Tensor, matrix: CpuMatrix) -> Tensor:
         return self._apply("linear", matrix.outputs, x, matrix=matrix)
 
     def add(self, a: Tensor, b: Tensor) -> Tensor:
