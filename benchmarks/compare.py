@@ -5,6 +5,7 @@ import sys
 import time
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 from benchmarks import options
 from benchmarks.engines import OURS, PEERS, Engines, Worker
@@ -12,6 +13,7 @@ from benchmarks.limits import measure_limits
 from benchmarks.models import FORMATS, MODELS, Shape, gguf_weight_bytes
 from benchmarks.report import write_report
 from benchmarks.results import Recorder, Speed, read_runs
+from benchmarks.tuning import best_for_long_context
 from benchmarks.workloads import CELLS, Workload, rotations
 
 # Long enough for the last engine's threads to stop spinning.
@@ -39,36 +41,44 @@ def main() -> None:
         return
 
     engines, recorder = options.begin(args)
-    plan = [
-        (model, format, names)
-        for model in args.models
-        for format in args.formats
-        if (names := [name for name in args.engines if engines.supports(name, format)])
-    ]
-    for model, format, names in plan:
-        engines.peers.gguf(model, format)
-        for name in names:
-            with engines.start(name, model, format) as worker:
-                recorder.run.versions[name] = worker.version()
+    for model in args.models:
+        for name in args.engines:
+            for format in engines.formats_of(name, args.formats):
+                engines.peers.gguf(model, format)
+                with engines.start(name, model, format) as worker:
+                    recorder.run.versions[name] = worker.version()
     if not args.setup_only:
-        for model, format, names in plan:
-            compare_file(engines, recorder, model, format, names, args)
+        for model in args.models:
+            compare_model(engines, recorder, model, args)
         write_report(recorder.runs, recorder.path)
 
 
-def compare_file(
-    engines: Engines, recorder: Recorder, model: str, format: str, names: list[str], args: argparse.Namespace
-) -> None:
-    shape, weight_bytes = Shape.of(model), gguf_weight_bytes(engines.peers.gguf(model, format))
-    with ExitStack() as stack:
-        workers = {name: stack.enter_context(engines.start(name, model, format)) for name in names}
-        for cell in args.cells:
-            speed = Speed(model, format, cell, CELLS[cell].shrunk(args.shrink), shape, weight_bytes)
-            recorder.run.speeds.append(speed)
-            compare_cell(workers, recorder, speed, args.rounds)
-            if limits := measure_limits(engines.threads):
-                recorder.run.limits.append(limits)
-                recorder.save()
+def compare_model(engines: Engines, recorder: Recorder, model: str, args: argparse.Namespace) -> None:
+    formats = {name: usable for name in args.engines if (usable := engines.formats_of(name, args.formats))}
+
+    def compare_cells(cells: list[str], settings: dict[str, dict[str, Any]]) -> None:
+        for format in args.formats:
+            used = {name: settings[name] for name in formats if format in formats[name]}
+            if not used:
+                continue
+            sizes = Shape.of(model), gguf_weight_bytes(engines.peers.gguf(model, format))
+            with ExitStack() as stack:
+                workers = {n: stack.enter_context(engines.start(n, model, format, **used[n])) for n in used}
+                for cell in cells:
+                    speed = Speed(model, format, cell, CELLS[cell].shrunk(args.shrink), *sizes, settings=used)
+                    recorder.run.speeds.append(speed)
+                    compare_cell(workers, recorder, speed, args.rounds)
+                    if limits := measure_limits(engines.threads):
+                        recorder.run.limits.append(limits)
+                        recorder.save()
+
+    if short_cells := [cell for cell in args.cells if cell != "long"]:
+        compare_cells(short_cells, {name: {} for name in formats})
+    if "long" in args.cells:
+        best = {
+            name: best_for_long_context(engines, name, model, formats[name], args.shrink) for name in formats
+        }
+        compare_cells(["long"], best)
 
 
 def compare_cell(workers: dict[str, Worker], recorder: Recorder, speed: Speed, rounds: int) -> None:

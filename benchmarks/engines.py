@@ -74,6 +74,9 @@ class Engines:
             return format in OPENVINO_FORMATS
         return not (engine in OURS and self.safetensors and format == "q4_k_m")
 
+    def formats_of(self, engine: str, formats: list[str]) -> list[str]:
+        return [format for format in formats if self.supports(engine, format)]
+
     def tailrace_options(self, model: str, format: str) -> dict[str, Any]:
         if not self.safetensors:
             return {"model": str(self.peers.gguf(model, format)), "threads": self.threads}
@@ -98,6 +101,6 @@ class Engines:
                 PYTHONPATH=f"{peers.llama_package()}{os.pathsep}{peers.llama_helpers()}",
                 LLAMA_CPP_LIB_PATH=str(peers.llama_binaries()),
             )
-        isa_cap = {"ONEDNN_MAX_CPU_ISA": "AVX2", "OV_CPU_MAX_ISA": "AVX2"} if peers.isa == "avx2" else {}
+        isa_cap = {"ONEDNN_MAX_CPU_ISA": "AVX2"} if peers.isa == "avx2" else {}
         settings["model"] = str(peers.openvino_model(model, format))
         return Worker(peers.openvino_python(), "openvino_worker", settings, log, **isa_cap)

@@ -48,6 +48,8 @@ class Speed(msgspec.Struct):
     weight_bytes: int
     rounds: dict[str, list[float]] = {}
     """Tokens per second by engine. Those at the same index were measured back to back."""
+    settings: dict[str, dict[str, Any]] = {}
+    """By engine: what a trial chose in place of its worker's defaults."""
 
 
 class Accuracy(msgspec.Struct):

@@ -8,6 +8,11 @@ from benchmarks.models import FORMATS
 from benchmarks.results import Speed
 from benchmarks.summary import ENGINE_TITLES, Section, ratio_to_faster_peer, share_of_limit
 
+OPENVINO_NOTE = (
+    "OpenVINO runs formats of its own: fp16 in the BF16 rows, per-channel int8 in the Q8_0 rows, "
+    "and symmetric int4 in groups of 32, with int8 embeddings, in the Q4_0 rows."
+)
+
 
 def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1) -> str:
     """The columns after the first `labels` are aligned right."""
@@ -28,6 +33,8 @@ def render_tables(sections: Sequence[Section]) -> str:
         if section.accuracies:
             blocks.append(_accuracy_table(section))
         blocks.append(_versions(section))
+    if any("openvino" in run.versions for section in sections for run in section.runs):
+        blocks.append(OPENVINO_NOTE)
     return "\n\n".join(blocks) + "\n"
 
 
@@ -71,7 +78,7 @@ def _accuracy_table(section: Section) -> str:
         row = {engine: found[key] for engine in engines if (key := (format, tokens, engine)) in found}
         values = [f"{row[e].mean_kl:.3g} ± {row[e].standard_error:.2g}" if e in row else "" for e in engines]
         peer = row.get("llama.cpp")
-        ratios = [f"{row[e].mean_kl / peer.mean_kl:.2f}×" if peer and e in row else "" for e in compared]
+        ratios = [f"{row[e].mean_kl / peer.mean_kl:#.3g}×" if peer and e in row else "" for e in compared]
         rows.append([format.upper(), f"{tokens:,} tokens", *values, *ratios])
     header = ["Format", "Mean KL from fp32, nats", *(ENGINE_TITLES[engine] for engine in engines)]
     return markdown_table(header + [f"{ENGINE_TITLES[e]} / llama.cpp" for e in compared], rows, labels=2)

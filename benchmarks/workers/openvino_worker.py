@@ -15,8 +15,8 @@ from benchmarks.workers.protocol import Timing, serve
 
 
 class OpenVino:
-    def __init__(self, model: str, threads: int, step_tokens: int = 512, **properties: Any) -> None:
-        self._folder, self._step_tokens = Path(model), step_tokens
+    def __init__(self, model: str, threads: int, **properties: Any) -> None:
+        self._folder = Path(model)
         self._properties = {"INFERENCE_NUM_THREADS": threads, **properties}
         self._request_ids = itertools.count()
 
@@ -25,7 +25,7 @@ class OpenVino:
         scheduler = genai.SchedulerConfig()
         scheduler.cache_size = 2  # GB, fixed, so that it never grows in a timed span.
         scheduler.enable_prefix_caching = True
-        scheduler.max_num_batched_tokens = self._step_tokens
+        scheduler.max_num_batched_tokens = 512
         return genai.ContinuousBatchingPipeline(self._folder, scheduler, "CPU", self._properties)
 
     def version(self) -> str:
@@ -56,7 +56,7 @@ class OpenVino:
         return np.asarray(model.create_infer_request().infer(inputs)["logits"][0], np.float32)
 
 
-def _take_tokens(requests: list[genai.GenerationHandle]) -> int:
+def _take_tokens(requests: list[Any]) -> int:
     """How many tokens have come since the last call."""
     count = 0
     for request in requests:
