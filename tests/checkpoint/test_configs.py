@@ -6,7 +6,7 @@ import pytest
 from msgspec import Meta
 from transformers import GenerationConfig
 
-from tailrace.checkpoint import Checkpoint, GenerationDefaults, ModelConfig, read_json, resolve_folder
+from tailrace.checkpoint import Checkpoint, GenerationDefaults, ModelConfig, read_json, resolve_tokenizer
 from tailrace.checkpoint.generation import _NOT_IMPLEMENTED
 from tailrace.errors import CheckpointError
 
@@ -139,11 +139,11 @@ def test_a_lost_optional_file_is_not_skipped(defaults, tmp_path):
 
 
 def test_a_folder_is_checked(tmp_path):
-    (tmp_path / "q4.gguf").touch()
-    assert resolve_folder(str(tmp_path)) == tmp_path
-    with pytest.raises(CheckpointError, match=r"has no config\.json.*GGUF"):
+    (tmp_path / "weights.bin").touch()
+    assert resolve_tokenizer(str(tmp_path)) == tmp_path
+    with pytest.raises(CheckpointError, match=r"has no config\.json.*pickled"):
         Checkpoint.open(str(tmp_path))
     with pytest.raises(CheckpointError, match=r"is a file.*GGUF"):
-        Checkpoint.open(str(tmp_path / "q4.gguf"))
+        Checkpoint.open(str(tmp_path / "weights.bin"))
     with pytest.raises(CheckpointError, match=r"Revision 'v1'.*is a folder"):
         Checkpoint.open(str(tmp_path), "v1")

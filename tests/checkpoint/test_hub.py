@@ -17,7 +17,7 @@ from huggingface_hub import (
 from huggingface_hub.errors import EntryNotFoundError
 from safetensors.numpy import save
 
-from tailrace.checkpoint import Checkpoint, resolve_folder
+from tailrace.checkpoint import Checkpoint, resolve_tokenizer
 from tailrace.checkpoint.hub_cache import cache_root
 from tailrace.errors import CheckpointError
 from tests.checkpoint.mock_hub import REPO, MockHub
@@ -83,7 +83,7 @@ def test_only_needed_files_are_fetched_and_weights_last(hub):
 
 
 def test_the_cache_stays_usable_by_huggingface_hub(hub):
-    folder = resolve_folder(REPO)
+    folder = resolve_tokenizer(REPO)
     assert try_to_load_from_cache(REPO, "config.json", cache_dir=cache_root()) == str(folder / "config.json")
     assert scan_cache_dir(cache_root()).warnings == []
 
@@ -185,7 +185,6 @@ def test_a_wrong_name_is_explained(hub, model, revision, message):
     ("files", "message"),
     [
         (SMALL | {"pytorch_model.bin": b"x"}, "pytorch_model.bin, but pickled"),
-        ({"model-q4.gguf": b"x"}, "model-q4.gguf, but GGUF"),
         (
             SMALL | {name: data for name, data in WEIGHTS.items() if name[0] != "2"},
             "2.safetensors.*no such file",
@@ -214,7 +213,7 @@ def test_an_unreachable_hub_is_named(hub):
 
 
 def test_offline_a_file_known_to_be_missing_stops_the_load(hub, monkeypatch):
-    (resolve_folder(REPO) / "chat_template.jinja").unlink()
+    (resolve_tokenizer(REPO) / "chat_template.jinja").unlink()
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     with pytest.raises(CheckpointError, match=r"chat_template\.jinja.*HF_HUB_OFFLINE"):
         Checkpoint.open(REPO)

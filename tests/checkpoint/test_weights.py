@@ -149,7 +149,6 @@ def test_shards_must_agree_with_their_index(folder, shards, weight_map, message)
     [
         ("README.md", "has no model.safetensors"),
         ("pytorch_model.bin", "pytorch_model.bin, but pickled"),
-        ("q4.gguf", "q4.gguf, but GGUF"),
         ("consolidated.safetensors", "consolidated.safetensors, but only"),
         ("adapter_config.json", "holds an adapter"),
     ],

@@ -1,6 +1,6 @@
-"""A model's files, from a folder or the Hugging Face Hub: config, generation defaults and weights."""
+"""A model's files, from a folder, a GGUF file or the Hugging Face Hub: config, defaults and weights."""
 
-from tailrace.checkpoint.checkpoint import Checkpoint, resolve_folder
+from tailrace.checkpoint.checkpoint import Checkpoint, resolve_tokenizer
 from tailrace.checkpoint.files import is_present, read_json, read_text
 from tailrace.checkpoint.generation import GenerationDefaults
 from tailrace.checkpoint.model_config import ModelConfig
@@ -16,5 +16,5 @@ __all__ = [
     "is_present",
     "read_json",
     "read_text",
-    "resolve_folder",
+    "resolve_tokenizer",
 ]

@@ -6,6 +6,7 @@ from types import MappingProxyType
 from typing import Self
 
 from tailrace.checkpoint.generation import GenerationDefaults
+from tailrace.checkpoint.gguf.file_names import choose_model, models_among
 from tailrace.checkpoint.model_config import ModelConfig
 from tailrace.checkpoint.settings import Settings
 from tailrace.checkpoint.source import Source, open_source
@@ -15,19 +16,22 @@ from tailrace.errors import CheckpointError
 
 
 class Checkpoint:
-    """Opening reads only the small files, so a model that cannot run fails before a long download."""
+    """Opening reads only the small files, so a model that cannot run fails before a long download.
+
+    A GGUF model has no small files: opening fetches it, and stops after the first part if it cannot run.
+    """
 
     def __init__(self, source: Source) -> None:
         self.name: str = source.name
         self.folder: Path = source.folder
-        self.gguf_metadata: Settings | None = None
-        """For a GGUF model, which holds its tokenizer there and not in `folder`."""
+        self.tokenizer_origin: Path | Settings = source.folder
+        """The folder of the tokenizer's files, or the GGUF metadata that holds it."""
         self._source = source
         self._tensors: Mapping[str, TensorRef] | None = None
-        if source.gguf_file is not None:
+        if (gguf_file := _gguf_model(source)) is not None:
             from tailrace.checkpoint.gguf.model import read_model
 
-            self.gguf_metadata, self.config, self.generation, tensors = read_model(source, source.gguf_file)
+            self.tokenizer_origin, self.config, self.generation, tensors = read_model(source, gguf_file)
             self._tensors = MappingProxyType(tensors)
             return
         names = source.file_names()
@@ -50,6 +54,23 @@ class Checkpoint:
         return self._tensors
 
 
-def resolve_folder(model: str, revision: str | None = None) -> Path:
-    """The folder of a model's config and tokenizer files, which are downloaded if need be."""
-    return open_source(model, revision).folder
+def resolve_tokenizer(model: str, revision: str | None = None) -> Path | Settings:
+    """A model's `tokenizer_origin`, downloaded if need be. Its weights need not be there, nor supported."""
+    source = open_source(model, revision)
+    if source.gguf_file is None and not {"tokenizer.json", "vocab.json"}.isdisjoint(source.file_names()):
+        return source.folder
+    if (gguf_file := _gguf_model(source)) is None:
+        return source.folder
+    from tailrace.checkpoint.gguf.model import read_metadata
+
+    return read_metadata(source, gguf_file)
+
+
+def _gguf_model(source: Source) -> str | None:
+    """Safetensors win over a GGUF file that was not asked for."""
+    if source.gguf_file is not None:
+        return source.gguf_file
+    names = source.file_names()
+    if any(name.endswith((".safetensors", ".safetensors.index.json")) for name in names):
+        return None
+    return choose_model(source.name, names, None) if models_among(names) else None

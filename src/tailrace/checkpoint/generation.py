@@ -1,7 +1,7 @@
 """The sampling settings that a checkpoint recommends."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Self
 
 from msgspec import Meta
@@ -62,6 +62,8 @@ class GenerationDefaults:
     min_new_tokens: int | None = None
     unsupported: tuple[str, ...] = ()
     """Keys that are in force in the file and that we do not implement."""
+    origin: str = field(default="generation_config.json", compare=False)
+    """The file that errors name."""
 
     @classmethod
     def parse(cls, generation: Settings, config: Settings) -> Self:

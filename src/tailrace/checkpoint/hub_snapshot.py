@@ -5,6 +5,7 @@ import os
 from collections.abc import Collection, Sequence
 
 from tailrace.checkpoint import hub_client
+from tailrace.checkpoint.gguf.file_names import choose_model, matching, models_among, parts_of
 from tailrace.checkpoint.hub_cache import RepoCache
 from tailrace.errors import CheckpointError
 
@@ -27,18 +28,19 @@ class HubSnapshot:
     """The cache cannot tell a file that was never fetched from one that does not exist, so a
     snapshot counts as whole only against the hub's list of files, which is kept beside it."""
 
-    def __init__(self, name: str, revision: str) -> None:
+    def __init__(self, name: str, revision: str, quant: str | None = None) -> None:
+        """`quant` picks out one of the repository's GGUF models."""
         if not revision.isprintable() or {"", ".", ".."} & set(revision.split("/")):
             raise CheckpointError(f"{revision!r} is not a branch, tag or commit of {name}.")
         self.name = name
-        self.gguf_file: str | None = None
+        self._revision = revision
         self._cache = RepoCache(name)
-        self._commit, self._listing, is_fresh = self._resolve(revision)
+        resolved = self._resolve(revision) if quant is None else self._resolve_quant(revision, quant)
+        self._commit, self._listing, self._is_unrecorded = resolved
         self.folder = self._cache.snapshot(self._commit)
-        self.fetch(_small_files(self._listing))
-        # Only now: other clients trust a ref to lead to a snapshot, and a failure must not pin a commit.
-        if is_fresh and self.folder.is_dir():
-            self._cache.record(revision, self._commit, self._listing)
+        self.gguf_file = None if quant is None else choose_model(name, self._listing, quant)
+        if quant is None:
+            self.fetch(_small_files(self._listing))
 
     def file_names(self) -> Collection[str]:
         return self._listing
@@ -46,6 +48,10 @@ class HubSnapshot:
     def fetch(self, names: Sequence[str]) -> None:
         if missing := [name for name in names if not os.path.isfile(self.folder / name)]:
             hub_client.download(self.name, self._commit, missing, self._cache.root)
+        # Only now: other clients trust a ref to lead to a snapshot, and a failure must not pin a commit.
+        if self._is_unrecorded and self.folder.is_dir():
+            self._cache.record(self._revision, self._commit, self._listing)
+            self._is_unrecorded = False
 
     def _resolve(self, revision: str) -> tuple[str, Collection[str], bool]:
         """The commit, its files, and whether the hub has just been asked for them."""
@@ -60,7 +66,9 @@ class HubSnapshot:
         except CheckpointError as error:
             # A cache filled by an older client and carried to a machine without a network, or
             # without the token, is all that its owner has.
-            if not cached or not present.intersection(("tokenizer.json", *_WEIGHT_ENTRY_POINTS)):
+            if not cached or not (
+                present & {"tokenizer.json", *_WEIGHT_ENTRY_POINTS} or models_among(present)
+            ):
                 raise
             logger.warning(
                 "%s Using the cached copy, which may be incomplete: it has no %s.",
@@ -68,6 +76,20 @@ class HubSnapshot:
                 ", ".join(self._in_doubt(cached, present)),
             )
             return cached, present, False
+        return commit, listing, True
+
+    def _resolve_quant(self, revision: str, quant: str) -> tuple[str, Collection[str], bool]:
+        """A GGUF model's name tells all of its files, so the cache needs no list to show that it is whole."""
+        if cached := self._cache.commit_of(revision):
+            listing = self._cache.listing(cached)
+            if listing is not None and matching(listing, quant):
+                return cached, listing, False
+            present = self._cached_files(cached)
+            found = matching(present, quant)
+            if found and present.issuperset(parts_of(found[0])):
+                return cached, present, False
+        # Quantizations are often added to a repository later, so a cached list that lacks one is not final.
+        commit, listing = hub_client.list_files(self.name, revision)
         return commit, listing, True
 
     def _cached_files(self, commit: str) -> set[str]:

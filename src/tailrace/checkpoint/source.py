@@ -1,4 +1,4 @@
-"""Tells a folder from a hub name, and gives both one interface."""
+"""Tells a folder, a GGUF file and a hub name apart, and gives them one interface."""
 
 import os
 import re
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from tailrace.checkpoint.files import unreadable
+from tailrace.checkpoint.gguf.file_names import choose_model
 from tailrace.checkpoint.hub_snapshot import HubSnapshot
 from tailrace.errors import CheckpointError
 
@@ -19,7 +20,7 @@ class Source(Protocol):
     name: str
     folder: Path
     gguf_file: str | None
-    """If the model is a GGUF one, its file or one of its parts."""
+    """If the name picks out a GGUF model, its file or one of its parts."""
 
     def file_names(self) -> Collection[str]: ...
 
@@ -43,20 +44,46 @@ class LocalFolder:
 
 
 def open_source(model: str, revision: str | None) -> Source:
-    """A folder wins over a hub repository of the same name."""
-    path = os.path.expanduser(model)
-    if os.path.isdir(path):
-        if revision is not None:
-            raise CheckpointError(
-                f"Revision '{revision}' was given, but {model} is a folder, which has none."
-            )
-        return LocalFolder(model, Path(path).absolute())
-    if os.path.isfile(path):
-        if not model.endswith(".gguf"):
-            raise CheckpointError(f"{model} is a file, not a model's folder: give the folder that holds it.")
-        return LocalFolder(model, Path(path).absolute().parent, Path(path).name)
-    if not _HUB_NAME.fullmatch(model) or "--" in model or ".." in model:
+    """What is on disk wins over a hub repository of the same name."""
+    if os.path.exists(os.path.expanduser(model)):
+        return _open_local(model, None, revision)
+    place, colon, quant = model.rpartition(":")
+    if not colon or not quant:
+        place = model
+    chosen = quant if place != model else None
+    if os.path.isdir(os.path.expanduser(place)):
+        return _open_local(place, chosen, revision)
+    is_hub_name = _HUB_NAME.fullmatch(place) and "--" not in place and ".." not in place
+    # A few repositories do end in .gguf, so the hub is asked unless the name can only be a path.
+    parent = os.path.dirname(os.path.expanduser(model)) or "."
+    if place.lower().endswith(".gguf") and chosen is None and (not is_hub_name or os.path.isdir(parent)):
+        raise unreadable(Path(model).expanduser(), FileNotFoundError())
+    if not is_hub_name:
         raise CheckpointError(
             f"There is no folder {model!r}, and it is not a hub name such as 'owner/model'."
         )
-    return HubSnapshot(model, "main" if revision is None else revision)
+    return HubSnapshot(place, "main" if revision is None else revision, chosen)
+
+
+def _open_local(name: str, quant: str | None, revision: str | None) -> LocalFolder:
+    path = Path(os.path.expanduser(name)).absolute()
+    if revision is not None:
+        kind = "folder" if path.is_dir() else "file"
+        raise CheckpointError(f"Revision '{revision}' was given, but {name} is a {kind}, which has none.")
+    if path.is_dir():
+        source = LocalFolder(name, path)
+        if quant is not None:
+            source.gguf_file = choose_model(name, source.file_names(), quant)
+        return source
+    if not path.is_file() or not _is_gguf(path):
+        raise CheckpointError(f"{name} is a file, but not a GGUF one: give the folder that holds it.")
+    return LocalFolder(name, path.parent, path.name)
+
+
+def _is_gguf(path: Path) -> bool:
+    """By its content too, since some tools store models under their hashes."""
+    try:
+        with path.open("rb") as file:
+            return path.suffix.lower() == ".gguf" or file.read(4) == b"GGUF"
+    except OSError as error:
+        raise unreadable(path, error) from None

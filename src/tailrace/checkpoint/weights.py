@@ -2,6 +2,7 @@
 
 from pathlib import Path, PurePosixPath
 
+from tailrace.checkpoint.gguf.file_names import models_among
 from tailrace.checkpoint.safetensors import read_header
 from tailrace.checkpoint.settings import Settings
 from tailrace.checkpoint.source import Source
@@ -40,10 +41,10 @@ def other_formats(source: Source) -> str:
         return " It holds an adapter (adapter_config.json): merge that into its base model first."
     if _SINGLE_FILE in names or _INDEX in names:
         return ""
+    if models := models_among(names):
+        return f" To load one of its GGUF models, name it: {source.name}:{next(iter(models))}."
     if name := first(".safetensors"):
         return f" It has {name}, but only the layout that transformers saves is read."
-    if name := first(".gguf"):
-        return f" It has {name}, but GGUF is not supported: use the model's safetensors release."
     if name := first(".bin", ".pt", ".pth", ".ckpt"):
         return f" It has {name}, but pickled weights can run code and are not read: convert to safetensors."
     return ""

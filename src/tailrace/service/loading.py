@@ -8,7 +8,7 @@ import msgspec
 
 from tailrace.backends import load_backend
 from tailrace.backends.interface import Backend
-from tailrace.checkpoint import Checkpoint, GenerationDefaults, resolve_folder
+from tailrace.checkpoint import Checkpoint, GenerationDefaults, Settings, resolve_tokenizer
 from tailrace.config import LlmArgs
 from tailrace.errors import CheckpointError, ConfigError, InvalidRequestError
 from tailrace.text import Tokenizer
@@ -22,7 +22,7 @@ class LoadedModel(msgspec.Struct, frozen=True):
     tokenizer: Tokenizer | None
     eos_token_ids: tuple[int, ...]
     sampling_defaults: dict[str, Any]
-    """From generation_config.json, under the names of `SamplingParams`."""
+    """The checkpoint's, under the names of `SamplingParams`."""
 
 
 def load_model(args: LlmArgs) -> LoadedModel:
@@ -33,12 +33,12 @@ def load_model(args: LlmArgs) -> LoadedModel:
     if args.skip_tokenizer_init:
         return LoadedModel(load_backend(checkpoint, args), None, eos_token_ids, defaults)
 
-    folder = checkpoint.folder
+    origin = checkpoint.tokenizer_origin
     if args.tokenizer or args.tokenizer_revision:
-        folder = resolve_folder(args.tokenizer or args.model, args.tokenizer_revision)
+        origin = resolve_tokenizer(args.tokenizer or args.model, args.tokenizer_revision)
     # The weights load without the GIL, so the tokenizer loads meanwhile at no cost.
     with ThreadPoolExecutor(1, "tailrace-tokenizer") as pool:
-        tokenizer = pool.submit(_load_tokenizer, folder, args.chat_template)
+        tokenizer = pool.submit(_load_tokenizer, origin, args.chat_template)
         backend = load_backend(checkpoint, args)
         try:
             return LoadedModel(backend, tokenizer.result(), eos_token_ids, defaults)
@@ -53,8 +53,11 @@ def _refuse_options_without_effect(args: LlmArgs) -> None:
             raise ConfigError(f"The option '{name}' cannot be used with 'skip_tokenizer_init'.")
 
 
-def _load_tokenizer(folder: Path, chat_template: str | None) -> Tokenizer:
-    tokenizer = Tokenizer.load(folder, chat_template=chat_template)
+def _load_tokenizer(origin: Path | Settings, chat_template: str | None) -> Tokenizer:
+    if isinstance(origin, Path):
+        tokenizer = Tokenizer.load(origin, chat_template)
+    else:
+        tokenizer = Tokenizer.from_gguf(origin, chat_template)
     tokenizer.warm_up()
     return tokenizer
 
@@ -62,7 +65,7 @@ def _load_tokenizer(folder: Path, chat_template: str | None) -> Tokenizer:
 def _sampling_defaults(file: GenerationDefaults) -> dict[str, Any]:
     if file.unsupported:
         names = ", ".join(file.unsupported)
-        raise CheckpointError(f"generation_config.json sets {names}, which we lack. {_IGNORE_THE_FILE}")
+        raise CheckpointError(f"{file.origin} sets {names}, which we lack. {_IGNORE_THE_FILE}")
     settings: dict[str, Any] = {
         "temperature": file.temperature,
         "top_k": file.top_k,
@@ -75,5 +78,5 @@ def _sampling_defaults(file: GenerationDefaults) -> dict[str, Any]:
     try:
         SamplingParams(**settings)
     except InvalidRequestError as error:
-        raise CheckpointError(f"generation_config.json: {error} {_IGNORE_THE_FILE}") from None
+        raise CheckpointError(f"{file.origin}: {error} {_IGNORE_THE_FILE}") from None
     return {name: value for name, value in settings.items() if value is not None}

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 # Appended to a message that is to be continued, to find where it ends in the rendered text. The
 # space shows whether the template trims the message.
 _END_MARK = "TAILRACE_END_OF_FINAL_MESSAGE "
+_GGUF_PREFIX = "tokenizer.chat_template."
 
 
 class _Template:
@@ -40,10 +41,22 @@ class _NamedTemplate(msgspec.Struct):
 class ChatTemplates:
     """A checkpoint may have several, by name: `default` serves chats and `tool_use` those with tools."""
 
-    def __init__(self, folder: Path, settings: Settings, override: str | None) -> None:
-        self._by_name = _find(folder, settings)
+    def __init__(self, by_name: dict[str, _Template], override: str | None) -> None:
+        self._by_name = by_name
         if override is not None:
             self._by_name = {"default": _resolve_override(override, self._by_name)}
+
+    @classmethod
+    def from_folder(cls, folder: Path, settings: Settings, override: str | None) -> Self:
+        return cls(_find(folder, settings), override)
+
+    @classmethod
+    def from_gguf(cls, metadata: Settings, override: str | None) -> Self:
+        by_name = {}
+        for key in metadata:
+            if f"{key}.".startswith(_GGUF_PREFIX) and (source := metadata.value(key, str)):
+                by_name[key[len(_GGUF_PREFIX) :] or "default"] = _Template(source, metadata.origin)
+        return cls(by_name, override)
 
     def __bool__(self) -> bool:
         return bool(self._by_name)

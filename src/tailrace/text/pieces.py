@@ -4,7 +4,8 @@ import re
 from collections.abc import Callable
 
 from tailrace.errors import CheckpointError
-from tailrace.text.pipeline import Pipeline, Stage
+from tailrace.text.pipeline import Pipeline
+from tailrace.text.stages import Stage
 
 
 def _byte_alphabet() -> str:
@@ -27,6 +28,9 @@ class PieceTable(dict[int, bytes]):
         self._backend = backend = pipeline.backend
         self._to_bytes, self.at_start = _decoding_rules(pipeline)
         """`at_start` gives the form of a text's first piece: SentencePiece drops the space it added."""
+        if pipeline.added_tokens_are_plain_text:
+            for token_id, token in backend.get_added_tokens_decoder().items():
+                self[token_id] = token.content.encode()
         if skip_special_tokens:
             for token_id in backend.get_added_tokens_decoder():
                 # Asked by decoding, since a token that was special once stays so whatever its flag says.

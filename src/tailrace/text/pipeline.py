@@ -4,7 +4,7 @@ A named tokenizer class keeps the file's vocabulary, merges and post-processor, 
 stages itself. The file is edited as JSON around its unparsed vocabulary, which is then parsed once.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,18 +14,16 @@ import tokenizers
 
 from tailrace.checkpoint import Settings, is_present, read_json, read_text
 from tailrace.errors import CheckpointError
-
-Stage = dict[str, Any]
-
-_QWEN2_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+from tailrace.text.stages import (
+    QWEN2_WORDS,
+    Stage,
+    byte_level,
+    flatten,
+    sentencepiece_decoders,
+    split,
+    tekken_words,
 )
-_TEKKEN_WORDS = (
-    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
-    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+
 _AS_WRITTEN = "TokenizersBackend"
 _MISTRAL_TYPES = ("mistral", "ministral", "mixtral")
 _CLASS_OF_MODEL_TYPE = {
@@ -34,7 +32,7 @@ _CLASS_OF_MODEL_TYPE = {
     "qwen3": "Qwen2Tokenizer",
     "qwen3_moe": "Qwen2Tokenizer",
 }
-_SKIP_ADVICE = "Name another tokenizer with `tokenizer`, or set `skip_tokenizer_init` and send token ids."
+SKIP_ADVICE = "Name another tokenizer with `tokenizer`, or set `skip_tokenizer_init` and send token ids."
 
 
 class _Document(msgspec.Struct):
@@ -60,6 +58,8 @@ class Pipeline:
     decoders: list[Stage]
     default_tokens: dict[str, str]
     """The special tokens that the class assumes where the files name none."""
+    added_tokens_are_plain_text: bool = False
+    """Whether they decode as they are written. In transformers they pass through the decoders."""
 
 
 def load_pipeline(folder: Path, settings: Settings) -> Pipeline:
@@ -76,27 +76,31 @@ def load_pipeline(folder: Path, settings: Settings) -> Pipeline:
     elif origin.name != "tokenizer.json":
         raise CheckpointError(
             f"{folder} has no tokenizer.json, and no tokenizer_class that says how to use vocab.json. "
-            + _SKIP_ADVICE
+            + SKIP_ADVICE
         )
     if _wants_mistral_fix(settings, config, document):
-        rest = _flatten(document.pre_tokenizer, "pretokenizers")[1:] or [_byte_level(use_regex=False)]
-        document.pre_tokenizer = {"type": "Sequence", "pretokenizers": [_split(_TEKKEN_WORDS), *rest]}
+        rest = flatten(document.pre_tokenizer, "pretokenizers")[1:] or [byte_level(use_regex=False)]
+        document.pre_tokenizer = {"type": "Sequence", "pretokenizers": [split(tekken_words()), *rest]}
+    return Pipeline(
+        build_backend(origin, document),
+        origin,
+        class_name,
+        file_tokens,
+        flatten(document.normalizer, "normalizers"),
+        flatten(document.pre_tokenizer, "pretokenizers"),
+        flatten(document.decoder, "decoders"),
+        default_tokens,
+    )
+
+
+def build_backend(origin: Path, document: object) -> tokenizers.Tokenizer:
+    """`document` is what tokenizer.json would hold."""
     try:
-        backend = tokenizers.Tokenizer.from_str(msgspec.json.encode(document).decode())
+        return tokenizers.Tokenizer.from_str(msgspec.json.encode(document).decode())
     except Exception as error:  # The library raises no narrower kind.
         # Its line and column are those of our edited copy.
         reason = str(error).partition(" at line ")[0]
         raise CheckpointError(f"{origin} is not a valid tokenizer: {reason}.") from None
-    return Pipeline(
-        backend,
-        origin,
-        class_name,
-        file_tokens,
-        _flatten(document.normalizer, "normalizers"),
-        _flatten(document.pre_tokenizer, "pretokenizers"),
-        _flatten(document.decoder, "decoders"),
-        default_tokens,
-    )
 
 
 def _read_document(folder: Path) -> tuple[Path, _Document]:
@@ -112,7 +116,7 @@ def _read_document(folder: Path) -> tuple[Path, _Document]:
         return vocab, _Document(_raw(vocab=read_json(vocab), merges=lines))
     raise CheckpointError(
         f"{folder} has no tokenizer.json, nor vocab.json with merges.txt (tokenizer.model and tekken.json "
-        f"are not read). {_SKIP_ADVICE}"
+        f"are not read). {SKIP_ADVICE}"
     )
 
 
@@ -132,7 +136,7 @@ def _choose_class(settings: Settings, config: Settings, document: _Document) -> 
         raise CheckpointError(
             f"{declaring.origin}: tokenizer_class '{declared}' is not implemented; supported: "
             f"{', '.join(_CLASSES)}, and {_AS_WRITTEN}, which uses tokenizer.json as it is written. "
-            + _SKIP_ADVICE
+            + SKIP_ADVICE
         )
     stages = (document.normalizer, document.pre_tokenizer, document.post_processor, document.decoder)
     mislabelled = name == "LlamaTokenizer" and b'"ByteLevel"' in msgspec.json.encode(stages)
@@ -155,30 +159,24 @@ def _wants_mistral_fix(settings: Settings, config: Settings, document: _Document
 def _rebuild_gpt2(document: _Document, settings: Settings) -> None:
     _reset_model(document, byte_fallback=False)
     document.normalizer = None
-    document.pre_tokenizer = _byte_level(_adds_prefix_space(settings, default=False))
-    document.decoder = _byte_level()
+    document.pre_tokenizer = byte_level(_adds_prefix_space(settings, default=False))
+    document.decoder = byte_level()
 
 
 def _rebuild_qwen2(document: _Document, settings: Settings) -> None:
     _reset_model(document, byte_fallback=False)
-    to_bytes = _byte_level(_adds_prefix_space(settings, default=False), use_regex=False)
+    to_bytes = byte_level(_adds_prefix_space(settings, default=False), use_regex=False)
     document.normalizer = {"type": "NFC"}
-    document.pre_tokenizer = {"type": "Sequence", "pretokenizers": [_split(_QWEN2_WORDS), to_bytes]}
-    document.decoder = _byte_level()
+    document.pre_tokenizer = {"type": "Sequence", "pretokenizers": [split(QWEN2_WORDS), to_bytes]}
+    document.decoder = byte_level()
 
 
 def _rebuild_llama(document: _Document, settings: Settings) -> None:
     _reset_model(document, byte_fallback=True)
-    decoders: list[Stage] = [
-        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
-        {"type": "ByteFallback"},
-        {"type": "Fuse"},
-    ]
     scheme = "never"
     if _adds_prefix_space(settings, default=True):
         # The legacy form puts a space after every special token, as well as at the start.
         scheme = "always" if settings.value("legacy", bool | None, None) else "first"
-        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     document.normalizer = None
     document.pre_tokenizer = {
         "type": "Metaspace",
@@ -186,7 +184,7 @@ def _rebuild_llama(document: _Document, settings: Settings) -> None:
         "prepend_scheme": scheme,
         "split": False,
     }
-    document.decoder = {"type": "Sequence", "decoders": decoders}
+    document.decoder = {"type": "Sequence", "decoders": sentencepiece_decoders(scheme != "never")}
 
 
 _CLASSES: dict[str, tuple[Callable[[_Document, Settings], None], dict[str, str]]] = {
@@ -209,28 +207,5 @@ def _adds_prefix_space(settings: Settings, default: bool) -> bool:
     return default if value is None else value
 
 
-def _byte_level(add_prefix_space: bool = False, use_regex: bool = True) -> Stage:
-    return {
-        "type": "ByteLevel",
-        "add_prefix_space": add_prefix_space,
-        "trim_offsets": True,
-        "use_regex": use_regex,
-    }
-
-
-def _split(pattern: str) -> Stage:
-    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-
-
 def _raw(**values: Any) -> dict[str, msgspec.Raw]:
     return {key: msgspec.Raw(msgspec.json.encode(value)) for key, value in values.items()}
-
-
-def _flatten(stage: Stage | None, members: str) -> list[Stage]:
-    def leaves(stage: Stage) -> Iterator[Stage]:
-        if members not in stage:
-            yield stage
-        for member in stage.get(members, ()):
-            yield from leaves(member)
-
-    return list(leaves(stage)) if stage else []

@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer. It gives the ids that transformers' AutoTokenizer gives."""
+"""A checkpoint's tokenizer. It gives the ids of transformers' AutoTokenizer or, for GGUF, of llama.cpp."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -35,7 +35,7 @@ class Tokenizer:
     def load(cls, folder: Path, chat_template: str | None = None) -> Self:
         """`chat_template` is a template, a file that holds one, or the name of one in the checkpoint."""
         settings = Settings.read_if_present(folder / "tokenizer_config.json")
-        templates = ChatTemplates(folder, settings, chat_template)
+        templates = ChatTemplates.from_folder(folder, settings, chat_template)
         pipeline = load_pipeline(folder, settings)
         _refuse_unimplemented(settings, pipeline)
         special_tokens = register_special_tokens(folder, settings, pipeline)
@@ -43,6 +43,13 @@ class Tokenizer:
             settings.value("split_special_tokens", bool | None, None)
         )
         return cls(pipeline, special_tokens, templates)
+
+    @classmethod
+    def from_gguf(cls, metadata: Settings, chat_template: str | None = None) -> Self:
+        from tailrace.text.gguf_pipeline import load_gguf_pipeline
+
+        templates = ChatTemplates.from_gguf(metadata, chat_template)
+        return cls(*load_gguf_pipeline(metadata), templates)
 
     def warm_up(self) -> None:
         """Compiles the chat template ahead of the first request. Raises CheckpointError if it is invalid."""

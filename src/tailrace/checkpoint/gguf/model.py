@@ -25,6 +25,11 @@ class GgufModel(NamedTuple):
 
 def read_model(source: Source, file_name: str) -> GgufModel:
     parts = parts_of(file_name)
+    if len(parts) > 1 and (missing := sorted(set(parts).difference(source.file_names()))):
+        more = f", nor are {len(missing) - 1} more" if len(missing) > 1 else ""
+        raise CheckpointError(
+            f"{source.name} is split into {len(parts)} parts, and {missing[0]} is not there{more}."
+        )
     first = _read_part(source, parts, 0)
     metadata = first.metadata
     architecture = supported_architecture(metadata)

@@ -1,0 +1,79 @@
+"""The token table in GGUF metadata, and the tokens that have a role."""
+
+from enum import IntEnum
+from types import GenericAlias
+from typing import Annotated, TypeVar
+
+from msgspec import Meta
+
+from tailrace.checkpoint.settings import Settings
+from tailrace.errors import CheckpointError
+
+T = TypeVar("T")
+
+_END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+# A file has room for one end-of-sequence id, so llama.cpp knows the others by their text.
+_END_TEXTS = frozenset(
+    {
+        *("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<｜end▁of▁sentence｜>"),
+        *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>", "<EOT>"),
+        *("<end_of_turn>", "<end_of_utterance>"),
+        *("<|fim_pad|>", "<fim_pad>", "<|repo_name|>", "<reponame>", "<|file_sep|>"),
+    }
+)
+
+
+class TokenType(IntEnum):
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+class Vocabulary:
+    """Empty for a file that has no tokenizer."""
+
+    def __init__(self, metadata: Settings) -> None:
+        self._metadata = metadata
+        self.is_sentencepiece: bool = metadata.get("tokenizer.ggml.model") == "llama"
+        self.tokens: list[str] = metadata.value("tokenizer.ggml.tokens", list[str], [])
+        self.types: list[int] = self._column("token_type", int, TokenType.NORMAL)
+
+    def scores(self) -> list[float]:
+        return self._column("scores", float, 0.0)
+
+    def role_id(self, role: str) -> int | None:
+        """For a role such as `bos`. As in llama.cpp, an id outside the table counts as none."""
+        default = {"unknown": 0, "bos": 1, "eos": 2}.get(role) if self.is_sentencepiece else None
+        token_id: int | None = self._metadata.value(
+            f"tokenizer.ggml.{role}_token_id", Annotated[int, Meta(ge=-1)], default
+        )
+        return token_id if token_id is not None and 0 <= token_id < (len(self.tokens) or 2**31) else None
+
+    def end_lookalikes(self) -> list[int]:
+        """Tokens whose text is a well-known end marker, whichever type the file gives them."""
+        return sorted(map(self.tokens.index, _END_TEXTS.intersection(self.tokens)))
+
+    def end_ids(self) -> tuple[int, ...]:
+        """Every token that ends a generation."""
+        by_text = [
+            token_id
+            for token_id in self.end_lookalikes()
+            # Qwen has this one as ordinary text, where it closes an HTML tag.
+            if (self.tokens[token_id], self.types[token_id]) != ("</s>", TokenType.NORMAL)
+        ]
+        ids = [*map(self.role_id, _END_ROLES), *by_text]
+        return tuple(dict.fromkeys(token_id for token_id in ids if token_id is not None))
+
+    def _column(self, name: str, kind: type[T], default: T) -> list[T]:
+        key, count = f"tokenizer.ggml.{name}", len(self.tokens)
+        if key not in self._metadata:
+            return [default] * count
+        values: list[T] = self._metadata.value(key, GenericAlias(list, kind))
+        if len(values) < count:
+            raise CheckpointError(
+                f"{self._metadata.origin}: {key} has {len(values)} entries for {count} tokens."
+            )
+        return values[:count]

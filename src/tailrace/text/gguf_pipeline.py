@@ -1,0 +1,145 @@
+"""The stages of a tokenizer as llama.cpp runs them, built from GGUF metadata."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from tokenizers import AddedToken
+
+from tailrace.checkpoint import Settings
+from tailrace.checkpoint.gguf.vocabulary import TokenType, Vocabulary
+from tailrace.errors import CheckpointError
+from tailrace.text.gguf_words import WORD_RULES, WordRules
+from tailrace.text.pipeline import SKIP_ADVICE, Pipeline, build_backend
+from tailrace.text.scored_merges import merges_from_scores
+from tailrace.text.stages import Stage, byte_level, flatten, sentencepiece_decoders, split
+
+_TEMPLATE_VARIABLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+
+
+def load_gguf_pipeline(metadata: Settings) -> tuple[Pipeline, dict[str, str]]:
+    """Also returns the special tokens that have a role, such as `eos_token`."""
+    kind = metadata.value("tokenizer.ggml.model", str, "none")
+    if kind not in ("gpt2", "llama"):
+        problem = "no tokenizer" if kind in ("none", "no_vocab") else f"a tokenizer of kind {kind!r}"
+        raise CheckpointError(f"{metadata.origin} has {problem}; supported: gpt2, llama. {SKIP_ADVICE}")
+    vocabulary = Vocabulary(metadata)
+    ids = _ids_by_text(metadata, vocabulary)
+    if vocabulary.is_sentencepiece:
+        document, adds_bos = _sentencepiece(metadata, vocabulary, ids), True
+    else:
+        rules = _word_rules(metadata)
+        document, adds_bos = _byte_level(metadata, rules, ids), rules.adds_bos
+    document["post_processor"] = _framing(
+        _added_id(metadata, vocabulary, "bos", adds_bos), _added_id(metadata, vocabulary, "eos", False)
+    )
+    origin = Path(metadata.origin)
+    pipeline = Pipeline(
+        backend=build_backend(origin, document),
+        origin=origin,
+        class_name="GGUF",
+        file_tokens=[],
+        normalizers=flatten(document.get("normalizer"), "normalizers"),
+        pre_tokenizers=flatten(document.get("pre_tokenizer"), "pretokenizers"),
+        decoders=flatten(document["decoder"], "decoders"),
+        default_tokens={},
+        added_tokens_are_plain_text=True,
+    )
+    pipeline.backend.add_tokens(_tokens_matched_whole(vocabulary))
+    roles = {name: vocabulary.role_id(role) for role, name in _TEMPLATE_VARIABLES.items()}
+    return pipeline, {name: vocabulary.tokens[index] for name, index in roles.items() if index is not None}
+
+
+def _ids_by_text(metadata: Settings, vocabulary: Vocabulary) -> dict[str, int]:
+    """Without the fillers that pad the table to the model's size: they stand for no text."""
+    tokens = vocabulary.tokens
+    ids = dict(zip(tokens, range(len(tokens)), strict=True))
+    ids.pop("", None)
+    if not ids:
+        raise CheckpointError(f"{metadata.origin} has no tokenizer.ggml.tokens. {SKIP_ADVICE}")
+    if len(ids) + tokens.count("") < len(tokens):
+        [(repeated, _)] = Counter(filter(None, tokens)).most_common(1)
+        raise CheckpointError(f"{metadata.origin} lists the token {repeated!r} twice. {SKIP_ADVICE}")
+    if TokenType.UNUSED in vocabulary.types:
+        for token, kind in zip(tokens, vocabulary.types, strict=True):
+            if token.startswith("[PAD") and kind == TokenType.UNUSED:
+                del ids[token]
+    return ids
+
+
+def _word_rules(metadata: Settings) -> WordRules:
+    name = metadata.value("tokenizer.ggml.pre", str, None)
+    if name not in WORD_RULES:
+        problem = "lacks tokenizer.ggml.pre" if name is None else f"sets tokenizer.ggml.pre to {name!r}"
+        raise CheckpointError(
+            f"{metadata.origin} {problem}, so we cannot tell how it splits words; "
+            f"supported: {', '.join(WORD_RULES)}. {SKIP_ADVICE}"
+        )
+    return WORD_RULES[name]
+
+
+def _byte_level(metadata: Settings, rules: WordRules, ids: dict[str, int]) -> dict[str, Any]:
+    merges = metadata.value("tokenizer.ggml.merges", list[str])
+    splits = [*map(split, rules.patterns), byte_level(use_regex=False)]
+    return {
+        "model": {"type": "BPE", "ignore_merges": rules.ignore_merges, "vocab": ids, "merges": merges},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": splits},
+        "decoder": byte_level(),
+    }
+
+
+def _sentencepiece(metadata: Settings, vocabulary: Vocabulary, ids: dict[str, int]) -> dict[str, Any]:
+    adds_space = metadata.value("tokenizer.ggml.add_space_prefix", bool, True)
+    # Normalizers run on each stretch between special tokens, so each gets the space, as in llama.cpp.
+    normalizers: list[Stage] = [{"type": "Prepend", "prepend": "▁"}] if adds_space else []
+    normalizers.append({"type": "Replace", "pattern": {"String": " "}, "content": "▁"})
+    unknown = vocabulary.role_id("unknown")
+    return {
+        "model": {
+            "type": "BPE",
+            "byte_fallback": True,
+            "unk_token": None if unknown is None else vocabulary.tokens[unknown],
+            "vocab": ids,
+            "merges": merges_from_scores(ids, vocabulary.scores()),
+        },
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "decoder": {"type": "Sequence", "decoders": sentencepiece_decoders(adds_space)},
+    }
+
+
+def _added_id(metadata: Settings, vocabulary: Vocabulary, role: str, default: bool) -> int | None:
+    if not metadata.value(f"tokenizer.ggml.add_{role}_token", bool, default):
+        return None
+    if (token_id := vocabulary.role_id(role)) is None:
+        raise CheckpointError(
+            f"{metadata.origin} adds a token to each text, but has no valid tokenizer.ggml.{role}_token_id."
+        )
+    return token_id
+
+
+def _framing(bos: int | None, eos: int | None) -> Stage:
+    """The post-processor that puts these tokens around a text."""
+    ids = {name: token_id for name, token_id in (("bos", bos), ("eos", eos)) if token_id is not None}
+    first, last = ([{"SpecialToken": {"id": name, "type_id": 0}}] * (name in ids) for name in ("bos", "eos"))
+    single = [*first, {"Sequence": {"id": "A", "type_id": 0}}, *last]
+    return {
+        "type": "TemplateProcessing",
+        "single": single,
+        "pair": [*single, {"Sequence": {"id": "B", "type_id": 1}}],
+        "special_tokens": {
+            name: {"id": name, "ids": [index], "tokens": [name]} for name, index in ids.items()
+        },
+    }
+
+
+def _tokens_matched_whole(vocabulary: Vocabulary) -> list[AddedToken]:
+    """Those that are found in the text before it is cut into words. Special ones are hidden in output."""
+    whole_types = {TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED}
+    whole = {token_id for token_id, kind in enumerate(vocabulary.types) if kind in whole_types}
+    lookalikes = set(vocabulary.end_lookalikes())
+    special = {token_id for token_id in whole if vocabulary.types[token_id] != TokenType.USER_DEFINED}
+    special |= lookalikes.intersection(vocabulary.end_ids())
+    return [
+        AddedToken(vocabulary.tokens[token_id], normalized=False, special=token_id in special)
+        for token_id in sorted(whole | lookalikes)
+    ]
