@@ -7,9 +7,6 @@ import sys
 import numpy as np
 import pytest
 from huggingface_hub import (
-    close_session,
-    constants,
-    get_session,
     hf_hub_download,
     scan_cache_dir,
     try_to_load_from_cache,
@@ -20,7 +17,7 @@ from safetensors.numpy import save
 from tailrace.checkpoint import Checkpoint, resolve_tokenizer
 from tailrace.checkpoint.hub_cache import cache_root
 from tailrace.errors import CheckpointError
-from tests.checkpoint.mock_hub import REPO, MockHub
+from tests.checkpoint.mock_hub import REPO
 
 SMALL = {
     "config.json": b'{"architectures": ["LlamaForCausalLM"], "eos_token_id": 2}',
@@ -42,31 +39,9 @@ UNWANTED = dict.fromkeys(
 
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch):
-    hub = MockHub()
-    hub.publish(SMALL | WEIGHTS | UNWANTED)
-    monkeypatch.setenv("HF_ENDPOINT", hub.url)
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
-    # The library derives both of these from HF_ENDPOINT, at import.
-    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "no-token"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"):
-        monkeypatch.delenv(name, raising=False)
-
-    def stay_on_the_mock(request):
-        if not str(request.url).startswith(f"{hub.url}/"):
-            pytest.fail(f"A request was about to go to {request.url}")
-
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    close_session()
-    get_session().event_hooks["request"].insert(0, stay_on_the_mock)
-    yield hub
-    close_session()
-    hub.stop()
+def hub(empty_hub):
+    empty_hub.publish(SMALL | WEIGHTS | UNWANTED)
+    return empty_hub
 
 
 def cache_with_another_tool(hub, *names):

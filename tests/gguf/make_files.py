@@ -1,0 +1,79 @@
+"""Remakes `files/` with llama.cpp's own tools. See README.md."""
+
+import io
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import sentencepiece
+
+from tests.gguf.tokenizer_cases import TEXTS, TOKENIZERS
+from tests.gguf.toys import FILES, FLOAT_TOYS, QUANTIZED_TOYS, TOY_OF_TYPE, edited, save_source
+from tests.text.toy_tokenizers import CHATML, CORPUS, byte_level_document, write_tokenizer
+
+# The converter knows a byte-level tokenizer by the hash of its output, so it must be told a toy's kind.
+CONVERT = """
+import convert_hf_to_gguf, conversion.base
+conversion.base.TextModel.get_vocab_base_pre = lambda *_: "llama-bpe"
+convert_hf_to_gguf.main()
+"""
+
+
+def run(*command, **options):
+    return subprocess.run(list(map(str, command)), check=True, stdout=subprocess.PIPE, **options).stdout
+
+
+def add_sentencepiece(folder, size, byte_fallback):
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(line for line in CORPUS if "🦀" not in line),
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=size,
+        byte_fallback=byte_fallback,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        allow_whitespace_only_pieces=True,
+        minloglevel=2,
+    )
+    (folder / "tokenizer.model").write_bytes(model.getvalue())
+    added = {size: {"content": "<|im_start|>", "special": True}, size + 1: {"content": "<think>"}}
+    settings = {"chat_template": CHATML, "added_tokens_decoder": added}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def convert(llama_cpp, scratch, toy):
+    folder = save_source(scratch / toy, toy)
+    if toy == "llama3":
+        templates = [{"name": "default", "template": CHATML}, {"name": "tool_use", "template": "{{ tools }}"}]
+        document = byte_level_document(bos="<s>")
+        write_tokenizer(folder, document, files={"config.json": None}, chat_template=templates)
+        (folder / "generation_config.json").write_text('{"temperature": 0.6, "top_p": 0.9, "top_k": 20}')
+    else:
+        add_sentencepiece(folder, *((420, True) if toy in FLOAT_TOYS else (68, False)))
+    path = (FILES if toy in FLOAT_TOYS else scratch) / f"{toy}.gguf"
+    run(sys.executable, "-c", CONVERT, folder, "--outtype", "f32", "--outfile", path, cwd=llama_cpp)
+
+
+def token_ids(scratch, name, changes):
+    command = ["llama-tokenize", "--model", edited(scratch, name, changes), "--stdin", "--no-escape", "--ids"]
+    return [json.loads(run(*command, "--log-disable", input=text.encode())) for text in TEXTS]
+
+
+def main(llama_cpp, scratch):
+    for toy in FLOAT_TOYS | QUANTIZED_TOYS:
+        convert(llama_cpp, scratch, toy)
+    for kind, toy in TOY_OF_TYPE.items():
+        pure = [] if kind == "q4_k_m" else ["--pure"]
+        run("llama-quantize", *pure, scratch / f"{toy}.gguf", FILES / f"{kind}.gguf", kind, 1)
+    run("llama-quantize", "--pure", scratch / "blocks256.gguf", FILES / "q2_k.gguf", "q2_k", 1)
+    run("llama-gguf-split", "--split-max-tensors", 8, FILES / "q4_0.gguf", FILES / "split")
+    rows = [f"{json.dumps(name)}: {token_ids(scratch, *case)}" for name, case in TOKENIZERS.items()]
+    (FILES / "token_ids.json").write_text("{\n" + ",\n".join(rows) + "\n}\n")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        main(Path(sys.argv[1]), Path(temporary))

@@ -1,0 +1,76 @@
+"""llama.cpp's files through `LLM`, against transformers."""
+
+import numpy as np
+import pytest
+
+from tailrace import LLM
+from tailrace.checkpoint import Checkpoint
+from tailrace.checkpoint.gguf.tensor_types import SUPPORTED
+from tests.gguf.toys import FILES, FLOAT_TOYS, SPLIT, TOY_OF_TYPE, save_source
+from tests.support.truth import scored, transformers_logprobs
+
+
+def prompt(length):
+    return np.random.default_rng(0).integers(70, size=length).tolist()
+
+
+def errors(path, source, length):
+    with LLM(path, skip_tokenizer_init=True, max_num_tokens=100) as llm:
+        ids, (rows, tokens, ours) = scored(llm, prompt(length), new_tokens=40)
+    return np.abs(ours - transformers_logprobs(source, ids)[rows, tokens])
+
+
+def weights_of(model):
+    return {name: tensor.read() for name, tensor in Checkpoint.open(str(model)).tensors().items()}
+
+
+@pytest.mark.parametrize("toy", FLOAT_TOYS)
+def test_a_float32_file_answers_as_its_safetensors_do(tmp_path, toy):
+    """Far enough to pass the context from which the toys' RoPE scalings start."""
+    assert errors(FILES / f"{toy}.gguf", save_source(tmp_path, toy), 1500).max() < 1e-3
+
+
+@pytest.mark.parametrize("toy", FLOAT_TOYS)
+def test_a_float32_file_reads_as_its_safetensors_do(tmp_path, toy):
+    np.testing.assert_equal(weights_of(FILES / f"{toy}.gguf"), weights_of(save_source(tmp_path, toy)))
+
+
+def test_every_supported_type_is_covered_here():
+    assert {kind.name.lower() for kind in SUPPORTED} == set(TOY_OF_TYPE) - {"q4_k_m"} | {"f32"}
+
+
+@pytest.mark.parametrize("kind", TOY_OF_TYPE)
+def test_a_type_reads_close_to_the_weights_it_was_made_from(tmp_path, kind):
+    tensors = Checkpoint.open(str(FILES / f"{kind}.gguf")).tensors()
+    dtypes = {"f16": {"float16"}, "bf16": {"bfloat16"}, "q4_k_m": {"q4_k", "q6_k"}}.get(kind, {kind})
+    assert {tensor.dtype for tensor in tensors.values() if len(tensor.shape) == 2} == dtypes
+    for name, original in weights_of(save_source(tmp_path, TOY_OF_TYPE[kind])).items():
+        assert np.linalg.norm(tensors[name].read() - original) < 0.1 * np.linalg.norm(original), name
+
+
+@pytest.mark.parametrize("kind", TOY_OF_TYPE)
+def test_a_type_answers_as_its_dequantized_weights_do(tmp_path, kind):
+    path = FILES / f"{kind}.gguf"
+    error = errors(path, save_source(tmp_path, TOY_OF_TYPE[kind], weights_of(path)), 200)
+    if kind in ("f16", "bf16"):
+        assert error.max() < 0.03  # The KV cache is in float16.
+    else:
+        # Rounding transformers' own activations to 8 bits costs 0.05 here, and 5-bit weights cost 0.4.
+        assert error.mean() < 0.08
+        assert error.max() < 1
+
+
+@pytest.mark.parametrize("part", SPLIT)
+def test_any_part_of_a_split_set_answers_as_the_whole_file_does(part):
+    answers = []
+    for name in (part, "q4_0.gguf"):
+        with LLM(FILES / name) as llm:
+            answers.append(scored(llm, prompt(50), new_tokens=10))
+    np.testing.assert_equal(*answers)
+
+
+def test_a_slice_of_interleaved_rows_must_be_whole_heads():
+    query = Checkpoint.open(str(FILES / "q4_0.gguf")).tensors()["model.layers.0.self_attn.q_proj.weight"]
+    np.testing.assert_equal(query.rows(16, 48).read(), query.read()[16:48])
+    with pytest.raises(IndexError, match="interleaved head"):
+        query.rows(0, 8)

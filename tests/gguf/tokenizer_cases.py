@@ -1,0 +1,21 @@
+"""The tokenizers and texts whose ids from llama.cpp are recorded in `files/token_ids.json`."""
+
+from tailrace.text.gguf_words import WORD_RULES
+from tests.text.toy_tokenizers import CORPUS
+
+# Each is a file, and the keys that are changed in it.
+TOKENIZERS = {
+    "sentencepiece": ("llama", {}),
+    "sentencepiece, no space": ("llama", {"tokenizer.ggml.add_space_prefix": False}),
+    "sentencepiece, no bos": ("llama", {"tokenizer.ggml.add_bos_token": False}),
+    "sentencepiece, eos": ("llama", {"tokenizer.ggml.add_eos_token": True}),
+    **{
+        name: ("llama3", {"tokenizer.ggml.pre": name, "tokenizer.ggml.add_bos_token": None})
+        for name in WORD_RULES
+    },
+}
+TEXTS = [
+    " ".join(CORPUS[:3]),
+    "  Hello   world\r\n\n \tIT'S 2024  12345 e\u0301 ЩукаЩука a/b!/\n\x7f      ",
+    "<s>Hello</s> the<|im_start|>dog<think><think> <|endoftext|>[PAD439]",
+]
