@@ -18,13 +18,28 @@ def test_version():
     assert tailrace("--version").stdout == f"tailrace {__version__}\n"
 
 
-@pytest.mark.parametrize("arguments", [(), ("--help",), ("serve", "-h")])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        (),
+        ("--help",),
+        ("serve", "-h"),
+        ("bench",),
+        ("bench", "latency", "-h"),
+        ("bench", "prepare-dataset", "token-norm-dist", "-h"),
+    ],
+)
 def test_help_imports_nothing_heavy(arguments):
     result = tailrace(*arguments, python_flags=["-X", "importtime"])
     assert (result.returncode, result.stdout[:15]) == (0, "Usage: tailrace")
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "click" in imported
     assert not imported & {"numpy", "uvicorn", "asyncio", "yaml", "rich", "tokenizers", "huggingface_hub"}
+
+
+def test_serve_imports_nothing_of_bench():
+    result = tailrace("serve", "-h", python_flags=["-v"])
+    assert "import 'tailrace.cli.serve'" in result.stderr and "tailrace.cli.bench" not in result.stderr
 
 
 def test_a_taken_port_is_found_before_the_model_is_looked_at():

@@ -71,6 +71,10 @@ def test_no_flag_has_a_default_of_its_own(run):
             "--set modeling_v2=off --set kv-cache-config.max-bytes=2e9",
             {"modeling_v2": "off", "kv_cache_config": {"max_bytes": 2 * 10**9}},
         ),
+        (
+            "--quantization Q4_0 --kv_cache_dtype int8 --max_beam_width 1 --no-telemetry",
+            {"quantization": "q4_0", "kv_cache_config": {"dtype": "int8"}},
+        ),
         ("--threads 2 --set threads=null --set api_key=a=b", {"api_key": "a=b"}),
     ],
 )
@@ -174,6 +178,8 @@ def test_a_bad_file_gets_one_line_with_the_cause(run, config, cause):
         ("m --tool_parser qwen3", "--tool_parser"),
         ("m --tp_size 2", "tensor_parallel_size"),
         ("m --kv_cache_dtype fp8", "kv_cache_config.dtype"),
+        ("m --quantization fp8", "'q8_0', 'q4_0'"),
+        ("m --max_beam_width 2", "max_beam_width"),
         ("m --dtype int4", "'float32'"),
         ("m --port 70000", "port"),
         ("m --threads 0", "threads"),

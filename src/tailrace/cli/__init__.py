@@ -2,17 +2,30 @@
 
 import os
 import sys
+from importlib import import_module
 from typing import NoReturn
 
 import click
 
-from tailrace.cli import serve
 from tailrace.errors import TailraceError
 from tailrace.version import __version__
 
 
+class _Commands(click.Group):
+    """Each is in the module of its name, so that none slows the start of another."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return ["serve", "bench"]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.list_commands(ctx):
+            return None
+        command: click.Command = getattr(import_module(f"{__name__}.{cmd_name}"), cmd_name)
+        return command
+
+
 @click.group(
-    commands=[serve.serve],
+    cls=_Commands,
     context_settings={
         "help_option_names": ["-h", "--help"],
         "token_normalize_func": lambda name: name.replace("-", "_"),

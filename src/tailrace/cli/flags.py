@@ -39,9 +39,11 @@ MODEL_FLAGS = (
     Flag("backend", "pytorch is another name for native."),
     Flag("modeling_v2", "Whether a native target is used."),
     Flag("dtype", "Precision; auto keeps the checkpoint's."),
+    Flag("quantization", "Convert the weights to this format at load."),
     Flag("threads", "Compute threads. By default, the cores that affinity and the container allow."),
     Flag("tensor_parallel_size tp_size", "Devices that each layer is split over."),
     Flag("pipeline_parallel_size pp_size", "Stages that the layers are split into."),
+    Flag("max_beam_width", "Beams of a search."),
     Flag("max_seq_len", "Most tokens of prompt plus output. By default, the model's context."),
     Flag("max_batch_size", "Most sequences in one step."),
     Flag("max_num_tokens", "Most tokens in one step."),
@@ -57,11 +59,18 @@ MODEL_FLAGS = (
 )
 
 
-def parameters(group: type[Options], flags: Sequence[Flag]) -> list[click.Parameter]:
-    """MODEL, the flags, --config and --set, for a command whose options are `group`."""
+NO_TELEMETRY = click.Option(
+    ["--no-telemetry"], is_flag=True, expose_value=False, help="Changes nothing: none is ever sent."
+)
+
+
+def parameters(
+    group: type[Options], flags: Sequence[Flag], defaults: Values | None = None
+) -> list[click.Parameter]:
+    """The flags, --config and --set, for a command whose options are `group`. The help shows `defaults`."""
+    unset = group(model="", **defaults or {})
     return [
-        click.Argument(["model"], required=False),
-        *(_click_option(group, flag) for flag in flags),
+        *(_click_option(unset, flag) for flag in flags),
         click.Option(
             ["--config", "--extra_llm_api_options", "config_files"],
             metavar="FILE",
@@ -78,7 +87,7 @@ def parameters(group: type[Options], flags: Sequence[Flag]) -> list[click.Parame
 
 
 def gather(group: type[Group], flags: Sequence[Flag], given: Mapping[str, Any], defaults: Values) -> Group:
-    """The options that `parameters` collected: --set beats flags, which beat files, then `defaults`."""
+    """From `model` and what `parameters` collected: --set beats flags, which beat files, then `defaults`."""
     layers = [defaults]
     if given["config_files"]:
         from tailrace.cli.yaml_options import read_file
@@ -97,9 +106,9 @@ def gather(group: type[Group], flags: Sequence[Flag], given: Mapping[str, Any], 
     return group.parse(values)
 
 
-def _click_option(group: type[Options], flag: Flag) -> click.Option:
+def _click_option(unset: Options, flag: Flag) -> click.Option:
     """Values stay text here, and None when not given, so that `gather` alone converts and ranks them."""
-    default = reduce(getattr, flag.option, group(model=""))
+    group, default = type(unset), reduce(getattr, flag.option, unset)
     declarations = ["--" + name.replace("/", "/--") for name in flag.names.split()]
     if isinstance(default, bool):
         help_text = f"{flag.help}  [default: {'on' if default else 'off'}]"

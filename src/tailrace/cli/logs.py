@@ -3,7 +3,7 @@
 import logging
 
 # trtllm-serve's levels.
-_LEVELS = {
+LEVELS = {
     "trace": logging.DEBUG,
     "debug": logging.DEBUG,
     "verbose": logging.DEBUG,
@@ -16,7 +16,7 @@ _LEVELS = {
 
 def log_to_stderr(level_name: str) -> None:
     """Libraries are heard only when they warn."""
-    level = _LEVELS[level_name]
+    level = LEVELS[level_name]
     logging.basicConfig(
         format="%(asctime)s %(levelname)s %(message)s",
         datefmt="%Y-%m-%d %H:%M:%S",

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from tailrace.cli.flags import MODEL_FLAGS, Flag, gather, parameters
+from tailrace.cli.flags import MODEL_FLAGS, NO_TELEMETRY, Flag, gather, parameters
 from tailrace.cli.logs import log_to_stderr
 from tailrace.server.options import ServeArgs
 
@@ -22,7 +22,9 @@ FLAGS = (
 )
 
 
-@click.command(params=parameters(ServeArgs, FLAGS))
+@click.command(
+    params=[click.Argument(["model"], required=False), *parameters(ServeArgs, FLAGS), NO_TELEMETRY]
+)
 def serve(**given: Any) -> int:
     """Serve MODEL, a Hugging Face name or a folder, over OpenAI's HTTP API."""
     args = gather(ServeArgs, FLAGS, given, defaults={"api_key": os.environ.get(API_KEY_VARIABLE)})

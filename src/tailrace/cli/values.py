@@ -28,20 +28,20 @@ def from_text(group: type[Options], path: Sequence[str], text: str) -> Any:
         with suppress(ValueError):
             number = float(text)
             return int(number) if number.is_integer() else number
-    return text
+    return next((each for each in choices_of(group, path) if str(each).lower() == text.lower()), text)
 
 
 def kinds_of(group: type[Options], path: Sequence[str]) -> set[Any]:
     """The types that an option may have. Empty if there is no such option."""
+    if choices := choices_of(group, path):
+        return set(map(type, choices))
     hint = _hint(group, path)
-    if get_origin(hint) is Literal:
-        return {type(choice) for choice in get_args(hint)}
     return set() if hint is None else set(get_args(hint) or [hint])
 
 
 def choices_of(group: type[Options], path: Sequence[str]) -> tuple[Any, ...]:
     hint = _hint(group, path)
-    return get_args(hint) if get_origin(hint) is Literal else ()
+    return next((get_args(each) for each in (hint, *get_args(hint)) if get_origin(each) is Literal), ())
 
 
 def is_group(group: type[Options], path: Sequence[str]) -> bool:

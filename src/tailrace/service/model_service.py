@@ -41,6 +41,9 @@ class ModelService:
         self.admission = Admission(model)
         self.metrics = Metrics(self.info.block_count)
         self.capacity = args.max_batch_size + args.max_queue_size
+        self.work = model.backend.work
+        self.on_step: Callable[[StepReport, float], None] | None = None
+        """Called on the engine's thread with each report, and the seconds that its step took."""
         self._stall_timeout = args.stall_timeout
         self._on_death = on_death
         self._process_id = os.getpid()
@@ -115,6 +118,8 @@ class ModelService:
 
     def _on_report(self, report: StepReport) -> None:
         now = time.monotonic()
+        if (on_step := self.on_step) is not None:
+            on_step(report, self._engine.step_seconds)
         with self._lock:
             self.metrics.engine = report.stats
             news = {}

@@ -1,0 +1,1 @@
+"""Reads and makes datasets in trtllm-bench's format."""

@@ -1,0 +1,121 @@
+"""Reports as tables for people. Each reads only the report's JSON form."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from rich.console import RenderableType
+
+from tailrace.bench.terminal import facts, table
+
+_STATISTICS = ("average", "minimum", "p50", "p90", "p95", "p99", "maximum")
+_MOST_ERRORS_SHOWN = 5
+
+Report = dict[str, Any]
+
+
+def run_tables(report: Report) -> Iterator[RenderableType]:
+    yield facts(_run_facts(report))
+    if performance := report.get("performance"):
+        streaming = report.get("streaming_metrics", {})
+        distributions = {
+            "Request latency": performance["request_latency_percentiles_ms"],
+            "Time to first token": streaming.get("ttft_percentiles"),
+            "Time per token": streaming.get("tpot_percentiles"),
+            "Gap between tokens": streaming.get("itl_percentiles"),
+        }
+        rows = (
+            [name, *(_figure(values[key]) for key in _STATISTICS)]
+            for name, values in distributions.items()
+            if values
+        )
+        yield table(["ms", "mean", "min", "p50", "p90", "p95", "p99", "max"], rows)
+    if roofline := report.get("roofline"):
+        yield facts(_roofline_facts(roofline))
+    if errors := list(report["errors"].items()):
+        shown, rest = errors[:_MOST_ERRORS_SHOWN], errors[_MOST_ERRORS_SHOWN:]
+        others = [("Other errors", sum(count for _, count in rest))] if rest else []
+        yield table(["Error", "requests"], ([error, str(count)] for error, count in shown + others))
+
+
+def profile_tables(report: Report) -> Iterator[RenderableType]:
+    step, roofline = report["step"], report["roofline"]
+    shape = f"batch {step['batch']}, new tokens {step['new_tokens']}, context {step['context']}"
+    timing = f"{_figure(1000 * roofline['seconds'])} ms, {_figure(step['tokens_per_s'])} tokens/s"
+    yield facts(
+        [
+            *_engine_facts(report["engine"]),
+            ("Step", shape),
+            ("Time", f"{timing} (median of {step['repeats']}, unprofiled)"),
+            *_roofline_facts(roofline),
+        ]
+    )
+    rows = (
+        [
+            op["name"],
+            str(op["calls"]),
+            f"{1000 * op['seconds']:,.3f}",
+            f"{op['share']:.1%}",
+            *(_figure(op[key]) if op[key] else "" for key in ("gb_per_s", "gop_per_s")),
+        ]
+        for op in [*report["ops"], report["total"]]
+    )
+    yield table(["Op", "calls", "ms", "share", "GB/s", "Gop/s"], rows)
+
+
+def _engine_facts(engine: Report) -> Iterator[tuple[str, str]]:
+    yield "Model", engine["model"]
+    yield ("Server", engine["url"]) if "url" in engine else ("Engine", engine["summary"])
+
+
+def _run_facts(report: Report) -> Iterator[tuple[str, str]]:
+    requests = report["request_info"]
+    yield from _engine_facts(report["engine"])
+    yield "Load", _load(report["load"], requests["avg_num_concurrent_requests"])
+    outcome = f"{requests['num_requests']} succeeded, {requests['num_failed_requests']} failed"
+    yield "Requests", outcome + "; interrupted" * report["load"]["interrupted"]
+    if not (performance := report.get("performance")):
+        return
+    cached, inputs = requests["total_cached_tokens"], requests["total_input_tokens"]
+    from_cache = "the server reports no cached tokens" if cached is None else f"{cached:,} from the cache"
+    yield "Input", f"{inputs:,} tokens, {requests['avg_input_length']:,.1f} a request; {from_cache}"
+    output = f"{requests['total_output_tokens']:,} tokens, {requests['avg_output_length']:,.1f} a request"
+    short = requests["num_short_requests"]
+    yield "Output", output + (f"; {short} ended before their output_tokens" if short else "")
+    yield "Time", f"{_figure(performance['total_latency_ms'] / 1000)} s"
+    rates = (
+        f"{_figure(performance['system_output_throughput_tok_s'])} output tokens/s",
+        f"{_figure(performance['system_total_throughput_tok_s'])} with input",
+        f"{_figure(performance['request_throughput_req_s'])} requests/s",
+    )
+    yield "Throughput", ", ".join(rates)
+    per_user = f"{_figure(performance['output_throughput_per_user_tok_s'])} output tokens/s"
+    speed = report.get("streaming_metrics", {}).get("token_output_speed_tok_s")
+    yield "Per user", per_user + (f", {_figure(speed)} after the first token" if speed else "")
+
+
+def _load(load: Report, open_requests: float) -> str:
+    pace = "all at once"
+    if load["request_rate"] is not None:
+        pace = f"{load['request_rate']:g} requests/s"
+    elif load["concurrency"] is not None:
+        pace = f"concurrency {load['concurrency']}"
+    return f"{pace}, {'streamed' if load['streaming'] else 'unstreamed'}; {open_requests:.1f} open on average"
+
+
+def _roofline_facts(roofline: Report) -> Iterator[tuple[str, str]]:
+    bandwidth, floats, integers = (
+        _figure(roofline["limits"][f"{name}_per_s"] / 1e9) for name in ("read_bytes", "float_ops", "int8_ops")
+    )
+    share = f"{roofline['bandwidth_share']:.0%} of this machine's {bandwidth}"
+    yield "Bandwidth", f"{_figure(roofline['gb_per_s'])} GB/s: {share}"
+    share = f"{roofline['arithmetic_share']:.0%} of this machine's {floats} in float and {integers} in int8"
+    yield "Arithmetic", f"{_figure(roofline['gop_per_s'])} Gop/s: {share}"
+    if max(roofline["bandwidth_share"], roofline["arithmetic_share"]) > 1:
+        yield (
+            "Over 100%",
+            "the machine was busy while its limits were measured, or the weights fit its caches",
+        )
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.{0 if value >= 1000 else 1 if value >= 10 else 2}f}"

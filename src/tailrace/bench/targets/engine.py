@@ -1,0 +1,160 @@
+"""An engine in this process, on any backend."""
+
+import asyncio
+import itertools
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+from tailrace.bench import roofline
+from tailrace.bench.datasets.rows import Row
+from tailrace.bench.errors import DatasetError
+from tailrace.bench.load import Reply, Send
+from tailrace.bench.options import Run
+from tailrace.config import LlmArgs
+from tailrace.engine import StepReport
+from tailrace.errors import ConfigError, InvalidRequestError
+from tailrace.service import Generation, ModelService, Reader, Request
+from tailrace.types import SamplingParams
+from tailrace.version import __version__
+
+logger = logging.getLogger(__name__)
+
+_WARM_UP_SALT = "warm-up"
+
+
+def describe_engine(model: str, args: LlmArgs, summary: str) -> dict[str, Any]:
+    """The `engine` section of a report."""
+    return {
+        "model": model,
+        "model_path": None if args.model == model else args.model,
+        "engine_dir": None,
+        "version": __version__,
+        "backend": args.backend,
+        "dtype": args.dtype,
+        "kv_cache_dtype": args.kv_cache_config.dtype,
+        "quantization": args.quantization,
+        "summary": summary,
+    }
+
+
+class EngineTarget:
+    def __init__(self, run: Run, args: LlmArgs, end_id: int | None) -> None:
+        """Without `end_id`, outputs run past end-of-sequence tokens."""
+        if args.skip_tokenizer_init and run.output_json:
+            raise ConfigError("--output_json holds text, so it cannot be used with --skip_tokenizer_init.")
+        self._run, self._args = run, args
+        self._sampling: dict[str, Any] = {
+            "ignore_eos": end_id is None,
+            "end_id": end_id,
+            "detokenize": run.sampler.stop is not None,
+            **run.sampler.given(),
+        }
+        if end_id is not None and self._sampling["ignore_eos"]:
+            raise ConfigError("--eos_id cannot be used with the sampler option 'ignore_eos'.")
+        SamplingParams(max_tokens=None, **self._sampling)  # Fails before the load.
+        self._service = ModelService(args)
+        logger.info("Loaded: %s", self._service.info.summary)
+        # What does not fit in the engine's queue waits here, on the clock.
+        self._places = asyncio.Semaphore(self._service.capacity)
+        self.iterations: list[dict[str, Any]] = []
+
+    def prepare(self, row: Row, cache_salt: str | None = None) -> Send:
+        prompts = self._service.prompts
+        try:
+            if row.input_ids is not None:
+                prompt = prompts.from_ids(row.input_ids, "input_ids")
+            else:
+                prompt = prompts.from_text(row.prompt or "", add_special_tokens=True)
+            params = SamplingParams(max_tokens=row.output_tokens, **self._sampling)
+            return partial(self._send, self._service.admission.admit(prompt, params, cache_salt))
+        except InvalidRequestError as error:
+            if error.param in ("end_id", "stop", "stop_token_ids"):  # No fault of the row's.
+                raise
+            raise DatasetError(f"{row.place}: {error}") from None
+
+    def prepare_warm_up(self, rows: Sequence[Row], count: int) -> list[Send]:
+        return [self.prepare(row, _WARM_UP_SALT) for row in itertools.islice(itertools.cycle(rows), count)]
+
+    def connected(self) -> AbstractAsyncContextManager[object]:
+        return nullcontext()
+
+    @contextmanager
+    def measuring(self) -> Iterator[None]:
+        before = self._service.work()
+        self._began = time.perf_counter()
+        self._service.on_step = self._record_step if self._run.iteration_log else None
+        try:
+            yield
+        finally:
+            self._service.on_step = None
+            self._seconds = time.perf_counter() - self._began
+            self._service.check_health()  # A dead engine has no figures to give.
+            self._work = self._service.work() - before
+
+    def close(self) -> None:
+        self._service.shutdown()
+
+    def describe(self) -> dict[str, Any]:
+        args, info = self._args, self._service.info
+        limits = roofline.measure(args.threads)
+        return {
+            "engine": describe_engine(self._run.model, args, info.summary),
+            "world_info": {
+                "tp_size": args.tensor_parallel_size,
+                "pp_size": args.pipeline_parallel_size,
+                "ep_size": None,
+                "world_size": args.tensor_parallel_size * args.pipeline_parallel_size,
+                "max_batch_size": args.max_batch_size,
+                "max_num_tokens": info.max_num_tokens,
+                "scheduling_policy": args.scheduler_config.capacity_scheduler_policy,
+                "kv_cache_percentage": 100 * args.kv_cache_config.free_gpu_memory_fraction,
+            },
+            "roofline": roofline.utilization(self._work, self._seconds, limits),
+        }
+
+    async def _send(self, request: Request) -> Reply:
+        service, run = self._service, self._run
+        generation = Generation([request], service.tokenizer, streaming=run.streaming)
+        reader, arrivals = Reader(generation), []
+        async with self._places:
+            service.submit([generation])
+            try:
+                while not reader.done:
+                    await reader.wait_async()
+                    if any(delta.token_ids for delta in reader.read()) and run.streaming:
+                        arrivals.append(time.perf_counter())
+            finally:
+                service.abort([generation])
+        (choice,) = generation.choices
+        tokenizer = service.tokenizer if run.output_json or run.request_json else None
+        return Reply(
+            input_tokens=len(request.prompt.token_ids),
+            output_tokens=len(choice.token_ids),
+            cached_tokens=generation.cached_tokens,
+            arrivals=arrivals,
+            text=None if tokenizer is None else tokenizer.decode(choice.token_ids),
+        )
+
+    def _record_step(self, report: StepReport, seconds: float) -> None:
+        stats = report.stats
+        self.iterations.append(
+            {
+                "iter": len(self.iterations),
+                "timestampMS": 1000 * (time.perf_counter() - self._began),
+                "iterLatencyMS": 1000 * seconds,
+                "numActiveRequests": stats.running,
+                "numQueuedRequests": stats.waiting,
+                "numCompletedRequests": sum(each.finish_reason is not None for each in report.updates),
+                "numGenTokens": sum(len(each.tokens) for each in report.updates),
+                "kvCacheStats": {
+                    "maxNumBlocks": stats.blocks_total,
+                    "usedNumBlocks": stats.blocks_in_use,
+                    "freeNumBlocks": stats.blocks_total - stats.blocks_in_use,
+                    "tokensPerBlock": self._service.info.block_size,
+                },
+            }
+        )

@@ -1,0 +1,150 @@
+"""Any OpenAI-compatible server. Only the given address is contacted: no proxy, redirect or probe."""
+
+import itertools
+import resource
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext, suppress
+from functools import partial
+from typing import Any
+from urllib.parse import urlsplit
+
+import aiohttp
+import msgspec
+
+from tailrace.bench.datasets.rows import Row
+from tailrace.bench.errors import RequestFailedError
+from tailrace.bench.load import Reply, Send
+from tailrace.bench.options import SamplerOptions, Server
+from tailrace.bench.targets.openai_replies import EventStream, error_message, read_whole
+from tailrace.errors import ConfigError
+from tailrace.version import __version__
+
+_ROUTES = {"completions": "/completions", "chat": "/chat/completions"}
+_CONNECT_SECONDS = 60
+# Shorter than any server's, so that a request is never sent on a connection that is being closed.
+_KEEP_ALIVE_SECONDS = 1
+_LONGEST_ERROR_BODY = 2**16
+
+
+def route_url(server: Server) -> str:
+    """`server.url` is the server's root, its API's base such as `/v1`, or the route itself."""
+    try:
+        parts = urlsplit(server.url if "://" in server.url else f"http://{server.url}")
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if not is_valid:
+        raise ConfigError("--url must look like http://localhost:8000.")
+    if parts.username is not None:
+        raise ConfigError("--url cannot hold a user name or password. Use --api_key.")
+    path = parts.path.rstrip("/") or "/v1"
+    if not path.endswith("/completions"):
+        path += _ROUTES[server.endpoint]
+    elif path.endswith(_ROUTES["chat"]) != (server.endpoint == "chat"):
+        raise ConfigError(f"--url ends in {path}, but --endpoint is {server.endpoint}.")
+    return parts._replace(path=path, fragment="").geturl()
+
+
+class ServerTarget:
+    iterations: Sequence[object] = ()
+
+    def __init__(
+        self, server: Server, sampler: SamplerOptions, decode: Callable[[list[int]], str], *, streaming: bool
+    ) -> None:
+        """`decode` is called only if text must be sent for a row that has none."""
+        self._server, self._decode, self._streaming = server, decode, streaming
+        self._url = route_url(server)
+        self._fields = {"model": server.model, "temperature": 0, "ignore_eos": True, **sampler.given()}
+        if streaming:
+            self._fields |= {"stream": True, "stream_options": {"include_usage": True}}
+        if server.endpoint == "chat" and sampler.logprobs is not None:
+            self._fields |= {"logprobs": True, "top_logprobs": sampler.logprobs}
+
+    def prepare(self, row: Row) -> Send:
+        return self._request(self._prompt(row), row.output_tokens)
+
+    def prepare_warm_up(self, rows: Sequence[Row], count: int) -> list[Send]:
+        """Servers share no way to go round the cache, so these start as no measured prompt does."""
+        first_ids = Counter(row.input_ids[0] for row in rows if row.input_ids)
+        rarest_id = min(range(max(first_ids, default=0) or 1, -1, -1), key=first_ids.__getitem__)
+        requests = []
+        for number, row in enumerate(itertools.islice(itertools.cycle(rows), count)):
+            prompt, mark = self._prompt(row), f"~{number} "
+            prompt = mark + prompt[len(mark) :] if isinstance(prompt, str) else [rarest_id, *prompt[1:]]
+            requests.append(self._request(prompt, row.output_tokens))
+        return requests
+
+    @asynccontextmanager
+    async def connected(self) -> AsyncIterator[None]:
+        _allow_many_sockets()
+        headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
+        if self._server.api_key:
+            headers["Authorization"] = f"Bearer {self._server.api_key}"
+        async with aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS),
+            headers=headers,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(total=self._server.timeout, sock_connect=_CONNECT_SECONDS),
+        ) as self._session:
+            yield
+
+    def measuring(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def close(self) -> None:
+        """The connections ended with `connected`."""
+
+    def describe(self) -> dict[str, Any]:
+        url = self._url.partition("?")[0]  # A query may hold a key.
+        engine = {"model": self._server.model, "version": __version__, "backend": "openai", "url": url}
+        return {"engine": engine, "world_info": {}}
+
+    def _prompt(self, row: Row) -> str | list[int]:
+        if (
+            row.input_ids is not None
+            and self._server.endpoint == "completions"
+            and not self._server.send_text
+        ):
+            return row.input_ids
+        return row.prompt or self._decode(row.input_ids or [])
+
+    def _request(self, prompt: str | list[int], max_tokens: int) -> Send:
+        body: dict[str, Any] = {"prompt": prompt}
+        if self._server.endpoint == "chat":
+            body = {"messages": [{"role": "user", "content": prompt}]}
+        body |= {"max_tokens": max_tokens, **self._fields, **self._server.extra_body}
+        fields = {name: value for name, value in body.items() if value is not None}
+        return partial(self._send, msgspec.json.encode(fields))
+
+    async def _send(self, body: bytes) -> Reply:
+        try:
+            async with self._session.post(self._url, data=body, allow_redirects=False) as response:
+                if response.status != 200:
+                    message = error_message(await response.content.read(_LONGEST_ERROR_BODY))
+                    raise RequestFailedError(f"HTTP {response.status}: {message or response.reason}")
+                if not self._streaming:
+                    return read_whole(await response.read())
+                if response.content_type != "text/event-stream":
+                    raise RequestFailedError(f"A stream was asked for, and {response.content_type} came.")
+                return await _follow(response.content)
+        except aiohttp.ClientResponseError as error:  # Its own text would show the URL's query.
+            raise RequestFailedError(f"The reply is not HTTP: {error.message[:100]}") from None
+        except aiohttp.ClientError as error:
+            raise RequestFailedError(f"{type(error).__name__}: {error}") from None
+        except TimeoutError:
+            raise RequestFailedError(f"Not done in {self._server.timeout:g} s (--request_timeout).") from None
+
+
+async def _follow(content: aiohttp.StreamReader) -> Reply:
+    events = EventStream()
+    async for piece in content.iter_any():
+        events.feed(piece, time.perf_counter())
+    return events.reply()
+
+
+def _allow_many_sockets() -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
