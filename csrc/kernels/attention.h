@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/kernels.h"
-#include "simd/simd.h"
+#include "kernels/rounding.h"
 
 namespace tailrace::TAILRACE_ISA {
 
@@ -21,7 +21,7 @@ ALWAYS_INLINE void convert_slice(const float* from, int count, Stored* to, Store
   Floats values[BLOCK_VECTORS];
   UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) values[v] = load_first(from + v * LANES, count - v * LANES);
   if constexpr (sizeof(Stored) == 1) {
-    Rounded rounded = round_group(values, 127);
+    Rounded rounded = round_group(values);
     narrow_group(to, rounded.codes);
     memcpy(slice + BLOCK * BLOCK + token * sizeof(float), &rounded.scale, sizeof(float));
   } else {
@@ -54,28 +54,62 @@ struct BlockProduct {
   bool adds;  // or starts from zero
 };
 
-// Stored numbers are read once, from memory, so as many bytes are fetched from `ahead` meanwhile.
-template <class Stored, bool FETCHES, int ROWS = ATTENTION_ROWS>
-void multiply_block(int rows, const BlockProduct& product, const Stored* b, int count, const Stored* ahead) {
+// Four places in the next span. While one slice of this span is read, a quarter of a slice is
+// fetched from each: memory delivers more over several streams than over one.
+template <class Stored>
+struct Ahead {
+  static constexpr int STREAMS = 4, SLICE_SHARE = slice_bytes(sizeof(Stored)) / STREAMS;
+  const uint8_t* streams[STREAMS];
+
+  // For rows `row` to `row + STREAMS` of the slices.
+  ALWAYS_INLINE void fetch(int row) const {
+    UNROLL for (const uint8_t* stream : streams) {
+      UNROLL for (int line = 0; line < SLICE_SHARE * STREAMS / BLOCK; line += 64)
+          __builtin_prefetch(stream + unsigned(row) * SLICE_SHARE / BLOCK + line, 0, 2);
+    }
+  }
+};
+
+struct NothingAhead {
+  ALWAYS_INLINE void fetch(int) const {}
+};
+
+template <class Number, class Fetcher, int ROWS = ATTENTION_ROWS>
+ALWAYS_INLINE void multiply_block(int rows, const BlockProduct& product, const Number* b, int count,
+                                  Fetcher ahead) {
   if constexpr (ROWS > 1)
-    if (rows < ROWS) return multiply_block<Stored, FETCHES, ROWS - 1>(rows, product, b, count, ahead);
+    if (rows < ROWS) return multiply_block<Number, Fetcher, ROWS - 1>(rows, product, b, count, ahead);
   auto [a, a_stride, out, out_stride, adds] = product;
   Floats sums[ROWS][BLOCK_VECTORS];
   UNROLL for (int row = 0; row < ROWS; row++) {
     UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) sums[row][v] =
         adds ? load(out + row * out_stride + v * LANES) : Floats{};
   }
-  for (int i = 0; i < count; i++) {
-    UNROLL for (size_t line = 0; FETCHES && line < BLOCK; line += 64 / sizeof(Stored))
-        __builtin_prefetch(ahead + i * BLOCK + line, 0, 3);
+  auto accumulate = [&](ptrdiff_t i) INLINED {
     UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) {
-      Floats stored = widen(b + i * BLOCK + v * LANES);
+      Floats numbers = widen(b + i * BLOCK + v * LANES);
       UNROLL for (int row = 0; row < ROWS; row++)
-          add_product(sums[row][v], stored, splat(a[row * a_stride + i]));
+          add_product(sums[row][v], numbers, splat(a[row * a_stride + i]));
     }
+  };
+  ptrdiff_t i = 0;
+  _Pragma("GCC unroll 1") for (; i + 4 <= count; i += 4) {
+    ahead.fetch(i);
+    UNROLL for (int next = 0; next < 4; next++) accumulate(i + next);
   }
+  _Pragma("GCC unroll 1") for (; i < count; i++) accumulate(i);
   UNROLL for (int row = 0; row < ROWS; row++) {
     UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) store(out + row * out_stride + v * LANES, sums[row][v]);
+  }
+}
+
+template <class Number, class Fetcher>
+NEVER_INLINE void multiply_rows(int rows, BlockProduct product, const Number* b, int count,
+                                const Fetcher& ahead) {
+  for (; rows > 0; rows -= ATTENTION_ROWS) {
+    multiply_block(rows, product, b, count, ahead);
+    product.a += ATTENTION_ROWS * product.a_stride;
+    product.out += ATTENTION_ROWS * product.out_stride;
   }
 }
 
@@ -88,12 +122,17 @@ inline void softmax(float* scores, Range computed, Range seen, float* statistics
   for (int i = computed.begin; i < seen.begin && i < computed.end; i++) scores[i] = -INF;
   for (int i = seen.end > computed.begin ? seen.end : computed.begin; i < computed.end; i++) scores[i] = -INF;
   Floats tops = splat(-0x1p127f), total{};  // finite, so that a row that sees nothing gets no NaN
-  for (int i = computed.begin; i < computed.end; i += LANES) tops = max(tops, load(scores + i));
+  for (int i = computed.begin; i < computed.end; i += 2 * LANES)
+    tops = max(tops, max(load(scores + i), load(scores + i + LANES)));
   float top = max_of(tops);
-  for (int i = computed.begin; i < computed.end; i += LANES) {
-    Floats weights = exp_negative(load(scores + i) - top);
-    store(scores + i, weights);
-    total += weights;
+  constexpr int COUNT = smaller(4, BLOCK_VECTORS);
+  for (int i = computed.begin; i < computed.end; i += COUNT * LANES) {
+    Floats weights[COUNT], sum{};
+    UNROLL for (int v = 0; v < COUNT; v++) weights[v] = load(scores + i + v * LANES) - top;
+    exp_negative(weights);
+    UNROLL for (int v = 0; v < COUNT; v++) store(scores + i + v * LANES, weights[v]),
+        sum = v ? sum + weights[v] : weights[v];
+    total += sum;
   }
   statistics[0] = top;
   statistics[1] = sum_of(total);
@@ -116,6 +155,7 @@ class SpanAttention {
         summaries_(summaries) {}
 
   void run() {
+    find_next_span();
     scale_queries();
     for (int block = first_block_; block < end_block_; block++) score(block);
     for (int row = 0; row < rows_; row++)
@@ -131,6 +171,7 @@ class SpanAttention {
 
  private:
   static constexpr bool IS_SCALED = sizeof(Stored) == 1;
+  static constexpr int SPAN_BLOCKS = SPAN / BLOCK;
   static constexpr int WIDENED_BLOCKS = 4;  // half of an L1 cache
   static constexpr int WIDENED_ROWS = WIDENED_BLOCKS * BLOCK;
 
@@ -146,17 +187,35 @@ class SpanAttention {
   // Past the last token lies what an earlier owner of the block left, which may not be finite.
   int tokens_in(int block, int blocks) const { return smaller(seen_.end - block * BLOCK, blocks * BLOCK); }
 
-  static const Stored* keys_of(const AttentionTask& task, int span, int block) {
-    int index = smaller(span * (SPAN / BLOCK) + block, (task.position + task.tokens - 1) / BLOCK);
-    return reinterpret_cast<const Stored*>(task.cache + task.blocks[index] * task.block_stride);
+  static const Stored* keys_of(const AttentionTask& task, int block) {
+    return reinterpret_cast<const Stored*>(task.cache + task.blocks[block] * task.block_stride);
   }
 
-  const Stored* values_of(int block) const { return keys_of(task_, span_, block) + slice_at(padded_); }
+  const Stored* keys_of(int block) const { return keys_of(task_, span_ * SPAN_BLOCKS + block); }
+  const Stored* values_of(int block) const { return keys_of(block) + slice_at(padded_); }
 
-  // While a block's keys are read its values are fetched, and while those are read, these.
-  const Stored* later_keys_of(int block) const {
-    if (span_ + 1 < task_.end_span() || !task_.next) return keys_of(task_, span_ + 1, block);
-    return keys_of(*task_.next, task_.next->first_span(), block);
+  // The span that this thread is likely to read next: the task's, or else the next task's first.
+  void find_next_span() {
+    bool continues = span_ + 1 < task_.end_span() || !task_.next;
+    const AttentionTask& task = continues ? task_ : *task_.next;
+    int first = smaller(continues ? span_ + 1 : task.first_span(), task.end_span() - 1) * SPAN_BLOCKS;
+    next_count_ = smaller(SPAN_BLOCKS, ceil_div(task.position + task.tokens, BLOCK) - first);
+    for (int i = 0; i < next_count_; i++)
+      next_[i] = reinterpret_cast<const uint8_t*>(keys_of(task, first + i));
+  }
+
+  // The next span is cut into eighths of a block, and each stream gets a quarter of those. Reading a
+  // block's keys or values takes each stream one eighth further.
+  Ahead<Stored> ahead_of(int block, bool are_values, int dimension) const {
+    constexpr int SHARE = Ahead<Stored>::SLICE_SHARE;
+    int progress =
+        smaller(block - first_block_ + are_values * (end_block_ - first_block_), 2 * next_count_ - 1);
+    Ahead<Stored> ahead;
+    UNROLL for (int stream = 0; stream < 4; stream++) {
+      unsigned eighth = stream * 2 * next_count_ + progress;
+      ahead.streams[stream] = next_[eighth / 8] + (eighth % 8 * padded_ + dimension) / BLOCK * SHARE;
+    }
+    return ahead;
   }
 
   void scale_queries() {
@@ -167,23 +226,11 @@ class SpanAttention {
     }
   }
 
-  template <bool FETCHES, class Number>
-  ALWAYS_INLINE void multiply_tiles(BlockProduct product, const Number* b, int count,
-                                    const Number* ahead) const {
-    for (int left = rows_; left > 0; left -= ATTENTION_ROWS) {
-      multiply_block<Number, FETCHES>(left, product, b, count, ahead);
-      product.a += ATTENTION_ROWS * product.a_stride;
-      product.out += ATTENTION_ROWS * product.out_stride;
-    }
-  }
-
   template <bool ARE_KEYS>
-  static void widen_slice(const Stored* from, int count, const Stored* ahead, float* to) {
+  static void widen_slice(const Stored* from, int count, Ahead<Stored> ahead, float* to) {
     auto* scales = reinterpret_cast<const float*>(from + BLOCK * BLOCK);
-    for (int line = 0; IS_SCALED && line < 2; line++)
-      __builtin_prefetch(ahead + BLOCK * BLOCK + 64 * line, 0, 2);
     for (int i = 0; i < count; i++) {
-      __builtin_prefetch(ahead + i * BLOCK, 0, 2);
+      if (i % 4 == 0) ahead.fetch(i);
       UNROLL for (int v = 0; v < BLOCK; v += LANES) {
         Floats numbers = widen(from + i * BLOCK + v);
         if constexpr (IS_SCALED) numbers *= ARE_KEYS ? load(scales + v) : splat(scales[i]);
@@ -193,14 +240,14 @@ class SpanAttention {
   }
 
   void score(int block) {
-    const Stored *keys = keys_of(task_, span_, block), *ahead = values_of(block);
+    const Stored* keys = keys_of(block);
     BlockProduct product{queries_, padded_, scores_ + block * BLOCK, SCORES_STRIDE, false};
-    if (!widens()) return multiply_tiles<true>(product, keys, task_.head_dim, ahead);
+    if (!widens()) return multiply_rows(rows_, product, keys, task_.head_dim, ahead_of(block, false, 0));
     for (int d = 0; d < task_.head_dim; d += WIDENED_ROWS, product.a += WIDENED_ROWS, product.adds = true) {
       int count = smaller(WIDENED_ROWS, task_.head_dim - d);
       for (int i = 0; i < count; i += BLOCK)
-        widen_slice<true>(keys + slice_at(d + i), BLOCK, ahead + slice_at(d + i), widened_ + i * BLOCK);
-      multiply_tiles<false, float>(product, widened_, count, nullptr);
+        widen_slice<true>(keys + slice_at(d + i), BLOCK, ahead_of(block, false, d + i), widened_ + i * BLOCK);
+      multiply_rows(rows_, product, widened_, count, NothingAhead());
     }
   }
 
@@ -210,17 +257,16 @@ class SpanAttention {
   }
 
   void weigh(int block) {
-    const Stored *values = values_of(block), *ahead = later_keys_of(block);
     for (int d = 0; d < padded_; d += BLOCK)
-      multiply_tiles<true>(weighing(block, d), values + slice_at(d), tokens_in(block, 1),
-                           ahead + slice_at(d));
+      multiply_rows(rows_, weighing(block, d), values_of(block) + slice_at(d), tokens_in(block, 1),
+                    ahead_of(block, true, d));
   }
 
   void weigh_widened(int first, int d) {
     for (int block = first; block < smaller(first + WIDENED_BLOCKS, end_block_); block++)
-      widen_slice<false>(values_of(block) + slice_at(d), tokens_in(block, 1),
-                         later_keys_of(block) + slice_at(d), widened_ + (block - first) * BLOCK * BLOCK);
-    multiply_tiles<false, float>(weighing(first, d), widened_, tokens_in(first, WIDENED_BLOCKS), nullptr);
+      widen_slice<false>(values_of(block) + slice_at(d), tokens_in(block, 1), ahead_of(block, true, d),
+                         widened_ + (block - first) * BLOCK * BLOCK);
+    multiply_rows(rows_, weighing(first, d), widened_, tokens_in(first, WIDENED_BLOCKS), NothingAhead());
   }
 
   const AttentionTask& task_;
@@ -228,6 +274,8 @@ class SpanAttention {
   const Range seen_;  // by any row
   const int first_block_, end_block_;
   float *const scores_, *const queries_, *const summaries_;
+  const uint8_t* next_[SPAN_BLOCKS];
+  int next_count_;
   alignas(64) float widened_[WIDENED_ROWS * BLOCK];
 };
 
@@ -245,7 +293,9 @@ inline void merge_summaries(float* total, const float* next, int rows, int head_
       continue;
     }
     float top = total[padded] > next[padded] ? total[padded] : next[padded];
-    Floats keep = exp_negative(splat(total[padded] - top)), take = exp_negative(splat(next[padded] - top));
+    Floats factors[] = {splat(total[padded] - top), splat(next[padded] - top)};
+    exp_negative(factors);
+    auto [keep, take] = factors;
     for (int d = 0; d < padded; d += LANES)
       store(total + d, fma(load(total + d), keep, load(next + d) * take));
     total[padded] = top;

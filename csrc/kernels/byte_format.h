@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/integer_panels.h"
+#include "kernels/rounding.h"
 
 namespace tailrace::TAILRACE_ISA {
 
@@ -14,15 +15,22 @@ struct ByteFormat : IntegerPanel<FORMAT> {
   // Sums start at minus CENTRE times the inputs, and the offset makes up any difference from ZERO.
   // Centred on 16, five-bit codes sum to at most 16 * 127 * 16 in each half of a lane, which fits.
   static constexpr int CENTRE = HAS_OFFSET && Panel::BITS == 5 ? 16 : Panel::ZERO;
+  // Full bytes need more to stay within 16 bits. Activations are scaled so that no pair of them sums
+  // past 128, and each pair's product loses its three low bits: an eighth of the error that
+  // rounding the activations has made already. Exact sums ran at two thirds of the speed.
+  static constexpr int DROPPED_BITS = SUMS_IN_HALVES && Panel::FILLS_BYTES ? 3 : 0;
 
   struct Activations {
     int8_t codes[GROUP];
     float scale;
-    float total;  // of the scaled codes
+    union {
+      float total;          // of the scaled codes, for the offset
+      int32_t multipliers;  // one for each half of a lane, with DROPPED_BITS
+    };
     int32_t starts[2];
   };
 
-  static constexpr int TILE_ROWS = LANES == 16 ? 8 : 4;
+  static constexpr int TILE_ROWS = LANES == 16 ? 8 : 6;
   static constexpr int ACTIVATION_BYTES = sizeof(Activations);
   static constexpr int PREFETCHES = ceil_div(Panel::GROUP_BYTES, 64);
 
@@ -30,23 +38,33 @@ struct ByteFormat : IntegerPanel<FORMAT> {
 
   static ALWAYS_INLINE void pack_group(const Floats (&values)[GROUP / LANES], uint8_t* out) {
     auto& packed = *reinterpret_cast<Activations*>(out);
-    Rounded rounded = round_group(values, 127);
-    packed.scale = rounded.scale;
+    Rounded rounded = round_group<(DROPPED_BITS > 0)>(values);
+    packed.scale = rounded.scale * (1 << DROPPED_BITS);
     narrow_group(packed.codes, rounded.codes);
-    if (CENTRE == 0 && !HAS_OFFSET) return void(packed.starts[0] = packed.starts[1] = 0);
 
     int total = 0;
     UNROLL for (int part = 0; part < PARTS; part++) {
       constexpr int VECTORS = GROUP / LANES / PARTS;
-      Ints sums{};
-      UNROLL for (int i = 0; i < VECTORS; i++) sums += rounded.codes[part * VECTORS + i];
+      Ints sums{}, lost{};
+      UNROLL for (int i = 0; i < VECTORS; i++) {
+        Ints codes = rounded.codes[part * VECTORS + i];
+        sums += codes;
+        // A pair's product is a multiple of the lowest bit of its inputs, which fixes the mean of what it
+        // loses.
+        Ints bits = codes | swap_lanes(codes, 1) | 1 << DROPPED_BITS;
+        if (DROPPED_BITS) lost += (1 << DROPPED_BITS) - (bits & -bits);
+      }
+      if (DROPPED_BITS)
+        sums = lost - 4 * CENTRE * sums;  // four times too much: `lost` is doubled, in two lanes
       // Lane 0 gets the first two inputs of every step, and lane 2 the other two.
       UNROLL for (int bit = 1; bit < LANES; bit *= 2) if (bit != 2) sums += swap_lanes(sums, bit);
-      packed.starts[part] = SUMS_IN_HALVES ? uint16_t(-CENTRE * sums[0]) | uint32_t(-CENTRE * sums[2]) << 16
-                                           : -CENTRE * (sums[0] + sums[2]);
+      Ints starts = DROPPED_BITS ? (sums + (2 << DROPPED_BITS)) >> (2 + DROPPED_BITS) : -CENTRE * sums;
+      packed.starts[part] =
+          SUMS_IN_HALVES ? uint16_t(starts[0]) | uint32_t(starts[2]) << 16 : starts[0] + starts[2];
       total += sums[0] + sums[2];
     }
-    packed.total = total * packed.scale;
+    if (HAS_OFFSET) packed.total = total * packed.scale;
+    if (DROPPED_BITS) packed.multipliers = rounded.multipliers[0] | rounded.multipliers[2] << 16;
   }
 
   template <int ROWS>
@@ -69,8 +87,8 @@ struct ByteFormat : IntegerPanel<FORMAT> {
         Words low = Panel::codes_of(group, step, 0), high = Panel::codes_of(group, step, 1);
         UNROLL for (int row = 0; row < ROWS; row++) {
           Ints inputs = Ints{} + load<int32_t>(x[row].codes + 4 * step);
-          add_byte_products(dots[row][0], low, inputs);
-          add_byte_products(dots[row][1], high, inputs);
+          add_byte_products<DROPPED_BITS>(dots[row][0], low, inputs);
+          add_byte_products<DROPPED_BITS>(dots[row][1], high, inputs);
         }
       }
       UNROLL for (int v = 0; v < 2; v++) {
@@ -78,7 +96,8 @@ struct ByteFormat : IntegerPanel<FORMAT> {
         if (HAS_OFFSET) offset = Panel::scale_of(panel, place, 1, v);
         if (CENTRE != Panel::ZERO) offset = fma(scale, splat(CENTRE - Panel::ZERO), offset);
         UNROLL for (int row = 0; row < ROWS; row++) {
-          Floats sum = fma(to_floats(byte_sums(dots[row][v])), scale * x[row].scale, sums[row][v]);
+          Ints dot = byte_sums(dots[row][v], Ints{} + (DROPPED_BITS ? x[row].multipliers : 0x10001));
+          Floats sum = fma(to_floats(dot), scale * x[row].scale, sums[row][v]);
           sums[row][v] = HAS_OFFSET ? fma(offset, splat(x[row].total), sum) : sum;
         }
       }

@@ -18,9 +18,9 @@ struct IntegerPanel {
   static constexpr int BITS = CODING.bits, RUN = CODING.run, PARTS = CODING.parts;
   static constexpr bool FILLS_BYTES = BITS == 8 || CODING.has_table;
   // What `codes_of` gives for a weight of 0. Full bytes are signed unless the dot product wants otherwise.
-  static constexpr int ZERO = !FILLS_BYTES                                  ? CODING.zero
-                              : BYTE_PRODUCT == ByteProduct::unsigned_quads ? 128
-                                                                            : 0;
+  static constexpr int ZERO = !FILLS_BYTES                                ? CODING.zero
+                              : BYTE_PRODUCT != ByteProduct::signed_quads ? 128
+                                                                          : 0;
 
   static constexpr int CODE_BYTES = BITS * 2 * sizeof(Words);
   static constexpr int SCALE_BYTES = (1 + CODING.has_offset) * PANEL * sizeof(Half);

@@ -10,10 +10,6 @@
 #include "kernels/matmul.h"
 #include "kernels/rowwise.h"
 
-#ifdef TAILRACE_WORD_PRODUCTS
-#include "kernels/word_format.h"
-#endif
-
 #define QUOTED(text) #text
 #define NAME_OF(isa) QUOTED(isa)
 
@@ -21,12 +17,7 @@ namespace tailrace::TAILRACE_ISA {
 
 template <Format FORMAT>
 constexpr MatmulKernels integer_kernels() {
-#ifdef TAILRACE_WORD_PRODUCTS
-  if constexpr (IntegerPanel<FORMAT>::FILLS_BYTES)
-    return matmul_kernels<WordFormat<FORMAT>>();
-  else
-#endif
-    return matmul_kernels<ByteFormat<FORMAT>>();
+  return matmul_kernels<ByteFormat<FORMAT>>();
 }
 
 extern const Kernels kernels = {

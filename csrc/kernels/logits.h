@@ -41,10 +41,14 @@ inline double exponentials(const float* x, int count, float top, float scale, fl
   double total = 0;
   for (int start = 0; start < count; start += RUN) {
     Floats sum{};
-    for (int i = start; i < count && i < start + RUN; i += LANES) {
-      Floats term = exp_negative((load_first(x + i, count - i, -INF) - top) * scale);
-      if (terms) store_first(terms + i, term, count - i);
-      sum += term;
+    for (int i = start; i < count && i < start + RUN; i += 4 * LANES) {
+      Floats values[4];
+      UNROLL for (int v = 0, at = i; v < 4; v++, at += LANES) values[v] =
+          (load_first(x + at, count - at, -INF) - top) * scale;
+      exp_negative(values);
+      UNROLL for (int v = 0, at = i; terms && v < 4; v++, at += LANES)
+          store_first(terms + at, values[v], count - at);
+      sum += (values[0] + values[1]) + (values[2] + values[3]);
     }
     total += sum_of(sum);
   }

@@ -30,18 +30,30 @@ void pack_activations(const Product& product, int tile) {
   }
 }
 
+template <int ROWS>
+ALWAYS_INLINE void gate_rows(Floats (*sums)[2]) {
+  Floats gates[ROWS];
+  UNROLL for (int row = 0; row < ROWS; row++) gates[row] = sums[row][0];
+  silu(gates);
+  UNROLL for (int row = 0; row < ROWS; row++) sums[row][0] = gates[row] * sums[row][1];
+}
+
 // Adds the bias, gates, adds the residual, and stores.
-inline void finish_rows(const Product& product, int first_row, int rows, int panel, const Floats (*sums)[2]) {
-  int vectors = product.gated ? 1 : 2;
-  for (int row = 0; row < rows; row++) {
-    Floats out[2] = {sums[row][0], sums[row][1]};
-    if (product.bias)
-      for (int v = 0; v < 2; v++) out[v] += load(product.bias + panel * PANEL + v * LANES);
-    if (product.gated) out[0] = silu(out[0]) * out[1];
-    for (int v = 0; v < vectors; v++) {
-      int column = (panel * vectors + v) * LANES, left = product.y.columns - column;
-      if (product.residual.data) out[v] += load_first(product.residual.row(first_row + row) + column, left);
-      store_first(product.y.row(first_row + row) + column, out[v], left);
+inline void finish_rows(const Product& product, int first_row, int rows, int panel, Floats (*sums)[2]) {
+  for (int row = 0; product.bias && row < rows; row++)
+    for (int v = 0; v < 2; v++) sums[row][v] += load(product.bias + panel * PANEL + v * LANES);
+  if (product.gated) {
+    int row = 0;
+    for (; row + 4 <= rows; row += 4) gate_rows<4>(sums + row);
+    for (; row < rows; row++) gate_rows<1>(sums + row);
+  }
+  const Tensor y = product.y, residual = product.residual;
+  for (int vectors = product.gated ? 1 : 2, v = 0; v < vectors; v++) {
+    int column = (panel * vectors + v) * LANES, left = y.columns - column;
+    for (int row = 0; row < rows; row++) {
+      Floats out = sums[row][v];
+      if (residual.data) out += load_first(residual.row(first_row + row) + column, left);
+      store_first(y.row(first_row + row) + column, out, left);
     }
   }
 }

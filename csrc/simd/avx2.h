@@ -7,7 +7,6 @@ namespace tailrace::TAILRACE_ISA {
 
 constexpr int ACCUMULATORS = 12;  // of 16 registers
 constexpr ByteProduct BYTE_PRODUCT = ByteProduct::unsigned_pairs;
-#define TAILRACE_WORD_PRODUCTS
 
 ALWAYS_INLINE Floats splat(float value) { return _mm256_set1_ps(value); }
 ALWAYS_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
@@ -43,12 +42,6 @@ ALWAYS_INLINE Floats widen(const int8_t* from) {
   return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from))));
 }
 
-ALWAYS_INLINE void narrow(int16_t* to, Ints codes) {
-  __m128i words =
-      _mm_packs_epi32(_mm256_castsi256_si128(__m256i(codes)), _mm256_extracti128_si256(__m256i(codes), 1));
-  memcpy(to, &words, sizeof words);
-}
-
 ALWAYS_INLINE void narrow_group(int8_t* to, const Ints (&codes)[4]) {
   __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(__m256i(codes[0]), __m256i(codes[1])),
                                      _mm256_packs_epi32(__m256i(codes[2]), __m256i(codes[3])));
@@ -61,19 +54,14 @@ ALWAYS_INLINE Words look_up(const uint8_t* table, Words indices) {
   return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(indices)));
 }
 
+template <int DROPPED_BITS = 0>
 ALWAYS_INLINE void add_byte_products(Ints& sums, Words weights, Ints inputs) {
-  asm volatile("vpaddw %1, %0, %0"
-               : "+x"(sums)
-               : "x"(_mm256_maddubs_epi16(__m256i(weights), __m256i(inputs))));
+  Shorts pairs = Shorts(_mm256_maddubs_epi16(__m256i(weights), __m256i(inputs))) >> DROPPED_BITS;
+  asm volatile("vpaddw %1, %0, %0" : "+x"(sums) : "x"(pairs));
 }
 
-ALWAYS_INLINE Ints byte_sums(Ints sums) {
-  return Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1)));
-}
-
-// Adds a lane's two products, modulo 2^32.
-ALWAYS_INLINE void add_word_products(Ints& sums, Shorts a, Shorts b) {
-  asm volatile("vpaddd %1, %0, %0" : "+x"(sums) : "x"(_mm256_madd_epi16(__m256i(a), __m256i(b))));
+ALWAYS_INLINE Ints byte_sums(Ints sums, Ints multipliers) {
+  return Ints(_mm256_madd_epi16(__m256i(sums), __m256i(multipliers)));
 }
 
 }  // namespace tailrace::TAILRACE_ISA

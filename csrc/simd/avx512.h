@@ -57,11 +57,6 @@ ALWAYS_INLINE Floats widen(const int8_t* from) {
   return __builtin_convertvector(Ints(_mm512_cvtepi8_epi32(load<__m128i>(from))), Floats);
 }
 
-ALWAYS_INLINE void narrow(int16_t* to, Ints codes) {
-  __m256i words = _mm512_cvtepi32_epi16(__m512i(codes));
-  memcpy(to, &words, sizeof words);
-}
-
 ALWAYS_INLINE void narrow_group(int8_t* to, const Ints (&codes)[2]) {
   __m128i bytes[2] = {_mm512_cvtepi32_epi8(__m512i(codes[0])), _mm512_cvtepi32_epi8(__m512i(codes[1]))};
   memcpy(to, bytes, sizeof bytes);
@@ -76,29 +71,25 @@ ALWAYS_INLINE Words look_up(const uint8_t* table, Words indices) {
 
 constexpr ByteProduct BYTE_PRODUCT = ByteProduct::unsigned_quads;
 
+template <int = 0>
 ALWAYS_INLINE void add_byte_products(Ints& sums, Words weights, Ints inputs) {
   ACCUMULATE(vpdpbusd, sums, weights, inputs);
 }
-ALWAYS_INLINE Ints byte_sums(Ints sums) { return sums; }
+ALWAYS_INLINE Ints byte_sums(Ints sums, Ints) { return sums; }
 
 #else
 
 constexpr ByteProduct BYTE_PRODUCT = ByteProduct::unsigned_pairs;
-#define TAILRACE_WORD_PRODUCTS
 
+template <int DROPPED_BITS = 0>
 ALWAYS_INLINE void add_byte_products(Ints& sums, Words weights, Ints inputs) {
-  sums = Ints(_mm512_add_epi16(__m512i(sums), _mm512_maddubs_epi16(__m512i(weights), __m512i(inputs))));
+  Shorts pairs = Shorts(_mm512_maddubs_epi16(__m512i(weights), __m512i(inputs))) >> DROPPED_BITS;
+  sums = Ints(_mm512_add_epi16(__m512i(sums), __m512i(pairs)));
   settle(sums);
 }
 
-ALWAYS_INLINE Ints byte_sums(Ints sums) {
-  return Ints(_mm512_madd_epi16(__m512i(sums), __m512i(Shorts{} + 1)));
-}
-
-// Adds a lane's two products, modulo 2^32.
-ALWAYS_INLINE void add_word_products(Ints& sums, Shorts a, Shorts b) {
-  sums = Ints(Words(sums) + Words(_mm512_madd_epi16(__m512i(a), __m512i(b))));
-  settle(sums);
+ALWAYS_INLINE Ints byte_sums(Ints sums, Ints multipliers) {
+  return Ints(_mm512_madd_epi16(__m512i(sums), __m512i(multipliers)));
 }
 
 #endif

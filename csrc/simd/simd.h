@@ -38,7 +38,7 @@ using Shorts = int16_t __attribute__((vector_size(4 * LANES)));
 enum class ByteProduct {
   signed_quads,    // adds them to a 32-bit sum
   unsigned_quads,  // the same, for unsigned weights
-  unsigned_pairs,  // adds two to each 16-bit half, modulo 2^16; byte_sums joins the halves
+  unsigned_pairs,  // adds two, less some low bits, to each 16-bit half; byte_sums weighs and joins them
 };
 
 template <class Vector = Floats>
@@ -112,47 +112,32 @@ ALWAYS_INLINE float max_of(Floats vector) {
 // Adding it rounds a float to an integer, which is then in the low bits.
 constexpr float ROUNDER = 0x1.8p23f;
 
-struct Rounded {
-  Ints codes[GROUP / LANES];
-  float scale;  // not finite if a value is not
-};
-
-// Scales a group so that its largest magnitude is `largest_code`.
-ALWAYS_INLINE Rounded round_group(const Floats (&values)[GROUP / LANES], int largest_code) {
-  // Compared as integers, which puts NaN above everything.
-  auto higher = [](Ints a, Ints b) { return a > b ? a : b; };
-  Ints top{};
-  UNROLL for (Floats vector : values) top = higher(top, Ints(vector) & 0x7fffffff);
-  UNROLL for (int bit = LANES / 2; bit; bit /= 2) top = higher(top, swap_lanes(top, bit));
-  float magnitude = Floats(top)[0];
-  bool is_usable = magnitude > 1e-30f && magnitude < INF;
-  Floats inverse = splat(is_usable ? largest_code / magnitude : 0);
-  Rounded rounded{.scale = magnitude / largest_code};
-  UNROLL for (int i = 0; i < GROUP / LANES; i++) rounded.codes[i] =
-      Ints(Words(fma(values[i], inverse, splat(ROUNDER))) - bits_of(ROUNDER));
-  if (!is_usable) memset(rounded.codes, 0, sizeof rounded.codes);
-  return rounded;
+// Replaces each x <= 0 by exp(x), to 3 parts in 10^7: exactly 1 at 0, and exactly 0 from -88 down.
+// One is a long chain of dependent steps, so several go through each step together.
+template <int COUNT>
+ALWAYS_INLINE void exp_negative(Floats (&x)[COUNT]) {
+  Floats shifted[COUNT], series[COUNT];
+  auto each = [](Floats(&out)[COUNT], auto step)
+                  INLINED { UNROLL for (int i = 0; i < COUNT; i++) settle(out[i] = step(i)); };
+  each(x, [&](int i) { return max(splat(-88.f), x[i]); });  // keeps NaN
+  // The low bits become the exponent field of the nearest power of two: all zero at -88.
+  each(shifted, [&](int i) { return fma(x[i], splat(1.44269504f), splat(ROUNDER + 127)); });
+  each(series, [&](int i) { return shifted[i] - (ROUNDER + 127); });
+  each(x, [&](int i) { return fma(series[i], splat(-0.693359375f), x[i]); });  // ln 2, in two parts
+  each(x, [&](int i) { return fma(series[i], splat(2.12194440e-4f), x[i]); });
+  each(series, [&](int i) { return fma(x[i], splat(1.f / 720), splat(1.f / 120)); });
+  constexpr float COEFFICIENTS[] = {1.f / 24, 1.f / 6, 0.5f, 1, 1};
+  UNROLL for (float coefficient : COEFFICIENTS)
+      each(series, [&](int i) { return fma(series[i], x[i], splat(coefficient)); });
+  each(x, [&](int i) { return series[i] * Floats(Words(shifted[i]) << 23); });
 }
 
-// For x <= 0, to 3 parts in 10^7. Exactly 1 at 0, and exactly 0 below -87.
-ALWAYS_INLINE Floats exp_negative(Floats x) {
-  Floats shifted = fma(x, splat(1.44269504f), splat(ROUNDER));
-  Floats twos = shifted - ROUNDER;
-  Floats rest = fma(twos, splat(2.12194440e-4f), fma(twos, splat(-0.693359375f), x));  // x - twos * ln 2
-  Floats series = splat(1.f / 720);
-  series = fma(series, rest, splat(1.f / 120));
-  series = fma(series, rest, splat(1.f / 24));
-  series = fma(series, rest, splat(1.f / 6));
-  series = fma(series, rest, splat(0.5f));
-  series = fma(series, rest, splat(1.f));
-  series = fma(series, rest, splat(1.f));
-  Floats power = Floats((Words(shifted) + 127) << 23);
-  return Floats(Ints(series * power) & ~(x < -87.f));
-}
-
-ALWAYS_INLINE Floats silu(Floats x) {
-  Floats small = exp_negative(Floats(Words(x) | 0x80000000u));
-  return (x < 0.f ? x * small : x) / (small + 1.f);
+template <int COUNT>
+ALWAYS_INLINE void silu(Floats (&x)[COUNT]) {
+  Floats small[COUNT];
+  UNROLL for (int i = 0; i < COUNT; i++) small[i] = Floats(Words(x[i]) | 0x80000000u);
+  exp_negative(small);
+  UNROLL for (int i = 0; i < COUNT; i++) x[i] = (x[i] < 0.f ? x[i] * small[i] : x[i]) / (small[i] + 1.f);
 }
 
 }  // namespace tailrace::TAILRACE_ISA

@@ -89,9 +89,6 @@ inline __m512i broadcast_i32x4(__m128i a) {
 inline __m512i cvtepi8_epi32(__m128i a) {
   return lanes<int32_t>([&](int i) { return lane<int8_t>(a, i); });
 }
-inline __m256i cvtepi32_epi16(__m512i a) {
-  return lanes<int16_t, 32>([&](int i) { return lane<int32_t>(a, i); });
-}
 inline __m128i cvtepi32_epi8(__m512i a) {
   return lanes<int8_t, 16>([&](int i) { return lane<int32_t>(a, i); });
 }
@@ -120,7 +117,6 @@ inline Sums vpdpbusd(Sums sums, A a, B b) {
 #define _mm512_cvtneps_pbh tailrace::emulation::cvtneps_pbh
 #define _mm512_broadcast_i32x4 tailrace::emulation::broadcast_i32x4
 #define _mm512_cvtepi8_epi32 tailrace::emulation::cvtepi8_epi32
-#define _mm512_cvtepi32_epi16 tailrace::emulation::cvtepi32_epi16
 #define _mm512_cvtepi32_epi8 tailrace::emulation::cvtepi32_epi8
 #define _mm512_add_epi16 tailrace::emulation::doubled<tailrace::emulation::add_epi16>
 #define _mm512_madd_epi16 tailrace::emulation::doubled<tailrace::emulation::madd_epi16>

@@ -4,7 +4,7 @@ import pytest
 from tailrace.ops import Batch, CacheShape
 from tailrace.ops.cpu import BLOCK_SIZE, CpuDevice, EagerOps
 from tailrace.ops.reference import ReferenceCache, ReferenceOps
-from tests.ops.test_quantized import as_multiplied
+from tests.ops.test_quantized import in_eight_bits
 
 BLOCKS = 72
 TABLES = np.random.default_rng(0).permutation(BLOCKS).astype(np.int32).reshape(3, -1)
@@ -15,10 +15,6 @@ def batch_of(*chunks):
     positions = np.concatenate([np.arange(start, end) for _, start, end in chunks], dtype=np.int32)
     slots = np.concatenate([np.full(end - start, slot) for slot, start, end in chunks], dtype=np.int32)
     return Batch(positions, positions, slots, None, TABLES)
-
-
-def in_eight_bits(x, head_dim):
-    return as_multiplied(x.reshape(-1, head_dim), "q4_0", None).reshape(x.shape)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "int8"])
@@ -53,7 +49,7 @@ def test_matches_the_reference(device, normal, dtype, heads, group, head_dim, wi
         if dtype == "int8":
             arguments = (
                 arguments[0],
-                *(in_eight_bits(each, head_dim) for each in arguments[1:3]),
+                *(in_eight_bits(each.reshape(-1, head_dim)).reshape(each.shape) for each in arguments[1:3]),
                 *arguments[3:],
             )
         expected = ReferenceOps(batch, reference_cache).paged_attention(*arguments)

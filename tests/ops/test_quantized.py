@@ -23,10 +23,11 @@ def blocks(tmp_path):
         kind = gguf.GGMLQuantizationType[name.upper()]
         size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
         data = random.integers(256, size=(outputs * inputs // size, block_bytes), dtype=np.uint8)
+        scales = random.standard_normal((len(data), 1)) / 50
         if fill is not None:
-            data[:] = fill
+            data[:], scales[:] = fill, 1
         for at in HALVES.get(name, [0]):
-            data[:, at : at + 2] = np.float16(random.standard_normal((len(data), 1)) / 50).view(np.uint8)
+            data[:, at : at + 2] = np.float16(random.permutation(scales)).view(np.uint8)
         path = tmp_path / f"{name}-{random.integers(2**60)}"
         path.write_bytes(b"pad" + data.tobytes())
         values = gguf.dequantize(data, kind).reshape(outputs, inputs)
@@ -35,19 +36,33 @@ def blocks(tmp_path):
     return make
 
 
-def as_multiplied(x, name, isa):
-    """Activations as the kernels round them: each 32 to 8 bits, or to 16 where bytes would overflow."""
-    largest = 32639 if name in ("q8_0", "iq4_nl") and isa in ("avx2", "avx512") else 127
+def in_eight_bits(x):
+    """Each 32 values of a row, rounded on one scale."""
     groups = np.pad(x, [(0, 0), (0, -x.shape[1] % 32)]).reshape(len(x), -1, 32)
     top = np.abs(groups).max(axis=-1, keepdims=True)
-    codes = np.rint(groups.astype(np.float64) * (np.float32(largest) / top))
-    return (codes * (top / np.float32(largest))).reshape(len(x), -1)[:, : x.shape[1]]
+    scaled = groups * (np.float32(127) / top).astype(np.float64)
+    return (np.rint(scaled) * (top / np.float32(127))).reshape(len(x), -1)[:, : x.shape[1]]
 
 
 def assert_product(device, matrix, x, values, name):
-    seen = as_multiplied(x, name, device.instruction_set)
-    error = np.abs(EagerOps(device).linear(x, matrix) - seen @ values.T)
-    assert (error <= 1e-6 * np.abs(seen) @ np.abs(values).T + 1e-6).all()
+    """`x` holds values that 8 bits keep exactly, so that only the sums can differ."""
+    expected, magnitude = x.astype(np.float64) @ values.T, np.abs(x) @ np.abs(values).T
+    bound = 1e-6 * magnitude + 1e-6
+    if name in ("q8_0", "iq4_nl") and device.instruction_set in ("avx2", "avx512"):
+        # These drop up to 7 from each of a group's 16 pairs, and scale by a multiplier of 2^14 + 1.
+        scales = (
+            np.abs(np.pad(values, [(0, 0), (0, -x.shape[1] % 32)])).reshape(len(values), -1, 32).max(axis=-1)
+            / 100
+        )
+        bound = 1e-4 * magnitude + 16 * 4 * scales.sum(axis=-1) / 127
+    assert (np.abs(EagerOps(device).linear(x, matrix) - expected) <= bound).all()
+
+
+def exact_inputs(normal, rows, inputs):
+    """Codes over 127, where each 32 have the full range in both kinds of pair, and no pair sums past it."""
+    codes = np.clip(np.rint(normal(rows, inputs + -inputs % 32) * 30), -63, 63).reshape(rows, -1, 32)
+    codes[..., :4] = [127, 0, 0, -127]
+    return codes.reshape(rows, -1)[:, :inputs] / np.float32(127)
 
 
 @pytest.mark.parametrize("name", INTEGER_FORMATS)
@@ -61,16 +76,28 @@ def test_product_and_embedding(device, normal, blocks, name, outputs, inputs):
         rows_of(device, packed(device, [part], dtype="float32")), values, rtol=1e-6, atol=1e-6
     )
     for rows in [*range(1, 10), 13, 25, 131]:
-        assert_product(device, matrix, normal(rows, inputs), values, name)
+        assert_product(device, matrix, exact_inputs(normal, rows, inputs), values, name)
 
 
 @pytest.mark.parametrize("name", INTEGER_FORMATS)
 @pytest.mark.parametrize("fill", [0x00, 0x7F, 0x80, 0xFF])
 def test_no_sum_overflows_at_the_extremes(device, blocks, name, fill):
     part, values = blocks(name, 3, 256, fill)
-    signs = np.float32([np.ones(256), -np.ones(256), np.resize([1, -1], 256), np.resize([1, 1, -1, -1], 256)])
-    for x in (signs, np.tile(signs, (8, 1))):
-        assert_product(device, packed(device, [part]), x, values, name)
+    signs = np.float32(
+        [np.resize(pattern, 256) for pattern in ([1], [-1], [1, -1], [1, 1, -1, -1], [1, 0, 0, 1])]
+    )
+    expected = signs @ values.T
+    # Where pairs are bounded, two inputs of 1 become 63 or 64 in 127, and each of the 128 pairs may
+    # be off by 4 codes of 2/127. A sum that wrapped would be off by 500 or more.
+    error = np.abs(EagerOps(device).linear(signs, packed(device, [part])) - expected)
+    assert (error <= 0.01 * np.abs(values).sum(axis=1) + 128 * 4 * 2 / 127).all()
+
+
+@pytest.mark.parametrize("name", INTEGER_FORMATS)
+def test_rounding_activations_costs_no_more_than_plain_eight_bits(device, normal, blocks, name):
+    (part, values), x = blocks(name, 64, 1024), normal(200, 1024) ** 3
+    actual, plain = EagerOps(device).linear(x, packed(device, [part])), in_eight_bits(x) @ values.T
+    assert np.linalg.norm(actual - x @ values.T) <= 1.001 * np.linalg.norm(plain - x @ values.T)
 
 
 @pytest.mark.parametrize("name", INTEGER_FORMATS)
@@ -92,16 +119,14 @@ def test_quantizing_at_load_gives_the_values_of_gguf(device, normal, stored, nam
     values = gguf.dequantize(gguf.quantize(padded, kind), kind)[:, :inputs]
     matrix = packed(device, [part], dtype=name)
     assert np.array_equal(rows_of(device, matrix), values)
-    assert_product(device, matrix, normal(14, inputs), values, name)
+    assert_product(device, matrix, exact_inputs(normal, 14, inputs), values, name)
 
 
 def test_parts_of_different_formats_keep_them(device, normal, blocks):
     (first, first_values), (second, second_values) = blocks("q4_k", 21, 256), blocks("q6_k", 10, 256)
     x, bias = normal(5, 256), normal(52)
     matrix = packed(device, [first, first, second], bias)
-    expected = (
-        as_multiplied(x, "q4_k", None) @ np.concatenate([first_values, first_values, second_values]).T + bias
-    )
+    expected = in_eight_bits(x) @ np.concatenate([first_values, first_values, second_values]).T + bias
     assert matrix.formats == ["q4_k", "q6_k"]
     np.testing.assert_allclose(EagerOps(device).linear(x, matrix), expected, rtol=1e-4, atol=1e-2)
 

@@ -116,7 +116,7 @@ class Divisors(Plain, tag="divisors", kw_only=True):
             raise CheckpointError(
                 f"RoPE has {len(frequencies)} frequencies, but {len(self.divisors)} divisors."
             )
-        return frequencies / np.array(self.divisors)
+        return frequencies / np.array(self.divisors, np.float64)
 
 
 SCALINGS: dict[str, type[Plain]] = {

@@ -1,0 +1,47 @@
+// Rounds a group of floats to 8 bits.
+#pragma once
+
+#include "simd/simd.h"
+
+namespace tailrace::TAILRACE_ISA {
+
+constexpr int GROUP_VECTORS = GROUP / LANES;
+
+// value = scale * multiplier * code
+struct Rounded {
+  Ints codes[GROUP_VECTORS];
+  float scale;  // not finite if a value is not
+  Ints multipliers;
+};
+
+// Codes reach 127, and the multipliers are 1.
+//
+// With BY_PAIRS, the sum of each pair of codes stays within 128 too. That coarsens them, so the first
+// pairs and the second pairs of every four each get a multiplier, in lanes 0 and 2, which more than
+// makes up for it.
+template <bool BY_PAIRS = false>
+ALWAYS_INLINE Rounded round_group(const Floats (&values)[GROUP_VECTORS]) {
+  constexpr int LARGEST_MULTIPLIER = BY_PAIRS ? 1 << 14 : 1;
+  // Magnitudes are compared as integers, which puts NaN above everything.
+  auto higher = [](Ints a, Ints b) { return a > b ? a : b; };
+  Ints tops{};
+  UNROLL for (Floats vector : values) {
+    tops = higher(tops, Ints(vector) & 0x7fffffff);
+    if (BY_PAIRS) tops = higher(tops, Ints(vector + swap_lanes(vector, 1)) & 0x7fffffff);
+  }
+  UNROLL for (int bit = 1; bit < LANES; bit *= 2) if (bit != 2) tops = higher(tops, swap_lanes(tops, bit));
+  Floats top = Floats(higher(tops, swap_lanes(tops, 2)));
+
+  Rounded rounded{.scale = top[0] / (127 * LARGEST_MULTIPLIER), .multipliers = Ints{} + 1};
+  if (!(top[0] > 1e-24f && top[0] < INF)) return rounded;
+  Floats inverse = float(127 * LARGEST_MULTIPLIER) / top;
+  if (BY_PAIRS) {
+    rounded.multipliers += __builtin_convertvector(Floats(tops) * inverse * (1.f / 127), Ints);
+    inverse /= to_floats(rounded.multipliers);
+  }
+  UNROLL for (int i = 0; i < GROUP_VECTORS; i++) rounded.codes[i] =
+      Ints(Words(fma(values[i], inverse, splat(ROUNDER))) - bits_of(ROUNDER));
+  return rounded;
+}
+
+}  // namespace tailrace::TAILRACE_ISA
