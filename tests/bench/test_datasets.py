@@ -2,6 +2,7 @@
 
 import json
 import statistics
+import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -121,6 +122,14 @@ def test_uniform_lengths_include_both_ends(prepare):
     )
     assert {(len(row.input_ids), row.output_tokens) for row in rows} == {(2, 7), (3, 7), (4, 7)}
     assert [row.task_id for row in rows] == list(range(60))
+
+
+def test_standard_output_may_be_appended_to(tmp_path, smol):
+    source, path = write(tmp_path / "a.txt", "one"), write(tmp_path / "d.jsonl", ROWS)
+    words = f"-m tailrace bench -m {smol} prepare-dataset --stdout {REAL} {source} --output-len-dist 9,0"
+    with path.open("a") as file:
+        subprocess.run([sys.executable, *words.split()], stdout=file, check=True)
+    assert [row.output_tokens for row in read_rows(path)] == [3, 4, 1, 9]
 
 
 def test_real_rows_join_the_prompt_and_take_the_answers_length(prepare, tmp_path, smol, caplog):

@@ -48,6 +48,7 @@ REFUSED = (
         (f"{RUN} --url a:b@URL", "Use --api_key"),
         ("-m ./absent profile --report_json no/r.json", "Cannot write"),
         (f"{PREPARE} --output d.jsonl/a {UNIFORM} 2", "Cannot write"),
+        (PREPARE, "needs one of: token-norm-dist"),
         (f"{PREPARE} {UNIFORM} 1", "--output-min is above"),
         (f"{PREPARE} --task-id 1 {UNIFORM} 2", "--task-id is not supported"),
         (f"{PREPARE} --rand-task-id 1 2 {UNIFORM} 2", "--rand-task-id is not supported"),

@@ -4,10 +4,13 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 import msgspec
 
 from tailrace.errors import ConfigError
+
+STDOUT = Path("/dev/stdout")
 
 
 def check_outputs(
@@ -16,7 +19,7 @@ def check_outputs(
     """Both map a flag to its path."""
     flags = {os.path.realpath(path): flag for flag, path in (inputs or {}).items() if path is not None}
     for flag, path in outputs.items():
-        if path is None:
+        if path is None or path == STDOUT:
             continue
         real_path = os.path.realpath(path)
         with _naming(path):
@@ -31,13 +34,18 @@ def check_outputs(
 
 
 def write_json(path: Path, value: object) -> None:
-    with _naming(path):
-        path.write_bytes(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+    with _naming(path), _open(path) as file:
+        file.write(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
 
 
 def write_json_lines(path: Path, values: Iterable[object]) -> None:
-    with _naming(path), path.open("wb") as file:
+    with _naming(path), _open(path) as file:
         file.writelines(msgspec.json.encode(value) + b"\n" for value in values)
+
+
+def _open(path: Path) -> BinaryIO:
+    # Opening standard output anew would empty a file that it is appended to.
+    return open(os.dup(1), "wb") if path == STDOUT else path.open("wb")
 
 
 @contextmanager

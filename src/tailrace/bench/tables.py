@@ -9,6 +9,7 @@ from tailrace.bench.terminal import facts, table
 
 _STATISTICS = ("average", "minimum", "p50", "p90", "p95", "p99", "maximum")
 _MOST_ERRORS_SHOWN = 5
+_BUSY_CLIENT = 0.8
 
 Report = dict[str, Any]
 
@@ -71,6 +72,11 @@ def _run_facts(report: Report) -> Iterator[tuple[str, str]]:
     requests = report["request_info"]
     yield from _engine_facts(report["engine"])
     yield "Load", _load(report["load"], requests["avg_num_concurrent_requests"])
+    if (busy := report["world_info"].get("client_cpu_share")) is not None:
+        yield (
+            "Client",
+            f"{busy:.0%} of one core" + "; it may have held the server back" * (busy > _BUSY_CLIENT),
+        )
     outcome = f"{requests['num_requests']} succeeded, {requests['num_failed_requests']} failed"
     yield "Requests", outcome + "; interrupted" * report["load"]["interrupted"]
     if not (performance := report.get("performance")):

@@ -8,6 +8,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 
+from tailrace.backends.interface import Work
 from tailrace.config import LlmArgs
 from tailrace.engine import Engine, SequenceUpdate, StepReport
 from tailrace.errors import EngineError, InvalidRequestError, OverloadedError, TailraceError, UnavailableError
@@ -41,9 +42,9 @@ class ModelService:
         self.admission = Admission(model)
         self.metrics = Metrics(self.info.block_count)
         self.capacity = args.max_batch_size + args.max_queue_size
-        self.work = model.backend.work
         self.on_step: Callable[[StepReport, float], None] | None = None
         """Called on the engine's thread with each report, and the seconds that its step took."""
+        self._backend = model.backend
         self._stall_timeout = args.stall_timeout
         self._on_death = on_death
         self._process_id = os.getpid()
@@ -59,6 +60,10 @@ class ModelService:
     @property
     def open_sequences(self) -> int:
         return len(self._open)
+
+    def work(self) -> Work:
+        """Of all steps so far. Only while the engine lives."""
+        return self._backend.work()
 
     def check_process(self) -> None:
         """Comes before any lock or wait: in a forked child, no thread is left to end them."""

@@ -4,8 +4,8 @@ import itertools
 import resource
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AbstractContextManager, asynccontextmanager, nullcontext, suppress
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
@@ -90,8 +90,13 @@ class ServerTarget:
         ) as self._session:
             yield
 
-    def measuring(self) -> AbstractContextManager[object]:
-        return nullcontext()
+    @contextmanager
+    def measuring(self) -> Iterator[None]:
+        began, busy_before = time.perf_counter(), time.thread_time()
+        try:
+            yield
+        finally:
+            self._cpu_share = (time.thread_time() - busy_before) / (time.perf_counter() - began)
 
     def close(self) -> None:
         """The connections ended with `connected`."""
@@ -99,7 +104,7 @@ class ServerTarget:
     def describe(self) -> dict[str, Any]:
         url = self._url.partition("?")[0]  # A query may hold a key.
         engine = {"model": self._server.model, "version": __version__, "backend": "openai", "url": url}
-        return {"engine": engine, "world_info": {}}
+        return {"engine": engine, "world_info": {"client_cpu_share": self._cpu_share}}
 
     def _prompt(self, row: Row) -> str | list[int]:
         if (

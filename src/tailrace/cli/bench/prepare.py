@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
+from tailrace.bench.output_files import STDOUT, check_outputs, write_json_lines
 from tailrace.cli.bench.shared import FILE, Model, Whole, refused
 from tailrace.cli.logs import LEVELS, log_to_stderr
 
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _NO_ADAPTERS = "there are no LoRA adapters"
-_STDOUT = Path("/dev/stdout")
 
 
 class _Job(NamedTuple):
@@ -28,8 +28,6 @@ class _Job(NamedTuple):
     seed: int
 
     def write(self, make_rows: Callable[["Tokenizer"], Iterable["Row"]], source: str | None = None) -> None:
-        from tailrace.bench.output_files import check_outputs, write_json_lines
-
         with suppress(OSError):  # The check names the cause.
             self.output.parent.mkdir(parents=True, exist_ok=True)
         check_outputs({"--output": self.output}, {"--dataset-name": Path(source) if source else None})
@@ -44,7 +42,7 @@ class _Job(NamedTuple):
         refused("--rand-task-id", _NO_ADAPTERS, nargs=2),
         refused("--lora-dir", _NO_ADAPTERS),
     ],
-    no_args_is_help=False,
+    invoke_without_command=True,
     context_settings={"show_default": True},
 )
 @click.option("--output", type=FILE, help="The file to write.  [default: preprocessed_dataset.json]")
@@ -57,12 +55,14 @@ def prepare_dataset(
     context: click.Context, output: Path | None, stdout: bool, random_seed: int, log_level: str | None
 ) -> None:
     """Write a dataset, with the tokenizer of --model."""
+    if context.invoked_subcommand is None:
+        raise click.UsageError(f"prepare-dataset needs one of: {', '.join(prepare_dataset.commands)}.")
     if output and stdout:
         raise click.UsageError("Give --output or --stdout, not both.")
     if log_level:
         log_to_stderr(log_level)
     context.obj = _Job(
-        context.obj, _STDOUT if stdout else output or Path("preprocessed_dataset.json"), random_seed
+        context.obj, STDOUT if stdout else output or Path("preprocessed_dataset.json"), random_seed
     )
 
 
