@@ -70,7 +70,10 @@ void bind_device(nb::module_& module) {
   module.attr("BLOCK") = BLOCK;
   module.def("instruction_sets", instruction_sets);
   nb::class_<ThreadPool>(module, "ThreadPool", nb::is_weak_referenceable())
-      .def("__init__", [](ThreadPool* self, int threads) { new (self) ThreadPool(threads); })
+      .def("__init__",
+           [](ThreadPool* self, int threads, std::vector<std::vector<int>> nodes) {
+             new (self) ThreadPool(threads, std::move(nodes));
+           })
       .def("keep_for_ever", [](nb::handle self) { self.inc_ref(); });
   nb::class_<Device>(module, "Device").def(nb::init<const std::string&, std::shared_ptr<ThreadPool>>());
   nb::enum_<Format>(module, "Format")

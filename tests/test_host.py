@@ -62,3 +62,9 @@ def test_threads_follow_the_quota(machine, membership, files, threads, reason):
 )
 def test_memory_follows_the_limit(machine, membership, files, free):
     assert host.free_memory(machine(membership, files)) == free * GIB
+
+
+def test_numa_nodes_hold_only_allowed_processors(machine):
+    lists = {"node0": "0-1,62-65", "node1": "2", "node2": "", "node3": "70-80"}
+    root = machine("0::/", {f"../../devices/system/node/{node}/cpulist": cpus for node, cpus in lists.items()} | {"x": 0})
+    assert host.numa_nodes(root) == [[0, 1, 62, 63], [2]]

@@ -33,11 +33,13 @@ Op product_with(std::shared_ptr<Matrix> matrix, Tensor x, Norm norm, Tensor resi
 
     int panels = matrix->panels(), tiles = product.tiles.count;
     if (tiles == 1) {
-      // Memory sets the pace, and delivers more over several streams than over one. A chunk takes
-      // one panel from each, so that a thread's next chunk continues them all.
-      int chunks = std::min(panels, round_up(ceil_div(panels, kernels.streams(rows)), device.pool->size()));
-      return device.pool->run(chunks, [&](int chunk, Scratch&) {
-        kernels.multiply(product, {0, 1, chunk, chunks, ceil_div(panels - chunk, chunks)});
+      // Memory sets the pace, and delivers more over several streams than over one. Each thread's
+      // share of the panels is cut into streams, and a chunk takes the next panel of each.
+      RowTiles shares{panels, std::min(panels, device.pool->size())};
+      int length = ceil_div(ceil_div(panels, shares.count), kernels.streams(rows));
+      return device.pool->run(shares.count * length, [&](int chunk, Scratch&) {
+        int first = shares.start(chunk / length) + chunk % length, end = shares.start(chunk / length + 1);
+        if (first < end) kernels.multiply(product, {0, 1, first, length, ceil_div(end - first, length)});
       });
     }
     int band_rows = std::clamp<int>(BAND_BYTES / row_bytes, MIN_BAND_ROWS, MAX_BAND_ROWS);

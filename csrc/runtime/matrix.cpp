@@ -81,10 +81,19 @@ void Matrix::load(const Device& device, const std::vector<std::shared_ptr<Matrix
     next += matrix->bytes();
   }
   ThreadPool::Turn turn(*device.pool);
-  device.pool->run(first_panel.back(), [&](int panel, Scratch& scratch) {
-    size_t index = std::upper_bound(first_panel.begin(), first_panel.end(), panel) - first_panel.begin() - 1;
-    matrices[index]->pack_panel(panel - first_panel[index], scratch);
-  });
+  auto pack = [&](int begin, int end) {
+    device.pool->run(end - begin, [&](int chunk, Scratch& scratch) {
+      size_t index =
+          std::upper_bound(first_panel.begin(), first_panel.end(), begin + chunk) - first_panel.begin() - 1;
+      matrices[index]->pack_panel(begin + chunk - first_panel[index], scratch);
+    });
+  };
+  if (device.pool->spans_nodes()) {
+    // A page lands on the node that touches it first, so each thread packs the panels that it will read.
+    for (size_t i = 0; i < matrices.size(); i++) pack(first_panel[i], first_panel[i + 1]);
+  } else {
+    pack(0, first_panel.back());  // the threads stay out of each other's huge pages
+  }
   for (const auto& matrix : matrices) {
     matrix->pages_ = pages;
     matrix->sources_.clear();

@@ -90,6 +90,15 @@ bool has_arm_dot_product() {
 #endif
 }
 
+void run_only_on([[maybe_unused]] const std::vector<int>& processors) {
+#ifdef __linux__
+  cpu_set_t set;
+  CPU_ZERO(&set);
+  for (int processor : processors) CPU_SET(processor, &set);
+  pthread_setaffinity_np(pthread_self(), sizeof set, &set);
+#endif
+}
+
 void become_worker_thread() {
 #ifdef __linux__
   pthread_setname_np(pthread_self(), "tailrace-worker");

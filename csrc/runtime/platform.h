@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <string>
+#include <vector>
 
 namespace tailrace {
 
@@ -57,5 +58,8 @@ bool has_arm_dot_product();
 
 // Names the calling thread, and leaves signals to the other threads.
 void become_worker_thread();
+
+// Binds the calling thread, where the system allows it.
+void run_only_on(const std::vector<int>& processors);
 
 }  // namespace tailrace

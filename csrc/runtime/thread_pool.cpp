@@ -44,7 +44,8 @@ int claim(std::atomic<uint64_t>& unclaimed, bool from_front) {
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads) : size_(threads) {
+ThreadPool::ThreadPool(int threads, std::vector<std::vector<int>> nodes)
+    : size_(threads), nodes_(std::move(nodes)) {
   if (threads < 1) throw std::invalid_argument("a pool needs at least one thread");
   shares_ = std::make_unique<Share[]>(threads);
   try {
@@ -101,8 +102,16 @@ void ThreadPool::work(int thread) {
   }
 }
 
+void ThreadPool::bind_to_node(int thread) {
+  size_t processors = 0, before = 0;
+  for (const auto& node : nodes_) processors += node.size();
+  for (const auto& node : nodes_)
+    if ((before += node.size()) * size_ > thread * processors) return run_only_on(node);
+}
+
 void ThreadPool::serve(int thread) {
   become_worker_thread();
+  if (spans_nodes()) bind_to_node(thread);
   FloatMode float_mode;
   for (int seen = 0; !stopping_;) {
     seen = await_change(job_number_, seen, WORKER_SPIN);

@@ -31,7 +31,9 @@ class Scratch {
 // whichever threads did them: one that has lost its core holds up nobody unless it is mid-chunk.
 class ThreadPool {
  public:
-  explicit ThreadPool(int threads);
+  // `nodes` lists the usable processors of each NUMA node. If there are several, neighbouring workers
+  // are bound to the same node, in proportion to its processors.
+  explicit ThreadPool(int threads, std::vector<std::vector<int>> nodes = {});
   ~ThreadPool();
 
   // Exclusive use of the pool. Models that share it take turns.
@@ -45,6 +47,7 @@ class ThreadPool {
   };
 
   int size() const { return size_; }
+  bool spans_nodes() const { return nodes_.size() > 1; }
 
   // Calls body(chunk, the running thread's scratch) for each chunk. The caller holds a Turn.
   template <class Body>
@@ -69,9 +72,11 @@ class ThreadPool {
   void run(int chunks, Call call, const void* context);
   void work(int thread);
   void serve(int thread);
+  void bind_to_node(int thread);
   void stop();
 
   const int size_;
+  const std::vector<std::vector<int>> nodes_;
   std::unique_ptr<Share[]> shares_;
   std::vector<std::thread> workers_;
   std::mutex turn_;

@@ -13,6 +13,7 @@
 
 #include "ops/ops.h"
 #include "ops/sampler.h"
+#include "runtime/row_formats.h"
 
 using namespace tailrace;
 
@@ -45,23 +46,58 @@ void run(const Device& device, Op op, const Batch& batch) {
   segment.run(batch);
 }
 
-std::shared_ptr<Matrix> load(const Device& device, Format format, const Values& weights, bool gated) {
+std::shared_ptr<Matrix> load(const Device& device, Format format, Format stored, const void* data, int rows,
+                             int inputs, bool gated) {
   char path[] = "/tmp/tailrace-weights-XXXXXX";
   int descriptor = mkstemp(path);
-  ssize_t bytes = weights.data.size() * sizeof(float);
-  expect(write(descriptor, weights.data.data(), bytes) == bytes, "writing the weights");
-  std::vector<Source> sources{{std::make_shared<InputFile>(path), 0, Format::f32, weights.rows}};
+  ssize_t bytes = rows * stored_row_bytes(stored, inputs);
+  expect(write(descriptor, data, bytes) == bytes, "writing the weights");
+  std::vector<Source> sources{{std::make_shared<InputFile>(path), 0, stored, rows}};
   close(descriptor);
   unlink(path);
-  auto matrix =
-      std::make_shared<Matrix>(device, format, sources, weights.columns, gated, std::vector<float>());
+  auto matrix = std::make_shared<Matrix>(device, format, sources, inputs, gated, std::vector<float>());
   Matrix::load(device, {matrix});
   return matrix;
 }
 
+// Random blocks, against the scalar code that turns them into floats.
+void test_integer_linear(const Device& device, Format format, int rows) {
+  constexpr int OUTPUTS = 37, INPUTS = 512;
+  std::vector<uint8_t> blocks(OUTPUTS * stored_row_bytes(format, INPUTS));
+  // Every aligned pair of bytes is a finite half, wherever the format keeps its scales.
+  for (size_t i = 0; i < blocks.size(); i++) blocks[i] = generator() & (i % 2 ? 0xfb : 0xff);
+  auto matrix = load(device, format, format, blocks.data(), OUTPUTS, INPUTS, false);
+  auto floats = load(device, Format::f32, format, blocks.data(), OUTPUTS, INPUTS, false);
+  Values x(rows, INPUTS), y(rows, OUTPUTS), alone(1, OUTPUTS), weights(2, INPUTS);
+  // Exact in 8 bits, also where pairs are bounded.
+  for (size_t i = 0; i < x.data.size(); i++)
+    x.data[i] = i % GROUP < 4 ? 127 * (i % 2) : int(generator() % 127) - 63;
+  run(device, ops::linear(x, {matrix}, {}, {}, y), {rows});
+  run(device, ops::linear(x.from(rows - 1), {matrix}, {}, {}, alone), {1});
+  for (int output = 0; output < OUTPUTS; output++) {
+    floats->read_row(output, &weights.at(0, 0));
+    matrix->read_row(output, &weights.at(1, 0));
+    double largest = 0;
+    for (int i = 0; i < INPUTS; i++) largest = std::max<double>(largest, std::abs(weights.at(0, i)));
+    for (int i = 0; i < INPUTS; i++)
+      expect(std::abs(weights.at(0, i) - weights.at(1, i)) <= 1e-6 * largest, "an integer row");
+    for (int row = 0; row < rows; row++) {
+      double sum = 0;
+      for (int i = 0; i < INPUTS; i++) sum += double(x.at(row, i)) * weights.at(0, i);
+      // Full-byte formats may drop low bits of their sums.
+      bool fills_bytes = format == Format::q8_0 || format == Format::iq4_nl;
+      expect(std::abs(y.at(row, output) - sum) <= largest * (fills_bytes ? 1 : 0.01), "integer linear");
+    }
+    expect(y.at(rows - 1, output) == alone.at(0, output), "an integer row alone");
+  }
+}
+
 void test_linear(const Device& device, Format format, int rows, int outputs, int inputs, bool gated) {
   Values weights(outputs * (1 + gated), inputs), x(rows, inputs), residual(rows, outputs), y(rows, outputs);
-  run(device, ops::linear(x, {load(device, format, weights, gated)}, {}, residual, y), {rows});
+  run(device,
+      ops::linear(x, {load(device, format, Format::f32, weights.data.data(), weights.rows, inputs, gated)},
+                  {}, residual, y),
+      {rows});
   auto dot = [&](int row, int output) {
     return std::inner_product(&x.at(row, 0), &x.at(row, 0) + inputs, &weights.at(output, 0), 0.0);
   };
@@ -107,7 +143,8 @@ void test_attention(const Device& device, Format format, int group, int head_dim
       total += weight;
       sum += weight * v.at(seen, head_dim - 1);
     }
-    expect(std::abs(y.at(token, y.columns - 1) - sum / total) < 1e-5, "attention");
+    expect(std::abs(y.at(token, y.columns - 1) - sum / total) < (format == Format::q8_0 ? 1e-2 : 1e-5),
+           "attention");
   }
 }
 
@@ -174,9 +211,11 @@ int main() {
         for (int size : {1, 17, 67})
           for (bool gated : {false, true})
             test_linear(device, format, rows, size, 2 * size + rows % 2, gated);
+    for (int format = int(Format::q8_0); format < FORMATS; format++)
+      for (int rows : {1, 5, 19}) test_integer_linear(device, Format(format), rows);
     for (int head_dim : {6, 34, 64}) {
       test_rowwise(device, head_dim);
-      for (Format format : {Format::f32, Format::f16})
+      for (Format format : {Format::f32, Format::f16, Format::q8_0})
         for (int window : {0, 40}) test_attention(device, format, head_dim % 5, head_dim, window);
     }
     for (int vocabulary : {1, 33, 1500}) test_sampler(device, vocabulary);

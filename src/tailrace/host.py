@@ -9,11 +9,20 @@ ROOT = Path("/")
 
 def default_threads(root: Path = ROOT) -> tuple[int, str]:
     """A thread count, and the reason for it."""
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cpus = len(_allowed_cpus())
     quota = min(_cpu_quotas(root), default=cpus)
     if quota < cpus:
         return max(1, int(quota + 0.5)), f"cgroup CPU quota of {quota:g}"
     return cpus, "CPU affinity"
+
+
+def numa_nodes(root: Path = ROOT) -> list[list[int]]:
+    """The processors that this process may use on each node that has any."""
+    allowed, nodes = _allowed_cpus(), []
+    for path in root.glob("sys/devices/system/node/node*/cpulist"):
+        runs = (run.split("-") for run in _text(path).replace(",", " ").split())
+        nodes.append([cpu for run in runs for cpu in range(int(run[0]), int(run[-1]) + 1) if cpu in allowed])
+    return sorted(node for node in nodes if node)
 
 
 def free_memory(root: Path = ROOT) -> int:
@@ -25,6 +34,10 @@ def free_memory(root: Path = ROOT) -> int:
 
 def format_bytes(count: int) -> str:
     return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
+
+
+def _allowed_cpus() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 
 def _cpu_quotas(root: Path) -> Iterator[float]:

@@ -1,4 +1,4 @@
-"""The C++ code under sanitizers, and the AVX-512 kernels on processors that lack them."""
+"""The C++ code under sanitizers, and the AVX-512 and NEON kernels on processors that lack them."""
 
 import os
 import platform
@@ -36,6 +36,25 @@ def test_kernels_under_sanitizers(tmp_path, sanitizers):
     build(tmp_path, flags, "-DCMAKE_BUILD_TYPE=None", "-DTAILRACE_PYTHON=OFF", "-DTAILRACE_TESTS=ON")
     # Older sanitizers cannot live with the address randomization of newer kernels.
     assert "portable: done" in run("setarch", "--addr-no-randomize", tmp_path / "kernel_tests")
+
+
+def test_neon_kernels_under_qemu(tmp_path):
+    target = [
+        "-DCMAKE_SYSTEM_NAME=Linux",
+        "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
+        "-DCMAKE_EXE_LINKER_FLAGS=-static",
+    ]
+    build(
+        tmp_path,
+        *target,
+        "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
+        "-DTAILRACE_PYTHON=OFF",
+        "-DTAILRACE_TESTS=ON",
+    )
+    tests = tmp_path / "kernel_tests"
+    assert run("qemu-aarch64", "-cpu", "neoverse-n1", tests).split() == ["neon:", "done", "portable:", "done"]
+    # This one has no dot product.
+    assert run("qemu-aarch64", "-cpu", "cortex-a53", tests).split() == ["portable:", "done"]
 
 
 @pytest.mark.skipif(not IS_X86, reason="AVX-512 is emulated with AVX2")

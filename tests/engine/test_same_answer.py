@@ -39,9 +39,12 @@ def bits(results):
     ]
 
 
-def check(folder, prompts, params, chunkings, small_pool, monkeypatch):
-    def engine(**options):
-        return LLM(folder, skip_tokenizer_init=True, **options)
+def check(folder, prompts, params, chunkings, small_pool, monkeypatch, quantization=None, kv="auto"):
+    def engine(kv_cache_config=(), **options):
+        cache = dict(kv_cache_config, dtype=kv)
+        return LLM(
+            folder, skip_tokenizer_init=True, quantization=quantization, kv_cache_config=cache, **options
+        )
 
     with engine(kv_cache_config={"enable_block_reuse": False}) as llm:
         alone = bits([llm.generate(prompt, each) for prompt, each in zip(prompts, params, strict=True)])
@@ -76,6 +79,15 @@ def test_toy(tmp_path, monkeypatch, isa, family, config):
         {"enable_chunked_prefill": False},
     ]
     check(save_toy(tmp_path, family, **config), prompts, params, chunkings, 768, monkeypatch)
+
+
+@pytest.mark.parametrize("isa", instruction_sets())
+@pytest.mark.parametrize(("quantization", "kv"), [("q8_0", "auto"), ("q4_0", "int8"), (None, "int8")])
+def test_quantized_toy(tmp_path, monkeypatch, isa, quantization, kv):
+    monkeypatch.setenv("TAILRACE_ISA", isa)
+    prompts, params = requests(211, [257, 1, 31, 300, 100], 100)
+    chunkings = [{"max_num_tokens": 1, "threads": 1}, {"max_num_tokens": 23, "threads": 3}]
+    check(save_toy(tmp_path), prompts, params, chunkings, 448, monkeypatch, quantization, kv)
 
 
 def test_real_model(smol, monkeypatch):

@@ -104,3 +104,11 @@ def test_sixteen_bit_checkpoint(tmp_path, monkeypatch, dtype, isa):
         _, (rows, tokens, ours) = scored(llm, PROMPT)
     assert np.abs(ours - exact[rows, tokens]).mean() <= np.abs(theirs - exact)[rows, tokens].mean()
     assert largest_error(tmp_path, dtype="float32") < 1e-3
+
+
+def test_eight_bit_cache_stays_closer_than_transformers_in_bf16(tmp_path):
+    save_toy(tmp_path, "qwen3", dtype="bfloat16")
+    exact, theirs = (transformers_logprobs(tmp_path, PROMPT, name) for name in ("float32", "bfloat16"))
+    with LLM(tmp_path, skip_tokenizer_init=True, kv_cache_config={"dtype": "int8"}) as llm:
+        _, (rows, tokens, ours) = scored(llm, PROMPT)
+    assert 1e-3 < np.abs(ours - exact[rows, tokens]).mean() <= np.abs(theirs - exact)[rows, tokens].mean()

@@ -1,7 +1,11 @@
+import os
+import time
+
 import numpy as np
 import pytest
 import torch
 
+from tailrace import host
 from tailrace.errors import CheckpointError
 from tailrace.ops import Batch
 from tailrace.ops.cpu import CpuDevice, CpuStore, EagerOps
@@ -98,3 +102,18 @@ def test_operands_are_checked_before_a_pointer_crosses(device, normal, stored):
         ops.linear(normal(2, 8), CpuStore(device).matrix([part]))
     with pytest.raises(ValueError, match="out of range"):
         EagerOps(device, Batch(np.int32([4]), None, None, None, None)).embedding(matrix)
+
+
+def test_workers_are_bound_to_numa_nodes_in_order(monkeypatch, normal, stored):
+    first, *_, last = [*sorted(os.sched_getaffinity(0))] * 2
+    monkeypatch.setattr(host, "numa_nodes", lambda: [[first], [last]])
+    before = set(os.listdir("/proc/self/task"))
+    device, weights = CpuDevice(12), normal(500, 40)
+    workers = sorted(map(int, set(os.listdir("/proc/self/task")) - before))
+    assert np.array_equal(rows_of(device, packed(device, [stored(weights)])), weights)
+    expected = [{first}] * 5 + [{last}] * 6  # the caller is thread 0
+    for _ in range(1000):  # each binds itself as it starts
+        if (bound := [os.sched_getaffinity(worker) for worker in workers]) == expected:
+            break
+        time.sleep(0.01)
+    assert bound == expected

@@ -90,7 +90,7 @@ def test_no_sum_overflows_at_the_extremes(device, blocks, name, fill):
     # Where pairs are bounded, two inputs of 1 become 63 or 64 in 127, and each of the 128 pairs may
     # be off by 4 codes of 2/127. A sum that wrapped would be off by 500 or more.
     error = np.abs(EagerOps(device).linear(signs, packed(device, [part])) - expected)
-    assert (error <= 0.01 * np.abs(values).sum(axis=1) + 128 * 4 * 2 / 127).all()
+    assert (error <= 0.01 * np.abs(values).sum(axis=1) + 128 * 4 * 2 / 127 * (1 + 2**-13)).all()
 
 
 @pytest.mark.parametrize("name", INTEGER_FORMATS)

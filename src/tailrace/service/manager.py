@@ -1,5 +1,6 @@
 """The served model through its life: loading, ready, draining, stopped."""
 
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -22,9 +23,9 @@ class ModelManager:
         self.service: ModelService | None = None
         self.load_error: BaseException | None = None
         self.engine_died = False
-        # trtllm-serve calls a folder by its last name, so its clients do too.
-        is_unnamed_folder = name is None and Path(args.model).is_dir()
-        self._names = {self.name, Path(args.model).absolute().name if is_unnamed_folder else self.name}
+        # trtllm-serve calls a local model by its last name, so its clients do too.
+        is_unnamed_path = name is None and os.path.exists(args.model)
+        self._names = {self.name, Path(args.model).absolute().name if is_unnamed_path else self.name}
         self._draining = False
         self._on_change = on_change
         self._loader = threading.Thread(target=self._load, args=(args,), name="tailrace-loader", daemon=True)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from tailrace import host
 from tailrace.errors import ConfigError
 from tailrace.ops.cpu import _native
 from tailrace.ops.interface import CacheShape
@@ -50,7 +51,7 @@ class CpuDevice:
             )
         self.threads = threads
         with _pools_lock:
-            pool = _pools[threads] = _pools.get(threads) or _native.ThreadPool(threads)
+            pool = _pools[threads] = _pools.get(threads) or _native.ThreadPool(threads, host.numa_nodes())
         self.native = _native.Device(self.instruction_set, pool)
 
     def measure_limits(self, memory_bytes: int) -> tuple[float, float, float]:

@@ -81,7 +81,7 @@ class CpuStore:
     def _format_of(self, part: TensorRef) -> str:
         if part.dtype not in FLOAT_FORMATS and self._format not in (None, part.dtype, *FLOAT_FORMATS):
             raise ConfigError(
-                f"Tensor {part.name!r} is already {part.dtype}, and quantizing it again would add to its error. "
+                f"Tensor {part.name!r} is already {part.dtype}, and quantizing again would add error. "
                 "Leave out quantization, or start from a 16-bit checkpoint."
             )
         return self._format or part.dtype
