@@ -66,5 +66,7 @@ def test_memory_follows_the_limit(machine, membership, files, free):
 
 def test_numa_nodes_hold_only_allowed_processors(machine):
     lists = {"node0": "0-1,62-65", "node1": "2", "node2": "", "node3": "70-80"}
-    root = machine("0::/", {f"../../devices/system/node/{node}/cpulist": cpus for node, cpus in lists.items()} | {"x": 0})
+    root = machine(
+        "0::/", {f"../../devices/system/node/{node}/cpulist": cpus for node, cpus in lists.items()} | {"x": 0}
+    )
     assert host.numa_nodes(root) == [[0, 1, 62, 63], [2]]
