@@ -32,13 +32,13 @@ template <class Sum, class Weights, class Inputs, class Step>
 double repeat_products(int turns, int products_per_lane, Step step) {
   volatile int unknown = 0;
   Sum sums[ACCUMULATORS];
-  UNROLL for (Sum& sum : sums) sum = Sum(Ints{} + unknown);
+  UNROLL for (int i = 0; i < ACCUMULATORS; i++) sums[i] = Sum(Ints{} + unknown);
   auto weights = Weights(Ints{} + unknown);
   auto inputs = Inputs(Ints{} + unknown);
   for (int turn = 0; turn < turns; turn++) {
-    _Pragma("GCC unroll 32") for (Sum& sum : sums) settle(inputs), step(sum, weights, inputs);
+    UNROLL for (int i = 0; i < ACCUMULATORS; i++) settle(inputs), step(sums[i], weights, inputs);
   }
-  for (Sum& sum : sums) unknown = Ints(sum)[0];
+  UNROLL for (int i = 0; i < ACCUMULATORS; i++) unknown = Ints(sums[i])[0];
   return 2.0 * turns * ACCUMULATORS * LANES * products_per_lane;
 }
 

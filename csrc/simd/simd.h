@@ -8,10 +8,15 @@
 
 #include "kernels/formats.h"
 
-#define ALWAYS_INLINE inline __attribute__((always_inline))
-#define INLINED __attribute__((always_inline))  // for lambdas
 #define NEVER_INLINE __attribute__((noinline))
-#define UNROLL _Pragma("GCC unroll 16")
+#ifdef TAILRACE_EMULATE_AVX512  // unrolled, the emulation takes many minutes to compile
+#define INLINED
+#define UNROLL _Pragma("GCC unroll 1")
+#else
+#define INLINED __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 32")
+#endif
+#define ALWAYS_INLINE inline INLINED
 
 namespace tailrace::TAILRACE_ISA {
 

@@ -32,7 +32,7 @@ def build(folder, *settings):
 
 @pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
 def test_kernels_under_sanitizers(tmp_path, sanitizers):
-    flags = f"-DCMAKE_CXX_FLAGS=-O1 -g -fsanitize={sanitizers} -fno-sanitize-recover=all"
+    flags = f"-DCMAKE_CXX_FLAGS=-O1 -g1 -fsanitize={sanitizers} -fno-sanitize-recover=all"
     build(tmp_path, flags, "-DCMAKE_BUILD_TYPE=None", "-DTAILRACE_PYTHON=OFF", "-DTAILRACE_TESTS=ON")
     # Older sanitizers cannot live with the address randomization of newer kernels.
     assert "portable: done" in run("setarch", "--addr-no-randomize", tmp_path / "kernel_tests")
