@@ -8,7 +8,8 @@
 namespace tailrace::TAILRACE_ISA {
 
 constexpr int BLOCK_VECTORS = BLOCK / LANES;
-constexpr int ATTENTION_ROWS = ACCUMULATORS / BLOCK_VECTORS;
+// With more than 8, the rows' addresses and inputs no longer fit the registers.
+constexpr int ATTENTION_ROWS = smaller(8, ACCUMULATORS / BLOCK_VECTORS);
 
 // From one slice to the next.
 template <class Stored>
