@@ -17,7 +17,7 @@ struct ByteFormat : IntegerPanel<FORMAT> {
   static constexpr int CENTRE = HAS_OFFSET && Panel::BITS == 5 ? 16 : Panel::ZERO;
   // Full bytes need more to stay within 16 bits. Activations are scaled so that no pair of them sums
   // past 128, and each pair's product loses its three low bits: an eighth of the error that
-  // rounding the activations has made already. Exact sums ran at two thirds of the speed.
+  // rounding the activations has made already. Exact sums ran at three quarters of the speed.
   static constexpr int DROPPED_BITS = SUMS_IN_HALVES && Panel::FILLS_BYTES ? 3 : 0;
 
   struct Activations {

@@ -15,20 +15,15 @@
 
 namespace tailrace::TAILRACE_ISA {
 
-template <Format FORMAT>
-constexpr MatmulKernels integer_kernels() {
-  return matmul_kernels<ByteFormat<FORMAT>>();
-}
-
 extern const Kernels kernels = {
     .name = NAME_OF(TAILRACE_ISA),
     .lanes = LANES,
     .matmul = {matmul_kernels<SingleFloats>(), matmul_kernels<HalfFloats>(), matmul_kernels<Bfloats>(),
-               integer_kernels<Format::q8_0>(), integer_kernels<Format::q4_0>(),
-               integer_kernels<Format::q4_1>(), integer_kernels<Format::q5_0>(),
-               integer_kernels<Format::q5_1>(), integer_kernels<Format::q4_k>(),
-               integer_kernels<Format::q5_k>(), integer_kernels<Format::q6_k>(),
-               integer_kernels<Format::iq4_nl>()},
+               matmul_kernels<ByteFormat<Format::q8_0>>(), matmul_kernels<ByteFormat<Format::q4_0>>(),
+               matmul_kernels<ByteFormat<Format::q4_1>>(), matmul_kernels<ByteFormat<Format::q5_0>>(),
+               matmul_kernels<ByteFormat<Format::q5_1>>(), matmul_kernels<ByteFormat<Format::q4_k>>(),
+               matmul_kernels<ByteFormat<Format::q5_k>>(), matmul_kernels<ByteFormat<Format::q6_k>>(),
+               matmul_kernels<ByteFormat<Format::iq4_nl>>()},
     .attention_f32 = {store_token<float>, summarize<float>},
     .attention_f16 = {store_token<Half>, summarize<Half>},
     .attention_int8 = {store_token<int8_t>, summarize<int8_t>},
