@@ -9,12 +9,12 @@ from typing import Any
 
 from benchmarks import options
 from benchmarks.engines import OURS, PEERS, Engines, Worker
-from benchmarks.limits import measure_limits
 from benchmarks.models import FORMATS, MODELS, Shape, gguf_weight_bytes
 from benchmarks.report import write_report
 from benchmarks.results import Recorder, Speed, read_runs
 from benchmarks.tuning import best_for_long_context
 from benchmarks.workloads import CELLS, Workload, rotations
+from tailrace.backends import measure_limits
 
 # Long enough for the last engine's threads to stop spinning.
 SETTLE_SECONDS = 0.3
@@ -68,9 +68,8 @@ def compare_model(engines: Engines, recorder: Recorder, model: str, args: argpar
                     speed = Speed(model, format, cell, CELLS[cell].shrunk(args.shrink), *sizes, settings=used)
                     recorder.run.speeds.append(speed)
                     compare_cell(workers, recorder, speed, args.rounds)
-                    if limits := measure_limits(engines.threads):
-                        recorder.run.limits.append(limits)
-                        recorder.save()
+                    recorder.run.limits.append(measure_limits(engines.threads))
+                    recorder.save()
 
     if short_cells := [cell for cell in args.cells if cell != "long"]:
         compare_cells(short_cells, {name: {} for name in formats})

@@ -4,22 +4,7 @@ import msgspec
 
 from benchmarks.models import Shape
 from benchmarks.workloads import Workload
-
-
-class Limits(msgspec.Struct, frozen=True):
-    """A multiply-add is 2 ops."""
-
-    read_bytes_per_s: float
-    float_ops_per_s: float
-    int8_ops_per_s: float
-
-
-def measure_limits(threads: int) -> Limits | None:
-    try:
-        from tailrace.bench.roofline import measure
-    except ImportError:
-        return None
-    return msgspec.convert(measure(threads), Limits, from_attributes=True)
+from tailrace.backends.interface import Limits
 
 
 def best_limits(readings: list[Limits]) -> Limits:
