@@ -337,20 +337,20 @@ class LLM:
             generation.changed.waiters.append(partial(finished.put, position))
         for _ in outputs:
             while True:
-                self._queue_what_fits(unqueued)
+                self._queue_what_fits(unqueued, offline=len(outputs) > 1)
                 with suppress(queue.Empty):
                     position = finished.get(timeout=_RETRY_FULL_QUEUE_SECONDS if unqueued else None)
                     break
             yield outputs[position]
 
-    def _queue_what_fits(self, unqueued: deque[Generation]) -> None:
+    def _queue_what_fits(self, unqueued: deque[Generation], offline: bool) -> None:
         room = self._service.capacity - self._service.open_sequences
         batch = []
         while unqueued and (room := room - len(unqueued[0].choices)) >= 0:
             batch.append(unqueued.popleft())
         try:
             if batch:
-                self._service.submit(batch)
+                self._service.submit(batch, offline=offline)
         except OverloadedError:  # Another thread took the room first.
             unqueued.extendleft(reversed(batch))
 

@@ -152,6 +152,17 @@ def test_long_prompt_is_cut_to_the_target_time_beside_a_stream(slowdown):
     assert all(0.17 < seconds < 0.23 for seconds in settled)
 
 
+@pytest.mark.parametrize(("offline", "chunk"), [([True, True], 510), ([True, False], 198)])
+def test_only_sequences_that_somebody_waits_on_keep_steps_short(offline, chunk):
+    simulator = Simulator(cost=StepCost(1e-3, 0, 0))
+    for id, flag in enumerate(offline):
+        simulator.scheduler.add(SequenceRequest(id=id, prompt=[1], max_tokens=9, offline=flag))
+    simulator.step()
+    simulator.scheduler.add(request(2, [2] * 1000))
+    simulator.step()
+    assert simulator.steps[-1].counts == [1, 1, pytest.approx(chunk, abs=1)]
+
+
 def test_prompt_alone_takes_whole_steps():
     simulator = Simulator(cost=StepCost(1e-3, 0, 0))
     simulator.scheduler.add(request(0, [1] * 1100))

@@ -19,6 +19,8 @@ class SequenceRequest(msgspec.Struct, frozen=True, kw_only=True):
     max_tokens: int
     sampling: Sampling = Sampling()
     cache_salt: str | None = None
+    offline: bool = False
+    """Its caller waits for a whole list of prompts, so steps are not kept short for its sake."""
 
 
 class SequenceUpdate(msgspec.Struct):

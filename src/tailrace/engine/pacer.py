@@ -6,7 +6,7 @@ from tailrace.backends.interface import StepCost
 
 # A step reads all the weights however few its tokens are, so a smaller chunk would save no time.
 MIN_CHUNK = 16
-# With nobody decoding, only cancellations and newcomers wait for a step.
+# With nobody waiting for a next token, only cancellations and newcomers wait for a step.
 UNWATCHED_STEP_FACTOR = 10
 # Prompts get at least this much of the time that decoding takes, or a full batch would starve them.
 MIN_PROMPT_SHARE = 0.5
@@ -24,13 +24,13 @@ class Pacer:
         self._limit = 0.0
         self._has_prompt = False
 
-    def begin_step(self, decodes: int, their_positions: int) -> None:
+    def begin_step(self, decodes: int, their_positions: int, is_watched: bool) -> None:
         cost = self._cost
         self._tokens = decodes
         self._planned = (
             decodes * (cost.per_token + cost.per_logits_row) + their_positions * cost.per_attended_position
         )
-        target = self._target / self._correction * (1 if decodes else UNWATCHED_STEP_FACTOR)
+        target = self._target / self._correction * (1 if is_watched else UNWATCHED_STEP_FACTOR)
         self._limit = max(target, self._planned * (1 + MIN_PROMPT_SHARE))
         self._has_prompt = False
 

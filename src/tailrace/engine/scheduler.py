@@ -73,7 +73,8 @@ class Scheduler:
                 self._compute(sequence, 1)
             else:
                 prefilling.append(sequence)
-        self._pacer.begin_step(len(self._chunks), sum(self._step.starts))
+        is_watched = not all(sequence.request.offline for sequence in self._chunks)
+        self._pacer.begin_step(len(self._chunks), sum(self._step.starts), is_watched)
 
         # Every other step, short prompts go first, or they would wait out the whole of a long one.
         if prefilling and self._steps % 2:

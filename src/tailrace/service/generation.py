@@ -55,7 +55,7 @@ class Choice:
                 min_tokens=request.sampling.min_tokens,
             )
 
-    def for_engine(self) -> SequenceRequest:
+    def for_engine(self, offline: bool) -> SequenceRequest:
         request = self.request
         return SequenceRequest(
             id=self.id,
@@ -63,6 +63,7 @@ class Choice:
             max_tokens=request.max_tokens,
             sampling=msgspec.structs.replace(request.sampling, choice=self.number),
             cache_salt=request.cache_salt,
+            offline=offline,
         )
 
     def extend(self, update: SequenceUpdate) -> None:

@@ -92,10 +92,10 @@ class ModelService:
             self.metrics.rejected += 1
             raise OverloadedError("The queue is full (max_queue_size). Try again shortly.")
 
-    def submit(self, generations: Sequence[Generation]) -> None:
-        """Queues all of them or none."""
+    def submit(self, generations: Sequence[Generation], *, offline: bool = False) -> None:
+        """Queues all of them or none. If `offline`, only the time until the last one ends matters."""
         entries = {choice.id: (each, choice) for each in generations for choice in each.choices}
-        requests = [choice.for_engine() for _, choice in entries.values()]
+        requests = [choice.for_engine(offline) for _, choice in entries.values()]
         self.check_process()
         with self._lock:
             self.check_health()
