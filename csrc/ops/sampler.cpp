@@ -8,6 +8,7 @@ namespace tailrace {
 namespace {
 
 constexpr float INF = std::numeric_limits<float>::infinity();
+// Only keeps 1 / temperature finite for any caller: the service decides what counts as greedy.
 constexpr double GREEDY_BELOW = 1e-6;
 // Penalties and temperatures are held to this, so that no logit overflows into a NaN.
 constexpr double LARGEST = 1e30;
@@ -20,6 +21,19 @@ struct Candidate {
 constexpr auto likelier = [](Candidate a, Candidate b) {
   return a.logit > b.logit || (a.logit == b.logit && a.id < b.id);
 };
+
+// SplitMix64's output function.
+uint64_t mix(uint64_t bits) {
+  bits += 0x9e3779b97f4a7c15;
+  bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
+  bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
+  return bits ^ bits >> 31;
+}
+
+// In [0, 1). A pure function of its arguments, so a draw cannot depend on any other draw.
+double uniform_draw(uint64_t seed, uint32_t choice, uint32_t position) {
+  return (mix(mix(mix(seed) ^ choice) ^ position) >> 11) * 0x1p-53;
+}
 
 // One row's work, in one thread's scratch memory.
 class Row {
@@ -175,19 +189,7 @@ class Row {
   Candidate* candidates_;
 };
 
-// SplitMix64's output function.
-uint64_t mix(uint64_t bits) {
-  bits += 0x9e3779b97f4a7c15;
-  bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
-  bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
-  return bits ^ bits >> 31;
-}
-
 }  // namespace
-
-double uniform_draw(uint64_t seed, uint32_t choice, uint32_t position) {
-  return (mix(mix(mix(seed) ^ choice) ^ position) >> 11) * 0x1p-53;
-}
 
 void Sampler::configure(int slot, SamplingSettings settings) {
   require(slot >= 0 && slot < slots() && settings.prompt_length >= 0, "sampler: the slot is out of range");

@@ -56,7 +56,4 @@ class Sampler {
   std::vector<SamplingSettings> settings_;
 };
 
-// In [0, 1). A pure function of its arguments, so a draw cannot depend on any other draw.
-double uniform_draw(uint64_t seed, uint32_t choice, uint32_t position);
-
 }  // namespace tailrace
