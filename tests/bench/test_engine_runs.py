@@ -1,6 +1,7 @@
 """`throughput`, `latency` and `profile` on an engine in this process."""
 
 import json
+import signal
 
 import pytest
 
@@ -102,3 +103,19 @@ def test_a_profile_that_does_not_fit_is_refused(bench, toy):
     assert "max_seq_len allows 8192" in bench(f"-m {toy} profile --context 8191").err
     small_pool = "--max_seq_len 64 --set kv_cache_config.max_tokens=64"
     assert "3 KV blocks, but the pool allows 2" in bench(f"-m {toy} profile --batch 3 {small_pool}").err
+
+
+def test_ctrl_c_while_the_limits_are_measured_keeps_the_run(bench, toy, dataset, saved, monkeypatch):
+    dataset(ROWS)
+    monkeypatch.setattr(
+        "tailrace.bench.targets.engine.measure_limits", lambda _: signal.default_int_handler(2, None)
+    )
+    outcome = bench(f"-m {toy} throughput {RUN}")
+    assert outcome.code == 130 and "4 succeeded, 0 failed\n" in outcome.out
+    assert "performance" in saved("r.json") and "roofline" not in saved("r.json")
+
+
+def test_a_name_that_is_not_utf8_is_escaped_in_the_report(bench, toy, dataset, saved):
+    dataset(ROWS[:1])
+    assert bench(f"-m caf\udce9 --model_path {toy} throughput {RUN}").code == 0
+    assert saved("r.json")["engine"]["model"] == r"caf\udce9"

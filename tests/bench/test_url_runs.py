@@ -91,6 +91,36 @@ def test_failures_are_counted_and_shown(bench, mock, dataset, saved, answer, cau
     assert list(saved("r.json")["errors"].values()) == [3] and len(mock.received) == 4
 
 
+def test_a_row_that_the_server_refuses_is_named_and_fails_alone(bench, mock, dataset, caplog):
+    dataset({"input_ids": [first, 7], "output_tokens": 3} for first in (5, 999_999, 6))
+    refusal = 400, JSON, '{"error": {"message": "not a token id"}}'
+    mock.answer = lambda body: refusal if max(body["prompt"]) > 100 else proper_answer(body)
+    outcome = bench(f"-m m latency {RUN} {mock.url}")
+    assert outcome.code == 1 and "2 succeeded, 1 failed" in outcome.out
+    assert "d.jsonl, line 2: HTTP 400: not a token id" in caplog.text
+
+
+def test_a_missing_tokenizer_says_why_it_is_needed(bench, mock, dataset):
+    dataset(ROWS)
+    outcome = bench(f"-m ./served latency {RUN} {mock.url} --endpoint chat")
+    assert outcome.code == 1 and "no 'prompt'" in outcome.err and "--model_path" in outcome.err
+
+
+@pytest.mark.parametrize(
+    "body", ['{"top_p": NaN}', '{"top_p": 1e999}', r'{"user": "\ud800"}', '{"a": "\udcff"}']
+)
+def test_an_extra_body_that_cannot_be_sent_is_refused(bench, mock, dataset, body):
+    dataset(ROWS)
+    outcome = bench(f"-m m latency {RUN} {mock.url} --extra_body", body)
+    assert outcome.code == 2 and "--extra_body is not JSON" in outcome.err and not mock.received
+
+
+def test_a_name_that_is_not_utf8_is_refused(bench, mock, dataset):
+    dataset(ROWS)
+    outcome = bench(f"-m caf\udce9 latency {RUN} {mock.url}")
+    assert outcome.code == 1 and "--model" in outcome.err and not mock.received
+
+
 def test_a_server_that_is_silent_or_absent(bench, mock, dataset):
     dataset(ROWS)
     mock.answer = lambda body: None

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from tailrace.backends import load_backend
+from tailrace.backends import load_backend, measure_limits
 from tailrace.backends.interface import Admission, Backend, BackendInfo, OpProfile, Sampling, Step, Work
 from tailrace.bench import roofline
 from tailrace.bench.options import StepShape
@@ -39,7 +39,7 @@ def profile_step(model: str, args: LlmArgs, shape: StepShape, repeats: int, repo
                 seconds.append(_run(backend, step))
                 profiles.append(backend.profile(step))
                 advance()
-    ops, median, limits = median_ops(profiles), statistics.median(seconds), roofline.measure(args.threads)
+    ops, median, limits = median_ops(profiles), statistics.median(seconds), measure_limits(args.threads)
     total = _total(ops)
     report = {
         "engine": describe_engine(model, args, backend.info.summary),

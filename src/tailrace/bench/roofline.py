@@ -4,13 +4,7 @@ from typing import Any
 
 import msgspec
 
-from tailrace.backends import measure_limits
 from tailrace.backends.interface import Limits, Work
-
-
-def measure(threads: int | None) -> Limits:
-    """Keeps `threads` cores busy for a second or two. None is the default number."""
-    return measure_limits(threads)
 
 
 def utilization(work: Work, seconds: float, limits: Limits) -> dict[str, Any]:

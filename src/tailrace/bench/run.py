@@ -1,6 +1,7 @@
 """A throughput or latency run: read the dataset, warm up, measure, report."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import Any
@@ -14,9 +15,11 @@ from tailrace.bench.errors import RequestFailedError
 from tailrace.bench.load import Result, Send, generate_load
 from tailrace.bench.options import Load, Run
 from tailrace.bench.output_files import check_outputs, write_json, write_json_lines
-from tailrace.bench.tables import run_tables
+from tailrace.bench.tables import MOST_ERRORS_SHOWN, run_tables
 from tailrace.bench.targets import Target
 from tailrace.bench.terminal import printable, progress, show
+
+logger = logging.getLogger(__name__)
 
 INTERRUPTED = 130
 
@@ -31,7 +34,12 @@ def benchmark(run: Run, open_target: Callable[[], Target]) -> int:
     if not results:
         return INTERRUPTED
     results.sort(key=lambda result: result.index)
+    _name_failed_rows(rows, results)
     sections = _report(run, target, rows, results, interrupted)
+    try:
+        sections |= target.compare_with_limits()
+    except KeyboardInterrupt:
+        interrupted = True
     try:
         _save(run, target, rows, results, sections)
     finally:
@@ -70,6 +78,16 @@ async def _send_all(title: str, requests: Sequence[Send], load: Load, results: l
             advance()
 
         await generate_load(requests, load, on_result)
+
+
+def _name_failed_rows(rows: Sequence[Row], results: Sequence[Result]) -> None:
+    """The first row that met each error."""
+    places: dict[str, str] = {}
+    for result in results:
+        if result.error is not None:
+            places.setdefault(result.error, rows[result.index].place)
+    for error, place in list(places.items())[:MOST_ERRORS_SHOWN]:
+        logger.warning("%s", printable(f"{place}: {error}"))
 
 
 def _report(

@@ -8,7 +8,7 @@ from rich.console import RenderableType
 from tailrace.bench.terminal import facts, table
 
 _STATISTICS = ("average", "minimum", "p50", "p90", "p95", "p99", "maximum")
-_MOST_ERRORS_SHOWN = 5
+MOST_ERRORS_SHOWN = 5
 _BUSY_CLIENT = 0.8
 
 Report = dict[str, Any]
@@ -33,7 +33,7 @@ def run_tables(report: Report) -> Iterator[RenderableType]:
     if roofline := report.get("roofline"):
         yield facts(_roofline_facts(roofline))
     if errors := list(report["errors"].items()):
-        shown, rest = errors[:_MOST_ERRORS_SHOWN], errors[_MOST_ERRORS_SHOWN:]
+        shown, rest = errors[:MOST_ERRORS_SHOWN], errors[MOST_ERRORS_SHOWN:]
         others = [("Other errors", sum(count for _, count in rest))] if rest else []
         yield table(["Error", "requests"], ([error, str(count)] for error, count in shown + others))
 

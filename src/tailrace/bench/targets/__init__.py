@@ -29,3 +29,6 @@ class Target(Protocol):
 
     def describe(self) -> dict[str, Any]:
         """Its sections of the report, `engine` and `world_info` among them. Called once it is closed."""
+
+    def compare_with_limits(self) -> dict[str, Any]:
+        """The `roofline` section, if it ran on this machine. Takes seconds, once it is closed."""

@@ -9,11 +9,13 @@ from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
+from tailrace.backends import measure_limits
 from tailrace.bench import roofline
 from tailrace.bench.datasets.rows import Row
 from tailrace.bench.errors import DatasetError
 from tailrace.bench.load import Reply, Send
 from tailrace.bench.options import Run
+from tailrace.bench.terminal import printable
 from tailrace.config import LlmArgs
 from tailrace.engine import StepReport
 from tailrace.errors import ConfigError, InvalidRequestError
@@ -29,8 +31,8 @@ _WARM_UP_SALT = "warm-up"
 def describe_engine(model: str, args: LlmArgs, summary: str) -> dict[str, Any]:
     """The `engine` section of a report."""
     return {
-        "model": model,
-        "model_path": None if args.model == model else args.model,
+        "model": printable(model),
+        "model_path": None if args.model == model else printable(args.model),
         "engine_dir": None,
         "version": __version__,
         "backend": args.backend,
@@ -100,7 +102,6 @@ class EngineTarget:
 
     def describe(self) -> dict[str, Any]:
         args, info = self._args, self._service.info
-        limits = roofline.measure(args.threads)
         return {
             "engine": describe_engine(self._run.model, args, info.summary),
             "world_info": {
@@ -113,8 +114,12 @@ class EngineTarget:
                 "scheduling_policy": args.scheduler_config.capacity_scheduler_policy,
                 "kv_cache_percentage": 100 * args.kv_cache_config.free_gpu_memory_fraction,
             },
-            "roofline": roofline.utilization(self._work, self._seconds, limits),
         }
+
+    def compare_with_limits(self) -> dict[str, Any]:
+        logger.info("Measuring this machine's limits. Ctrl-C reports without them")
+        limits = measure_limits(self._args.threads)
+        return {"roofline": roofline.utilization(self._work, self._seconds, limits)}
 
     async def _send(self, request: Request) -> Reply:
         service, run = self._service, self._run

@@ -68,7 +68,9 @@ class ServerTarget:
     def prepare_warm_up(self, rows: Sequence[Row], count: int) -> list[Send]:
         """Servers share no way to go round the cache, so these start as no measured prompt does."""
         first_ids = Counter(row.input_ids[0] for row in rows if row.input_ids)
-        rarest_id = min(range(max(first_ids, default=0) or 1, -1, -1), key=first_ids.__getitem__)
+        # Among the lowest ids, since a bad row's may be outside the vocabulary.
+        highest = min(max(first_ids, default=0), len(first_ids)) or 1
+        rarest_id = min(range(highest + 1), key=first_ids.__getitem__)
         requests = []
         for number, row in enumerate(itertools.islice(itertools.cycle(rows), count)):
             prompt, mark = self._prompt(row), f"~{number} "
@@ -105,6 +107,9 @@ class ServerTarget:
         url = self._url.partition("?")[0]  # A query may hold a key.
         engine = {"model": self._server.model, "version": __version__, "backend": "openai", "url": url}
         return {"engine": engine, "world_info": {"client_cpu_share": self._cpu_share}}
+
+    def compare_with_limits(self) -> dict[str, Any]:
+        return {}
 
     def _prompt(self, row: Row) -> str | list[int]:
         if (

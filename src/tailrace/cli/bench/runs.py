@@ -1,12 +1,12 @@
 """`tailrace bench throughput` and `latency`."""
 
-import json
 import os
 from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import click
+import msgspec
 from click.core import ParameterSource
 
 from tailrace.bench.options import Load, Run, SamplerOptions, Server
@@ -14,10 +14,12 @@ from tailrace.cli.bench.shared import ENGINE_DEFAULTS, ENGINE_FLAGS, FILE, Model
 from tailrace.cli.flags import parameters
 from tailrace.cli.values import Values
 from tailrace.config import LlmArgs
-from tailrace.errors import ConfigError
+from tailrace.errors import ConfigError, TailraceError
+from tailrace.types import checked_text
 
 if TYPE_CHECKING:
     from tailrace.bench.targets import Target
+    from tailrace.text import Tokenizer
 
 # Not the server's variable, or its key would go to whichever server is measured.
 API_KEY_VARIABLE = "TAILRACE_BENCH_API_KEY"
@@ -123,7 +125,7 @@ def _benchmark(
         _refuse_if_given(
             _engine_options({}), "is for an engine in this process, and cannot be used with --url"
         )
-        server, tokenizer = _server(model, given), cache(model.load_tokenizer)
+        server, tokenizer = _server(model, given), cache(lambda: _tokenizer_for_text(model))
 
         def open_target() -> "Target":
             from tailrace.bench.targets.server import ServerTarget
@@ -169,9 +171,19 @@ def _sampler(path: str | None) -> SamplerOptions:
         raise ConfigError(f"{path}: {error}") from None
 
 
+def _tokenizer_for_text(model: Model) -> "Tokenizer":
+    try:
+        return model.load_tokenizer()
+    except TailraceError as error:
+        raise ConfigError(
+            "A row has no 'prompt', so its ids must be decoded with the tokenizer of --model_path, "
+            f"or else of --model. {error}"
+        ) from None
+
+
 def _server(model: Model, given: Mapping[str, Any]) -> Server:
     try:
-        extra_body = json.loads(given["extra_body"] or "{}")
+        extra_body = msgspec.json.decode(given["extra_body"] or "{}")
     except (ValueError, RecursionError) as error:
         raise click.UsageError(f"--extra_body is not JSON: {error}.") from None
     if not isinstance(extra_body, dict):
@@ -183,7 +195,7 @@ def _server(model: Model, given: Mapping[str, Any]) -> Server:
         raise click.UsageError("The API key must be printable ASCII.")
     return Server(
         url=given["url"],
-        model=model.name,
+        model=checked_text("--model", model.name),
         api_key=api_key or None,
         endpoint=given["endpoint"],
         send_text=given["send_text"],
