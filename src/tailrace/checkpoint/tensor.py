@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from tailrace.checkpoint.files import unreadable
 from tailrace.checkpoint.gguf.tensor_types import BY_DTYPE
@@ -29,39 +29,46 @@ class TensorRef:
     """If not 0, the rows form heads of this size, each stored with its two halves interleaved: row i
     of the first half lies at 2i, and row i of the second at 2i + 1."""
 
-    def rows(self, start: int, stop: int) -> "TensorRef":
+    def rows(self, start: int, stop: int) -> Self:
         """The slice `[start:stop]` of the first axis."""
         if not self.shape or not 0 <= start <= stop <= self.shape[0]:
             raise IndexError(f"Rows {start}:{stop} are outside '{self.name}', of shape {self.shape}.")
         if (head := self.interleaved_head_dim) and (start % head or stop % head):
             raise IndexError(f"Rows {start}:{stop} cut through an interleaved head of '{self.name}'.")
-        row_bytes = self.nbytes // max(self.shape[0], 1)
         return replace(
             self,
-            offset=self.offset + start * row_bytes,
-            nbytes=(stop - start) * row_bytes,
+            offset=self.offset + start * self.row_bytes,
+            nbytes=(stop - start) * self.row_bytes,
             shape=(stop - start, *self.shape[1:]),
         )
 
-    def read(self) -> "NDArray[np.float32]":
-        """A float32 copy, with its rows in transformers' order."""
+    @property
+    def row_bytes(self) -> int:
+        return self.nbytes // max(self.shape[0], 1) if self.shape else self.nbytes
+
+    def stored(self) -> "NDArray[np.uint8]":
+        """A copy of the bytes in `dtype`, as [rows, row_bytes], with the rows in transformers' order."""
         import numpy as np
 
-        if self.dtype not in BY_DTYPE:
-            raise CheckpointError(
-                f"Tensor '{self.name}' in {self.path} has type {self.dtype}; "
-                "only bfloat16, float16 and float32 are supported."
-            )
         try:
             stored = np.fromfile(self.path, np.uint8, self.nbytes, offset=self.offset)
         except OSError as error:
             raise unreadable(self.path, error) from None
         if stored.size != self.nbytes:
             raise CheckpointError(f"{self.path} is cut short: it ends inside tensor '{self.name}'.")
-        values = _as_floats(stored, self.dtype)
+        rows = self.shape[0] if self.shape else 1
         if head := self.interleaved_head_dim:
-            values = values.reshape(self.shape[0] // head, head // 2, 2, *self.shape[1:]).swapaxes(1, 2)
-        return values.reshape(self.shape)
+            stored = stored.reshape(rows // head, head // 2, 2, self.row_bytes).swapaxes(1, 2)
+        return stored.reshape(rows, self.row_bytes)
+
+    def read(self) -> "NDArray[np.float32]":
+        """A float32 copy, with its rows in transformers' order."""
+        if self.dtype not in BY_DTYPE:
+            raise CheckpointError(
+                f"Tensor '{self.name}' in {self.path} has type {self.dtype}; "
+                "only bfloat16, float16 and float32 are supported."
+            )
+        return _as_floats(self.stored().reshape(-1), self.dtype).reshape(self.shape)
 
 
 def _as_floats(stored: "NDArray[np.uint8]", dtype: str) -> "NDArray[np.float32]":

@@ -18,11 +18,9 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
 
 
 def require_plain_decoder(config: ModelConfig, compute_capability: ComputeCapability) -> None:
-    """Raises NoTarget unless `layers.decoder` computes what this config describes."""
+    """Raises NoTarget unless `layers.decoder` computes what this config describes, on any device."""
     from tailrace.layers.rope import read_scaling
 
-    if compute_capability is not None:
-        raise NoTarget("Native targets run only on the CPU.")
     for key, neutral in NEUTRAL_VALUES.items():
         if key in config and config[key] not in neutral:
             raise NoTarget(f"config.json sets {key} to {config[key]!r:.200}, which is not implemented.")
