@@ -57,6 +57,14 @@ def test_only_needed_files_are_fetched_and_weights_last(hub):
     assert hub.downloads() == set(SMALL | WEIGHTS)
 
 
+def test_a_quantization_that_we_lack_is_refused_before_the_weights_are_fetched(empty_hub):
+    settings = {"hf_quant_config.json": b'{"quantization": {"quant_algo": "NVFP4"}}'}
+    empty_hub.publish(SMALL | WEIGHTS | settings)
+    with pytest.raises(CheckpointError, match=r"hf_quant_config\.json sets quant_algo to 'NVFP4'"):
+        Checkpoint.open(REPO)
+    assert empty_hub.downloads() == set(SMALL | settings)
+
+
 def test_the_cache_stays_usable_by_huggingface_hub(hub):
     folder = resolve_tokenizer(REPO)
     assert try_to_load_from_cache(REPO, "config.json", cache_dir=cache_root()) == str(folder / "config.json")

@@ -81,7 +81,7 @@ def test_wrong_tensor_is_named(toy, changes, message):
         ({"hidden_act": "gelu"}, "hidden_act.*gelu"),
         ({"is_causal": False}, "is_causal"),
         ({"sliding_window": 16}, "sliding_window"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.*awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantization_config.*hqq"),
         ({"layer_types": ["full_attention", "linear_attention"]}, "layer_types"),
         ({"layer_types": ["full_attention"]}, "layer_types"),
         ({"num_key_value_heads": 4}, "num_key_value_heads"),

@@ -1,9 +1,10 @@
 """A model's files behind one object."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from pathlib import Path
 from types import MappingProxyType
-from typing import Self
+from typing import Any, Self
 
 from tailrace.checkpoint.generation import GenerationDefaults
 from tailrace.checkpoint.gguf.file_names import choose_model, models_among
@@ -13,6 +14,10 @@ from tailrace.checkpoint.source import Source, open_source
 from tailrace.checkpoint.tensor import TensorRef
 from tailrace.checkpoint.weights import find_tensors, other_formats
 from tailrace.errors import CheckpointError
+
+_QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+# ModelOpt's, AutoGPTQ's and AutoAWQ's, from before config.json had a place for them.
+_QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 
 
 class Checkpoint:
@@ -41,6 +46,7 @@ class Checkpoint:
         # Before generation_config.json existed, its keys were kept in config.json.
         generation = "generation_config.json" if "generation_config.json" in names else "config.json"
         self.generation = GenerationDefaults.parse(Settings.read(self.folder / generation), self.config)
+        self._derive = _quantization(source, names, self.config)
 
     @classmethod
     def open(cls, model: str, revision: str | None = None) -> Self:
@@ -48,9 +54,12 @@ class Checkpoint:
         return cls(open_source(model, revision))
 
     def tensors(self) -> Mapping[str, TensorRef]:
-        """Every tensor by name. The first call downloads the weights if they are not cached."""
+        """Every tensor by name. The first call downloads the weights if they are not cached.
+
+        A quantized module has one `<module>.weight`, in place of the tensors that it is made from.
+        """
         if self._tensors is None:
-            self._tensors = MappingProxyType(find_tensors(self._source))
+            self._tensors = MappingProxyType(self._derive(find_tensors(self._source)))
         return self._tensors
 
 
@@ -64,6 +73,22 @@ def resolve_tokenizer(model: str, revision: str | None = None) -> Path | Setting
     from tailrace.checkpoint.gguf.model import read_metadata
 
     return read_metadata(source, gguf_file)
+
+
+def _quantization(
+    source: Source, names: Collection[str], config: Settings
+) -> Callable[[Mapping[str, TensorRef]], Mapping[str, TensorRef]]:
+    """What turns the stored tensors into the model's. Raises if the quantization is not implemented."""
+    if key := next((key for key in _QUANTIZATION_KEYS if config.get(key) not in (None, {})), None):
+        settings = Settings(config.value(key, dict[str, Any]), f"{key} in {config.origin}")
+    elif name := next((name for name in _QUANTIZATION_FILES if name in names), None):
+        source.fetch([name])
+        settings = Settings.read(source.folder / name)
+    else:
+        return lambda tensors: tensors
+    from tailrace.checkpoint.quantized.scheme import derive_tensors, read_scheme
+
+    return partial(derive_tensors, read_scheme(settings, own_file=key is None))
 
 
 def _gguf_model(source: Source) -> str | None:

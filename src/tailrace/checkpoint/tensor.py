@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
 from tailrace.checkpoint.files import unreadable
 from tailrace.checkpoint.gguf.tensor_types import BY_DTYPE
@@ -28,6 +28,8 @@ class TensorRef:
     interleaved_head_dim: int = 0
     """If not 0, the rows form heads of this size, each stored with its two halves interleaved: row i
     of the first half lies at 2i, and row i of the second at 2i + 1."""
+    is_derived: ClassVar[bool] = False
+    """Whether it is made from several stored tensors, so that `path` and `offset` do not tell it all."""
 
     def rows(self, start: int, stop: int) -> Self:
         """The slice `[start:stop]` of the first axis."""
@@ -68,10 +70,10 @@ class TensorRef:
                 f"Tensor '{self.name}' in {self.path} has type {self.dtype}; "
                 "only bfloat16, float16 and float32 are supported."
             )
-        return _as_floats(self.stored().reshape(-1), self.dtype).reshape(self.shape)
+        return as_floats(self.stored().reshape(-1), self.dtype).reshape(self.shape)
 
 
-def _as_floats(stored: "NDArray[np.uint8]", dtype: str) -> "NDArray[np.float32]":
+def as_floats(stored: "NDArray[np.uint8]", dtype: str) -> "NDArray[np.float32]":
     import numpy as np
 
     if dtype == "bfloat16":

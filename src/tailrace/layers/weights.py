@@ -28,6 +28,11 @@ class Weights:
         """Stacks `<module>.weight` of each module in `outputs`, so that one product serves them all."""
         parts = [self._take(f"{module}.weight", rows, inputs) for module, rows in outputs.items()]
         biases = [self._take(f"{module}.bias", rows).read() for module, rows in outputs.items() if bias]
+        for module, part in zip(outputs, parts, strict=True):
+            # Some GPTQ tools give every module a bias, of zeros where the model has none.
+            extra = self._tensors.get(f"{module}.bias") if part.is_derived and not bias else None
+            if extra is not None and not extra.read().any():
+                self._taken.add(extra.name)
         return self._store.matrix(parts, np.concatenate(biases) if bias else None, gated=gated)
 
     def vector(self, name: str, size: int) -> Vector:
@@ -55,7 +60,7 @@ class Weights:
         if tensor is None:
             raise CheckpointError(f"The checkpoint lacks the tensor {name!r}.")
         supported = FLOAT_FORMATS + (INTEGER_FORMATS if len(shape) == 2 else ())
-        if tensor.dtype not in supported:
+        if tensor.dtype not in supported and not tensor.is_derived:
             raise CheckpointError(f"Tensor {name!r} is {tensor.dtype}; supported: {', '.join(supported)}.")
         if tensor.shape != shape:
             raise CheckpointError(

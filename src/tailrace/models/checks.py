@@ -8,7 +8,6 @@ from tailrace.models.registry import ComputeCapability, NoTarget
 
 # Settings that change a model's answers, with the values at which they do not.
 NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
-    "quantization_config": (None,),
     "hidden_act": ("silu", "swish"),
     "is_causal": (None, True),
     "rope_interleaved": (None, False),

@@ -1,10 +1,11 @@
 """Weights for the CPU kernels."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,6 +14,9 @@ from tailrace.errors import CheckpointError, ConfigError
 from tailrace.ops.cpu import _native
 from tailrace.ops.cpu.device import CpuDevice
 from tailrace.ops.interface import FLOAT_FORMATS, Floats
+
+if TYPE_CHECKING:
+    from tailrace.checkpoint.quantized.scratch import ScratchFile
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,8 @@ class CpuMatrix:
 class CpuStore:
     """Matrices are only described until `load`, so that a bad checkpoint fails before any is read.
 
-    With no `format`, each matrix keeps the one that it is stored in.
+    With no `format`, each matrix keeps the one that it is stored in. FP8 has no kernel, and becomes
+    float16.
     """
 
     def __init__(self, device: CpuDevice, format: str | None = None) -> None:
@@ -43,6 +48,7 @@ class CpuStore:
         self._format = format
         self._files: dict[Path, _native.InputFile] = {}
         self._unloaded: list[_native.Matrix] = []
+        self._scratch: ScratchFile[_native.Matrix] | None = None
         self.bytes_by_format: Counter[str] = Counter()
         self.parameters = 0
 
@@ -55,28 +61,44 @@ class CpuStore:
         matrices, first = [], 0
         for name, run in runs:
             rows, inputs = sum(part.shape[0] for part in run), run[0].shape[1]
-            sources = [self._source(part) for part in run]
             own_bias = None if bias is None else bias[first : first + rows]
-            matrices.append(
-                _native.Matrix(self._device.native, _native.Format[name], sources, inputs, gated, own_bias)
-            )
+            matrices.append(self._describe(name, run, own_bias, gated))
             self.bytes_by_format[name] += matrices[-1].bytes
             self.parameters += rows * inputs
             first += rows
-        self._unloaded += matrices
         return CpuMatrix(matrices, [name for name, _ in runs], gated)
 
     def vector(self, values: Floats) -> Floats:
         return np.ascontiguousarray(values, np.float32)
 
     def load(self) -> None:
-        """Reads and packs every matrix in one native call, on all threads and without the GIL."""
+        """Reads and packs every matrix on all threads and without the GIL. Plain ones take one call."""
         try:
+            # The derived ones go first, so that the scratch file is gone before memory is at its fullest.
+            if self._scratch is not None:
+                for matrices in self._scratch.batches(self._device.threads):
+                    _native.load_matrices(self._device.native, matrices)
             _native.load_matrices(self._device.native, self._unloaded)
         except RuntimeError as error:
             raise CheckpointError(f"Cannot load the weights: {error}.") from None
         self._unloaded.clear()
         self._files.clear()
+        self._scratch = None
+
+    def _describe(
+        self, format: str, run: list[TensorRef], bias: Floats | None, gated: bool
+    ) -> _native.Matrix:
+        add: Callable[[_native.Matrix], None] = self._unloaded.append
+        if any(part.is_derived for part in run):
+            from tailrace.checkpoint.quantized.scratch import ScratchFile
+
+            self._scratch = self._scratch or ScratchFile()
+            run = self._scratch.place(run, "float16" if format == "float16" else "float32")
+            add = self._scratch.add_reader
+        sources, inputs = [self._source(part) for part in run], run[0].shape[1]
+        matrix = _native.Matrix(self._device.native, _native.Format[format], sources, inputs, gated, bias)
+        add(matrix)
+        return matrix
 
     def _format_of(self, part: TensorRef) -> str:
         if part.dtype not in FLOAT_FORMATS and self._format not in (None, part.dtype, *FLOAT_FORMATS):
@@ -84,7 +106,7 @@ class CpuStore:
                 f"Tensor {part.name!r} is already {part.dtype}, and quantizing again would add error. "
                 "Leave out quantization, or start from a 16-bit checkpoint."
             )
-        return self._format or part.dtype
+        return self._format or ("float16" if part.dtype == "fp8" else part.dtype)
 
     def _source(self, part: TensorRef) -> _native.Source:
         if part.path not in self._files:

@@ -1,0 +1,1 @@
+"""Safetensors checkpoints that were quantized by another tool. Imported only when one is opened."""
