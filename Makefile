@@ -2,10 +2,11 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 VENV ?= .venv
 BIN := $(VENV)/bin
+GPU_PYTHON ?= $(shell $(PYTHON) -c 'import torch, triton' 2>/dev/null && echo $(PYTHON) || echo $(BIN)/python)
 
 NATIVE_SOURCES := $(shell find csrc -name '*.h' -o -name '*.cpp')
 
-.PHONY: serve test test-slow lint format
+.PHONY: serve test test-slow gpu-check lint format
 
 serve: $(VENV)/.installed
 	exec $(BIN)/tailrace serve "$(MODEL)" $(ARGS)
@@ -15,6 +16,10 @@ test: lint
 
 test-slow: $(VENV)/.test-tools
 	$(BIN)/pytest -m slow $(ARGS)
+
+# On the torch that is installed already, or else in the test environment. PART=parity|dense|baseline|host.
+gpu-check:
+	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(GPU_PYTHON) -u -m benchmarks.gpu $(PART)
 
 lint: $(VENV)/.test-tools
 	$(BIN)/ruff check

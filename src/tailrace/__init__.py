@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 from tailrace.version import __version__
 
 if TYPE_CHECKING:
-    from tailrace.config import KvCacheConfig, SchedulerConfig
+    from tailrace.config import CudaGraphConfig, KvCacheConfig, SchedulerConfig
     from tailrace.errors import (
         CheckpointError,
         ConfigError,
         ContextLengthError,
+        DeviceError,
         EngineError,
         InvalidRequestError,
         OverloadedError,
@@ -29,6 +30,8 @@ __all__ = [
     "CompletionOutput",
     "ConfigError",
     "ContextLengthError",
+    "CudaGraphConfig",
+    "DeviceError",
     "EngineError",
     "InvalidRequestError",
     "KvCacheConfig",

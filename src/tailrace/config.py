@@ -35,16 +35,28 @@ class KvCacheConfig(Options, kw_only=True, frozen=True):
     max_tokens: Count | None = None
     max_bytes: Annotated[int, msgspec.Meta(ge=1)] | None = None
     enable_block_reuse: bool = True
-    max_reuse_bytes: Annotated[int, msgspec.Meta(ge=0)] = 2 * 2**30
-    """Cap on blocks that no request holds and that are kept only for the prefix cache."""
+    max_reuse_bytes: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    """Cap on blocks kept only for the prefix cache. None is 2 GiB on the CPU, and no cap on a GPU."""
     tokens_per_block: Literal[32] = 32
-    dtype: Literal["auto", "int8"] = "auto"
+    dtype: Literal["auto", "int8", "fp8"] = "auto"
 
 
 class SchedulerConfig(Options, kw_only=True, frozen=True):
     capacity_scheduler_policy: Literal["MAX_UTILIZATION", "GUARANTEED_NO_EVICT"] = "MAX_UTILIZATION"
     target_step_ms: Duration = 200.0
     """While other requests decode, prompts are cut so that a step takes about this long."""
+
+
+class CudaGraphConfig(Options, kw_only=True, frozen=True):
+    batch_sizes: Annotated[tuple[Count, ...], msgspec.Meta(min_length=1, max_length=256)] | None = None
+    max_batch_size: Count | None = None
+    """The largest decode step that runs as a graph."""
+    enable_padding: bool = True
+    """Whether a step may use the graph of a larger batch."""
+
+    def __post_init__(self) -> None:
+        if self.batch_sizes and self.max_batch_size not in (None, max(self.batch_sizes)):
+            raise ValueError("max_batch_size is not the largest of batch_sizes")
 
 
 class LlmArgs(Options, kw_only=True, frozen=True):
@@ -63,8 +75,9 @@ class LlmArgs(Options, kw_only=True, frozen=True):
 
     backend: Literal["native", "pytorch"] = "native"
     modeling_v2: Literal["auto", "require", "off"] = "auto"
+    device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    quantization: Literal["q8_0", "q4_0"] | None = None
+    quantization: Literal["q8_0", "q4_0", "fp8"] | None = None
     """Converts every matrix at load."""
     threads: Annotated[int, msgspec.Meta(ge=1, le=1024)] | None = None
     tensor_parallel_size: Literal[1] = 1
@@ -83,6 +96,10 @@ class LlmArgs(Options, kw_only=True, frozen=True):
     """Seconds that one step may take before the engine counts as hung."""
     kv_cache_config: KvCacheConfig = KvCacheConfig()
     scheduler_config: SchedulerConfig = SchedulerConfig()
+    cuda_graph_config: CudaGraphConfig | None = CudaGraphConfig()
+    disable_overlap_scheduler: bool = False
+    engine_process: bool | None = None
+    """Whether the engine runs in a process of its own. None is yes on a GPU, and no on the CPU."""
 
     def __post_init__(self) -> None:
         if self.quantization and self.dtype != "auto":

@@ -9,6 +9,10 @@ class ConfigError(TailraceError, ValueError):
     """An option is unknown, out of range, or cannot be honoured here."""
 
 
+class DeviceError(ConfigError):
+    """The model cannot run on a GPU here, with these options."""
+
+
 class CheckpointError(TailraceError, ValueError):
     """A model's files are missing, damaged, or ask for something that is not implemented."""
 

@@ -23,7 +23,7 @@ def bench(capsys, monkeypatch, tmp_path):
     monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
     monkeypatch.delenv("TAILRACE_BENCH_API_KEY", raising=False)
     for module in "profile", "targets.engine":
-        monkeypatch.setattr(f"tailrace.bench.{module}.measure_limits", lambda _: Limits(1e12, 2e12, 4e12))
+        monkeypatch.setattr(f"tailrace.bench.{module}.measure_limits", lambda *_: Limits(1e12, 2e12, 4e12))
     monkeypatch.setattr(logging, "basicConfig", lambda **settings: None)
     level = logging.getLogger("tailrace").level
 

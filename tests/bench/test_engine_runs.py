@@ -108,7 +108,7 @@ def test_a_profile_that_does_not_fit_is_refused(bench, toy):
 def test_ctrl_c_while_the_limits_are_measured_keeps_the_run(bench, toy, dataset, saved, monkeypatch):
     dataset(ROWS)
     monkeypatch.setattr(
-        "tailrace.bench.targets.engine.measure_limits", lambda _: signal.default_int_handler(2, None)
+        "tailrace.bench.targets.engine.measure_limits", lambda *_: signal.default_int_handler(2, None)
     )
     outcome = bench(f"-m {toy} throughput {RUN}")
     assert outcome.code == 130 and "4 succeeded, 0 failed\n" in outcome.out

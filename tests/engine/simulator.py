@@ -1,6 +1,6 @@
 """A backend made of hashes: any wrong block, position or token changes what it answers."""
 
-from tailrace.backends.interface import BackendInfo, StepCost, StepResult, TokenScore
+from tailrace.backends.interface import BackendInfo, Step, StepCost, StepResult, TokenScore
 from tailrace.config import LlmArgs
 from tailrace.engine.scheduler import Scheduler
 
@@ -19,7 +19,7 @@ def token_after(context):
 class Simulator:
     """The KV entry of a position is a hash of all the tokens up to it."""
 
-    def __init__(self, *, blocks=1000, step_tokens=512, cost=None, slowdown=1, **options):
+    def __init__(self, *, blocks=1000, step_tokens=512, cost=None, slowdown=1, in_flight=1, **options):
         self.cost, self.slowdown = cost or StepCost(1e-6, 0, 0), slowdown
         info = BackendInfo(
             vocab_size=VOCABULARY,
@@ -39,6 +39,7 @@ class Simulator:
             {},
         )
         self.updates, self.steps, self.seconds = {}, [], []
+        self.in_flight, self.results = in_flight, []
 
     def run(self):
         while self.scheduler.has_work:
@@ -46,7 +47,15 @@ class Simulator:
             assert len(self.steps) < 20_000, "no progress"
 
     def step(self):
-        step = self.scheduler.schedule()
+        while len(self.results) < self.in_flight:
+            if not (step := self.scheduler.schedule()).slots:
+                assert self.results and step == Step()
+                break
+            self.results.append(self.compute(step))
+        for update in self.scheduler.complete(*self.results.pop(0)):
+            self.updates.setdefault(update.id, []).append(update)
+
+    def compute(self, step):
         assert 0 < sum(step.counts) <= self.step_tokens
         assert min(step.counts) > 0
         assert len(set(step.slots)) == len(step.slots)
@@ -79,8 +88,7 @@ class Simulator:
         self.seconds.append(
             self.slowdown * sum(self.cost.per_token + at * self.cost.per_attended_position for _, at in rows)
         )
-        for update in self.scheduler.complete(result, self.seconds[-1]):
-            self.updates.setdefault(update.id, []).append(update)
+        return result, self.seconds[-1]
 
     def place(self, slot, position):
         return self.tables[slot][position // BLOCK] * BLOCK + position % BLOCK

@@ -35,7 +35,7 @@ ARRIVALS = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=500)
+@settings(max_examples=800)
 @given(
     arrivals=st.lists(ARRIVALS, min_size=3, max_size=12),
     blocks=st.sampled_from([10, 11, 14, 100]),
@@ -44,14 +44,16 @@ ARRIVALS = st.fixed_dictionaries(
     reuse=st.sampled_from([None, 0, 2, 1000, 1000]),
     policy=st.sampled_from(["MAX_UTILIZATION", "MAX_UTILIZATION", "GUARANTEED_NO_EVICT"]),
     token_seconds=st.sampled_from([1e-6, 1]),
+    in_flight=st.sampled_from([1, 2, 2]),
 )
 def test_any_traffic_gets_its_solo_answers(
-    arrivals, blocks, step_tokens, batch, reuse, policy, token_seconds
+    arrivals, blocks, step_tokens, batch, reuse, policy, token_seconds, in_flight
 ):
     simulator = Simulator(
         blocks=blocks,
         step_tokens=step_tokens or 40,
         cost=StepCost(token_seconds, 0, 0),
+        in_flight=in_flight,
         enable_chunked_prefill=step_tokens is not None,
         max_batch_size=batch,
         kv_cache_config={"enable_block_reuse": reuse is not None, "max_reuse_bytes": reuse or 0},
@@ -90,6 +92,25 @@ def test_any_traffic_gets_its_solo_answers(
     if step_tokens is not None:
         simulator.run()
         assert simulator.updates[99][-1].finish_reason == "length"
+
+
+def test_a_step_is_planned_before_the_last_one_is_known_and_its_token_dropped_after_a_stop():
+    simulator = Simulator(in_flight=2)
+    simulator.scheduler.add(request(0, [1], 9, stop_token_ids=frozenset({token_after([1])})))
+    simulator.run()
+    assert [step.starts for step in simulator.steps] == [[0], [1]]
+    assert [update.tokens for update in simulator.updates[0]] == [[token_after([1])]]
+
+
+@pytest.mark.parametrize("in_flight", [1, 2])
+def test_no_row_is_computed_past_the_length_and_output_blocks_are_reused(in_flight):
+    simulator = Simulator(in_flight=in_flight)
+    simulator.scheduler.add(first := request(0, [1], 3 * BLOCK))
+    simulator.run()
+    assert len(simulator.steps) == 3 * BLOCK
+    simulator.scheduler.add(request(1, [1, *alone(first)[0]]))
+    simulator.run()
+    assert simulator.updates[1][0].cached_tokens == 3 * BLOCK
 
 
 def test_youngest_is_preempted_and_resumes_before_newcomers():

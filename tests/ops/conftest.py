@@ -1,11 +1,7 @@
-import itertools
-
-import numpy as np
 import pytest
-import torch
 
-from tailrace.checkpoint import TensorRef
 from tailrace.ops.cpu import CpuDevice, instruction_sets
+from tests.support.tensors import normal, stored  # noqa: F401
 
 
 @pytest.fixture(params=instruction_sets())
@@ -16,23 +12,3 @@ def isa(request):
 @pytest.fixture
 def device(isa):
     return CpuDevice(3, isa)
-
-
-@pytest.fixture
-def normal():
-    random = np.random.default_rng(0)
-    return lambda *shape: random.standard_normal(shape, np.float32)
-
-
-@pytest.fixture
-def stored(tmp_path):
-    """Writes values to a file in a dtype, at an odd offset."""
-    names = itertools.count()
-
-    def store(values, dtype="float32"):
-        data = torch.from_numpy(values).to(getattr(torch, dtype)).view(torch.uint8).numpy().tobytes()
-        path = tmp_path / str(next(names))
-        path.write_bytes(b"pad" + data)
-        return TensorRef(path.name, path, 3, len(data), dtype, values.shape)
-
-    return store

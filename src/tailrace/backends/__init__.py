@@ -1,20 +1,32 @@
 """A backend runs one scheduled step and returns the sampled tokens. Each is imported only when chosen."""
 
+from tailrace.backends.devices import on_chosen_device
 from tailrace.backends.interface import Backend, Limits
 from tailrace.checkpoint import Checkpoint
 from tailrace.config import LlmArgs
 
 
 def load_backend(checkpoint: Checkpoint, args: LlmArgs) -> Backend:
-    from tailrace.backends.native import NativeBackend
+    def load(args: LlmArgs) -> Backend:
+        if args.device == "cuda":
+            from tailrace.backends.cuda import CudaBackend
 
-    return NativeBackend(checkpoint, args)
+            return CudaBackend(checkpoint, args)
+        from tailrace.backends.native import NativeBackend
+
+        return NativeBackend(checkpoint, args)
+
+    return on_chosen_device(args, load)
 
 
-def measure_limits(threads: int | None = None) -> Limits:
+def measure_limits(threads: int | None = None, device: str = "cpu") -> Limits:
     """Takes a second or two, and wants a quiet machine."""
+    if device == "cuda":
+        from tailrace.ops.cuda import limits, open_device
+
+        return Limits(*limits.measure(open_device()))
     from tailrace import host
     from tailrace.ops.cpu import CpuDevice
 
-    device = CpuDevice(threads or host.default_threads()[0])
-    return Limits(*device.measure_limits(min(2**30, host.free_memory() // 4)))
+    cpu = CpuDevice(threads or host.default_threads()[0])
+    return Limits(*cpu.measure_limits(min(2**30, host.free_memory() // 4)))

@@ -136,6 +136,9 @@ class BackendInfo(msgspec.Struct, frozen=True, kw_only=True):
     cost: StepCost
     summary: str
     """For the start-up line: target, instruction set, threads and memory."""
+    device: str = "cpu"
+    steps_in_flight: int = 1
+    """2 if a step can be submitted while the one before it runs."""
 
 
 class Backend(Protocol):
@@ -144,7 +147,7 @@ class Backend(Protocol):
     def submit(self, step: Step) -> None: ...
 
     def collect(self) -> StepResult:
-        """The result of the step submitted last, once it is done."""
+        """The result of the oldest step not yet collected, once it is done."""
 
     def work(self) -> Work:
         """Of all steps so far."""

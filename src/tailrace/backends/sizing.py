@@ -1,15 +1,21 @@
 """Settles the context length, the step size and the KV pool from the options and the free memory."""
 
 import logging
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+from tailrace.backends.interface import StepCost
 from tailrace.config import LlmArgs
 from tailrace.errors import ConfigError
 from tailrace.host import format_bytes
 
+if TYPE_CHECKING:
+    from tailrace.models.target import Target
+
 logger = logging.getLogger(__name__)
 
-DEFAULT_STEP_TOKENS = 512
+DEFAULT_STEP_TOKENS = {"cpu": 512, "cuda": 8192}
+# On the CPU only blocks in use take memory. A GPU's pool is allocated whole, so all of it may as well cache.
+DEFAULT_REUSE_BYTES = {"cpu": 2 * 2**30, "cuda": 2**62}
 
 
 class Sizes(NamedTuple):
@@ -18,22 +24,32 @@ class Sizes(NamedTuple):
     block_count: int
 
 
+def reusable_blocks(args: LlmArgs, device: str, block_bytes: int) -> int:
+    asked = args.kv_cache_config.max_reuse_bytes
+    return (DEFAULT_REUSE_BYTES[device] if asked is None else asked) // block_bytes
+
+
+def wanted_context(args: LlmArgs, model: "Target") -> int:
+    context = args.max_seq_len or model.default_context
+    if context > model.longest_context:
+        raise ConfigError(
+            f"max_seq_len is {context}, but the model's context ends at {model.longest_context} tokens."
+        )
+    return context
+
+
+def step_tokens(args: LlmArgs, device: str, context: int) -> int:
+    default = (
+        max(DEFAULT_STEP_TOKENS[device], args.max_batch_size) if args.enable_chunked_prefill else context
+    )
+    return args.max_num_tokens or default
+
+
 def choose_sizes(
-    args: LlmArgs,
-    *,
-    default_context: int,
-    longest_context: int,
-    block_size: int,
-    block_bytes: int,
-    free_bytes: int,
+    args: LlmArgs, model: "Target", *, device: str, block_size: int, block_bytes: int, free_bytes: int
 ) -> Sizes:
     """`free_bytes` is what is left beside the weights."""
-    context = args.max_seq_len or default_context
-    if context > longest_context:
-        raise ConfigError(
-            f"max_seq_len is {context}, but the model's context ends at {longest_context} tokens."
-        )
-
+    context = wanted_context(args, model)
     cache = args.kv_cache_config
     block_limits = {
         f"the {format_bytes(free_bytes)} of free memory": int(free_bytes * cache.free_gpu_memory_fraction)
@@ -48,14 +64,21 @@ def choose_sizes(
         raise ConfigError(f"One KV block ({block_size} tokens, {block_bytes} bytes) does not fit in {cause}.")
     context = _lower(args, context, blocks * block_size, f"the KV pool that fits in {cause}")
 
-    if args.enable_chunked_prefill:
-        step_tokens = args.max_num_tokens or max(DEFAULT_STEP_TOKENS, args.max_batch_size)
-    else:
-        step_tokens = args.max_num_tokens or context
-        context = _lower(args, context, step_tokens, "max_num_tokens, without chunked prefill,")
+    tokens = step_tokens(args, device, context)
+    if not args.enable_chunked_prefill:
+        context = _lower(args, context, tokens, "max_num_tokens, without chunked prefill,")
 
-    usable = args.max_batch_size * -(-context // block_size) + cache.max_reuse_bytes // block_bytes
-    return Sizes(context, step_tokens, min(blocks, usable, 2**31 - 1))
+    usable = args.max_batch_size * -(-context // block_size) + reusable_blocks(args, device, block_bytes)
+    return Sizes(context, tokens, min(blocks, usable, 2**31 - 2))
+
+
+def guess_cost(model: "Target", parameters: int, multiply_adds_per_s: float) -> StepCost:
+    head = model.vocab_size * model.hidden_size
+    return StepCost(
+        per_token=max(parameters - head, 1) / multiply_adds_per_s,
+        per_attended_position=2 * model.cache_shape.layers * model.query_width / multiply_adds_per_s,
+        per_logits_row=head / multiply_adds_per_s,
+    )
 
 
 def _lower(args: LlmArgs, context: int, limit: int, cause: str) -> int:

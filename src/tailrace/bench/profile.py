@@ -39,7 +39,8 @@ def profile_step(model: str, args: LlmArgs, shape: StepShape, repeats: int, repo
                 seconds.append(_run(backend, step))
                 profiles.append(backend.profile(step))
                 advance()
-    ops, median, limits = median_ops(profiles), statistics.median(seconds), measure_limits(args.threads)
+    ops, median = median_ops(profiles), statistics.median(seconds)
+    limits = measure_limits(args.threads, backend.info.device)
     total = _total(ops)
     report = {
         "engine": describe_engine(model, args, backend.info.summary),

@@ -38,9 +38,12 @@ MODEL_FLAGS = (
     Flag("trust_remote_code/no_trust_remote_code", "Allow a checkpoint's own code. Native targets run none."),
     Flag("backend", "pytorch is another name for native."),
     Flag("modeling_v2", "Whether a native target is used."),
+    Flag("device", "auto takes a GPU if it can, and says what it chose."),
     Flag("dtype", "Precision; auto keeps the checkpoint's."),
     Flag("quantization", "Convert the weights to this format at load."),
-    Flag("threads", "Compute threads. By default, the cores that affinity and the container allow."),
+    Flag(
+        "threads", "Compute threads on the CPU. By default, the cores that affinity and the container allow."
+    ),
     Flag("tensor_parallel_size tp_size", "Devices that each layer is split over."),
     Flag("pipeline_parallel_size pp_size", "Stages that the layers are split into."),
     Flag("max_beam_width", "Beams of a search."),

@@ -45,7 +45,7 @@ def choices_of(group: type[Options], path: Sequence[str]) -> tuple[Any, ...]:
 
 
 def is_group(group: type[Options], path: Sequence[str]) -> bool:
-    return _is_options(_hint(group, path))
+    return _group_of(_hint(group, path)) is not None
 
 
 def nest(path: Sequence[str], value: Any) -> Values:
@@ -64,12 +64,14 @@ def merge(base: Values, override: Values) -> Values:
 def _hint(group: type[Options], path: Sequence[str]) -> Any:
     hint: Any = group
     for name in path:
-        hint = _hints(hint).get(name) if _is_options(hint) else None
+        hint = _hints(inner).get(name) if (inner := _group_of(hint)) else None
     return hint
 
 
-def _is_options(hint: Any) -> bool:
-    return isinstance(hint, type) and issubclass(hint, Options)
+def _group_of(hint: Any) -> type[Options] | None:
+    """A group may be optional."""
+    kinds = (each for each in (hint, *get_args(hint)) if isinstance(each, type))
+    return next((kind for kind in kinds if issubclass(kind, Options)), None)
 
 
 @cache

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from tailrace.cli.values import Values, from_text, is_group, merge, nest
+from tailrace.cli.values import Values, from_text, is_group, kinds_of, merge, nest
 from tailrace.config import Options
 from tailrace.errors import ConfigError
 
@@ -59,7 +59,8 @@ def _read(group: type[Options], path: list[str], text: str, source: str) -> Any:
 def _value(group: type[Options], path: list[str], node: yaml.Node | None) -> Any:
     if node is None or node.tag == _NULL_TAG:
         # A heading whose lines are all commented out changes nothing.
-        return {} if is_group(group, path) else None
+        is_turned_off = (node is None or node.value) and type(None) in kinds_of(group, path)
+        return {} if is_group(group, path) and not is_turned_off else None
     if isinstance(node, yaml.ScalarNode):
         return from_text(group, path, node.value)
     if isinstance(node, yaml.MappingNode) and is_group(group, path):

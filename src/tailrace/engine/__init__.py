@@ -2,5 +2,6 @@
 
 from tailrace.engine.loop import Engine
 from tailrace.engine.messages import EngineStats, SequenceRequest, SequenceUpdate, StepReport
+from tailrace.engine.process import EngineProcess
 
-__all__ = ["Engine", "EngineStats", "SequenceRequest", "SequenceUpdate", "StepReport"]
+__all__ = ["Engine", "EngineProcess", "EngineStats", "SequenceRequest", "SequenceUpdate", "StepReport"]

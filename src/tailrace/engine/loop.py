@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 
-from tailrace.backends.interface import Backend
+from tailrace.backends.interface import Backend, Work
 from tailrace.config import LlmArgs
 from tailrace.engine.messages import SequenceRequest, StepReport
 from tailrace.engine.scheduler import Scheduler
@@ -37,6 +37,7 @@ class Engine:
         self._wake = threading.Condition(threading.RLock())
         self._arrivals: list[SequenceRequest] = []
         self._aborts: list[int] = []
+        self._arrived = 0
         self._stopping = False
         self._step_began: float | None = None
         self._thread = threading.Thread(target=self._run, name="tailrace-engine", daemon=True)
@@ -53,6 +54,10 @@ class Engine:
         with self._wake:
             self._aborts.extend(ids)
             self._wake.notify()
+
+    def work(self) -> Work:
+        """Of all steps so far. Only while the engine lives."""
+        return self._backend.work()
 
     @property
     def step_seconds(self) -> float:
@@ -86,6 +91,7 @@ class Engine:
                 self._wake.wait()
             arrivals, self._arrivals = self._arrivals, []
             aborts, self._aborts = self._aborts, []
+        self._arrived += len(arrivals)
         for request in arrivals:
             self._scheduler.add(request)
         for sequence_id in aborts:
@@ -94,9 +100,11 @@ class Engine:
 
     def _step(self) -> None:
         self._step_began = began = time.monotonic()
-        updates = []
-        if self._scheduler.has_work:
-            self._backend.submit(self._scheduler.schedule())
-            updates = self._scheduler.complete(self._backend.collect(), time.monotonic() - began)
-        self._on_report(StepReport(updates, self._scheduler.stats()))
+        scheduler, backend, updates = self._scheduler, self._backend, []
+        while scheduler.steps_in_flight < self.info.steps_in_flight and (step := scheduler.schedule()).slots:
+            backend.submit(step)
+        if scheduler.steps_in_flight:
+            updates = scheduler.complete(backend.collect(), time.monotonic() - began)
+        settled = None if scheduler.has_work else self._arrived
+        self._on_report(StepReport(updates, scheduler.stats(), time.monotonic() - began, settled))
         self._step_began = None

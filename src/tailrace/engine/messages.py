@@ -23,7 +23,7 @@ class SequenceRequest(msgspec.Struct, frozen=True, kw_only=True):
     """Its caller waits for a whole list of prompts, so steps are not kept short for its sake."""
 
 
-class SequenceUpdate(msgspec.Struct):
+class SequenceUpdate(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     id: int
     tokens: list[int]
     """New since the last update. A stop token that ended the sequence is included."""
@@ -51,3 +51,6 @@ class EngineStats(msgspec.Struct, frozen=True, kw_only=True):
 class StepReport(msgspec.Struct):
     updates: list[SequenceUpdate]
     stats: EngineStats
+    seconds: float = 0.0
+    settled: int | None = None
+    """If no work is left: how many requests the engine has taken in its life."""

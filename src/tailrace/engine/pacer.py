@@ -47,10 +47,14 @@ class Pacer:
         self._planned += count * self._token_price(start + count / 2, scored)
         self._has_prompt = True
 
-    def end_step(self, seconds: float) -> None:
-        if self._has_prompt and self._tokens >= MIN_CHUNK and seconds > 0:
+    def price(self) -> float | None:
+        """Of the step just planned, if its time will say something about prompts."""
+        return self._planned if self._has_prompt and self._tokens >= MIN_CHUNK else None
+
+    def learn(self, price: float | None, seconds: float) -> None:
+        if price is not None and seconds > 0:
             # The geometric mean: one step that lost its processor cannot throw the estimate far.
-            self._correction = math.sqrt(self._correction * seconds / self._planned)
+            self._correction = math.sqrt(self._correction * seconds / price)
 
     def _token_price(self, position: float, scored: bool) -> float:
         cost = self._cost

@@ -2,23 +2,38 @@
 
 A sequence needs its tokens from `computed` on. Prefill, decode, a cache hit and recomputing after a
 preemption differ only in how many those are. Sequences start in order of arrival.
+
+A step may be scheduled while the one before it runs. It then decodes tokens that only the backend
+knows yet, and a row that turns out to lie past a stop is dropped. Blocks and slots may be given away
+while a step in flight still uses them, because a backend runs its steps in order.
 """
 
 import math
-from collections import OrderedDict
+from collections import OrderedDict, deque
 
-from tailrace.backends.interface import NO_TOKEN, Admission, BackendInfo, Step, StepResult
+import msgspec
+
+from tailrace.backends.interface import Admission, BackendInfo, Step, StepResult
+from tailrace.backends.sizing import reusable_blocks
 from tailrace.config import LlmArgs
 from tailrace.engine.block_pool import BlockPool
 from tailrace.engine.messages import EngineStats, SequenceRequest, SequenceUpdate
 from tailrace.engine.pacer import Pacer
 from tailrace.engine.sequence import Sequence
 
-NOT_FINITE = "The model's logits are not finite, or every token is ruled out."
+
+class Flight(msgspec.Struct):
+    """The sequences that a scheduled step's result is about."""
+
+    sampled: list[Sequence] = []
+    scored: list[Sequence] = []
+    ending: list[Sequence] = []
+    """They want no tokens, and their prompts end in this step."""
+    price: float | None = None
 
 
 class Scheduler:
-    """Calls alternate: `schedule`, then `complete`. `add` and `abort` come between steps."""
+    """Each step from `schedule` is later given to `complete`, in order. At most two are in flight."""
 
     def __init__(self, info: BackendInfo, args: LlmArgs) -> None:
         self._block_size = info.block_size
@@ -26,7 +41,7 @@ class Scheduler:
         self._may_chunk = args.enable_chunked_prefill
         self._reuses = args.kv_cache_config.enable_block_reuse
         self._reserves = args.scheduler_config.capacity_scheduler_policy == "GUARANTEED_NO_EVICT"
-        self._pool = BlockPool(info.block_count, args.kv_cache_config.max_reuse_bytes // info.block_bytes)
+        self._pool = BlockPool(info.block_count, reusable_blocks(args, info.device, info.block_bytes))
         self._pacer = Pacer(info.cost, args.scheduler_config.target_step_ms / 1000)
         # No more run than one step has tokens for, so that each of them decodes in every step.
         self._free_slots = list(reversed(range(min(args.max_batch_size, info.max_num_tokens))))
@@ -35,21 +50,26 @@ class Scheduler:
         self._preemptions = 0
         self._steps = 0
 
-        self._step = Step()
-        self._chunks: list[Sequence] = []
+        self._flights: deque[Flight] = deque()
+        self._unpublished: list[tuple[Sequence, int]] = []  # blocks whose last token was not known yet
+
+        self._step, self._flight = Step(), Flight()
         self._tokens_left = 0
 
     @property
     def has_work(self) -> bool:
-        return bool(self._running or self._waiting)
+        return bool(self._running or self._waiting or self._flights)
+
+    @property
+    def steps_in_flight(self) -> int:
+        return len(self._flights)
 
     def add(self, request: SequenceRequest) -> None:
         self._waiting[request.id] = Sequence(request)
 
     def abort(self, sequence_id: int) -> None:
-        self._waiting.pop(sequence_id, None)
-        if sequence_id in self._running:
-            self._retire(self._running[sequence_id])
+        if sequence := self._running.get(sequence_id) or self._waiting.get(sequence_id):
+            self._end(sequence)
 
     def stats(self) -> EngineStats:
         return EngineStats(
@@ -63,18 +83,25 @@ class Scheduler:
         )
 
     def schedule(self) -> Step:
-        """Never empty while there is work: the oldest sequence can always have the whole pool."""
-        self._step, self._chunks, self._tokens_left = Step(), [], self._max_tokens
+        """Empty only if there is no work, or it all waits on a step in flight. That needs no `complete`."""
+        self._step, self._flight, self._tokens_left = Step(), Flight(), self._max_tokens
+        unpublished, self._unpublished = self._unpublished, []
+        for sequence, index in unpublished:
+            if sequence.blocks:
+                self._publish(sequence, index)
+        if self._flights:
+            for sequence in [s for s in self._running.values() if s.computed == s.last_computed]:
+                self._retire(sequence)
         self._grow_running()
 
-        prefilling = []
+        decoding: list[Sequence] = []
+        prefilling: list[Sequence] = []
         for sequence in self._running.values():
-            if sequence.computed == len(sequence.tokens) - 1:
-                self._compute(sequence, 1)
-            else:
-                prefilling.append(sequence)
-        is_watched = not all(sequence.request.offline for sequence in self._chunks)
-        self._pacer.begin_step(len(self._chunks), sum(self._step.starts), is_watched)
+            is_decoding = sequence.prompt_length <= sequence.computed == sequence.length - 1
+            (decoding if is_decoding else prefilling).append(sequence)
+        self._decode(decoding)
+        is_watched = not all(sequence.request.offline for sequence in decoding)
+        self._pacer.begin_step(len(decoding), sum(self._step.starts), is_watched)
 
         # Every other step, short prompts go first, or they would wait out the whole of a long one.
         if prefilling and self._steps % 2:
@@ -83,50 +110,60 @@ class Scheduler:
         # Once a prompt is cut, the step is full.
         if all(self._prefill(each, self._chunk_size(each, each.computed)) for each in prefilling):
             self._admit_waiting()
+        if self._step.slots:
+            self._flight.price = self._pacer.price()
+            self._flights.append(self._flight)
         return self._step
 
     def complete(self, result: StepResult, seconds: float) -> list[SequenceUpdate]:
+        flight = self._flights.popleft()
         self._steps += 1
-        self._pacer.end_step(seconds)
-        step, chunks = self._step, self._chunks
-        updates: dict[Sequence, SequenceUpdate] = {}
+        self._pacer.learn(flight.price, seconds)
 
-        def fail(sequence: Sequence) -> None:
-            updates[sequence] = SequenceUpdate(
-                sequence.request.id, [], finish_reason="error", error=NOT_FINITE
-            )
-
-        for (chunk, _, _), scores in zip(step.scored, result.prompt_scores, strict=True):
-            if scores is None:
-                fail(chunks[chunk])
-            else:
-                chunks[chunk].prompt_scores += scores
-        for index, (chunk, token) in enumerate(zip(step.sampled, result.tokens, strict=True)):
-            if token == NO_TOKEN:
-                fail(chunks[chunk])
-            elif chunks[chunk] not in updates:
-                updates[chunks[chunk]] = chunks[chunk].advance(token, result.scores.get(index))
-        if len(step.sampled) < len(chunks):
-            for sequence in chunks:
-                if sequence.computed == len(sequence.tokens) and sequence not in updates:
-                    updates[sequence] = sequence.advance(None, None)
-
-        for sequence, update in updates.items():
-            if update.finish_reason:
-                self._retire(sequence)
-        return list(updates.values())
+        updates = []
+        for sequence, scores in zip(flight.scored, result.prompt_scores, strict=True):
+            if scores is not None:
+                sequence.prompt_scores += scores
+            elif not sequence.has_ended:
+                updates.append(sequence.fail())
+                self._end(sequence)
+        score_of = result.scores.get
+        for index, (sequence, token) in enumerate(zip(flight.sampled, result.tokens, strict=True)):
+            if not sequence.has_ended:
+                updates.append(update := sequence.advance(token, score_of(index)))
+                if update.finish_reason:
+                    self._end(sequence)
+        for sequence in flight.ending:
+            if not sequence.has_ended:
+                updates.append(sequence.end_without_tokens())
+                self._end(sequence)
+        return updates
 
     def _grow_running(self) -> None:
         """Finds room for each sequence's newest token, at the cost of the youngest sequences."""
-        for sequence in [
-            s for s in self._running.values() if len(s.tokens) > len(s.blocks) * self._block_size
-        ]:
+        size = self._block_size
+        for sequence in [s for s in self._running.values() if s.length > len(s.blocks) * size]:
             while sequence.blocks and not self._pool.available:
                 self._preempt(next(reversed(self._running.values())))
             if sequence.blocks:
                 block = self._pool.allocate()
                 self._step.new_blocks.append((sequence.slot, len(sequence.blocks), [block]))
                 sequence.blocks.append(block)
+
+    def _decode(self, sequences: list[Sequence]) -> None:
+        """`_compute` of one token each, at a cost that hundreds of sequences can pay in every step."""
+        step, size = self._step, self._block_size
+        step.slots = [sequence.slot for sequence in sequences]
+        step.starts = [sequence.computed for sequence in sequences]
+        step.counts = [1] * len(sequences)
+        step.sampled = list(range(len(sequences)))
+        self._flight.sampled += sequences
+        self._tokens_left -= len(sequences)
+        for sequence in sequences:
+            end = sequence.computed = sequence.length
+            sequence.length = end + 1
+            if not end % size:
+                self._publish(sequence, end // size - 1)
 
     def _admit_waiting(self, most_tokens: float = math.inf) -> None:
         while self._waiting and self._free_slots:
@@ -136,6 +173,8 @@ class Scheduler:
     def _admit(self, sequence: Sequence, most_tokens: float) -> bool:
         """Starts the sequence if there is room. True if the step may take still more."""
         request, size = sequence.request, self._block_size
+        if len(sequence.tokens) < sequence.length:  # Preempted just now, with a token on its way.
+            return False
         # A row must be computed to give logits: the last one, and any that scores the next token.
         reusable = ((sequence.next_to_score or len(sequence.tokens)) - 1) // size if self._reuses else 0
         shared = self._pool.match(sequence.block_key(index, size) for index in range(reusable))
@@ -162,7 +201,7 @@ class Scheduler:
         return self._prefill(sequence, count)
 
     def _chunk_size(self, sequence: Sequence, start: int) -> int:
-        needed = len(sequence.tokens) - start
+        needed = sequence.length - start
         affordable = self._pacer.affordable(start, sequence.next_to_score is not None)
         if self._may_chunk:
             return min(needed, self._tokens_left, affordable)
@@ -170,37 +209,58 @@ class Scheduler:
 
     def _prefill(self, sequence: Sequence, count: int) -> bool:
         """True if that was the rest of the sequence."""
+        is_rest = count == sequence.uncomputed
         if count:
             self._pacer.spend(sequence.computed, count, sequence.next_to_score is not None)
             self._compute(sequence, count)
-        return sequence.computed == len(sequence.tokens)
+        return is_rest
 
     def _compute(self, sequence: Sequence, count: int) -> None:
-        step, chunk, start, size = self._step, len(self._chunks), sequence.computed, self._block_size
+        step, flight, start, size = self._step, self._flight, sequence.computed, self._block_size
+        chunk = len(step.slots)
         end = sequence.computed = start + count
         self._tokens_left -= count
-        self._chunks.append(sequence)
         step.slots.append(sequence.slot)
         step.starts.append(start)
         step.counts.append(count)
-        if end == len(sequence.tokens) and sequence.request.max_tokens:
+        if end == sequence.length and sequence.request.max_tokens:
             step.sampled.append(chunk)
+            flight.sampled.append(sequence)
+            sequence.length += 1
+        elif end == sequence.length:
+            flight.ending.append(sequence)
         if (first := sequence.next_to_score) is not None and first <= end:
-            step.scored.append((chunk, first, min(end + 1, len(sequence.request.prompt))))
-        if self._reuses and start // size < end // size:
-            # Published before they are written: each layer stores all of a step's rows before any
-            # of them attends, so the choices of one prompt share it within the same step.
-            for index in range(start // size, end // size):
-                self._pool.publish(sequence.blocks[index], sequence.block_key(index, size))
+            step.scored.append((chunk, first, min(end + 1, sequence.prompt_length)))
+            flight.scored.append(sequence)
+            sequence.next_to_score = end + 1 if end + 1 < sequence.prompt_length else None
+        for index in range(start // size, end // size):
+            self._publish(sequence, index)
+
+    def _publish(self, sequence: Sequence, index: int) -> None:
+        """Before the block is written: each layer stores all of a step's rows before any of them attends,
+        so the choices of one prompt share it within the same step.
+        """
+        if not self._reuses:
+            return
+        if len(sequence.tokens) < (index + 1) * self._block_size:
+            self._unpublished.append((sequence, index))
+        else:
+            self._pool.publish(sequence.blocks[index], sequence.block_key(index, self._block_size))
 
     def _preempt(self, sequence: Sequence) -> None:
         self._retire(sequence)
         self._preemptions += 1
-        self._waiting[sequence.request.id] = sequence
-        self._waiting.move_to_end(sequence.request.id, last=False)
+        self._waiting[sequence.id] = sequence
+        self._waiting.move_to_end(sequence.id, last=False)
+
+    def _end(self, sequence: Sequence) -> None:
+        sequence.has_ended = True
+        self._waiting.pop(sequence.id, None)
+        if sequence.id in self._running:
+            self._retire(sequence)
 
     def _retire(self, sequence: Sequence) -> None:
-        del self._running[sequence.request.id]
+        del self._running[sequence.id]
         self._pool.release(sequence.blocks)
         self._free_slots.append(sequence.slot)
         sequence.blocks = []

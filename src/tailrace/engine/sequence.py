@@ -1,35 +1,57 @@
 """One sequence's progress through the engine."""
 
-from tailrace.backends.interface import TokenScore
+from tailrace.backends.interface import NO_TOKEN, TokenScore
 from tailrace.engine.block_pool import next_key, root_key
 from tailrace.engine.messages import SequenceRequest, SequenceUpdate
 
+NOT_FINITE = "The model's logits are not finite, or every token is ruled out."
+
 
 class Sequence:
-    """`tokens[:computed]` are in the KV cache, or will be after the step under way."""
+    """`length`, `computed` and `next_to_score` count the steps in flight as done. `tokens` does not."""
 
-    __slots__ = ("_keys", "blocks", "cached_tokens", "computed", "prompt_scores", "request", "slot", "tokens")
+    __slots__ = (
+        "_keys",
+        "_longest",
+        "_stop_tokens",
+        "blocks",
+        "cached_tokens",
+        "computed",
+        "has_ended",
+        "id",
+        "last_computed",
+        "length",
+        "next_to_score",
+        "prompt_length",
+        "prompt_scores",
+        "request",
+        "slot",
+        "tokens",
+    )
 
     def __init__(self, request: SequenceRequest) -> None:
         self.request = request
+        self.id = request.id
         self.tokens = list(request.prompt)
+        self.length = self.prompt_length = len(request.prompt)
         self.computed = 0
+        """How many positions are in the KV cache."""
+        self.last_computed = self.length + max(request.max_tokens - 1, 0)
+        """Where `computed` ends: the last token needs no row."""
         self.slot = -1
         self.blocks: list[int] = []
         self.cached_tokens: int | None = None
         self.prompt_scores: list[TokenScore] = []
+        self.next_to_score = 1 if request.sampling.prompt_logprobs is not None and self.length > 1 else None
+        """The position of the first prompt token that still needs its score."""
+        self.has_ended = False
+        self._longest = self.length + request.max_tokens
+        self._stop_tokens = request.sampling.stop_token_ids
         self._keys = [root_key(request.cache_salt)]
 
     @property
     def uncomputed(self) -> int:
-        return len(self.tokens) - self.computed
-
-    @property
-    def next_to_score(self) -> int | None:
-        """The position of the first prompt token that still needs its score."""
-        position = len(self.prompt_scores) + 1
-        asks = self.request.sampling.prompt_logprobs is not None
-        return position if asks and position < len(self.request.prompt) else None
+        return self.length - self.computed
 
     def block_key(self, index: int, block_size: int) -> bytes:
         keys = self._keys
@@ -38,20 +60,29 @@ class Sequence:
             keys.append(next_key(keys[-1], self.tokens[start : start + block_size]))
         return keys[index + 1]
 
-    def advance(self, token: int | None, score: TokenScore | None) -> SequenceUpdate:
-        """Takes the next token; None ends a request that wants no tokens."""
-        request = self.request
-        update = SequenceUpdate(request.id, [], None if score is None else [score])
-        generated = len(self.tokens) - len(request.prompt)
-        if generated == 0:
-            update.cached_tokens = self.cached_tokens
-            if request.sampling.prompt_logprobs is not None:
-                update.prompt_scores = self.prompt_scores
-        if token is not None:
-            self.tokens.append(token)
-            update.tokens.append(token)
-        if token in request.sampling.stop_token_ids:
+    def advance(self, token: int, score: TokenScore | None) -> SequenceUpdate:
+        if token == NO_TOKEN:
+            return self.fail()
+        update = SequenceUpdate(self.id, [token], None if score is None else [score])
+        known = len(self.tokens)
+        if known == self.prompt_length:
+            self._tell_of_prompt(update)
+        self.tokens.append(token)
+        if token in self._stop_tokens:
             update.finish_reason = "stop"
-        elif generated + 1 >= request.max_tokens:
+        elif known + 1 == self._longest:
             update.finish_reason = "length"
         return update
+
+    def end_without_tokens(self) -> SequenceUpdate:
+        update = SequenceUpdate(self.id, [], finish_reason="length")
+        self._tell_of_prompt(update)
+        return update
+
+    def fail(self) -> SequenceUpdate:
+        return SequenceUpdate(self.id, [], finish_reason="error", error=NOT_FINITE)
+
+    def _tell_of_prompt(self, update: SequenceUpdate) -> None:
+        update.cached_tokens = self.cached_tokens
+        if self.request.sampling.prompt_logprobs is not None:
+            update.prompt_scores = self.prompt_scores

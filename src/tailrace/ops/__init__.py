@@ -1,4 +1,4 @@
-"""One small op interface. `reference` implements it in numpy, and `cpu` on our C++ kernels."""
+"""One small op interface. `reference` implements it in numpy, `cpu` in C++ and `cuda` in Triton."""
 
 from tailrace.ops.interface import Batch, CacheShape, Matrix, Ops, Tensor, Vector, WeightStore
 

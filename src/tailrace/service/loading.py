@@ -1,5 +1,6 @@
 """From a model's options to its weights, tokenizer and sampling defaults."""
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -7,10 +8,13 @@ from typing import Any
 import msgspec
 
 from tailrace.backends import load_backend
+from tailrace.backends.devices import on_chosen_device
 from tailrace.backends.interface import Backend
 from tailrace.checkpoint import Checkpoint, GenerationDefaults, Settings, resolve_tokenizer
 from tailrace.config import LlmArgs
+from tailrace.engine import Engine, EngineProcess, StepReport
 from tailrace.errors import CheckpointError, ConfigError, InvalidRequestError
+from tailrace.models import registered_routes
 from tailrace.text import Tokenizer
 from tailrace.types import SamplingParams
 
@@ -18,11 +22,21 @@ _IGNORE_THE_FILE = "Set generation_config to 'trtllm' to run without the file's 
 
 
 class LoadedModel(msgspec.Struct, frozen=True):
-    backend: Backend
+    backend: Backend | EngineProcess
     tokenizer: Tokenizer | None
     eos_token_ids: tuple[int, ...]
     sampling_defaults: dict[str, Any]
     """The checkpoint's, under the names of `SamplingParams`."""
+
+    def start_engine(
+        self,
+        args: LlmArgs,
+        on_report: Callable[[StepReport], None],
+        on_failure: Callable[[BaseException], None],
+    ) -> Engine | EngineProcess:
+        if isinstance(self.backend, EngineProcess):
+            return self.backend.start(on_report, on_failure)
+        return Engine(self.backend, args, on_report, on_failure)
 
 
 def load_model(args: LlmArgs) -> LoadedModel:
@@ -31,7 +45,7 @@ def load_model(args: LlmArgs) -> LoadedModel:
     defaults = _sampling_defaults(checkpoint.generation) if args.generation_config == "auto" else {}
     eos_token_ids = checkpoint.generation.eos_token_ids
     if args.skip_tokenizer_init:
-        return LoadedModel(load_backend(checkpoint, args), None, eos_token_ids, defaults)
+        return LoadedModel(_load_weights(checkpoint, args), None, eos_token_ids, defaults)
 
     origin = checkpoint.tokenizer_origin
     if args.tokenizer or args.tokenizer_revision:
@@ -39,12 +53,24 @@ def load_model(args: LlmArgs) -> LoadedModel:
     # The weights load without the GIL, so the tokenizer loads meanwhile at no cost.
     with ThreadPoolExecutor(1, "tailrace-tokenizer") as pool:
         tokenizer = pool.submit(_load_tokenizer, origin, args.chat_template)
-        backend = load_backend(checkpoint, args)
+        backend = _load_weights(checkpoint, args)
         try:
             return LoadedModel(backend, tokenizer.result(), eos_token_ids, defaults)
         except BaseException:
             backend.close()
             raise
+
+
+def _load_weights(checkpoint: Checkpoint, args: LlmArgs) -> Backend | EngineProcess:
+    def load(args: LlmArgs) -> Backend | EngineProcess:
+        is_apart = args.engine_process
+        if is_apart is None and (is_apart := args.device == "cuda"):
+            # Another process would not know a route that the caller has registered.
+            route = registered_routes().get(checkpoint.config.architecture)
+            is_apart = route is None or route.__module__.startswith("tailrace.")
+        return EngineProcess(args) if is_apart else load_backend(checkpoint, args)
+
+    return on_chosen_device(args, load)
 
 
 def _refuse_options_without_effect(args: LlmArgs) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from tailrace.backends.interface import Work
 from tailrace.config import LlmArgs
-from tailrace.engine import Engine, SequenceUpdate, StepReport
+from tailrace.engine import SequenceUpdate, StepReport
 from tailrace.errors import EngineError, InvalidRequestError, OverloadedError, TailraceError, UnavailableError
 from tailrace.service.admission import Admission
 from tailrace.service.generation import Choice, Generation
@@ -44,7 +44,6 @@ class ModelService:
         self.capacity = args.max_batch_size + args.max_queue_size
         self.on_step: Callable[[StepReport, float], None] | None = None
         """Called on the engine's thread with each report, and the seconds that its step took."""
-        self._backend = model.backend
         self._stall_timeout = args.stall_timeout
         self._on_death = on_death
         self._process_id = os.getpid()
@@ -53,7 +52,7 @@ class ModelService:
         self._open: dict[int, tuple[Generation, Choice]] = {}
         self._end_cause: str | None = None
         self._ended = threading.Event()
-        self._engine = Engine(model.backend, args, self._on_report, self._on_failure)
+        self._engine = model.start_engine(args, self._on_report, self._on_failure)
         _services.add(self)
         threading.Thread(target=self._watch_for_stalls, name="tailrace-watchdog", daemon=True).start()
 
@@ -63,7 +62,7 @@ class ModelService:
 
     def work(self) -> Work:
         """Of all steps so far. Only while the engine lives."""
-        return self._backend.work()
+        return self._engine.work()
 
     def check_process(self) -> None:
         """Comes before any lock or wait: in a forked child, no thread is left to end them."""
@@ -124,7 +123,7 @@ class ModelService:
     def _on_report(self, report: StepReport) -> None:
         now = time.monotonic()
         if (on_step := self.on_step) is not None:
-            on_step(report, self._engine.step_seconds)
+            on_step(report, report.seconds)
         with self._lock:
             self.metrics.engine = report.stats
             news = {}

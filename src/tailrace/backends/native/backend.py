@@ -1,15 +1,14 @@
 """Loads a checkpoint's native target onto the CPU, and sizes the memory around it."""
 
 from tailrace import host
-from tailrace.backends.interface import BackendInfo, OpProfile, Step, StepCost, StepResult, Work
+from tailrace.backends.interface import BackendInfo, OpProfile, Step, StepResult, Work
 from tailrace.backends.native.runner import Runner
-from tailrace.backends.sizing import choose_sizes
+from tailrace.backends.sizing import choose_sizes, guess_cost
 from tailrace.checkpoint import Checkpoint
-from tailrace.config import LlmArgs
+from tailrace.config import CudaGraphConfig, LlmArgs
 from tailrace.errors import ConfigError
 from tailrace.layers.weights import Weights
 from tailrace.models import resolve_target
-from tailrace.models.target import Target
 from tailrace.ops.cpu import BLOCK_SIZE, CpuDevice, CpuStore
 
 # Kept out of the KV pool: activations, logits, the tokenizer, and requests being read.
@@ -20,6 +19,7 @@ GUESSED_MULTIPLY_ADDS_PER_THREAD_SECOND = 40e9
 
 class NativeBackend:
     def __init__(self, checkpoint: Checkpoint, args: LlmArgs) -> None:
+        _refuse_gpu_options(args)
         target = resolve_target(checkpoint.config, args)
         threads, threads_reason = (args.threads, "as asked") if args.threads else host.default_threads()
         device = CpuDevice(threads)
@@ -43,8 +43,8 @@ class NativeBackend:
         block_bytes = device.block_bytes(model.cache_shape, kv_dtype)
         sizes = choose_sizes(
             args,
-            default_context=model.default_context,
-            longest_context=model.longest_context,
+            model,
+            device="cpu",
             block_size=BLOCK_SIZE,
             block_bytes=block_bytes,
             free_bytes=free_bytes - weight_bytes - WORKING_BYTES,
@@ -57,7 +57,7 @@ class NativeBackend:
             vocab_size=model.vocab_size,
             block_size=BLOCK_SIZE,
             block_bytes=block_bytes,
-            cost=_guess_cost(model, store.parameters, threads),
+            cost=guess_cost(model, store.parameters, GUESSED_MULTIPLY_ADDS_PER_THREAD_SECOND * threads),
             summary=(
                 f"target {target.__name__}, {device.instruction_set}, {threads} thread{'s' * (threads > 1)} "
                 f"({threads_reason}), weights {host.format_bytes(weight_bytes)} in {dtype}, "
@@ -83,11 +83,11 @@ class NativeBackend:
         self.__dict__.pop("runner", None)
 
 
-def _guess_cost(model: Target, parameters: int, threads: int) -> StepCost:
-    rate = GUESSED_MULTIPLY_ADDS_PER_THREAD_SECOND * threads
-    head = model.vocab_size * model.hidden_size
-    return StepCost(
-        per_token=max(parameters - head, 1) / rate,
-        per_attended_position=2 * model.cache_shape.layers * model.query_width / rate,
-        per_logits_row=head / rate,
-    )
+def _refuse_gpu_options(args: LlmArgs) -> None:
+    for option, is_given in (
+        ("quantization 'fp8'", args.quantization == "fp8"),
+        ("kv_cache_config.dtype 'fp8'", args.kv_cache_config.dtype == "fp8"),
+        ("cuda_graph_config", args.cuda_graph_config not in (None, CudaGraphConfig())),
+    ):
+        if is_given:
+            raise ConfigError(f"The option {option} needs a GPU, and the model is running on the CPU.")

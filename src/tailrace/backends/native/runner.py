@@ -4,14 +4,17 @@ import time
 
 import numpy as np
 
-from tailrace.backends.interface import NO_TOKEN, OpProfile, Step, StepResult, TokenScore
-from tailrace.backends.native.meter import Meter, describe
+from tailrace.backends.interface import OpProfile, Step, StepResult, TokenScore, Work
+from tailrace.backends.meter import Meter
 from tailrace.backends.native.sampler import Sampler
+from tailrace.backends.scores import result_of
 from tailrace.backends.sizing import Sizes
-from tailrace.backends.slots import SlotTable
+from tailrace.backends.slots import SlotTable, lay_out
 from tailrace.models.target import Target
 from tailrace.ops.cpu import BLOCK_SIZE, CpuDevice, Plan
 from tailrace.ops.cpu.device import reserve
+from tailrace.ops.cpu.store import CpuMatrix
+from tailrace.ops.interface import FLOAT_FORMATS
 
 # Enough rows that reading the head's weights once for each tile costs little beside the arithmetic.
 LOGITS_TILE_ROWS = 48
@@ -32,7 +35,7 @@ class Runner:
         position_bytes = (
             device.block_bytes(model.cache_shape, kv_dtype) / BLOCK_SIZE / model.cache_shape.layers
         )
-        self.meter = Meter(self.forward.nodes, self.logits.nodes, position_bytes)
+        self.meter = Meter(self.forward.nodes, self.logits.nodes, position_bytes, _work_per_row)
 
     def profile(self, step: Step) -> list[OpProfile]:
         plans = self.forward, self.logits
@@ -44,38 +47,30 @@ class Runner:
         finally:
             self.forward.seconds = self.logits.seconds = None
         elapsed, seconds = time.perf_counter() - began, np.concatenate(timers).tolist()
-
-        entries: dict[str, OpProfile] = {}
-        for (node, work), time_taken in zip(self.meter.work_by_node().items(), seconds, strict=True):
-            entry = entries.setdefault(describe(node), OpProfile(describe(node)))
-            entry.calls += 1
-            entry.seconds += time_taken
-            entry.work += work - before[node]
-        return [*entries.values(), OpProfile("sampling and set-up", 1, elapsed - sum(seconds))]
+        return self.meter.profile(before, seconds, elapsed)
 
     def run(self, step: Step) -> StepResult:
         for admission in step.admissions:
             self._sampler.admit(admission)
-        batch, predictions = self._table.apply(step)
-        hidden = self.forward.run_step(batch)
-        self.meter.record(step, len(hidden))
+        rows = lay_out(step)
+        hidden = self.forward.run_step(self._table.apply(step, rows))
+        self.meter.record(rows)
+        slots, positions = rows.slots[rows.wanted], rows.positions[rows.wanted] + 1
 
         tokens: list[int] = []
         scores: dict[int, TokenScore] = {}
         for start in range(0, len(hidden), LOGITS_TILE_ROWS):
             tile = slice(start, start + LOGITS_TILE_ROWS)
             logits = self.logits.run_rows(hidden[tile])
-            tile_tokens, tile_scores = self._sampler.sample(
-                logits, predictions.slots[tile], predictions.positions[tile]
-            )
+            tile_tokens, tile_scores = self._sampler.sample(logits, slots[tile], positions[tile])
             tokens += tile_tokens
             scores.update((start + row, score) for row, score in tile_scores.items())
+        return result_of(step, tokens, scores)
 
-        prompt_scores: list[list[TokenScore] | None] = []
-        next_row = len(step.sampled)
-        for _, first, end in step.scored:
-            rows = range(next_row, next_row + end - first)
-            failed = any(tokens[row] == NO_TOKEN for row in rows)
-            prompt_scores.append(None if failed else [scores.pop(row) for row in rows])
-            next_row = rows.stop
-        return StepResult(tokens[: len(step.sampled)], scores, prompt_scores)
+
+def _work_per_row(matrix: CpuMatrix) -> Work:
+    work = Work()
+    for part, name in zip(matrix.parts, matrix.formats, strict=True):
+        ops = 2 * part.inputs * part.outputs * (1 + matrix.gated)
+        work += Work(part.bytes, *((ops, 0) if name in FLOAT_FORMATS else (0, ops)))
+    return work

@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from tailrace.backends.interface import NO_TOKEN, Admission, TokenScore
+from tailrace.backends.interface import Admission, TokenScore
+from tailrace.backends.scores import NO_SCORES, Alternatives, scores_by_row
 from tailrace.ops.cpu import CpuDevice, _native
 from tailrace.ops.interface import Floats, Integers
-
-NO_SCORES = -1
 
 
 class Sampler:
@@ -15,17 +14,11 @@ class Sampler:
         self._native = _native.Sampler(device.native, len(history), vocab_size)
         self._history = history
         self._vocab_size = vocab_size
-        self._prompt_lengths = np.zeros(len(history), np.int32)
-        self._alternatives = np.full((len(history), 2), NO_SCORES, np.int32)  # [slot, is in the prompt]
+        self._alternatives = Alternatives(len(history), vocab_size)
 
     def admit(self, admission: Admission) -> None:
         sampling = admission.sampling
-        logprobs, prompt_logprobs = (
-            NO_SCORES if count is None else min(count, self._vocab_size)
-            for count in (sampling.logprobs, sampling.prompt_logprobs)
-        )
-        self._prompt_lengths[admission.slot] = admission.prompt_length
-        self._alternatives[admission.slot] = logprobs, prompt_logprobs
+        logprobs, prompt_logprobs = self._alternatives.admit(admission)
         settings = _native.SamplingSettings(
             temperature=sampling.temperature,
             top_k=min(sampling.top_k, self._vocab_size),
@@ -49,7 +42,7 @@ class Sampler:
         self, logits: Floats, slots: Integers, positions: Integers
     ) -> tuple[list[int], dict[int, TokenScore]]:
         """Each row's token, drawn or from its prompt, and by row the scores that were asked for."""
-        alternatives = self._alternatives[slots, (positions < self._prompt_lengths[slots]).view(np.uint8)]
+        alternatives = self._alternatives.of(slots, positions)
         rows, most = len(slots), int(alternatives.max())
         tokens, ranks, logprobs = (
             np.empty(rows, np.int32),
@@ -61,12 +54,6 @@ class Sampler:
         self._native.run(
             logits, slots, positions, self._history, tokens, logprobs, ranks, top_ids, top_logprobs
         )
-
-        scores = {}
-        if most != NO_SCORES:
-            for row in np.flatnonzero((alternatives != NO_SCORES) & (tokens != NO_TOKEN)).tolist():
-                top = np.s_[row, : alternatives[row]]
-                scores[row] = TokenScore(
-                    float(logprobs[row]), int(ranks[row]), top_ids[top].tolist(), top_logprobs[top].tolist()
-                )
-        return tokens.tolist(), scores
+        if most == NO_SCORES:
+            return tokens.tolist(), {}
+        return tokens.tolist(), scores_by_row(alternatives, tokens, logprobs, ranks, top_ids, top_logprobs)

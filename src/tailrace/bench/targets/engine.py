@@ -118,7 +118,7 @@ class EngineTarget:
 
     def compare_with_limits(self) -> dict[str, Any]:
         logger.info("Measuring this machine's limits. Ctrl-C reports without them")
-        limits = measure_limits(self._args.threads)
+        limits = measure_limits(self._args.threads, self._service.info.device)
         return {"roofline": roofline.utilization(self._work, self._seconds, limits)}
 
     async def _send(self, request: Request) -> Reply:

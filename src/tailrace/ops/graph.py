@@ -1,11 +1,22 @@
-"""Records a model's ops as a list of nodes, and rewrites the list to do less work."""
+"""Records a model's ops as a list of nodes, for a device to rewrite and replay."""
 
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
-from typing import Any
+from enum import Enum
+from typing import Any, TypeVar
 
-from tailrace.ops.cpu import _native
-from tailrace.ops.cpu.ops import CpuOps
+from tailrace.ops.named import NamedOps
+
+Buffer = TypeVar("Buffer")
+Kind = TypeVar("Kind", bound=Hashable)
+
+
+class Rows(Enum):
+    """Which of a step's rows a node runs on."""
+
+    tokens = 0
+    wanted = 1
 
 
 @dataclass(eq=False)
@@ -14,7 +25,7 @@ class Node:
     width: int
     inputs: list["Value"]
     settings: dict[str, Any]
-    rows: _native.Rows = _native.Rows.tokens
+    rows: Rows = Rows.tokens
 
     @property
     def value(self) -> "Value":
@@ -30,9 +41,8 @@ class Value:
     width: int
 
 
-class Tracer(CpuOps):
-    def __init__(self, cache: _native.KvCache | None) -> None:
-        super().__init__(cache)
+class Tracer(NamedOps):
+    def __init__(self) -> None:
         self.nodes: list[Node] = []
 
     def input(self, width: int) -> Value:
@@ -50,31 +60,6 @@ class Tracer(CpuOps):
         return Value(x.node, x.start + start, stop - start)
 
 
-def fuse(nodes: list[Node], output: Value) -> list[Node]:
-    """Folds into a linear the norm before it and the residual add after it. No bit changes."""
-    uses = Counter(value.node for node in nodes for value in node.inputs)
-    uses[output.node] += 1
-    absorbed: set[Node] = set()
-
-    def is_private(value: Value, op: str) -> bool:
-        return value.node.op == op and value == value.node.value and uses[value.node] == 1
-
-    for node in nodes:
-        if node.op == "linear" and is_private(node.inputs[0], "rms_norm"):
-            norm = node.inputs[0].node
-            if len(norm.settings["norm"]) == norm.width:
-                node.inputs, node.settings = norm.inputs, node.settings | norm.settings
-                absorbed.add(norm)
-        elif node.op == "add":
-            for product, residual in (node.inputs[::-1], node.inputs):
-                if is_private(product, "linear") and len(product.node.inputs) == 1:
-                    node.op, node.settings = "linear", product.node.settings
-                    node.inputs = [product.node.inputs[0], residual]
-                    absorbed.add(product.node)
-                    break
-    return [node for node in nodes if node not in absorbed]
-
-
 # A row of these depends only on the same row of their inputs.
 ROW_BY_ROW = frozenset({"linear", "add", "rms_norm", "rope"})
 
@@ -88,11 +73,28 @@ def keep_wanted_rows(nodes: list[Node], output: Value) -> tuple[list[Node], Valu
     def narrowed(value: Value) -> Value:
         if value.node in tail:
             return value
-        gather = Node("gather", value.node.width, [value.node.value], {}, _native.Rows.wanted)
+        gather = Node("gather", value.node.width, [value.node.value], {}, Rows.wanted)
         return replace(value, node=gathers.setdefault(value.node, gather))
 
     for node in tail:
-        node.rows = _native.Rows.wanted
+        node.rows = Rows.wanted
         node.inputs = [narrowed(value) for value in node.inputs]
     output = narrowed(output)
     return [*nodes[:cut], *gathers.values(), *tail], output
+
+
+def assign_buffers(
+    nodes: list[Node], output: Value, kind_of: Callable[[Node], Kind], allocate: Callable[[Kind], Buffer]
+) -> dict[Node, Buffer]:
+    """A buffer is used again once its last reader has run, so all layers share a few of each kind."""
+    last_reader = {value.node: node for node in nodes for value in node.inputs}
+    last_reader.pop(output.node, None)
+    idle: defaultdict[Kind, list[Buffer]] = defaultdict(list)
+    buffers: dict[Node, Buffer] = {}
+    for node in nodes:
+        kind = kind_of(node)
+        buffers[node] = idle[kind].pop() if idle[kind] else allocate(kind)
+        for source in dict.fromkeys(value.node for value in node.inputs):
+            if last_reader.get(source) is node:
+                idle[kind_of(source)].append(buffers[source])
+    return buffers

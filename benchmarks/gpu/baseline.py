@@ -1,0 +1,85 @@
+"""The same rows on transformers, with its static cache and torch.compile."""
+
+import gc
+import time
+from typing import Any
+
+import torch
+import transformers
+
+from benchmarks.gpu import cells
+from benchmarks.workers.protocol import Timing
+from benchmarks.workloads import Workload
+from tailrace.ops.cuda import open_device
+from tailrace.ops.cuda.launch import IS_INTERPRETED
+
+WARM_UP_TOKENS = 5  # enough to compile, and to capture a graph
+# Or the activations of a whole batch of prompts would not fit beside its cache.
+MOST_PREFILL_TOKENS = 32768
+# A batch is cut off there, and its row says so: the part must end within its minutes.
+MOST_SECONDS = 120
+
+
+class Clock(transformers.StoppingCriteria):
+    def __init__(self, most_steps: int) -> None:
+        self.seconds: list[float] = []
+        self._most_steps, self._start = most_steps, time.perf_counter()
+
+    def __call__(self, ids: torch.Tensor, *_: Any, **__: Any) -> Any:
+        ids[0, -1].item()  # Waits for the card, as generate's own test for the end does.
+        self.seconds.append(time.perf_counter() - self._start)
+        is_over = len(self.seconds) >= self._most_steps or (
+            len(self.seconds) > 1 and self.seconds[-1] > MOST_SECONDS
+        )
+        return torch.full(ids.shape[:1], is_over, device=ids.device)
+
+
+def main() -> None:
+    place, limits = open_device().place, cells.card_limits()
+    transformers.logging.set_verbosity_error()
+    cells.print_heading(f"transformers {transformers.__version__}", "Tokens/s", "Of the limit")
+    for model in (each for each in cells.MODELS if each.quantization is None):
+        with place:
+            config = transformers.LlamaConfig(**model.config, bos_token_id=None, eos_token_id=None)
+            network = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        for workload, _ in model.cells:
+            try:
+                generate(network, workload, WARM_UP_TOKENS)
+                timings = [
+                    generate(network, workload, workload.new_tokens) for _ in range(cells.rounds_of(workload))
+                ]
+            except torch.OutOfMemoryError:
+                cells.print_row(f"{model.name}: {workload.describe()}", "out of memory", "")
+                continue
+            name, *figures = cells.speed_cells(model, workload, timings, limits)
+            steps = timings[0].last_tokens // workload.requests
+            cells.print_row(name + f", cut off after {steps} steps" * (steps < workload.new_tokens), *figures)
+        del network
+        torch.compiler.reset()
+        gc.collect()
+
+
+def generate(network: Any, workload: Workload, steps: int) -> Timing:
+    """The cache is sized for the whole workload even if it stops early, so that nothing is compiled again."""
+    compiling = transformers.CompileConfig()
+    if IS_INTERPRETED:
+        compiling = transformers.CompileConfig(backend="eager", mode=None)
+        compiling._compile_all_devices = True
+    chunk = MOST_PREFILL_TOKENS // workload.requests
+    prompts = torch.randint(
+        network.config.vocab_size, (workload.requests, workload.prompt_tokens), device=network.device
+    )
+    clock = Clock(steps)
+    network.generate(
+        prompts,
+        attention_mask=torch.ones_like(prompts),
+        max_new_tokens=workload.new_tokens,
+        do_sample=False,
+        cache_implementation="static",
+        compile_config=compiling,
+        prefill_chunk_size=chunk if chunk < workload.prompt_tokens else None,
+        stopping_criteria=[clock],
+    )
+    return Timing(
+        clock.seconds[0], workload.requests, clock.seconds[-1], workload.requests * len(clock.seconds)
+    )

@@ -1,0 +1,5 @@
+"""Runs native targets on one NVIDIA GPU."""
+
+from tailrace.backends.cuda.backend import CudaBackend
+
+__all__ = ["CudaBackend"]

@@ -1,0 +1,117 @@
+"""Loads a checkpoint's native target onto the GPU, and gives the KV pool the memory that is left."""
+
+import logging
+from collections import deque
+from collections.abc import Callable
+
+import torch
+
+from tailrace.backends.cuda.runner import Runner
+from tailrace.backends.interface import BackendInfo, OpProfile, Step, StepResult, Work
+from tailrace.backends.sizing import choose_sizes, guess_cost
+from tailrace.checkpoint import Checkpoint
+from tailrace.config import LlmArgs
+from tailrace.errors import DeviceError
+from tailrace.host import format_bytes
+from tailrace.layers.weights import Weights
+from tailrace.models import NoTarget, resolve_target
+from tailrace.ops.cuda import BLOCK_SIZE, CudaDevice, CudaStore, KvCache, Trace, open_device
+from tailrace.ops.cuda.cache import FP8
+
+logger = logging.getLogger(__name__)
+
+# Kept out of the KV pool: kernels' code, graphs, and the small uploads of each step.
+WORKING_BYTES = 512 * 2**20
+# Only sets the length of the first few prompt chunks.
+GUESSED_MULTIPLY_ADDS_PER_MULTIPROCESSOR_SECOND = 1e12
+
+MAKE_ROOM = (
+    "Free the card's memory, or ask for less: quantization, or a lower max_num_tokens, max_batch_size "
+    "or max_seq_len. Device 'cpu' uses the host's memory instead."
+)
+
+
+class CudaBackend:
+    def __init__(self, checkpoint: Checkpoint, args: LlmArgs, device: CudaDevice | None = None) -> None:
+        device = device or open_device()
+        self._results: deque[Callable[[], StepResult]] = deque()
+        try:
+            self._load(checkpoint, args, device)
+        except torch.OutOfMemoryError:
+            self.close()
+            raise DeviceError(f"The {device.name} ran out of memory while loading. {MAKE_ROOM}") from None
+
+    def submit(self, step: Step) -> None:
+        self._results.append(self.runner.start(step))
+
+    def collect(self) -> StepResult:
+        return self._results.popleft()()
+
+    def work(self) -> Work:
+        return self.runner.meter.work()
+
+    def profile(self, step: Step) -> list[OpProfile]:
+        return self.runner.profile(step)
+
+    def close(self) -> None:
+        self._results.clear()
+        self.__dict__.pop("runner", None)
+        torch.cuda.empty_cache()
+
+    def _load(self, checkpoint: Checkpoint, args: LlmArgs, device: CudaDevice) -> None:
+        if "fp8" in (args.quantization, args.kv_cache_config.dtype) and not device.has_fp8:
+            raise DeviceError(f"FP8 needs compute capability 9.0 (Hopper), which the {device.name} lacks.")
+        try:
+            target = resolve_target(checkpoint.config, args, device.capability)
+        except NoTarget as error:
+            resolve_target(
+                checkpoint.config, args
+            )  # If the CPU has none either, the device is not the cause.
+            raise DeviceError(str(error)) from None
+        store = CudaStore(device, None if args.dtype == "auto" else args.dtype, args.quantization)
+        weights = Weights(checkpoint.tensors(), store)
+        model = target(checkpoint.config, weights)
+        weights.refuse_leftovers(target.skipped_tensors)
+        forward = Trace.of_step(lambda ops: model.forward(ops, model.embed(ops)))
+        logits = Trace.of_rows(model.logits, model.hidden_size)
+        dtype = store.settle(tables=forward.matrices("table") + logits.matrices())
+
+        sizes_by_format, free_bytes = store.bytes_by_format(), device.free_bytes()
+        formats = " + ".join(name for name, _ in sizes_by_format.most_common())
+        if (needed := sizes_by_format.total() + WORKING_BYTES) > free_bytes:
+            raise DeviceError(
+                f"The model needs {format_bytes(needed)} of memory in {formats}, "
+                f"and the {device.name} has {format_bytes(free_bytes)} free. {MAKE_ROOM}"
+            )
+        store.load()
+        runner = Runner(device, model, forward, logits, dtype, args)
+
+        kv_dtype = FP8 if args.kv_cache_config.dtype == "fp8" else dtype
+        block_bytes = KvCache.block_bytes(model.cache_shape, kv_dtype)
+        if (free_bytes := device.free_bytes() - WORKING_BYTES - block_bytes) < 2 * block_bytes:
+            raise DeviceError(f"The model leaves the {device.name} no room for a KV cache. {MAKE_ROOM}")
+        sizes = choose_sizes(
+            args, model, device="cuda", block_size=BLOCK_SIZE, block_bytes=block_bytes, free_bytes=free_bytes
+        )
+        logger.info("Compiling kernels for the %s, unless an earlier start has cached them", device.name)
+        runner.prepare(KvCache(device, model.cache_shape, kv_dtype, sizes.block_count), block_bytes)
+
+        parameters = sum(matrix.channels * matrix.inputs for matrix in store.matrices)
+        rate = GUESSED_MULTIPLY_ADDS_PER_MULTIPROCESSOR_SECOND * device.multiprocessors
+        kv_name = str(kv_dtype).removeprefix("torch.")
+        self.runner = runner
+        self.info = BackendInfo(
+            **sizes._asdict(),
+            vocab_size=model.vocab_size,
+            block_size=BLOCK_SIZE,
+            block_bytes=block_bytes,
+            cost=guess_cost(model, parameters, rate),
+            summary=(
+                f"target {target.__name__}, {device.name}, "
+                f"weights {format_bytes(sizes_by_format.total())} in {formats}, "
+                f"KV pool {format_bytes(sizes.block_count * block_bytes)} in {kv_name} "
+                f"({sizes.block_count * BLOCK_SIZE} tokens), context {sizes.max_seq_len}"
+            ),
+            device="cuda",
+            steps_in_flight=1 if args.disable_overlap_scheduler else 2,
+        )

@@ -1,0 +1,160 @@
+"""Queues a step on the card without waiting for it, or for the step before it."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain
+
+import numpy as np
+import torch
+
+from tailrace.backends.cuda.graphs import DecodeGraphs
+from tailrace.backends.cuda.sampler import Sampler
+from tailrace.backends.interface import OpProfile, Step, StepResult, Work
+from tailrace.backends.meter import Meter
+from tailrace.backends.scores import NO_SCORES, result_of, scores_by_row
+from tailrace.backends.sizing import step_tokens, wanted_context
+from tailrace.backends.slots import StepRows, lay_out
+from tailrace.config import LlmArgs
+from tailrace.models.target import Target
+from tailrace.ops.cuda import BLOCK_SIZE, CudaDevice, KvCache, Plan, StepShape, Trace
+from tailrace.ops.cuda.attention import Attention
+from tailrace.ops.cuda.device import Download
+from tailrace.ops.cuda.launch import Launch, compile_all, run_all
+from tailrace.ops.cuda.store import CudaMatrix
+from tailrace.ops.graph import Node
+from tailrace.ops.interface import Integers
+
+# A row of logits and its scratch take 16 bytes for each token of the vocabulary.
+FEWEST_LOGITS_ROWS, MOST_LOGITS_ROWS = 64, 256
+# More decoding rows than this fill the card without a split of their KV.
+MOST_SINGLES = 512
+
+Part = tuple[Node | None, Callable[[], object]]
+
+
+class Runner:
+    """Takes all its memory when made, but for the KV cache that `prepare` brings."""
+
+    def __init__(
+        self,
+        device: CudaDevice,
+        model: Target,
+        forward: Trace,
+        logits: Trace,
+        dtype: torch.dtype,
+        args: LlmArgs,
+    ) -> None:
+        context = wanted_context(args, model)
+        max_rows = step_tokens(args, "cuda", context)
+        slots = min(args.max_batch_size, max_rows)
+        self.graphs = DecodeGraphs(args.cuda_graph_config, slots)
+        self._device = device
+        self._attention = Attention(
+            *(device, dtype, model.cache_shape, model.query_width),
+            slots=slots,
+            context=context,
+            max_rows=max_rows,
+            max_singles=max([min(slots, MOST_SINGLES), *self.graphs.sizes]),
+        )
+        self._tables = self._attention.tables
+        self.forward = Plan(device, forward, dtype, max_rows, self._attention)
+        tile_rows = min(max(slots, FEWEST_LOGITS_ROWS), MOST_LOGITS_ROWS)
+        self.logits = Plan(device, logits, dtype, tile_rows, output_dtype=torch.float32)
+        self.sampler = Sampler(device, self._tables, self.logits.output)
+
+    def prepare(self, cache: KvCache, block_bytes: int) -> None:
+        """Compiles all that any step may launch, so that no request waits for the compiler."""
+        self._attention.cache = cache
+        position_bytes = block_bytes / BLOCK_SIZE / cache.shape.layers
+        self.meter = Meter(self.forward.nodes, self.logits.nodes, position_bytes, _work_per_row)
+        compile_all(self.variants())
+        self._tables.block_tables[self._tables.spare_slot] = cache.spare_block
+        self._tables.slots.fill_(self._tables.spare_slot)
+        self.graphs.capture(self._device, self.forward)
+
+    def variants(self) -> Iterator[Launch]:
+        return chain(
+            self.forward.variants(), self.logits.variants(), self.sampler.launches(0, 1, scores=True)
+        )
+
+    def start(self, step: Step) -> Callable[[], StepResult]:
+        """Returns the function that waits for the result."""
+        rows, alternatives = self._begin(step)
+        graph = self.graphs.size_for(len(rows.positions)) if len(rows.counts) == len(rows.positions) else 0
+        shape = self._tables.write(rows.positions, rows.slots, rows.wanted, rows.counts, graph)
+        if graph:
+            self.graphs.replays[graph]()
+        else:
+            for node in self.forward.nodes:
+                run_all(self.forward.launches_of(node, shape))
+        for _, part in self._sampling(alternatives):
+            part()
+
+        sampler, has_scores = self.sampler, alternatives.max(initial=NO_SCORES) != NO_SCORES
+        outputs = (sampler.tokens, sampler.ranked, sampler.logprobs) if has_scores else (sampler.tokens,)
+        download = self._device.download([each[: len(alternatives)] for each in outputs])
+        return partial(_finish, step, alternatives, download)
+
+    def profile(self, step: Step) -> list[OpProfile]:
+        before = self.meter.work_by_node()
+        rows, alternatives = self._begin(step)
+        shape = self._tables.write(rows.positions, rows.slots, rows.wanted, rows.counts)
+        parts = [*_parts(self.forward, shape), *self._sampling(alternatives)]
+        times = self._device.time([part for _, part in parts])
+        seconds = dict.fromkeys(before, 0.0)
+        for (node, _), taken in zip(parts, times, strict=True):
+            if node is not None:
+                seconds[node] += taken
+        return self.meter.profile(before, list(seconds.values()), sum(times))
+
+    def _begin(self, step: Step) -> tuple[StepRows, Integers]:
+        """Sends the step's changes. Returns its rows, and the alternatives that each wanted one asks for."""
+        tables, upload = self._tables, self._device.upload
+        if step.admissions:
+            self.sampler.admit(step.admissions)
+        for each in step.admissions:
+            tables.history[each.slot, : len(each.tokens)].copy_(upload(np.array(each.tokens, np.int32)))
+        if step.new_blocks:
+            width = tables.block_tables.shape[1]
+            # A dict, because the card would write two entries for one place in either order.
+            changes = {
+                slot * width + index: block
+                for slot, first, blocks in step.new_blocks
+                for index, block in enumerate(blocks, first)
+            }
+            places, blocks = upload(np.array([list(changes), list(changes.values())], np.int64))
+            tables.block_tables.view(-1).index_copy_(0, places, blocks.int())
+        rows = lay_out(step)
+        self.meter.record(rows)
+        return rows, self.sampler.alternatives.of(rows.slots[rows.wanted], rows.positions[rows.wanted] + 1)
+
+    def _sampling(self, alternatives: Integers) -> Iterator[Part]:
+        for first in range(0, len(alternatives), self.logits.max_rows):
+            tile = alternatives[first : first + self.logits.max_rows]
+            count = len(tile)
+            yield (
+                None,
+                partial(self.logits.inputs[0][:count].copy_, self.forward.output[first : first + count]),
+            )
+            yield from _parts(self.logits, StepShape(count, count))
+            yield None, partial(run_all, self.sampler.launches(first, count, scores=tile.max() != NO_SCORES))
+
+
+def _parts(plan: Plan, shape: StepShape) -> Iterator[Part]:
+    return ((node, partial(run_all, plan.launches_of(node, shape))) for node in plan.nodes)
+
+
+def _finish(step: Step, alternatives: Integers, download: Download) -> StepResult:
+    tokens, *scored = download.wait()
+    scores = {}
+    if scored:
+        ranked, logprobs = scored
+        scores = scores_by_row(
+            alternatives, tokens, logprobs[:, 0], ranked[:, 0], ranked[:, 1:], logprobs[:, 1:]
+        )
+    return result_of(step, tokens.tolist(), scores)
+
+
+def _work_per_row(matrix: CudaMatrix) -> Work:
+    ops = 2 * matrix.inputs * matrix.channels
+    return Work(matrix.bytes, *((0, ops) if matrix.rounds_inputs else (ops, 0)))

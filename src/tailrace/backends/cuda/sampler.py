@@ -1,0 +1,95 @@
+"""Each slot's sampling settings on the card, and the launches that use them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tailrace.backends.interface import Admission
+from tailrace.backends.scores import Alternatives
+from tailrace.ops.cuda import CudaDevice, StepTables
+from tailrace.ops.cuda.kernels import sampling
+from tailrace.ops.cuda.launch import Launch, strided
+from tailrace.types import MAX_LOGPROBS
+
+WARPS = 16
+HOTTEST = 1e30
+
+
+class Sampler:
+    def __init__(self, device: CudaDevice, tables: StepTables, logits: Tensor) -> None:
+        """`logits` is the buffer that each tile of wanted rows will be in."""
+        slots, max_rows, self._vocab_size = tables.spare_slot + 1, len(tables.wanted), logits.shape[1]
+        self.alternatives = Alternatives(slots, min(self._vocab_size, MAX_LOGPROBS))
+        self.tokens = device.zeros(max_rows, dtype=torch.int32)
+        self.ranked = device.zeros(max_rows, 1 + MAX_LOGPROBS, dtype=torch.int32)
+        self.logprobs = device.zeros(max_rows, 1 + MAX_LOGPROBS, dtype=torch.float32)
+        self._device, self._tables, self._logits = device, tables, logits
+        self._edited = device.empty(len(logits), logits.stride(0), dtype=torch.float32)
+        self._keys = device.empty(len(logits), logits.stride(0), dtype=torch.int64)
+        self._settings = device.zeros(slots, sampling.SETTINGS.value, dtype=torch.int64)
+        # What the settings hold addresses of. torch reuses freed memory only for later work on the card.
+        self._lists: dict[int, Tensor] = {}
+        self._masks: dict[int, Tensor] = {}
+
+    def admit(self, admissions: Sequence[Admission]) -> None:
+        rows = self._device.upload(np.array([[each.slot, *self._settings_of(each)] for each in admissions]))
+        self._settings.index_copy_(0, rows[:, 0], rows[:, 1:])
+
+    def restrict(self, slot: int, allowed: NDArray[np.int32]) -> None:
+        """Until the next call or admission, token i is drawn only if bit i % 32 of word i // 32 is set."""
+        if allowed.shape != (-(-self._vocab_size // 32),):
+            raise ValueError("A mask has one bit for each token of the vocabulary.")
+        self._masks[slot] = self._device.upload(allowed)
+        self._settings[slot, sampling.MASK.value].fill_(self._masks[slot].data_ptr())
+
+    def launches(self, first: int, rows: int, *, scores: bool) -> list[Launch]:
+        """For the tile of logits that starts at wanted row `first`."""
+        tables, logits = self._tables, (self.tokens, *strided(self._logits), self._vocab_size)
+        where = (self._settings, tables.positions, tables.slots, tables.wanted, first)
+        drawing = (*logits, self._edited, self._keys, *strided(tables.history), *where)
+        launches = [Launch(sampling.sample, (rows,), *drawing, num_warps=WARPS)]
+        if scores:
+            scoring = (self.ranked, self.logprobs, *logits, self._keys, *where, 1 + MAX_LOGPROBS)
+            launches.append(Launch(sampling.score, (rows,), *scoring, num_warps=WARPS))
+        return launches
+
+    def _settings_of(self, admission: Admission) -> list[int]:
+        """In the order that `kernels/sampling.py` gives."""
+        settings, address = admission.sampling, 0
+        biases, stops = settings.logit_bias, settings.stop_token_ids if settings.min_tokens else ()
+        self._masks.pop(admission.slot, None)
+        self._lists.pop(admission.slot, None)
+        if biases or stops:
+            lists = np.array([*biases, *_bits(*biases.values()), *stops], np.int64)
+            self._lists[admission.slot] = self._device.upload(lists)
+            address = self._lists[admission.slot].data_ptr()
+        key = _mix(_mix(settings.seed) ^ settings.choice)
+        return [
+            *(admission.prompt_length, settings.min_tokens),
+            settings.top_k if settings.top_k < self._vocab_size else 0,
+            key - (key >> 63 << 64),
+            *(address, len(biases), len(stops), 0),
+            *self.alternatives.admit(admission),
+            *_bits(
+                settings.temperature and 1 / min(settings.temperature, HOTTEST),
+                settings.top_p,
+                settings.min_p,
+            ),
+            *_bits(settings.repetition_penalty, settings.presence_penalty, settings.frequency_penalty),
+        ]
+
+
+def _bits(*numbers: float) -> list[int]:
+    bits: list[int] = np.array(numbers, np.float64).view(np.int64).tolist()
+    return bits
+
+
+def _mix(bits: int) -> int:
+    """SplitMix64's output function. The kernel applies it once more, with the position."""
+    bits = (bits + 0x9E3779B97F4A7C15) % 2**64
+    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB % 2**64
+    return bits ^ bits >> 31

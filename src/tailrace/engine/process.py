@@ -1,0 +1,136 @@
+"""An engine in a process of its own, where HTTP and detokenizing cannot keep it waiting for the GIL."""
+
+import logging
+import os
+import queue
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, Self
+
+from tailrace.backends.interface import BackendInfo, Work
+from tailrace.config import LlmArgs
+from tailrace.engine.channel import Channel
+from tailrace.engine.messages import SequenceRequest, StepReport
+from tailrace.errors import EngineError, UnavailableError
+
+logger = logging.getLogger(__name__)
+
+_EXIT_SECONDS = 10
+
+
+class EngineProcess:
+    """Loads the model when made. After `start` it is used as `Engine` is, but an abort takes a few steps."""
+
+    def __init__(self, args: LlmArgs, module: str = "tailrace.engine.worker") -> None:
+        """`module` is run there, and calls `worker.main`."""
+        near, far = socket.socketpair()
+        with far:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, str(far.fileno())],
+                pass_fds=[far.fileno()],
+                stdin=subprocess.DEVNULL,
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                process_group=0,
+            )
+        self._channel = Channel(near)
+        # Reentrant, as finalizers need, and no caller waits for the socket.
+        self._calls: queue.SimpleQueue[tuple[Any, ...] | None] = queue.SimpleQueue()
+        self._answers: queue.SimpleQueue[Work | None] = queue.SimpleQueue()
+        self._counting = threading.RLock()
+        self._submitted = 0
+        self._busy_since: float | None = None
+        self._stopping = False
+        try:
+            self._channel.send(args)
+            self.info: BackendInfo = self._receive()
+        except BaseException:
+            self.close()
+            raise
+
+    def start(
+        self, on_report: Callable[[StepReport], None], on_failure: Callable[[BaseException], None]
+    ) -> Self:
+        self._reader = threading.Thread(
+            target=self._read, args=(on_report, on_failure), name="tailrace-reports", daemon=True
+        )
+        self._reader.start()
+        threading.Thread(target=self._write, name="tailrace-calls", daemon=True).start()
+        return self
+
+    def submit(self, requests: Iterable[SequenceRequest]) -> None:
+        if batch := list(requests):
+            with self._counting:
+                self._submitted += len(batch)
+                self._busy_since = self._busy_since or time.monotonic()
+                self._calls.put(("submit", batch))
+
+    def abort(self, ids: Iterable[int]) -> None:
+        self._calls.put(("abort", list(ids)))
+
+    def work(self) -> Work:
+        self._calls.put(("work",))
+        if (work := self._answers.get()) is None:
+            self._answers.put(None)
+            raise UnavailableError("The engine has stopped.")
+        return work
+
+    @property
+    def step_seconds(self) -> float:
+        since = self._busy_since
+        return 0.0 if since is None else time.monotonic() - since
+
+    def shutdown(self, timeout: float | None = None) -> bool:
+        self._stopping = True
+        self._channel.hang_up()
+        if threading.current_thread() is not self._reader:
+            self._reader.join(timeout)
+        return not self._reader.is_alive()
+
+    def close(self) -> None:
+        """Ends a process that was not started, or whose reports have ended."""
+        self._process.kill()
+        self._process.wait()
+        self._channel.close()
+
+    def _receive(self) -> Any:
+        """The next message that is no log record. Raises the error that the process ended with."""
+        try:
+            while isinstance(message := self._channel.receive(), logging.LogRecord):
+                if (own_logger := logging.getLogger(message.name)).isEnabledFor(message.levelno):
+                    own_logger.handle(message)
+        except EOFError:
+            code = None if self._stopping else self._process.wait(_EXIT_SECONDS)
+            raise EngineError(f"The engine's process ended with status {code}.") from None
+        if isinstance(message, BaseException):
+            raise message
+        return message
+
+    def _read(
+        self, on_report: Callable[[StepReport], None], on_failure: Callable[[BaseException], None]
+    ) -> None:
+        try:
+            while True:
+                message = self._receive()
+                if isinstance(message, Work):
+                    self._answers.put(message)
+                    continue
+                with self._counting:
+                    self._busy_since = None if message.settled == self._submitted else time.monotonic()
+                on_report(message)
+        except BaseException as error:
+            if not self._stopping:
+                logger.error("The engine failed: %s", error, exc_info=not isinstance(error, EngineError))
+                on_failure(error)
+        finally:
+            self._busy_since = None
+            self._calls.put(None)
+            self._answers.put(None)
+            self.close()
+
+    def _write(self) -> None:
+        while (call := self._calls.get()) is not None:
+            self._channel.send(call)

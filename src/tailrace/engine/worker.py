@@ -1,0 +1,78 @@
+"""The far side of `EngineProcess`: loads a backend, and runs an engine on it for as long as it is wanted."""
+
+import gc
+import logging
+import os
+import queue
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from logging.handlers import QueueHandler
+from typing import Any, NoReturn
+
+from tailrace import errors
+from tailrace.backends import load_backend
+from tailrace.backends.interface import Backend
+from tailrace.checkpoint import Checkpoint
+from tailrace.config import LlmArgs
+from tailrace.engine.channel import Channel
+from tailrace.engine.loop import Engine
+
+logger = logging.getLogger("tailrace.engine")
+
+
+class _LogForwarder(QueueHandler):
+    def __init__(self, channel: Channel) -> None:
+        super().__init__(queue.SimpleQueue())
+        self._channel = channel
+
+    def enqueue(self, record: logging.LogRecord) -> None:
+        self._channel.send(record)
+
+
+def main(load: Callable[[LlmArgs], Backend]) -> NoReturn:
+    """The last argument is the socket's descriptor."""
+    # These are often sent to a whole group, and it is the service that decides when to stop.
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, signal.SIG_IGN)
+    channel = Channel(socket.socket(fileno=int(sys.argv[-1])))
+    calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(channel, calls), daemon=True).start()
+    logging.getLogger("tailrace").addHandler(_LogForwarder(channel))
+    logging.getLogger("tailrace").setLevel(logging.DEBUG)
+
+    def fail(error: BaseException) -> NoReturn:
+        # A class from elsewhere might not unpickle, or might make the service import torch.
+        kind = next((each for each in type(error).__mro__ if each.__module__ == errors.__name__), None)
+        channel.send(kind(str(error)) if kind else errors.EngineError(repr(error)))
+        os._exit(1)
+
+    args = calls.get()
+    try:
+        backend = load(args)
+    except BaseException as error:
+        if not isinstance(error, errors.TailraceError):
+            logger.exception("The load failed")
+        fail(error)
+    gc.freeze()  # A full collection would walk all of torch, in the middle of a step.
+    channel.send(backend.info)
+    engine = Engine(backend, args, channel.send, fail)
+    while True:
+        name, *arguments = calls.get()
+        if (result := getattr(engine, name)(*arguments)) is not None:
+            channel.send(result)
+
+
+def _listen(channel: Channel, calls: queue.SimpleQueue[Any]) -> None:
+    """However the service ends, even by SIGKILL in the middle of the load, the card's memory is freed."""
+    try:
+        while True:
+            calls.put(channel.receive())
+    finally:
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    main(lambda args: load_backend(Checkpoint.open(args.model, args.revision), args))

@@ -1,0 +1,112 @@
+"""The launches that write to the KV cache and attend over it."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from tailrace.errors import DeviceError
+from tailrace.ops.cuda import tiles
+from tailrace.ops.cuda.cache import KvCache
+from tailrace.ops.cuda.device import CudaDevice
+from tailrace.ops.cuda.kernels import attention, rotary
+from tailrace.ops.cuda.launch import Launch, ceil_div, power_of_two, strided
+from tailrace.ops.cuda.step import StepShape, StepTables
+from tailrace.ops.interface import CacheShape
+
+NO_WINDOW = 2**30
+ROTATED_HEADS, MERGED_HEADS = 8, 4
+# A split launch has about this many programs for each multiprocessor, or two for each row and head.
+SPLIT_PROGRAMS = 8
+
+
+class Attention:
+    cache: KvCache
+    """Set last, since it takes the memory that all else leaves."""
+
+    def __init__(
+        self,
+        device: CudaDevice,
+        dtype: torch.dtype,
+        shape: CacheShape,
+        query_width: int,
+        *,
+        slots: int,
+        context: int,
+        max_rows: int,
+        max_singles: int,
+    ) -> None:
+        _, self._heads, self._head_dim = shape
+        self._query_heads = query_width // shape.head_dim
+        self._group = self._query_heads // shape.heads
+        if shape.head_dim > tiles.LARGEST_HEAD or self._group > tiles.LARGEST_GROUP:
+            raise DeviceError(
+                f"The GPU's attention takes heads of up to {tiles.LARGEST_HEAD} dimensions, with up to "
+                f"{tiles.LARGEST_GROUP} queries to a key. This model has {shape.head_dim} and {self._group}."
+            )
+        self._device = device
+        self._padded = max(16, power_of_two(shape.head_dim))
+        self._whole, self._split = (
+            tiles.attention_tile(device, dtype, shape.head_dim, s) for s in (False, True)
+        )
+        self._spans = attention.span_count(context)
+        summary = self._padded + attention.SUMMARY_EXTRA.value
+        self._summaries = device.empty(
+            max_singles, self._query_heads, self._spans, summary, dtype=torch.float32
+        )
+        self.tables = StepTables(
+            device, slots, context, max_rows, max_singles, self._whole.queries // self._group
+        )
+
+    def store(
+        self, y: Tensor, q: Tensor, k: Tensor, v: Tensor, angles: Tensor | None, layer: int, rows: int
+    ) -> Launch:
+        return Launch(
+            rotary.rotate_and_store,
+            (rows, ceil_div(self._query_heads, ROTATED_HEADS)),
+            *(*strided(y, q, k, v, angles), *self.cache.layers[layer], *self._where()),
+            *(self._query_heads, self._heads, self._head_dim, ROTATED_HEADS, self._padded),
+        )
+
+    def attend(
+        self, y: Tensor, q: Tensor, shape: StepShape, layer: int, scale: float, window: int
+    ) -> list[Launch]:
+        tables, stored, window = self.tables, self.cache.layers[layer], min(window or NO_WINDOW, NO_WINDOW)
+
+        def launch(tile: tiles.AttentionTile, grid: tuple[int, int], summaries: Tensor | None) -> Launch:
+            return Launch(
+                attention.attend,
+                grid,
+                *(*strided(y, q), *stored, *self._where(), tables.tile_starts, tables.tile_counts),
+                *(summaries, self._spans, scale * math.log2(math.e), window),
+                *(self._heads, self._group, self._head_dim, self._padded, tile.queries, tile.positions),
+                num_warps=tile.warps,
+                num_stages=tile.stages,
+            )
+
+        launches = [launch(self._whole, (shape.tiles * self._heads, 1), None)] if shape.tiles else []
+        if items := shape.singles * self._heads:
+            lanes = min(self._spans, max(2, SPLIT_PROGRAMS * self._device.multiprocessors // items))
+            merge = Launch(
+                attention.merge_spans,
+                (shape.singles, ceil_div(self._query_heads, MERGED_HEADS)),
+                *(*strided(y), tables.positions, self._summaries, self._spans, window),
+                *(self._query_heads, self._head_dim, self._padded, MERGED_HEADS, stored[-1] is not None),
+            )
+            launches += [launch(self._split, (items, lanes), self._summaries), merge]
+        return launches
+
+    def _where(self) -> list[Tensor | int | None]:
+        return [*strided(self.tables.block_tables), self.tables.positions, self.tables.slots]
+
+
+def rope(y: Tensor, x: Tensor, angles: Tensor, rows: int) -> Launch:
+    """On its own, where no attention takes it in."""
+    head_dim = angles.shape[1]
+    heads = x.shape[1] // head_dim
+    return Launch(
+        rotary.rotate_and_store,
+        (rows, ceil_div(heads, ROTATED_HEADS)),
+        *(*strided(y, x, None, None, angles), *[None] * 8),
+        *(heads, 0, head_dim, ROTATED_HEADS, power_of_two(head_dim)),
+    )

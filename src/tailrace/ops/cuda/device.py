@@ -1,0 +1,129 @@
+"""The card, and the stand-in for it that Triton's interpreter runs on. Only `Download.wait` blocks."""
+
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tailrace import host
+from tailrace.errors import DeviceError
+from tailrace.ops.cuda.launch import IS_INTERPRETED, Launch, run_all
+
+# Lets the host queue a whole step before the card starts on it: about 50 ms.
+HEAD_START_CYCLES = 10**8
+
+
+class Download(NamedTuple):
+    arrays: list[Tensor]
+    done: Callable[[], object]
+
+    def wait(self) -> list[NDArray[Any]]:
+        """Raises if the card has faulted."""
+        self.done()
+        return [each.numpy() for each in self.arrays]
+
+
+class CudaDevice:
+    has_bfloat16 = True
+
+    def __init__(self, place: str, name: str, capability: tuple[int, int], multiprocessors: int) -> None:
+        self.place = torch.device(place)
+        self.name = name
+        self.capability = capability
+        self.multiprocessors = multiprocessors
+
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability >= (9, 0)
+
+    @property
+    def is_hopper(self) -> bool:
+        """Later cards do not all have its 227 KB of shared memory."""
+        return self.capability[0] == 9
+
+    def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.place)
+
+    def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        return torch.zeros(shape, dtype=dtype, device=self.place)
+
+    def free_bytes(self) -> int:
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(self.place)[0]
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        # torch keeps the pinned copy until the card has read it.
+        return torch.from_numpy(array).pin_memory().to(self.place, non_blocking=True)
+
+    def download(self, tensors: Sequence[Tensor]) -> Download:
+        """What they hold once the work queued so far is done."""
+        copies = [torch.empty(each.shape, dtype=each.dtype, pin_memory=True) for each in tensors]
+        for copy, tensor in zip(copies, tensors, strict=True):
+            copy.copy_(tensor, non_blocking=True)
+        event = torch.cuda.Event()  # type: ignore[no-untyped-call]
+        event.record()
+        return Download(copies, event.synchronize)
+
+    def capture(self, launches: Sequence[Launch]) -> Callable[[], None]:
+        run_all(launches)  # A kernel's first launch loads it, which a capture does not allow.
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            run_all(launches)
+        return graph.replay
+
+    def time(self, parts: Sequence[Callable[[], object]]) -> list[float]:
+        """Runs each, and gives the seconds that the device spent on it."""
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(len(parts) + 1)]  # type: ignore[no-untyped-call]
+        torch.cuda._sleep(HEAD_START_CYCLES)  # type: ignore[no-untyped-call]
+        events[0].record()
+        for part, event in zip(parts, events[1:], strict=True):
+            part()
+            event.record()
+        events[-1].synchronize()
+        return [before.elapsed_time(after) / 1000 for before, after in pairwise(events)]
+
+
+class InterpretedDevice(CudaDevice):
+    """A "graph" here is its list of launches, with every address and size as frozen as in a real one."""
+
+    has_bfloat16 = False  # The interpreter's arithmetic on it is silently wrong.
+
+    def free_bytes(self) -> int:
+        return min(host.free_memory(), 4 * 2**30)
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(np.array(array))
+
+    def download(self, tensors: Sequence[Tensor]) -> Download:
+        return Download([each.clone() for each in tensors], lambda: None)
+
+    def capture(self, launches: Sequence[Launch]) -> Callable[[], None]:
+        return partial(run_all, launches)
+
+    def time(self, parts: Sequence[Callable[[], object]]) -> list[float]:
+        marks = [time.perf_counter()]
+        for part in parts:
+            part()
+            marks.append(time.perf_counter())
+        return [after - before for before, after in pairwise(marks)]
+
+
+def open_device() -> CudaDevice:
+    """The first of CUDA_VISIBLE_DEVICES."""
+    if IS_INTERPRETED:
+        return InterpretedDevice("cpu", "Triton interpreter", (9, 0), multiprocessors=4)
+    try:
+        card = torch.cuda.get_device_properties(0)
+    except (RuntimeError, AssertionError) as error:
+        raise DeviceError(f"torch {torch.__version__} cannot use the GPU: {error}") from None
+    if card.major < 8:
+        raise DeviceError(
+            f"The {card.name} has compute capability {card.major}.{card.minor}, and our kernels need 8.0."
+        )
+    return CudaDevice("cuda:0", card.name, (card.major, card.minor), card.multi_processor_count)

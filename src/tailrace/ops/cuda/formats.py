@@ -1,0 +1,82 @@
+"""Turns rows of weights into the form that `kernels/weights.py` reads. All of it runs on the card."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tailrace.errors import CheckpointError
+from tailrace.ops.cuda.cache import FP8
+
+GROUP = 32
+INTEGER_BITS = {"q8_0": 8, "q4_0": 4, "q4_1": 4}
+PACKED_FORMATS = (*INTEGER_BITS, "fp8")
+
+
+class Packed(NamedTuple):
+    """Each has one row for each channel. FP8 is held as bytes."""
+
+    codes: Tensor
+    scales: Tensor | None = None
+    offsets: Tensor | None = None
+    channel_scales: Tensor | None = None
+
+
+def layout(format: str, inputs: int) -> list[tuple[int, torch.dtype] | None]:
+    """The width and the type of each field of `Packed`."""
+    if format == "fp8":
+        return [(inputs, torch.uint8), None, None, (1, torch.float32)]
+    if format not in INTEGER_BITS:
+        return [(inputs, getattr(torch, format)), None, None, None]
+    groups = -(-inputs // GROUP)
+    scales = (groups, torch.float16)
+    return [
+        (groups * 4 * INTEGER_BITS[format], torch.uint8),
+        scales,
+        scales if format == "q4_1" else None,
+        None,
+    ]
+
+
+def from_blocks(stored: Tensor, format: str) -> Packed:
+    """From GGUF's blocks: a scale, perhaps an offset, and codes."""
+    header = 4 if format == "q4_1" else 2
+    blocks = stored.view(len(stored), -1, header + 4 * INTEGER_BITS[format])
+    halves, codes = blocks[..., :header].contiguous().view(torch.float16), blocks[..., header:]
+    codes = codes ^ 0x80 if format == "q8_0" else _pair_up(torch.cat([codes & 15, codes >> 4], -1))
+    return Packed(codes.flatten(1), halves[..., 0], halves[..., 1] if format == "q4_1" else None)
+
+
+def from_floats(values: Tensor, format: str) -> Packed:
+    """Integers get the codes that llama.cpp's quantizer gives them."""
+    if format not in PACKED_FORMATS:
+        converted = values.to(getattr(torch, format))
+        if format == "float16" and (converted.isinf() & values.isfinite()).any():
+            raise CheckpointError("Cannot load the weights: a weight is too large for float16.")
+        return Packed(converted)
+    values = values.float()
+    if format == "fp8":
+        scales = (values.abs().amax(1, keepdim=True) / torch.finfo(FP8).max).clamp(min=1e-30)
+        return Packed((values / scales).to(FP8).view(torch.uint8), channel_scales=_finite(scales))
+
+    groups = torch.nn.functional.pad(values, (0, -values.shape[1] % GROUP)).view(len(values), -1, GROUP)
+    extremes = groups.gather(2, groups.abs().argmax(2, keepdim=True))
+    # In four bits, the extreme takes the longer end of -8 to 7. The divisor is a tensor because torch
+    # would multiply by a number's reciprocal.
+    scales = extremes / -8 if format == "q4_0" else extremes.abs() / extremes.new_full((), 127)
+    scaled = groups * torch.where(scales.abs() > 1e-30, 1 / scales, 0)
+    if format == "q4_0":
+        codes = _pair_up((scaled + 8.5).clamp(max=15).to(torch.uint8))
+    else:
+        codes = ((scaled + scaled.sign() * 0.49999997).trunc() + 128).to(torch.uint8)  # ties away from zero
+    return Packed(codes.flatten(1), _finite(scales[..., 0].half()))
+
+
+def _pair_up(codes: Tensor) -> Tensor:
+    return codes[..., 0::2] | codes[..., 1::2] << 4
+
+
+def _finite(scales: Tensor) -> Tensor:
+    if not scales.isfinite().all():
+        raise CheckpointError("Cannot load the weights: a weight is not finite, or too large for its format.")
+    return scales

@@ -1,0 +1,154 @@
+"""Matrix products whose sums have one order for each matrix, whatever the number of rows.
+
+The weights are the left operand: a tensor core takes that one from registers, where integers are
+unpacked, and wants 64 rows of it but only 8 of the other. A matrix's inputs may be cut into segments.
+Each is summed from zero, in order, and then they are added in order, by one program or across several.
+"""
+
+import triton
+import triton.language as tl
+
+from tailrace.ops.cuda.kernels.common import Block, Pointer, Scalar
+from tailrace.ops.cuda.kernels.weights import load_weights
+
+# A gated matrix alternates this many gate and up channels, which puts a pair in one thread's registers.
+GATE_RUN = tl.constexpr(8)
+# Row tiles that go through the weights together, and stay in the L2 cache meanwhile.
+BAND = tl.constexpr(8)
+
+
+@triton.jit
+def _finish(
+    sums: Block,
+    y: Pointer,
+    y_stride: Scalar,
+    row_scales: Pointer,
+    channel_scales: Pointer,
+    bias: Pointer,
+    row: Block,
+    rows: Scalar,
+    channel_tile: Scalar,
+    channel: Block,
+    outputs: Scalar,
+    GATED: tl.constexpr,
+) -> None:
+    """Scales, adds the bias, gates and stores [channel, row]. The first three pointers may be None."""
+    if channel_scales is not None:
+        sums *= tl.load(channel_scales + channel)[:, None]
+    if row_scales is not None:
+        sums *= tl.load(row_scales + row, row < rows, 0.0)[None, :]
+    if bias is not None:
+        sums += tl.load(bias + channel)[:, None]
+    COUNT: tl.constexpr = sums.shape[0] // (2 if GATED else 1)
+    if GATED:
+        runs = tl.reshape(sums, [COUNT // GATE_RUN, 2, GATE_RUN, sums.shape[1]])
+        gate, up = tl.split(tl.permute(runs, [0, 2, 3, 1]))
+        sums = tl.reshape(gate / (1 + tl.exp(-gate)) * up, [COUNT, row.shape[0]])
+    output = channel_tile * COUNT + tl.arange(0, COUNT)[:, None]
+    places = y + row[None, :].to(tl.int64) * y_stride + output
+    tl.store(places, sums.to(y.dtype.element_ty), (row[None, :] < rows) & (output < outputs))
+
+
+@triton.jit(do_not_specialize=["rows", "segment_steps", "segments"])
+def multiply(
+    y: Pointer,
+    y_stride: Scalar,
+    x: Pointer,
+    x_stride: Scalar,
+    row_scales: Pointer,
+    codes: Pointer,
+    scales: Pointer,
+    offsets: Pointer,
+    code_width: Scalar,
+    scale_width: Scalar,
+    channel_scales: Pointer,
+    bias: Pointer,
+    partials: Pointer,
+    rows: Scalar,
+    inputs: Scalar,
+    channels: Scalar,
+    outputs: Scalar,
+    segment_steps: Scalar,
+    segments: Scalar,
+    BITS: tl.constexpr,
+    GATED: tl.constexpr,
+    SEGMENTED: tl.constexpr,
+    WHOLE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """With `partials`, [segment, row, channel], a program sums one segment, and `join_segments` finishes."""
+    band_programs = BAND * tl.cdiv(channels, CHANNELS)
+    band, within = tl.program_id(0) // band_programs, tl.program_id(0) % band_programs
+    height = tl.minimum(BAND, tl.cdiv(rows, ROWS) - band * BAND)
+    row = (band * BAND + within % height) * ROWS + tl.arange(0, ROWS)
+    channel_tile = within // height
+    channel = tl.minimum(channel_tile * CHANNELS + tl.arange(0, CHANNELS), channels - 1)
+    x_rows = x + row[None, :].to(tl.int64) * x_stride
+
+    WALKS: tl.constexpr = SEGMENTED and partials is None
+    sums = tl.zeros([CHANNELS, ROWS], tl.float32)
+    for walked in range(segments if WALKS else 1):
+        first = (tl.program_id(1) + walked) * segment_steps
+        part = tl.zeros([CHANNELS, ROWS], tl.float32)
+        for step in range(first, tl.minimum(first + segment_steps, tl.cdiv(inputs, DEPTH))):
+            column = step * DEPTH + tl.arange(0, DEPTH)[:, None]
+            present = row[None, :] < rows
+            if not WHOLE:
+                present &= column < inputs
+            values = tl.load(x_rows + column, present, 0.0)
+            weights = load_weights(
+                codes, scales, offsets, code_width, scale_width, channel, step, BITS, DEPTH, WHOLE
+            )
+            part = tl.dot(weights.to(values.dtype), values, part, input_precision="ieee")
+        sums = sums + part if WALKS else part
+
+    if partials is None:
+        _finish(
+            sums,
+            y,
+            y_stride,
+            row_scales,
+            channel_scales,
+            bias,
+            row,
+            rows,
+            channel_tile,
+            channel,
+            outputs,
+            GATED,
+        )
+    else:
+        own = channel_tile * CHANNELS + tl.arange(0, CHANNELS)[:, None]
+        places = partials + (tl.program_id(1) * rows + row[None, :]) * channels + own
+        tl.store(places, sums, (row[None, :] < rows) & (own < channels))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def join_segments(
+    y: Pointer,
+    y_stride: Scalar,
+    row_scales: Pointer,
+    channel_scales: Pointer,
+    bias: Pointer,
+    partials: Pointer,
+    rows: Scalar,
+    channels: Scalar,
+    outputs: Scalar,
+    SEGMENTS: tl.constexpr,
+    GATED: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    channel_tile = tl.program_id(0)
+    own = channel_tile * CHANNELS + tl.arange(0, CHANNELS)
+    row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+    present = (row[None, :] < rows) & (own[:, None] < channels)
+    sums = tl.zeros([CHANNELS, ROWS], tl.float32)
+    for segment in tl.static_range(SEGMENTS):
+        sums += tl.load(partials + (segment * rows + row[None, :]) * channels + own[:, None], present, 0.0)
+    channel = tl.minimum(own, channels - 1)
+    _finish(
+        sums, y, y_stride, row_scales, channel_scales, bias, row, rows, channel_tile, channel, outputs, GATED
+    )

@@ -1,0 +1,110 @@
+"""Rotary positions, and the write to the KV cache."""
+
+import triton
+import triton.language as tl
+
+from tailrace.ops.cuda.kernels.common import KV_BLOCK, Block, Pointer, Scalar, kv_place, to_fp8
+
+
+@triton.jit
+def rotary_angles(
+    y: Pointer,
+    y_stride: Scalar,
+    positions: Pointer,
+    frequencies: Pointer,
+    scale: Scalar,
+    PAIRS: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    row, pair = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    angles = tl.load(positions + row).to(tl.float32) * tl.load(frequencies + pair, pair < PAIRS, 0.0)
+    tl.store(y + row * y_stride + pair, tl.cos(angles) * scale, pair < PAIRS)
+    tl.store(y + row * y_stride + PAIRS + pair, tl.sin(angles) * scale, pair < PAIRS)
+
+
+@triton.jit
+def _rotated(x: Pointer, angles: Pointer, head: Block, present: Block, HEAD_DIM: tl.constexpr) -> Block:
+    """Heads of the row at `x` as float32 [head, dimension]. `angles` is the row's, or None."""
+    HALF: tl.constexpr = HEAD_DIM // 2
+    dimension = tl.arange(0, present.shape[1])[None, :]
+    heads = x + head[:, None] * HEAD_DIM
+    values = tl.load(heads + dimension, present, 0.0).to(tl.float32)
+    if angles is not None:
+        pair = dimension % HALF
+        partners = tl.load(heads + (dimension + HALF) % HEAD_DIM, present, 0.0).to(tl.float32)
+        turned = tl.where(dimension < HALF, -partners, partners) * tl.load(angles + HALF + pair)
+        values = values * tl.load(angles + pair) + turned
+    return values
+
+
+@triton.jit
+def _store(
+    cache: Pointer, scales: Pointer, place: Block, values: Block, own: Block, HEAD_DIM: tl.constexpr
+) -> None:
+    dimension = tl.arange(0, values.shape[1])[None, :]
+    if scales is not None:
+        values, largest = to_fp8(values)
+        tl.store(scales + place, largest, own)
+    places = cache + place[:, None] * HEAD_DIM + dimension
+    tl.store(places, values.to(cache.dtype.element_ty), own[:, None] & (dimension < HEAD_DIM))
+
+
+@triton.jit
+def rotate_and_store(
+    y: Pointer,
+    y_stride: Scalar,
+    q: Pointer,
+    q_stride: Scalar,
+    k: Pointer,
+    k_stride: Scalar,
+    v: Pointer,
+    v_stride: Scalar,
+    angles: Pointer,
+    angles_stride: Scalar,
+    keys: Pointer,
+    values: Pointer,
+    key_scales: Pointer,
+    value_scales: Pointer,
+    block_tables: Pointer,
+    table_stride: Scalar,
+    positions: Pointer,
+    slots: Pointer,
+    QUERY_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PIECE: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    """Rotates PIECE heads of q into y, and of k into the cache beside v. `angles` or `k` may be None."""
+    row, first_head = tl.program_id(0).to(tl.int64), tl.program_id(1) * PIECE
+    head, dimension = first_head + tl.arange(0, PIECE), tl.arange(0, PADDED)[None, :]
+    if angles is not None:
+        angles += row * angles_stride
+    present = (head[:, None] < QUERY_HEADS) & (dimension < HEAD_DIM)
+    queries = _rotated(q + row * q_stride, angles, head, present, HEAD_DIM)
+    tl.store(
+        y + row * y_stride + head[:, None] * HEAD_DIM + dimension, queries.to(y.dtype.element_ty), present
+    )
+    if k is not None:  # noqa: SIM102 - one is decided when compiling, the other when running
+        if first_head < HEADS:
+            own = head < HEADS
+            stored = own[:, None] & (dimension < HEAD_DIM)
+            position = tl.load(positions + row)
+            table = block_tables + tl.load(slots + row).to(tl.int64) * table_stride
+            place = kv_place(tl.load(table + position // KV_BLOCK), head, position, HEADS)
+            _store(
+                keys,
+                key_scales,
+                place,
+                _rotated(k + row * k_stride, angles, head, stored, HEAD_DIM),
+                own,
+                HEAD_DIM,
+            )
+            _store(
+                values,
+                value_scales,
+                place,
+                _rotated(v + row * v_stride, None, head, stored, HEAD_DIM),
+                own,
+                HEAD_DIM,
+            )

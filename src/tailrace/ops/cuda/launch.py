@@ -1,0 +1,53 @@
+"""A kernel call held as data, so that it can be compiled ahead, run, or captured."""
+
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import triton
+from torch import Tensor
+
+from tailrace import host
+
+IS_INTERPRETED: bool = triton.knobs.runtime.interpret
+
+
+class Launch:
+    __slots__ = ("arguments", "grid", "kernel", "options")
+
+    def __init__(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+        self.kernel, self.grid, self.arguments = kernel, grid, arguments
+        # A contraction that one tile shape made and another did not would change the answer with the load.
+        self.options = {**options, "enable_fp_fusion": False}
+
+    def __call__(self) -> None:
+        self.kernel[self.grid](*self.arguments, **self.options)
+
+    def compile(self) -> Any:
+        return self.kernel.warmup(*self.arguments, grid=self.grid, **self.options)
+
+
+def strided(*tensors: Tensor | None) -> list[Tensor | int | None]:
+    """Each tensor and its row stride, as kernels take them."""
+    return [part for tensor in tensors for part in (tensor, 0 if tensor is None else tensor.stride(0))]
+
+
+def run_all(launches: Iterable[Launch]) -> None:
+    for launch in launches:
+        launch()
+
+
+def compile_all(launches: Iterable[Launch]) -> None:
+    """On every core, or from Triton's cache on disk."""
+    if not IS_INTERPRETED:
+        with ThreadPoolExecutor(host.default_threads()[0]) as pool, triton.AsyncCompileMode(pool):
+            for launch in launches:
+                launch.compile()
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()

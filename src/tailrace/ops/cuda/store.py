@@ -1,0 +1,177 @@
+"""Weights for the CUDA kernels, streamed from the files to the card."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tailrace.checkpoint import Fp8Ref, TensorRef
+from tailrace.errors import ConfigError, DeviceError
+from tailrace.ops.cuda import formats
+from tailrace.ops.cuda.cache import FP8
+from tailrace.ops.cuda.device import CudaDevice
+from tailrace.ops.cuda.formats import INTEGER_BITS, PACKED_FORMATS, Packed
+from tailrace.ops.cuda.kernels.matmul import GATE_RUN
+from tailrace.ops.cuda.launch import ceil_div
+from tailrace.ops.interface import FLOAT_FORMATS, Floats
+
+# The host holds a piece for each reader, and never the model.
+PIECE_WEIGHTS = 2**23
+READERS = 4
+
+
+@dataclass(eq=False)
+class CudaMatrix:
+    parts: Sequence[TensorRef]
+    stored_bias: Floats | None
+    gated: bool
+    format: str = field(init=False)
+    packed: Packed = field(init=False)
+    bias: Tensor | None = None
+    rounds_inputs: bool = False
+    """To FP8, for twice the rate."""
+
+    def __post_init__(self) -> None:
+        self.inputs = self.parts[0].shape[1]
+        self.outputs = sum(part.shape[0] for part in self.parts) // (1 + self.gated)
+        run = GATE_RUN.value
+        self.channels: int = 2 * run * ceil_div(self.outputs, run) if self.gated else self.outputs
+
+    @property
+    def formats(self) -> list[str]:
+        return [self.format]
+
+    @property
+    def bits(self) -> int:
+        return INTEGER_BITS.get(self.format, 0)
+
+    @property
+    def bytes(self) -> int:
+        fields = filter(None, formats.layout(self.format, self.inputs))
+        return self.channels * sum(width * dtype.itemsize for width, dtype in fields)
+
+    def allocate(self, device: CudaDevice) -> None:
+        tensors = [
+            each and device.zeros(self.channels, each[0], dtype=each[1])
+            for each in formats.layout(self.format, self.inputs)
+        ]
+        self.packed = Packed(*tensors)  # type: ignore[arg-type]
+        codes, scales, offsets, channel_scales = self.packed
+        self.arguments = (
+            *(codes.view(FP8) if self.format == "fp8" else codes, scales, offsets),
+            *(codes.shape[1], 0 if scales is None else scales.shape[1], channel_scales),
+        )
+        """As kernels take them."""
+        if self.stored_bias is not None:
+            self.bias = device.zeros(self.channels, dtype=torch.float32)
+            self.bias[self.channels_of(0, len(self.stored_bias), device)] = device.upload(self.stored_bias)
+
+    def channels_of(self, first: int, count: int, device: CudaDevice) -> Tensor:
+        """Where these of the parts' stacked rows go."""
+        rows, run = torch.arange(first, first + count, device=device.place), int(GATE_RUN.value)
+        if not self.gated:
+            return rows
+        half, output = rows // self.outputs, rows % self.outputs
+        return (output // run * 2 + half) * run + output % run
+
+
+class CudaStore:
+    """Matrices are only described until `load`, so that a model too large fails before any is read."""
+
+    def __init__(self, device: CudaDevice, dtype: str | None = None, quantization: str | None = None) -> None:
+        self._device = device
+        self._dtype = dtype
+        self._quantization = quantization
+        self.matrices: list[CudaMatrix] = []
+
+    def matrix(
+        self, parts: Sequence[TensorRef], bias: Floats | None = None, *, gated: bool = False
+    ) -> CudaMatrix:
+        self.matrices.append(CudaMatrix(parts, bias, gated))
+        return self.matrices[-1]
+
+    def vector(self, values: Floats) -> Tensor:
+        return self._device.upload(np.array(values, np.float32))
+
+    def settle(self, tables: Collection[CudaMatrix] = ()) -> torch.dtype:
+        """Gives each matrix its format, and returns the activations' type.
+
+        `tables` are the embedding and the head, which FP8 leaves alone by custom.
+        """
+        packed = {matrix: self._packed_format(matrix, matrix in tables) for matrix in self.matrices}
+        dtype = self._dtype or self._stored_dtype(any(packed.values()))
+        if dtype == "bfloat16" and not self._device.has_bfloat16:
+            raise DeviceError(f"The {self._device.name} has no bfloat16.")
+        for matrix, format in packed.items():
+            matrix.format = format or dtype
+            matrix.rounds_inputs = format == "fp8" and all(
+                not isinstance(part, Fp8Ref) or part.quantizes_inputs for part in matrix.parts
+            )
+        activations: torch.dtype = getattr(torch, dtype)
+        return activations
+
+    def bytes_by_format(self) -> Counter[str]:
+        sizes: Counter[str] = Counter()
+        for matrix in self.matrices:
+            sizes[matrix.format] += matrix.bytes
+        return sizes
+
+    def load(self) -> None:
+        pieces = []
+        for matrix in self.matrices:
+            matrix.allocate(self._device)
+            first = 0
+            for part in matrix.parts:
+                unit = part.interleaved_head_dim or 128
+                length = max(1, PIECE_WEIGHTS // matrix.inputs // unit) * unit
+                for start in range(0, part.shape[0], length):
+                    pieces.append(
+                        (matrix, first + start, part.rows(start, min(start + length, part.shape[0])))
+                    )
+                first += part.shape[0]
+        with ThreadPoolExecutor(READERS, "tailrace-weights") as readers:
+            list(readers.map(lambda piece: self._load_piece(*piece), pieces))
+
+    def _load_piece(self, matrix: CudaMatrix, first: int, rows: TensorRef) -> None:
+        upload = self._device.upload
+        if rows.dtype in FLOAT_FORMATS:
+            piece = formats.from_floats(upload(rows.stored()).view(getattr(torch, rows.dtype)), matrix.format)
+        elif rows.dtype != matrix.format:
+            piece = formats.from_floats(upload(np.array(rows.read())), matrix.format)
+        elif isinstance(rows, Fp8Ref):
+            piece = Packed(upload(rows.stored()), channel_scales=upload(np.array(rows.row_scales()))[:, None])
+        else:
+            piece = formats.from_blocks(upload(rows.stored()), rows.dtype)
+        channels = matrix.channels_of(first, rows.shape[0], self._device)
+        for whole, part in zip(matrix.packed, piece, strict=True):
+            if whole is not None and part is not None:
+                whole[channels] = part
+
+    def _packed_format(self, matrix: CudaMatrix, is_table: bool) -> str | None:
+        """None is the activations' type: also for what no kernel here reads, which is expanded."""
+        stored = {part.dtype for part in matrix.parts}
+        if self._quantization is None:
+            only = stored.pop() if len(stored) == 1 and self._dtype is None else None
+            return only if only in PACKED_FORMATS and (only != "fp8" or self._device.has_fp8) else None
+        for part in matrix.parts:
+            if part.dtype not in (*FLOAT_FORMATS, self._quantization):
+                raise ConfigError(
+                    f"Tensor {part.name!r} is already {part.dtype}, and quantizing again would add error. "
+                    "Leave out quantization, or start from a 16-bit checkpoint."
+                )
+        return None if is_table and self._quantization == "fp8" else self._quantization
+
+    def _stored_dtype(self, has_packed: bool) -> str:
+        """The commonest float type. Beside quantized weights, float32 would only waste the tensor cores."""
+        parts = [part for matrix in self.matrices for part in matrix.parts]
+        sizes: Counter[str] = Counter()
+        for part in parts:
+            sizes[part.dtype] += part.nbytes
+        is_quantized = has_packed or not sizes.keys() <= set(FLOAT_FORMATS)
+        usable = ("bfloat16", "float16") if is_quantized else FLOAT_FORMATS
+        dtype = max(usable, key=lambda name: sizes[name])
+        return "float16" if dtype == "bfloat16" and not self._device.has_bfloat16 else dtype

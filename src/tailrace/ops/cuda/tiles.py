@@ -1,0 +1,89 @@
+"""The shapes that kernels are launched in. They are reasoned from the cards' sizes, and not yet tuned on one.
+
+Tiles may vary with the number of rows because they change no sum: a tensor core adds 16 products to
+the sum so far, in input order, in any tile. `make gpu-check` holds a card to that.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+from tailrace.ops.cuda.device import CudaDevice
+from tailrace.ops.cuda.launch import ceil_div, power_of_two
+
+
+class ProductTile(NamedTuple):
+    channels: int
+    rows: int
+    depth: int
+    warps: int
+    stages: int
+
+
+# Each list has the largest first. Those for other cards than Hopper stay within 99 KB of shared memory.
+_NARROW = [ProductTile(32, 32, 256, 4, 4), ProductTile(32, 16, 256, 4, 4), ProductTile(16, 16, 256, 2, 6)]
+_HOPPER = [
+    ProductTile(128, 256, 64, 8, 4),
+    ProductTile(128, 128, 64, 8, 4),
+    ProductTile(64, 64, 128, 4, 4),
+    *_NARROW,
+]
+_OTHER = [ProductTile(128, 128, 64, 4, 3), ProductTile(64, 64, 128, 4, 3), *_NARROW]
+# Unpacking can regroup inputs differently for the two kinds of tensor-core instruction, and FP8 is summed
+# differently by them. With 64 channels or more, Hopper always takes the same kind.
+_PACKED = [ProductTile(128, 128, 128, 8, 3), ProductTile(64, 64, 128, 4, 4), ProductTile(64, 16, 256, 4, 4)]
+_FLOAT32 = [ProductTile(64, 64, 32, 4, 2), ProductTile(32, 16, 32, 4, 2)]
+
+SEGMENT_UNIT = 256  # a multiple of every depth
+MOST_SPREAD_ROWS = 64
+"""Up to this many rows, a matrix's segments go to programs of their own."""
+
+
+def segment_inputs(channels: int, inputs: int) -> int:
+    """Packed tiles are too wide for a small matrix to fill the card, so its inputs are cut.
+
+    This fixes the order of the sums, and so depends on the matrix alone.
+    """
+    segments = max(1, min(8, 384 // ceil_div(channels, 64), inputs // (2 * SEGMENT_UNIT)))
+    return ceil_div(inputs, segments * SEGMENT_UNIT) * SEGMENT_UNIT
+
+
+def product_tile(
+    device: CudaDevice, dtype: torch.dtype, is_packed: bool, channels: int, rows: int, spread: int
+) -> ProductTile:
+    """The largest tile that is not mostly padding and gives nearly every multiprocessor a program."""
+    tiles = (
+        _PACKED
+        if is_packed
+        else _FLOAT32
+        if dtype == torch.float32
+        else _HOPPER
+        if device.is_hopper
+        else _OTHER
+    )
+    for tile in tiles[:-1]:
+        programs = ceil_div(channels, tile.channels) * ceil_div(rows, tile.rows) * spread
+        if tile.rows <= max(16, power_of_two(rows)) and programs >= 0.9 * device.multiprocessors:
+            return tile
+    return tiles[-1]
+
+
+class AttentionTile(NamedTuple):
+    queries: int
+    positions: int
+    warps: int
+    stages: int
+
+
+LARGEST_HEAD = 256
+LARGEST_GROUP = 64
+
+
+def attention_tile(device: CudaDevice, dtype: torch.dtype, head_dim: int, is_split: bool) -> AttentionTile:
+    """Split or not, a warp has 16 queries and the same positions, so that a row's weights add up alike."""
+    head_bytes = power_of_two(head_dim) * dtype.itemsize
+    if head_bytes > 256:
+        return AttentionTile(LARGEST_GROUP, 32 if head_bytes <= 512 else 16, 4, 2 if head_bytes <= 512 else 1)
+    if device.is_hopper and dtype != torch.float32 and not is_split:
+        return AttentionTile(2 * LARGEST_GROUP, 64, 8, 5)
+    return AttentionTile(LARGEST_GROUP, 64, 4, 5 if device.is_hopper else 3)

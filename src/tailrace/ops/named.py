@@ -1,0 +1,50 @@
+"""The op interface as one call: an op's name, its width, its inputs and its settings."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+from tailrace.ops.interface import Matrix, Tensor, Vector
+
+
+class NamedOps(ABC):
+    """Names the op behind each call. A subclass runs it at once, or records it."""
+
+    @abstractmethod
+    def _apply(self, op: str, width: int, *inputs: Tensor, **settings: Any) -> Tensor: ...
+
+    @abstractmethod
+    def _width(self, x: Tensor) -> int: ...
+
+    @abstractmethod
+    def _columns(self, x: Tensor, start: int, stop: int) -> Tensor: ...
+
+    def embedding(self, table: Matrix) -> Tensor:
+        return self._apply("embedding", table.inputs, table=table)
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return self._apply("linear", matrix.outputs, x, matrix=matrix)
+
+    def add(self, a: Tensor, b: Tensor) -> Tensor:
+        return self._apply("add", self._width(a), a, b)
+
+    def split(self, x: Tensor, widths: Sequence[int]) -> list[Tensor]:
+        if sum(widths) != self._width(x):
+            raise ValueError(f"split: {list(widths)} do not add up to {self._width(x)} columns")
+        return [self._columns(x, start, stop) for start, stop in pairwise(accumulate(widths, initial=0))]
+
+    def rms_norm(self, x: Tensor, weight: Vector, epsilon: float) -> Tensor:
+        return self._apply("rms_norm", self._width(x), x, norm=weight, epsilon=epsilon)
+
+    def rotary_angles(self, frequencies: Vector, scale: float) -> Tensor:
+        return self._apply("rotary_angles", 2 * len(frequencies), frequencies=frequencies, scale=scale)
+
+    def rope(self, x: Tensor, angles: Tensor) -> Tensor:
+        return self._apply("rope", self._width(x), x, angles)
+
+    def paged_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, layer: int, scale: float, window: int | None = None
+    ) -> Tensor:
+        settings = {"layer": layer, "scale": scale, "window": window or 0}
+        return self._apply("paged_attention", self._width(q), q, k, v, **settings)

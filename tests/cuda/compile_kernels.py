@@ -1,0 +1,117 @@
+"""Compiles all that some models would launch, for a card that is not there, and prints the facts.
+
+python -m tests.cuda.compile_kernels 90 [CASE...]
+"""
+
+import json
+import re
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from benchmarks.gpu.shapes import LLAMA_1B, LLAMA_8B, TOY, RandomCheckpoint
+from tailrace.backends.cuda import CudaBackend
+from tailrace.checkpoint import Fp8Ref
+from tailrace.config import LlmArgs
+from tailrace.ops.cuda import CudaDevice, CudaStore, StepShape
+
+RAGGED = TOY | {"hidden_size": 72, "intermediate_size": 1100, "head_dim": 12, "vocab_size": 211}
+FP8_KV = {"kv_cache_config": {"dtype": "fp8"}}
+# The shape, the stored format, and the options. Those named for FP8 need Hopper.
+CASES = {
+    "8b": (LLAMA_8B, None, {}),
+    "1b-float16": (LLAMA_1B, None, {"dtype": "float16"}),
+    "8b-q8_0": (LLAMA_8B, None, {"quantization": "q8_0"}),
+    "8b-q4_0": (LLAMA_8B, None, {"quantization": "q4_0"}),
+    "1b-q4_1": (LLAMA_1B, "q4_1", {}),
+    "8b-fp8": (LLAMA_8B, None, {"quantization": "fp8", **FP8_KV}),
+    "1b-fp8-weights": (LLAMA_1B, "fp8", FP8_KV),
+    "ragged-bias": (RAGGED | {"attention_bias": True, "mlp_bias": True}, None, {}),
+    "ragged-q4_0": (RAGGED, None, {"quantization": "q4_0"}),
+    "head-256": (TOY | {"head_dim": 256}, None, {}),
+    "head-256-fp8": (TOY | {"head_dim": 256}, None, FP8_KV),
+    "head-64-float32": (TOY | {"head_dim": 64}, None, {"dtype": "float32"}),
+    "head-128-float32": (TOY | {"head_dim": 128}, None, {"dtype": "float32"}),
+    "head-256-float32": (TOY | {"head_dim": 256}, None, {"dtype": "float32"}),
+}
+
+
+class AbsentCard(CudaDevice):
+    def free_bytes(self):
+        return 80 * 10**9
+
+    def upload(self, array):
+        return torch.from_numpy(array).to("meta")
+
+    def capture(self, launches):
+        return None
+
+
+def checkpoint_of(config, format, folder):
+    checkpoint = RandomCheckpoint(config | {"num_hidden_layers": 2}, folder)
+    tensors = checkpoint.tensors()
+    for name, tensor in list(tensors.items()):
+        if len(tensor.shape) == 2 and format == "fp8":
+            place = tensor.name, tensor.path, tensor.offset, tensor.nbytes
+            tensors[name] = Fp8Ref(*place, format, tensor.shape, scales=tensor, quantizes_inputs=False)
+        elif len(tensor.shape) == 2 and format:
+            tensors[name] = replace(tensor, dtype=format)
+        if "_proj" in name and config.get("mlp_bias"):
+            tensors[name.replace("weight", "bias")] = replace(
+                tensor, offset=0, nbytes=2 * tensor.shape[0], shape=tensor.shape[:1]
+            )
+    with (folder / "weights").open("ab") as file:
+        file.write(bytes(4096))
+    return SimpleNamespace(config=checkpoint.config, tensors=lambda: tensors)
+
+
+def compile_case(device, name):
+    config, format, options = CASES[name]
+    with tempfile.TemporaryDirectory() as folder:
+        args = LlmArgs.parse({"model": name, **options})
+        runner = CudaBackend(checkpoint_of(config, format, Path(folder)), args, device).runner
+    ahead = {launch.compile().hash: launch for launch in runner.variants()}
+    shapes = [
+        StepShape(rows, min(rows, 16 * wanted), rows % 2, 1)
+        for rows in (1, 16, 17, 64, 65, 999, 8192)
+        for wanted in (1, 8)
+    ]
+    later = [
+        launch for shape in shapes for launch in runner.forward.launches(shape)
+    ] + runner.sampler.launches(16, 16, scores=True)
+    assert {launch.compile().hash for launch in later} <= ahead.keys(), "a step would wait for the compiler"
+    for launch in ahead.values():
+        kernel = launch.compile()
+        yield {
+            "case": name,
+            "kernel": kernel.name,
+            "options": launch.options,
+            "hash": kernel.hash,
+            "shared": kernel.metadata.shared,
+            "instructions": sorted(set(re.findall(r"\b(wgmma|mma\.sync)", kernel.asm["ptx"]))),
+            "score_layouts": re.findall(
+                r"#mma = .*warpsPerCTA = \[(\d+), (\d+)\], instrShape = \[(.*?)\]", kernel.asm["ttgir"]
+            ),
+            "copies_ahead": "cp.async" in kernel.asm["ptx"],
+        }
+
+
+if __name__ == "__main__":
+    capability = int(sys.argv[1])
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda _: 0,
+    )
+    triton.runtime.driver.set_active(driver)
+    CudaStore._load_piece = lambda *_: None
+    card = AbsentCard("meta", f"sm_{capability}", divmod(capability, 10), {80: 108, 90: 132}[capability])
+    for case in sys.argv[2:] or [name for name in CASES if card.has_fp8 or "fp8" not in name]:
+        for facts in compile_case(card, case):
+            print(json.dumps(facts), flush=True)

@@ -1,0 +1,171 @@
+import numpy as np
+import pytest
+import torch
+
+from tailrace import DeviceError
+from tailrace.ops import Batch, CacheShape
+from tailrace.ops.cuda import CudaStore
+from tailrace.ops.cuda.kernels.attention import span_count
+from tailrace.ops.reference import ReferenceCache, ReferenceOps, ReferenceStore
+from tests.cuda.harness import DEVICE, HALF, ON_CARD, Stepper, assert_close, load
+
+FP8 = [torch.float8_e4m3fn] * DEVICE.has_fp8
+
+
+class Case:
+    """The token at position p of slot s is s * context + p, and its embedding is [q | k | v]."""
+
+    def __init__(
+        self, normal, stored, dtype, heads, group, head_dim, *, slots, context, window=None, rotates=True
+    ):
+        self.dtype, self.context, self.slots, self.window, self.rotates = (
+            dtype,
+            context,
+            slots,
+            window,
+            rotates,
+        )
+        self.shape = CacheShape(2, heads, head_dim)
+        self.widths = [heads * head_dim * count for count in (group, 1, 1)]
+        self.parts = [stored(normal(slots * context, sum(self.widths)), dtype)]
+        self.frequencies = np.float32(1e4 ** -np.linspace(0, 1, head_dim // 2))
+
+    def function(self, ops, table, frequencies):
+        q, k, v = ops.split(ops.embedding(table), self.widths)
+        if self.rotates:
+            angles = ops.rotary_angles(frequencies, 1.0)
+            q, k = ops.rope(q, angles), ops.rope(k, angles)
+        return ops.paged_attention(q, k, v, 1, 2 * self.shape.head_dim**-0.5, self.window)
+
+    def stepper(self, **options):
+        weights = load(self.parts)[0], CudaStore(DEVICE).vector(self.frequencies)
+        sizes = {"slots": self.slots, "context": self.context, **options}
+        return Stepper(
+            lambda ops: self.function(ops, *weights), self.dtype, self.shape, self.widths[0], **sizes
+        )
+
+    def batch(self, stepper, chunks):
+        """Each chunk is (slot, start, end)."""
+        slots, positions = np.int32(
+            [(slot, at) for slot, start, end in chunks for at in range(start, end)]
+        ).T.copy()
+        wanted = np.arange(len(slots), dtype=np.int32)
+        return Batch(slots * self.context + positions, positions, slots, wanted, stepper.block_tables)
+
+    def run(self, stepper, chunks):
+        return stepper.run(self.batch(stepper, chunks), [end - start for _, start, end in chunks])
+
+    def compare(self, steps, **options):
+        stepper = self.stepper(**options)
+        cache = ReferenceCache(self.shape, stepper.block_tables.size, 32)
+        for chunks in steps:
+            ops = ReferenceOps(self.batch(stepper, chunks), cache)
+            yield (
+                self.run(stepper, chunks),
+                self.function(ops, ReferenceStore().matrix(self.parts), self.frequencies),
+            )
+
+
+# Prefill, prefill on a cached prefix, and decode on both sides of a block, a tile and a span.
+STEPS = [
+    [(0, 0, 1), (1, 0, 31), (2, 0, 63)],
+    [(0, 1, 2), (1, 31, 32), (2, 63, 64)],
+    [(1, 32, 33), (2, 64, 65), (0, 2, 19)],
+]
+LONG_STEPS = [[(0, 0, 255)], [(0, 255, 256)], [(0, 256, 257)], [(0, 257, 262)]]
+
+
+@pytest.mark.parametrize(
+    ("heads", "group", "head_dim"), [(2, 3, 12), (1, 1, 80), *[(8, 4, 128), (2, 7, 256)] * ON_CARD]
+)
+def test_ragged_steps_match_the_reference(normal, stored, dtype, heads, group, head_dim):
+    case = Case(normal, stored, dtype, heads, group, head_dim, slots=3, context=70, rotates=group > 1)
+    for actual, expected in case.compare(STEPS):
+        assert_close(actual, expected, dtype, roundings=6)
+
+
+@pytest.mark.parametrize("window", [None, 1, 70])
+def test_spans_and_windows_match_the_reference(normal, stored, window):
+    case = Case(normal, stored, HALF, 1, 2, 16, slots=1, context=262, window=window)
+    for actual, expected in case.compare(LONG_STEPS):
+        assert_close(actual, expected, HALF, roundings=6)
+
+
+def test_more_heads_than_one_program_stores_and_more_singles_than_are_split(normal, stored):
+    case = Case(normal, stored, HALF, 9, 1, 16, slots=3, context=2)
+    steps = [[(slot, at, at + 1) for slot in range(3)] for at in range(2)]
+    for actual, expected in case.compare(steps, max_singles=2):
+        assert_close(actual, expected, HALF, roundings=6)
+
+
+@pytest.mark.parametrize("kv_dtype", FP8)
+def test_fp8_matches_the_reference_on_what_it_stored(normal, stored, kv_dtype):
+    case = Case(normal, stored, HALF, 2, 2, 32, slots=1, context=40, rotates=False)
+    table = ReferenceStore().matrix(case.parts)
+    kv = torch.from_numpy(table.weight[:, case.widths[0] :]).float().view(40, 4, 32)
+    largest = kv.abs().amax(2, keepdim=True)
+    table.weight[:, case.widths[0] :] = ((kv / (largest / 448)).to(kv_dtype).float() * largest / 448).view(
+        40, -1
+    )
+    stepper, cache = case.stepper(kv_dtype=kv_dtype), ReferenceCache(case.shape, 2, 32)
+    for chunk in (0, 0, 39), (0, 39, 40):
+        expected = case.function(ReferenceOps(case.batch(stepper, [chunk]), cache), table, None)
+        assert_close(case.run(stepper, [chunk]), expected, HALF, roundings=6)
+
+
+def fill_cache(stepper):
+    """Random history, which is quicker than computing it."""
+    torch.manual_seed(0)
+    for tensor in stepper.cache.layers[1]:
+        if tensor is not None:
+            tensor.copy_(torch.randn(tensor.shape) if tensor.ndim == 4 else 1 + torch.rand(tensor.shape))
+
+
+@pytest.mark.parametrize(
+    ("kind", "window"), [(kind, None) for kind in ("float32", HALF, *FP8)] + [(HALF, 600)], ids=str
+)
+def test_a_token_has_the_same_bits_decoded_and_in_any_chunk(normal, stored, kind, window):
+    """Across the start of the tenth span, which is the second long one."""
+    dtype, kv_dtype = (kind, None) if isinstance(kind, str) else (HALF, kind)
+    case = Case(
+        normal, stored, dtype, *((8, 4, 128) if ON_CARD else (1, 2, 16)), slots=1, context=2600, window=window
+    )
+    stepper = case.stepper(kv_dtype=kv_dtype)
+    fill_cache(stepper)
+    whole = case.run(stepper, [(0, 2530, 2570)])
+    for start, end in (2559, 2560), (2560, 2561), (2557, 2563):
+        assert np.array_equal(case.run(stepper, [(0, start, end)]), whole[start - 2530 : end - 2530])
+
+
+@pytest.mark.parametrize("position", [2047, 2048, 4100, *[40000] * ON_CARD])
+def test_long_spans_cover_every_position_once(normal, stored, position):
+    case = Case(normal, stored, "float32", 1, 2, 16, slots=1, context=position + 1, rotates=False)
+    stepper, cache = case.stepper(), ReferenceCache(case.shape, position // 32 + 1, 32)
+    fill_cache(stepper)
+    cache.keys[1], cache.values[1] = (
+        each[:-1].reshape(-1, 1, 16).cpu().numpy() for each in stepper.cache.layers[1][:2]
+    )
+    chunks = [(0, position, position + 1)]
+    expected = case.function(
+        ReferenceOps(case.batch(stepper, chunks), cache), ReferenceStore().matrix(case.parts), None
+    )
+    assert_close(case.run(stepper, chunks), expected, "float32")
+
+
+def test_span_counts():
+    assert [span_count(n) for n in (1, 256, 257, 2048, 2049, 2561, 4096, 4097, 2**17)] == [
+        1,
+        1,
+        2,
+        8,
+        9,
+        10,
+        12,
+        13,
+        32,
+    ]
+
+
+def test_a_head_too_large_is_refused():
+    with pytest.raises(DeviceError, match="has 512 and 1"):
+        Stepper(None, HALF, CacheShape(1, 1, 512), 512, slots=1, context=1)

@@ -1,0 +1,39 @@
+import json
+import os
+import subprocess
+import sys
+from collections import defaultdict
+
+import pytest
+
+from tests.support.server import ROOT
+
+# The least that any card of each kind allows a program.
+SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
+KERNELS = {"multiply", "join_segments", "attend", "merge_spans", "rotate_and_store", "rotary_angles"}
+KERNELS |= {"embed", "gather", "rms_norm", "sample", "score"}
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("capability", SHARED_BYTES)
+def test_every_kernel_compiles_and_fits(capability):
+    command = [sys.executable, "-m", "tests.cuda.compile_kernels", str(capability)]
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    kernels = list(map(json.loads, result.stdout.splitlines()))
+    assert {each["kernel"] for each in kernels} >= KERNELS | ({"round_rows"} if capability == 90 else set())
+    assert [each for each in kernels if each["shared"] > SHARED_BYTES[capability]] == []
+
+    # What the same answer rests on, as far as the compiler's output shows it.
+    alike = defaultdict(set)
+    for each in (each for each in kernels if "float32" not in each["case"]):
+        if each["kernel"] == "attend":
+            ((_, warps_across_positions, instruction),) = each["score_layouts"]
+            alike[each["case"], "attend"].add((warps_across_positions, instruction))
+        elif each["kernel"] == "multiply":
+            assert each["instructions"], each
+            if each["options"]["BITS"] or each["options"]["SEGMENTED"]:
+                alike[each["case"], "multiply"].add(tuple(each["instructions"]))
+    assert {key: forms for key, forms in alike.items() if len(forms) > 1} == {}

@@ -1,0 +1,102 @@
+import numpy as np
+import pytest
+import torch
+
+from tailrace import CheckpointError
+from tailrace.checkpoint import TensorRef
+from tailrace.ops.cuda import store, tiles
+from tailrace.ops.reference import ReferenceMatrix, ReferenceOps, ReferenceStore
+from tests.cuda.harness import DEVICE, HALF, ON_CARD, assert_close, load, rounded, run_rows
+
+FP8 = ["fp8"] * DEVICE.has_fp8
+# (rows, inputs, outputs)
+SHAPES = [(1, 1, 1), (3, 45, 37), (17, 256, 16), (65, 257, 130), (33, 1100, 70)]
+SHAPES += [(1, 4096, 4096), (300, 14336, 1024)] * ON_CARD
+
+
+def product(matrix, x, dtype, **options):
+    return run_rows(lambda ops, x: ops.linear(x, matrix), x, dtype, **options)
+
+
+def through_fp8(values):
+    values = torch.from_numpy(values)
+    scales = values.abs().amax(1, keepdim=True) / 448
+    return ((values / scales).to(torch.float8_e4m3fn).float() * scales).numpy()
+
+
+def as_blocks(values, format):
+    """By the gguf package, whose codes are llama.cpp's. Returns the blocks, and their values."""
+    gguf = pytest.importorskip("gguf") if ON_CARD else __import__("gguf")
+    kind = gguf.GGMLQuantizationType[format.upper()]
+    blocks = gguf.quantize(np.pad(values, ((0, 0), (0, -values.shape[1] % 32))), kind)
+    return blocks, gguf.dequantize(blocks, kind)[:, : values.shape[1]]
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), SHAPES)
+def test_floats_match_the_reference(normal, stored, dtype, rows, inputs, outputs, gated):
+    parts = [stored(normal(outputs, inputs) * inputs**-0.5, dtype) for _ in range(2)]
+    x, bias = rounded(normal(rows, inputs), dtype), normal(2 * outputs) if rows > 1 else None
+    expected = ReferenceOps(None, None).linear(x, ReferenceStore().matrix(parts, bias, gated=gated))
+    assert_close(product(load(parts, bias, gated)[0], x, dtype), expected, dtype)
+
+
+@pytest.mark.parametrize("format", ["q8_0", "q4_0", *FP8])
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), SHAPES[1:])
+def test_quantized_match_the_reference(normal, stored, format, rows, inputs, outputs):
+    weights, bias, gated = (
+        rounded(normal(2 * outputs, inputs) * inputs**-0.5, HALF),
+        normal(2 * outputs),
+        rows > 9,
+    )
+    matrix, dtype = load([stored(weights, HALF)], bias, gated, quantization=format)
+    x = normal(rows, inputs)
+    # FP8 values already, so that how a tie is rounded cannot matter.
+    x = rounded(through_fp8(x / np.abs(x).max(1, keepdims=True) * 3.5) if format == "fp8" else x, dtype)
+    weights = through_fp8(weights) if format == "fp8" else as_blocks(weights, format)[1]
+    expected = ReferenceOps(None, None).linear(x, ReferenceMatrix(weights.astype(np.float64), bias, gated))
+    assert_close(product(matrix, x, dtype), expected, dtype, roundings=3)
+
+
+@pytest.mark.parametrize(("format", "bits"), [("q8_0", 8.5), ("q4_0", 4.5), ("q4_1", 5)])
+def test_blocks_keep_their_size_and_values(tmp_path, monkeypatch, normal, format, bits):
+    monkeypatch.setattr(store, "PIECE_WEIGHTS", 1)
+    blocks, weights = as_blocks(normal(300, 96), format)
+    blocks.tofile(tmp_path / "blocks")
+    matrix, dtype = load([TensorRef("w", tmp_path / "blocks", 0, blocks.size, format, weights.shape)])
+    assert (
+        sum(each.nbytes for each in matrix.packed if each is not None)
+        == weights.size * bits / 8
+        == matrix.bytes
+    )
+    assert np.array_equal(product(matrix, np.eye(96, dtype=np.float32), dtype).T, rounded(weights, dtype))
+
+
+@pytest.mark.parametrize("format", [None, "q8_0", "q4_0", *FP8])
+@pytest.mark.parametrize(("inputs", "outputs"), [(1100, 100), *[(4096, 2048), (2048, 8192)] * ON_CARD])
+def test_a_row_has_the_same_bits_in_every_tile(monkeypatch, normal, stored, format, inputs, outputs):
+    """In float32 outputs, where a changed order of summing shows."""
+    matrix, dtype = load([stored(normal(outputs, inputs), HALF)], normal(outputs), quantization=format)
+    x = normal(tiles.MOST_SPREAD_ROWS + 2, inputs)
+    expected = product(matrix, x, dtype, output_dtype=torch.float32)
+    for tile in tiles._PACKED if format else tiles._HOPPER if DEVICE.is_hopper else tiles._OTHER:
+        monkeypatch.setattr(tiles, "product_tile", lambda *_, tile=tile: tile)
+        for rows in np.s_[-1:], np.s_[1:]:
+            assert np.array_equal(
+                product(matrix, x[rows], dtype, output_dtype=torch.float32), expected[rows]
+            ), tile
+
+
+def test_more_row_tiles_than_a_band(monkeypatch, normal, stored):
+    monkeypatch.setattr(tiles, "product_tile", lambda *_: tiles._HOPPER[-1])
+    weights, x = rounded(normal(40, 32), HALF), rounded(normal(16 * 11 - 3, 32), HALF)
+    assert_close(product(load([stored(weights, HALF)])[0], x, HALF), x @ weights.T, HALF)
+
+
+@pytest.mark.parametrize(
+    ("value", "options"),
+    [(1e6, {"dtype": "float16"}), (np.nan, {"quantization": "q4_0"}), (1e9, {"quantization": "q8_0"})],
+)
+def test_a_weight_that_the_format_cannot_hold_is_refused(stored, value, options):
+    with pytest.raises(CheckpointError, match="too large"):
+        load([stored(np.float32([[value, 1]]))], **options)
