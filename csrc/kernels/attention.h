@@ -75,11 +75,26 @@ struct NothingAhead {
   ALWAYS_INLINE void fetch(int) const {}
 };
 
-template <class Number, class Fetcher, int ROWS = ATTENTION_ROWS>
-ALWAYS_INLINE void multiply_block(int rows, const BlockProduct& product, const Number* b, int count,
+// Rows of BLOCK numbers. Bytes are one slice, and are scaled by token: a key's lane, or a value's row.
+template <class Number, bool ARE_KEYS = false>
+struct NumberRows {
+  const Number* data;
+
+  ALWAYS_INLINE Floats at(ptrdiff_t row, int column) const {
+    Floats numbers = widen(data + row * BLOCK + column);
+    if constexpr (sizeof(Number) == 1) {
+      auto* scales = reinterpret_cast<const float*>(data + BLOCK * BLOCK);
+      numbers *= ARE_KEYS ? load(scales + column) : splat(scales[row]);
+    }
+    return numbers;
+  }
+};
+
+template <class Numbers, class Fetcher, int ROWS = ATTENTION_ROWS>
+ALWAYS_INLINE void multiply_block(int rows, const BlockProduct& product, Numbers b, int count,
                                   Fetcher ahead) {
   if constexpr (ROWS > 1)
-    if (rows < ROWS) return multiply_block<Number, Fetcher, ROWS - 1>(rows, product, b, count, ahead);
+    if (rows < ROWS) return multiply_block<Numbers, Fetcher, ROWS - 1>(rows, product, b, count, ahead);
   auto [a, a_stride, out, out_stride, adds] = product;
   Floats sums[ROWS][BLOCK_VECTORS];
   UNROLL for (int row = 0; row < ROWS; row++) {
@@ -88,7 +103,7 @@ ALWAYS_INLINE void multiply_block(int rows, const BlockProduct& product, const N
   }
   auto accumulate = [&](ptrdiff_t i) INLINED {
     UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) {
-      Floats numbers = widen(b + i * BLOCK + v * LANES);
+      Floats numbers = b.at(i, v * LANES);
       UNROLL for (int row = 0; row < ROWS; row++)
           add_product(sums[row][v], numbers, splat(a[row * a_stride + i]));
     }
@@ -104,9 +119,8 @@ ALWAYS_INLINE void multiply_block(int rows, const BlockProduct& product, const N
   }
 }
 
-template <class Number, class Fetcher>
-NEVER_INLINE void multiply_rows(int rows, BlockProduct product, const Number* b, int count,
-                                const Fetcher& ahead) {
+template <class Numbers, class Fetcher>
+NEVER_INLINE void multiply_rows(int rows, BlockProduct product, Numbers b, int count, const Fetcher& ahead) {
   for (; rows > 0; rows -= ATTENTION_ROWS) {
     multiply_block(rows, product, b, count, ahead);
     product.a += ATTENTION_ROWS * product.a_stride;
@@ -177,7 +191,7 @@ class SpanAttention {
   static constexpr int WIDENED_ROWS = WIDENED_BLOCKS * BLOCK;
 
   // With many rows it pays to convert the stored numbers once, for all of their tiles.
-  bool widens() const { return IS_SCALED || rows_ > 3 * ATTENTION_ROWS; }
+  bool widens() const { return rows_ > (IS_SCALED ? 1 : 3) * ATTENTION_ROWS; }
   static int slice_at(int dimension) { return dimension / BLOCK * SLICE<Stored>; }
 
   Range seen_by(int row) const {
@@ -229,26 +243,28 @@ class SpanAttention {
 
   template <bool ARE_KEYS>
   static void widen_slice(const Stored* from, int count, Ahead<Stored> ahead, float* to) {
-    auto* scales = reinterpret_cast<const float*>(from + BLOCK * BLOCK);
     for (int i = 0; i < count; i++) {
       if (i % 4 == 0) ahead.fetch(i);
-      UNROLL for (int v = 0; v < BLOCK; v += LANES) {
-        Floats numbers = widen(from + i * BLOCK + v);
-        if constexpr (IS_SCALED) numbers *= ARE_KEYS ? load(scales + v) : splat(scales[i]);
-        store(to + i * BLOCK + v, numbers);
-      }
+      UNROLL for (int v = 0; v < BLOCK; v += LANES)
+          store(to + i * BLOCK + v, NumberRows<Stored, ARE_KEYS>{from}.at(i, v));
     }
   }
 
   void score(int block) {
     const Stored* keys = keys_of(block);
     BlockProduct product{queries_, padded_, scores_ + block * BLOCK, SCORES_STRIDE, false};
-    if (!widens()) return multiply_rows(rows_, product, keys, task_.head_dim, ahead_of(block, false, 0));
-    for (int d = 0; d < task_.head_dim; d += WIDENED_ROWS, product.a += WIDENED_ROWS, product.adds = true) {
-      int count = smaller(WIDENED_ROWS, task_.head_dim - d);
+    // Without scales between them, a head's slices are one run of rows.
+    int piece = widens() ? WIDENED_ROWS : IS_SCALED ? BLOCK : task_.head_dim;
+    for (int d = 0; d < task_.head_dim; d += piece, product.a += piece, product.adds = true) {
+      int count = smaller(piece, task_.head_dim - d);
+      if (!widens()) {
+        NumberRows<Stored, IS_SCALED> stored{keys + slice_at(d)};
+        multiply_rows(rows_, product, stored, count, ahead_of(block, false, d));
+        continue;
+      }
       for (int i = 0; i < count; i += BLOCK)
         widen_slice<true>(keys + slice_at(d + i), BLOCK, ahead_of(block, false, d + i), widened_ + i * BLOCK);
-      multiply_rows(rows_, product, widened_, count, NothingAhead());
+      multiply_rows(rows_, product, NumberRows<float>{widened_}, count, NothingAhead());
     }
   }
 
@@ -259,15 +275,16 @@ class SpanAttention {
 
   void weigh(int block) {
     for (int d = 0; d < padded_; d += BLOCK)
-      multiply_rows(rows_, weighing(block, d), values_of(block) + slice_at(d), tokens_in(block, 1),
-                    ahead_of(block, true, d));
+      multiply_rows(rows_, weighing(block, d), NumberRows<Stored>{values_of(block) + slice_at(d)},
+                    tokens_in(block, 1), ahead_of(block, true, d));
   }
 
   void weigh_widened(int first, int d) {
     for (int block = first; block < smaller(first + WIDENED_BLOCKS, end_block_); block++)
       widen_slice<false>(values_of(block) + slice_at(d), tokens_in(block, 1), ahead_of(block, true, d),
                          widened_ + (block - first) * BLOCK * BLOCK);
-    multiply_rows(rows_, weighing(first, d), widened_, tokens_in(first, WIDENED_BLOCKS), NothingAhead());
+    multiply_rows(rows_, weighing(first, d), NumberRows<float>{widened_}, tokens_in(first, WIDENED_BLOCKS),
+                  NothingAhead());
   }
 
   const AttentionTask& task_;
