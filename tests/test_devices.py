@@ -3,7 +3,6 @@
 import logging
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 
@@ -21,21 +20,15 @@ def toy(tmp_path_factory):
 
 
 @pytest.fixture
-def machine(monkeypatch, tmp_path):
-    """Pretends to have a driver whose start gives `status`, and the packages named."""
-
-    def pretend(status=0, packages=("torch", "triton"), has_cuda=True):
-        def open_driver(name):
-            if status is None:
-                raise OSError(name)
-            return SimpleNamespace(cuInit=lambda _: status)
-
-        (tmp_path / "lib").mkdir()
-        (tmp_path / "lib" / ("libtorch_cuda.so" if has_cuda else "libtorch_cpu.so")).touch()
-        spec = SimpleNamespace(origin=str(tmp_path / "__init__.py"))
+def machine(monkeypatch):
+    def pretend(has_card=True, visible="0", has_cuda=True, **versions):
         monkeypatch.setenv("TRITON_INTERPRET", "0")
-        monkeypatch.setattr(devices, "ctypes", SimpleNamespace(CDLL=open_driver))
-        monkeypatch.setattr(devices, "find_spec", lambda name: spec if name in packages else None)
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+        monkeypatch.setattr(devices, "DEVICE_FILES", [__file__] * has_card)
+        monkeypatch.setattr(devices, "_torch_has_cuda", lambda: has_cuda)
+        monkeypatch.setattr(
+            devices, "_installed_version", ({"torch": "2.11.0+cu130", "triton": "3.6.0"} | versions).get
+        )
 
     return pretend
 
@@ -47,10 +40,10 @@ def choose(load=lambda args: args.device, **options):
 @pytest.mark.parametrize(
     ("facts", "options", "message", "level"),
     [
-        ({"status": None}, {}, "no NVIDIA driver", "INFO"),
-        ({"status": 100}, {}, "sees no GPU", "INFO"),
-        ({"status": 803}, {}, "CUDA error 803", "WARNING"),
-        ({"packages": ["torch"]}, {}, "pip install 'tailrace[cuda]'", "WARNING"),
+        ({"has_card": False}, {}, "no NVIDIA GPU", "INFO"),
+        ({"visible": ""}, {}, "hides every GPU", "INFO"),
+        ({"triton": None}, {}, "triton is missing: pip install 'tailrace[cuda]'", "WARNING"),
+        ({"torch": "2.9.1"}, {}, "torch 2.9.1 is too old", "WARNING"),
         ({"has_cuda": False}, {}, "built without CUDA", "WARNING"),
         ({}, {"threads": 2}, "'threads' is for the CPU", "WARNING"),
         ({}, {"kv_cache_config": {"dtype": "int8"}}, "'fp8'", "WARNING"),
@@ -89,8 +82,19 @@ def test_auto_takes_a_gpu_that_can_serve(machine, caplog):
     ],
 )
 def test_the_cpu_refuses_options_that_need_a_gpu(toy, options):
-    with pytest.raises(ConfigError, match=f"{next(iter(options))}.* needs a GPU"):
+    with pytest.raises(ConfigError, match=f"{next(iter(options))}.* needs a GPU. .*GPU"):
         LLM(toy, skip_tokenizer_init=True, **options)
+
+
+def test_any_failure_of_the_gpus_start_leaves_auto_on_the_cpu(machine, monkeypatch, toy, caplog):
+    def fail(*_):
+        raise RuntimeError("Failed to find C compiler.")
+
+    monkeypatch.setattr("tailrace.backends.cuda.CudaBackend", fail)
+    machine()
+    with LLM(toy, skip_tokenizer_init=True, engine_process=False) as llm:
+        assert llm.args.device == "cpu"
+    assert "The GPU did not start: RuntimeError: Failed to find C compiler" in caplog.text
 
 
 def test_null_turns_graphs_off_and_an_empty_heading_does_not(tmp_path):

@@ -1,6 +1,7 @@
 """The same rows on transformers, with its static cache and torch.compile."""
 
 import gc
+import inspect
 import time
 from typing import Any
 
@@ -15,9 +16,9 @@ from tailrace.ops.cuda.launch import IS_INTERPRETED
 
 WARM_UP_TOKENS = 5  # enough to compile, and to capture a graph
 # Or the activations of a whole batch of prompts would not fit beside its cache.
-MOST_PREFILL_TOKENS = 32768
+MOST_PREFILL_TOKENS = 10 if IS_INTERPRETED else 32768
 # A batch is cut off there, and its row says so: the part must end within its minutes.
-MOST_SECONDS = 120
+MOST_SECONDS = 90
 
 
 class Clock(transformers.StoppingCriteria):
@@ -44,9 +45,13 @@ def main() -> None:
             network = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
         for workload, _ in model.cells:
             try:
-                generate(network, workload, WARM_UP_TOKENS)
+                cache = transformers.StaticCache(
+                    config, max_cache_len=workload.prompt_tokens + workload.new_tokens
+                )
+                generate(network, cache, workload, WARM_UP_TOKENS)
                 timings = [
-                    generate(network, workload, workload.new_tokens) for _ in range(cells.rounds_of(workload))
+                    generate(network, cache, workload, workload.new_tokens)
+                    for _ in range(cells.rounds_of(workload))
                 ]
             except torch.OutOfMemoryError:
                 cells.print_row(f"{model.name}: {workload.describe()}", "out of memory", "")
@@ -54,13 +59,13 @@ def main() -> None:
             name, *figures = cells.speed_cells(model, workload, timings, limits)
             steps = timings[0].last_tokens // workload.requests
             cells.print_row(name + f", cut off after {steps} steps" * (steps < workload.new_tokens), *figures)
-        del network
+        del network, cache
         torch.compiler.reset()
         gc.collect()
 
 
-def generate(network: Any, workload: Workload, steps: int) -> Timing:
-    """The cache is sized for the whole workload even if it stops early, so that nothing is compiled again."""
+def generate(network: Any, cache: Any, workload: Workload, steps: int) -> Timing:
+    """One cache serves every round, so that nothing is compiled or captured again."""
     compiling = transformers.CompileConfig()
     if IS_INTERPRETED:
         compiling = transformers.CompileConfig(backend="eager", mode=None)
@@ -69,16 +74,22 @@ def generate(network: Any, workload: Workload, steps: int) -> Timing:
     prompts = torch.randint(
         network.config.vocab_size, (workload.requests, workload.prompt_tokens), device=network.device
     )
+    # Its name changed within transformers 5.
+    held = {"cache" if "cache" in inspect.signature(network.forward).parameters else "past_key_values": cache}
+    cache.reset()
     clock = Clock(steps)
+    # Here and not in generate, which would compile each chunk's shape too.
+    with torch.no_grad():
+        for part in prompts.split(chunk, dim=1)[:-1]:
+            network(part, logits_to_keep=1, **held)
     network.generate(
         prompts,
         attention_mask=torch.ones_like(prompts),
         max_new_tokens=workload.new_tokens,
         do_sample=False,
-        cache_implementation="static",
         compile_config=compiling,
-        prefill_chunk_size=chunk if chunk < workload.prompt_tokens else None,
         stopping_criteria=[clock],
+        **held,
     )
     return Timing(
         clock.seconds[0], workload.requests, clock.seconds[-1], workload.requests * len(clock.seconds)

@@ -1,10 +1,9 @@
 """Dense models against the card's limits, and our matrix product against cuBLAS."""
 
 import gc
-import math
-import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,42 +15,30 @@ from benchmarks.gpu import cells
 from benchmarks.gpu.driver import Driver
 from benchmarks.gpu.shapes import RandomCheckpoint
 from tailrace.backends.cuda import CudaBackend
-from tailrace.backends.interface import Limits, Step
+from tailrace.backends.interface import Limits
 from tailrace.config import LlmArgs
 from tailrace.ops.cuda import CudaDevice, open_device
 from tailrace.ops.cuda.launch import IS_INTERPRETED, run_all
 from tailrace.ops.cuda.products import Products
+from tailrace.ops.cuda.store import CudaMatrix
 
 PRODUCT_ROWS = (1, 17) if IS_INTERPRETED else (1, 16, 64, 192, 4096)
 
 
-class WatchedBackend(CudaBackend):
-    """Marks on the card where each step starts and ends. What lies between two steps is idle time."""
+# The profiler holds every launch, so it watches a shorter run.
+PROFILED_TOKENS = 200
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.marks: list[Any] = []
 
-    def submit(self, step: Step) -> None:
-        self._mark()
-        super().submit(step)
-        self._mark()
-
-    def idle_share(self) -> float:
-        if IS_INTERPRETED:
-            times = self.marks
-        else:
-            torch.cuda.synchronize()
-            times = [self.marks[0].elapsed_time(mark) for mark in self.marks]
-        spans = np.diff(times)
-        return float(spans[1::2].sum() / spans.sum())
-
-    def _mark(self) -> None:
-        if IS_INTERPRETED:
-            self.marks.append(time.perf_counter())
-        else:
-            self.marks.append(torch.cuda.Event(enable_timing=True))
-            self.marks[-1].record()
+def idle_share(run: Callable[[], object]) -> float:
+    """Of the time from the first kernel to the last, how much had none running."""
+    kind = "CPU" if IS_INTERPRETED else "CUDA"
+    with torch.profiler.profile(activities=[getattr(torch.profiler.ProfilerActivity, kind)]) as profile:
+        torch.ones(1, device=kind.lower())
+        run()
+    spans = [each.time_range for each in profile.events() if each.device_type.name == kind]
+    starts, ends = np.array(sorted((span.start, span.end) for span in spans), float).T
+    gaps = starts[1:] - np.maximum.accumulate(ends)[:-1]
+    return float(gaps.clip(min=0).sum() / (ends.max() - starts[0]))
 
 
 def main() -> None:
@@ -77,24 +64,20 @@ def measure(device: CudaDevice, model: cells.Model, limits: Limits) -> None:
         checkpoint = RandomCheckpoint(model.config, Path(folder))
         checkpoint.write_matrices(device.place)
         began = time.perf_counter()
-        backend = WatchedBackend(checkpoint, args, device)
+        backend = CudaBackend(checkpoint, args, device)
     print(f"\nLoaded in {time.perf_counter() - began:.0f} s: {backend.info.summary}")
     gc.freeze()
     driver = Driver(backend, args)
     try:
         driver.generate([[1] * 9], 2)
-        cells.print_heading("Tailrace", "Tokens/s", "Of the limit", "Target", "Idle between steps")
+        cells.print_heading("Tailrace", "Tokens/s", "Of the limit", "Target", "Idle")
         for workload, target in model.cells:
-            timings = []
-            for _ in range(cells.rounds_of(workload)):
-                backend.marks.clear()
-                prompts = np.random.randint(
-                    backend.info.vocab_size, size=(workload.requests, workload.prompt_tokens)
-                )
-                timings.append(driver.generate(prompts.tolist(), workload.new_tokens))
-            cells.print_row(
-                *cells.speed_cells(model, workload, timings, limits), target, f"{backend.idle_share():.1%}"
-            )
+            prompts = partial(workload.fresh_prompts, backend.info.vocab_size)
+            timings = [
+                driver.generate(prompts(), workload.new_tokens) for _ in range(cells.rounds_of(workload))
+            ]
+            idle = idle_share(partial(driver.generate, prompts(), min(workload.new_tokens, PROFILED_TOKENS)))
+            cells.print_row(*cells.speed_cells(model, workload, timings, limits), target, f"{idle:.1%}")
         if model.quantization is None:
             compare_products(device, backend)
     finally:
@@ -109,19 +92,23 @@ def compare_products(device: CudaDevice, backend: CudaBackend) -> None:
             matrix = node.settings["matrix"]
             by_shape.setdefault((matrix.inputs, matrix.channels), []).append(matrix)
     cells.print_heading("Our speed / cuBLAS's", *(f"{rows} rows" for rows in PRODUCT_ROWS))
+    layer = np.zeros((len(PRODUCT_ROWS), 2))
     for (inputs, channels), matrices in by_shape.items():
-        products, dtype, ratios = (
-            Products(device, matrices, max(PRODUCT_ROWS)),
-            matrices[0].packed.codes.dtype,
-            [],
-        )
-        for rows in PRODUCT_ROWS:
-            x = torch.randn(rows, inputs, device=device.place, dtype=dtype)
-            y = device.empty(rows, channels, dtype=dtype)
-            ours = [partial(run_all, products.launches(y, x, each, rows)) for each in matrices]
-            theirs = [partial(torch.mm, x, each.packed.codes.T, out=y) for each in matrices]
-            seconds = [
-                min(statistics.median(device.time(calls)) for _ in range(3)) for calls in (ours, theirs)
-            ]
-            ratios.append(f"{seconds[1] / seconds[0]:.2f}× ({math.ceil(seconds[0] * 1e6):,} µs)")
-        cells.print_row(f"{inputs} to {channels}", *ratios)
+        seconds = np.array([product_seconds(device, matrices, rows) for rows in PRODUCT_ROWS])
+        print_ratios(f"{inputs} to {channels}", seconds)
+        layer += seconds
+    print_ratios("A layer's products", layer)
+
+
+def product_seconds(device: CudaDevice, matrices: list[CudaMatrix], rows: int) -> list[float]:
+    """Ours and cuBLAS's, for one matrix."""
+    products, weights = Products(device, matrices, rows), [each.packed.codes.T for each in matrices]
+    x = torch.randn(rows, weights[0].shape[0], device=device.place, dtype=weights[0].dtype)
+    y = device.empty(rows, weights[0].shape[1], dtype=x.dtype)
+    ours = partial(run_all, [launch for each in matrices for launch in products.launches(y, x, each, rows)])
+    times = device.time([ours, lambda: [torch.mm(x, each, out=y) for each in weights]] * 4)
+    return [min(times[index::2]) / len(matrices) for index in (0, 1)]
+
+
+def print_ratios(name: str, seconds: Any) -> None:
+    cells.print_row(name, *(f"{theirs / ours:.2f}× ({ours * 1e6:,.0f} µs)" for ours, theirs in seconds))

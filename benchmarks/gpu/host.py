@@ -15,7 +15,7 @@ from benchmarks.gpu import cells
 from benchmarks.gpu.driver import Driver
 from benchmarks.gpu.instant import InstantBackend
 from benchmarks.gpu.shapes import TOY, RandomCheckpoint
-from tailrace.backends.cuda import CudaBackend, runner
+from tailrace.backends.cuda import CudaBackend
 from tailrace.backends.interface import Backend
 from tailrace.config import LlmArgs
 from tailrace.engine import StepReport
@@ -56,7 +56,6 @@ def main() -> None:
     with (
         tempfile.TemporaryDirectory() as folder,
         patch.object(Launch, "__call__", lambda _: None),
-        patch.object(runner, "compile_all", lambda _: None),
     ):
         checkpoint: Any = RandomCheckpoint(TOY | {"max_position_embeddings": 2048}, Path(folder))
         device = InterpretedDevice("cpu", "host", (9, 0), multiprocessors=132)

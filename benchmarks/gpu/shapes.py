@@ -28,7 +28,7 @@ def _llama(hidden: int, inner: int, layers: int, heads: int, kv_heads: int, **re
 
 LLAMA_1B = _llama(2048, 8192, 16, 32, 8, tie_word_embeddings=True)
 LLAMA_8B = _llama(4096, 14336, 32, 32, 8)
-TOY = _llama(64, 128, 1, 2, 1, vocab_size=256, max_position_embeddings=256)
+TOY = _llama(64, 128, 1, 2, 1, vocab_size=512, max_position_embeddings=256)
 
 
 def matrix_shapes(config: dict[str, Any]) -> dict[str, tuple[int, int]]:

@@ -56,7 +56,7 @@ class CudaGraphConfig(Options, kw_only=True, frozen=True):
 
     def __post_init__(self) -> None:
         if self.batch_sizes and self.max_batch_size not in (None, max(self.batch_sizes)):
-            raise ValueError("max_batch_size is not the largest of batch_sizes")
+            raise ConfigError("max_batch_size is not the largest of batch_sizes")
 
 
 class LlmArgs(Options, kw_only=True, frozen=True):
@@ -88,7 +88,7 @@ class LlmArgs(Options, kw_only=True, frozen=True):
     max_seq_len: Count | None = None
     max_batch_size: Annotated[int, msgspec.Meta(ge=1, le=16384)] = 128
     max_num_tokens: Annotated[int, msgspec.Meta(ge=1, le=2**20)] | None = None
-    """Tokens in one step: 512, or a whole context when chunked prefill is off."""
+    """Tokens in one step: 512 on the CPU and 8,192 on a GPU, or a whole context without chunked prefill."""
     max_queue_size: Count = 2048
     """Sequences that may wait for a place in the batch."""
     enable_chunked_prefill: bool = True

@@ -13,6 +13,8 @@ from functools import partial
 from os import PathLike
 from typing import Any, Self
 
+import msgspec
+
 from tailrace.backends.interface import TokenScore
 from tailrace.config import LlmArgs
 from tailrace.errors import InvalidRequestError, OverloadedError
@@ -195,6 +197,7 @@ class LLM:
             {"generation_config": "trtllm", **options, "model": model, "tokenizer": tokenizer}
         )
         self._service = ModelService(self.args)
+        self.args = msgspec.structs.replace(self.args, device=self._service.info.device)
         # The engine's thread holds the service but not this object, which can therefore be collected.
         weakref.finalize(self, self._service.shutdown, _WAIT_WHEN_DROPPED_SECONDS).atexit = False
 

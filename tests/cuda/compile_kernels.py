@@ -5,6 +5,7 @@ python -m tests.cuda.compile_kernels 90 [CASE...]
 
 import json
 import re
+import subprocess
 import sys
 import tempfile
 from dataclasses import replace
@@ -38,7 +39,6 @@ CASES = {
     "head-256-fp8": (TOY | {"head_dim": 256}, None, FP8_KV),
     "head-64-float32": (TOY | {"head_dim": 64}, None, {"dtype": "float32"}),
     "head-128-float32": (TOY | {"head_dim": 128}, None, {"dtype": "float32"}),
-    "head-256-float32": (TOY | {"head_dim": 256}, None, {"dtype": "float32"}),
 }
 
 
@@ -48,6 +48,9 @@ class AbsentCard(CudaDevice):
 
     def upload(self, array):
         return torch.from_numpy(array).to("meta")
+
+    def load(self, launches):
+        self.compile(launches)
 
     def capture(self, launches):
         return None
@@ -69,6 +72,12 @@ def checkpoint_of(config, format, folder):
     with (folder / "weights").open("ab") as file:
         file.write(bytes(4096))
     return SimpleNamespace(config=checkpoint.config, tensors=lambda: tensors)
+
+
+def stack_bytes(kernel):
+    cubin = kernel.metadata_group[f"{kernel.name}.cubin"]
+    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
 
 
 def compile_case(device, name):
@@ -99,6 +108,7 @@ def compile_case(device, name):
                 r"#mma = .*warpsPerCTA = \[(\d+), (\d+)\], instrShape = \[(.*?)\]", kernel.asm["ttgir"]
             ),
             "copies_ahead": "cp.async" in kernel.asm["ptx"],
+            "stack": stack_bytes(kernel),
         }
 
 

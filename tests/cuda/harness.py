@@ -1,5 +1,6 @@
 """Runs functions of the op interface on the kernels: on the card if there is one, else interpreted."""
 
+import gguf
 import numpy as np
 import torch
 
@@ -17,6 +18,19 @@ ROUNDING = {"float32": 2**-24, "float16": 2**-11, "bfloat16": 2**-8}
 
 def rounded(values, dtype):
     return torch.from_numpy(values).to(getattr(torch, dtype)).float().numpy()
+
+
+def through_fp8(values):
+    values = torch.from_numpy(values)
+    scales = values.abs().amax(1, keepdim=True) / 448
+    return ((values / scales).to(torch.float8_e4m3fn).float() * scales).numpy()
+
+
+def as_blocks(values, format):
+    """By the gguf package, whose codes are llama.cpp's. Returns the blocks, and their values."""
+    kind = gguf.GGMLQuantizationType[format.upper()]
+    blocks = gguf.quantize(np.pad(values, ((0, 0), (0, -values.shape[1] % 32))), kind)
+    return blocks, gguf.dequantize(blocks, kind)[:, : values.shape[1]]
 
 
 def assert_close(actual, expected, dtype, roundings=2):

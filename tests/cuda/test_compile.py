@@ -3,11 +3,11 @@ import os
 import subprocess
 import sys
 from collections import defaultdict
+from pathlib import Path
 
 import pytest
 
-from tests.support.server import ROOT
-
+ROOT = Path(__file__).parents[2]
 # The least that any card of each kind allows a program.
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
 KERNELS = {"multiply", "join_segments", "attend", "merge_spans", "rotate_and_store", "rotary_angles"}
@@ -25,6 +25,12 @@ def test_every_kernel_compiles_and_fits(capability):
     kernels = list(map(json.loads, result.stdout.splitlines()))
     assert {each["kernel"] for each in kernels} >= KERNELS | ({"round_rows"} if capability == 90 else set())
     assert [each for each in kernels if each["shared"] > SHARED_BYTES[capability]] == []
+    # The driver sets a stack aside for each of some 270,000 threads, out of the backend's working room.
+    assert [each for each in kernels if each["stack"] > 1024] == []
+    real_products = [
+        each for each in kernels if each["kernel"] == "multiply" and each["case"][:2] in ("1b", "8b")
+    ]
+    assert [each for each in real_products if not each["copies_ahead"]] == []
 
     # What the same answer rests on, as far as the compiler's output shows it.
     alike = defaultdict(set)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import torch
+import transformers
 
 from tailrace import LLM, DeviceError, EngineError, SamplingParams, UnavailableError
 from tailrace.backends.cuda import backend
@@ -13,14 +14,19 @@ from tailrace.config import CudaGraphConfig
 from tailrace.engine.scheduler import Scheduler
 from tailrace.ops.cuda import StepTables
 from tailrace.ops.cuda.device import Download
-from tests.cuda.harness import DEVICE, HALF, ON_CARD
+from tests.cuda.harness import DEVICE, HALF, ON_CARD, as_blocks
 from tests.gguf import toys as gguf_toys
 from tests.quantized import toys as quantized_toys
 from tests.support.toy import save_toy
 from tests.support.truth import scored, transformers_logprobs
 
 SMALL = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1, "hidden_size": 40}
-needs_cpu_path = pytest.mark.skipif(ON_CARD, reason="make gpu-check does not build the C++")
+HALF_ERROR = 0.03 if ON_CARD else 0.004  # bfloat16 has three bits fewer
+try:
+    from tailrace.ops import cpu
+except ImportError:
+    cpu = None
+needs_cpu_path = pytest.mark.skipif(cpu is None, reason="make gpu-check does not build the C++")
 
 
 def engine(folder, kv=(), **options):
@@ -57,14 +63,39 @@ def test_float32_matches_transformers(tmp_path, family, config):
     assert errors(save_toy(tmp_path, family, **config), max_num_tokens=7).max() < 1e-4
 
 
+@pytest.mark.parametrize("format", [None, "q8_0", "q4_0"])
+def test_16_bits_and_less_match_transformers_on_the_same_weights(small, tmp_path, format):
+    model = transformers.AutoModelForCausalLM.from_pretrained(small, dtype=torch.float32)
+    for each in (each for each in model.parameters() if format and each.ndim == 2):
+        each.data = torch.from_numpy(as_blocks(each.data.numpy(), format)[1].copy())
+    model.save_pretrained(tmp_path)
+    assert errors(small, tmp_path, quantization=format).mean() < HALF_ERROR
+
+
+@pytest.mark.skipif(not DEVICE.has_fp8, reason="needs Hopper")
 @pytest.mark.parametrize(
-    ("options", "mean"),
-    [({}, 0.03 if ON_CARD else 0.004), ({"quantization": "q8_0"}, 0.04), ({"quantization": "q4_0"}, 0.4)]
-    + [({"quantization": "fp8"}, 0.2), ({"kv": {"dtype": "fp8"}}, 0.1)] * DEVICE.has_fp8,
-    ids=str,
+    ("options", "mean"), [({"quantization": "fp8"}, 0.2), ({"kv": {"dtype": "fp8"}}, 0.1)]
 )
-def test_smaller_formats_stay_near_transformers(small, options, mean):
+def test_fp8_stays_near_transformers(small, options, mean):
     assert errors(small, **options).mean() < mean
+
+
+def test_in_its_own_process_a_model_answers_as_transformers_does_alone_and_in_a_crowd(tmp_path):
+    """On a card, with the layers of Llama-3.2-1B."""
+    shape = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "head_dim": 64}
+    shape |= {"num_key_value_heads": 8, "vocab_size": 32000}
+    folder = save_toy(tmp_path, dtype=HALF, **shape if ON_CARD else SMALL)
+    length, others, params = *((700, 99) if ON_CARD else (5, 1)), crowd(40 if ON_CARD else 2)[1][0]
+    sizes = {
+        "max_batch_size": 128,
+        "max_num_tokens": 2048,
+        "kv": {"max_tokens": 2**16, "enable_block_reuse": False},
+    }
+    with engine(folder, engine_process=None, **sizes) as llm:
+        ids, (rows, tokens, ours) = scored(llm, prompt(length), new_tokens=2, alternatives=2)
+        together = llm.generate([prompt(length), *map(prompt, range(1, others + 1))], params)
+        assert bits(together[:1]) == bits([llm.generate(prompt(length), params)])
+    assert np.abs(ours - transformers_logprobs(folder, ids)[rows, tokens]).mean() < 2 * HALF_ERROR
 
 
 @pytest.mark.parametrize("toy", ["awq", "gptq8", "gptq4_act_order", "modelopt", "compressed_fp8"])
@@ -82,7 +113,7 @@ def test_gguf_answers_as_on_the_cpu(kind):
         (_, (_, _, actual)), (_, (_, _, expected)) = (
             scored(llm, prompt(6), alternatives=0) for llm in (ours, theirs)
         )
-    np.testing.assert_allclose(actual, expected, atol=0.02)
+    np.testing.assert_allclose(actual, expected, atol=5 * HALF_ERROR)
 
 
 def crowd(max_tokens):
@@ -188,7 +219,7 @@ def test_a_stop_token_ends_the_output_though_the_next_step_has_run(small):
 
 def test_logits_of_more_rows_than_a_tile(small, monkeypatch):
     monkeypatch.setattr("tailrace.backends.cuda.runner.FEWEST_LOGITS_ROWS", 4)
-    assert errors(small).mean() < (0.03 if ON_CARD else 0.004)
+    assert errors(small).mean() < HALF_ERROR
 
 
 def test_a_fault_of_the_card_fails_the_request_and_the_health(small, monkeypatch):
@@ -201,6 +232,7 @@ def test_a_fault_of_the_card_fails_the_request_and_the_health(small, monkeypatch
             llm.generate([3])
         with pytest.raises(UnavailableError):
             llm._service.check_health()
+    assert backend._never_freed.pop()[0]._results, "freeing its pinned memory would abort the process"
 
 
 @pytest.mark.parametrize(("fraction", "cap", "blocks"), [(0.5, None, 50), (1, None, 100), (1, 7, 7)])

@@ -6,7 +6,17 @@ from tailrace import CheckpointError
 from tailrace.checkpoint import TensorRef
 from tailrace.ops.cuda import store, tiles
 from tailrace.ops.reference import ReferenceMatrix, ReferenceOps, ReferenceStore
-from tests.cuda.harness import DEVICE, HALF, ON_CARD, assert_close, load, rounded, run_rows
+from tests.cuda.harness import (
+    DEVICE,
+    HALF,
+    ON_CARD,
+    as_blocks,
+    assert_close,
+    load,
+    rounded,
+    run_rows,
+    through_fp8,
+)
 
 FP8 = ["fp8"] * DEVICE.has_fp8
 # (rows, inputs, outputs)
@@ -16,20 +26,6 @@ SHAPES += [(1, 4096, 4096), (300, 14336, 1024)] * ON_CARD
 
 def product(matrix, x, dtype, **options):
     return run_rows(lambda ops, x: ops.linear(x, matrix), x, dtype, **options)
-
-
-def through_fp8(values):
-    values = torch.from_numpy(values)
-    scales = values.abs().amax(1, keepdim=True) / 448
-    return ((values / scales).to(torch.float8_e4m3fn).float() * scales).numpy()
-
-
-def as_blocks(values, format):
-    """By the gguf package, whose codes are llama.cpp's. Returns the blocks, and their values."""
-    gguf = pytest.importorskip("gguf") if ON_CARD else __import__("gguf")
-    kind = gguf.GGMLQuantizationType[format.upper()]
-    blocks = gguf.quantize(np.pad(values, ((0, 0), (0, -values.shape[1] % 32))), kind)
-    return blocks, gguf.dequantize(blocks, kind)[:, : values.shape[1]]
 
 
 @pytest.mark.parametrize("gated", [False, True])

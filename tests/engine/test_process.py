@@ -1,14 +1,17 @@
 """The engine in a process of its own. The CPU backend shows all but the card."""
 
+import enum
 import logging
 import os
 import signal
+import subprocess
+import sys
 
 import psutil
 import pytest
 
-from tailrace import LLM, CheckpointError, EngineError, SamplingParams, UnavailableError
-from tailrace.models import registry, routes
+from tailrace import LLM, CheckpointError, ConfigError, EngineError, SamplingParams, UnavailableError
+from tailrace.models import NoTarget, registry, routes
 from tailrace.service import loading
 from tests.engine.test_same_answer import bits, requests
 from tests.support.server import COMPLETIONS, Server, finish, save_talking_toy, wait_until
@@ -76,6 +79,36 @@ def test_errors_and_warnings_of_the_load_reach_the_caller(tmp_path, caplog):
         LLM(edit_config(folder, num_hidden_layers=3), skip_tokenizer_init=True, engine_process=True)
 
 
+def test_an_error_keeps_its_class(tmp_path):
+    with pytest.raises(NoTarget):
+        LLM(save_toy(tmp_path), skip_tokenizer_init=True, engine_process=True, modeling_v2="off")
+
+
+def test_the_callers_own_strings_and_numbers_arrive_as_plain_ones(tmp_path):
+    names = enum.StrEnum("Names", {"MODEL": str(save_toy(tmp_path)), "TENANT": "a"})
+    count = enum.IntEnum("Count", {"TWO": 2}).TWO
+    with LLM(names.MODEL, skip_tokenizer_init=True, engine_process=True) as llm:
+        llm.generate([5] * 40, SamplingParams(max_tokens=count), cache_salt=names.TENANT)
+        assert llm.generate([5] * 40, SamplingParams(max_tokens=1), cache_salt="a").cached_tokens == 32
+
+
+def test_it_does_not_outlive_a_parent_whose_fork_lives_on(tmp_path):
+    script = """
+import os, sys, tailrace
+llm = tailrace.LLM(sys.argv[1], skip_tokenizer_init=True, engine_process=True)
+print(llm._service._engine._process.pid, flush=True)
+os.fork()
+sys.stdin.read()
+os._exit(0)
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script, save_toy(tmp_path)], **pipes) as parent:
+        child = psutil.Process(int(parent.stdout.readline()))
+        wait_until(lambda: len(psutil.Process(parent.pid).children()) == 2)
+        parent.kill()
+        wait_until(lambda: is_gone(child), timeout=20)
+
+
 def test_a_gpu_engine_runs_apart_unless_its_route_is_the_callers(tmp_path, monkeypatch):
     def stop(kind):
         def load(*_):
@@ -91,6 +124,8 @@ def test_a_gpu_engine_runs_apart_unless_its_route_is_the_callers(tmp_path, monke
     routes("Mine")(lambda *_: int)
     with pytest.raises(EngineError, match="thread"):
         LLM(edit_config(tmp_path, architectures=["Mine"]), skip_tokenizer_init=True, device="cuda")
+    with pytest.raises(ConfigError, match="route that you have registered"):
+        LLM(tmp_path, skip_tokenizer_init=True, engine_process=True)
 
 
 def test_its_death_fails_open_requests_and_the_server(talking_toy):
@@ -100,7 +135,7 @@ def test_its_death_fails_open_requests_and_the_server(talking_toy):
         engine_of(server.process).kill()
         assert finish(connection).error(500)
         assert server.process.wait(30) == 1
-        assert "ended with status -9" in server.log
+        assert "ended by SIGKILL" in server.log
 
 
 @pytest.mark.parametrize("is_loading", [True, False])

@@ -10,6 +10,7 @@ from tailrace import LLM, ConfigError
 from tailrace.checkpoint import Fp8Ref
 from tailrace.checkpoint.quantized import grouped, scratch
 from tests.quantized.toys import FILES, TOYS, UP, dequantized, edited, raw, tensors_of, truth
+from tests.support.toy import save_toy
 from tests.support.truth import scored, transformers_logprobs
 
 PROMPT = np.random.default_rng(0).integers(72, size=60).tolist()
@@ -97,3 +98,16 @@ def test_every_fp8_byte_has_the_value_that_torch_gives_it(tmp_path):
 def test_quantizing_again_is_refused(toy, dtype):
     with pytest.raises(ConfigError, match=f"already {dtype}"):
         answer(FILES / toy, quantization="q8_0")
+
+
+@pytest.mark.parametrize("toy", ["gptq4_act_order", "gptq8_zeros"])
+def test_weights_held_as_float16_are_not_quantized_again(toy):
+    with pytest.raises(ConfigError, match="already quantized"):
+        answer(FILES / toy, quantization="q4_0")
+
+
+def test_a_settings_file_left_beside_plain_weights_is_passed_over(tmp_path):
+    folder = save_toy(tmp_path)
+    expected = answer(folder)
+    (folder / "quantize_config.json").write_text('{"bits": 3}')
+    np.testing.assert_equal(answer(folder), expected)

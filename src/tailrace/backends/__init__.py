@@ -1,22 +1,40 @@
 """A backend runs one scheduled step and returns the sampled tokens. Each is imported only when chosen."""
 
+import logging
+
 from tailrace.backends.devices import on_chosen_device
 from tailrace.backends.interface import Backend, Limits
 from tailrace.checkpoint import Checkpoint
 from tailrace.config import LlmArgs
+from tailrace.errors import DeviceError, TailraceError
+
+logger = logging.getLogger(__name__)
 
 
 def load_backend(checkpoint: Checkpoint, args: LlmArgs) -> Backend:
     def load(args: LlmArgs) -> Backend:
         if args.device == "cuda":
-            from tailrace.backends.cuda import CudaBackend
-
-            return CudaBackend(checkpoint, args)
+            return _load_on_gpu(checkpoint, args)
         from tailrace.backends.native import NativeBackend
 
         return NativeBackend(checkpoint, args)
 
     return on_chosen_device(args, load)
+
+
+def _load_on_gpu(checkpoint: Checkpoint, args: LlmArgs) -> Backend:
+    try:
+        from tailrace.backends.cuda import CudaBackend
+
+        return CudaBackend(checkpoint, args)
+    except TailraceError:
+        raise
+    except Exception as error:  # torch, Triton, the driver and the C compiler have no errors in common.
+        logger.debug("The GPU did not start", exc_info=True)
+        raise DeviceError(
+            f"The GPU did not start: {type(error).__name__}: {str(error).strip():.500}. It needs free "
+            "memory, a C compiler, Python's headers and a writable Triton cache. The debug log has more."
+        ) from None
 
 
 def measure_limits(threads: int | None = None, device: str = "cpu") -> Limits:

@@ -1,8 +1,11 @@
-"""Chooses between the CPU and a GPU, without the seconds that importing torch takes."""
+"""Chooses between the CPU and a GPU.
 
-import ctypes
+It neither imports torch, which takes seconds, nor starts the driver, which would spoil later forks.
+"""
+
 import logging
 import os
+import re
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,15 +13,17 @@ from typing import TypeVar
 
 import msgspec
 
-from tailrace.config import LlmArgs
-from tailrace.errors import DeviceError
+from tailrace.config import CudaGraphConfig, LlmArgs
+from tailrace.errors import ConfigError, DeviceError
 
 logger = logging.getLogger(__name__)
 
 Loaded = TypeVar("Loaded")
 
 INSTALL_EXTRA = "pip install 'tailrace[cuda]'"
-_CUDA_ERROR_NO_DEVICE = 100
+OLDEST_VERSIONS = {"torch": (2, 11), "triton": (3, 6)}
+# Linux, Windows' Linux, and Tegra.
+DEVICE_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/nvgpu")
 
 
 class NoGpuError(DeviceError):
@@ -27,6 +32,7 @@ class NoGpuError(DeviceError):
 
 def on_chosen_device(args: LlmArgs, load: Callable[[LlmArgs], Loaded]) -> Loaded:
     """Calls `load` with the device settled. For `auto`, a GPU that cannot serve leads to the CPU."""
+    reason = "The option device is 'cpu'."
     if args.device != "cpu":
         try:
             _require_gpu(args)
@@ -34,39 +40,55 @@ def on_chosen_device(args: LlmArgs, load: Callable[[LlmArgs], Loaded]) -> Loaded
         except DeviceError as error:
             if args.device == "cuda":
                 raise
+            reason = str(error)
             level = logging.INFO if isinstance(error, NoGpuError) else logging.WARNING
-            logger.log(level, "Device auto chose the CPU. %s", str(error))
+            logger.log(level, "Device auto chose the CPU. %s", reason)
         else:
             if args.device == "auto":
                 logger.info("Device auto chose the GPU")
             return loaded
+    for option, is_given in (
+        ("quantization 'fp8'", args.quantization == "fp8"),
+        ("kv_cache_config.dtype 'fp8'", args.kv_cache_config.dtype == "fp8"),
+        ("cuda_graph_config", args.cuda_graph_config not in (None, CudaGraphConfig())),
+    ):
+        if is_given:
+            raise ConfigError(f"The option {option} needs a GPU. {reason}")
     return load(msgspec.structs.replace(args, device="cpu"))
 
 
 def _require_gpu(args: LlmArgs) -> None:
     is_interpreted = args.device == "cuda" and os.environ.get("TRITON_INTERPRET") == "1"
-    if not is_interpreted:
-        _require_card()
+    if not is_interpreted and not any(map(os.path.exists, DEVICE_FILES)):
+        raise NoGpuError(
+            "There is no NVIDIA GPU here, or no driver. Check nvidia-smi; in a container, pass the GPU in."
+        )
+    if not is_interpreted and os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        raise NoGpuError("CUDA_VISIBLE_DEVICES hides every GPU.")
     if args.threads is not None:
         raise DeviceError("The option 'threads' is for the CPU: leave it out to run on the GPU.")
     if args.kv_cache_config.dtype == "int8":
         raise DeviceError("The int8 KV cache is for the CPU. A GPU's 8-bit cache is 'fp8'.")
-    torch = find_spec("torch")
-    if torch is None or torch.origin is None or find_spec("triton") is None:
-        raise DeviceError(f"Using the GPU needs the cuda extra: {INSTALL_EXTRA}.")
-    if not is_interpreted and not Path(torch.origin).with_name("lib").joinpath("libtorch_cuda.so").exists():
+    for name, oldest in OLDEST_VERSIONS.items():
+        version = _installed_version(name)
+        if version is None or tuple(map(int, re.findall(r"\d+", version))) < oldest:
+            found = f"{name} is missing" if version is None else f"{name} {version} is too old"
+            raise DeviceError(f"Using the GPU needs the cuda extra, and {found}: {INSTALL_EXTRA}.")
+    if not is_interpreted and not _torch_has_cuda():
         raise DeviceError(f"The installed torch was built without CUDA. Uninstall it, then: {INSTALL_EXTRA}.")
 
 
-def _require_card() -> None:
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        raise NoGpuError(
-            "There is no NVIDIA driver (libcuda.so.1). To use a GPU, install one; "
-            "in a container, pass the GPU in."
-        ) from None
-    if (status := driver.cuInit(0)) == _CUDA_ERROR_NO_DEVICE:
-        raise NoGpuError("The NVIDIA driver sees no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES.")
-    if status:
-        raise DeviceError(f"The NVIDIA driver did not start (CUDA error {status}). Check nvidia-smi.")
+def _installed_version(module: str) -> str | None:
+    from importlib import metadata
+
+    for distribution in module, f"pytorch-{module}":  # NVIDIA's images have the second.
+        try:
+            return metadata.version(distribution)
+        except metadata.PackageNotFoundError:
+            continue
+    return None
+
+
+def _torch_has_cuda() -> bool:
+    spec = find_spec("torch")
+    return bool(spec and spec.origin and (Path(spec.origin).parent / "lib/libtorch_cuda.so").exists())

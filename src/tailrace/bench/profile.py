@@ -25,6 +25,8 @@ from tailrace.errors import ConfigError
 
 def profile_step(model: str, args: LlmArgs, shape: StepShape, repeats: int, report_json: Path | None) -> None:
     check_outputs({"--report_json": report_json})
+    if args.engine_process:
+        raise ConfigError("A profile runs no engine, so the option 'engine_process' cannot be used.")
     with closing(load_backend(Checkpoint.open(args.model, args.revision), args)) as backend:
         _check_fit(shape, backend.info, args)
         *filling, step = build_steps(shape, backend.info)

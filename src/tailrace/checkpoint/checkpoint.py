@@ -82,6 +82,8 @@ def _quantization(
     if key := next((key for key in _QUANTIZATION_KEYS if config.get(key) not in (None, {})), None):
         settings = Settings(config.value(key, dict[str, Any]), f"{key} in {config.origin}")
     elif name := next((name for name in _QUANTIZATION_FILES if name in names), None):
+        if _holds_only_floats(source, names):  # The file was left behind by a merge or a dequantization.
+            return lambda tensors: tensors
         source.fetch([name])
         settings = Settings.read(source.folder / name)
     else:
@@ -89,6 +91,14 @@ def _quantization(
     from tailrace.checkpoint.quantized.scheme import derive_tensors, read_scheme
 
     return partial(derive_tensors, read_scheme(settings, own_file=key is None))
+
+
+def _holds_only_floats(source: Source, names: Collection[str]) -> bool:
+    """False if that would take a download."""
+    paths = [source.folder / name for name in names if name.endswith(".safetensors")]
+    if not paths or not all(path.exists() for path in paths):
+        return False
+    return all(each.dtype in ("bfloat16", "float16", "float32") for each in find_tensors(source).values())
 
 
 def _gguf_model(source: Source) -> str | None:

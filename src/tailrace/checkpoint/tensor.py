@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, ClassVar, Self
 
 from tailrace.checkpoint.files import unreadable
 from tailrace.checkpoint.gguf.tensor_types import BY_DTYPE
-from tailrace.errors import CheckpointError
+from tailrace.errors import CheckpointError, ConfigError
 
 if TYPE_CHECKING:
     import numpy as np
@@ -62,6 +62,14 @@ class TensorRef:
         if head := self.interleaved_head_dim:
             stored = stored.reshape(rows // head, head // 2, 2, self.row_bytes).swapaxes(1, 2)
         return stored.reshape(rows, self.row_bytes)
+
+    def check_quantizable(self, format: str) -> None:
+        if self.dtype != format and (self.is_derived or self.dtype not in ("bfloat16", "float16", "float32")):
+            state = "quantized" if self.dtype == "float16" else self.dtype
+            raise ConfigError(
+                f"Tensor {self.name!r} is already {state}, and quantizing again would add error. "
+                "Leave out quantization, or start from a 16-bit checkpoint."
+            )
 
     def read(self) -> "NDArray[np.float32]":
         """A float32 copy, with its rows in transformers' order."""

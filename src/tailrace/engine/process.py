@@ -3,12 +3,14 @@
 import logging
 import os
 import queue
+import signal
 import socket
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any, Self
 
 from tailrace.backends.interface import BackendInfo, Work
@@ -20,15 +22,18 @@ from tailrace.errors import EngineError, UnavailableError
 logger = logging.getLogger(__name__)
 
 _EXIT_SECONDS = 10
+# With this much unread, the engine waits: some tens of steps. Stop strings and disconnects lag by as many.
+_UNREAD_BYTES = 16384
 
 
 class EngineProcess:
-    """Loads the model when made. After `start` it is used as `Engine` is, but an abort takes a few steps."""
+    """Loads the model when made. After `start` it is used as `Engine` is, but an abort comes late."""
 
     def __init__(self, args: LlmArgs, module: str = "tailrace.engine.worker") -> None:
         """`module` is run there, and calls `worker.main`."""
         near, far = socket.socketpair()
         with far:
+            far.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _UNREAD_BYTES)
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, str(far.fileno())],
                 pass_fds=[far.fileno()],
@@ -45,7 +50,7 @@ class EngineProcess:
         self._busy_since: float | None = None
         self._stopping = False
         try:
-            self._channel.send(args)
+            self._channel.send((os.getpid(), args))
             self.info: BackendInfo = self._receive()
         except BaseException:
             self.close()
@@ -103,11 +108,18 @@ class EngineProcess:
                 if (own_logger := logging.getLogger(message.name)).isEnabledFor(message.levelno):
                     own_logger.handle(message)
         except EOFError:
-            code = None if self._stopping else self._process.wait(_EXIT_SECONDS)
-            raise EngineError(f"The engine's process ended with status {code}.") from None
+            raise EngineError(self._cause_of_end()) from None
         if isinstance(message, BaseException):
             raise message
         return message
+
+    def _cause_of_end(self) -> str:
+        with suppress(subprocess.TimeoutExpired):
+            code = self._process.wait(0 if self._stopping else _EXIT_SECONDS)
+            if code == -signal.SIGKILL:
+                return "The engine's process was ended by SIGKILL. The host may have run out of memory."
+            return f"The engine's process ended with status {code}."
+        return "The engine's process has hung up."
 
     def _read(
         self, on_report: Callable[[StepReport], None], on_failure: Callable[[BaseException], None]
@@ -132,5 +144,8 @@ class EngineProcess:
             self.close()
 
     def _write(self) -> None:
-        while (call := self._calls.get()) is not None:
-            self._channel.send(call)
+        try:
+            while (call := self._calls.get()) is not None:
+                self._channel.send(call)
+        finally:
+            self._channel.hang_up()  # After an error here, open requests must fail and not wait.

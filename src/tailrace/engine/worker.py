@@ -8,17 +8,18 @@ import signal
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable
 from logging.handlers import QueueHandler
 from typing import Any, NoReturn
 
-from tailrace import errors
 from tailrace.backends import load_backend
 from tailrace.backends.interface import Backend
 from tailrace.checkpoint import Checkpoint
 from tailrace.config import LlmArgs
 from tailrace.engine.channel import Channel
 from tailrace.engine.loop import Engine
+from tailrace.errors import EngineError, TailraceError
 
 logger = logging.getLogger("tailrace.engine")
 
@@ -38,22 +39,23 @@ def main(load: Callable[[LlmArgs], Backend]) -> NoReturn:
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, signal.SIG_IGN)
     channel = Channel(socket.socket(fileno=int(sys.argv[-1])))
-    calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(channel, calls), daemon=True).start()
     logging.getLogger("tailrace").addHandler(_LogForwarder(channel))
     logging.getLogger("tailrace").setLevel(logging.DEBUG)
 
     def fail(error: BaseException) -> NoReturn:
         # A class from elsewhere might not unpickle, or might make the service import torch.
-        kind = next((each for each in type(error).__mro__ if each.__module__ == errors.__name__), None)
-        channel.send(kind(str(error)) if kind else errors.EngineError(repr(error)))
+        is_ours = isinstance(error, TailraceError) and type(error).__module__.startswith("tailrace.")
+        channel.send(error if is_ours else EngineError(repr(error)))
         os._exit(1)
 
-    args = calls.get()
+    calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(channel, calls, fail), daemon=True).start()
+    parent, args = calls.get()
+    threading.Thread(target=_follow, args=(parent,), daemon=True).start()
     try:
         backend = load(args)
     except BaseException as error:
-        if not isinstance(error, errors.TailraceError):
+        if not isinstance(error, TailraceError):
             logger.exception("The load failed")
         fail(error)
     gc.freeze()  # A full collection would walk all of torch, in the middle of a step.
@@ -65,13 +67,22 @@ def main(load: Callable[[LlmArgs], Backend]) -> NoReturn:
             channel.send(result)
 
 
-def _listen(channel: Channel, calls: queue.SimpleQueue[Any]) -> None:
+def _listen(channel: Channel, calls: queue.SimpleQueue[Any], fail: Callable[[BaseException], None]) -> None:
     """However the service ends, even by SIGKILL in the middle of the load, the card's memory is freed."""
     try:
         while True:
             calls.put(channel.receive())
-    finally:
+    except EOFError:
         os._exit(0)
+    except BaseException as error:
+        fail(error)
+
+
+def _follow(parent: int) -> None:
+    """A fork of the parent can keep the socket open after the parent has died."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -62,12 +62,16 @@ def load_model(args: LlmArgs) -> LoadedModel:
 
 
 def _load_weights(checkpoint: Checkpoint, args: LlmArgs) -> Backend | EngineProcess:
+    # Another process would not know a route that the caller has registered.
+    route = registered_routes().get(checkpoint.config.architecture)
+    may_be_apart = route is None or route.__module__.startswith("tailrace.")
+    if args.engine_process and not may_be_apart:
+        raise ConfigError("The option 'engine_process' cannot be used with a route that you have registered.")
+
     def load(args: LlmArgs) -> Backend | EngineProcess:
-        is_apart = args.engine_process
-        if is_apart is None and (is_apart := args.device == "cuda"):
-            # Another process would not know a route that the caller has registered.
-            route = registered_routes().get(checkpoint.config.architecture)
-            is_apart = route is None or route.__module__.startswith("tailrace.")
+        is_apart = (
+            may_be_apart and args.device == "cuda" if args.engine_process is None else args.engine_process
+        )
         return EngineProcess(args) if is_apart else load_backend(checkpoint, args)
 
     return on_chosen_device(args, load)

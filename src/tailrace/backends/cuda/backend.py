@@ -1,8 +1,10 @@
 """Loads a checkpoint's native target onto the GPU, and gives the KV pool the memory that is left."""
 
+import gc
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -11,7 +13,7 @@ from tailrace.backends.interface import BackendInfo, OpProfile, Step, StepResult
 from tailrace.backends.sizing import choose_sizes, guess_cost
 from tailrace.checkpoint import Checkpoint
 from tailrace.config import LlmArgs
-from tailrace.errors import DeviceError
+from tailrace.errors import ConfigError, DeviceError
 from tailrace.host import format_bytes
 from tailrace.layers.weights import Weights
 from tailrace.models import NoTarget, resolve_target
@@ -30,22 +32,35 @@ MAKE_ROOM = (
     "or max_seq_len. Device 'cpu' uses the host's memory instead."
 )
 
+# After a fault, freeing pinned memory aborts the process, before open requests have their errors.
+_never_freed: list[object] = []
+
 
 class CudaBackend:
     def __init__(self, checkpoint: Checkpoint, args: LlmArgs, device: CudaDevice | None = None) -> None:
         device = device or open_device()
         self._results: deque[Callable[[], StepResult]] = deque()
+        self._has_faulted = False
         try:
             self._load(checkpoint, args, device)
+            return
         except torch.OutOfMemoryError:
-            self.close()
-            raise DeviceError(f"The {device.name} ran out of memory while loading. {MAKE_ROOM}") from None
+            reason = f"The {device.name} ran out of memory while loading. {MAKE_ROOM}"
+        except DeviceError as error:
+            reason = str(error)
+        # Only now has the traceback let go of the tensors. The CPU may go on to serve for days.
+        self.close()
+        raise DeviceError(reason)
 
     def submit(self, step: Step) -> None:
-        self._results.append(self.runner.start(step))
+        with self._noting_faults():
+            self._results.append(self.runner.start(step))
 
     def collect(self) -> StepResult:
-        return self._results.popleft()()
+        with self._noting_faults():
+            result = self._results[0]()
+        self._results.popleft()
+        return result
 
     def work(self) -> Work:
         return self.runner.meter.work()
@@ -54,9 +69,20 @@ class CudaBackend:
         return self.runner.profile(step)
 
     def close(self) -> None:
-        self._results.clear()
-        self.__dict__.pop("runner", None)
-        torch.cuda.empty_cache()
+        if not self._has_faulted:
+            self._results.clear()
+            self.__dict__.pop("runner", None)
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    @contextmanager
+    def _noting_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.AcceleratorError as error:
+            self._has_faulted = True
+            _never_freed.append((self, error))
+            raise
 
     def _load(self, checkpoint: Checkpoint, args: LlmArgs, device: CudaDevice) -> None:
         if "fp8" in (args.quantization, args.kv_cache_config.dtype) and not device.has_fp8:
@@ -90,9 +116,17 @@ class CudaBackend:
         block_bytes = KvCache.block_bytes(model.cache_shape, kv_dtype)
         if (free_bytes := device.free_bytes() - WORKING_BYTES - block_bytes) < 2 * block_bytes:
             raise DeviceError(f"The model leaves the {device.name} no room for a KV cache. {MAKE_ROOM}")
-        sizes = choose_sizes(
-            args, model, device="cuda", block_size=BLOCK_SIZE, block_bytes=block_bytes, free_bytes=free_bytes
-        )
+        try:
+            sizes = choose_sizes(
+                args,
+                model,
+                device="cuda",
+                block_size=BLOCK_SIZE,
+                block_bytes=block_bytes,
+                free_bytes=free_bytes,
+            )
+        except ConfigError as error:  # The host may have the room that the card lacks.
+            raise DeviceError(str(error)) from None
         logger.info("Compiling kernels for the %s, unless an earlier start has cached them", device.name)
         runner.prepare(KvCache(device, model.cache_shape, kv_dtype, sizes.block_count), block_bytes)
 

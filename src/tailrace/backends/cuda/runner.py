@@ -19,7 +19,7 @@ from tailrace.models.target import Target
 from tailrace.ops.cuda import BLOCK_SIZE, CudaDevice, KvCache, Plan, StepShape, Trace
 from tailrace.ops.cuda.attention import Attention
 from tailrace.ops.cuda.device import Download
-from tailrace.ops.cuda.launch import Launch, compile_all, run_all
+from tailrace.ops.cuda.launch import Launch, run_all
 from tailrace.ops.cuda.store import CudaMatrix
 from tailrace.ops.graph import Node
 from tailrace.ops.interface import Integers
@@ -67,7 +67,7 @@ class Runner:
         self._attention.cache = cache
         position_bytes = block_bytes / BLOCK_SIZE / cache.shape.layers
         self.meter = Meter(self.forward.nodes, self.logits.nodes, position_bytes, _work_per_row)
-        compile_all(self.variants())
+        self._device.load(list(self.variants()))
         self._tables.block_tables[self._tables.spare_slot] = cache.spare_block
         self._tables.slots.fill_(self._tables.spare_slot)
         self.graphs.capture(self._device, self.forward)

@@ -5,7 +5,7 @@ from tailrace.backends.interface import BackendInfo, OpProfile, Step, StepResult
 from tailrace.backends.native.runner import Runner
 from tailrace.backends.sizing import choose_sizes, guess_cost
 from tailrace.checkpoint import Checkpoint
-from tailrace.config import CudaGraphConfig, LlmArgs
+from tailrace.config import LlmArgs
 from tailrace.errors import ConfigError
 from tailrace.layers.weights import Weights
 from tailrace.models import resolve_target
@@ -19,7 +19,6 @@ GUESSED_MULTIPLY_ADDS_PER_THREAD_SECOND = 40e9
 
 class NativeBackend:
     def __init__(self, checkpoint: Checkpoint, args: LlmArgs) -> None:
-        _refuse_gpu_options(args)
         target = resolve_target(checkpoint.config, args)
         threads, threads_reason = (args.threads, "as asked") if args.threads else host.default_threads()
         device = CpuDevice(threads)
@@ -81,13 +80,3 @@ class NativeBackend:
 
     def close(self) -> None:
         self.__dict__.pop("runner", None)
-
-
-def _refuse_gpu_options(args: LlmArgs) -> None:
-    for option, is_given in (
-        ("quantization 'fp8'", args.quantization == "fp8"),
-        ("kv_cache_config.dtype 'fp8'", args.kv_cache_config.dtype == "fp8"),
-        ("cuda_graph_config", args.cuda_graph_config not in (None, CudaGraphConfig())),
-    ):
-        if is_given:
-            raise ConfigError(f"The option {option} needs a GPU, and the model is running on the CPU.")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tailrace.checkpoint import TensorRef
-from tailrace.errors import CheckpointError, ConfigError
+from tailrace.errors import CheckpointError
 from tailrace.ops.cpu import _native
 from tailrace.ops.cpu.device import CpuDevice
 from tailrace.ops.interface import FLOAT_FORMATS, Floats
@@ -101,11 +101,8 @@ class CpuStore:
         return matrix
 
     def _format_of(self, part: TensorRef) -> str:
-        if part.dtype not in FLOAT_FORMATS and self._format not in (None, part.dtype, *FLOAT_FORMATS):
-            raise ConfigError(
-                f"Tensor {part.name!r} is already {part.dtype}, and quantizing again would add error. "
-                "Leave out quantization, or start from a 16-bit checkpoint."
-            )
+        if self._format is not None and self._format not in FLOAT_FORMATS:
+            part.check_quantizable(self._format)
         return self._format or ("float16" if part.dtype == "fp8" else part.dtype)
 
     def _source(self, part: TensorRef) -> _native.Source:

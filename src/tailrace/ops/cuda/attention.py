@@ -39,9 +39,10 @@ class Attention:
         _, self._heads, self._head_dim = shape
         self._query_heads = query_width // shape.head_dim
         self._group = self._query_heads // shape.heads
-        if shape.head_dim > tiles.LARGEST_HEAD or self._group > tiles.LARGEST_GROUP:
+        largest_head = tiles.LARGEST_HEAD_BYTES // dtype.itemsize
+        if shape.head_dim > largest_head or self._group > tiles.LARGEST_GROUP:
             raise DeviceError(
-                f"The GPU's attention takes heads of up to {tiles.LARGEST_HEAD} dimensions, with up to "
+                f"The GPU's attention takes heads of up to {largest_head} dimensions, with up to "
                 f"{tiles.LARGEST_GROUP} queries to a key. This model has {shape.head_dim} and {self._group}."
             )
         self._device = device

@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import triton
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -70,8 +72,20 @@ class CudaDevice:
         event.record()
         return Download(copies, event.synchronize)
 
+    def compile(self, launches: Sequence[Launch]) -> None:
+        """On every core, or from Triton's cache on disk."""
+        with ThreadPoolExecutor(host.default_threads()[0]) as pool, triton.AsyncCompileMode(pool):
+            for launch in launches:
+                launch.compile()
+
+    def load(self, launches: Sequence[Launch]) -> None:
+        """Does all that a kernel's first launch would: compiles it, builds its launcher, and loads it."""
+        self.compile(launches)
+        for launch in launches:
+            launch.compile()._init_handles()
+
     def capture(self, launches: Sequence[Launch]) -> Callable[[], None]:
-        run_all(launches)  # A kernel's first launch loads it, which a capture does not allow.
+        run_all(launches)  # A fault is clearer here than inside a capture.
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, capture_error_mode="thread_local"):
             run_all(launches)
@@ -103,6 +117,9 @@ class InterpretedDevice(CudaDevice):
     def download(self, tensors: Sequence[Tensor]) -> Download:
         return Download([each.clone() for each in tensors], lambda: None)
 
+    def load(self, launches: Sequence[Launch]) -> None:
+        """Nothing is compiled."""
+
     def capture(self, launches: Sequence[Launch]) -> Callable[[], None]:
         return partial(run_all, launches)
 
@@ -121,7 +138,7 @@ def open_device() -> CudaDevice:
     try:
         card = torch.cuda.get_device_properties(0)
     except (RuntimeError, AssertionError) as error:
-        raise DeviceError(f"torch {torch.__version__} cannot use the GPU: {error}") from None
+        raise DeviceError(f"torch {torch.__version__} cannot use a GPU: {error}") from None
     if card.major < 8:
         raise DeviceError(
             f"The {card.name} has compute capability {card.major}.{card.minor}, and our kernels need 8.0."

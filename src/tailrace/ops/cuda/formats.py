@@ -54,15 +54,17 @@ def from_floats(values: Tensor, format: str) -> Packed:
         if format == "float16" and (converted.isinf() & values.isfinite()).any():
             raise CheckpointError("Cannot load the weights: a weight is too large for float16.")
         return Packed(converted)
+    # Divisors are tensors, because on a card torch would multiply by a number's reciprocal.
     values = values.float()
     if format == "fp8":
-        scales = (values.abs().amax(1, keepdim=True) / torch.finfo(FP8).max).clamp(min=1e-30)
+        scales = (values.abs().amax(1, keepdim=True) / values.new_full((), torch.finfo(FP8).max)).clamp(
+            min=1e-30
+        )
         return Packed((values / scales).to(FP8).view(torch.uint8), channel_scales=_finite(scales))
 
     groups = torch.nn.functional.pad(values, (0, -values.shape[1] % GROUP)).view(len(values), -1, GROUP)
     extremes = groups.gather(2, groups.abs().argmax(2, keepdim=True))
-    # In four bits, the extreme takes the longer end of -8 to 7. The divisor is a tensor because torch
-    # would multiply by a number's reciprocal.
+    # In four bits, the extreme takes the longer end of -8 to 7.
     scales = extremes / -8 if format == "q4_0" else extremes.abs() / extremes.new_full((), 127)
     scaled = groups * torch.where(scales.abs() > 1e-30, 1 / scales, 0)
     if format == "q4_0":

@@ -1,13 +1,10 @@
 """A kernel call held as data, so that it can be compiled ahead, run, or captured."""
 
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import triton
 from torch import Tensor
-
-from tailrace import host
 
 IS_INTERPRETED: bool = triton.knobs.runtime.interpret
 
@@ -35,14 +32,6 @@ def strided(*tensors: Tensor | None) -> list[Tensor | int | None]:
 def run_all(launches: Iterable[Launch]) -> None:
     for launch in launches:
         launch()
-
-
-def compile_all(launches: Iterable[Launch]) -> None:
-    """On every core, or from Triton's cache on disk."""
-    if not IS_INTERPRETED:
-        with ThreadPoolExecutor(host.default_threads()[0]) as pool, triton.AsyncCompileMode(pool):
-            for launch in launches:
-                launch.compile()
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tailrace.checkpoint import Fp8Ref, TensorRef
-from tailrace.errors import ConfigError, DeviceError
+from tailrace.errors import DeviceError
 from tailrace.ops.cuda import formats
 from tailrace.ops.cuda.cache import FP8
 from tailrace.ops.cuda.device import CudaDevice
@@ -158,11 +158,7 @@ class CudaStore:
             only = stored.pop() if len(stored) == 1 and self._dtype is None else None
             return only if only in PACKED_FORMATS and (only != "fp8" or self._device.has_fp8) else None
         for part in matrix.parts:
-            if part.dtype not in (*FLOAT_FORMATS, self._quantization):
-                raise ConfigError(
-                    f"Tensor {part.name!r} is already {part.dtype}, and quantizing again would add error. "
-                    "Leave out quantization, or start from a 16-bit checkpoint."
-                )
+            part.check_quantizable(self._quantization)
         return None if is_table and self._quantization == "fp8" else self._quantization
 
     def _stored_dtype(self, has_packed: bool) -> str:

@@ -28,7 +28,7 @@ _HOPPER = [
     ProductTile(64, 64, 128, 4, 4),
     *_NARROW,
 ]
-_OTHER = [ProductTile(128, 128, 64, 4, 3), ProductTile(64, 64, 128, 4, 3), *_NARROW]
+_OTHER = [ProductTile(128, 128, 64, 8, 3), ProductTile(64, 64, 64, 4, 5), *_NARROW]
 # Unpacking can regroup inputs differently for the two kinds of tensor-core instruction, and FP8 is summed
 # differently by them. With 64 channels or more, Hopper always takes the same kind.
 _PACKED = [ProductTile(128, 128, 128, 8, 3), ProductTile(64, 64, 128, 4, 4), ProductTile(64, 16, 256, 4, 4)]
@@ -75,15 +75,16 @@ class AttentionTile(NamedTuple):
     stages: int
 
 
-LARGEST_HEAD = 256
+LARGEST_HEAD_BYTES = 512
 LARGEST_GROUP = 64
 
 
 def attention_tile(device: CudaDevice, dtype: torch.dtype, head_dim: int, is_split: bool) -> AttentionTile:
-    """Split or not, a warp has 16 queries and the same positions, so that a row's weights add up alike."""
-    head_bytes = power_of_two(head_dim) * dtype.itemsize
-    if head_bytes > 256:
-        return AttentionTile(LARGEST_GROUP, 32 if head_bytes <= 512 else 16, 4, 2 if head_bytes <= 512 else 1)
-    if device.is_hopper and dtype != torch.float32 and not is_split:
+    """Split or not, a warp has the same share of a tile, so that a row's weights add up alike."""
+    if dtype == torch.float32:  # Without tensor cores, anything larger spills.
+        return AttentionTile(LARGEST_GROUP, 16, 8, 1)
+    if head_dim > 128:
+        return AttentionTile(LARGEST_GROUP, 32, 4, 2)
+    if device.is_hopper and not is_split:
         return AttentionTile(2 * LARGEST_GROUP, 64, 8, 5)
     return AttentionTile(LARGEST_GROUP, 64, 4, 5 if device.is_hopper else 3)
