@@ -1,18 +1,30 @@
 """All that the Python API and the protocols share: text in, text out, admission, health and metrics."""
 
 from tailrace.service.admission import Request
+from tailrace.service.chat import ChatRequest, NamedTool, OutputParser, PreparedChat, Tool
 from tailrace.service.generation import Choice, Delta, Generation, Reader
 from tailrace.service.manager import ModelManager
 from tailrace.service.model_service import ModelService
 from tailrace.service.prompts import Prompt
+from tailrace.text.parts import CallArguments, CallStart, Part, Reasoning, Text
 
 __all__ = [
+    "CallArguments",
+    "CallStart",
+    "ChatRequest",
     "Choice",
     "Delta",
     "Generation",
     "ModelManager",
     "ModelService",
+    "NamedTool",
+    "OutputParser",
+    "Part",
+    "PreparedChat",
     "Prompt",
     "Reader",
+    "Reasoning",
     "Request",
+    "Text",
+    "Tool",
 ]

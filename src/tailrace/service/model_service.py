@@ -13,6 +13,7 @@ from tailrace.config import LlmArgs
 from tailrace.engine import SequenceUpdate, StepReport
 from tailrace.errors import EngineError, InvalidRequestError, OverloadedError, TailraceError, UnavailableError
 from tailrace.service.admission import Admission
+from tailrace.service.chat import ChatService
 from tailrace.service.generation import Choice, Generation
 from tailrace.service.loading import load_model
 from tailrace.service.metrics import Metrics
@@ -39,6 +40,7 @@ class ModelService:
         self.tokenizer = model.tokenizer
         self.sampling_defaults = model.sampling_defaults
         self.prompts = PromptMaker(model.tokenizer, self.info)
+        self.chat = ChatService(self.prompts)
         self.admission = Admission(model)
         self.metrics = Metrics(self.info.block_count)
         self.capacity = args.max_batch_size + args.max_queue_size
