@@ -239,6 +239,8 @@ void bind_sampler(nb::module_& module) {
   nb::class_<Sampler>(module, "Sampler")
       .def(nb::init<Device, int, int>(), "device"_a, "slots"_a, "vocabulary"_a)
       .def("configure", &Sampler::configure)
+      .def("restrict",
+           [](Sampler& self, int slot, Integers allowed) { self.restrict(slot, span_of(allowed)); })
       .def("run", run_sampler, "logits"_a, "slots"_a, "positions"_a, exact("history"), exact("tokens"),
            exact("logprobs"), exact("ranks"), exact("top_ids"), exact("top_logprobs"));
 }

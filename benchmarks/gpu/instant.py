@@ -33,6 +33,9 @@ class InstantBackend:
         first = 1000 + len(self.ends) % 1000
         self._results.append((self.ends[-1][0], StepResult(list(range(first, first + len(step.sampled))))))
 
+    def sample(self, masks: dict[int, bytes]) -> None:
+        raise NotImplementedError("Its tokens follow no grammar.")
+
     def collect(self) -> StepResult:
         end, result = self._results.popleft()
         if (left := end - time.perf_counter()) > 0:

@@ -1,6 +1,7 @@
 #include "ops/sampler.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <limits>
 
@@ -95,12 +96,13 @@ class Row {
   }
 
  private:
-  // Bias, then penalties, then the ban on stopping early.
+  // Bias, then penalties, then the ban on stopping early and the mask.
   const float* edit(const SamplingSettings& settings, std::span<const int32_t> history) {
     auto output = history.subspan(settings.prompt_length);
     bool too_early = output.size() < size_t(settings.min_tokens);
     bool counts_output = settings.presence_penalty != 0 || settings.frequency_penalty != 0;
-    if (settings.logit_bias.empty() && settings.repetition_penalty == 1 && !counts_output && !too_early)
+    if (settings.logit_bias.empty() && settings.repetition_penalty == 1 && !counts_output && !too_early &&
+        settings.allowed.empty())
       return raw_;
 
     std::copy_n(raw_, size_, edited_);
@@ -116,6 +118,17 @@ class Row {
       });
     if (too_early)
       for (int32_t id : settings.stop_tokens) edited_[id] = -INF;
+    for (int word = 0; word < int(settings.allowed.size()); word++) {
+      uint32_t banned = ~uint32_t(settings.allowed[word]);
+      float* logits = edited_ + 32 * word;
+      int count = std::min(32, size_ - 32 * word);
+      if (banned == ~0u) {
+        std::fill_n(logits, count, -INF);
+      } else {
+        for (; banned && std::countr_zero(banned) < count; banned &= banned - 1)
+          logits[std::countr_zero(banned)] = -INF;
+      }
+    }
     return edited_;
   }
 
@@ -199,6 +212,12 @@ void Sampler::configure(int slot, SamplingSettings settings) {
   for (auto [id, bias] : settings.logit_bias) check(id);
   for (int32_t id : settings.stop_tokens) check(id);
   settings_[slot] = std::move(settings);
+}
+
+void Sampler::restrict(int slot, std::span<const int32_t> allowed) {
+  require(slot >= 0 && slot < slots(), "sampler: the slot is out of range");
+  require(allowed.size() == size_t(ceil_div(vocabulary_, 32)), "sampler: a mask has one bit for each token");
+  settings_[slot].allowed.assign(allowed.begin(), allowed.end());
 }
 
 void Sampler::run(const SamplingJob& job) const {

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
         UnavailableError,
     )
     from tailrace.llm import LLM, RequestOutput
-    from tailrace.types import CompletionOutput, Logprob, SamplingParams
+    from tailrace.types import CompletionOutput, GuidedDecodingParams, Logprob, SamplingParams
 
 __all__ = [
     "LLM",
@@ -33,6 +33,7 @@ __all__ = [
     "CudaGraphConfig",
     "DeviceError",
     "EngineError",
+    "GuidedDecodingParams",
     "InvalidRequestError",
     "KvCacheConfig",
     "Logprob",

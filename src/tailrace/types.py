@@ -18,6 +18,41 @@ MAX_COUNT = 2**31 - 1
 FinishReason = Literal["stop", "length", "cancelled"]
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
+class GuidedDecodingParams:
+    """What the output must match. At most one of these is given."""
+
+    json: Any = None
+    """A JSON schema: a dict, its text, or a Pydantic model."""
+    regex: str | None = None
+    grammar: str | None = None
+    """In Lark's syntax or in GBNF."""
+    json_object: bool = False
+    choice: Sequence[str] | None = None
+    structural_tag: str | dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        for name in "regex", "grammar":
+            if (text := getattr(self, name)) is not None:
+                checked_text(name, text)
+        if not isinstance(self.json_object, bool):
+            raise invalid("json_object", "true or false", self.json_object)
+        if self.choice is not None:
+            if not isinstance(self.choice, list | tuple) or not self.choice:
+                raise invalid("choice", "a list of one or more strings", self.choice)
+            for each in self.choice:
+                checked_text("choice", each)
+        if len(kinds := self.kinds) > 1:
+            raise InvalidRequestError(f"Give only one of '{kinds[0]}' and '{kinds[1]}'.", "guided_decoding")
+
+    @property
+    def kinds(self) -> list[str]:
+        others = ("json", "regex", "grammar", "choice", "structural_tag")
+        return [name for name in others if getattr(self, name) is not None] + [
+            "json_object"
+        ] * self.json_object
+
+
 @dataclass(kw_only=True, slots=True)
 class SamplingParams:
     """How to generate. Greedy unless `temperature`, `top_k`, `top_p` or `min_p` is given.
@@ -53,6 +88,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
     truncate_prompt_tokens: int | None = None
     """Keeps only this many tokens from the end of the prompt."""
+    guided_decoding: GuidedDecodingParams | None = None
 
     # TensorRT-LLM's, and refused unless they change nothing.
     best_of: int | None = None
@@ -61,7 +97,6 @@ class SamplingParams:
     bad: str | Sequence[str] | None = None
     bad_token_ids: Sequence[int] | None = None
     logits_processor: None = None
-    guided_decoding: None = None
 
     def __post_init__(self) -> None:
         for name, (low, high) in _INTEGER_RANGES.items():
@@ -81,9 +116,22 @@ class SamplingParams:
             self.logit_bias = _checked_logit_bias(self.logit_bias)
         if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
             raise invalid("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
+        if self.guided_decoding is not None:
+            self._check_guided_decoding(self.guided_decoding)
         require_neutral("best_of", self.best_of, self.n)
         for name, neutral in _NOT_SUPPORTED.items():
             require_neutral(name, getattr(self, name), *neutral)
+
+    def _check_guided_decoding(self, guided: object) -> None:
+        if not isinstance(guided, GuidedDecodingParams):
+            raise invalid("guided_decoding", "a GuidedDecodingParams", guided)
+        if not guided.kinds:
+            self.guided_decoding = None
+        elif self.ignore_eos or self.min_tokens or self.end_id is not None:
+            name = "ignore_eos" if self.ignore_eos else "min_tokens" if self.min_tokens else "end_id"
+            raise InvalidRequestError(
+                f"A constraint decides where output ends, so '{name}' cannot be used.", name
+            )
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,7 +213,6 @@ _NOT_SUPPORTED: dict[str, tuple[Any, ...]] = {
     "bad": ([],),
     "bad_token_ids": ([],),
     "logits_processor": ([],),
-    "guided_decoding": (),
 }
 
 

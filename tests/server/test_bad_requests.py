@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 
 from tests.support.server import BASE_BODIES, CHAT, COMPLETIONS, VOCAB_SIZE, Server, finish
 
-SCHEMA = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"type": "object"}}}
 TOOL = {"type": "function", "function": {"name": "f"}}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 
@@ -48,8 +47,6 @@ BAD_ANYWHERE = [
     {"use_beam_search": True},
     {"length_penalty": 2},
     {"guided_regex": "(a["},
-    {"response_format": SCHEMA},
-    {"response_format": {"type": "json_object"}},
     {"lora_request": {"lora_name": "a"}},
     {"store": True},
     {"never_heard_of_it": 1},

@@ -57,6 +57,7 @@ class Puppet:
     def __init__(self, backend, strings):
         self.info = backend.info
         self.close = backend.close
+        self.sample = backend.sample
         self._backend = backend
         self._strings = strings
         self._scripts = {}

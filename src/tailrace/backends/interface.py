@@ -64,6 +64,8 @@ class Step(msgspec.Struct):
     """The chunks whose last row gives a new token."""
     scored: list[tuple[int, int, int]] = []
     """(chunk, first, end): report the scores of the prompt tokens at positions first to end - 1."""
+    is_masked: bool = False
+    """If so, `submit` stops before the logits, and `sample` follows."""
 
 
 class StepResult(msgspec.Struct):
@@ -145,6 +147,9 @@ class Backend(Protocol):
     info: BackendInfo
 
     def submit(self, step: Step) -> None: ...
+
+    def sample(self, masks: dict[int, bytes]) -> None:
+        """Finishes the masked step submitted last. A slot draws token i only if its mask has bit i."""
 
     def collect(self) -> StepResult:
         """The result of the oldest step not yet collected, once it is done."""

@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 
 from tailrace.backends.interface import Backend, Work
 from tailrace.config import LlmArgs
@@ -37,6 +38,7 @@ class Engine:
         self._wake = threading.Condition(threading.RLock())
         self._arrivals: list[SequenceRequest] = []
         self._aborts: list[int] = []
+        self._masker = ThreadPoolExecutor(1, "tailrace-masks")  # Works while the model runs.
         self._arrived = 0
         self._stopping = False
         self._step_began: float | None = None
@@ -83,6 +85,7 @@ class Engine:
             self._on_failure(error)
         finally:
             self._step_began = None
+            self._masker.shutdown(wait=False)
             self._backend.close()
 
     def _take_work(self) -> bool:
@@ -101,10 +104,21 @@ class Engine:
     def _step(self) -> None:
         self._step_began = began = time.monotonic()
         scheduler, backend, updates = self._scheduler, self._backend, []
-        while scheduler.steps_in_flight < self.info.steps_in_flight and (step := scheduler.schedule()).slots:
-            backend.submit(step)
+        is_unsampled = False
+        while not is_unsampled and scheduler.steps_in_flight < self.info.steps_in_flight:
+            if not (step := scheduler.schedule()).slots:
+                break
+            if step.is_masked and scheduler.steps_in_flight == 1:
+                masks = self._masker.submit(scheduler.masks)
+                backend.submit(step)
+                backend.sample(masks.result())
+            else:
+                backend.submit(step)
+                is_unsampled = step.is_masked  # Its masks need the tokens of the step before it.
         if scheduler.steps_in_flight:
             updates = scheduler.complete(backend.collect(), time.monotonic() - began)
+        if is_unsampled:
+            backend.sample(scheduler.masks())
         settled = None if scheduler.has_work else self._arrived
         self._on_report(StepReport(updates, scheduler.stats(), time.monotonic() - began, settled))
         self._step_began = None

@@ -5,6 +5,7 @@ from typing import Literal
 import msgspec
 
 from tailrace.backends.interface import Sampling, TokenScore
+from tailrace.engine.grammars import Grammar
 
 
 class SequenceRequest(msgspec.Struct, frozen=True, kw_only=True):
@@ -21,6 +22,7 @@ class SequenceRequest(msgspec.Struct, frozen=True, kw_only=True):
     cache_salt: str | None = None
     offline: bool = False
     """Its caller waits for a whole list of prompts, so steps are not kept short for its sake."""
+    grammar: Grammar | None = None
 
 
 class SequenceUpdate(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):

@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, Self
 
+import msgspec
+
 from tailrace.backends.interface import BackendInfo, Work
 from tailrace.config import LlmArgs
 from tailrace.engine.channel import Channel
@@ -47,6 +49,7 @@ class EngineProcess:
         self._answers: queue.SimpleQueue[Work | None] = queue.SimpleQueue()
         self._counting = threading.RLock()
         self._submitted = 0
+        self._has_sent_vocabulary = False
         self._busy_since: float | None = None
         self._stopping = False
         try:
@@ -71,7 +74,13 @@ class EngineProcess:
             with self._counting:
                 self._submitted += len(batch)
                 self._busy_since = self._busy_since or time.monotonic()
-                self._calls.put(("submit", batch))
+                # A compiled grammar cannot travel, so the other end compiles its source again.
+                grammars = {each.id: each.grammar for each in batch if each.grammar}
+                if grammars and not self._has_sent_vocabulary:
+                    self._has_sent_vocabulary = True
+                    self._calls.put(("vocabulary", next(iter(grammars.values())).vocabulary))
+                plain = [msgspec.structs.replace(each, grammar=None) for each in batch]
+                self._calls.put(("submit", plain, {id: each.source for id, each in grammars.items()}))
 
     def abort(self, ids: Iterable[int]) -> None:
         self._calls.put(("abort", list(ids)))

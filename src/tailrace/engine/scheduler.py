@@ -51,6 +51,7 @@ class Scheduler:
         self._steps = 0
 
         self._flights: deque[Flight] = deque()
+        self._guided: list[Sequence] = []
         self._unpublished: list[tuple[Sequence, int]] = []  # blocks whose last token was not known yet
 
         self._step, self._flight = Step(), Flight()
@@ -113,7 +114,18 @@ class Scheduler:
         if self._step.slots:
             self._flight.price = self._pacer.price()
             self._flights.append(self._flight)
+            self._guided = [sequence for sequence in self._flight.sampled if sequence.guide]
+            self._step.is_masked = bool(self._guided)
         return self._step
+
+    def masks(self) -> dict[int, bytes]:
+        """By slot, for the newest step, once all before it are complete. Any thread may compute them."""
+        guided, self._guided = self._guided, []
+        return {
+            each.slot: each.guide.mask_after(each.tokens)
+            for each in guided
+            if each.guide and not each.has_ended
+        }
 
     def complete(self, result: StepResult, seconds: float) -> list[SequenceUpdate]:
         flight = self._flights.popleft()

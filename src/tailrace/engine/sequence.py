@@ -2,6 +2,7 @@
 
 from tailrace.backends.interface import NO_TOKEN, TokenScore
 from tailrace.engine.block_pool import next_key, root_key
+from tailrace.engine.grammars import Guide
 from tailrace.engine.messages import SequenceRequest, SequenceUpdate
 
 NOT_FINITE = "The model's logits are not finite, or every token is ruled out."
@@ -17,6 +18,7 @@ class Sequence:
         "blocks",
         "cached_tokens",
         "computed",
+        "guide",
         "has_ended",
         "id",
         "last_computed",
@@ -44,6 +46,7 @@ class Sequence:
         self.prompt_scores: list[TokenScore] = []
         self.next_to_score = 1 if request.sampling.prompt_logprobs is not None and self.length > 1 else None
         """The position of the first prompt token that still needs its score."""
+        self.guide = None if request.grammar is None else Guide(request.grammar, self.length)
         self.has_ended = False
         self._longest = self.length + request.max_tokens
         self._stop_tokens = request.sampling.stop_token_ids
@@ -80,7 +83,9 @@ class Sequence:
         return update
 
     def fail(self) -> SequenceUpdate:
-        return SequenceUpdate(self.id, [], finish_reason="error", error=NOT_FINITE)
+        return SequenceUpdate(
+            self.id, [], finish_reason="error", error=(self.guide and self.guide.error) or NOT_FINITE
+        )
 
     def _tell_of_prompt(self, update: SequenceUpdate) -> None:
         update.cached_tokens = self.cached_tokens

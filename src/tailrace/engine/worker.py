@@ -13,11 +13,14 @@ from collections.abc import Callable
 from logging.handlers import QueueHandler
 from typing import Any, NoReturn
 
+import msgspec
+
 from tailrace.backends import load_backend
 from tailrace.backends.interface import Backend
 from tailrace.checkpoint import Checkpoint
 from tailrace.config import LlmArgs
 from tailrace.engine.channel import Channel
+from tailrace.engine.grammars import Grammars
 from tailrace.engine.loop import Engine
 from tailrace.errors import EngineError, TailraceError
 
@@ -61,10 +64,27 @@ def main(load: Callable[[LlmArgs], Backend]) -> NoReturn:
     gc.freeze()  # A full collection would walk all of torch, in the middle of a step.
     channel.send(backend.info)
     engine = Engine(backend, args, channel.send, fail)
+    try:
+        _obey(calls, engine, channel)
+    except BaseException as error:
+        logger.exception("The engine's process failed")
+        fail(error)
+
+
+def _obey(calls: queue.SimpleQueue[Any], engine: Engine, channel: Channel) -> NoReturn:
     while True:
-        name, *arguments = calls.get()
-        if (result := getattr(engine, name)(*arguments)) is not None:
-            channel.send(result)
+        match calls.get():
+            case "vocabulary", vocabulary:
+                grammars = Grammars(vocabulary)
+            case "submit", requests, sources:
+                compiled = {id: grammars.compile(source, timeout=None) for id, source in sources.items()}
+                engine.submit(
+                    [msgspec.structs.replace(each, grammar=compiled.get(each.id)) for each in requests]
+                )
+            case "abort", ids:
+                engine.abort(ids)
+            case ("work",):
+                channel.send(engine.work())
 
 
 def _listen(channel: Channel, calls: queue.SimpleQueue[Any], fail: Callable[[BaseException], None]) -> None:

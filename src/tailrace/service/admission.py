@@ -2,16 +2,19 @@
 
 import dataclasses
 import os
+import threading
 from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
 from tailrace.backends.interface import Sampling
+from tailrace.engine.grammars import Grammar, Grammars, Vocabulary
 from tailrace.errors import ContextLengthError, InvalidRequestError
 from tailrace.service.loading import LoadedModel
 from tailrace.service.prompts import Prompt
-from tailrace.types import SamplingParams, checked_text, checked_token_ids, invalid
+from tailrace.text.grammar import lark_of
+from tailrace.types import GuidedDecodingParams, SamplingParams, checked_text, checked_token_ids, invalid
 
 MAX_CACHE_SALT_LENGTH = 1024
 
@@ -29,6 +32,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     max_tokens: int
     sampling: Sampling
     cache_salt: str | None
+    grammar: Grammar | None = None
 
 
 class Admission:
@@ -37,6 +41,8 @@ class Admission:
         self._tokenizer = model.tokenizer
         self._eos_token_ids = model.eos_token_ids
         self._file_defaults = model.sampling_defaults
+        self._grammars: Grammars | None = None
+        self._making_grammars = threading.Lock()
 
     def admit(
         self,
@@ -60,7 +66,8 @@ class Admission:
         for name, value in defaults.items():
             if getattr(params, name) is None:
                 setattr(params, name, value)
-        params.min_tokens = min(params.min_tokens or 0, max_tokens)
+        grammar = None if params.guided_decoding is None else self._compile(params.guided_decoding)
+        params.min_tokens = 0 if grammar else min(params.min_tokens or 0, max_tokens)
         return Request(
             prompt=prompt,
             truncated_tokens=length - kept,
@@ -68,7 +75,29 @@ class Admission:
             max_tokens=max_tokens,
             sampling=self._sampling(prompt, params),
             cache_salt=cache_salt,
+            grammar=grammar,
         )
+
+    def _compile(self, guided: GuidedDecodingParams) -> Grammar:
+        source = lark_of(guided)
+        with self._making_grammars:
+            self._grammars = grammars = self._grammars or Grammars(self._vocabulary())
+        return grammars.compile(source)
+
+    def _vocabulary(self) -> Vocabulary:
+        end_ids = self._model_end_ids(with_the_tokenizers=True)
+        if self._tokenizer is None or not end_ids:
+            cause = "skip_tokenizer_init is set" if self._tokenizer is None else "the model has none"
+            message = f"'guided_decoding' needs a tokenizer and an end-of-sequence token, but {cause}."
+            raise InvalidRequestError(message, "guided_decoding")
+        shown = self._tokenizer.pieces(skip_special_tokens=True)
+        pieces = [shown[token] for token in range(self._info.vocab_size)]
+        special_ids = [
+            token for token, piece in enumerate(pieces) if not piece and self._tokenizer.token_bytes(token)
+        ]
+        for token in special_ids:
+            pieces[token] = self._tokenizer.token_bytes(token)
+        return Vocabulary(pieces, special_ids, end_ids)
 
     def _check_against_model(self, params: SamplingParams) -> None:
         id_fields = {
@@ -135,9 +164,12 @@ class Admission:
             return []
         if params.end_id is not None:
             return [params.end_id]
+        return self._model_end_ids(with_the_tokenizers=prompt.is_chat or params.guided_decoding is not None)
+
+    def _model_end_ids(self, with_the_tokenizers: bool) -> list[int]:
         ids = list(self._eos_token_ids)
         # Chat models end a turn with the tokenizer's EOS, which their configs often leave out.
-        if self._tokenizer is not None and (prompt.is_chat or not ids):
+        if self._tokenizer is not None and (with_the_tokenizers or not ids):
             ids += [] if self._tokenizer.eos_token_id is None else [self._tokenizer.eos_token_id]
         # An id beyond the vocabulary can never be drawn, and must not index the logits.
-        return [token for token in ids if token < self._info.vocab_size]
+        return [token for token in dict.fromkeys(ids) if token < self._info.vocab_size]

@@ -64,6 +64,7 @@ class Choice:
             sampling=msgspec.structs.replace(request.sampling, choice=self.number),
             cache_salt=request.cache_salt,
             offline=offline,
+            grammar=request.grammar,
         )
 
     def extend(self, update: SequenceUpdate) -> None:

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 
 from tailrace.backends.cuda.runner import Runner
@@ -54,7 +55,15 @@ class CudaBackend:
 
     def submit(self, step: Step) -> None:
         with self._noting_faults():
-            self._results.append(self.runner.start(step))
+            self._sample = self.runner.start(step)
+        if not step.is_masked:
+            self.sample({})
+
+    def sample(self, masks: dict[int, bytes]) -> None:
+        with self._noting_faults():
+            for slot, mask in masks.items():
+                self.runner.sampler.restrict(slot, np.frombuffer(mask, np.int32).copy())
+            self._results.append(self.__dict__.pop("_sample")())
 
     def collect(self) -> StepResult:
         with self._noting_faults():
@@ -71,6 +80,7 @@ class CudaBackend:
     def close(self) -> None:
         if not self._has_faulted:
             self._results.clear()
+            self.__dict__.pop("_sample", None)
             self.__dict__.pop("runner", None)
             gc.collect()
             torch.cuda.empty_cache()

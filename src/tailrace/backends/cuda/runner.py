@@ -77,8 +77,8 @@ class Runner:
             self.forward.variants(), self.logits.variants(), self.sampler.launches(0, 1, scores=True)
         )
 
-    def start(self, step: Step) -> Callable[[], StepResult]:
-        """Returns the function that waits for the result."""
+    def start(self, step: Step) -> Callable[[], Callable[[], StepResult]]:
+        """Queues the model. Returns the function that queues sampling, and returns one that waits for it."""
         rows, alternatives = self._begin(step)
         graph = self.graphs.size_for(len(rows.positions)) if len(rows.counts) == len(rows.positions) else 0
         shape = self._tables.write(rows.positions, rows.slots, rows.wanted, rows.counts, graph)
@@ -87,13 +87,7 @@ class Runner:
         else:
             for node in self.forward.nodes:
                 run_all(self.forward.launches_of(node, shape))
-        for _, part in self._sampling(alternatives):
-            part()
-
-        sampler, has_scores = self.sampler, alternatives.max(initial=NO_SCORES) != NO_SCORES
-        outputs = (sampler.tokens, sampler.ranked, sampler.logprobs) if has_scores else (sampler.tokens,)
-        download = self._device.download([each[: len(alternatives)] for each in outputs])
-        return partial(_finish, step, alternatives, download)
+        return partial(self._sample, step, alternatives)
 
     def profile(self, step: Step) -> list[OpProfile]:
         before = self.meter.work_by_node()
@@ -127,6 +121,14 @@ class Runner:
         rows = lay_out(step)
         self.meter.record(rows)
         return rows, self.sampler.alternatives.of(rows.slots[rows.wanted], rows.positions[rows.wanted] + 1)
+
+    def _sample(self, step: Step, alternatives: Integers) -> Callable[[], StepResult]:
+        for _, part in self._sampling(alternatives):
+            part()
+        sampler, has_scores = self.sampler, alternatives.max(initial=NO_SCORES) != NO_SCORES
+        outputs = (sampler.tokens, sampler.ranked, sampler.logprobs) if has_scores else (sampler.tokens,)
+        download = self._device.download([each[: len(alternatives)] for each in outputs])
+        return partial(_finish, step, alternatives, download)
 
     def _sampling(self, alternatives: Integers) -> Iterator[Part]:
         for first in range(0, len(alternatives), self.logits.max_rows):

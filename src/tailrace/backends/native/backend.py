@@ -66,11 +66,15 @@ class NativeBackend:
         )
 
     def submit(self, step: Step) -> None:
-        # The caller's thread is one of the compute threads, so the work happens here.
-        self._result = self.runner.run(step)
+        # The caller's thread is one of the compute threads, so the work happens here and in `collect`.
+        self._finish = self.runner.start(step)
+
+    def sample(self, masks: dict[int, bytes]) -> None:
+        for slot, mask in masks.items():
+            self.runner.sampler.restrict(slot, mask)
 
     def collect(self) -> StepResult:
-        return self._result
+        return self._finish()
 
     def work(self) -> Work:
         return self.runner.meter.work()
@@ -79,4 +83,5 @@ class NativeBackend:
         return self.runner.profile(step)
 
     def close(self) -> None:
+        self.__dict__.pop("_finish", None)
         self.__dict__.pop("runner", None)

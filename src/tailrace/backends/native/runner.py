@@ -1,6 +1,8 @@
 """Runs steps of a loaded target: its plan, then logits and sampling a tile of rows at a time."""
 
 import time
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -14,7 +16,7 @@ from tailrace.models.target import Target
 from tailrace.ops.cpu import BLOCK_SIZE, CpuDevice, Plan
 from tailrace.ops.cpu.device import reserve
 from tailrace.ops.cpu.store import CpuMatrix
-from tailrace.ops.interface import FLOAT_FORMATS
+from tailrace.ops.interface import FLOAT_FORMATS, Floats, Integers
 
 # Enough rows that reading the head's weights once for each tile costs little beside the arithmetic.
 LOGITS_TILE_ROWS = 48
@@ -31,7 +33,7 @@ class Runner:
             reserve(slots, sizes.max_seq_len, np.int32),
             reserve(slots, -(-sizes.max_seq_len // BLOCK_SIZE), np.int32),
         )
-        self._sampler = Sampler(device, self._table.tokens, model.vocab_size)
+        self.sampler = Sampler(device, self._table.tokens, model.vocab_size)
         position_bytes = (
             device.block_bytes(model.cache_shape, kv_dtype) / BLOCK_SIZE / model.cache_shape.layers
         )
@@ -50,19 +52,24 @@ class Runner:
         return self.meter.profile(before, seconds, elapsed)
 
     def run(self, step: Step) -> StepResult:
+        return self.start(step)()
+
+    def start(self, step: Step) -> Callable[[], StepResult]:
+        """Runs the model. Returns the function that makes the logits and samples them."""
         for admission in step.admissions:
-            self._sampler.admit(admission)
+            self.sampler.admit(admission)
         rows = lay_out(step)
         hidden = self.forward.run_step(self._table.apply(step, rows))
         self.meter.record(rows)
-        slots, positions = rows.slots[rows.wanted], rows.positions[rows.wanted] + 1
+        return partial(self._sample, step, hidden, rows.slots[rows.wanted], rows.positions[rows.wanted] + 1)
 
+    def _sample(self, step: Step, hidden: Floats, slots: Integers, positions: Integers) -> StepResult:
         tokens: list[int] = []
         scores: dict[int, TokenScore] = {}
         for start in range(0, len(hidden), LOGITS_TILE_ROWS):
             tile = slice(start, start + LOGITS_TILE_ROWS)
             logits = self.logits.run_rows(hidden[tile])
-            tile_tokens, tile_scores = self._sampler.sample(logits, slots[tile], positions[tile])
+            tile_tokens, tile_scores = self.sampler.sample(logits, slots[tile], positions[tile])
             tokens += tile_tokens
             scores.update((start + row, score) for row, score in tile_scores.items())
         return result_of(step, tokens, scores)

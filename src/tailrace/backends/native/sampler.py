@@ -38,6 +38,10 @@ class Sampler:
         )
         self._native.configure(admission.slot, settings)
 
+    def restrict(self, slot: int, mask: bytes) -> None:
+        """Until the next call or admission."""
+        self._native.restrict(slot, np.frombuffer(mask, np.int32))
+
     def sample(
         self, logits: Floats, slots: Integers, positions: Integers
     ) -> tuple[list[int], dict[int, TokenScore]]:

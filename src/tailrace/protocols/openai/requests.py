@@ -8,6 +8,7 @@ import msgspec
 
 from tailrace.errors import InvalidRequestError
 from tailrace.protocols.json_fields import JsonFields
+from tailrace.protocols.openai.constraints import take_constraint
 from tailrace.service import ModelService, Prompt, Request
 from tailrace.types import SamplingParams, invalid, require_neutral
 
@@ -30,12 +31,6 @@ _ACCEPTED_FIELDS = {
 }
 # Features that we lack, each with the values that turn it off.
 _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
-    "response_format": ({"type": "text"},),
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "structured_outputs": (),
     "early_stopping": (False,),
     "top_p_min": (0,),
     "return_context_logits": (False,),
@@ -63,7 +58,10 @@ class CommonFields:
         for name, neutral in _NEUTRAL_VALUES.items():
             fields.require_neutral(name, *neutral)
         given = {name: value for name in _SAMPLING_FIELDS if (value := fields.take(name)) is not None}
-        self.params = SamplingParams(**settings | given, logit_bias=_logit_bias(fields))
+        self._constraint_field, guided = take_constraint(fields)
+        self.params = SamplingParams(
+            **settings | given, logit_bias=_logit_bias(fields), guided_decoding=guided
+        )
         self.cache_salt: str | None = fields.take("cache_salt", str)
         self.stream: bool = fields.take("stream", bool, False)
         self.stream_options: StreamOptions = fields.take("stream_options", StreamOptions, StreamOptions())
@@ -84,7 +82,15 @@ class CommonFields:
                 params, prompt_logprobs=max(echo_logprobs, params.prompt_logprobs or 0)
             )
         fallbacks = {"temperature": 1.0, "max_tokens": default_max_tokens}
-        requests = [service.admission.admit(prompt, params, self.cache_salt, fallbacks) for prompt in prompts]
+        try:
+            requests = [
+                service.admission.admit(prompt, params, self.cache_salt, fallbacks) for prompt in prompts
+            ]
+        except InvalidRequestError as error:
+            if error.param != "guided_decoding":
+                raise
+            name = self._constraint_field or "tools"
+            raise InvalidRequestError(str(error).replace("guided_decoding", name, 1), name) from None
         if (count := sum(map(_most_logprobs, requests))) > MAX_REPORTED_LOGPROBS:
             raise InvalidRequestError(
                 f"The reply could hold {count} logprobs, over the limit of {MAX_REPORTED_LOGPROBS}. "

@@ -1,0 +1,123 @@
+"""Grammars compiled by llguidance, and the masks that they put on a sequence's next token."""
+
+import threading
+from collections import OrderedDict
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, NamedTuple
+
+from tailrace.errors import InvalidRequestError
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+MAX_SOURCE_LENGTH = 2**20
+COMPILE_SECONDS = 10
+CACHED_GRAMMARS = 64
+
+# Forcing one tokenization of fixed text would take the real tokenizer. The model chooses among them instead.
+_OPTIONS = '%llguidance {"no_forcing": true}\n'
+
+
+class Vocabulary(NamedTuple):
+    pieces: list[bytes]
+    """For each of the model's ids. An empty one is never allowed."""
+    special_ids: list[int]
+    """Text never matches these: a grammar must name them."""
+    end_ids: list[int]
+
+
+class Grammar(NamedTuple):
+    source: str
+    vocabulary: Vocabulary
+    start: "LLMatcher"
+    """Only ever copied, so that no request's masks depend on another's."""
+
+
+class Grammars:
+    """Compiles on threads of its own, and keeps the latest. Safe from any thread."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
+        self._compilers = ThreadPoolExecutor(2, "tailrace-grammar")
+        self._cache: OrderedDict[str, Future[Grammar]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def compile(self, source: str, timeout: float | None = COMPILE_SECONDS) -> Grammar:
+        """A compilation that runs out of time cannot be interrupted, but llguidance bounds its work."""
+        if len(source) > MAX_SOURCE_LENGTH:
+            raise _refusal(f"it is over {MAX_SOURCE_LENGTH} characters long")
+        with self._lock:
+            if source not in self._cache:
+                self._cache[source] = self._compilers.submit(self._build, source, self._tokenizer)
+                if len(self._cache) > CACHED_GRAMMARS:
+                    self._cache.popitem(last=False)
+            self._cache.move_to_end(source)
+            future = self._cache[source]
+        try:
+            if error := future.exception(timeout):
+                raise _refusal(str(error))
+        except TimeoutError:
+            raise _refusal(f"it takes over {timeout:g} s") from None
+        return future.result()
+
+    @cached_property
+    def _tokenizer(self) -> "LLTokenizer":
+        from llguidance import LLTokenizer, TokenizerWrapper
+
+        return LLTokenizer(TokenizerWrapper(_Pieces(self.vocabulary)), eos_token=self.vocabulary.end_ids)
+
+    def _build(self, source: str, tokenizer: "LLTokenizer") -> Grammar:
+        from llguidance import LLMatcher, LLParserLimits
+
+        text = LLMatcher.grammar_from_lark(source + "\n" + _OPTIONS)
+        matcher = LLMatcher(tokenizer, text, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        matcher.compute_bitmask()  # Some faults show only now.
+        if matcher.is_error():
+            raise ValueError(matcher.get_error())
+        return Grammar(source, self.vocabulary, matcher)
+
+
+class Guide:
+    """One sequence's place in its grammar."""
+
+    def __init__(self, grammar: Grammar, prompt_length: int) -> None:
+        self._grammar = grammar
+        self._consumed = prompt_length
+        self.error: str | None = None
+
+    @cached_property
+    def _matcher(self) -> "LLMatcher":
+        return self._grammar.start.deep_copy()
+
+    def mask_after(self, tokens: list[int]) -> bytes:
+        """Bit i is set if token i may come next. Whole 32-bit words, and all clear after an error."""
+        matcher, size = self._matcher, -(-len(self._grammar.vocabulary.pieces) // 32) * 4
+        matcher.consume_tokens(tokens[self._consumed :])
+        self._consumed = len(tokens)
+        mask = matcher.compute_bitmask()
+        if matcher.is_error():
+            self.error = f"The grammar could not go on: {matcher.get_error():.300}"
+            return bytes(size)
+        return mask[:size]
+
+
+class _Pieces(SimpleNamespace):
+    """What llguidance asks of a tokenizer. With no forcing, any spelling of a text will do."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        pieces, special_ids, end_ids = vocabulary
+        super().__init__(
+            tokens=pieces, special_token_ids=special_ids, eos_token_id=end_ids[0], bos_token_id=None
+        )
+        self._single_bytes = {piece[0]: token for token, piece in enumerate(pieces) if len(piece) == 1}
+
+    def __call__(self, text: bytes) -> list[int]:
+        return [self._single_bytes[byte] for byte in text if byte in self._single_bytes]
+
+
+def _refusal(reason: str) -> InvalidRequestError:
+    return InvalidRequestError(
+        f"'guided_decoding' cannot be compiled: {reason.strip():.500}", "guided_decoding"
+    )

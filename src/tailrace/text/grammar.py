@@ -1,0 +1,98 @@
+"""Every kind of constraint as one kind of text: llguidance's Lark, with a `start` rule."""
+
+import json
+from typing import Any, Literal
+
+import msgspec
+
+from tailrace.errors import InvalidRequestError
+from tailrace.types import GuidedDecodingParams
+
+# Left free, white space lets a small model run on for ever without breaking the schema.
+_JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+
+class _Structure(msgspec.Struct, forbid_unknown_fields=True):
+    begin: str
+    schema: dict[str, Any]
+    end: str
+
+
+class _Content(msgspec.Struct, forbid_unknown_fields=True):
+    type: Literal["json_schema"]
+    json_schema: dict[str, Any]
+
+
+class _Tag(msgspec.Struct, forbid_unknown_fields=True):
+    begin: str
+    content: _Content
+    end: str
+    type: Literal["tag"] = "tag"
+
+
+class _TriggeredTags(msgspec.Struct, forbid_unknown_fields=True):
+    type: Literal["triggered_tags"]
+    triggers: list[str]
+    tags: list[_Tag]
+
+
+class _StructuralTag(msgspec.Struct, forbid_unknown_fields=True):
+    """In either of the two forms that clients write."""
+
+    type: Literal["structural_tag"] = "structural_tag"
+    structures: list[_Structure] = []
+    triggers: list[str] = []
+    format: _TriggeredTags | None = None
+
+
+def lark_of(guided: GuidedDecodingParams) -> str:
+    import llguidance
+    from llguidance.gbnf_to_lark import any_to_lark
+
+    try:
+        if guided.json is not None or guided.json_object:
+            return f"start: %json {_schema_text({'type': 'object'} if guided.json_object else guided.json)}\n"
+        if guided.regex is not None:
+            return (
+                f"start: /{llguidance.regex_to_lark(guided.regex, '')}/\n" if guided.regex else 'start: ""\n'
+            )
+        if guided.choice is not None:
+            return f"start: {' | '.join(json.dumps(each, ensure_ascii=False) for each in guided.choice)}\n"
+        if guided.structural_tag is not None:
+            return _structural_lark(guided.structural_tag)
+        return any_to_lark(guided.grammar or "")
+    except Exception as error:  # The GBNF reader raises plain ones.
+        raise InvalidRequestError(
+            f"'guided_decoding' is malformed: {error!s:.500}", "guided_decoding"
+        ) from None
+
+
+def _schema_text(schema: Any) -> str:
+    if hasattr(schema, "model_json_schema"):
+        schema = schema.model_json_schema()
+    elif isinstance(schema, str):
+        schema = json.loads(schema)
+    if not isinstance(schema, dict):
+        raise ValueError("a JSON schema must be an object")
+    return json.dumps({"x-guidance": _JSON_LAYOUT, **schema}, allow_nan=False)
+
+
+def _structural_lark(given: str | dict[str, Any]) -> str:
+    from llguidance import StructTag
+
+    spec = msgspec.convert(json.loads(given) if isinstance(given, str) else given, _StructuralTag)
+    structures, triggers = spec.structures, spec.triggers
+    if spec.format is not None:
+        structures += [_Structure(tag.begin, tag.content.json_schema, tag.end) for tag in spec.format.tags]
+        triggers += spec.format.triggers
+    if not structures:
+        raise ValueError("a structural tag needs at least one structure")
+    tags = []
+    for each in structures:
+        trigger = next((trigger for trigger in triggers if trigger and each.begin.startswith(trigger)), None)
+        if trigger is None:
+            raise ValueError(f"{each.begin!r} starts with none of the triggers")
+        tags.append(
+            StructTag(trigger=trigger, begin=each.begin, grammar=_schema_text(each.schema), end=each.end)
+        )
+    return StructTag.to_grammar(tags, assume_special=False)
