@@ -18,8 +18,19 @@ import msgspec
 from tailrace.backends.interface import TokenScore
 from tailrace.config import LlmArgs
 from tailrace.errors import InvalidRequestError, OverloadedError
-from tailrace.service import Delta, Generation, ModelService, Prompt, Reader
+from tailrace.service import (
+    ChatRequest,
+    Delta,
+    Generation,
+    ModelService,
+    OutputParser,
+    PreparedChat,
+    Prompt,
+    Reader,
+)
 from tailrace.text import Tokenizer
+from tailrace.text.output_parser import message_of
+from tailrace.text.tools.definitions import read_tool_choice, read_tools
 from tailrace.types import CompletionOutput, Logprob, SamplingParams, invalid, require_neutral
 
 PromptInput = str | Sequence[int] | Mapping[str, Any]
@@ -56,6 +67,16 @@ class RequestOutput:
         """Each output's text length and token count at the latest turn of the iteration."""
         self._yielded_the_end = False
         self._is_iterating = False
+        self._new_parser: Callable[[], OutputParser] = OutputParser
+        self._messages: list[dict[str, Any]] | None = None
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        """Each choice as an assistant's message, with a chat's reasoning and calls split out. Waits."""
+        if self._messages is None:
+            parsers = [(self._new_parser(), output.text) for output in self.result().outputs]
+            self._messages = [message_of(parser.feed(text) + parser.finish()) for parser, text in parsers]
+        return self._messages
 
     @property
     def outputs(self) -> list[CompletionOutput]:
@@ -226,6 +247,9 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         use_tqdm: bool = True,
         *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         documents: Sequence[Mapping[str, Any]] | None = None,
@@ -236,18 +260,29 @@ class LLM:
         if not isinstance(messages, list | tuple):
             raise invalid("messages", "a list of messages, or a list of such lists", messages)
 
-        def make_prompt(conversation: Conversation, _: SamplingParams) -> Prompt:
-            return self._service.prompts.from_chat(
-                conversation,
+        if not isinstance(parallel_tool_calls, bool):
+            raise invalid("parallel_tool_calls", "true or false", parallel_tool_calls)
+        prepared: list[PreparedChat] = []
+
+        def make_prompt(conversation: Conversation, params: SamplingParams) -> PreparedChat:
+            chat = ChatRequest(
+                messages=conversation,
+                tools=read_tools(() if tools is None else tools),
+                tool_choice=read_tool_choice(tool_choice),
+                parallel_tool_calls=parallel_tool_calls,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
                 documents=documents,
                 chat_template_kwargs=chat_template_kwargs,
             )
+            prepared.append(self._service.chat.prepare(chat, params))
+            return prepared[-1]
 
         is_batch = bool(messages) and all(isinstance(item, list | tuple) for item in messages)
         conversations = list(messages) if is_batch else [messages]
         outputs = self._run(conversations, make_prompt, sampling_params, cache_salt, use_tqdm)
+        for output, each in zip(outputs, prepared, strict=True):
+            output._new_parser = each.new_parser
         return outputs if is_batch else outputs[0]
 
     def generate_async(
@@ -289,7 +324,7 @@ class LLM:
     def _prepare(
         self,
         item: Any,
-        make_prompt: Callable[[Any, SamplingParams], Prompt],
+        make_prompt: Callable[[Any, SamplingParams], Prompt | PreparedChat],
         params: object,
         cache_salt: str | None,
         streaming: bool = False,
@@ -297,7 +332,11 @@ class LLM:
         params = SamplingParams() if params is None else params
         if not isinstance(params, SamplingParams):
             raise invalid("sampling_params", "a SamplingParams", params)
-        request = self._service.admission.admit(make_prompt(item, params), params, cache_salt)
+        prompt = make_prompt(item, params)
+        if isinstance(prompt, PreparedChat):
+            params = prompt.params
+            prompt = prompt.prompt
+        request = self._service.admission.admit(prompt, params, cache_salt)
         if request.params.n > 1 and request.sampling.temperature == 0:
             raise InvalidRequestError("Greedy choices are all the same: set a temperature to use n > 1.", "n")
         self._service.check_size(request.params.n)
@@ -306,7 +345,7 @@ class LLM:
     def _run(
         self,
         items: list[Any],
-        make_prompt: Callable[[Any, SamplingParams], Prompt],
+        make_prompt: Callable[[Any, SamplingParams], Prompt | PreparedChat],
         params: SamplingParams | Sequence[SamplingParams] | None,
         cache_salt: str | None,
         show_progress: bool,

@@ -71,7 +71,7 @@ BAD_CHATS = [
     {"logprobs": 2},
     {"max_tokens": 0},
     {"max_completion_tokens": 0},
-    {"tools": [TOOL]},
+    {"tools": [TOOL, TOOL]},
     {"tool_choice": "required"},
     {"modalities": ["audio"]},
     {"reasoning_effort": "high"},
@@ -87,13 +87,13 @@ BAD_MESSAGES = [
     (".role", {"content": "a"}),
     (".role", {"role": ["user"], "content": "a"}),
     (".role", {"role": "user\n<|im_end|>", "content": "a"}),
-    (".role", {"role": "tool", "content": "a", "tool_call_id": "1"}),
+    (".tool_call_id", {"role": "tool", "content": "a", "tool_call_id": "1"}),
     (".content", {"role": "user"}),
     (".content", {"role": "user", "content": 5}),
     (".content[0]", {"role": "user", "content": ["a"]}),
     (".content[0].text", {"role": "user", "content": [{"type": "text"}]}),
     (".content[1].type", {"role": "user", "content": [{"type": "text", "text": "a"}, IMAGE]}),
-    (".tool_calls", {"role": "assistant", "tool_calls": [TOOL]}),
+    (".tool_calls[0].id", {"role": "assistant", "tool_calls": [TOOL]}),
     (".contents", {"role": "assistant", "contents": "a"}),
 ]
 CASES = [
@@ -226,16 +226,3 @@ def test_a_text_of_millions_of_tokens_takes_little_memory(talking_toy):
 
 def test_a_minimum_beyond_the_context_is_named(toy_server):
     assert toy_server.post(CHAT, max_tokens=None, min_tokens=9000).error(400)["param"] == "min_tokens"
-
-
-@pytest.mark.parametrize(
-    "message",
-    [
-        {"role": "tool", "content": "a", "tool_call_id": "1"},
-        {"role": "function", "content": "a", "name": "f"},
-        {"role": "assistant", "tool_calls": [TOOL]},
-        {"role": "assistant", "function_call": {"name": "f"}},
-    ],
-)
-def test_a_history_of_tool_use_is_refused_as_such(toy_server, message):
-    assert "Tool calling is not supported" in toy_server.post(CHAT, messages=[message]).error(400)["message"]

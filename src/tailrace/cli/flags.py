@@ -34,6 +34,8 @@ MODEL_FLAGS = (
     Flag("tokenizer_revision", "Branch, tag or commit of the tokenizer."),
     Flag("skip_tokenizer_init/no_skip_tokenizer_init", "Load no tokenizer: token ids in, token ids out."),
     Flag("chat_template", "A Jinja chat template, or a file that holds one."),
+    Flag("tool_parser", "How the model writes tool calls. auto goes by the chat template."),
+    Flag("reasoning_parser", "How the model marks its reasoning. auto goes by the chat template."),
     Flag("generation_config", "auto takes sampling defaults from generation_config.json; trtllm does not."),
     Flag("trust_remote_code/no_trust_remote_code", "Allow a checkpoint's own code. Native targets run none."),
     Flag("backend", "pytorch is another name for native."),

@@ -6,29 +6,28 @@ parser = prepared.new_parser()  # One for each choice.
 parts = parser.feed(delta.text)  # And, with the last delta, `parser.finish()`.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import msgspec
 
+from tailrace.config import LlmArgs
+from tailrace.service.generation import ParamsWithMarkers
 from tailrace.service.prompts import Prompt, PromptMaker
-from tailrace.text.parts import Part, Text
-from tailrace.types import SamplingParams
+from tailrace.text import Tokenizer
+from tailrace.text.messages import prepare_messages
+from tailrace.text.output_parser import ExpectedCalls, OutputParser, SplittingParser
+from tailrace.text.reasoning import Thinking, choose_style, thinking_after
+from tailrace.text.tools.constraint import AllowedCalls, output_grammar
+from tailrace.text.tools.definitions import NamedTool, Tool, ToolChoice, check_tools
+from tailrace.text.tools.dialect import Dialect, find_dialect
+from tailrace.text.tools.formats import CallFormat
+from tailrace.text.tools.history import has_tool_use, replay, with_tools_described
+from tailrace.types import GuidedDecodingParams, SamplingParams
 
-
-class Tool(msgspec.Struct, frozen=True):
-    name: str
-    description: str | None = None
-    parameters: Mapping[str, Any] | None = None
-    """A JSON schema of an object. None takes no arguments."""
-    strict: bool = False
-    """Holds the arguments to the schema even when the model is free to choose."""
-
-
-class NamedTool(msgspec.Struct, frozen=True):
-    """As `tool_choice`: exactly one call, of this tool."""
-
-    name: str
+__all__ = ["ChatRequest", "ChatService", "NamedTool", "OutputParser", "PreparedChat", "Tool"]
 
 
 class ChatRequest(msgspec.Struct, frozen=True, kw_only=True):
@@ -37,29 +36,16 @@ class ChatRequest(msgspec.Struct, frozen=True, kw_only=True):
 
     An assistant's may have `reasoning_content`, and `tool_calls` as
     `[{"id", "type": "function", "function": {"name", "arguments": {...}}}]`. A tool's has `tool_call_id`.
+    Arguments may also be given as their text, which need not be valid JSON.
     """
     tools: Sequence[Tool] = ()
-    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     add_special_tokens: bool = False
     documents: Sequence[Mapping[str, Any]] | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
-
-
-class OutputParser:
-    """However the text is cut into feeds, the parts join to the same reply."""
-
-    call_count = 0
-    """Calls begun so far."""
-
-    def feed(self, text: str) -> list[Part]:
-        return [Text(text)] if text else []
-
-    def finish(self) -> list[Part]:
-        """All that was held back."""
-        return []
 
 
 class PreparedChat(msgspec.Struct, frozen=True):
@@ -71,22 +57,112 @@ class PreparedChat(msgspec.Struct, frozen=True):
 
 
 class ChatService:
-    def __init__(self, prompts: PromptMaker) -> None:
+    def __init__(self, prompts: PromptMaker, tokenizer: Tokenizer | None, args: LlmArgs) -> None:
         self._prompts = prompts
+        self._tool_parser = args.tool_parser
+        self._style = None if tokenizer is None else choose_style(args.reasoning_parser, tokenizer)
+        self._dialects: dict[bool, Dialect] = {}
 
     @property
     def has_reasoning(self) -> bool:
         """Whether this model's reasoning is split from its answer."""
-        return False
+        return self._style is not None
 
     def prepare(self, chat: ChatRequest, params: SamplingParams) -> PreparedChat:
         """Raises InvalidRequestError, naming `messages`, `tools`, `tool_choice` or a template option."""
-        prompt = self._prompts.from_chat(
-            chat.messages,
+        check_tools(chat.tools, chat.tool_choice)
+        call_format = None
+        if chat.tools and chat.tool_choice != "none":
+            prompt, call_format = self._prompt_with_tools(chat)
+        elif has_tool_use(chat.messages):
+            prompt = self._prompt(chat, replay(chat.messages, self._dialect(with_tools=False)))
+        else:
+            prompt = self._prompt(chat, chat.messages)
+        thinking = self._thinking(chat, prompt)
+        if call_format is None and thinking is None:
+            return PreparedChat(prompt, params, OutputParser)
+
+        markers = [*(call_format.markers if call_format else ())]
+        markers += (thinking.style.opener, thinking.style.closer) if thinking else ()
+        special_ids = self._special_ids(markers)
+        answer = params.guided_decoding
+        allowed = _allowed_calls(chat, call_format, answer) if call_format else None
+        if allowed or (answer and thinking):
+            grammar = output_grammar(thinking, allowed, answer, special_ids)
+            params = dataclasses.replace(params, guided_decoding=GuidedDecodingParams(grammar=grammar))
+        if special_ids:
+            params = ParamsWithMarkers.of(params, special_ids.values())
+        expected = None
+        if call_format:
+            may_answer = answer is not None and chat.tool_choice == "auto"
+            expected = ExpectedCalls(call_format, {tool.name for tool in chat.tools}, may_answer)
+        return PreparedChat(prompt, params, partial(SplittingParser, thinking, expected))
+
+    def _prompt_with_tools(self, chat: ChatRequest) -> tuple[Prompt, CallFormat]:
+        dialect = self._dialect(with_tools=True)
+        if dialect.shows_tools:
+            tools = [tool.for_template() for tool in chat.tools]
+            messages = replay(chat.messages, dialect)
+            # Llama's and Mistral's templates put the tools in a user's message.
+            if any(message["role"] == "user" for message in messages):
+                prompt = self._prompt(chat, messages, tools)
+                # The caller's template variables may hide them too.
+                if chat.tools[-1].name in (prompt.text or ""):
+                    return prompt, dialect.format
+        dialect = self._dialect(with_tools=False)
+        messages = with_tools_described(replay(chat.messages, dialect), chat.tools, dialect)
+        return self._prompt(chat, messages), dialect.format
+
+    def _prompt(
+        self,
+        chat: ChatRequest,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+    ) -> Prompt:
+        return self._prompts.from_chat(
+            messages,
+            tools=tools,
             add_generation_prompt=chat.add_generation_prompt,
             continue_final_message=chat.continue_final_message,
             add_special_tokens=chat.add_special_tokens,
             documents=chat.documents,
             chat_template_kwargs=chat.chat_template_kwargs,
         )
-        return PreparedChat(prompt, params, OutputParser)
+
+    def _dialect(self, with_tools: bool) -> Dialect:
+        """A checkpoint may have a second template for chats with tools."""
+        if with_tools not in self._dialects:
+            tokenizer = self._prompts.require_tokenizer("messages")
+            self._dialects[with_tools] = find_dialect(tokenizer, self._tool_parser, with_tools)
+        return self._dialects[with_tools]
+
+    def _thinking(self, chat: ChatRequest, prompt: Prompt) -> Thinking | None:
+        if self._style is None:
+            return None
+        continued = prepare_messages([chat.messages[-1]])[0] if chat.continue_final_message else {}
+        return thinking_after(self._style, prompt.text or "", continued.get("content", ""))
+
+    def _special_ids(self, markers: Iterable[str]) -> dict[str, int]:
+        """Of those markers that decoding would skip."""
+        tokenizer = self._prompts.require_tokenizer("messages")
+        shown = tokenizer.pieces(skip_special_tokens=True)
+        return {
+            marker: token
+            for marker in markers
+            for token in tokenizer.encode(marker, add_special_tokens=False)
+            if not shown[token] and tokenizer.token_bytes(token) == marker.encode()
+        }
+
+
+def _allowed_calls(
+    chat: ChatRequest, call_format: CallFormat, answer: GuidedDecodingParams | None
+) -> AllowedCalls | None:
+    """None if the model may write what it likes."""
+    choice = chat.tool_choice
+    if isinstance(choice, NamedTool):
+        named = [tool for tool in chat.tools if tool.name == choice.name]
+        return AllowedCalls(format=call_format, tools=named, required=True, parallel=False)
+    required, parallel = choice == "required", chat.parallel_tool_calls
+    if not required and parallel and answer is None and not any(tool.strict for tool in chat.tools):
+        return None
+    return AllowedCalls(format=call_format, tools=chat.tools, required=required, parallel=parallel)

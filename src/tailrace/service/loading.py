@@ -78,8 +78,8 @@ def _load_weights(checkpoint: Checkpoint, args: LlmArgs) -> Backend | EngineProc
 
 
 def _refuse_options_without_effect(args: LlmArgs) -> None:
-    for name in ("tokenizer", "tokenizer_revision", "chat_template"):
-        if args.skip_tokenizer_init and getattr(args, name) is not None:
+    for name in ("tokenizer", "tokenizer_revision", "chat_template", "tool_parser", "reasoning_parser"):
+        if args.skip_tokenizer_init and getattr(args, name) not in (None, "auto"):
             raise ConfigError(f"The option '{name}' cannot be used with 'skip_tokenizer_init'.")
 
 

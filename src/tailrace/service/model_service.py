@@ -40,7 +40,7 @@ class ModelService:
         self.tokenizer = model.tokenizer
         self.sampling_defaults = model.sampling_defaults
         self.prompts = PromptMaker(model.tokenizer, self.info)
-        self.chat = ChatService(self.prompts)
+        self.chat = ChatService(self.prompts, model.tokenizer, args)
         self.admission = Admission(model)
         self.metrics = Metrics(self.info.block_count)
         self.capacity = args.max_batch_size + args.max_queue_size

@@ -47,7 +47,7 @@ class PromptMaker:
     def from_text(
         self, text: str, add_special_tokens: bool, param: str = "prompt", *, is_chat: bool = False
     ) -> Prompt:
-        tokenizer = self._require_tokenizer(param)
+        tokenizer = self.require_tokenizer(param)
         if len(checked_text(param, text)) > self._max_characters:
             raise ContextLengthError(
                 f"The prompt has {len(text)} characters, over the limit of {self._max_characters} "
@@ -62,6 +62,7 @@ class PromptMaker:
         self,
         messages: Sequence[Mapping[str, Any]],
         *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         add_special_tokens: bool = False,
@@ -69,7 +70,7 @@ class PromptMaker:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Prompt:
         """By default a new turn is opened, unless the last one is to be continued."""
-        tokenizer = self._require_tokenizer("messages")
+        tokenizer = self.require_tokenizer("messages")
         if not messages or not all(isinstance(message, Mapping) for message in messages):
             raise invalid("messages", "a list of one or more messages, each with a role", messages)
         variables = {} if chat_template_kwargs is None else chat_template_kwargs
@@ -86,6 +87,7 @@ class PromptMaker:
                 messages,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
+                tools=tools,
                 documents=documents,
                 **variables,
             )
@@ -95,7 +97,7 @@ class PromptMaker:
             raise InvalidRequestError("This model's chat template does not use 'documents'.", "documents")
         return self.from_text(text, add_special_tokens, "messages", is_chat=True)
 
-    def _require_tokenizer(self, param: str) -> Tokenizer:
+    def require_tokenizer(self, param: str) -> Tokenizer:
         if self._tokenizer is None:
             message = f"'{param}' is text, but only token ids can be used with skip_tokenizer_init."
             raise InvalidRequestError(message, param)

@@ -23,14 +23,14 @@ _GGUF_PREFIX = "tokenizer.chat_template."
 
 class _Template:
     def __init__(self, source: str, origin: str | Path) -> None:
-        self._source = source
+        self.source = source
         self._origin = str(origin)
 
     @cached_property
     def compiled(self) -> "jinja2.Template":
         from tailrace.text.sandbox import compile_template
 
-        return compile_template(self._source, self._origin)
+        return compile_template(self.source, self._origin)
 
 
 class _NamedTemplate(msgspec.Struct):
@@ -60,6 +60,9 @@ class ChatTemplates:
 
     def __bool__(self) -> bool:
         return bool(self._by_name)
+
+    def mention(self, text: str) -> bool:
+        return any(text in template.source for template in self._by_name.values())
 
     def compile(self) -> list["jinja2.Template"]:
         return [self._by_name[name].compiled for name in ("default", "tool_use") if name in self._by_name]

@@ -27,8 +27,11 @@ class TextStream:
         include_stop: bool = False,
         skip_special_tokens: bool = True,
         min_tokens: int = 0,
+        marker_ids: Sequence[int] = (),
     ) -> None:
         self._pieces = tokenizer.pieces(skip_special_tokens)
+        self._markers = {token: tokenizer.token_bytes(token) for token in marker_ids}
+        """Special tokens that are never skipped, since a parser waits for them."""
         self._scanner = StopScanner(stop, include_stop)
         self._min_tokens = min_tokens
         self._token_count = 0
@@ -47,7 +50,7 @@ class TextStream:
     def push(self, token_id: int) -> str:
         """The text that is now safe to show, which may be none."""
         self._token_count += 1
-        piece = self._pieces[token_id]
+        piece = self._pieces[token_id] or self._markers.get(token_id, b"")
         if self._at_start and piece:
             piece, self._at_start = self._pieces.at_start(piece), False
         return self._advance(piece, final=False)

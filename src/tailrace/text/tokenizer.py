@@ -22,7 +22,7 @@ class Tokenizer:
     def __init__(self, pipeline: Pipeline, special_tokens: dict[str, str], templates: ChatTemplates) -> None:
         self._backend = backend = pipeline.backend
         self._special_tokens = special_tokens
-        self._templates = templates
+        self.templates = templates
         self._all_pieces = PieceTable(pipeline, skip_special_tokens=False)
         self._plain_pieces = PieceTable(pipeline, skip_special_tokens=True)
         eos = special_tokens.get("eos_token")
@@ -53,7 +53,7 @@ class Tokenizer:
 
     def warm_up(self) -> None:
         """Compiles the chat template ahead of the first request. Raises CheckpointError if it is invalid."""
-        self._templates.compile()
+        self.templates.compile()
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """A rendered chat already has its special tokens: encode it with `add_special_tokens=False`."""
@@ -109,7 +109,7 @@ class Tokenizer:
                 raise InvalidRequestError(f"{name} must be a list of objects.", name)
         variables = self._special_tokens | template_kwargs
         variables.update(add_generation_prompt=add_generation_prompt, tools=tools, documents=documents)
-        return self._templates.render(messages, variables, continue_final_message)
+        return self.templates.render(messages, variables, continue_final_message)
 
 
 def _refuse_unimplemented(settings: Settings, pipeline: Pipeline) -> None:

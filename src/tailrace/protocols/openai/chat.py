@@ -8,14 +8,23 @@ from tailrace.protocols.json_fields import JsonFields
 from tailrace.protocols.openai.messages import template_messages
 from tailrace.protocols.openai.replies import Json, Reply
 from tailrace.protocols.openai.requests import CommonFields
-from tailrace.service import Delta, ModelService
+from tailrace.service import (
+    CallArguments,
+    CallStart,
+    ChatRequest,
+    Delta,
+    ModelService,
+    OutputParser,
+    Part,
+    PreparedChat,
+    Reasoning,
+)
+from tailrace.text.output_parser import message_of
+from tailrace.text.tools.definitions import read_tool_choice, read_tools
 from tailrace.types import MAX_COUNT, MAX_LOGPROBS, checked_integer
 
 # Features that we lack, each with the values that turn it off.
 _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
-    "parallel_tool_calls": (True, False),
     "functions": ([],),
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
@@ -42,7 +51,10 @@ class ChatReply(Reply):
             fields.require_neutral(name, *neutral)
         token_ids = fields.take("prompt_token_ids")
         messages = template_messages(fields.take("messages", list[Any], []))
-        template_options = {
+        options = {
+            "tools": read_tools(fields.take("tools", default=[])),
+            "tool_choice": read_tool_choice(fields.take("tool_choice")),
+            "parallel_tool_calls": fields.take("parallel_tool_calls", bool, True),
             "add_generation_prompt": fields.take("add_generation_prompt", bool),
             "continue_final_message": fields.take("continue_final_message", bool, False),
             "documents": fields.take("documents", list[dict[str, Any]]),
@@ -53,22 +65,27 @@ class ChatReply(Reply):
         )
         fields.finish()
         service.check_room(common.params.n)
-        if token_ids is not None:
-            prompt = service.prompts.from_ids(token_ids, "prompt_token_ids", is_chat=True)
+        chat = ChatRequest(messages=messages, add_special_tokens=common.params.add_special_tokens, **options)
+        if token_ids is None:
+            prepared = service.chat.prepare(chat, common.params)
+        elif chat.tools or chat.tool_choice not in ("none", "auto"):
+            name = "tools" if chat.tools else "tool_choice"
+            raise InvalidRequestError(f"'{name}' cannot be used with 'prompt_token_ids'.", name)
         else:
-            add_special_tokens = common.params.add_special_tokens
-            prompt = service.prompts.from_chat(
-                messages, add_special_tokens=add_special_tokens, **template_options
-            )
-        super().__init__(service, model, common, common.admit(service, [prompt], default_max_tokens=None))
+            prompt = service.prompts.from_ids(token_ids, "prompt_token_ids", is_chat=True)
+            prepared = PreparedChat(prompt, common.params, OutputParser)
+        common.params = prepared.params
+        requests = common.admit(service, [prepared.prompt], default_max_tokens=None)
+        super().__init__(service, model, common, requests)
+        self._parsers = [prepared.new_parser() for _ in self.generation.choices]
 
     def _whole(self, deltas: list[Delta]) -> Json:
         choices = [
             {
                 "index": delta.index,
-                "message": {"role": "assistant", "content": delta.text, "refusal": None},
+                "message": message_of(self._parts(delta)) | {"refusal": None},
                 "logprobs": self._logprobs(delta),
-                **self._ending(delta),
+                **self._chat_ending(delta),
             }
             for delta in deltas
         ]
@@ -79,10 +96,24 @@ class ChatReply(Reply):
         chunk = {"index": delta.index, "delta": {}, "logprobs": None, "finish_reason": None}
         if delta.is_first:
             yield chunk | {"delta": {"role": "assistant", "content": ""}}
-        if delta.text or delta.scores:
-            yield chunk | {"delta": {"content": delta.text}, "logprobs": self._logprobs(delta)}
+        first, *others = [*map(_delta_of, self._parts(delta))] or [{}]
+        if first or delta.scores:
+            yield chunk | {"delta": first or {"content": ""}, "logprobs": self._logprobs(delta)}
+        for other in others:
+            yield chunk | {"delta": other}
         if delta.finish_reason is not None:
-            yield chunk | self._ending(delta)
+            yield chunk | self._chat_ending(delta)
+
+    def _parts(self, delta: Delta) -> list[Part]:
+        parser = self._parsers[delta.index]
+        parts = parser.feed(delta.text)
+        return parts if delta.finish_reason is None else parts + parser.finish()
+
+    def _chat_ending(self, delta: Delta) -> Json:
+        """A limit or a stop string may have cut a call short, so those keep their own reasons."""
+        ended_its_turn = delta.finish_reason == "stop" and delta.choice.stop_reason is None
+        has_called = ended_its_turn and self._parsers[delta.index].call_count
+        return self._ending(delta) | ({"finish_reason": "tool_calls"} if has_called else {})
 
     def _logprobs(self, delta: Delta) -> Json | None:
         if self._common.params.logprobs is None:
@@ -96,6 +127,17 @@ class ChatReply(Reply):
 
     def _token(self, token: int, logprob: float) -> Json:
         return {"token": self._token_name(token), "logprob": logprob, "bytes": list(self._token_bytes(token))}
+
+
+def _delta_of(part: Part) -> Json:
+    if isinstance(part, CallStart):
+        function = {"name": part.name, "arguments": ""}
+        return {
+            "tool_calls": [{"index": part.index, "id": part.id, "type": "function", "function": function}]
+        }
+    if isinstance(part, CallArguments):
+        return {"tool_calls": [{"index": part.index, "function": {"arguments": part.text}}]}
+    return {"reasoning_content" if isinstance(part, Reasoning) else "content": part.text}
 
 
 def _max_tokens(fields: JsonFields) -> int | None:

@@ -3,30 +3,32 @@
 from typing import Any
 
 from tailrace.errors import InvalidRequestError
+from tailrace.text.tools.definitions import function_of
 from tailrace.types import checked_text, invalid, require_neutral
 
 # Templates know "developer" by its older name, and some drop a role that they do not know.
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 _TEXT_FOR_THE_TEMPLATE = ("name", "reasoning_content", "reasoning")
-_TOOL_FIELDS = ("tool_calls", "tool_call_id", "function_call")
-_NOT_SUPPORTED = ("audio", "refusal", "annotations")
+_NOT_SUPPORTED = ("audio", "refusal", "annotations", "function_call")
 # The prefix cache needs no marks.
 _CACHE_HINTS = ("cache_control", "prompt_cache_breakpoint")
 
 
 def template_messages(messages: list[Any]) -> list[dict[str, Any]]:
-    return [_message(f"messages[{index}]", message) for index, message in enumerate(messages)]
+    checked = [_message(f"messages[{index}]", message) for index, message in enumerate(messages)]
+    call_ids: set[str] = set()
+    for index, message in enumerate(checked):
+        call_ids.update(call["id"] for call in message.get("tool_calls", ()))
+        if message["role"] == "tool" and message["tool_call_id"] not in call_ids:
+            raise invalid(
+                f"messages[{index}].tool_call_id", "the id of an earlier call", message["tool_call_id"]
+            )
+    return checked
 
 
 def _message(where: str, message: Any) -> dict[str, Any]:
     given = _fields(where, message)
     role = given.pop("role", None)
-    # Many templates drop these without a word, and the model would answer a different conversation.
-    tool_use = ["role"] if role in ("tool", "function") else []
-    tool_use += [name for name in _TOOL_FIELDS if given.pop(name, "") not in ([], "")]
-    if tool_use:
-        param = f"{where}.{tool_use[0]}"
-        raise InvalidRequestError(f"Tool calling is not supported, and '{param}' is part of it.", param)
     if not isinstance(role, str) or role not in _ROLES:
         raise invalid(f"{where}.role", f"one of {', '.join(_ROLES)}", role)
     for name in _NOT_SUPPORTED:
@@ -36,13 +38,36 @@ def _message(where: str, message: Any) -> dict[str, Any]:
         content = [_part(f"{where}.content[{index}]", part) for index, part in enumerate(content)] or ""
     elif not isinstance(content, str):
         raise invalid(f"{where}.content", "a string or a list of text parts", content)
-    extras = {
+    extras: dict[str, Any] = {
         name: checked_text(f"{where}.{name}", given.pop(name))
         for name in _TEXT_FOR_THE_TEMPLATE
         if name in given
     }
+    if role == "tool":
+        extras["tool_call_id"] = checked_text(f"{where}.tool_call_id", given.pop("tool_call_id", None))
+    elif role == "assistant":
+        given.pop("parsed", None)  # The openai package's own reading of the content.
+        if not isinstance(calls := given.pop("tool_calls", []), list):
+            raise invalid(f"{where}.tool_calls", "a list of calls", calls)
+        if calls:
+            extras["tool_calls"] = [_call(f"{where}.tool_calls[{i}]", call) for i, call in enumerate(calls)]
+    for name in "tool_calls", "tool_call_id":
+        if (stray := given.pop(name, "")) not in ([], ""):
+            raise invalid(f"{where}.{name}", f"absent from a message with the role {role}", stray)
     _refuse_the_rest(where, given)
     return {"role": _ROLES[role], "content": content, **extras}
+
+
+def _call(where: str, call: Any) -> dict[str, Any]:
+    # The openai package's stream helper adds `parsed_arguments` and `index`.
+    given = function_of(
+        where, call, ("name", "arguments", "parsed_arguments"), ("id", "index", *_CACHE_HINTS)
+    )
+    arguments = given.get("arguments", "")
+    if not isinstance(arguments, dict):
+        arguments = checked_text(f"{where}.function.arguments", arguments)
+    function = {"name": checked_text(f"{where}.function.name", given.get("name")), "arguments": arguments}
+    return {"id": checked_text(f"{where}.id", call.get("id")), "type": "function", "function": function}
 
 
 def _part(where: str, part: Any) -> dict[str, str]:

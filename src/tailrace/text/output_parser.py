@@ -1,0 +1,133 @@
+"""Splits a chat model's output into reasoning, answer and tool calls, as it arrives."""
+
+import itertools
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import msgspec
+
+from tailrace.text.cursor import Cursor, Read
+from tailrace.text.parts import CallArguments, CallStart, Part, Reasoning, Text
+from tailrace.text.reasoning import Thinking, after_newlines
+from tailrace.text.tools.formats import CallFormat
+from tailrace.text.tools.reading import CallReader
+
+
+class OutputParser:
+    """However the text is cut into feeds, the parts join to the same reply. This one finds only text."""
+
+    @property
+    def call_count(self) -> int:
+        """Calls begun so far."""
+        return 0
+
+    def feed(self, text: str) -> list[Part]:
+        return [Text(text)] if text else []
+
+    def finish(self) -> list[Part]:
+        """All that was held back."""
+        return []
+
+
+class ExpectedCalls(msgspec.Struct, frozen=True):
+    format: CallFormat
+    names: Collection[str]
+    or_constrained_answer: bool = False
+    """The output is either calls from the trigger on, or an answer that must come through unchanged."""
+
+
+class SplittingParser(OutputParser):
+    def __init__(self, thinking: Thinking | None, expected: ExpectedCalls | None) -> None:
+        # The reader must not refer back to us, or an abandoned output would wait for the collector.
+        self._cursor = cursor = Cursor()
+        self._parts = parts = list[Part]()
+        self._calls = CallReader(cursor, parts.append, expected.names if expected else ())
+        self._reader = _read(cursor, parts, self._calls, thinking, expected)
+
+    @property
+    def call_count(self) -> int:
+        return self._calls.count
+
+    def feed(self, text: str) -> list[Part]:
+        self._cursor.add(text)
+        next(self._reader, None)
+        parts = _joined(self._parts)
+        self._parts.clear()
+        return parts
+
+    def finish(self) -> list[Part]:
+        self._cursor.ended = True
+        return self.feed("")
+
+
+def message_of(parts: Iterable[Part]) -> dict[str, Any]:
+    """The assistant's message in OpenAI's form, with each call's arguments as the text that was written."""
+    text: list[str] = []
+    reasoning: list[str] = []
+    calls: list[tuple[CallStart, list[str]]] = []
+    for part in parts:
+        if isinstance(part, CallStart):
+            calls.append((part, []))
+        elif isinstance(part, CallArguments):
+            calls[-1][1].append(part.text)
+        else:
+            (text if isinstance(part, Text) else reasoning).append(part.text)
+    message: dict[str, Any] = {"role": "assistant", "content": "".join(text) if text or not calls else None}
+    if reasoning:
+        message["reasoning_content"] = "".join(reasoning)
+    if calls:
+        message["tool_calls"] = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": "".join(pieces)}}
+            for call, pieces in calls
+        ]
+    return message
+
+
+def _read(
+    cursor: Cursor,
+    parts: list[Part],
+    calls: CallReader,
+    thinking: Thinking | None,
+    expected: ExpectedCalls | None,
+) -> Read[None]:
+    def say(text: str) -> None:
+        if text:
+            parts.append(Text(text))
+
+    if thinking:
+        yield from thinking.read(cursor, lambda text: parts.append(Reasoning(text)))
+    triggers = after_newlines(expected.format.trigger) if expected else ()
+    if expected and expected.or_constrained_answer:
+        if (yield from cursor.literal(expected.format.trigger)):
+            yield from expected.format.read(calls)
+        else:
+            triggers = ()
+    elif expected and expected.format.unmarked:
+        yield from calls.objects(unmarked=True)
+    while expected and triggers:
+        # Spaces between and after calls are layout. Anything else still held was not a call after all.
+        yield from cursor.spaces()
+        held = cursor.release()
+        is_layout = not held.strip()
+        if (yield from cursor.literal(expected.format.trigger)):
+            say("" if is_layout else held)
+        else:
+            say("" if is_layout and calls.count and not (yield from cursor.peek()) else held)
+            if not (yield from cursor.until(triggers, say)):
+                return
+        yield from expected.format.read(calls)
+    yield from cursor.until((), say)
+
+
+def _joined(parts: list[Part]) -> list[Part]:
+    """One part for each run of a kind, so that a protocol sends one event for it."""
+    if len(parts) < 2:
+        return list(parts)
+    joined: list[Part] = []
+    for kind, group in itertools.groupby(parts, type):
+        run = list(group)
+        if kind is not CallStart:
+            text = "".join(part.text for part in run if not isinstance(part, CallStart))
+            run = [msgspec.structs.replace(run[0], text=text)]
+        joined += run
+    return joined

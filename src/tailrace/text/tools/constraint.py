@@ -1,0 +1,121 @@
+"""One Lark grammar for a whole output: free reasoning, then calls or an answer.
+
+The parser reads text, so a marker must have the same effect as a special token and when spelled out.
+"""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from tailrace.text.grammar import lark_of
+from tailrace.text.reasoning import Thinking
+from tailrace.text.tools.definitions import Tool
+from tailrace.text.tools.formats import CallFormat
+from tailrace.types import GuidedDecodingParams
+
+# With only these at its top, a schema's `properties` are all the arguments that it knows.
+_PLAIN_KEYWORDS = {
+    "type",
+    "properties",
+    "required",
+    "title",
+    "description",
+    "$schema",
+    "$defs",
+    "definitions",
+}
+# As chat templates space it. Left free, white space lets a small model run on for ever.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+
+class AllowedCalls(msgspec.Struct, frozen=True, kw_only=True):
+    format: CallFormat
+    tools: Sequence[Tool]
+    required: bool
+    parallel: bool
+
+
+def output_grammar(
+    thinking: Thinking | None,
+    calls: AllowedCalls | None,
+    answer: GuidedDecodingParams | None,
+    special_ids: Mapping[str, int],
+) -> str:
+    """`special_ids` has those markers that are special tokens."""
+    grammar = _Grammar(special_ids)
+    options = [] if calls is None else [grammar.calls(calls, amid_text=answer is None)]
+    if answer is not None and not (calls and calls.required):
+        grammar.rules.append(f"answer: %lark {{\n{lark_of(answer)}\n}}")
+        options.append("answer")
+    start = f"start: {grammar.reasoning(thinking) if thinking else ''} ({' | '.join(options)})"
+    return "\n".join(["%llguidance {}", start, *grammar.rules, "TEXT: /(?s:.+)/\n"])
+
+
+class _Grammar:
+    def __init__(self, special_ids: Mapping[str, int]) -> None:
+        self.rules: list[str] = []
+        self._special_ids = special_ids
+
+    def reasoning(self, thinking: Thinking) -> str:
+        style = thinking.style
+        rest = f"{self._text_through('thought', style.closer)} {self._fixed(style.gap)}"
+        # Lazy, or free text in the answer would swallow it.
+        self.rules.append(f"opener[lazy]: {_quoted(style.opener)}")
+        token = self._special_ids.get(style.opener)
+        if thinking.state == "open":
+            return rest if token is None else f"<[{token}]>? {rest}"
+        return f"(opener {rest})?" if token is None else f"((opener | <[{token}]>) {rest})?"
+
+    def calls(self, allowed: AllowedCalls, amid_text: bool) -> str:
+        form = allowed.format
+        for number, tool in enumerate(allowed.tools):
+            self.rules.append(f"arguments_{number}: %json {json.dumps(_schema(tool, allowed.required))}")
+        heads = (self._fixed(form.head_of(tool.name)) for tool in allowed.tools)
+        choices = " | ".join(f"{head} arguments_{number}" for number, head in enumerate(heads))
+        self.rules.append(f"call: ({choices}) {self._fixed(form.tail)}")
+        # Mistral's older tokenizers put a space before the list.
+        lead = f"({self._fixed(form.lead)} | {self._fixed(' ' + form.lead)})" if form.lead else ""
+        more = f"({self._fixed(form.separator)} call)*" if allowed.parallel else ""
+        self.rules.append(f"calls: {lead} call {more} {self._fixed(form.end)}")
+
+        trigger = self._fixed(form.trigger)
+        if allowed.required:
+            return f"({trigger})? calls" if form.unmarked else f"{trigger} calls"
+        if not amid_text:
+            return f"{trigger} calls"
+        if not form.unmarked:
+            return f"TEXT | {self._text_through('prose', form.trigger)} calls"
+        self.rules.append(f"PROSE: /\\s*[^\\s{{](?s:.*)/ & ~(/(?s:.*)/ {_quoted(form.trigger)} /(?s:.*)/)")
+        return f"PROSE | ({trigger})? calls"
+
+    def _text_through(self, name: str, marker: str) -> str:
+        self.rules.append(f"{name}[lazy]: /(?s:.*)/ {_quoted(marker)}")
+        token = self._special_ids.get(marker)
+        return name if token is None else f"({name} | TEXT? <[{token}]>)"
+
+    def _fixed(self, text: str) -> str:
+        ids = self._special_ids
+        pieces = re.split(f"({'|'.join(map(re.escape, ids))})", text) if ids else [text]
+        return " ".join(f"<[{ids[piece]}]>" if piece in ids else _quoted(piece) for piece in pieces if piece)
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _schema(tool: Tool, is_required: bool) -> dict[str, Any]:
+    schema: dict[str, Any] = {"type": "object"}
+    if tool.strict or is_required:
+        schema |= tool.parameters or {"properties": {}}
+        properties, required = schema.get("properties"), schema.get("required", [])
+        is_plain = (
+            schema.keys() <= _PLAIN_KEYWORDS and isinstance(properties, dict) and isinstance(required, list)
+        )
+        # A schema allows other keys unless it says not to, but no tool wants a model's inventions.
+        if is_plain and all(isinstance(key, str) and key in schema["properties"] for key in required):
+            schema["additionalProperties"] = False
+    # Only `strict` asks for a refusal when a keyword cannot be enforced.
+    return schema | {"x-guidance": _LAYOUT | {"lenient": not tool.strict}}

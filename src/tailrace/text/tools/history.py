@@ -1,0 +1,146 @@
+"""Rewrites a conversation so that its template shows the tools, every call and every result."""
+
+import hashlib
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from tailrace.errors import InvalidRequestError
+from tailrace.text.messages import prepare_messages
+from tailrace.text.tools.definitions import Tool, to_json
+from tailrace.text.tools.dialect import Dialect
+
+Message = dict[str, Any]
+
+# Decoding arguments takes far more memory than their text.
+MAX_ARGUMENT_BRACKETS = 2**18
+
+
+def has_tool_use(messages: Sequence[Any]) -> bool:
+    return any(
+        isinstance(message, Mapping)
+        and (message.get("role") == "tool" or message.get("tool_calls") is not None)
+        for message in messages
+    )
+
+
+def replay(messages: Sequence[Mapping[str, Any]], dialect: Dialect) -> list[Message]:
+    turns: list[tuple[Message | None, list[Message]]] = []
+    """Each message, with the results that follow it."""
+    prepared = prepare_messages(messages)
+    _check_calls(prepared)
+    for message in prepared:
+        message.setdefault("content", "")
+        if message["role"] != "tool":
+            turns.append((message, []))
+        elif turns:
+            turns[-1][1].append(message)
+        else:
+            turns.append((None, [message]))
+    replayed = [each for message, results in turns for each in _turn(message, results, dialect)]
+    is_rewritten = not dialect.shows_results and any(results for _, results in turns)
+    return _merge_user_turns(replayed) if is_rewritten else replayed
+
+
+def with_tools_described(messages: list[Message], tools: Sequence[Tool], dialect: Dialect) -> list[Message]:
+    listing = "\n".join(to_json(tool.for_template()["function"], "tools") for tool in tools)
+    example = dialect.format.write([("tool_name", '{"parameter": "value"}')])
+    description = (
+        f"You can call these tools. Each has a JSON schema of its arguments.\n{listing}\n\n"
+        f"To call a tool, write this with its name and arguments, and wait for the result:\n{example}\n"
+        "If you need no tool, just answer."
+    )
+    first, *rest = messages
+    if first["role"] == "system":
+        return [first | {"content": f"{first['content']}\n\n{description}"}, *rest]
+    if first["role"] == "user" and not dialect.shows_system:
+        return [first | {"content": f"{description}\n\n{first['content']}"}, *rest]
+    return [{"role": "system" if dialect.shows_system else "user", "content": description}, *messages]
+
+
+def _merge_user_turns(messages: list[Message]) -> list[Message]:
+    """Results written as the user's words may meet the user's own, and some templates insist on turns."""
+    merged: list[Message] = []
+    for is_user, group in itertools.groupby(messages, lambda message: message["role"] == "user"):
+        run = list(group)
+        merged += [run[0] | {"content": "\n\n".join(each["content"] for each in run)}] if is_user else run
+    return merged
+
+
+def _check_calls(messages: list[Message]) -> None:
+    brackets = 0
+    for message in messages:
+        if not isinstance(calls := message.get("tool_calls", []), list | tuple):
+            raise InvalidRequestError("A message's 'tool_calls' must be a list.", "messages")
+        for call in calls:
+            match call:
+                case {"function": {"arguments": str(text)}}:
+                    brackets += text.count("[") + text.count("{")
+    if brackets > MAX_ARGUMENT_BRACKETS:
+        problem = f"The arguments of past calls have over {MAX_ARGUMENT_BRACKETS} opening brackets."
+        raise InvalidRequestError(problem, "messages")
+
+
+def _turn(message: Message | None, results: list[Message], dialect: Dialect) -> Iterator[Message]:
+    given = message.pop("tool_calls", []) if message else []
+    calls = [_call(call, dialect) for call in given]
+    places = {call["id"]: place for place, call in enumerate(calls)}
+    answers: list[list[Message]] = [[] for _ in range(len(calls) + 1)]
+    """By call, then those that answer none. Most templates show no ids, so only order pairs them."""
+    for result in results:
+        result["tool_call_id"] = call_id = _id(result.get("tool_call_id"), dialect)
+        if call_id in places:
+            result.setdefault("name", calls[places[call_id]]["function"]["name"])
+        answers[places.get(call_id, -1)].append(result)
+
+    if message and calls and dialect.arguments is None:
+        written = dialect.format.write(
+            (call["function"]["name"], call["function"]["arguments"]) for call in calls
+        )
+        yield message | {"content": f"{message['content']}\n{written}" if message["content"] else written}
+    elif message and calls and not dialect.shows_parallel_calls:
+        for call, answer in zip(calls, answers, strict=False):
+            yield message | {"tool_calls": [call]}
+            yield from _results(answer, dialect)
+            message = {"role": message["role"], "content": ""}
+        answers = answers[-1:]
+    elif message:
+        yield message | {"tool_calls": calls} if calls else message
+    yield from _results([result for answer in answers for result in answer], dialect)
+
+
+def _call(call: object, dialect: Dialect) -> dict[str, Any]:
+    match call:
+        case {"function": {"name": str(name), "arguments": dict() | str() as arguments}, **rest}:
+            arguments = _decoded(arguments) if isinstance(arguments, str) else arguments
+            if dialect.arguments != "object" and not isinstance(arguments, str):
+                arguments = to_json(arguments, "messages")
+            function = {"name": name, "arguments": arguments}
+            return {"id": _id(rest.get("id"), dialect), "type": "function", "function": function}
+    form = '{"id": ..., "function": {"name": ..., "arguments": {...}}}'
+    raise InvalidRequestError(f"Each of a message's 'tool_calls' must have the form {form}.", "messages")
+
+
+def _decoded(arguments: str) -> dict[str, Any] | str:
+    """What a model wrote badly is shown as it is. Refusing it would end the conversation for good."""
+    try:
+        return msgspec.json.decode(arguments.strip() or "{}", type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return arguments
+
+
+def _id(given: object, dialect: Dialect) -> str:
+    text = "" if given is None else str(given)
+    if not dialect.format.short_ids or (len(text) == 9 and text.isascii() and text.isalnum()):
+        return text
+    # The same id gives the same prompt on the next turn, which the prefix cache needs.
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:9]
+
+
+def _results(results: list[Message], dialect: Dialect) -> list[Message]:
+    if dialect.shows_results or not results:
+        return results
+    content = "\n".join(f"<tool_response>\n{result['content']}\n</tool_response>" for result in results)
+    return [{"role": "user", "content": content}]

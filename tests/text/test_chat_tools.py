@@ -1,0 +1,174 @@
+import typing
+
+import msgspec
+import pytest
+
+from tailrace.config import LlmArgs
+from tailrace.engine.grammars import Grammars, Vocabulary
+from tailrace.errors import InvalidRequestError
+from tailrace.service import ChatRequest, NamedTool, OutputParser, Tool
+from tailrace.text import TextStream
+from tailrace.text.grammar import lark_of
+from tailrace.text.reasoning import STYLES
+from tailrace.text.tools.formats import FORMATS, HERMES
+from tailrace.types import GuidedDecodingParams, SamplingParams
+from tests.text.toy_chats import CITY, TEMPLATES, THINKING, TOOLS, UNKNOWN_SYNTAX, chat_service, parsed
+from tests.text.toy_tokenizers import CHATML
+
+USER = {"role": "user", "content": "Hello"}
+OSLO, TIME, PARIS = ("get", '{"city": "Oslo"}'), ("get_time", "{}"), ("get", '{"city": "Paris"}')
+STRICT = [msgspec.structs.replace(TOOLS[0], strict=True), TOOLS[1]]
+HISTORY = [
+    USER,
+    {
+        "role": "assistant",
+        "tool_calls": [
+            {"id": "call_1", "function": {"name": "get", "arguments": {"city": "Bergen"}}},
+            {"id": "call_2", "function": {"name": "get", "arguments": '{"city": "Turin"}'}},
+        ],
+    },
+    {"role": "tool", "tool_call_id": "call_2", "content": "sunny"},
+    {"role": "tool", "tool_call_id": "call_1", "content": "rainy"},
+]
+
+
+class Model:
+    def __init__(self, folder, template=CHATML, **options):
+        self.service, self.tokenizer = chat_service(folder, template, **options)
+        ids = range(self.tokenizer.vocab_size)
+        special = [token for token in ids if not self.tokenizer.pieces(True)[token]]
+        pieces = [self.tokenizer.token_bytes(token) for token in ids]
+        self.grammars = Grammars(Vocabulary(pieces, special, [self.tokenizer.eos_token_id]))
+
+    def prepare(self, messages=(USER,), answer=None, **chat):
+        request = ChatRequest(messages=messages, **chat)
+        return self.service.prepare(request, SamplingParams(guided_decoding=answer))
+
+    def says(self, output, **chat):
+        """What a client gets for this output, or None if the grammar forbids it."""
+        prepared = self.prepare(**chat)
+        ids = self.tokenizer.encode(output, add_special_tokens=False)
+        if guided := prepared.params.guided_decoding:
+            matcher = self.grammars.compile(lark_of(guided)).start.deep_copy()
+            for token in [*ids, self.tokenizer.eos_token_id]:
+                if not matcher.compute_bitmask()[token // 8] >> token % 8 & 1:
+                    return None
+                assert matcher.consume_token(token), matcher.get_error()
+        stream = TextStream(self.tokenizer, [1], marker_ids=getattr(prepared.params, "marker_ids", ()))
+        return parsed(prepared.new_parser(), map(stream.push, ids))
+
+
+def test_the_options_name_every_parser():
+    hints = typing.get_type_hints(LlmArgs)
+    assert set(typing.get_args(hints["tool_parser"])) == {"auto", *FORMATS}
+    assert set(typing.get_args(hints["reasoning_parser"])) == {"auto", "none", *STYLES}
+
+
+def test_a_plain_chat_is_left_alone(tmp_path):
+    model, params = Model(tmp_path), SamplingParams()
+    for chat in {}, {"tools": TOOLS, "tool_choice": "none"}:
+        prepared = model.service.prepare(ChatRequest(messages=[USER], **chat), params)
+        assert prepared.prompt.text == model.tokenizer.render_chat([USER])
+        assert (prepared.params is params, prepared.new_parser) == (True, OutputParser)
+
+
+@pytest.mark.parametrize("name", [*TEMPLATES, "chatml", "unknown"])
+@pytest.mark.parametrize("tools", [TOOLS, []], ids=["tools", "no tools"])
+def test_the_model_sees_every_tool_call_and_result(tmp_path, name, tools):
+    template = (TEMPLATES | {"chatml": CHATML, "unknown": UNKNOWN_SYNTAX})[name]
+    text = Model(tmp_path, template).prepare(HISTORY, tools=tools).prompt.text
+    assert text.count("Gets.") == bool(tools)
+    assert ("You can call" in text) == (bool(tools) and not name.startswith(("hermes", "llama", "mistral")))
+    assert text.index('{"city": "Bergen"}') < text.index('{"city": "Turin"}') < text.index("sunny")
+    assert text.index("Bergen") < text.index("rainy") < text.index("sunny")
+    assert ("<tool_response>" in text) == (name not in TEMPLATES)
+    assert "<function" not in text
+
+
+def test_a_template_without_system_messages_or_repeated_roles(tmp_path):
+    check = "{{ raise_exception('turns') if m.role != loop.cycle('user', 'assistant') }}"
+    model = Model(tmp_path, f"{{% for m in messages %}}{check}{{{{ m.content }}}}{{% endfor %}}")
+    text = model.prepare([*HISTORY, USER], tools=TOOLS).prompt.text
+    assert text.startswith("You can call")
+    assert text.endswith("</tool_response>\n\nHello")
+
+
+def test_history_is_kept_when_only_the_tool_template_shows_it(tmp_path):
+    model = Model(tmp_path, {"default": CHATML, "tool_use": TEMPLATES["hermes"]})
+    for choice in "auto", "none":
+        assert "Bergen" in model.prepare(HISTORY, tools=TOOLS, tool_choice=choice).prompt.text
+
+
+def test_the_option_overrides_the_template(tmp_path):
+    model = Model(tmp_path, tool_parser="mistral_v11", reasoning_parser="deepseek-r1")
+    assert '[TOOL_CALLS]get[ARGS]{"city": "Bergen"}' in model.prepare(HISTORY, tools=TOOLS).prompt.text
+    assert model.says("a</think>[TOOL_CALLS]get_time[ARGS]{}", tools=TOOLS) == ("a", "", [TIME])
+    assert Model(tmp_path, THINKING, reasoning_parser="none").says("<think>a") == ("", "<think>a", [])
+
+
+@pytest.mark.parametrize("special", [False, True], ids=["text", "special tokens"])
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_each_choice_allows_just_what_it_should(tmp_path, name, special):
+    model, form = Model(tmp_path, TEMPLATES[name], special=special), FORMATS[name]
+
+    def allowed(**chat):
+        outputs = [[OSLO], [TIME], [OSLO, TIME], [PARIS], [("other", "{}")]]
+        results = [model.says(form.write(calls), **chat) for calls in outputs]
+        assert all(each in (None, ("", "", calls)) for each, calls in zip(results, outputs, strict=True))
+        return [each is not None for each in (*results, model.says("Hi.", **chat))]
+
+    assert model.says(form.write([PARIS, TIME]), tools=TOOLS) == ("", "", [PARIS, TIME])
+    assert allowed(tools=STRICT) == [1, 1, 1, 0, 0, 1]
+    assert allowed(tools=TOOLS, parallel_tool_calls=False) == [1, 1, 0, 1, 0, 1]
+    assert allowed(tools=TOOLS, tool_choice="required") == [1, 1, 1, 0, 0, 0]
+    assert allowed(tools=TOOLS, tool_choice=NamedTool("get")) == [1, 0, 0, 0, 0, 0]
+    marked = form.trigger * form.unmarked + form.write([OSLO])
+    if not form.unmarked:
+        assert model.says(f"Hi.\n{marked}", tools=STRICT) == ("", "Hi.", [OSLO])
+    assert model.says("Hi." + marked.replace("Oslo", "Paris"), tools=STRICT) is None
+
+    with_answer = {"tools": TOOLS, "answer": GuidedDecodingParams(json=CITY)}
+    assert model.says(marked, **with_answer) == ("", "", [OSLO])
+    assert model.says(OSLO[1], **with_answer) == ("", OSLO[1], [])
+    assert model.says("Hi.", **with_answer) is None
+
+
+@pytest.mark.parametrize("special", [False, True], ids=["text", "special tokens"])
+def test_constraints_start_after_the_reasoning(tmp_path, special):
+    model = Model(tmp_path, THINKING, special=special)
+
+    def says(output, mode=None, **chat):
+        chat = chat or {"answer": GuidedDecodingParams(choice=["yes", "no"])}
+        return model.says(output, chat_template_kwargs={"mode": mode}, **chat)
+
+    assert says("<think>\nhm\n</think>\n\nyes") == says("hm</think>\n\nyes", "open") == ("hm", "yes", [])
+    assert says("yes") == says("yes", "off") == ("", "yes", [])
+    assert says("<think>hm</think>\n\nmaybe") is says("yes", "open") is None
+    assert says("<think>hm</think>\n\nyes", "off") is None
+    bad, good = HERMES.write([PARIS]), HERMES.write([OSLO])
+    for chat in {"tools": STRICT}, {"tools": TOOLS, "tool_choice": "required"}:
+        assert says(f"<think>Paris</think>\n\n{good}", **chat) == ("Paris", "", [OSLO])
+        assert says(f"<think>hm</think>\n\n{bad}", **chat) is None
+    if not special:
+        assert says(f"<think>{bad}</think>\n\nNo.", tools=STRICT) == (bad, "No.", [])
+
+
+def test_other_special_tokens_are_still_skipped(tmp_path):
+    model = Model(tmp_path, "{# [THINK] #}" + CHATML, special=True)
+    assert model.says("[THINK]a<s>[/THINK]b<|im_start|>") == ("a", "b", [])
+
+
+def test_only_the_assistant_can_leave_reasoning_open(tmp_path):
+    model = Model(tmp_path, THINKING)
+    assert model.says("a", messages=[{"role": "user", "content": "<think>"}]) == ("", "a", [])
+    for start, expected in ("<think>a", ("b", "c", [])), ("<think>a</think>", ("", "b</think>c", [])):
+        messages = [USER, {"role": "assistant", "content": start}]
+        assert model.says("b</think>c", messages=messages, continue_final_message=True) == expected
+
+
+def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(tmp_path):
+    model, schema = Model(tmp_path), {"properties": {"a": {"type": "array", "uniqueItems": True}}}
+    output = HERMES.write([("f", '{"a": []}')])
+    assert model.says(output, tools=[Tool("f", parameters=schema)], tool_choice="required")
+    with pytest.raises(InvalidRequestError, match="uniqueItems"):
+        model.says(output, tools=[Tool("f", parameters=schema, strict=True)])
