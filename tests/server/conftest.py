@@ -3,6 +3,7 @@ import warnings
 import pytest
 
 from tailrace.text import Tokenizer
+from tests.support.agent_server import start
 from tests.support.models import SMOL
 from tests.support.puppet import Strings
 from tests.support.server import Server, save_talking_toy
@@ -22,6 +23,12 @@ def talking_toy(tmp_path_factory):
 @pytest.fixture(scope="session")
 def toy_server(talking_toy, tmp_path_factory):
     with Server(talking_toy, strings=Strings(tmp_path_factory.mktemp("strings"))) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def agent_server(talking_toy, tmp_path_factory):
+    with start(talking_toy, Strings(tmp_path_factory.mktemp("strings"))) as server:
         yield server
 
 

@@ -15,7 +15,9 @@ FLAGS = (
     Flag("host", "Address to listen on. 0.0.0.0 lets other machines in."),
     Flag("port", "Port to listen on; 0 takes any free one."),
     Flag("served_model_name", "The name that requests use. By default, MODEL as written."),
-    Flag("api_key", f"Require this bearer token everywhere but /health. By default, ${API_KEY_VARIABLE}."),
+    Flag("api_key", f"Require this key everywhere but /health. By default, ${API_KEY_VARIABLE}."),
+    Flag("allowed_origins", "Origins whose web pages may call the server, separated by commas, or *."),
+    Flag("allowed_hosts", "Host names that the server answers to besides localhost, as behind a proxy."),
     Flag("shutdown_grace", "Seconds that open requests may run on after SIGTERM or SIGINT."),
     Flag("log_level", "Least level to log."),
     *MODEL_FLAGS,
@@ -26,7 +28,7 @@ FLAGS = (
     params=[click.Argument(["model"], required=False), *parameters(ServeArgs, FLAGS), NO_TELEMETRY]
 )
 def serve(**given: Any) -> int:
-    """Serve MODEL, a Hugging Face name or a folder, over OpenAI's HTTP API."""
+    """Serve MODEL, a Hugging Face name or a folder, over OpenAI's and Anthropic's HTTP APIs."""
     args = gather(ServeArgs, FLAGS, given, defaults={"api_key": os.environ.get(API_KEY_VARIABLE)})
     log_to_stderr(args.log_level)
 

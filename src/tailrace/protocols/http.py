@@ -28,11 +28,14 @@ _EVENT_STREAM_HEADERS = [
 class HttpError(TailraceError):
     """A fault in the HTTP exchange itself, whatever protocol rides on it."""
 
-    def __init__(self, status: int, code: str, message: str, headers: Headers = ()) -> None:
+    def __init__(
+        self, status: int, code: str, message: str, headers: Headers = (), param: str | None = None
+    ) -> None:
         super().__init__(message)
         self.status = status
         self.code = code
         self.headers = headers
+        self.param = param
 
 
 class ClientLeftError(Exception):
@@ -44,7 +47,11 @@ class Exchange:
         self.method: str = scope["method"]
         self.path: str = scope["path"]
         self.path_params: dict[str, str] = {}
-        self.is_streaming = False
+        self.query: bytes = scope["query_string"]
+        self.reply_headers: list[tuple[bytes, bytes]] = []
+        """Added to whatever reply is sent."""
+        self.error_events: Callable[[TailraceError], bytes] | None = None
+        """Once a stream has begun, the events that end it with an error."""
         self.client_left = False
         self._headers: Headers = scope["headers"]
         self._receive = receive
@@ -92,19 +99,23 @@ class Exchange:
         self, body: bytes, content_type: bytes = b"application/json", status: int = 200, headers: Headers = ()
     ) -> None:
         headers = [(b"content-type", content_type), (b"content-length", b"%d" % len(body)), *headers]
-        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+        await self._start(status, headers)
         await self._send({"type": "http.response.body", "body": body})
 
     async def reply_json(self, value: object, status: int = 200, headers: Headers = ()) -> None:
         await self.reply(msgspec.json.encode(value), status=status, headers=headers)
 
-    async def start_events(self) -> None:
-        self.is_streaming = True
-        await self._send({"type": "http.response.start", "status": 200, "headers": _EVENT_STREAM_HEADERS})
+    async def start_events(self, error_events: Callable[[TailraceError], bytes]) -> None:
+        self.error_events = error_events
+        await self._start(200, _EVENT_STREAM_HEADERS)
 
     async def send_events(self, events: bytes, *, last: bool) -> None:
         """Waits while the client is not reading."""
         await self._send({"type": "http.response.body", "body": events, "more_body": not last})
+
+    def _start(self, status: int, headers: Headers) -> Awaitable[None]:
+        headers = [*headers, *self.reply_headers]
+        return self._send({"type": "http.response.start", "status": status, "headers": headers})
 
 
 class Route(NamedTuple):
@@ -120,6 +131,11 @@ class Route(NamedTuple):
 
 def json_event(value: object) -> bytes:
     return b"data: %b\n\n" % msgspec.json.encode(value)
+
+
+def named_event(value: Mapping[str, Any]) -> bytes:
+    """Named after its `type`."""
+    return b"event: %b\n%b" % (value["type"].encode(), json_event(value))
 
 
 def _check_body_size(size: int) -> None:

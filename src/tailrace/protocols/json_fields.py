@@ -26,7 +26,7 @@ class JsonFields:
 
     def __init__(self, body: bytes) -> None:
         body = body.removeprefix(codecs.BOM_UTF8)
-        _check_structure(body)
+        check_structure(body)
         try:
             self._unread = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
         except msgspec.ValidationError:
@@ -67,7 +67,7 @@ def _is_null(raw: msgspec.Raw) -> bool:
     return memoryview(raw)[0] == ord("n")
 
 
-def _check_structure(body: bytes) -> None:
+def check_structure(body: bytes) -> None:
     """Done on the bytes, because building millions of tiny lists would hold the GIL for seconds."""
     if body.count(b"[") + body.count(b"{") <= MAX_NESTING and body.count(b",") < MAX_VALUES:
         return

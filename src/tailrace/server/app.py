@@ -1,4 +1,4 @@
-"""The ASGI application: the API key, routing, and the routes that belong to no protocol."""
+"""The ASGI application: who may call, routing, errors, and the routes that belong to no protocol."""
 
 import asyncio
 import hashlib
@@ -7,8 +7,10 @@ import logging
 import traceback
 
 from tailrace.errors import TailraceError
+from tailrace.protocols import anthropic, openai
 from tailrace.protocols.http import ClientLeftError, Exchange, HttpError, Message, Receive, Route, Send
-from tailrace.protocols.openai import OpenAiApi, send_error
+from tailrace.protocols.statuses import as_http_error
+from tailrace.server.sites import SitePolicy, answer_preflight, is_preflight
 from tailrace.service import ModelManager
 from tailrace.version import __version__
 
@@ -16,12 +18,14 @@ logger = logging.getLogger(__name__)
 
 
 class App:
-    def __init__(self, models: ModelManager, api_key: str | None) -> None:
+    def __init__(self, models: ModelManager, api_key: str | None, sites: SitePolicy) -> None:
         self.open_exchanges = 0
         self._models = models
+        self._sites = sites
         self._key_digest = None if api_key is None else _digest(api_key.encode(errors="surrogateescape"))
         self._routes = [
-            *OpenAiApi(models).routes,
+            *openai.OpenAiApi(models).routes,
+            *anthropic.routes(models),
             Route("GET", "/health", self._health, needs_key=False),
             Route("GET", "(/prometheus)?/metrics", self._metrics),
             Route("GET", "/version", self._version),
@@ -31,16 +35,18 @@ class App:
         exchange = Exchange(scope, receive, send)
         self.open_exchanges += 1
         try:
-            await self._route(exchange).handle(exchange)
+            self._sites.check(exchange)
+            # A browser sends no key with a preflight.
+            await (answer_preflight if is_preflight(exchange) else self._route(exchange).handle)(exchange)
         except ClientLeftError:
             pass
         except TailraceError as error:
-            await send_error(exchange, error)
+            await _send_error(exchange, error)
         except Exception as error:
             # The message may quote the request, so it is escaped and cut short.
             frames = "".join(traceback.format_tb(error.__traceback__))
             logger.error("A request failed with %.300a\n%s", error, frames)
-            await send_error(exchange, TailraceError("Internal error; the server's log has the details."))
+            await _send_error(exchange, TailraceError("Internal error; the server's log has the details."))
         finally:
             self.open_exchanges -= 1
 
@@ -63,9 +69,10 @@ class App:
     def _check_key(self, exchange: Exchange) -> None:
         if self._key_digest is None:
             return
-        scheme, _, key = (exchange.header(b"authorization") or b"").partition(b" ")
-        if scheme.lower() != b"bearer" or not hmac.compare_digest(_digest(key.strip()), self._key_digest):
-            message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
+        scheme, _, token = (exchange.header(b"authorization") or b"").partition(b" ")
+        keys = token if scheme.lower() == b"bearer" else None, exchange.header(b"x-api-key")
+        if not any(key and hmac.compare_digest(_digest(key.strip()), self._key_digest) for key in keys):
+            message = "The API key is missing or wrong. Send 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
             raise HttpError(401, "invalid_api_key", message, [(b"www-authenticate", b"Bearer")])
 
     async def _health(self, exchange: Exchange) -> None:
@@ -84,6 +91,15 @@ class App:
         from tailrace.server.prometheus import render
 
         return render(self._models)
+
+
+async def _send_error(exchange: Exchange, error: TailraceError) -> None:
+    if exchange.error_events is not None:
+        await exchange.send_events(exchange.error_events(error), last=True)
+        return
+    error = as_http_error(error)
+    error_body = anthropic.error_body if exchange.path.startswith(anthropic.PATH) else openai.error_body
+    await exchange.reply_json(error_body(error), error.status, error.headers)
 
 
 def _digest(key: bytes) -> bytes:

@@ -1,6 +1,7 @@
 """Takes the port, before anything slow is done."""
 
 import errno
+import ipaddress
 import os
 import resource
 import socket
@@ -29,6 +30,10 @@ def listen(host: str, port: int) -> list[socket.socket]:
 def url_of(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     return f"http://[{host}]:{port}" if listener.family == socket.AF_INET6 else f"http://{host}:{port}"
+
+
+def is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
 def _bind_all(host: str, port: int) -> list[socket.socket]:

@@ -10,8 +10,9 @@ import uvloop
 from tailrace.server.alarm import Alarm
 from tailrace.server.app import App
 from tailrace.server.http_listener import HttpListener
-from tailrace.server.listen import url_of
+from tailrace.server.listen import is_loopback, url_of
 from tailrace.server.options import ServeArgs
+from tailrace.server.sites import SitePolicy
 from tailrace.service import ModelManager, ModelService
 
 logger = logging.getLogger(__name__)
@@ -32,7 +33,8 @@ async def _supervise(
     loop = asyncio.get_running_loop()
     alarm.on_ring = lambda: loop.call_soon_threadsafe(changed.set)
     url = url_of(sockets[0])
-    http = HttpListener(App(models, args.api_key), sockets)
+    sites = SitePolicy(args.origins(), args.hosts(), args.host, all(map(is_loopback, sockets)))
+    http = HttpListener(App(models, args.api_key, sites), sockets)
     http.task.add_done_callback(lambda _: changed.set())
 
     is_announced = False

@@ -2,23 +2,26 @@
 
 import os
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import msgspec
 
+from tailrace.errors import TailraceError
+from tailrace.protocols.handlers import GeneratedReply
 from tailrace.protocols.http import json_event
-from tailrace.protocols.openai.errors import DONE_EVENT
+from tailrace.protocols.openai.errors import error_body
 from tailrace.protocols.openai.requests import CommonFields
 from tailrace.service import Choice, Delta, Generation, ModelService, Reader, Request
 
 Json = dict[str, Any]
 
+_DONE_EVENT = b"data: [DONE]\n\n"
+_INLINE_SCORES = 128
 
-class Reply(ABC):
-    """A checked request, ready to submit, and the encoder of its output."""
 
+class Reply(GeneratedReply):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
@@ -37,13 +40,15 @@ class Reply(ABC):
             "model": model,
         }
 
+    @property
+    def is_heavy(self) -> bool:
+        return self.reader.unread_scores > _INLINE_SCORES
+
     def whole(self) -> bytes:
-        """The body of an unstreamed reply, once the generation has finished."""
         body = self._whole(self.reader.read())
         return msgspec.json.encode({**self._envelope, **body, "usage": self._usage()})
 
     def events(self) -> bytes:
-        """The events for whatever is new, which may be nothing."""
         options = self._common.stream_options
         deltas = self.reader.read()
         envelope = self._envelope
@@ -55,8 +60,12 @@ class Reply(ABC):
         if self.reader.done:
             if options.include_usage:
                 events.append(json_event({**self._envelope, "choices": [], "usage": self._usage()}))
-            events.append(DONE_EVENT)
+            events.append(_DONE_EVENT)
         return b"".join(events)
+
+    def error_events(self, error: TailraceError) -> bytes:
+        """OpenAI's clients raise an event that has `error`."""
+        return json_event(error_body(error)) + _DONE_EVENT
 
     @abstractmethod
     def _whole(self, deltas: list[Delta]) -> Json:

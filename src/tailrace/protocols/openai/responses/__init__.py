@@ -1,0 +1,5 @@
+"""OpenAI's Responses API."""
+
+from tailrace.protocols.openai.responses.routes import ResponsesApi
+
+__all__ = ["ResponsesApi"]

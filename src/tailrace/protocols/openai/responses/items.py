@@ -1,0 +1,115 @@
+"""Input and output items, as a conversation."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import msgspec
+
+from tailrace.errors import InvalidRequestError
+from tailrace.protocols.conversation import Conversation, Json, unpack_reasoning
+from tailrace.protocols.http import MAX_BODY_BYTES
+from tailrace.protocols.json_object import JsonObject, objects
+from tailrace.protocols.openai.responses.store import ResponseStore, not_stored
+from tailrace.protocols.openai.responses.tools import flat_name
+from tailrace.types import invalid
+
+# Templates know "developer" by its older name, and some drop a role that they do not know.
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_TYPES = ("message", "reasoning", "function_call", "function_call_output", "item_reference")
+_ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc"}
+# What a reply told of an item or its text, and the stream helpers' own copies.
+_REPORTS = ("id", "status", "phase", "annotations", "logprobs", "parsed", "parsed_arguments")
+
+
+class _Output(msgspec.Struct):
+    output: list[Json]
+
+
+def item_id(kind: str, response_id: str, index: int) -> str:
+    """It names its response, so the store needs no index of items."""
+    return f"{_ID_PREFIXES[kind]}_{response_id.removeprefix('resp_')}_{index}"
+
+
+def add_items(conversation: Conversation, items: Any, store: ResponseStore) -> None:
+    if isinstance(items, str):
+        items = [{"role": "user", "content": items}]
+    elif not isinstance(items, list):
+        raise invalid("input", "a string or a list of items", items)
+    find = _finder(store)
+    for item in objects("input", items):
+        is_bare_id = "id" in item and "role" not in item
+        kind = item.choose("type", *_TYPES, default="item_reference" if is_bare_id else "message")
+        if kind == "item_reference":
+            found = JsonObject(item.where, find(item.require("id", str), item.path("id")))
+            _add(conversation, found.require("type"), found)
+        else:
+            _add(conversation, kind, item)
+
+
+def _finder(store: ResponseStore) -> Callable[[str, str], Json]:
+    """Bounds the work that a small body of references can ask for."""
+    size = 0
+
+    @cache
+    def output_of(response_id: str) -> dict[str, Json]:
+        entry = store.get(response_id)
+        items = msgspec.json.decode(entry.response, type=_Output).output if entry else []
+        return {item["id"]: item for item in items}
+
+    def find(wanted: str, param: str) -> Json:
+        nonlocal size
+        item = output_of("resp_" + wanted.partition("_")[2].rpartition("_")[0]).get(wanted)
+        if item is None:
+            raise InvalidRequestError(f"The item {not_stored(wanted)}", param)
+        size += len(msgspec.json.encode(item))
+        if size > MAX_BODY_BYTES:
+            raise InvalidRequestError(f"The items referred to are over {MAX_BODY_BYTES} bytes.", "input")
+        return item
+
+    return find
+
+
+def _add(conversation: Conversation, kind: str, item: JsonObject) -> None:
+    _drop_reports(item)
+    match kind:
+        case "message":
+            role = _ROLES[item.choose("role", *_ROLES)]
+            conversation.add_text(role, _text(item, "content", "input_text", "output_text"))
+        case "reasoning":
+            conversation.add_reasoning(_reasoning(item))
+        case "function_call":
+            item.require_neutral("caller", {"type": "direct"})
+            name = flat_name(item.take("namespace", str), item.require("name", str))
+            conversation.add_call(item.require("call_id", str), name, item.require("arguments", str))
+        case "function_call_output":
+            item.require_neutral("caller", {"type": "direct"})
+            for name in "name", "namespace":  # The call has them too.
+                item.take(name, str)
+            text = _text(item, "output", "input_text")
+            conversation.add_result(item.require("call_id", str), text, item.path("call_id"))
+
+
+def _reasoning(item: JsonObject) -> str:
+    """The fullest form that the client kept."""
+    content = _text(item, "content", "reasoning_text", "text") if "content" in item else ""
+    summary = _text(item, "summary", "summary_text") if "summary" in item else ""
+    packed = item.take("encrypted_content", str)
+    return content or (unpack_reasoning(packed, item.path("encrypted_content")) if packed else summary)
+
+
+def _text(item: JsonObject, field: str, *types: str) -> str:
+    content = item.require(field)
+    if isinstance(content, str):
+        return content
+    texts = []
+    for part in objects(item.path(field), content):
+        part.choose("type", *types)
+        _drop_reports(part)
+        texts.append(part.require("text", str))
+    return "\n".join(texts)
+
+
+def _drop_reports(given: JsonObject) -> None:
+    for name in _REPORTS:
+        given.take(name)

@@ -1,0 +1,29 @@
+"""Our errors as HTTP statuses."""
+
+from tailrace.errors import (
+    ContextLengthError,
+    InvalidRequestError,
+    ModelNotFoundError,
+    OverloadedError,
+    TailraceError,
+    UnavailableError,
+)
+from tailrace.protocols.http import HttpError
+
+_MOST_SPECIFIC_FIRST: list[tuple[type[TailraceError], int, str]] = [
+    (ContextLengthError, 400, "context_length_exceeded"),
+    (InvalidRequestError, 400, "invalid_request"),
+    (ModelNotFoundError, 404, "model_not_found"),
+    (OverloadedError, 429, "queue_full"),
+    (UnavailableError, 503, "unavailable"),
+    (TailraceError, 500, "internal_error"),
+]
+
+
+def as_http_error(error: TailraceError) -> HttpError:
+    if isinstance(error, HttpError):
+        return error
+    status, code = next(row[1:] for row in _MOST_SPECIFIC_FIRST if isinstance(error, row[0]))
+    headers = [(b"retry-after", b"1")] if status in (429, 503) else []
+    param = "model" if isinstance(error, ModelNotFoundError) else getattr(error, "param", None)
+    return HttpError(status, code, str(error), headers, param)

@@ -1,0 +1,230 @@
+"""`/v1/responses`, through OpenAI's own package."""
+
+import json
+
+import openai
+import pydantic
+import pytest
+
+from tailrace.backends.interface import NO_TOKEN
+from tailrace.protocols.openai.responses.store import ResponseStore, Stored
+from tests.support.agent_server import CALLS, CITY, VERDICT, named_events, post, saying
+
+RESPONSES = "/v1/responses"
+HELLO = {"role": "user", "content": "Hello"}
+TOOLS = [
+    {"type": "function", "name": "weather", "parameters": CITY, "strict": False},
+    {"type": "function", "name": "now", "parameters": None, "strict": None},
+]
+NO_REASONING = {"reasoning": {"effort": "none"}}
+
+
+@pytest.fixture(scope="module")
+def client(agent_server):
+    with agent_server.client() as client:
+        yield client
+
+
+@pytest.fixture
+def base(agent_server):
+    return {"model": agent_server.model, "input": "Hello", "max_output_tokens": 200}
+
+
+def both_ways(client, **request):
+    """The unstreamed response, once the events are seen to build the same one."""
+    whole = client.responses.create(**request)
+    with client.responses.stream(**request) as stream:
+        events = list(stream)
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    assert (events[0].type, events[-1].type) == ("response.created", f"response.{whole.status}")
+    last = events[-1].response
+    done = [event.item for event in events if event.type == "response.output_item.done"]
+    assert [item.id for item in done] == [item.id for item in last.output]
+    assert list(map(text_of, done)) == list(map(text_of, last.output)) == list(map(text_of, whole.output))
+    for item in done:
+        deltas = [
+            event.delta for event in events if event.type.endswith(".delta") and event.item_id == item.id
+        ]
+        assert "".join(deltas) == text_of(item)
+    assert last.usage.output_tokens_details == whole.usage.output_tokens_details
+    assert last.usage.total_tokens == whole.usage.total_tokens
+    return whole
+
+
+def text_of(item):
+    return item.arguments if item.type == "function_call" else item.content[0].text
+
+
+def test_text(agent_server, client, base):
+    with saying(agent_server, "One, two. 🦀"):
+        response = both_ways(client, **base, instructions="Be brief.", metadata={"a": "b"})
+        cut = both_ways(client, **base | {"max_output_tokens": 2})
+    assert (response.output_text, response.status, response.metadata) == (
+        "One, two. 🦀",
+        "completed",
+        {"a": "b"},
+    )
+    messages = [{"role": "system", "content": "Be brief."}, HELLO]
+    assert response.usage.input_tokens == post(agent_server, "/tokenize", messages=messages).json()["count"]
+    assert (cut.output_text, cut.status, cut.output[0].status) == ("One,", "incomplete", "incomplete")
+    assert cut.incomplete_details.reason == "max_output_tokens"
+
+
+def test_reasoning_and_calls_come_back_and_replay_in_every_way(agent_server, client, base):
+    with saying(agent_server, CALLS):
+        response = both_ways(client, **base, tools=TOOLS, include=["reasoning.encrypted_content"])
+    reasoning, message, weather, now = response.output
+    assert (text_of(reasoning), text_of(message)) == ("Two things.", "Looking 🦀")
+    assert (weather.name, json.loads(weather.arguments)) == ("weather", {"city": "Zürich"})
+    assert (now.name, now.arguments) == ("now", "{}")
+    assert 0 < response.usage.output_tokens_details.reasoning_tokens < 16
+
+    results = [
+        {"type": "function_call_output", "call_id": weather.call_id, "output": "Rain"},
+        {
+            "type": "function_call_output",
+            "call_id": now.call_id,
+            "output": [{"type": "input_text", "text": "9"}],
+        },
+    ]
+    packed = {"type": "reasoning", "summary": [], "encrypted_content": reasoning.encrypted_content}
+    references = [{"type": "item_reference", "id": item.id} for item in response.output]
+
+    def count(**request):
+        return client.responses.input_tokens.count(tools=TOOLS, **request).input_tokens
+
+    with saying(agent_server, "Wet."):
+        following = both_ways(
+            client, **base | {"input": results}, tools=TOOLS, previous_response_id=response.id
+        )
+    assert following.output_text == "Wet."
+    for replayed in response.output, [packed, *response.output[1:]], references:
+        assert count(input=[HELLO, *replayed, *results]) == following.usage.input_tokens
+    assert count(input=[HELLO, *response.output[1:], *results]) < following.usage.input_tokens
+
+
+def test_a_chain_outlives_its_start_and_drops_old_instructions(agent_server, client, base):
+    with saying(agent_server, "Hi"):
+        first = client.responses.create(**base, instructions="Only for this turn.")
+        second = client.responses.create(**base, previous_response_id=first.id)
+        assert client.responses.retrieve(first.id).to_dict() == first.to_dict()
+        client.responses.delete(first.id)
+        third = client.responses.create(**base, previous_response_id=second.id, store=False)
+    messages = [HELLO, {"role": "assistant", "content": "Hi"}] * 2 + [HELLO]
+    assert third.usage.input_tokens == post(agent_server, "/tokenize", messages=messages).json()["count"]
+    assert agent_server.get(f"{RESPONSES}/{second.id}?stream=true").error(400)["param"] == "stream"
+    for gone in first, third:
+        with pytest.raises(openai.NotFoundError):
+            client.responses.retrieve(gone.id)
+        with pytest.raises(openai.BadRequestError) as refusal:
+            client.responses.create(**base, previous_response_id=gone.id)
+        assert refusal.value.code == "previous_response_not_found"
+
+
+def test_the_store_drops_the_least_recently_used():
+    store = ResponseStore(max_responses=3, max_bytes=10)
+
+    def put(name, size):
+        store.put(name, Stored(b"r", b"c" * (size - 1)))
+
+    for name in "abc":
+        put(name, 2)
+    store.get("a")
+    put("d", 2)
+    assert store.get("b") is None
+    put("e", 7)
+    put("f", 11)
+    assert [name for name in "abcdef" if store.get(name)] == ["d", "e"]
+    store.pop("e")
+    put("g", 8)
+    assert [name for name in "defg" if store.get(name)] == ["d", "g"]
+
+
+def test_structured_output_and_a_forced_call(client, base):
+    class Verdict(pydantic.BaseModel):
+        ok: bool
+
+    assert isinstance(
+        client.responses.parse(**base, **NO_REASONING, text_format=Verdict).output_parsed, Verdict
+    )
+    tools = [{"type": "function", "name": "judge", "parameters": VERDICT, "strict": True}]
+    choice = {"type": "function", "name": "judge"}
+    (call,) = client.responses.create(**base, **NO_REASONING, tools=tools, tool_choice=choice).output
+    assert (call.name, list(json.loads(call.arguments))) == ("judge", ["ok"])
+
+
+@pytest.mark.parametrize("server", ["toy_server", "agent_server"])
+def test_a_request_like_codexs(request, server):
+    server = request.getfixturevalue(server)
+    call = {
+        "type": "function_call",
+        "call_id": "c",
+        "namespace": "sky",
+        "name": "weather",
+        "arguments": "{oops",
+    }
+    with saying(server, '<tool_call>\n{"name": "sky__weather", "arguments": {"city": "Oslo"}}\n</tool_call>'):
+        response = post(
+            server,
+            RESPONSES,
+            instructions="You write code.",
+            input=[
+                {"type": "message", "role": "developer", "content": [{"type": "input_text", "text": "Ask."}]},
+                {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "Hello"}]},
+                {"type": "reasoning", "summary": [], "content": None, "encrypted_content": None},
+                call,
+                {"type": "function_call_output", "call_id": "c", "output": "failed to parse"},
+            ],
+            tools=[{"type": "namespace", "name": "sky", "description": "The sky.", "tools": TOOLS}],
+            tool_choice="auto",
+            parallel_tool_calls=True,
+            reasoning={"effort": "medium", "summary": "auto"},
+            include=["reasoning.encrypted_content"],
+            prompt_cache_key="session",
+            client_metadata={"id": "1"},
+            store=False,
+            stream=True,
+        )
+    (item,) = named_events(response)[-1]["response"]["output"]
+    assert (item["namespace"], item["name"], json.loads(item["arguments"])) == (
+        "sky",
+        "weather",
+        {"city": "Oslo"},
+    )
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"input": None}, "input"),
+        ({"input": []}, "input"),
+        ({"input": "a " * 9000}, "input"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0].type"),
+        ({"input": [{"type": "web_search_call"}]}, "input[0].type"),
+        ({"input": [{"id": "msg_0_0"}]}, "input[0].id"),
+        ({"input": [{"type": "reasoning", "encrypted_content": "gAAAA"}]}, "input[0].encrypted_content"),
+        ({"input": [{"type": "function_call_output", "call_id": "x", "output": ""}]}, "input[0].call_id"),
+        ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        ({"tool_choice": "always"}, "tool_choice"),
+        ({"max_output_tokens": 0}, "max_output_tokens"),
+        ({"text": {"format": {"type": "json_schema", "name": "x", "schema": {"type": "x"}}}}, "text.format"),
+        ({"text": {"verbosity": "low"}}, "text.verbosity"),
+        ({"reasoning": {"summary": "detailed"}}, "reasoning.summary"),
+        ({"include": ["message.output_text.logprobs"]}, "include"),
+        ({"background": True}, "background"),
+        ({"truncation": "auto"}, "truncation"),
+        ({"messages": [HELLO]}, "messages"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(agent_server, base, fields, param):
+    assert post(agent_server, RESPONSES, **base | fields, stream=True).error(400)["param"] == param
+
+
+def test_a_failure_ends_the_stream_and_is_not_stored(agent_server, client, base):
+    with agent_server.strings.pulled("script", [30, 30, NO_TOKEN]):
+        with pytest.raises(openai.APIError, match="finite"):
+            list(client.responses.create(**base, stream=True))
+        *_, error, failed = named_events(post(agent_server, RESPONSES, **base, stream=True))
+    openai.types.responses.ResponseErrorEvent.model_validate(error)
+    response = openai.types.responses.ResponseFailedEvent.model_validate(failed).response
+    assert agent_server.get(f"{RESPONSES}/{response.id}").status == 404
