@@ -24,6 +24,7 @@ def test_version():
         (),
         ("--help",),
         ("serve", "-h"),
+        ("chat", "-h"),
         ("bench",),
         ("bench", "latency", "-h"),
         ("bench", "prepare-dataset", "token-norm-dist", "-h"),

@@ -15,7 +15,7 @@ FLAGS = (
     Flag("host", "Address to listen on. 0.0.0.0 lets other machines in."),
     Flag("port", "Port to listen on; 0 takes any free one."),
     Flag("served_model_name", "The name that requests use. By default, MODEL as written."),
-    Flag("api_key", f"Require this key everywhere but /health. By default, ${API_KEY_VARIABLE}."),
+    Flag("api_key", f"Require this key everywhere but / and /health. By default, ${API_KEY_VARIABLE}."),
     Flag("allowed_origins", "Origins whose web pages may call the server, separated by commas, or *."),
     Flag("allowed_hosts", "Host names that the server answers to besides localhost, as behind a proxy."),
     Flag("shutdown_grace", "Seconds that open requests may run on after SIGTERM or SIGINT."),

@@ -10,6 +10,7 @@ from tailrace.errors import TailraceError
 from tailrace.protocols import anthropic, openai
 from tailrace.protocols.http import ClientLeftError, Exchange, HttpError, Message, Receive, Route, Send
 from tailrace.protocols.statuses import as_http_error
+from tailrace.server.page import send_page
 from tailrace.server.sites import SitePolicy, answer_preflight, is_preflight
 from tailrace.service import ModelManager
 from tailrace.version import __version__
@@ -26,6 +27,7 @@ class App:
         self._routes = [
             *openai.OpenAiApi(models).routes,
             *anthropic.routes(models),
+            Route("GET", "", send_page, needs_key=False),
             Route("GET", "/health", self._health, needs_key=False),
             Route("GET", "(/prometheus)?/metrics", self._metrics),
             Route("GET", "/version", self._version),

@@ -9,7 +9,7 @@ from tailrace.errors import InvalidRequestError
 from tailrace.types import GuidedDecodingParams
 
 # Left free, white space lets a small model run on for ever without breaking the schema.
-_JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
 
 class _Structure(msgspec.Struct, forbid_unknown_fields=True):
@@ -74,7 +74,7 @@ def _schema_text(schema: Any) -> str:
         schema = json.loads(schema)
     if not isinstance(schema, dict):
         raise ValueError("a JSON schema must be an object")
-    return json.dumps({"x-guidance": _JSON_LAYOUT, **schema}, allow_nan=False)
+    return json.dumps({"x-guidance": JSON_LAYOUT, **schema}, allow_nan=False)
 
 
 def _structural_lark(given: str | dict[str, Any]) -> str:

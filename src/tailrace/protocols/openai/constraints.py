@@ -48,6 +48,7 @@ def take_constraint(fields: JsonFields) -> tuple[str, GuidedDecodingParams | Non
 
 def _format_settings(format: dict[str, Any]) -> dict[str, Any]:
     rest = {key: value for key, value in format.items() if value is not None}
+    settings: dict[str, Any]
     match rest.pop("type", None):
         case "text":
             settings = {}

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from tailrace.text.grammar import lark_of
+from tailrace.text.grammar import JSON_LAYOUT, lark_of
 from tailrace.text.reasoning import Thinking
 from tailrace.text.tools.definitions import Tool
 from tailrace.text.tools.formats import CallFormat
@@ -27,8 +27,6 @@ _PLAIN_KEYWORDS = {
     "$defs",
     "definitions",
 }
-# As chat templates space it. Left free, white space lets a small model run on for ever.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
 
 class AllowedCalls(msgspec.Struct, frozen=True, kw_only=True):
@@ -118,4 +116,4 @@ def _schema(tool: Tool, is_required: bool) -> dict[str, Any]:
         if is_plain and all(isinstance(key, str) and key in schema["properties"] for key in required):
             schema["additionalProperties"] = False
     # Only `strict` asks for a refusal when a keyword cannot be enforced.
-    return schema | {"x-guidance": _LAYOUT | {"lenient": not tool.strict}}
+    return schema | {"x-guidance": JSON_LAYOUT | {"lenient": not tool.strict}}

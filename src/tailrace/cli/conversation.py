@@ -1,0 +1,88 @@
+"""A conversation in the terminal. Replies go to standard output, and all else to standard error."""
+
+import re
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib import import_module
+
+import click
+
+from tailrace.config import LlmArgs
+from tailrace.errors import InvalidRequestError
+from tailrace.service import ChatRequest, Generation, ModelService, Reader, Reasoning, Text
+from tailrace.types import SamplingParams
+
+# A terminal would obey these.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def converse(args: LlmArgs, system: str | None, params: SamplingParams) -> int:
+    """Returns 1 if input was piped in and a line of it was refused."""
+    service = ModelService(args)
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    messages, has_failed = opening, False
+    try:
+        _remark(f"{args.model}: {service.info.summary}")
+        for line in _lines():
+            if line == "/exit":
+                break
+            if line == "/clear":
+                messages = opening
+                continue
+            asked = [*messages, {"role": "user", "content": line}]
+            try:
+                messages = [*asked, {"role": "assistant", "content": _answer(service, asked, params)}]
+            except InvalidRequestError as error:
+                _remark(f"{error} /clear starts a new conversation.")
+                has_failed = not sys.stdin.isatty()
+    finally:
+        service.shutdown()
+    return int(has_failed)
+
+
+def _lines() -> Iterator[str]:
+    is_terminal = sys.stdin.isatty() and sys.stdout.isatty()
+    if is_terminal:
+        with suppress(ImportError):
+            import_module("readline")  # Gives `input` its editing and history.
+    with suppress(EOFError):
+        while True:
+            if line := input("> " * is_terminal).strip():
+                yield line
+
+
+def _answer(service: ModelService, messages: list[dict[str, str]], params: SamplingParams) -> str:
+    """Prints the reply as it comes. After Ctrl-C, what has come so far stands."""
+    prepared = service.chat.prepare(ChatRequest(messages=messages), params)
+    request = service.admission.admit(prepared.prompt, prepared.params, fallbacks={"temperature": 1.0})
+    generation = Generation([request], service.tokenizer, streaming=True)
+    reader, parser, answer, began = Reader(generation), prepared.new_parser(), "", time.monotonic()
+    try:
+        service.submit([generation])
+        while not reader.done:
+            reader.wait()
+            for delta in reader.read():
+                for part in parser.feed(delta.text) + (parser.finish() if delta.finish_reason else []):
+                    if isinstance(part, Reasoning):
+                        _remark(part.text, ends_line=False)
+                    elif isinstance(part, Text):
+                        answer += part.text
+                        click.echo(_harmless(part.text), nl=False)
+    except KeyboardInterrupt:
+        service.abort([generation])
+    click.echo()
+    ending = {"length": ", at its length limit", "cancelled": ", stopped"}.get(
+        generation.choices[0].finish_reason or "", ""
+    )
+    _remark(f"{reader.tokens_read} tokens in {time.monotonic() - began:.1f} s{ending}")
+    return answer
+
+
+def _remark(text: str, ends_line: bool = True) -> None:
+    click.secho(_harmless(text), dim=True, err=True, nl=ends_line)
+
+
+def _harmless(text: str) -> str:
+    return _CONTROLS.sub(lambda control: ascii(control[0])[1:-1], text)
