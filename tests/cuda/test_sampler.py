@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 import torch
-import transformers
 
 from tailrace.backends.cuda.sampler import Sampler, _mix
 from tailrace.backends.interface import NO_TOKEN, Admission, Sampling
 from tailrace.ops.cuda import StepTables
 from tailrace.ops.cuda.launch import run_all
 from tests.cuda.harness import DEVICE, ON_CARD
+from tests.support.truth import transformers_probabilities
 
 DRAWS = 200 if ON_CARD else 5
 SIZE = 128256 if ON_CARD else 4300
@@ -65,17 +65,7 @@ def assert_drawn_from(tokens, probabilities, order, position, seed=0):
 def test_draws_follow_the_distribution_of_transformers(normal, settings):
     logits, seed = normal(SIZE) * 2, 2**64 - 3
     prompt = np.argsort(-logits)[[0, 0, 2, 300]].tolist()
-    expected = torch.from_numpy(logits)[None].double()
-    for name, processor in [
-        ("repetition_penalty", transformers.RepetitionPenaltyLogitsProcessor),
-        ("temperature", transformers.TemperatureLogitsWarper),
-        ("top_k", transformers.TopKLogitsWarper),
-        ("top_p", transformers.TopPLogitsWarper),
-        ("min_p", transformers.MinPLogitsWarper),
-    ]:
-        if name in settings:
-            expected = processor(settings[name])(torch.tensor([prompt]), expected)
-    probabilities = expected.softmax(-1)[0].numpy()
+    probabilities = transformers_probabilities(logits, prompt, settings)
     order = np.arange(SIZE) if len(settings) == 1 else np.argsort(-probabilities, kind="stable")
     tokens = sample(logits, prompt=prompt, count=DRAWS, seed=seed, **settings)[0]
     assert_drawn_from(tokens, probabilities, order, len(prompt), seed)

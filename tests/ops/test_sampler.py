@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 import torch
-import transformers
 
 from tailrace.backends.interface import NO_TOKEN, Admission, Sampling
 from tailrace.backends.native.sampler import Sampler
 from tailrace.ops.cpu import CpuDevice
+from tests.support.truth import transformers_probabilities
 
 DRAWS = 6000
 
@@ -49,18 +49,8 @@ def assert_drawn_from(tokens, probabilities):
 def test_draws_follow_the_distribution_of_transformers(device, normal, settings):
     logits = normal(301) * 2
     prompt = np.argsort(-logits)[[0, 0, 2, 300]].tolist()
-    expected = torch.from_numpy(logits)[None].double()
-    for name, processor in [
-        ("repetition_penalty", transformers.RepetitionPenaltyLogitsProcessor),
-        ("temperature", transformers.TemperatureLogitsWarper),
-        ("top_k", transformers.TopKLogitsWarper),
-        ("top_p", transformers.TopPLogitsWarper),
-        ("min_p", transformers.MinPLogitsWarper),
-    ]:
-        if name in settings:
-            expected = processor(settings[name])(torch.tensor([prompt]), expected)
     tokens, _ = sample(device, logits, prompt=prompt, count=DRAWS, **settings)
-    assert_drawn_from(tokens, expected.softmax(-1)[0].numpy())
+    assert_drawn_from(tokens, transformers_probabilities(logits, prompt, settings))
 
 
 def test_presence_and_frequency_count_the_output_only(device):

@@ -33,3 +33,18 @@ def scored(llm, ids, new_tokens=0, alternatives=5):
         for token, entry in entries.items()
     ]
     return ids + output.token_ids, tuple(map(np.array, zip(*entries, strict=True)))
+
+
+def transformers_probabilities(logits, prompt, settings):
+    """What transformers would draw from, under those sampling settings."""
+    scores = torch.from_numpy(logits)[None].double()
+    for name, processor in [
+        ("repetition_penalty", transformers.RepetitionPenaltyLogitsProcessor),
+        ("temperature", transformers.TemperatureLogitsWarper),
+        ("top_k", transformers.TopKLogitsWarper),
+        ("top_p", transformers.TopPLogitsWarper),
+        ("min_p", transformers.MinPLogitsWarper),
+    ]:
+        if name in settings:
+            scores = processor(settings[name])(torch.tensor([prompt]), scores)
+    return scores.softmax(-1)[0].numpy()
