@@ -42,7 +42,6 @@ def on_chosen_device(args: LlmArgs, load: Callable[[LlmArgs], Loaded]) -> Loaded
                 raise
             reason = str(error)
             level = logging.INFO if isinstance(error, NoGpuError) else logging.WARNING
-            logger.log(level, "Device auto chose the CPU. %s", reason)
         else:
             if args.device == "auto":
                 logger.info("Device auto chose the GPU")
@@ -54,7 +53,10 @@ def on_chosen_device(args: LlmArgs, load: Callable[[LlmArgs], Loaded]) -> Loaded
     ):
         if is_given:
             raise ConfigError(f"The option {option} needs a GPU. {reason}")
-    return load(msgspec.structs.replace(args, device="cpu"))
+    loaded = load(msgspec.structs.replace(args, device="cpu"))
+    if args.device == "auto":
+        logger.log(level, "Device auto chose the CPU. %s", reason)
+    return loaded
 
 
 def _require_gpu(args: LlmArgs) -> None:
