@@ -62,6 +62,10 @@ class Grammars:
             raise _refusal(f"it takes over {timeout:g} s") from None
         return future.result()
 
+    def has(self, source: str) -> bool:
+        """Whether `compile` would return at once. Takes no lock: the first compilation holds it long."""
+        return (future := self._cache.get(source)) is not None and future.done()
+
     @cached_property
     def _tokenizer(self) -> "LLTokenizer":
         from llguidance import LLTokenizer, TokenizerWrapper

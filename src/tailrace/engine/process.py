@@ -75,12 +75,16 @@ class EngineProcess:
                 self._submitted += len(batch)
                 self._busy_since = self._busy_since or time.monotonic()
                 # A compiled grammar cannot travel, so the other end compiles its source again.
-                grammars = {each.id: each.grammar for each in batch if each.grammar}
-                if grammars and not self._has_sent_vocabulary:
-                    self._has_sent_vocabulary = True
-                    self._calls.put(("vocabulary", next(iter(grammars.values())).vocabulary))
-                plain = [msgspec.structs.replace(each, grammar=None) for each in batch]
-                self._calls.put(("submit", plain, {id: each.source for id, each in grammars.items()}))
+                sources = {}
+                for place, each in enumerate(batch):
+                    if each.grammar is None:
+                        continue
+                    if not self._has_sent_vocabulary:
+                        self._has_sent_vocabulary = True
+                        self._calls.put(("vocabulary", each.grammar.vocabulary))
+                    sources[each.id] = each.grammar.source
+                    batch[place] = msgspec.structs.replace(each, grammar=None)
+                self._calls.put(("submit", batch, sources))
 
     def abort(self, ids: Iterable[int]) -> None:
         self._calls.put(("abort", list(ids)))

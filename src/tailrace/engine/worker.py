@@ -22,6 +22,7 @@ from tailrace.config import LlmArgs
 from tailrace.engine.channel import Channel
 from tailrace.engine.grammars import Grammars
 from tailrace.engine.loop import Engine
+from tailrace.engine.messages import SequenceRequest
 from tailrace.errors import EngineError, TailraceError
 
 logger = logging.getLogger("tailrace.engine")
@@ -72,19 +73,50 @@ def main(load: Callable[[LlmArgs], Backend]) -> NoReturn:
 
 
 def _obey(calls: queue.SimpleQueue[Any], engine: Engine, channel: Channel) -> NoReturn:
+    compiling: dict[int, bool] = {}  # by id, whether it has been aborted meanwhile
     while True:
         match calls.get():
             case "vocabulary", vocabulary:
                 grammars = Grammars(vocabulary)
+            case "submit", requests, sources if not sources:
+                engine.submit(requests)
+            case "submit", requests, sources if all(map(grammars.has, sources.values())):
+                engine.submit(_with_grammars(grammars, requests, sources))
             case "submit", requests, sources:
-                compiled = {id: grammars.compile(source, timeout=None) for id, source in sources.items()}
-                engine.submit(
-                    [msgspec.structs.replace(each, grammar=compiled.get(each.id)) for each in requests]
-                )
+                compiling.update((each.id, False) for each in requests)
+                threading.Thread(
+                    target=_compile, args=(calls, grammars, requests, sources), daemon=True
+                ).start()
+            case "compiled", requests:
+                # Aborted ones go in too: the service takes the engine for busy until it has had them all.
+                engine.submit(requests)
+                engine.abort([each.id for each in requests if compiling.pop(each.id)])
             case "abort", ids:
+                compiling.update((id, True) for id in ids if id in compiling)
                 engine.abort(ids)
             case ("work",):
                 channel.send(engine.work())
+            case "failed", error:
+                raise error
+
+
+def _compile(
+    calls: queue.SimpleQueue[Any],
+    grammars: Grammars,
+    requests: list[SequenceRequest],
+    sources: dict[int, str],
+) -> None:
+    try:
+        calls.put(("compiled", _with_grammars(grammars, requests, sources)))
+    except BaseException as error:
+        calls.put(("failed", error))
+
+
+def _with_grammars(
+    grammars: Grammars, requests: list[SequenceRequest], sources: dict[int, str]
+) -> list[SequenceRequest]:
+    compiled = {id: grammars.compile(source, timeout=None) for id, source in sources.items()}
+    return [msgspec.structs.replace(each, grammar=compiled.get(each.id)) for each in requests]
 
 
 def _listen(channel: Channel, calls: queue.SimpleQueue[Any], fail: Callable[[BaseException], None]) -> None:
