@@ -43,6 +43,11 @@ def test_even_random_weights_fit_a_schema(toy_server, path, fields):
         ({"guided_regex": r"[a-c]{3}/é\n😀"}, r"[a-c]{3}/é\n😀"),
         ({"response_format": {"type": "regex", "regex": ""}}, ""),
         ({"guided_choice": ['a"b', "<|im_end|>😀"], "logit_bias": {"81": -100}}, r"<\|im_end\|>😀"),
+        ({"guided_choice": ["a\x7f"]}, r"a\x7f"),
+        (
+            {"guided_regex": r"\d[\d.]\d", "logit_bias": dict.fromkeys(range(30, 42), -100)},
+            "[0-9][0-9.][0-9]",
+        ),
         ({"guided_grammar": 'start: "x" /[0-9]/ "y"'}, r"x\dy"),
         ({"response_format": {"type": "ebnf", "ebnf": 'root ::= "(" [0-9] ")"'}}, r"\(\d\)"),
     ],

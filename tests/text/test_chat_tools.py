@@ -11,6 +11,7 @@ from tailrace.text import TextStream
 from tailrace.text.grammar import lark_of
 from tailrace.text.reasoning import STYLES
 from tailrace.text.tools.formats import FORMATS, HERMES
+from tailrace.text.vocabulary import special_among
 from tailrace.types import GuidedDecodingParams, SamplingParams
 from tests.text.toy_chats import CITY, TEMPLATES, THINKING, TOOLS, UNKNOWN_SYNTAX, chat_service, parsed
 from tests.text.toy_tokenizers import CHATML
@@ -36,7 +37,7 @@ class Model:
     def __init__(self, folder, template=CHATML, **options):
         self.service, self.tokenizer = chat_service(folder, template, **options)
         ids = range(self.tokenizer.vocab_size)
-        special = [token for token in ids if not self.tokenizer.pieces(True)[token]]
+        special = special_among(self.tokenizer, ids)
         pieces = [self.tokenizer.token_bytes(token) for token in ids]
         self.grammars = Grammars(Vocabulary(pieces, special, [self.tokenizer.eos_token_id]))
 
@@ -172,3 +173,75 @@ def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(tmp
     assert model.says(output, tools=[Tool("f", parameters=schema)], tool_choice="required")
     with pytest.raises(InvalidRequestError, match="uniqueItems"):
         model.says(output, tools=[Tool("f", parameters=schema, strict=True)])
+
+
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"anyOf": [{"type": "string", "pattern": r"^(?!\.)\w+$"}, {"type": "null"}]}, '"a"'),
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, "7"),
+    ],
+    ids=["lookahead", "int64"],
+)
+def test_only_a_strict_tool_is_refused_for_a_value_that_cannot_be_enforced(tmp_path, schema, value):
+    model, parameters = Model(tmp_path), {"properties": {"pattern": schema}}
+    good, bad = (("f", f'{{"pattern": {each}}}') for each in (value, "true"))
+    lenient = {"tools": [Tool("f", parameters=parameters)], "tool_choice": "required"}
+    assert model.says(HERMES.write([good]), **lenient) == ("", "", [good])
+    assert model.says(HERMES.write([bad]), **lenient) is None
+    with pytest.raises(InvalidRequestError, match="cannot be compiled"):
+        model.says("", tools=[Tool("f", parameters=parameters, strict=True)])
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_enforced_calls_that_are_cut_short_leave_no_syntax_in_the_content(tmp_path, name):
+    model, form = Model(tmp_path, TEMPLATES[name]), FORMATS[name]
+    output = form.write([OSLO, TIME])
+    marked = form.trigger * form.unmarked + output
+    for chat, text, first_cut in [
+        ({"tool_choice": "required"}, output, 0),
+        ({}, output, 1 if form.unmarked else len(form.trigger)),
+        ({"answer": GuidedDecodingParams(regex="a")}, marked, len(form.trigger)),
+    ]:
+        new_parser = model.prepare(tools=STRICT, **chat).new_parser
+        assert {parsed(new_parser(), [text[:cut]])[1] for cut in range(first_cut, len(text))} == {""}
+
+
+def test_tools_that_the_template_fails_on_are_described(tmp_path):
+    picky = "{{ raise_exception('no') if tools and 'anyOf' in tools | tojson }}"
+    model = Model(tmp_path, picky + TEMPLATES["hermes"])
+    tool = Tool("f", "Optional.", {"properties": {"a": {"anyOf": [{"type": "null"}]}}})
+    assert "You can call" not in model.prepare(tools=TOOLS).prompt.text
+    assert "You can call" in model.prepare(tools=[tool]).prompt.text
+
+
+@pytest.mark.parametrize("shown", ["m.content == 'last'", "m.content[:5] in ('last', 'probe')"])
+def test_tools_are_described_though_the_first_system_message_is_dropped(tmp_path, shown):
+    template = f"{{% for m in messages if m.role != 'system' or {shown} %}}{{{{ m.content }}}}|{{% endfor %}}"
+    messages = [*({"role": "system", "content": each} for each in ("first", "last")), USER]
+    text = Model(tmp_path, template).prepare(messages, tools=TOOLS).prompt.text
+    assert text.startswith("last|You can call")
+    assert text.endswith("\n\nHello|")
+
+
+def test_the_system_message_outlasts_a_result(tmp_path):
+    as_nemo = (
+        "{% set system = messages[0].content"
+        " if (messages[0].role, messages[-1].role) == ('system', 'user') %}"
+        "{{ system }}{% set messages = messages | rejectattr('role', 'eq', 'system') %}"
+    )
+    model, system = (
+        Model(tmp_path, as_nemo + TEMPLATES["mistral"]),
+        {"role": "system", "content": "Be brief."},
+    )
+    assert "(user)Be brief.\n\nHello" in model.prepare([system, *HISTORY], tools=TOOLS).prompt.text
+    assert model.prepare([system, *HISTORY, USER], tools=TOOLS).prompt.text.startswith("Be brief.")
+
+
+def test_the_user_may_speak_right_after_a_result(tmp_path):
+    check = "{{ raise_exception('turns') if 'tool user' in messages | map(attribute='role') | join(' ') }}"
+    for start, end in (check, "sunny(assistant)OK.(user)Hello"), ("", "sunny(user)Hello"):
+        text = (
+            Model(tmp_path, start + TEMPLATES["mistral"]).prepare([*HISTORY, USER], tools=TOOLS).prompt.text
+        )
+        assert end in text

@@ -4,7 +4,7 @@ import dataclasses
 import os
 import threading
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 
@@ -14,12 +14,30 @@ from tailrace.errors import ContextLengthError, InvalidRequestError
 from tailrace.service.loading import LoadedModel
 from tailrace.service.prompts import Prompt
 from tailrace.text.grammar import lark_of
+from tailrace.text.vocabulary import special_among
 from tailrace.types import GuidedDecodingParams, SamplingParams, checked_text, checked_token_ids, invalid
 
 MAX_CACHE_SALT_LENGTH = 1024
 
 # Below this, dividing by the temperature could overflow, and the draw is all but certain anyway.
 _LEAST_TEMPERATURE = 1e-5
+
+
+@dataclasses.dataclass(kw_only=True, slots=True)
+class ChatParams(SamplingParams):
+    """The caller's settings, with what tools and reasoning add to them."""
+
+    marker_ids: tuple[int, ...] = ()
+    """The special tokens around calls and reasoning, which `skip_special_tokens` must spare."""
+    holds_calls: bool = False
+    """`guided_decoding` was made from the tools."""
+    answer: GuidedDecodingParams | None = None
+    """The caller's own constraint, which `guided_decoding` may wrap."""
+
+    @classmethod
+    def of(cls, params: SamplingParams, **changes: Any) -> Self:
+        settings = {field.name: getattr(params, field.name) for field in dataclasses.fields(SamplingParams)}
+        return cls(**settings | changes)
 
 
 class Request(msgspec.Struct, frozen=True, kw_only=True):
@@ -66,7 +84,7 @@ class Admission:
         for name, value in defaults.items():
             if getattr(params, name) is None:
                 setattr(params, name, value)
-        grammar = None if params.guided_decoding is None else self._compile(params.guided_decoding)
+        grammar = self._grammar(params)
         params.min_tokens = 0 if grammar else min(params.min_tokens or 0, max_tokens)
         return Request(
             prompt=prompt,
@@ -77,6 +95,18 @@ class Admission:
             cache_salt=cache_salt,
             grammar=grammar,
         )
+
+    def _grammar(self, params: SamplingParams) -> Grammar | None:
+        if params.guided_decoding is None:
+            return None
+        if not (isinstance(params, ChatParams) and params.holds_calls):
+            return self._compile(params.guided_decoding)
+        if params.answer is not None:
+            self._compile(params.answer)  # Alone first, so that any later fault is the tools'.
+        try:
+            return self._compile(params.guided_decoding)
+        except InvalidRequestError as error:
+            raise InvalidRequestError(str(error).replace("guided_decoding", "tools", 1), "tools") from None
 
     def _compile(self, guided: GuidedDecodingParams) -> Grammar:
         source = lark_of(guided)
@@ -90,14 +120,9 @@ class Admission:
             cause = "skip_tokenizer_init is set" if self._tokenizer is None else "the model has none"
             message = f"'guided_decoding' needs a tokenizer and an end-of-sequence token, but {cause}."
             raise InvalidRequestError(message, "guided_decoding")
-        shown = self._tokenizer.pieces(skip_special_tokens=True)
-        pieces = [shown[token] for token in range(self._info.vocab_size)]
-        special_ids = [
-            token for token, piece in enumerate(pieces) if not piece and self._tokenizer.token_bytes(token)
-        ]
-        for token in special_ids:
-            pieces[token] = self._tokenizer.token_bytes(token)
-        return Vocabulary(pieces, special_ids, end_ids)
+        ids = range(self._info.vocab_size)
+        pieces = list(map(self._tokenizer.token_bytes, ids))
+        return Vocabulary(pieces, special_among(self._tokenizer, ids), end_ids)
 
     def _check_against_model(self, params: SamplingParams) -> None:
         id_fields = {

@@ -6,15 +6,15 @@ parser = prepared.new_parser()  # One for each choice.
 parts = parser.feed(delta.text)  # And, with the last delta, `parser.finish()`.
 """
 
-import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import msgspec
 
 from tailrace.config import LlmArgs
-from tailrace.service.generation import ParamsWithMarkers
+from tailrace.errors import ContextLengthError, InvalidRequestError
+from tailrace.service.admission import ChatParams
 from tailrace.service.prompts import Prompt, PromptMaker
 from tailrace.text import Tokenizer
 from tailrace.text.messages import prepare_messages
@@ -24,7 +24,8 @@ from tailrace.text.tools.constraint import AllowedCalls, output_grammar
 from tailrace.text.tools.definitions import NamedTool, Tool, ToolChoice, check_tools
 from tailrace.text.tools.dialect import Dialect, find_dialect
 from tailrace.text.tools.formats import CallFormat
-from tailrace.text.tools.history import has_tool_use, replay, with_tools_described
+from tailrace.text.tools.history import describe_tools, has_tool_use, replay, with_preface
+from tailrace.text.vocabulary import special_markers
 from tailrace.types import GuidedDecodingParams, SamplingParams
 
 __all__ = ["ChatRequest", "ChatService", "NamedTool", "OutputParser", "PreparedChat", "Tool"]
@@ -84,18 +85,28 @@ class ChatService:
 
         markers = [*(call_format.markers if call_format else ())]
         markers += (thinking.style.opener, thinking.style.closer) if thinking else ()
-        special_ids = self._special_ids(markers)
+        special_ids = special_markers(self._prompts.require_tokenizer("messages"), markers)
         answer = params.guided_decoding
         allowed = _allowed_calls(chat, call_format, answer) if call_format else None
+        guided = answer
         if allowed or (answer and thinking):
-            grammar = output_grammar(thinking, allowed, answer, special_ids)
-            params = dataclasses.replace(params, guided_decoding=GuidedDecodingParams(grammar=grammar))
-        if special_ids:
-            params = ParamsWithMarkers.of(params, special_ids.values())
+            guided = GuidedDecodingParams(grammar=output_grammar(thinking, allowed, answer, special_ids))
+        params = ChatParams.of(
+            params,
+            guided_decoding=guided,
+            marker_ids=tuple(special_ids.values()),
+            holds_calls=allowed is not None,
+            answer=answer,
+        )
         expected = None
         if call_format:
-            may_answer = answer is not None and chat.tool_choice == "auto"
-            expected = ExpectedCalls(call_format, {tool.name for tool in chat.tools}, may_answer)
+            expected = ExpectedCalls(
+                call_format,
+                {tool.name for tool in chat.tools},
+                or_constrained_answer=answer is not None and chat.tool_choice == "auto",
+                enforced=allowed is not None,
+                required=allowed is not None and allowed.required,
+            )
         return PreparedChat(prompt, params, partial(SplittingParser, thinking, expected))
 
     def _prompt_with_tools(self, chat: ChatRequest) -> tuple[Prompt, CallFormat]:
@@ -105,13 +116,24 @@ class ChatService:
             messages = replay(chat.messages, dialect)
             # Llama's and Mistral's templates put the tools in a user's message.
             if any(message["role"] == "user" for message in messages):
-                prompt = self._prompt(chat, messages, tools)
-                # The caller's template variables may hide them too.
-                if chat.tools[-1].name in (prompt.text or ""):
-                    return prompt, dialect.format
+                try:
+                    prompt = self._prompt(chat, messages, tools)
+                except ContextLengthError:
+                    raise
+                except InvalidRequestError:
+                    pass  # Hermes's fails on some schemas. A fault in the messages comes up again below.
+                else:
+                    # The caller's template variables may hide them too.
+                    if chat.tools[-1].name in (prompt.text or ""):
+                        return prompt, dialect.format
         dialect = self._dialect(with_tools=False)
-        messages = with_tools_described(replay(chat.messages, dialect), chat.tools, dialect)
-        return self._prompt(chat, messages), dialect.format
+        messages, description = replay(chat.messages, dialect), describe_tools(chat.tools, dialect.format)
+        if dialect.shows_system:
+            prompt = self._prompt(chat, with_preface(messages, description, "system"))
+            # DeepSeek R1's template shows only the last system message.
+            if description in (prompt.text or ""):
+                return prompt, dialect.format
+        return self._prompt(chat, with_preface(messages, description, "user")), dialect.format
 
     def _prompt(
         self,
@@ -141,17 +163,6 @@ class ChatService:
             return None
         continued = prepare_messages([chat.messages[-1]])[0] if chat.continue_final_message else {}
         return thinking_after(self._style, prompt.text or "", continued.get("content", ""))
-
-    def _special_ids(self, markers: Iterable[str]) -> dict[str, int]:
-        """Of those markers that decoding would skip."""
-        tokenizer = self._prompts.require_tokenizer("messages")
-        shown = tokenizer.pieces(skip_special_tokens=True)
-        return {
-            marker: token
-            for marker in markers
-            for token in tokenizer.encode(marker, add_special_tokens=False)
-            if not shown[token] and tokenizer.token_bytes(token) == marker.encode()
-        }
 
 
 def _allowed_calls(

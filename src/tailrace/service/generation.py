@@ -6,34 +6,21 @@ Nothing is queued for a reader, so one that never reads costs only its own outpu
 """
 
 import copy
-import dataclasses
 import itertools
 import time
-from collections.abc import Iterable, Sequence
-from typing import Self
+from collections.abc import Sequence
 
 import msgspec
 
 from tailrace.backends.interface import TokenScore
 from tailrace.engine import SequenceRequest, SequenceUpdate
 from tailrace.errors import TailraceError
-from tailrace.service.admission import Request
+from tailrace.service.admission import ChatParams, Request
 from tailrace.service.wakeups import Signal
 from tailrace.text import TextStream, Tokenizer
-from tailrace.types import FinishReason, SamplingParams
+from tailrace.types import FinishReason
 
 _sequence_ids = itertools.count()
-
-
-@dataclasses.dataclass(kw_only=True, slots=True)
-class ParamsWithMarkers(SamplingParams):
-    marker_ids: tuple[int, ...] = ()
-    """The special tokens around calls and reasoning, which `skip_special_tokens` must spare."""
-
-    @classmethod
-    def of(cls, params: SamplingParams, marker_ids: Iterable[int]) -> Self:
-        settings = {field.name: getattr(params, field.name) for field in dataclasses.fields(SamplingParams)}
-        return cls(**settings, marker_ids=tuple(marker_ids))
 
 
 class Choice:
@@ -66,7 +53,7 @@ class Choice:
                 include_stop=params.include_stop_str_in_output,
                 skip_special_tokens=params.skip_special_tokens,
                 min_tokens=request.sampling.min_tokens,
-                marker_ids=params.marker_ids if isinstance(params, ParamsWithMarkers) else (),
+                marker_ids=params.marker_ids if isinstance(params, ChatParams) else (),
             )
 
     def for_engine(self, offline: bool) -> SequenceRequest:

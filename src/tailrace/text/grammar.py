@@ -53,11 +53,11 @@ def lark_of(guided: GuidedDecodingParams) -> str:
         if guided.json is not None or guided.json_object:
             return f"start: %json {_schema_text({'type': 'object'} if guided.json_object else guided.json)}\n"
         if guided.regex is not None:
-            return (
-                f"start: /{llguidance.regex_to_lark(guided.regex, '')}/\n" if guided.regex else 'start: ""\n'
-            )
+            # Unicode has hundreds of other digits, and small models do pick them.
+            regex = llguidance.regex_to_lark(guided.regex, "d")
+            return f"start: /{regex}/\n" if regex else 'start: ""\n'
         if guided.choice is not None:
-            return f"start: {' | '.join(json.dumps(each, ensure_ascii=False) for each in guided.choice)}\n"
+            return f"start: {' | '.join(map(quoted, guided.choice))}\n"
         if guided.structural_tag is not None:
             return _structural_lark(guided.structural_tag)
         return any_to_lark(guided.grammar or "")
@@ -65,6 +65,11 @@ def lark_of(guided: GuidedDecodingParams) -> str:
         raise InvalidRequestError(
             f"'guided_decoding' is malformed: {error!s:.500}", "guided_decoding"
         ) from None
+
+
+def quoted(text: str) -> str:
+    """Lark's strings are JSON's, but take no bare DEL."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def _schema_text(schema: Any) -> str:

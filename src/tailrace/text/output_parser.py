@@ -34,6 +34,10 @@ class ExpectedCalls(msgspec.Struct, frozen=True):
     names: Collection[str]
     or_constrained_answer: bool = False
     """The output is either calls from the trigger on, or an answer that must come through unchanged."""
+    enforced: bool = False
+    """A grammar lets nothing but calls follow the start of one."""
+    required: bool = False
+    """It allows no text before them either."""
 
 
 class SplittingParser(OutputParser):
@@ -90,8 +94,11 @@ def _read(
     thinking: Thinking | None,
     expected: ExpectedCalls | None,
 ) -> Read[None]:
+    # Under a grammar, what is left of a call that was cut short is no text.
+    only_calls = bool(expected and expected.required)
+
     def say(text: str) -> None:
-        if text:
+        if text and not only_calls:
             parts.append(Text(text))
 
     if thinking:
@@ -99,10 +106,13 @@ def _read(
     triggers = after_newlines(expected.format.trigger) if expected else ()
     if expected and expected.or_constrained_answer:
         if (yield from cursor.literal(expected.format.trigger)):
+            only_calls = expected.enforced
             yield from expected.format.read(calls)
         else:
             triggers = ()
     elif expected and expected.format.unmarked:
+        yield from cursor.spaces()
+        only_calls |= expected.enforced and (yield from cursor.peek()) == "{"
         yield from calls.objects(unmarked=True)
     while expected and triggers:
         # Spaces between and after calls are layout. Anything else still held was not a call after all.
@@ -115,6 +125,7 @@ def _read(
             say("" if is_layout and calls.count and not (yield from cursor.peek()) else held)
             if not (yield from cursor.until(triggers, say)):
                 return
+        only_calls = expected.enforced
         yield from expected.format.read(calls)
     yield from cursor.until((), say)
 

@@ -8,6 +8,7 @@ from tailrace.protocols.json_fields import JsonFields
 from tailrace.protocols.openai.messages import template_messages
 from tailrace.protocols.openai.replies import Json, Reply
 from tailrace.protocols.openai.requests import CommonFields
+from tailrace.protocols.turn import field_names
 from tailrace.service import (
     CallArguments,
     CallStart,
@@ -60,14 +61,15 @@ class ChatReply(Reply):
             "documents": fields.take("documents", list[dict[str, Any]]),
             "chat_template_kwargs": fields.take("chat_template_kwargs", dict[str, Any]),
         }
-        common = CommonFields(
-            fields, max_tokens=_max_tokens(fields), logprobs=_logprobs(fields), add_special_tokens=False
-        )
+        limit_name, limit = _max_tokens(fields)
+        common = CommonFields(fields, max_tokens=limit, logprobs=_logprobs(fields), add_special_tokens=False)
+        common.names["max_tokens"] = limit_name
         fields.finish()
         service.check_room(common.params.n)
         chat = ChatRequest(messages=messages, add_special_tokens=common.params.add_special_tokens, **options)
         if token_ids is None:
-            prepared = service.chat.prepare(chat, common.params)
+            with field_names(common.names):
+                prepared = service.chat.prepare(chat, common.params)
         elif chat.tools or chat.tool_choice not in ("none", "auto"):
             name = "tools" if chat.tools else "tool_choice"
             raise InvalidRequestError(f"'{name}' cannot be used with 'prompt_token_ids'.", name)
@@ -140,13 +142,15 @@ def _delta_of(part: Part) -> Json:
     return {"reasoning_content" if isinstance(part, Reasoning) else "content": part.text}
 
 
-def _max_tokens(fields: JsonFields) -> int | None:
+def _max_tokens(fields: JsonFields) -> tuple[str, int | None]:
     """Both names are upper bounds, so the lower one holds."""
     given = {name: fields.take(name) for name in ("max_tokens", "max_completion_tokens")}
     limits = [
-        checked_integer(name, value, 1, MAX_COUNT) for name, value in given.items() if value is not None
+        (name, checked_integer(name, value, 1, MAX_COUNT))
+        for name, value in given.items()
+        if value is not None
     ]
-    return min(limits, default=None)
+    return min(limits, key=lambda limit: limit[1]) if limits else ("max_tokens", None)
 
 
 def _logprobs(fields: JsonFields) -> int | None:

@@ -9,6 +9,7 @@ import msgspec
 from tailrace.errors import InvalidRequestError
 from tailrace.protocols.json_fields import JsonFields
 from tailrace.protocols.openai.constraints import take_constraint
+from tailrace.protocols.turn import field_names
 from tailrace.service import ModelService, Prompt, Request
 from tailrace.types import SamplingParams, invalid, require_neutral
 
@@ -58,7 +59,9 @@ class CommonFields:
         for name, neutral in _NEUTRAL_VALUES.items():
             fields.require_neutral(name, *neutral)
         given = {name: value for name in _SAMPLING_FIELDS if (value := fields.take(name)) is not None}
-        self._constraint_field, guided = take_constraint(fields)
+        constraint_field, guided = take_constraint(fields)
+        self.names = {"guided_decoding": constraint_field}
+        """What this request calls the settings that the service's errors may name."""
         self.params = SamplingParams(
             **settings | given, logit_bias=_logit_bias(fields), guided_decoding=guided
         )
@@ -82,15 +85,10 @@ class CommonFields:
                 params, prompt_logprobs=max(echo_logprobs, params.prompt_logprobs or 0)
             )
         fallbacks = {"temperature": 1.0, "max_tokens": default_max_tokens}
-        try:
+        with field_names(self.names):
             requests = [
                 service.admission.admit(prompt, params, self.cache_salt, fallbacks) for prompt in prompts
             ]
-        except InvalidRequestError as error:
-            if error.param != "guided_decoding":
-                raise
-            name = self._constraint_field or "tools"
-            raise InvalidRequestError(str(error).replace("guided_decoding", name, 1), name) from None
         if (count := sum(map(_most_logprobs, requests))) > MAX_REPORTED_LOGPROBS:
             raise InvalidRequestError(
                 f"The reply could hold {count} logprobs, over the limit of {MAX_REPORTED_LOGPROBS}. "

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from tailrace.text.grammar import JSON_LAYOUT, lark_of
+from tailrace.text.grammar import JSON_LAYOUT, lark_of, quoted
 from tailrace.text.reasoning import Thinking
 from tailrace.text.tools.definitions import Tool
 from tailrace.text.tools.formats import CallFormat
@@ -27,6 +27,10 @@ _PLAIN_KEYWORDS = {
     "$defs",
     "definitions",
 }
+_SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_LOOKS_AROUND = re.compile(r"\(\?<?[=!]|\\[bBk1-9]")
 
 
 class AllowedCalls(msgspec.Struct, frozen=True, kw_only=True):
@@ -61,7 +65,7 @@ class _Grammar:
         style = thinking.style
         rest = f"{self._text_through('thought', style.closer)} {self._fixed(style.gap)}"
         # Lazy, or free text in the answer would swallow it.
-        self.rules.append(f"opener[lazy]: {_quoted(style.opener)}")
+        self.rules.append(f"opener[lazy]: {quoted(style.opener)}")
         token = self._special_ids.get(style.opener)
         if thinking.state == "open":
             return rest if token is None else f"<[{token}]>? {rest}"
@@ -86,22 +90,18 @@ class _Grammar:
             return f"{trigger} calls"
         if not form.unmarked:
             return f"TEXT | {self._text_through('prose', form.trigger)} calls"
-        self.rules.append(f"PROSE: /\\s*[^\\s{{](?s:.*)/ & ~(/(?s:.*)/ {_quoted(form.trigger)} /(?s:.*)/)")
+        self.rules.append(f"PROSE: /\\s*[^\\s{{](?s:.*)/ & ~(/(?s:.*)/ {quoted(form.trigger)} /(?s:.*)/)")
         return f"PROSE | ({trigger})? calls"
 
     def _text_through(self, name: str, marker: str) -> str:
-        self.rules.append(f"{name}[lazy]: /(?s:.*)/ {_quoted(marker)}")
+        self.rules.append(f"{name}[lazy]: /(?s:.*)/ {quoted(marker)}")
         token = self._special_ids.get(marker)
         return name if token is None else f"({name} | TEXT? <[{token}]>)"
 
     def _fixed(self, text: str) -> str:
         ids = self._special_ids
         pieces = re.split(f"({'|'.join(map(re.escape, ids))})", text) if ids else [text]
-        return " ".join(f"<[{ids[piece]}]>" if piece in ids else _quoted(piece) for piece in pieces if piece)
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+        return " ".join(f"<[{ids[piece]}]>" if piece in ids else quoted(piece) for piece in pieces if piece)
 
 
 def _schema(tool: Tool, is_required: bool) -> dict[str, Any]:
@@ -116,4 +116,25 @@ def _schema(tool: Tool, is_required: bool) -> dict[str, Any]:
         if is_plain and all(isinstance(key, str) and key in schema["properties"] for key in required):
             schema["additionalProperties"] = False
     # Only `strict` asks for a refusal when a keyword cannot be enforced.
+    if not tool.strict:
+        schema = _enforceable(schema)
     return schema | {"x-guidance": JSON_LAYOUT | {"lenient": not tool.strict}}
+
+
+def _enforceable(schema: Any) -> Any:
+    """Without what even a lenient llguidance refuses, such as Zod's email pattern and int64's bounds."""
+    if isinstance(schema, list):
+        return list(map(_enforceable, schema))
+    if not isinstance(schema, dict):
+        return schema
+    kept = {}
+    for key, value in schema.items():
+        if key in _SCHEMAS_BY_NAME and isinstance(value, dict):
+            value = {name: _enforceable(each) for name, each in value.items()}
+        elif key in _SCHEMAS:
+            value = _enforceable(value)
+        is_huge = key in _BOUNDS and isinstance(value, int | float) and abs(value) > 2**53
+        looks_around = key == "pattern" and isinstance(value, str) and _LOOKS_AROUND.search(value)
+        if not (is_huge or looks_around):
+            kept[key] = value
+    return kept

@@ -16,6 +16,7 @@ _TOOL = Tool(
 )
 _ARGUMENTS: dict[ArgumentForm, Any] = {"object": {"key": "probe_value"}, "string": '{"key": "probe_value"}'}
 _IDS = ("probe0001", "probe0002")
+_SYSTEM = {"role": "system", "content": "probe_system"}
 _USER = {"role": "user", "content": "Hello"}
 
 
@@ -29,6 +30,8 @@ class Dialect(msgspec.Struct, frozen=True, kw_only=True):
     shows_parallel_calls: bool = True
     shows_results: bool = False
     shows_system: bool
+    keeps_system_after_result: bool = True
+    takes_user_after_result: bool = True
 
 
 def find_dialect(tokenizer: Tokenizer, parser: str, with_tools: bool) -> Dialect:
@@ -38,7 +41,7 @@ def find_dialect(tokenizer: Tokenizer, parser: str, with_tools: bool) -> Dialect
         except InvalidRequestError:
             return ""
 
-    shows_system = "probe_system" in render([{"role": "system", "content": "probe_system"}, _USER])
+    shows_system = "probe_system" in render([_SYSTEM, _USER])
     rendered = {form: render(_exchange(form, calls=1)) for form in _ARGUMENTS}
     candidates = FORMATS.values() if parser == "auto" else [FORMATS[parser]]
     matches = [(each, form) for each in candidates for form in rendered if _is_in(each, rendered[form])]
@@ -54,6 +57,7 @@ def find_dialect(tokenizer: Tokenizer, parser: str, with_tools: bool) -> Dialect
     else:
         # A template with a syntax of its own would ask for calls that we cannot read.
         return Dialect(format=HERMES, shows_system=shows_system)
+    exchange = _exchange(form or "string", calls=1)
     return Dialect(
         format=call_format,
         shows_tools=_TOOL.name in render([_USER]),
@@ -62,6 +66,9 @@ def find_dialect(tokenizer: Tokenizer, parser: str, with_tools: bool) -> Dialect
         shows_results=(form is not None or call_format is DEEPSEEK_V3)
         and "probe_result" in rendered[form or "string"],
         shows_system=shows_system,
+        keeps_system_after_result=not (form and shows_system)
+        or "probe_system" in render([_SYSTEM, *exchange]),
+        takes_user_after_result=not form or bool(render([*exchange, _USER])),
     )
 
 

@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -11,6 +11,7 @@ from tailrace.errors import InvalidRequestError
 from tailrace.text.messages import prepare_messages
 from tailrace.text.tools.definitions import Tool, to_json
 from tailrace.text.tools.dialect import Dialect
+from tailrace.text.tools.formats import CallFormat
 
 Message = dict[str, Any]
 
@@ -40,24 +41,53 @@ def replay(messages: Sequence[Mapping[str, Any]], dialect: Dialect) -> list[Mess
         else:
             turns.append((None, [message]))
     replayed = [each for message, results in turns for each in _turn(message, results, dialect)]
+    if not dialect.takes_user_after_result:
+        replayed = list(_answer_results(replayed))
+    if not dialect.keeps_system_after_result:
+        replayed = _fold_system(replayed)
     is_rewritten = not dialect.shows_results and any(results for _, results in turns)
     return _merge_user_turns(replayed) if is_rewritten else replayed
 
 
-def with_tools_described(messages: list[Message], tools: Sequence[Tool], dialect: Dialect) -> list[Message]:
+def describe_tools(tools: Sequence[Tool], call_format: CallFormat) -> str:
     listing = "\n".join(to_json(tool.for_template()["function"], "tools") for tool in tools)
-    example = dialect.format.write([("tool_name", '{"parameter": "value"}')])
-    description = (
+    example = call_format.write([("tool_name", '{"parameter": "value"}')])
+    return (
         f"You can call these tools. Each has a JSON schema of its arguments.\n{listing}\n\n"
         f"To call a tool, write this with its name and arguments, and wait for the result:\n{example}\n"
         "If you need no tool, just answer."
     )
-    first, *rest = messages
-    if first["role"] == "system":
-        return [first | {"content": f"{first['content']}\n\n{description}"}, *rest]
-    if first["role"] == "user" and not dialect.shows_system:
-        return [first | {"content": f"{description}\n\n{first['content']}"}, *rest]
-    return [{"role": "system" if dialect.shows_system else "user", "content": description}, *messages]
+
+
+def with_preface(messages: list[Message], text: str, role: Literal["system", "user"]) -> list[Message]:
+    """Adds `text` to the opening message of that role, or as such a message."""
+    at = 0
+    while role == "user" and at < len(messages) and messages[at]["role"] == "system":
+        at += 1
+    if at == len(messages) or messages[at]["role"] != role:
+        return [*messages[:at], {"role": role, "content": text}, *messages[at:]]
+    own = messages[at]["content"]
+    content = f"{own}\n\n{text}" if role == "system" else f"{text}\n\n{own}"
+    return [*messages[:at], messages[at] | {"content": content}, *messages[at + 1 :]]
+
+
+def _answer_results(messages: list[Message]) -> Iterator[Message]:
+    """Agents let the user speak right after a result, but Mistral's templates want the assistant to."""
+    role = None
+    for message in messages:
+        if role == "tool" and message["role"] == "user":
+            yield {"role": "assistant", "content": "OK."}
+        role = message["role"]
+        yield message
+
+
+def _fold_system(messages: list[Message]) -> list[Message]:
+    """Mistral Nemo's template puts it in the last user message, but only if that ends the conversation."""
+    system, *rest = messages
+    users = [at for at, message in enumerate(rest) if message["role"] == "user"]
+    if system["role"] != "system" or not users or users[-1] == len(rest) - 1:
+        return messages
+    return rest[: users[-1]] + with_preface(rest[users[-1] :], system["content"], "user")
 
 
 def _merge_user_turns(messages: list[Message]) -> list[Message]:
