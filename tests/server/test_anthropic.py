@@ -8,6 +8,7 @@ import pytest
 
 from tailrace.backends.interface import NO_TOKEN
 from tailrace.protocols.anthropic.messages import template_messages
+from tailrace.protocols.conversation import pack_reasoning
 from tests.support.agent_server import CALLS, CITY, KEY, VERDICT, named_events, post, saying
 from tests.support.server import wait_until
 
@@ -162,7 +163,10 @@ def test_a_last_assistant_message_is_continued(toy_server):
     }
 
 
-@pytest.mark.parametrize("thinking", [{"type": "adaptive"}, {"type": "enabled", "budget_tokens": 31999}])
+@pytest.mark.parametrize(
+    "thinking",
+    [None, {"type": "adaptive", "display": "omitted"}, {"type": "enabled", "budget_tokens": 31999}],
+)
 @pytest.mark.parametrize("server", ["toy_server", "agent_server"])
 def test_a_request_like_claude_codes(request, server, thinking):
     server = request.getfixturevalue(server)
@@ -171,12 +175,26 @@ def test_a_request_like_claude_codes(request, server, thinking):
         {"type": "text", "text": "You write code.", **CACHED},
     ]
     assert template_messages(system, HELLO)[0] == {"role": "system", "content": "You write code."}
+    thought = {"type": "thinking", "thinking": "", "signature": pack_reasoning("Look first.")}
+    call = {"type": "tool_use", "id": "c", "name": "Read", "input": {"city": "Oslo"}}
+    messages = [
+        {
+            "role": "user",
+            "content": [{"type": "text", "text": "A reminder."}, {"type": "text", "text": "Hello"}],
+        },
+        {"role": "system", "content": [{"type": "text", "text": "The machine runs Linux.", **CACHED}]},
+        {"role": "assistant", "content": [thought, call]},
+        {
+            "role": "user",
+            "content": [{"type": "tool_result", "tool_use_id": "c", "content": "Rain", **CACHED}],
+        },
+    ]
     with saying(server, "Done."):
         response = post(
             server,
             f"{MESSAGES}?beta=true",
             system=system,
-            messages=[{"role": "user", "content": [{"type": "text", "text": "Hello", **CACHED}]}],
+            messages=messages,
             tools=[{"name": "Read", "description": "Reads.", "input_schema": CITY, **CACHED}],
             metadata={"user_id": "someone"},
             max_tokens=32000,
@@ -215,6 +233,8 @@ def user_says(block):
             "output_config.format",
         ),
         ({"context_management": {"edits": [{"type": "compact_20260112"}]}}, "context_management"),
+        ({"output_config": {"effort": ""}}, "output_config.effort"),
+        ({"tools": [TOOLS[0] | {"defer_loading": True}]}, "tools[0].defer_loading"),
         ({"temprature": 1}, "temprature"),
     ],
 )

@@ -7,6 +7,7 @@ import pydantic
 import pytest
 
 from tailrace.backends.interface import NO_TOKEN
+from tailrace.protocols.conversation import pack_reasoning
 from tailrace.protocols.openai.responses.store import ResponseStore, Stored
 from tests.support.agent_server import CALLS, CITY, VERDICT, named_events, post, saying
 
@@ -153,11 +154,13 @@ def test_structured_output_and_a_forced_call(client, base):
     assert (call.name, list(json.loads(call.arguments))) == ("judge", ["ok"])
 
 
-@pytest.mark.parametrize("server", ["toy_server", "agent_server"])
-def test_a_request_like_codexs(request, server):
+@pytest.mark.parametrize(("server", "effort"), [("toy_server", "none"), ("agent_server", "medium")])
+def test_a_request_like_codexs(request, server, effort):
     server = request.getfixturevalue(server)
     call = {
         "type": "function_call",
+        "id": "fc_1",
+        "status": "completed",
         "call_id": "c",
         "namespace": "sky",
         "name": "weather",
@@ -170,22 +173,36 @@ def test_a_request_like_codexs(request, server):
             instructions="You write code.",
             input=[
                 {"type": "message", "role": "developer", "content": [{"type": "input_text", "text": "Ask."}]},
-                {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "Hello"}]},
+                {
+                    "type": "message",
+                    "id": "msg_1",
+                    "role": "user",
+                    "content": [{"type": "input_text", "text": "Hello"}],
+                },
                 {"type": "reasoning", "summary": [], "content": None, "encrypted_content": None},
+                {
+                    "type": "reasoning",
+                    "id": "rs_1",
+                    "summary": [],
+                    "content": [{"type": "reasoning_text", "text": "Look first."}],
+                    "encrypted_content": pack_reasoning("Look first."),
+                },
                 call,
-                {"type": "function_call_output", "call_id": "c", "output": "failed to parse"},
+                {"type": "function_call_output", "id": "fco_1", "call_id": "c", "output": "failed to parse"},
             ],
             tools=[{"type": "namespace", "name": "sky", "description": "The sky.", "tools": TOOLS}],
             tool_choice="auto",
             parallel_tool_calls=True,
-            reasoning={"effort": "medium", "summary": "auto"},
+            reasoning={"effort": "high", "summary": "auto"},
             include=["reasoning.encrypted_content"],
             prompt_cache_key="session",
             client_metadata={"id": "1"},
             store=False,
             stream=True,
         )
-    (item,) = named_events(response)[-1]["response"]["output"]
+    final = named_events(response)[-1]["response"]
+    assert final["reasoning"] == {"effort": effort, "summary": "auto"}
+    (item,) = final["output"]
     assert (item["namespace"], item["name"], json.loads(item["arguments"])) == (
         "sky",
         "weather",
@@ -211,6 +228,9 @@ def test_a_request_like_codexs(request, server):
         ({"text": {"verbosity": "low"}}, "text.verbosity"),
         ({"reasoning": {"summary": "detailed"}}, "reasoning.summary"),
         ({"include": ["message.output_text.logprobs"]}, "include"),
+        ({"reasoning": {"effort": ""}}, "reasoning.effort"),
+        ({"max_tool_calls": -1}, "max_tool_calls"),
+        ({"tools": [{"type": "namespace", "name": "", "description": "", "tools": TOOLS}]}, "tools[0].name"),
         ({"background": True}, "background"),
         ({"truncation": "auto"}, "truncation"),
         ({"messages": [HELLO]}, "messages"),

@@ -61,6 +61,18 @@ class Conversation(msgspec.Struct):
         return self._messages[-1]
 
 
+def fold_system_messages(messages: list[Json]) -> list[Json]:
+    """Each but the first message joins the result or the user's turn before it, or begins a user's turn."""
+    runs = [[message] for message in messages[:1]]
+    for message in messages[1:]:
+        role, last_role = message["role"], runs[-1][0]["role"]
+        if (role, last_role) in (("system", "user"), ("system", "tool"), ("user", "user")):
+            runs[-1].append(message)
+        else:
+            runs.append([message | {"role": "user"} if role == "system" else message])
+    return [run[0] | {"content": "\n\n".join(each["content"] for each in run)} for run in runs]
+
+
 def pack_reasoning(text: str) -> str:
     """For the fields that clients send back without reading. It hides nothing."""
     return _PACKED_PREFIX + base64.b64encode(text.encode()).decode()

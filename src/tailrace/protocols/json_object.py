@@ -44,8 +44,10 @@ class JsonObject:
 
     def choose(self, name: str, *options: str, default: str | None = None) -> str:
         """Required, unless there is a default."""
-        value = self.take(name, default=default)
-        if value not in options and (value is None or value != default):
+        value = self.take(name)
+        if value is None and default is not None:
+            return default
+        if value not in options:
             raise invalid(self.path(name), " or ".join(map(repr, options)), value)
         return str(value)
 

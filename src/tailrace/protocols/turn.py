@@ -6,8 +6,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from tailrace.errors import InvalidRequestError
+from tailrace.protocols.conversation import Json, fold_system_messages
 from tailrace.protocols.handlers import GeneratedReply
 from tailrace.protocols.json_fields import JsonFields
+from tailrace.protocols.probes import shows_later_system_messages
 from tailrace.service import ChatRequest, Generation, ModelService, Part, Prompt, Reader, Reasoning
 from tailrace.types import FinishReason, SamplingParams
 
@@ -82,19 +84,12 @@ def take_sampling(fields: JsonFields) -> dict[str, Any]:
     return {name: value for name in _SAMPLING_FIELDS if (value := fields.take(name)) is not None}
 
 
-def reasoning_switch(is_on: bool) -> dict[str, Any]:
-    """Template variables. Qwen's templates know the first name, and DeepSeek's the second."""
-    return {"enable_thinking": is_on, "thinking": is_on}
-
-
-def require_reasoning_switch(service: ModelService, param: str) -> None:
-    """For a request that turns reasoning off."""
-    if service.chat.has_reasoning and (tokenizer := service.tokenizer) is not None:
-        messages = [{"role": "user", "content": "Hello"}]
-        on, off = (tokenizer.render_chat(messages, **reasoning_switch(each)) for each in (True, False))
-        if on == off:
-            message = f"'{param}' turns reasoning off, but this model's chat template has no such switch."
-            raise InvalidRequestError(message, param)
+def placed_for_template(service: ModelService, messages: list[Json]) -> list[Json]:
+    """Agents send system messages in the middle of a conversation, which not every template can show."""
+    has_later = any(message["role"] == "system" for message in messages[1:])
+    return (
+        fold_system_messages(messages) if has_later and not shows_later_system_messages(service) else messages
+    )
 
 
 @contextmanager

@@ -22,7 +22,9 @@ def template_messages(system: Any, messages: Any) -> list[Json]:
     conversation = Conversation()
     for message in objects("messages", messages):
         role = message.choose("role", *_BLOCK_TYPES)
-        for block in _blocks(message.path("content"), message.require("content")):
+        if (content := message.require("content")) == []:
+            content = ""  # Still a turn, or the assistant's before it would be continued.
+        for block in _blocks(message.path("content"), content):
             _add(conversation, role, block)
     texts = _texts("system", system)
     kept = (text for text in texts if not text.startswith(_BILLING_HEADER) or "\n" in text.strip())

@@ -4,11 +4,14 @@ from typing import Any
 
 import msgspec
 
+from tailrace.errors import InvalidRequestError
 from tailrace.protocols.anthropic.messages import template_messages
 from tailrace.protocols.conversation import Json
+from tailrace.protocols.effort import effort_within
 from tailrace.protocols.json_fields import JsonFields
 from tailrace.protocols.json_object import JsonObject, objects
-from tailrace.protocols.turn import field_names, reasoning_switch, require_reasoning_switch, take_sampling
+from tailrace.protocols.probes import has_reasoning_switch, reasoning_switch
+from tailrace.protocols.turn import field_names, placed_for_template, take_sampling
 from tailrace.service import ChatRequest, ModelService, NamedTool, Tool
 from tailrace.types import MAX_COUNT, GuidedDecodingParams, SamplingParams, checked_integer
 
@@ -42,9 +45,10 @@ class MessageRequest:
 
         output = JsonObject("output_config", fields.take("output_config", default={}))
         guided = _constraint(output, fields)
-        template_variables = self._thinking(service, fields.take("thinking"))
-        if effort := output.choose("effort", *_EFFORTS, default=""):
-            template_variables["reasoning_effort"] = effort
+        thinking = self._thinking(service, fields.take("thinking"))
+        template_variables = _template_variables(
+            service, thinking, output.choose("effort", *_EFFORTS, default="")
+        )
         output.finish()
 
         self.names = {
@@ -63,28 +67,39 @@ class MessageRequest:
         if messages[-1:] == [{"role": "assistant", "content": ""}]:
             messages.pop()
         self.chat = ChatRequest(
-            messages=messages,
+            messages=placed_for_template(service, messages),
             tools=list(map(_tool, objects("tools", fields.take("tools", default=[])))),
             continue_final_message=bool(messages) and _is_prefill(messages[-1]),
-            chat_template_kwargs=template_variables if service.chat.has_reasoning else None,
+            chat_template_kwargs=template_variables,
             **_tool_choice(JsonObject("tool_choice", fields.take("tool_choice", default={"type": "auto"}))),
         )
         fields.finish()
 
-    def _thinking(self, service: ModelService, value: Any) -> dict[str, Any]:
+    def _thinking(self, service: ModelService, value: Any) -> str:
         """Off unless it is asked for, as at Anthropic, whose clients expect text in the first block."""
         if value is None:
-            return reasoning_switch(False)
+            return "disabled"
         thinking = JsonObject("thinking", value)
         kind = thinking.choose("type", "adaptive", "enabled", "disabled")
-        if kind == "disabled":
-            require_reasoning_switch(service, "thinking")
+        if kind == "disabled" and service.chat.has_reasoning and not has_reasoning_switch(service):
+            message = "'thinking' turns reasoning off, but this model's chat template has no such switch."
+            raise InvalidRequestError(message, "thinking")
         if kind == "enabled":
             budget = thinking.require("budget_tokens")
             self.thinking_budget = checked_integer("thinking.budget_tokens", budget, 1, MAX_COUNT)
         self.shows_thinking = thinking.choose("display", "summarized", "omitted", default="") != "omitted"
         thinking.finish()
-        return reasoning_switch(kind != "disabled")
+        return kind
+
+
+def _template_variables(service: ModelService, thinking: str, limit: str) -> dict[str, Any]:
+    if not limit:
+        return reasoning_switch(thinking != "disabled")
+    effort = effort_within(service, limit)
+    if effort is None or (thinking == "enabled" and effort.template_variables == reasoning_switch(False)):
+        # On these very words, Claude Code asks again without it.
+        raise InvalidRequestError("This model does not support the effort parameter.")
+    return effort.template_variables | (reasoning_switch(False) if thinking == "disabled" else {})
 
 
 def _is_prefill(message: Json) -> bool:

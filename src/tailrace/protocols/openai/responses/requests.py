@@ -6,13 +6,14 @@ import msgspec
 
 from tailrace.errors import InvalidRequestError
 from tailrace.protocols.conversation import Conversation, Json
+from tailrace.protocols.effort import Effort, effort_within
 from tailrace.protocols.http import MAX_BODY_BYTES, HttpError
 from tailrace.protocols.json_fields import JsonFields
 from tailrace.protocols.json_object import JsonObject
 from tailrace.protocols.openai.responses.items import add_items
 from tailrace.protocols.openai.responses.store import ResponseStore, not_stored
 from tailrace.protocols.openai.responses.tools import Tools, tool_choice
-from tailrace.protocols.turn import reasoning_switch, require_reasoning_switch, take_sampling
+from tailrace.protocols.turn import placed_for_template, take_sampling
 from tailrace.service import ChatRequest, ModelService
 from tailrace.types import MAX_COUNT, GuidedDecodingParams, SamplingParams, checked_integer, require_neutral
 
@@ -71,6 +72,8 @@ class ResponseRequest:
 
         if (limit := echo["max_output_tokens"]) is not None:
             echo["max_output_tokens"] = limit = checked_integer("max_output_tokens", limit, 1, MAX_COUNT)
+        if (calls := echo["max_tool_calls"]) is not None:
+            checked_integer("max_tool_calls", calls, 0, MAX_COUNT)
         guided, purpose = _constraint(JsonObject("text", echo["text"]))
         self.params = SamplingParams(max_tokens=limit, guided_decoding=guided, **take_sampling(fields))
         self.names = {"messages": "input", "guided_decoding": "text.format" if guided else "tools"}
@@ -81,12 +84,15 @@ class ResponseRequest:
         self.conversation = Conversation() if previous_id is None else _continued(store, previous_id)
         add_items(self.conversation, items, store)
         self.tools = Tools(echo["tools"])
+        if effort := _effort(service, JsonObject("reasoning", echo["reasoning"])):
+            echo["reasoning"] = echo["reasoning"] | {"effort": effort.level}
+        messages = self.conversation.messages("\n".join(filter(None, [echo["instructions"], purpose])))
         self.chat = ChatRequest(
-            messages=self.conversation.messages("\n".join(filter(None, [echo["instructions"], purpose]))),
+            messages=placed_for_template(service, messages),
             tools=self.tools.flat,
             tool_choice=tool_choice(echo["tool_choice"]),
             parallel_tool_calls=echo["parallel_tool_calls"],
-            chat_template_kwargs=_template_variables(service, JsonObject("reasoning", echo["reasoning"])),
+            chat_template_kwargs=effort.template_variables if effort else None,
         )
 
 
@@ -119,17 +125,17 @@ def _constraint(text: JsonObject) -> tuple[GuidedDecodingParams | None, str | No
     return guided, description
 
 
-def _template_variables(service: ModelService, reasoning: JsonObject) -> dict[str, Any] | None:
-    """For a model that does not reason, none of this changes anything."""
+def _effort(service: ModelService, reasoning: JsonObject) -> Effort | None:
     has_reasoning = service.chat.has_reasoning
-    effort = reasoning.choose("effort", *_EFFORTS, default="")
+    limit = reasoning.choose("effort", *_EFFORTS, default="")
     for name in "summary", "generate_summary":  # We make no summaries, which 'auto' allows.
         reasoning.require_neutral(name, "auto", *(() if has_reasoning else ("concise", "detailed")))
     reasoning.require_neutral("context", "auto")
     reasoning.require_neutral("mode", "standard")
     reasoning.finish()
-    if not (effort and has_reasoning):
+    if not limit:
         return None
-    if effort == "none":
-        require_reasoning_switch(service, "reasoning.effort")
-    return reasoning_switch(effort != "none") | {"reasoning_effort": effort}
+    if (effort := effort_within(service, limit)) is None:
+        message = f"'reasoning.effort' is {limit!r}, but this model cannot reason so little."
+        raise InvalidRequestError(message, "reasoning.effort")
+    return effort

@@ -23,6 +23,7 @@ class Tools:
                 self._add(tool)
                 continue
             namespace, description = tool.require("name", str), tool.require("description", str)
+            _require_name(tool, namespace)
             for member in objects(tool.path("tools"), tool.require("tools")):
                 member.choose("type", "function")
                 self._add(member, namespace, description)
@@ -37,11 +38,18 @@ class Tools:
         tool.require_neutral("defer_loading", False)
         tool.require_neutral("async", False)
         name = tool.require("name", str)
+        _require_name(tool, name)
         description = f"{preface}\n{tool.take('description', str, '')}".strip() or None
         parameters, is_strict = tool.take("parameters", Json), tool.take("strict", bool, False)
         self.flat.append(Tool(flat_name(namespace, name), description, parameters, is_strict))
         if namespace:
             self._namespaced[flat_name(namespace, name)] = {"name": name, "namespace": namespace}
+
+
+def _require_name(tool: JsonObject, name: str) -> None:
+    """The service sees only the joined name, where an empty half would pass."""
+    if not name:
+        raise invalid(tool.path("name"), "a name", name)
 
 
 def flat_name(namespace: str | None, name: str) -> str:
