@@ -1,8 +1,10 @@
+import os
 import signal
 import subprocess
 import sys
 
 from tailrace.text import Tokenizer
+from tests.support.agent_server import TEMPLATE
 from tests.support.models import SMOL
 from tests.support.puppet import Strings
 from tests.support.server import ROOT, save_talking_toy
@@ -51,3 +53,21 @@ def test_control_codes_are_shown_and_ctrl_c_stops_only_the_reply(tmp_path):
         chat.send_signal(signal.SIGINT)
         assert ", stopped" in chat.communicate()[1]
     assert chat.returncode == 0
+
+
+def test_bad_bytes_cost_one_line_and_reasoning_stands_apart_from_the_answer(tmp_path):
+    folder, strings = save_talking_toy(tmp_path / "toy"), Strings(tmp_path / "strings")
+    strings.pull("script", [*Tokenizer.load(folder).encode("<think>\nEasy.\n</think>\n\nHi."), 2])
+    command = [sys.executable, "-m", "tests.support.puppet", strings.folder, "chat", folder]
+    result = subprocess.run(
+        [*command, "--chat_template", TEMPLATE],
+        cwd=ROOT,
+        env=os.environ | {"PYTHONIOENCODING": "utf-8:strict"},
+        input=b"caf\xe9\nHello\n",
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    )
+    *_, refusal, reasoning, gap, answer, _ = result.stdout.decode().splitlines()
+    assert "not valid Unicode" in refusal
+    assert "/clear" not in refusal
+    assert (result.returncode, reasoning, gap, answer) == (1, "Easy.", "", "Hi.")

@@ -1,5 +1,6 @@
 """A conversation in the terminal. Replies go to standard output, and all else to standard error."""
 
+import io
 import re
 import sys
 import time
@@ -35,7 +36,7 @@ def converse(args: LlmArgs, system: str | None, params: SamplingParams) -> int:
             try:
                 messages = [*asked, {"role": "assistant", "content": _answer(service, asked, params)}]
             except InvalidRequestError as error:
-                _remark(f"{error} /clear starts a new conversation.")
+                _remark(f"{error} /clear starts a new conversation." if messages != opening else str(error))
                 has_failed = not sys.stdin.isatty()
     finally:
         service.shutdown()
@@ -44,6 +45,8 @@ def converse(args: LlmArgs, system: str | None, params: SamplingParams) -> int:
 
 def _lines() -> Iterator[str]:
     is_terminal = sys.stdin.isatty() and sys.stdout.isatty()
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # So that bad bytes cost only their own line.
     if is_terminal:
         with suppress(ImportError):
             import_module("readline")  # Gives `input` its editing and history.
@@ -59,12 +62,16 @@ def _answer(service: ModelService, messages: list[dict[str, str]], params: Sampl
     request = service.admission.admit(prepared.prompt, prepared.params, fallbacks={"temperature": 1.0})
     generation = Generation([request], service.tokenizer, streaming=True)
     reader, parser, answer, began = Reader(generation), prepared.new_parser(), "", time.monotonic()
+    is_reasoning = False
     try:
         service.submit([generation])
         while not reader.done:
             reader.wait()
             for delta in reader.read():
                 for part in parser.feed(delta.text) + (parser.finish() if delta.finish_reason else []):
+                    if is_reasoning and not isinstance(part, Reasoning):
+                        _remark("\n")  # A terminal shows both streams as one.
+                    is_reasoning = isinstance(part, Reasoning)
                     if isinstance(part, Reasoning):
                         _remark(part.text, ends_line=False)
                     elif isinstance(part, Text):
