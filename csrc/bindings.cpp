@@ -130,8 +130,9 @@ void bind_storage(nb::module_& module) {
 void run_segment(const BoundSegment& self, int tokens, int wanted_count, std::optional<Integers> ids,
                  std::optional<Integers> positions, std::optional<Integers> slots,
                  std::optional<Integers> wanted, std::optional<Array<const int32_t, 2>> block_tables,
-                 std::optional<Array<double, 1>> seconds) {
+                 std::optional<Integers> types, std::optional<Array<double, 1>> seconds) {
   Batch batch{tokens, wanted_count, span_of(ids), span_of(positions), span_of(slots), span_of(wanted)};
+  batch.types = span_of(types);
   if (block_tables) {
     batch.block_tables = block_tables->data();
     batch.table_slots = block_tables->shape(0);
@@ -145,24 +146,34 @@ void bind_segment(nb::module_& module) {
   using Self = BoundSegment;
   // Converting an array would bind the op to a copy of it.
   auto exact = [](const char* name) { return nb::arg(name).noconvert(); };
+  auto of_table = [](Op (*make)(Tensor, Tensor)) {
+    return [make](Self& self, Rows rows, Output y, Input table) {
+      self.append(make(self.hold(table), self.operand(y)), rows);
+    };
+  };
+  auto of_values = [](Op (*make)(Tensor, Tensor)) {
+    return [make](Self& self, Rows rows, Output y, Input x) {
+      self.append(make(self.operand(x), self.operand(y)), rows);
+    };
+  };
   nb::enum_<Rows>(module, "Rows").value("tokens", Rows::tokens).value("wanted", Rows::wanted);
   nb::class_<Self>(module, "Segment")
       .def(nb::init<const Device&>())
       .def("run", run_segment, "tokens"_a, "wanted_count"_a = 0, "ids"_a = nb::none(),
            "positions"_a = nb::none(), "slots"_a = nb::none(), "wanted"_a = nb::none(),
-           "block_tables"_a = nb::none(), exact("seconds") = nb::none())
+           "block_tables"_a = nb::none(), "types"_a = nb::none(), exact("seconds") = nb::none())
       .def(
           "linear",
           [](Self& self, Rows rows, Output y, Input x, std::optional<Input> residual, nb::handle matrix,
-             std::optional<Vector> norm, float epsilon) {
+             std::optional<Vector> norm, float epsilon, bool has_gelu) {
             auto matrices = nb::cast<std::vector<std::shared_ptr<Matrix>>>(matrix.attr("parts"));
             Tensor added = residual ? self.operand(*residual) : Tensor();
-            self.append(
-                ops::linear(self.operand(x), matrices, {copy_of(norm), epsilon}, added, self.operand(y)),
-                rows);
+            self.append(ops::linear(self.operand(x), matrices, {copy_of(norm), epsilon}, added,
+                                    self.operand(y), has_gelu),
+                        rows);
           },
           "rows"_a, exact("y"), exact("x"), exact("residual") = nb::none(), nb::kw_only(), "matrix"_a,
-          "norm"_a = nb::none(), "epsilon"_a = 0.f)
+          "norm"_a = nb::none(), "epsilon"_a = 0.f, "has_gelu"_a = false)
       .def(
           "paged_attention",
           [](Self& self, Rows rows, Output y, Input q, Input k, Input v, std::shared_ptr<KvCache> cache,
@@ -173,6 +184,27 @@ void bind_segment(nb::module_& module) {
           },
           "rows"_a, exact("y"), exact("q"), exact("k"), exact("v"), "cache"_a, "layer"_a, "scale"_a,
           "window"_a)
+      .def(
+          "full_attention",
+          [](Self& self, Rows rows, Output y, Input q, Input k, Input v, std::shared_ptr<KvCache> cache,
+             float scale) {
+            self.append(ops::full_attention(self.operand(q), self.operand(k), self.operand(v), cache, scale,
+                                            self.operand(y)),
+                        rows);
+          },
+          "rows"_a, exact("y"), exact("q"), exact("k"), exact("v"), "cache"_a, "scale"_a)
+      .def("position_embedding", of_table(ops::position_embedding), "rows"_a, exact("y"), exact("table"))
+      .def("type_embedding", of_table(ops::type_embedding), "rows"_a, exact("y"), exact("table"))
+      .def("gelu", of_values(ops::gelu), "rows"_a, exact("y"), exact("x"))
+      .def("tanh", of_values(ops::tanh), "rows"_a, exact("y"), exact("x"))
+      .def(
+          "layer_norm",
+          [](Self& self, Rows rows, Output y, Input x, Vector weight, Vector bias, float epsilon) {
+            self.append(
+                ops::layer_norm(self.operand(x), {copy_of(weight), epsilon}, copy_of(bias), self.operand(y)),
+                rows);
+          },
+          "rows"_a, exact("y"), exact("x"), "weight"_a, "bias"_a, "epsilon"_a)
       .def(
           "embedding",
           [](Self& self, Rows rows, Output y, std::shared_ptr<Matrix> table) {

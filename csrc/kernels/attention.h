@@ -195,7 +195,7 @@ class SpanAttention {
   static int slice_at(int dimension) { return dimension / BLOCK * SLICE<Stored>; }
 
   Range seen_by(int row) const {
-    int end = task_.position + row / task_.group + 1 - span_ * SPAN;
+    int end = task_.end_seen_by(row / task_.group) - span_ * SPAN;
     return {end > task_.window ? end - task_.window : 0, end < SPAN ? end : SPAN};
   }
 
@@ -214,7 +214,7 @@ class SpanAttention {
     bool continues = span_ + 1 < task_.end_span() || !task_.next;
     const AttentionTask& task = continues ? task_ : *task_.next;
     int first = smaller(continues ? span_ + 1 : task.first_span(), task.end_span() - 1) * SPAN_BLOCKS;
-    next_count_ = smaller(SPAN_BLOCKS, ceil_div(task.position + task.tokens, BLOCK) - first);
+    next_count_ = smaller(SPAN_BLOCKS, ceil_div(task.end_seen_by(task.tokens - 1), BLOCK) - first);
     for (int i = 0; i < next_count_; i++)
       next_[i] = reinterpret_cast<const uint8_t*>(keys_of(task, first + i));
   }

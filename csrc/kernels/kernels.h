@@ -40,6 +40,7 @@ struct Product {
   const uint8_t* weights;
   const float* bias;  // in panel order, or null
   bool gated;         // a panel's two vectors are gate and up, and y gets silu(gate) * up
+  bool has_gelu;      // before the residual
   int groups;
   RowTiles tiles;
   uint8_t* packed_x;
@@ -87,6 +88,7 @@ struct AttentionTask {
   int tokens, group, head_dim;
   int position;  // of the first token
   int window;    // positions that a token sees, its own included
+  int length;    // of a sequence whose tokens see all of it, or 0 if they see none after their own
   float scale;
   const uint8_t* cache;  // this layer and head, in block 0
   size_t block_stride;
@@ -96,7 +98,10 @@ struct AttentionTask {
   __attribute__((always_inline)) int first_span() const {
     return position < window ? 0 : (position + 1 - window) / SPAN;
   }
-  __attribute__((always_inline)) int end_span() const { return (position + tokens - 1) / SPAN + 1; }
+  __attribute__((always_inline)) int end_seen_by(int token) const {
+    return length ? length : position + token + 1;
+  }
+  __attribute__((always_inline)) int end_span() const { return (end_seen_by(tokens - 1) - 1) / SPAN + 1; }
 };
 
 // A row's softmax over some positions: its weighted values, then its maximum score and total weight.
@@ -123,6 +128,9 @@ struct Kernels {
   void (*merge_summaries)(float* total, const float* next, int rows, int head_dim);
 
   void (*rms_norm)(const float* x, const float* weight, float epsilon, int count, float* y);
+  void (*layer_norm)(const float* x, const float* weight, const float* bias, float epsilon, int count,
+                     float* y);
+  void (*gelu)(const float* x, int count, float* y);
   void (*add)(const float* a, const float* b, int count, float* y);
   // `angles` holds head_dim / 2 cosines, then as many sines.
   void (*rope)(const float* x, const float* angles, int head_dim, float* y);

@@ -38,7 +38,15 @@ ALWAYS_INLINE void gate_rows(Floats (*sums)[2]) {
   UNROLL for (int row = 0; row < ROWS; row++) sums[row][0] = gates[row] * sums[row][1];
 }
 
-// Adds the bias, gates, adds the residual, and stores.
+template <int ROWS>
+ALWAYS_INLINE void gelu_rows(Floats (*sums)[2]) {
+  Floats values[2 * ROWS];
+  UNROLL for (int i = 0; i < 2 * ROWS; i++) values[i] = sums[i / 2][i % 2];
+  gelu(values);
+  UNROLL for (int i = 0; i < 2 * ROWS; i++) sums[i / 2][i % 2] = values[i];
+}
+
+// Adds the bias, gates or activates, adds the residual, and stores.
 inline void finish_rows(const Product& product, int first_row, int rows, int panel, Floats (*sums)[2]) {
   for (int row = 0; product.bias && row < rows; row++)
     for (int v = 0; v < 2; v++) sums[row][v] += load(product.bias + panel * PANEL + v * LANES);
@@ -46,6 +54,11 @@ inline void finish_rows(const Product& product, int first_row, int rows, int pan
     int row = 0;
     for (; row + 4 <= rows; row += 4) gate_rows<4>(sums + row);
     for (; row < rows; row++) gate_rows<1>(sums + row);
+  }
+  if (product.has_gelu) {
+    int row = 0;
+    for (; row + 2 <= rows; row += 2) gelu_rows<2>(sums + row);
+    if (row < rows) gelu_rows<1>(sums + row);
   }
   const Tensor y = product.y, residual = product.residual;
   for (int vectors = product.gated ? 1 : 2, v = 0; v < vectors; v++) {
@@ -65,12 +78,25 @@ void multiply_tile(int rows, const Tile& tile) {
   F::template multiply<ROWS>(tile);
 }
 
+// A panel's outputs lie a row apart, which the processor's own prefetcher does not follow.
+ALWAYS_INLINE void fetch_outputs(const Product& product, int first_row, int rows, int panel) {
+  int column = panel * (product.gated ? LANES : PANEL);
+  for (int row = first_row; row < first_row + rows; row++) {
+    UNROLL for (int line = 0; line < PANEL; line += 16) {
+      __builtin_prefetch(product.y.row(row) + column + line, 0, 2);
+      if (product.residual.data) __builtin_prefetch(product.residual.row(row) + column + line, 0, 2);
+    }
+  }
+}
+
 // Groups [first_group, first_group + groups) of `weights`, against each tile of the chunk.
 template <class F>
 void multiply_tiles(const Product& product, const ProductChunk& chunk, int first_group, Tile tile) {
   for (int index = chunk.first_tile, first = product.tiles.start(index); index < chunk.end_tile; index++) {
     int rows = product.tiles.start(index + 1) - first;
     tile.x = product.packed_x + (size_t(first) * product.groups + first_group * rows) * F::ACTIVATION_BYTES;
+    if (chunk.end_tile - chunk.first_tile > 1 && !first_group)
+      fetch_outputs(product, first, rows, chunk.panel);
     multiply_tile<F>(rows, tile);
     tile.prefetcher.next += tile.prefetcher.step * tile.groups * F::PREFETCHES;
     tile.sums += rows;

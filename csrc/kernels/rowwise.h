@@ -20,6 +20,36 @@ inline void rms_norm(const float* x, const float* weight, float epsilon, int cou
     store_first(y + i, load_first(x + i, count - i) * scale * load_first(weight + i, count - i), count - i);
 }
 
+inline void layer_norm(const float* x, const float* weight, const float* bias, float epsilon, int count,
+                       float* y) {
+  // Four sums side by side, since one would wait on itself.
+  auto mean_of = [&](float fill, auto term) INLINED {
+    Floats sums[4] = {};
+    int i = 0;
+    for (; i + 4 * LANES <= count; i += 4 * LANES) {
+      UNROLL for (int v = 0; v < 4; v++) sums[v] += term(load(x + i + v * LANES));
+    }
+    for (; i < count; i += LANES) sums[0] += term(load_first(x + i, count - i, fill));
+    return sum_of((sums[0] + sums[1]) + (sums[2] + sums[3])) / count;
+  };
+  float mean = mean_of(0, [](Floats values) { return values; });
+  float variance = mean_of(mean, [=](Floats values) { return (values - mean) * (values - mean); });
+  float scale = 1 / __builtin_sqrtf(variance + epsilon);
+  for (int i = 0; i < count; i += LANES) {
+    int left = count - i;
+    Floats normed = (load_first(x + i, left) - mean) * scale;
+    store_first(y + i, fma(normed, load_first(weight + i, left), load_first(bias + i, left)), left);
+  }
+}
+
+inline void gelu_row(const float* x, int count, float* y) {
+  for (int i = 0; i < count; i += LANES) {
+    Floats values[] = {load_first(x + i, count - i)};
+    gelu(values);
+    store_first(y + i, values[0], count - i);
+  }
+}
+
 inline void add(const float* a, const float* b, int count, float* y) {
   for (int i = 0; i < count; i += LANES)
     store_first(y + i, load_first(a + i, count - i) + load_first(b + i, count - i), count - i);

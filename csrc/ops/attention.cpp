@@ -14,6 +14,7 @@ constexpr int TASKS_PER_THREAD = 8;
 // Consecutive tokens of one sequence.
 struct Run {
   int row, tokens;
+  int length = 0;  // as in AttentionTask
 };
 
 struct Attention {
@@ -22,6 +23,7 @@ struct Attention {
   int layer;
   float scale;
   int window;
+  bool is_causal;
 
   int head_dim() const { return cache->shape.head_dim; }
   int group() const { return q.columns / k.columns; }
@@ -56,7 +58,16 @@ struct Attention {
         runs.push_back({row, 1});
       }
     }
+    if (!is_causal) find_lengths(batch, runs);
     return runs;
+  }
+
+  static void find_lengths(const Batch& batch, std::vector<Run>& runs) {
+    for (auto run = runs.rbegin(); run != runs.rend(); run++) {
+      bool goes_on = run != runs.rbegin() && batch.slots[run[-1].row] == batch.slots[run->row];
+      run->length = goes_on ? run[-1].length : batch.positions[run->row] + run->tokens;
+      require(run->length >= batch.positions[run->row] + run->tokens, "attention: the rows are out of order");
+    }
   }
 
   void store(const Device& device, const Batch& batch, Run run, int head) const {
@@ -79,6 +90,7 @@ struct Attention {
         .head_dim = head_dim(),
         .position = batch.positions[run.row],
         .window = window,
+        .length = run.length,
         .scale = scale,
         .cache = cache->head(layer, head),
         .block_stride = cache->shape.block_bytes(),
@@ -168,18 +180,26 @@ struct Attention {
   }
 };
 
+Op checked(Attention op) {
+  const KvCache::Shape& shape = op.cache->shape;
+  require(op.layer >= 0 && op.layer < shape.layers && op.window > 0,
+          "attention: the layer or the window is out of range");
+  require(op.k.columns == shape.heads * shape.head_dim && op.v.columns == op.k.columns,
+          "attention: k or v does not fit the cache");
+  require(op.q.columns && op.q.columns % op.k.columns == 0 && op.y.columns == op.q.columns,
+          "attention: q or y has the wrong width");
+  return op;
+}
+
 }  // namespace
 
 Op paged_attention(Tensor q, Tensor k, Tensor v, std::shared_ptr<KvCache> cache, int layer, float scale,
                    int window, Tensor y) {
-  const KvCache::Shape& shape = cache->shape;
-  require(layer >= 0 && layer < shape.layers && window >= 0,
-          "attention: the layer or the window is out of range");
-  require(k.columns == shape.heads * shape.head_dim && v.columns == k.columns,
-          "attention: k or v does not fit the cache");
-  require(q.columns && q.columns % k.columns == 0 && y.columns == q.columns,
-          "attention: q or y has the wrong width");
-  return Attention{q, k, v, y, std::move(cache), layer, scale, window ? window : INT_MAX};
+  return checked({q, k, v, y, std::move(cache), layer, scale, window ? window : INT_MAX, true});
+}
+
+Op full_attention(Tensor q, Tensor k, Tensor v, std::shared_ptr<KvCache> cache, float scale, Tensor y) {
+  return checked({q, k, v, y, std::move(cache), 0, scale, INT_MAX, false});
 }
 
 }  // namespace tailrace::ops

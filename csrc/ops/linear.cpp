@@ -10,7 +10,8 @@ constexpr size_t BAND_BYTES = 192 << 10;
 // ...but each band reads the weights again, and needs enough rows to pay for that.
 constexpr int MIN_BAND_ROWS = 48;
 
-Op product_with(std::shared_ptr<Matrix> matrix, Tensor x, Norm norm, Tensor residual, Tensor y) {
+Op product_with(std::shared_ptr<Matrix> matrix, Tensor x, Norm norm, Tensor residual, Tensor y,
+                bool has_gelu) {
   return [=, norm = std::move(norm)](const Device& device, const Batch&, int rows) {
     require(matrix->is_loaded_for(device), "linear: the matrix is not loaded for this device");
     const MatmulKernels& kernels = matrix->kernels();
@@ -24,6 +25,7 @@ Op product_with(std::shared_ptr<Matrix> matrix, Tensor x, Norm norm, Tensor resi
         .weights = matrix->data(),
         .bias = matrix->bias(),
         .gated = matrix->gated(),
+        .has_gelu = has_gelu,
         .groups = matrix->groups(),
         .tiles = {rows, ceil_div(rows, kernels.tile_rows)},
         .packed_x = device.pool->shared.get<uint8_t>(rows * row_bytes),
@@ -54,7 +56,7 @@ Op product_with(std::shared_ptr<Matrix> matrix, Tensor x, Norm norm, Tensor resi
 }  // namespace
 
 Op linear(Tensor x, const std::vector<std::shared_ptr<Matrix>>& matrices, Norm norm, Tensor residual,
-          Tensor y) {
+          Tensor y, bool has_gelu) {
   require(norm.weight.empty() || norm.weight.size() == size_t(x.columns),
           "linear: the norm is not as wide as x");
   require(!residual.data || residual.columns == y.columns, "linear: the residual is not as wide as y");
@@ -66,7 +68,7 @@ Op linear(Tensor x, const std::vector<std::shared_ptr<Matrix>>& matrices, Norm n
     auto part = [&](Tensor whole) {
       return Tensor{whole.data ? whole.data + start : nullptr, whole.stride, width};
     };
-    products.push_back(product_with(matrix, x, norm, part(residual), part(y)));
+    products.push_back(product_with(matrix, x, norm, part(residual), part(y), has_gelu));
     start += width;
   }
   require(start == y.columns, "linear: the widths do not match");

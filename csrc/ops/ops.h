@@ -17,20 +17,28 @@ struct Norm {
 };
 
 // y = norm(x) @ matrices + residual, where the matrices' outputs lie side by side. An empty norm or
-// residual is left out.
+// residual is left out. With `has_gelu`, the product goes through it before the residual is added.
 Op linear(Tensor x, const std::vector<std::shared_ptr<Matrix>>& matrices, Norm norm, Tensor residual,
-          Tensor y);
+          Tensor y, bool has_gelu = false);
 
 // Stores k and v in the cache, then attends over it. A `window` of 0 means the whole sequence.
 Op paged_attention(Tensor q, Tensor k, Tensor v, std::shared_ptr<KvCache> cache, int layer, float scale,
                    int window, Tensor y);
+// Each token sees all of its sequence, whose rows are all in the step. The cache's first layer is scratch.
+Op full_attention(Tensor q, Tensor k, Tensor v, std::shared_ptr<KvCache> cache, float scale, Tensor y);
 
+// The table's row for each token's position, or for its type.
+Op position_embedding(Tensor table, Tensor y);
+Op type_embedding(Tensor table, Tensor y);
 Op embedding(std::shared_ptr<Matrix> table, Tensor y);
 // Copies the wanted rows of x.
 Op gather(Tensor x, Tensor y);
 Op add(Tensor a, Tensor b, Tensor y);
 // Normalizes each run of as many columns as the norm has weights.
 Op rms_norm(Tensor x, Norm norm, Tensor y);
+Op layer_norm(Tensor x, Norm norm, std::vector<float> bias, Tensor y);
+Op gelu(Tensor x, Tensor y);
+Op tanh(Tensor x, Tensor y);
 // Each row gets the cosines, then the sines, of its position times the frequencies; all scaled.
 Op rotary_angles(std::vector<float> frequencies, float scale, Tensor y);
 // Rotates each head, which is as wide as `angles`.

@@ -17,7 +17,23 @@ void for_each_row(const Device& device, int rows, int cost_in_floats, const Body
   });
 }
 
+Op copy_rows(Tensor table, std::span<const int32_t> Batch::* indices, Tensor y) {
+  require(table.columns == y.columns, "embedding: the table does not fit y");
+  return [=](const Device& device, const Batch& batch, int rows) {
+    require((batch.*indices).size() >= size_t(rows), "embedding: a row has no index");
+    for_each_row(device, rows, y.columns, [&](int row) {
+      int index = (batch.*indices)[row];
+      require(index >= 0 && index < table.rows, "embedding: an index is out of range");
+      std::copy_n(table.row(index), y.columns, y.row(row));
+    });
+  };
+}
+
 }  // namespace
+
+Op position_embedding(Tensor table, Tensor y) { return copy_rows(table, &Batch::positions, y); }
+
+Op type_embedding(Tensor table, Tensor y) { return copy_rows(table, &Batch::types, y); }
 
 Op embedding(std::shared_ptr<Matrix> table, Tensor y) {
   require(y.columns == table->inputs() && !table->gated(), "embedding: the table does not fit y");
@@ -58,6 +74,36 @@ Op rms_norm(Tensor x, Norm norm, Tensor y) {
     for_each_row(device, rows, y.columns, [&](int row) {
       for (int at = 0; at < y.columns; at += width)
         device.kernels->rms_norm(x.row(row) + at, norm.weight.data(), norm.epsilon, width, y.row(row) + at);
+    });
+  };
+}
+
+Op layer_norm(Tensor x, Norm norm, std::vector<float> bias, Tensor y) {
+  require(
+      x.columns == y.columns && norm.weight.size() == size_t(x.columns) && bias.size() == norm.weight.size(),
+      "layer_norm: the widths do not match");
+  return [=, norm = std::move(norm), bias = std::move(bias)](const Device& device, const Batch&, int rows) {
+    for_each_row(device, rows, y.columns, [&](int row) {
+      device.kernels->layer_norm(x.row(row), norm.weight.data(), bias.data(), norm.epsilon, y.columns,
+                                 y.row(row));
+    });
+  };
+}
+
+Op gelu(Tensor x, Tensor y) {
+  require(x.columns == y.columns, "gelu: the widths do not match");
+  return [=](const Device& device, const Batch&, int rows) {
+    for_each_row(device, rows, 4 * y.columns,
+                 [&](int row) { device.kernels->gelu(x.row(row), y.columns, y.row(row)); });
+  };
+}
+
+Op tanh(Tensor x, Tensor y) {
+  require(x.columns == y.columns, "tanh: the widths do not match");
+  return [=](const Device& device, const Batch&, int rows) {
+    for_each_row(device, rows, 16 * y.columns, [&](int row) {
+      std::transform(x.row(row), x.row(row) + y.columns, y.row(row),
+                     [](float value) { return std::tanh(value); });
     });
   };
 }

@@ -17,6 +17,7 @@ struct Batch {
   std::span<const int32_t> wanted;  // the token rows whose output is needed
   const int32_t* block_tables = nullptr;
   int table_slots = 0, table_width = 0;
+  std::span<const int32_t> types;  // for an encoder: which text of a pair each token is in
 };
 
 // Which rows an op works on: all of a step's tokens, or only the wanted ones.

@@ -145,4 +145,22 @@ ALWAYS_INLINE void silu(Floats (&x)[COUNT]) {
   UNROLL for (int i = 0; i < COUNT; i++) x[i] = (x[i] < 0.f ? x[i] * small[i] : x[i]) / (small[i] + 1.f);
 }
 
+// x times the normal distribution's mass below x, to 2 parts in 10^7 of max(1, x).
+template <int COUNT>
+ALWAYS_INLINE void gelu(Floats (&x)[COUNT]) {
+  // A fit to the logarithm of the mass beyond t, for t from 0 to 6.
+  constexpr float COEFFICIENTS[] = {-5.03945281e-4f, 5.50360605e-3f, -3.68689969e-2f,
+                                    -0.318112433f,   -0.797913492f,  -0.693146408f};
+  Floats size[COUNT], tail[COUNT];
+  UNROLL for (int i = 0; i < COUNT; i++) {
+    size[i] = min(Floats(Words(x[i]) & 0x7fffffffu), splat(6.f));
+    tail[i] = splat(1.96414167e-5f);
+  }
+  UNROLL for (float coefficient : COEFFICIENTS) {
+    UNROLL for (int i = 0; i < COUNT; i++) settle(tail[i] = fma(tail[i], size[i], splat(coefficient)));
+  }
+  exp_negative(tail);
+  UNROLL for (int i = 0; i < COUNT; i++) x[i] = fma(-size[i], tail[i], max(Floats{}, x[i]));  // keeps NaN
+}
+
 }  // namespace tailrace::TAILRACE_ISA

@@ -148,6 +148,27 @@ void test_attention(const Device& device, Format format, int group, int head_dim
   }
 }
 
+void test_encoder_ops(const Device& device, int width) {
+  constexpr int TOKENS = 270;
+  auto cache = std::make_shared<KvCache>(KvCache::Shape{1, 1, width, Format::f32}, 9);
+  Values x(TOKENS, width), normed = x, activated = x, y = x;
+  std::vector<int32_t> positions(TOKENS), slots(TOKENS), blocks{2, 4, 0, 1, 8, 7, 3, 6, 5};
+  std::iota(positions.begin(), positions.end(), 0);
+  Batch batch{TOKENS, 0, {}, positions, slots, {}, blocks.data(), 1, 9};
+  run(device,
+      ops::layer_norm(x, {std::vector<float>(width, 2), 1e-12f}, std::vector<float>(width, 1), normed),
+      batch);
+  run(device, ops::gelu(normed, activated), batch);
+  run(device, ops::full_attention(x, x, activated, cache, 0, y), batch);
+  expect(std::abs(std::accumulate(&normed.at(0, 0), &normed.at(1, 0), 0.0) / width - 1) < 1e-5, "layer_norm");
+  double sum = 0;
+  for (int token = 0; token < TOKENS; token++) {
+    double value = normed.at(token, width - 1);
+    sum += value * std::erfc(-value / std::sqrt(2.0)) / 2;
+  }
+  expect(std::abs(y.at(0, width - 1) - sum / TOKENS) < 1e-5, "gelu and full attention");
+}
+
 void test_sampler(const Device& device, int vocabulary) {
   constexpr int ROWS = 4;
   Values logits(ROWS, vocabulary);
@@ -215,6 +236,7 @@ int main() {
       for (int rows : {1, 5, 19}) test_integer_linear(device, Format(format), rows);
     for (int head_dim : {6, 34, 64}) {
       test_rowwise(device, head_dim);
+      test_encoder_ops(device, head_dim);
       for (Format format : {Format::f32, Format::f16, Format::q8_0})
         for (int window : {0, 40}) test_attention(device, format, head_dim % 5, head_dim, window);
     }

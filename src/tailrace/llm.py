@@ -14,13 +14,17 @@ from os import PathLike
 from typing import Any, Self
 
 import msgspec
+import numpy as np
 
 from tailrace.backends.interface import TokenScore
 from tailrace.config import LlmArgs
 from tailrace.errors import InvalidRequestError, OverloadedError
+from tailrace.ops.interface import Floats
 from tailrace.service import (
     ChatRequest,
     Delta,
+    EncoderInput,
+    Encodings,
     Generation,
     ModelService,
     OutputParser,
@@ -41,6 +45,7 @@ Conversation = Sequence[Mapping[str, Any]]
 _WAIT_WHEN_DROPPED_SECONDS = 1.0
 # Other callers may fill the queue, and nothing tells us when their requests end.
 _RETRY_FULL_QUEUE_SECONDS = 0.05
+_ENCODED_TOGETHER = 256
 
 _request_ids = itertools.count()
 
@@ -300,6 +305,23 @@ class LLM:
         self._service.submit([generation])
         return RequestOutput(self, generation)
 
+    def embed(
+        self, inputs: PromptInput | Iterable[PromptInput], *, truncate_prompt_tokens: int | None = None
+    ) -> Floats:
+        """A vector for one text or list of token ids, or a row for each of any number."""
+        items, is_batch = _as_batch(inputs)
+        texts = self._service.encoder.texts(map(_unwrap_array, items), "inputs", truncate_prompt_tokens)
+        vectors = self._encode(texts)
+        return vectors if is_batch else vectors[0]
+
+    def score(
+        self, query: str, documents: Iterable[str], *, truncate_prompt_tokens: int | None = None
+    ) -> Floats:
+        """How well each document answers the query, in the documents' order."""
+        if isinstance(documents, str) or not isinstance(documents, Iterable):
+            raise invalid("documents", "a list of strings", documents)
+        return self._encode(self._service.encoder.pairs(query, documents, truncate_prompt_tokens))[:, 0]
+
     def shutdown(self) -> None:
         """Frees the model. Requests that are still open fail with `UnavailableError`."""
         self._service.shutdown()
@@ -309,6 +331,18 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.shutdown()
+
+    def _encode(self, inputs: list[EncoderInput]) -> Floats:
+        size = min(_ENCODED_TOGETHER, self._service.capacity)
+        groups = [Encodings(inputs[start : start + size]) for start in range(0, len(inputs), size)]
+        try:
+            for position in self._as_finished(groups):
+                Reader(groups[position]).read()  # Raises its error.
+        except BaseException:
+            self._service.abort(groups)
+            raise
+        none = np.empty((0, self._service.info.encoding_size), np.float32)
+        return np.concatenate([none, *(group.values() for group in groups)])
 
     def _prompt(self, item: Any, params: SamplingParams) -> Prompt:
         if isinstance(item, Mapping):
@@ -364,26 +398,26 @@ class LLM:
                 raise
         try:
             with _progress_bar(len(outputs), show_progress) as advance:
-                for output in self._as_finished(outputs):
-                    output.result()
+                for position in self._as_finished([output._generation for output in outputs]):
+                    outputs[position].result()
                     advance()
         except BaseException:
             self._service.abort(output._generation for output in outputs)
             raise
         return outputs
 
-    def _as_finished(self, outputs: list[RequestOutput]) -> Iterator[RequestOutput]:
+    def _as_finished(self, generations: Sequence[Generation]) -> Iterator[int]:
         finished: queue.SimpleQueue[int] = queue.SimpleQueue()
-        unqueued = deque(output._generation for output in outputs)
+        unqueued = deque(generations)
         for position, generation in enumerate(unqueued):
             generation.changed.waiters.append(partial(finished.put, position))
-        for _ in outputs:
+        for _ in generations:
             while True:
-                self._queue_what_fits(unqueued, offline=len(outputs) > 1)
+                self._queue_what_fits(unqueued, offline=len(generations) > 1)
                 with suppress(queue.Empty):
                     position = finished.get(timeout=_RETRY_FULL_QUEUE_SECONDS if unqueued else None)
                     break
-            yield outputs[position]
+            yield position
 
     def _queue_what_fits(self, unqueued: deque[Generation], offline: bool) -> None:
         room = self._service.capacity - self._service.open_sequences

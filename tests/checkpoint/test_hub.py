@@ -228,3 +228,17 @@ def test_the_cache_is_where_huggingface_hub_puts_it(monkeypatch, variables):
         monkeypatch.setenv(name, value)
     script = "from huggingface_hub.constants import HF_HUB_CACHE; print(HF_HUB_CACHE)"
     assert str(cache_root()) == subprocess.check_output([sys.executable, "-c", script], text=True).strip()
+
+
+def test_pooling_files_are_found_though_another_tool_left_them_out_of_the_cache(empty_hub):
+    modules = [{"path": "", "type": "Transformer"}, {"path": "pool", "type": "Pooling"}]
+    pooling = {"modules.json": json.dumps(modules).encode(), "pool/config.json": b'{"pooling_mode": "cls"}'}
+    others = dict.fromkeys(("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"), b"{}")
+    empty_hub.publish(SMALL | others | WEIGHTS | pooling)
+    cache_with_another_tool(empty_hub, *SMALL, *others, *WEIGHTS)
+    checkpoint = Checkpoint.open(REPO)
+    assert not empty_hub.requests
+    assert checkpoint.pooling.modes == ("cls",)
+    empty_hub.requests.clear()
+    assert Checkpoint.open(REPO).pooling.modes == ("cls",)
+    assert not empty_hub.requests

@@ -99,3 +99,15 @@ def test_places_outside_the_cache_are_refused(device, normal, chunk, blocks, mes
     x, cache = normal(len(batch.ids), 2), device.kv_cache(CacheShape(1, 1, 2), "float16", blocks)
     with pytest.raises(ValueError, match=message):
         EagerOps(device, batch, cache).paged_attention(x, x, x, 0, 1)
+
+
+@pytest.mark.parametrize("lengths", [[1], [300], [5, 33, 97, 1, 257]])
+def test_full_attention(device, normal, lengths):
+    shape, rows = CacheShape(1, 2, 20), sum(lengths)
+    slots = np.arange(len(lengths), dtype=np.int32).repeat(lengths)
+    positions = np.concatenate([np.arange(length, dtype=np.int32) for length in lengths])
+    batch = Batch(positions, positions, slots, None, np.arange(50, dtype=np.int32).reshape(5, 10))
+    q, k, v = normal(3, rows, 40)
+    actual = EagerOps(device, batch, device.kv_cache(shape, "float32", 50)).full_attention(q, k, v, 0.3)
+    expected = ReferenceOps(batch, ReferenceCache(shape, 1, 32)).full_attention(q, k, v, 0.3)
+    np.testing.assert_allclose(actual, expected, atol=5e-6)

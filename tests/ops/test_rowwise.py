@@ -43,3 +43,17 @@ def test_environment_forces_the_instruction_set(monkeypatch, isa):
     monkeypatch.setenv("TAILRACE_ISA", "sse1")
     with pytest.raises(ConfigError, match=r"sse1.*portable"):
         CpuDevice(1)
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_layer_norm(device, normal, width):
+    x, weight, bias = normal(70, width + 1)[:, 1:] * 3 + 5, normal(width), normal(width)
+    actual = EagerOps(device).layer_norm(x, weight, bias, 0.1)
+    np.testing.assert_allclose(actual, REFERENCE.layer_norm(x, weight, bias, 0.1), atol=1e-5)
+
+
+@pytest.mark.parametrize("op", ["gelu", "tanh"])
+def test_activations(device, op):
+    x = np.float32([[*np.linspace(-12, 12, 2001), 1e30, -1e30, np.nan]])
+    actual, expected = (getattr(ops, op)(x) for ops in (EagerOps(device), REFERENCE))
+    np.testing.assert_allclose(actual, expected, rtol=2e-7, atol=2e-7)

@@ -1,9 +1,11 @@
-"""The real model that tests use."""
+"""The real models that tests use."""
 
 from functools import cache
 from pathlib import Path
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 
 @cache

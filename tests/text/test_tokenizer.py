@@ -250,6 +250,6 @@ def test_bad_files_are_refused_by_name(tmp_path, options, message):
 
 
 def test_a_decoder_that_cannot_be_streamed_is_refused(tmp_path):
-    document = sentencepiece_document(decoder={"type": "WordPiece", "prefix": "##", "cleanup": True})
-    with pytest.raises(CheckpointError, match=r"decoder \(WordPiece\) is not implemented"):
+    document = sentencepiece_document(decoder={"type": "BPEDecoder", "suffix": "</w>"})
+    with pytest.raises(CheckpointError, match=r"decoder \(BPEDecoder\) is not implemented"):
         Tokenizer.load(write_tokenizer(tmp_path, document))

@@ -7,6 +7,7 @@ from tailrace.backends.interface import Backend, Limits
 from tailrace.checkpoint import Checkpoint
 from tailrace.config import LlmArgs
 from tailrace.errors import DeviceError, TailraceError
+from tailrace.models import resolve_target
 
 logger = logging.getLogger(__name__)
 
@@ -15,6 +16,10 @@ def load_backend(checkpoint: Checkpoint, args: LlmArgs) -> Backend:
     def load(args: LlmArgs) -> Backend:
         if args.device == "cuda":
             return _load_on_gpu(checkpoint, args)
+        if hasattr(resolve_target(checkpoint.config, args), "task"):
+            from tailrace.backends.native.encoder import EncoderBackend
+
+            return EncoderBackend(checkpoint, args)
         from tailrace.backends.native import NativeBackend
 
         return NativeBackend(checkpoint, args)

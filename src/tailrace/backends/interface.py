@@ -4,9 +4,11 @@ A running sequence has a slot. The backend keeps each slot's tokens, blocks and 
 settings, and a step carries only what changed. The backend appends the tokens it samples.
 """
 
-from typing import Protocol
+from typing import Literal, Protocol
 
 import msgspec
+
+Task = Literal["generate", "embed", "rerank"]
 
 
 class Sampling(msgspec.Struct, frozen=True, kw_only=True):
@@ -49,6 +51,8 @@ class Admission(msgspec.Struct):
     tokens: list[int]
     prompt_length: int
     sampling: Sampling
+    second_text: int | None = None
+    """For an encoder: where the second text of a pair begins."""
 
 
 class Step(msgspec.Struct):
@@ -75,6 +79,8 @@ class StepResult(msgspec.Struct):
     """By index into `tokens`, for the sequences that ask."""
     prompt_scores: list[list[TokenScore] | None] = []
     """One for each of `Step.scored`; None where the logits were not finite."""
+    encodings: list[bytes | None] = []
+    """From an encoder: each chunk's float32 values; None where they were not finite."""
 
 
 NO_TOKEN = -1
@@ -141,6 +147,9 @@ class BackendInfo(msgspec.Struct, frozen=True, kw_only=True):
     device: str = "cpu"
     steps_in_flight: int = 1
     """2 if a step can be submitted while the one before it runs."""
+    task: Task = "generate"
+    """Unless it generates, each sequence is one chunk that reuses no block and wants no token."""
+    encoding_size: int = 0
 
 
 class Backend(Protocol):

@@ -9,7 +9,7 @@ from tailrace.errors import ConfigError
 from tailrace.host import format_bytes
 
 if TYPE_CHECKING:
-    from tailrace.models.target import Target
+    from tailrace.models.target import Model
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ def reusable_blocks(args: LlmArgs, device: str, block_bytes: int) -> int:
     return (DEFAULT_REUSE_BYTES[device] if asked is None else asked) // block_bytes
 
 
-def wanted_context(args: LlmArgs, model: "Target") -> int:
+def wanted_context(args: LlmArgs, model: "Model") -> int:
     context = args.max_seq_len or model.default_context
     if context > model.longest_context:
         raise ConfigError(
@@ -46,7 +46,7 @@ def step_tokens(args: LlmArgs, device: str, context: int) -> int:
 
 
 def choose_sizes(
-    args: LlmArgs, model: "Target", *, device: str, block_size: int, block_bytes: int, free_bytes: int
+    args: LlmArgs, model: "Model", *, device: str, block_size: int, block_bytes: int, free_bytes: int
 ) -> Sizes:
     """`free_bytes` is what is left beside the weights."""
     context = wanted_context(args, model)
@@ -72,7 +72,7 @@ def choose_sizes(
     return Sizes(context, tokens, min(blocks, usable, 2**31 - 2))
 
 
-def guess_cost(model: "Target", parameters: int, multiply_adds_per_s: float) -> StepCost:
+def guess_cost(model: "Model", parameters: int, multiply_adds_per_s: float) -> StepCost:
     head = model.vocab_size * model.hidden_size
     return StepCost(
         per_token=max(parameters - head, 1) / multiply_adds_per_s,

@@ -28,6 +28,8 @@ def profile_step(model: str, args: LlmArgs, shape: StepShape, repeats: int, repo
     if args.engine_process:
         raise ConfigError("A profile runs no engine, so the option 'engine_process' cannot be used.")
     with closing(load_backend(Checkpoint.open(args.model, args.revision), args)) as backend:
+        if backend.info.task != "generate":
+            raise ConfigError("Only a model that generates text can be profiled.")
         _check_fit(shape, backend.info, args)
         *filling, step = build_steps(shape, backend.info)
         with progress("Steps", len(filling) + 1 + repeats) as advance:

@@ -1,7 +1,7 @@
 """A model's files behind one object."""
 
 from collections.abc import Callable, Collection, Mapping
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self
@@ -9,9 +9,10 @@ from typing import Any, Self
 from tailrace.checkpoint.generation import GenerationDefaults
 from tailrace.checkpoint.gguf.file_names import choose_model, models_among
 from tailrace.checkpoint.model_config import ModelConfig
+from tailrace.checkpoint.pooling import Pooling, read_pooling
 from tailrace.checkpoint.settings import Settings
 from tailrace.checkpoint.source import Source, open_source
-from tailrace.checkpoint.tensor import TensorRef
+from tailrace.checkpoint.tensor import FLOAT_FORMATS, TensorRef
 from tailrace.checkpoint.weights import find_tensors, other_formats
 from tailrace.errors import CheckpointError
 
@@ -52,6 +53,11 @@ class Checkpoint:
     def open(cls, model: str, revision: str | None = None) -> Self:
         """`model` is a folder, a GGUF file, a hub name, or `owner/repo:QUANT`."""
         return cls(open_source(model, revision))
+
+    @cached_property
+    def pooling(self) -> Pooling:
+        """Of an encoder."""
+        return read_pooling(self._source, self.config)
 
     def tensors(self) -> Mapping[str, TensorRef]:
         """Every tensor by name. The first call downloads the weights if they are not cached.
@@ -98,7 +104,7 @@ def _holds_only_floats(source: Source, names: Collection[str]) -> bool:
     paths = [source.folder / name for name in names if name.endswith(".safetensors")]
     if not paths or not all(path.exists() for path in paths):
         return False
-    return all(each.dtype in ("bfloat16", "float16", "float32") for each in find_tensors(source).values())
+    return all(each.dtype in FLOAT_FORMATS for each in find_tensors(source).values())
 
 
 def _gguf_model(source: Source) -> str | None:

@@ -45,6 +45,13 @@ class HubSnapshot:
     def file_names(self) -> Collection[str]:
         return self._listing
 
+    def has_file(self, name: str) -> bool:
+        is_listed = self._is_unrecorded or self._cache.listing(self._commit) is not None
+        if not (is_listed or name in self._listing or self._cache.is_known_absent(self._commit, name)):
+            _, self._listing = hub_client.list_files(self.name, self._commit)
+            self._is_unrecorded = True
+        return name in self._listing
+
     def fetch(self, names: Sequence[str]) -> None:
         if missing := [name for name in names if not os.path.isfile(self.folder / name)]:
             hub_client.download(self.name, self._commit, missing, self._cache.root)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from tailrace.checkpoint.files import unreadable
+from tailrace.checkpoint.files import is_present, unreadable
 from tailrace.checkpoint.gguf.file_names import choose_model
 from tailrace.checkpoint.hub_snapshot import HubSnapshot
 from tailrace.errors import CheckpointError
@@ -24,6 +24,9 @@ class Source(Protocol):
 
     def file_names(self) -> Collection[str]: ...
 
+    def has_file(self, name: str) -> bool:
+        """For any file, also those that a cached hub model's `file_names` may not know of."""
+
     def fetch(self, names: Sequence[str]) -> None: ...
 
 
@@ -38,6 +41,9 @@ class LocalFolder:
             return os.listdir(self.folder)
         except OSError as error:
             raise unreadable(self.folder, error) from None
+
+    def has_file(self, name: str) -> bool:
+        return is_present(self.folder / name)
 
     def fetch(self, names: Sequence[str]) -> None:
         """There is nowhere to fetch from; a missing file fails when it is read."""

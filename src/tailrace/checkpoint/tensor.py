@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
+FLOAT_FORMATS = ("bfloat16", "float16", "float32")
+
 
 @dataclass(frozen=True, slots=True)
 class TensorRef:
@@ -64,7 +66,7 @@ class TensorRef:
         return stored.reshape(rows, self.row_bytes)
 
     def check_quantizable(self, format: str) -> None:
-        if self.dtype != format and (self.is_derived or self.dtype not in ("bfloat16", "float16", "float32")):
+        if self.dtype != format and (self.is_derived or self.dtype not in FLOAT_FORMATS):
             state = "quantized" if self.dtype == "float16" else self.dtype
             raise ConfigError(
                 f"Tensor {self.name!r} is already {state}, and quantizing again would add error. "

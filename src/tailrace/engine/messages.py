@@ -23,6 +23,8 @@ class SequenceRequest(msgspec.Struct, frozen=True, kw_only=True):
     offline: bool = False
     """Its caller waits for a whole list of prompts, so steps are not kept short for its sake."""
     grammar: Grammar | None = None
+    second_text: int | None = None
+    """For an encoder: where the second text of a pair begins."""
 
 
 class SequenceUpdate(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
@@ -37,6 +39,7 @@ class SequenceUpdate(msgspec.Struct, array_like=True, omit_defaults=True, gc=Fal
     prompt_scores: list[TokenScore] | None = None
     """In the first update only: for prompt tokens 1 to the last."""
     error: str | None = None
+    encoding: bytes | None = None
 
 
 class EngineStats(msgspec.Struct, frozen=True, kw_only=True):

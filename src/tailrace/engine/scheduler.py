@@ -38,8 +38,9 @@ class Scheduler:
     def __init__(self, info: BackendInfo, args: LlmArgs) -> None:
         self._block_size = info.block_size
         self._max_tokens = info.max_num_tokens
-        self._may_chunk = args.enable_chunked_prefill
-        self._reuses = args.kv_cache_config.enable_block_reuse
+        self._encodes = info.task != "generate"
+        self._may_chunk = args.enable_chunked_prefill and not self._encodes
+        self._reuses = args.kv_cache_config.enable_block_reuse and not self._encodes
         self._reserves = args.scheduler_config.capacity_scheduler_policy == "GUARANTEED_NO_EVICT"
         self._pool = BlockPool(info.block_count, reusable_blocks(args, info.device, info.block_bytes))
         self._pacer = Pacer(info.cost, args.scheduler_config.target_step_ms / 1000)
@@ -145,9 +146,13 @@ class Scheduler:
                 updates.append(update := sequence.advance(token, score_of(index)))
                 if update.finish_reason:
                     self._end(sequence)
-        for sequence in flight.ending:
+        for index, sequence in enumerate(flight.ending):
             if not sequence.has_ended:
-                updates.append(sequence.end_without_tokens())
+                updates.append(
+                    sequence.end_with(result.encodings[index])
+                    if self._encodes
+                    else sequence.end_without_tokens()
+                )
                 self._end(sequence)
         return updates
 
@@ -207,7 +212,9 @@ class Scheduler:
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
         self._running[request.id] = self._waiting.pop(request.id)
-        admission = Admission(sequence.slot, sequence.tokens.copy(), len(request.prompt), request.sampling)
+        admission = Admission(
+            sequence.slot, sequence.tokens.copy(), len(request.prompt), request.sampling, request.second_text
+        )
         self._step.admissions.append(admission)
         self._step.new_blocks.append((sequence.slot, 0, sequence.blocks.copy()))
         return self._prefill(sequence, count)

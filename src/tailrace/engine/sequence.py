@@ -82,6 +82,13 @@ class Sequence:
         self._tell_of_prompt(update)
         return update
 
+    def end_with(self, encoding: bytes | None) -> SequenceUpdate:
+        if encoding is None:
+            return SequenceUpdate(
+                self.id, [], finish_reason="error", error="The model's output is not finite."
+            )
+        return SequenceUpdate(self.id, [], finish_reason="stop", encoding=encoding)
+
     def fail(self) -> SequenceUpdate:
         return SequenceUpdate(
             self.id, [], finish_reason="error", error=(self.guide and self.guide.error) or NOT_FINITE

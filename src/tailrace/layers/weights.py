@@ -35,8 +35,9 @@ class Weights:
                 self._taken.add(extra.name)
         return self._store.matrix(parts, np.concatenate(biases) if bias else None, gated=gated)
 
-    def vector(self, name: str, size: int) -> Vector:
-        return self._store.vector(self._take(name, size).read())
+    def vector(self, name: str, *shape: int) -> Vector:
+        """Kept in float32, whatever the matrices become."""
+        return self._store.vector(self._take(name, *shape).read())
 
     def constant(self, values: Floats) -> Vector:
         """A vector that comes from the config."""

@@ -16,13 +16,17 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
 }
 
 
+def require_neutral(config: ModelConfig, values: dict[str, tuple[Any, ...]]) -> None:
+    for key, neutral in values.items():
+        if key in config and config[key] not in neutral:
+            raise NoTarget(f"config.json sets {key} to {config[key]!r:.200}, which is not implemented.")
+
+
 def require_plain_decoder(config: ModelConfig, compute_capability: ComputeCapability) -> None:
     """Raises NoTarget unless `layers.decoder` computes what this config describes, on any device."""
     from tailrace.layers.rope import read_scaling
 
-    for key, neutral in NEUTRAL_VALUES.items():
-        if key in config and config[key] not in neutral:
-            raise NoTarget(f"config.json sets {key} to {config[key]!r:.200}, which is not implemented.")
+    require_neutral(config, NEUTRAL_VALUES)
     try:
         read_scaling(config, config.value("max_position_embeddings", int, 1))
     except CheckpointError as error:

@@ -1,13 +1,13 @@
 """What a backend needs of a model."""
 
-from typing import ClassVar, Protocol
+from typing import ClassVar, Literal, Protocol
 
 from tailrace.checkpoint import ModelConfig
 from tailrace.layers.weights import Weights
 from tailrace.ops import CacheShape, Ops, Tensor
 
 
-class Target(Protocol):
+class Model(Protocol):
     skipped_tensors: ClassVar[tuple[str, ...]]
     """Patterns for the tensors that the family knowingly leaves unused."""
 
@@ -25,4 +25,15 @@ class Target(Protocol):
     def forward(self, ops: Ops, x: Tensor) -> Tensor:
         """Embeddings to final hidden states."""
 
+
+class Target(Model, Protocol):
+    """A model that generates."""
+
     def logits(self, ops: Ops, hidden: Tensor) -> Tensor: ...
+
+
+class EncoderTarget(Model, Protocol):
+    """A model that reads whole texts. To rerank, `forward` gives the first token's row a score."""
+
+    task: ClassVar[Literal["embed", "rerank"]]
+    token_types: int

@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tailrace.checkpoint import TensorRef
+from tailrace.checkpoint.tensor import FLOAT_FORMATS as FLOAT_FORMATS
 
 Floats: TypeAlias = NDArray[np.float32]
 Integers: TypeAlias = NDArray[np.int32]
 
-FLOAT_FORMATS = ("bfloat16", "float16", "float32")
 INTEGER_FORMATS = ("q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k", "iq4_nl")
 
 # Each implementation has its own, and a model only passes them along.
@@ -34,6 +34,8 @@ class Batch(NamedTuple):
     """The rows whose output is needed."""
     block_tables: Integers
     """[slot, position // block size] is the KV block that holds the position."""
+    types: Integers | None = None
+    """For an encoder: which text of a pair each token is in."""
 
 
 class CacheShape(NamedTuple):
@@ -57,6 +59,12 @@ class Ops(Protocol):
     def embedding(self, table: Matrix) -> Tensor:
         """The table's row for each token's id."""
 
+    def position_embedding(self, table: Vector) -> Tensor:
+        """The row for each token's position, of a vector with two axes."""
+
+    def type_embedding(self, table: Vector) -> Tensor:
+        """The same for each token's type."""
+
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         """x @ matrix.T + bias. A gated matrix gives silu(gate) * up."""
 
@@ -68,6 +76,13 @@ class Ops(Protocol):
     def rms_norm(self, x: Tensor, weight: Vector, epsilon: float) -> Tensor:
         """Normalizes each run of len(weight) columns: the whole row, or each head."""
 
+    def layer_norm(self, x: Tensor, weight: Vector, bias: Vector, epsilon: float) -> Tensor: ...
+
+    def gelu(self, x: Tensor) -> Tensor:
+        """The exact form, not the one with tanh."""
+
+    def tanh(self, x: Tensor) -> Tensor: ...
+
     def rotary_angles(self, frequencies: Vector, scale: float) -> Tensor:
         """scale * [cos | sin] of each token's position times the frequencies."""
 
@@ -78,3 +93,6 @@ class Ops(Protocol):
         self, q: Tensor, k: Tensor, v: Tensor, layer: int, scale: float, window: int | None = None
     ) -> Tensor:
         """Stores k and v in the layer's cache, then attends causally over the last `window` positions."""
+
+    def full_attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        """Each token sees its whole sequence, which must be in the step. The cache's layer 0 is scratch."""

@@ -23,6 +23,12 @@ class NamedOps(ABC):
     def embedding(self, table: Matrix) -> Tensor:
         return self._apply("embedding", table.inputs, table=table)
 
+    def position_embedding(self, table: Vector) -> Tensor:
+        return self._apply("position_embedding", table.shape[1], table=table)
+
+    def type_embedding(self, table: Vector) -> Tensor:
+        return self._apply("type_embedding", table.shape[1], table=table)
+
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         return self._apply("linear", matrix.outputs, x, matrix=matrix)
 
@@ -37,6 +43,15 @@ class NamedOps(ABC):
     def rms_norm(self, x: Tensor, weight: Vector, epsilon: float) -> Tensor:
         return self._apply("rms_norm", self._width(x), x, norm=weight, epsilon=epsilon)
 
+    def layer_norm(self, x: Tensor, weight: Vector, bias: Vector, epsilon: float) -> Tensor:
+        return self._apply("layer_norm", self._width(x), x, weight=weight, bias=bias, epsilon=epsilon)
+
+    def gelu(self, x: Tensor) -> Tensor:
+        return self._apply("gelu", self._width(x), x)
+
+    def tanh(self, x: Tensor) -> Tensor:
+        return self._apply("tanh", self._width(x), x)
+
     def rotary_angles(self, frequencies: Vector, scale: float) -> Tensor:
         return self._apply("rotary_angles", 2 * len(frequencies), frequencies=frequencies, scale=scale)
 
@@ -48,3 +63,6 @@ class NamedOps(ABC):
     ) -> Tensor:
         settings = {"layer": layer, "scale": scale, "window": window or 0}
         return self._apply("paged_attention", self._width(q), q, k, v, **settings)
+
+    def full_attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        return self._apply("full_attention", self._width(q), q, k, v, scale=scale)

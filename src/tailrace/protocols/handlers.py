@@ -37,7 +37,7 @@ _grammar_work = ThreadPoolExecutor(4, "tailrace-grammar")
 Result = TypeVar("Result")
 
 
-class GeneratedReply(ABC):
+class WholeReply(ABC):
     """A checked request, ready to submit, and the encoder of its output."""
 
     generation: Generation
@@ -52,6 +52,10 @@ class GeneratedReply(ABC):
     def whole(self) -> bytes:
         """The body of an unstreamed reply, once the generation has finished."""
 
+
+class GeneratedReply(WholeReply):
+    """One that can also be streamed."""
+
     @abstractmethod
     def events(self) -> bytes:
         """The events for whatever is new, which may be nothing."""
@@ -65,7 +69,7 @@ class GeneratedReply(ABC):
         return b""
 
 
-MakeReply = Callable[[ModelService, str, JsonFields], GeneratedReply]
+MakeReply = Callable[[ModelService, str, JsonFields], WholeReply]
 
 
 async def generate(
@@ -82,7 +86,10 @@ async def generate(
     service.submit([generation])
     try:
         with exchange.on_disconnect(partial(service.abort, [generation])):
-            await (_send_stream if generation.streaming else _send_whole)(exchange, reply)
+            if isinstance(reply, GeneratedReply) and generation.streaming:
+                await _send_stream(exchange, reply)
+            else:
+                await _send_whole(exchange, reply)
     finally:
         if not generation.finished:
             service.abort([generation])
@@ -109,12 +116,12 @@ def _open(models: ModelManager, body: bytes) -> tuple[ModelService, JsonFields]:
     return models.get(fields.take("model", str)), fields
 
 
-def _accept(models: ModelManager, make_reply: MakeReply, body: bytes) -> tuple[ModelService, GeneratedReply]:
+def _accept(models: ModelManager, make_reply: MakeReply, body: bytes) -> tuple[ModelService, WholeReply]:
     service, fields = _open(models, body)
     return service, make_reply(service, models.name, fields)
 
 
-async def _send_whole(exchange: Exchange, reply: GeneratedReply) -> None:
+async def _send_whole(exchange: Exchange, reply: WholeReply) -> None:
     await reply.reader.wait_async()
     if exchange.client_left:
         raise ClientLeftError

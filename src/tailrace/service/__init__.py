@@ -2,6 +2,7 @@
 
 from tailrace.service.admission import Request
 from tailrace.service.chat import ChatRequest, NamedTool, OutputParser, PreparedChat, Tool
+from tailrace.service.encoding import EncoderInput, Encodings
 from tailrace.service.generation import Choice, Delta, Generation, Reader
 from tailrace.service.manager import ModelManager
 from tailrace.service.model_service import ModelService
@@ -14,6 +15,8 @@ __all__ = [
     "ChatRequest",
     "Choice",
     "Delta",
+    "EncoderInput",
+    "Encodings",
     "Generation",
     "ModelManager",
     "ModelService",

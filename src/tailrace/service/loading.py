@@ -11,6 +11,7 @@ from tailrace.backends import load_backend
 from tailrace.backends.devices import on_chosen_device
 from tailrace.backends.interface import Backend
 from tailrace.checkpoint import Checkpoint, GenerationDefaults, Settings, resolve_tokenizer
+from tailrace.checkpoint.pooling import Pooling
 from tailrace.config import LlmArgs
 from tailrace.engine import Engine, EngineProcess, StepReport
 from tailrace.errors import CheckpointError, ConfigError, InvalidRequestError
@@ -27,6 +28,8 @@ class LoadedModel(msgspec.Struct, frozen=True):
     eos_token_ids: tuple[int, ...]
     sampling_defaults: dict[str, Any]
     """The checkpoint's, under the names of `SamplingParams`."""
+    pooling: Pooling | None
+    """Of an encoder."""
 
     def start_engine(
         self,
@@ -43,9 +46,13 @@ def load_model(args: LlmArgs) -> LoadedModel:
     _refuse_options_without_effect(args)
     checkpoint = Checkpoint.open(args.model, args.revision)
     defaults = _sampling_defaults(checkpoint.generation) if args.generation_config == "auto" else {}
-    eos_token_ids = checkpoint.generation.eos_token_ids
+
+    def loaded(backend: Backend | EngineProcess, tokenizer: Tokenizer | None) -> LoadedModel:
+        pooling = None if backend.info.task == "generate" else checkpoint.pooling
+        return LoadedModel(backend, tokenizer, checkpoint.generation.eos_token_ids, defaults, pooling)
+
     if args.skip_tokenizer_init:
-        return LoadedModel(_load_weights(checkpoint, args), None, eos_token_ids, defaults)
+        return loaded(_load_weights(checkpoint, args), None)
 
     origin = checkpoint.tokenizer_origin
     if args.tokenizer or args.tokenizer_revision:
@@ -55,7 +62,7 @@ def load_model(args: LlmArgs) -> LoadedModel:
         tokenizer = pool.submit(_load_tokenizer, origin, args.chat_template)
         backend = _load_weights(checkpoint, args)
         try:
-            return LoadedModel(backend, tokenizer.result(), eos_token_ids, defaults)
+            return loaded(backend, tokenizer.result())
         except BaseException:
             backend.close()
             raise

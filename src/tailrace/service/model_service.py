@@ -14,6 +14,7 @@ from tailrace.engine import SequenceUpdate, StepReport
 from tailrace.errors import EngineError, InvalidRequestError, OverloadedError, TailraceError, UnavailableError
 from tailrace.service.admission import Admission
 from tailrace.service.chat import ChatService
+from tailrace.service.encoding import EncoderInputs
 from tailrace.service.generation import Choice, Generation
 from tailrace.service.loading import load_model
 from tailrace.service.metrics import Metrics
@@ -42,6 +43,7 @@ class ModelService:
         self.prompts = PromptMaker(model.tokenizer, self.info)
         self.chat = ChatService(self.prompts, model.tokenizer, args)
         self.admission = Admission(model)
+        self.encoder = EncoderInputs(model)
         self.metrics = Metrics(self.info.block_count)
         self.capacity = args.max_batch_size + args.max_queue_size
         self.on_step: Callable[[StepReport, float], None] | None = None
@@ -78,17 +80,17 @@ class ModelService:
         if self._engine.step_seconds > self._stall_timeout:
             raise self._stall_error()
 
-    def check_size(self, sequences: int) -> None:
+    def check_size(self, sequences: int, param: str = "n") -> None:
         if sequences > self.capacity:
             raise InvalidRequestError(
                 f"The request has {sequences} sequences (prompts times n), but at most {self.capacity} "
                 "fit in the batch and the queue (max_batch_size plus max_queue_size).",
-                "n",
+                param,
             )
 
-    def check_room(self, sequences: int) -> None:
+    def check_room(self, sequences: int, param: str = "n") -> None:
         """`submit` checks this too. Calling it first saves tokenizing what would be refused."""
-        self.check_size(sequences)
+        self.check_size(sequences, param)
         if len(self._open) + sequences > self.capacity:
             self.metrics.rejected += 1
             raise OverloadedError("The queue is full (max_queue_size). Try again shortly.")

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from tailrace.backends.interface import BackendInfo
+from tailrace.backends.interface import BackendInfo, Task
 from tailrace.errors import ContextLengthError, InvalidRequestError
 from tailrace.text import Tokenizer
 from tailrace.text.long_text import encode_end
@@ -18,6 +18,16 @@ _CHARACTERS_ALWAYS_TAKEN = 2**20
 _RESERVED_TEMPLATE_VARIABLES = frozenset(
     {"self", "messages", "add_generation_prompt", "continue_final_message", "tools", "documents"}
 )
+_USES: dict[Task, str] = {
+    "generate": "generates text",
+    "embed": "makes embeddings (/v1/embeddings, LLM.embed)",
+    "rerank": "scores documents against a query (/v1/rerank, LLM.score)",
+}
+
+
+def require_task(info: BackendInfo, task: Task) -> None:
+    if info.task != task:
+        raise InvalidRequestError(f"This model cannot {task}: it {_USES[info.task]}.", "model")
 
 
 class Prompt(msgspec.Struct, frozen=True):
@@ -39,6 +49,7 @@ class PromptMaker:
         self._max_characters = max(_CHARACTERS_ALWAYS_TAKEN, _CHARACTERS_PER_CONTEXT_TOKEN * info.max_seq_len)
 
     def from_ids(self, ids: object, param: str = "prompt", *, is_chat: bool = False) -> Prompt:
+        require_task(self._info, "generate")
         token_ids = checked_token_ids(param, ids, self._info.vocab_size)
         if not token_ids:
             raise InvalidRequestError(f"'{param}' is empty: it needs at least one token.", param)
@@ -98,6 +109,7 @@ class PromptMaker:
         return self.from_text(text, add_special_tokens, "messages", is_chat=True)
 
     def require_tokenizer(self, param: str) -> Tokenizer:
+        require_task(self._info, "generate")
         if self._tokenizer is None:
             message = f"'{param}' is text, but only token ids can be used with skip_tokenizer_init."
             raise InvalidRequestError(message, param)

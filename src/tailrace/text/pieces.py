@@ -50,6 +50,10 @@ def _decoding_rules(pipeline: Pipeline) -> tuple[Callable[[str], bytes], Callabl
     match pipeline.decoders:
         case [{"type": "ByteLevel"}]:
             return _from_byte_level, bytes
+        case [{"type": "WordPiece"}]:
+            # The library's rule for a token that follows another.
+            decode = pipeline.backend.decoder.decode
+            return lambda token: decode(["", token]).encode(), _without_leading_space
         case []:
             return lambda token: b" " + token.encode(), _without_leading_space
         case [{"type": "Metaspace", "replacement": str(space)} as stage]:
@@ -66,7 +70,8 @@ def _decoding_rules(pipeline: Pipeline) -> tuple[Callable[[str], bytes], Callabl
                 return _sentencepiece_rule(space), _without_leading_space
     names = ", ".join(str(stage.get("type")) for stage in pipeline.decoders)
     raise CheckpointError(
-        f"{pipeline.origin}: the decoder ({names}) is not implemented; byte-level and SentencePiece ones are."
+        f"{pipeline.origin}: the decoder ({names}) is not implemented; byte-level, "
+        "SentencePiece and WordPiece ones are."
     )
 
 

@@ -27,6 +27,7 @@ from tailrace.text.stages import (
 _AS_WRITTEN = "TokenizersBackend"
 _MISTRAL_TYPES = ("mistral", "ministral", "mixtral")
 _CLASS_OF_MODEL_TYPE = {
+    "bert": "BertTokenizer",
     "gpt2": "GPT2Tokenizer",
     "qwen2_moe": "Qwen2Tokenizer",
     "qwen3": "Qwen2Tokenizer",
@@ -156,6 +157,25 @@ def _wants_mistral_fix(settings: Settings, config: Settings, document: _Document
     )
 
 
+def _rebuild_bert(document: _Document, settings: Settings) -> None:
+    unknown = settings.get("unk_token")
+    document.model = _raw(
+        type="WordPiece",
+        unk_token=(unknown.get("content") if isinstance(unknown, dict) else unknown) or "[UNK]",
+        continuing_subword_prefix="##",
+        max_input_chars_per_word=100,
+    ) | {key: document.model[key] for key in ("vocab",) if key in document.model}
+    document.normalizer = {
+        "type": "BertNormalizer",
+        "clean_text": True,
+        "handle_chinese_chars": settings.value("tokenize_chinese_chars", bool, True),
+        "strip_accents": settings.value("strip_accents", bool | None, None),
+        "lowercase": settings.value("do_lower_case", bool, True),
+    }
+    document.pre_tokenizer = {"type": "BertPreTokenizer"}
+    document.decoder = {"type": "WordPiece", "prefix": "##", "cleanup": True}
+
+
 def _rebuild_gpt2(document: _Document, settings: Settings) -> None:
     _reset_model(document, byte_fallback=False)
     document.normalizer = None
@@ -188,6 +208,10 @@ def _rebuild_llama(document: _Document, settings: Settings) -> None:
 
 
 _CLASSES: dict[str, tuple[Callable[[_Document, Settings], None], dict[str, str]]] = {
+    "BertTokenizer": (
+        _rebuild_bert,
+        {f"{role}_token": f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")},
+    ),
     "GPT2Tokenizer": (_rebuild_gpt2, dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")),
     "LlamaTokenizer": (_rebuild_llama, {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}),
     "Qwen2Tokenizer": (

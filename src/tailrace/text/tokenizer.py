@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from tailrace.checkpoint import Settings
 from tailrace.errors import CheckpointError, InvalidRequestError
@@ -14,6 +14,17 @@ from tailrace.text.special_tokens import register_special_tokens
 # Only the library's batch call releases the GIL. Below this, the text takes less time than a thread switch.
 _LONG_TEXT_CHARACTERS = 512
 _FORCED_CLEAN_UP = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
+_SPACED_ENDINGS = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+
+
+class Frame(NamedTuple):
+    """The special tokens around an encoder's text, or pair of texts."""
+
+    before: list[int]
+    between: list[int]
+    after: list[int]
+    first_type_between: int | None
+    """How many of `between` have the first text's type. None if all tokens have that type."""
 
 
 class Tokenizer:
@@ -30,6 +41,7 @@ class Tokenizer:
         self.vocab_size: int = backend.get_vocab_size()
         """With added tokens. The model's own vocabulary is often padded beyond it."""
         self.has_chat_template: bool = bool(templates)
+        self._closes_up_spaces = False
 
     @classmethod
     def load(cls, folder: Path, chat_template: str | None = None) -> Self:
@@ -42,7 +54,12 @@ class Tokenizer:
         pipeline.backend.encode_special_tokens = bool(
             settings.value("split_special_tokens", bool | None, None)
         )
-        return cls(pipeline, special_tokens, templates)
+        tokenizer = cls(pipeline, special_tokens, templates)
+        if pipeline.class_name == "BertTokenizer":
+            tokenizer._closes_up_spaces = bool(
+                settings.value("clean_up_tokenization_spaces", bool | None, None)
+            )
+        return tokenizer
 
     @classmethod
     def from_gguf(cls, metadata: Settings, chat_template: str | None = None) -> Self:
@@ -73,11 +90,31 @@ class Tokenizer:
         ids: list[int] = encoding.ids
         return ids
 
+    def encode_many(self, texts: Sequence[str]) -> list[list[int]]:
+        """Without special tokens, and without the GIL. The texts are valid Unicode."""
+        try:
+            return [each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+        except Exception as error:
+            raise InvalidRequestError(f"This model's tokenizer cannot encode the text: {error}") from None
+
+    def frame(self, is_pair: bool) -> Frame:
+        probe = self._backend.encode("a", "a" if is_pair else None)
+        ids, owners = probe.ids, probe.sequence_ids
+        first, second = ([at for at, owner in enumerate(owners) if owner == text] for text in (0, 1))
+        if not is_pair:
+            return Frame(ids[: first[0]], [], ids[first[-1] + 1 :], None)
+        between = slice(first[-1] + 1, second[0])
+        first_type = probe.type_ids[between].count(0) if probe.type_ids[second[0]] else None
+        return Frame(ids[: first[0]], ids[between], ids[second[-1] + 1 :], first_type)
+
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
         """Bytes that are not valid UTF-8 become U+FFFD, and ids with no token become nothing."""
         table = self.pieces(skip_special_tokens)
         pieces = filter(None, map(table.__getitem__, ids))
-        return (table.at_start(next(pieces, b"")) + b"".join(pieces)).decode(errors="replace")
+        text = (table.at_start(next(pieces, b"")) + b"".join(pieces)).decode(errors="replace")
+        for ending in _SPACED_ENDINGS if self._closes_up_spaces else ():
+            text = text.replace(ending, ending.strip())
+        return text
 
     def token_bytes(self, token_id: int) -> bytes:
         """The token's bytes in the middle of a text, which may be only part of a character."""
@@ -115,7 +152,8 @@ class Tokenizer:
 def _refuse_unimplemented(settings: Settings, pipeline: Pipeline) -> None:
     keys = ["sanitize_control_tokens"]
     # transformers itself skips the clean-up for BPE, unless it is forced.
-    if type(pipeline.backend.model).__name__ != "BPE" or settings.get(_FORCED_CLEAN_UP):
+    cleans_up = type(pipeline.backend.model).__name__ != "BPE" or settings.get(_FORCED_CLEAN_UP)
+    if cleans_up and pipeline.class_name != "BertTokenizer":
         keys.append("clean_up_tokenization_spaces")
     for key in keys:
         if settings.value(key, bool | None, None):

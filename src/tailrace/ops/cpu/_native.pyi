@@ -79,6 +79,7 @@ class Segment:
         slots: Integers | None = None,
         wanted: Integers | None = None,
         block_tables: Integers | None = None,
+        types: Integers | None = None,
         seconds: NDArray[np.float64] | None = None,
     ) -> None: ...
 

@@ -22,7 +22,7 @@ def append_op(
     """`arrays` is the output, then the inputs."""
     if op == "embedding":
         settings = {"table": settings["table"].parts[0]}
-    elif op == "paged_attention":
+    elif op in ("paged_attention", "full_attention"):
         settings = {"cache": cache, **settings}
     getattr(segment, op)(_native.Rows[rows.name], *arrays, **settings)
 

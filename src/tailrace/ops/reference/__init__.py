@@ -1,5 +1,6 @@
 """The ops in plain numpy, in double precision: the oracle that kernels are tested against."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -46,6 +47,12 @@ class ReferenceOps:
     def embedding(self, table: ReferenceMatrix) -> Array:
         return table.weight[self._batch.ids]
 
+    def position_embedding(self, table: Floats) -> Array:
+        return table[self._batch.positions].astype(np.float64)
+
+    def type_embedding(self, table: Floats) -> Array:
+        return table[self._batch.types].astype(np.float64)
+
     def linear(self, x: Array, matrix: ReferenceMatrix) -> Array:
         y = x @ matrix.weight.T
         if matrix.bias is not None:
@@ -65,6 +72,17 @@ class ReferenceOps:
         runs = x.reshape(len(x), -1, len(weight)).astype(np.float64)
         normed: Array = runs / np.sqrt(np.mean(runs**2, axis=-1, keepdims=True) + epsilon) * weight
         return normed.reshape(x.shape)
+
+    def layer_norm(self, x: Array, weight: Floats, bias: Floats, epsilon: float) -> Array:
+        centred = x - x.mean(axis=1, keepdims=True, dtype=np.float64)
+        return self.rms_norm(centred, weight, epsilon) + bias
+
+    def gelu(self, x: Array) -> Array:
+        tails: Array = np.vectorize(math.erfc)(x.astype(np.float64) / -math.sqrt(2))
+        return x * tails / 2
+
+    def tanh(self, x: Array) -> Array:
+        return np.tanh(x.astype(np.float64))
 
     def rotary_angles(self, frequencies: Floats, scale: float) -> Array:
         # The angle is rounded to single precision, as it was when the model was trained.
@@ -90,13 +108,26 @@ class ReferenceOps:
         out = np.empty(q.shape)
         for row, (slot, position) in enumerate(zip(batch.slots, batch.positions, strict=True)):
             seen = self._places(slot, np.arange(max(0, position + 1 - window) if window else 0, position + 1))
-            queries = q[row].reshape(heads, -1, head_dim).astype(np.float64)
-            scores = np.einsum("hgd,thd->hgt", queries, keys[seen]) * scale
-            weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-            weights /= weights.sum(axis=-1, keepdims=True)
-            out[row] = np.einsum("hgt,thd->hgd", weights, values[seen]).ravel()
+            out[row] = _attend(q[row], keys[seen], values[seen], scale)
         return out
+
+    def full_attention(self, q: Array, k: Array, v: Array, scale: float) -> Array:
+        slots = self._batch.slots
+        keys, values = (each.reshape(len(q), *self._cache.shape[1:]) for each in (k, v))
+        own = (slots == slot for slot in slots)
+        return np.array(
+            [_attend(row, keys[seen], values[seen], scale) for row, seen in zip(q, own, strict=True)]
+        )
 
     def _places(self, slots: NDArray[np.integer], positions: NDArray[np.integer]) -> NDArray[np.integer]:
         size = self._cache.block_size
         return np.asarray(self._batch.block_tables[slots, positions // size] * size + positions % size)
+
+
+def _attend(query: Array, keys: Array, values: Array, scale: float) -> Array:
+    """One token's heads, over keys and values of shape [position, head, dimension]."""
+    _, heads, head_dim = keys.shape
+    scores = np.einsum("hgd,thd->hgt", query.reshape(heads, -1, head_dim).astype(np.float64), keys) * scale
+    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    weights /= weights.sum(axis=-1, keepdims=True)
+    return np.ravel(np.einsum("hgt,thd->hgd", weights, values))

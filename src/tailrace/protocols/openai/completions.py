@@ -22,7 +22,7 @@ class CompletionReply(Reply):
     whole_object = chunk_object = "text_completion"
 
     def __init__(self, service: ModelService, model: str, fields: JsonFields) -> None:
-        items = _prompt_items(fields.require("prompt"))
+        items = prompt_items(fields.require("prompt"), "prompt")
         self._echo: bool = fields.take("echo", bool, False)
         fields.require_neutral("suffix", "")
         common = CommonFields(
@@ -115,14 +115,14 @@ class CompletionReply(Reply):
         return [min(max(0, offset - added), len(echo)) for offset in offsets]
 
 
-def _prompt_items(prompt: Any) -> list[Any]:
+def prompt_items(prompt: Any, param: str) -> list[Any]:
     """Each is text or should be token ids."""
     if not isinstance(prompt, str | list):
-        raise invalid("prompt", "a string, a list of token ids, or a list of either", prompt)
+        raise invalid(param, "a string, a list of token ids, or a list of either", prompt)
     if isinstance(prompt, str) or not prompt or not isinstance(prompt[0], str | list):
         return [prompt]
     if len(prompt) > MAX_PROMPTS:
         raise InvalidRequestError(
-            f"'prompt' holds {len(prompt)} prompts; the limit is {MAX_PROMPTS}.", "prompt"
+            f"'{param}' holds {len(prompt)} prompts; the limit is {MAX_PROMPTS}.", param
         )
     return prompt

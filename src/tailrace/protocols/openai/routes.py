@@ -7,6 +7,7 @@ from tailrace.protocols.handlers import answer, generate
 from tailrace.protocols.http import Exchange, Route
 from tailrace.protocols.openai.chat import ChatReply
 from tailrace.protocols.openai.completions import CompletionReply
+from tailrace.protocols.openai.encodings import EmbeddingsReply, RerankReply
 from tailrace.protocols.openai.responses import ResponsesApi
 from tailrace.protocols.openai.tokens import detokenize, tokenize
 from tailrace.service import ModelManager
@@ -18,6 +19,8 @@ class OpenAiApi:
         self.routes = [
             Route("POST", "/v1/chat/completions", partial(generate, models, ChatReply)),
             Route("POST", "/v1/completions", partial(generate, models, CompletionReply)),
+            Route("POST", "/v1/embeddings", partial(generate, models, EmbeddingsReply)),
+            Route("POST", "(/v1|/v2)?/rerank", partial(generate, models, RerankReply)),
             Route("GET", "/v1/models", self._list_models),
             Route("GET", "/v1/models/(?P<name>.+)", self._show_model),
             Route("POST", "/tokenize", partial(answer, models, tokenize)),

@@ -1,0 +1,32 @@
+from typing import Any
+
+from tailrace.checkpoint import ModelConfig
+from tailrace.config import LlmArgs
+from tailrace.errors import DeviceError
+from tailrace.models.checks import require_neutral
+from tailrace.models.registry import ComputeCapability, NoTarget, routes
+
+_NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
+    "hidden_act": ("gelu",),
+    "position_embedding_type": (None, "absolute"),
+    "is_decoder": (False,),
+    "add_cross_attention": (False,),
+}
+
+
+@routes("BertModel", "BertForSequenceClassification")
+def route(model_config: ModelConfig, llm_args: LlmArgs, compute_capability: ComputeCapability) -> type:
+    require_neutral(model_config, _NEUTRAL_VALUES)
+    if compute_capability is not None:
+        raise DeviceError("BERT models run only on the CPU.")
+    from tailrace.models.bert.modeling import Bert, BertReranker
+
+    if model_config.architecture == "BertModel":
+        return Bert
+    names = model_config.value("id2label", dict[str, Any] | None, None)
+    labels = len(names) if names else model_config.value("num_labels", int, 2)
+    if labels != 1:
+        raise NoTarget(
+            f"This is a classifier with {labels} labels. Only a reranker, which has one, is served."
+        )
+    return BertReranker
