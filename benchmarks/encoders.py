@@ -92,7 +92,7 @@ def peers(task: str, threads: int, folder: Path) -> Iterator[tuple[str, Forward]
         exports["ONNX Runtime, published export"] = plain = hf_hub_download(
             "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"
         )
-    optimize_model(plain, "bert").save_model_to_file(optimized)
+    optimize_model(plain, "bert", num_heads=12, hidden_size=384).save_model_to_file(optimized)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     for name, path in (exports | {"ONNX Runtime, optimized": optimized}).items():

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         UnavailableError,
     )
     from tailrace.llm import LLM, RequestOutput
+    from tailrace.server.lifecycle import launch_smg_server
     from tailrace.types import CompletionOutput, GuidedDecodingParams, Logprob, SamplingParams
 
 __all__ = [
@@ -44,9 +45,10 @@ __all__ = [
     "TailraceError",
     "UnavailableError",
     "__version__",
+    "launch_smg_server",
 ]
 
-_MODULES_CHEAPEST_FIRST = ("errors", "types", "config", "llm")
+_MODULES_CHEAPEST_FIRST = ("errors", "types", "config", "server.lifecycle", "llm")
 
 
 def __getattr__(name: str) -> Any:

@@ -3,12 +3,16 @@
 import difflib
 import math
 import os
+import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, get_args, get_origin
+from typing import Annotated, Any, Literal, NamedTuple, Self, get_args, get_origin
 
 import msgspec
 
 from tailrace.errors import ConfigError
+
+MAX_NAME_LENGTH = 4096
+_NAME = re.compile(rf"[^\x00-\x1f\x7f-\x9f\ud800-\udfff]{{1,{MAX_NAME_LENGTH}}}")
 
 Count = Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)]
 Duration = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
@@ -34,6 +38,8 @@ class KvCacheConfig(Options, kw_only=True, frozen=True):
     """Share of the device's free memory; on the CPU, of what the host and container leave."""
     max_tokens: Count | None = None
     max_bytes: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    reserved_bytes: Annotated[int, msgspec.Meta(ge=0)] = 0
+    """Free memory that is set aside before the fraction is taken."""
     enable_block_reuse: bool = True
     max_reuse_bytes: Annotated[int, msgspec.Meta(ge=0)] | None = None
     """Cap on blocks kept only for the prefix cache. None is 2 GiB on the CPU, and no cap on a GPU."""
@@ -77,7 +83,7 @@ class LlmArgs(Options, kw_only=True, frozen=True):
     trust_remote_code: bool = False
     """A permission only: native targets never run a checkpoint's code."""
 
-    backend: Literal["native", "pytorch"] = "native"
+    backend: Literal["native", "pytorch", "mocker"] = "native"
     modeling_v2: Literal["auto", "require", "off"] = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
@@ -110,6 +116,37 @@ class LlmArgs(Options, kw_only=True, frozen=True):
             raise ValueError("quantization and dtype both set the weights' format; give only one")
         if self.dtype == "float32" and self.kv_cache_config.dtype != "auto":
             raise ValueError("dtype float32 keeps the KV cache in float32; leave out kv_cache_config.dtype")
+
+
+class ModelSpec(NamedTuple):
+    """One of a server's models."""
+
+    name: str
+    args: LlmArgs
+
+    @classmethod
+    def parse(cls, defaults: LlmArgs, values: Mapping[str, Any]) -> Self:
+        """`values` has `model`, and may have `served_model_name` and options that replace the defaults."""
+        own = dict(values)
+        name = own.pop("served_model_name", None)
+        if "model" not in own:
+            raise ConfigError("Each item of 'models' needs the key 'model'.")
+        args = LlmArgs.parse(merge(_plain(defaults), _plain(own)))
+        name = args.model if name is None else name
+        if not (isinstance(name, str) and _NAME.fullmatch(name)):
+            raise ConfigError(
+                f"A model's name is 1 to {MAX_NAME_LENGTH} printable characters, not {name!r:.200}."
+            )
+        return cls(name, args)
+
+
+def merge(base: dict[str, Any], override: dict[str, Any]) -> dict[str, Any]:
+    """Groups merge field by field."""
+    merged = dict(base)
+    for key, value in override.items():
+        both_are_groups = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = merge(base[key], value) if both_are_groups else value
+    return merged
 
 
 def _plain(value: Any) -> Any:

@@ -33,6 +33,10 @@ class ModelNotFoundError(TailraceError, LookupError):
     """A request names a model that is not served."""
 
 
+class NotAllowedError(TailraceError):
+    """The server was not started with the option that allows this."""
+
+
 class OverloadedError(TailraceError):
     """The queue is full; the same request may succeed later."""
 

@@ -74,7 +74,7 @@ BAD_CHATS = [
     {"tools": [TOOL, TOOL]},
     {"tool_choice": "required"},
     {"modalities": ["audio"]},
-    {"reasoning_effort": "high"},
+    {"reasoning_effort": "great"},
     {"chat_template": "{{ 1 }}"},
     {"chat_template_kwargs": {"messages": []}},
     {"documents": [{"title": "a", "text": "b"}]},

@@ -76,7 +76,17 @@ class Server:
 
     def __init__(self, model, *flags, strings=None, api_key=None, port=0, env=None, ready=True, prefix=()):
         launcher = ["tailrace"] if strings is None else ["tests.support.puppet", strings.folder]
-        command = [*prefix, sys.executable, "-m", *launcher, "serve", model, "--port", port, *flags]
+        command = [
+            *prefix,
+            sys.executable,
+            "-m",
+            *launcher,
+            "serve",
+            *filter(None, [model]),
+            "--port",
+            port,
+            *flags,
+        ]
         self.model = str(model)
         self.strings = strings
         self.headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
@@ -91,7 +101,11 @@ class Server:
             stderr=self._log,
         )
         try:
-            self.port = int(self.wait_for_log(r"Listening on http://127\.0\.0\.1:(\d+)")[1])
+            line = self.wait_for_log(r"Listening on .*\n")[0]
+            ports = {
+                scheme: int(port) for scheme, port in re.findall(r"(http|grpc)s?://127\.0\.0\.1:(\d+)", line)
+            }
+            self.port, self.grpc_port = ports.get("http"), ports.get("grpc")
             if ready:
                 self.wait_for_log("Serving ")
         except BaseException:
@@ -126,6 +140,16 @@ class Server:
             http_client=openai.DefaultHttpxClient(trust_env=False),
             _strict_response_validation=strict,
         )
+
+    @property
+    def grpc_address(self):
+        return f"127.0.0.1:{self.grpc_port}"
+
+    def channel(self):
+        import grpc
+
+        sizes = [(f"grpc.max_{way}_message_length", -1) for way in ("send", "receive")]
+        return grpc.insecure_channel(self.grpc_address, [("grpc.enable_http_proxy", 0), *sizes])
 
     def begin(self, method, path, body=None, headers=None):
         """Sends a request, and returns its connection with the reply unread."""

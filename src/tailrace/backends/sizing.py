@@ -51,8 +51,10 @@ def choose_sizes(
     """`free_bytes` is what is left beside the weights."""
     context = wanted_context(args, model)
     cache = args.kv_cache_config
+    free_bytes = max(0, free_bytes - cache.reserved_bytes)
+    memory = "free memory that is not set aside" if cache.reserved_bytes else "free memory"
     block_limits = {
-        f"the {format_bytes(free_bytes)} of free memory": int(free_bytes * cache.free_gpu_memory_fraction)
+        f"the {format_bytes(free_bytes)} of {memory}": int(free_bytes * cache.free_gpu_memory_fraction)
         // block_bytes
     }
     if cache.max_tokens is not None:

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import click
 
-from tailrace.cli.values import Values, choices_of, from_text, kinds_of, merge, nest
-from tailrace.config import Options
+from tailrace.cli.values import Values, choices_of, from_text, kinds_of, nest
+from tailrace.config import Options, merge
 
 Group = TypeVar("Group", bound=Options)
+
+NO_MODEL = "MODEL is missing: give a Hugging Face name or a folder."
 
 
 class Flag(NamedTuple):
@@ -101,13 +103,15 @@ def gather(group: type[Group], flags: Sequence[Flag], given: Mapping[str, Any], 
     for flag in Flag("model", ""), *flags:
         if (value := given[flag.key]) is not None:
             layers.append(nest(flag.option, from_text(group, flag.option, str(value))))
+    if given.get("models") is not None:
+        layers.append({"models": given["models"]})
     if given["assignments"]:
         from tailrace.cli.yaml_options import read_assignment
 
         layers += [read_assignment(group, text) for text in given["assignments"]]
     values = reduce(merge, layers)
-    if values.get("model") is None:
-        raise click.UsageError("MODEL is missing: give a Hugging Face name or a folder.")
+    if values.get("model") is None and "models" not in group.__struct_fields__:
+        raise click.UsageError(NO_MODEL)
     return group.parse(values)
 
 

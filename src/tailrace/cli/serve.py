@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from tailrace.cli.flags import MODEL_FLAGS, NO_TELEMETRY, Flag, gather, parameters
+from tailrace.cli.flags import MODEL_FLAGS, NO_MODEL, NO_TELEMETRY, Flag, gather, parameters
 from tailrace.cli.logs import log_to_stderr
 from tailrace.server.options import ServeArgs
 
@@ -14,8 +14,15 @@ API_KEY_VARIABLE = "TAILRACE_API_KEY"
 FLAGS = (
     Flag("host", "Address to listen on. 0.0.0.0 lets other machines in."),
     Flag("port", "Port to listen on; 0 takes any free one."),
-    Flag("served_model_name", "The name that requests use. By default, MODEL as written."),
-    Flag("api_key", f"Require this key everywhere but / and /health. By default, ${API_KEY_VARIABLE}."),
+    Flag("grpc_port", "Also serve gRPC (KServe and SMG) on this port."),
+    Flag("grpc/no_grpc", "Serve gRPC alone, on --port."),
+    Flag("ssl_certfile", "A PEM certificate chain: every port then speaks TLS."),
+    Flag("ssl_keyfile", "Its key, if that is in another file."),
+    Flag("ssl_ca_certs", "Require client certificates that these authorities have signed."),
+    Flag("echo_model/no_echo_model", "Also serve 'echo', a KServe model that returns its input tensors."),
+    Flag("allow_model_management/no_allow_model_management", "Let requests load and unload any model."),
+    Flag("served_model_name", "The first model's name in requests. By default, MODEL as written."),
+    Flag("api_key", f"Require this key of all but / and health probes. By default, ${API_KEY_VARIABLE}."),
     Flag("allowed_origins", "Origins whose web pages may call the server, separated by commas, or *."),
     Flag("allowed_hosts", "Host names that the server answers to besides localhost, as behind a proxy."),
     Flag("shutdown_grace", "Seconds that open requests may run on after SIGTERM or SIGINT."),
@@ -25,11 +32,18 @@ FLAGS = (
 
 
 @click.command(
-    params=[click.Argument(["model"], required=False), *parameters(ServeArgs, FLAGS), NO_TELEMETRY]
+    params=[
+        click.Argument(["models"], nargs=-1, metavar="[MODEL]..."),
+        *parameters(ServeArgs, FLAGS),
+        NO_TELEMETRY,
+    ]
 )
-def serve(**given: Any) -> int:
-    """Serve MODEL, a Hugging Face name or a folder, over OpenAI's and Anthropic's HTTP APIs."""
+def serve(models: tuple[str, ...], **given: Any) -> int:
+    """Serve each MODEL, a Hugging Face name or a folder, over HTTP and, if asked, gRPC."""
+    given |= {"model": models[0], "models": list(models[1:])} if models else {"model": None}
     args = gather(ServeArgs, FLAGS, given, defaults={"api_key": os.environ.get(API_KEY_VARIABLE)})
+    if args.needs_model or "" in models:
+        raise click.UsageError(NO_MODEL)
     log_to_stderr(args.log_level)
 
     from tailrace.server import lifecycle

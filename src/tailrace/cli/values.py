@@ -52,15 +52,6 @@ def nest(path: Sequence[str], value: Any) -> Values:
     return {path[0]: nest(path[1:], value) if path[1:] else value}
 
 
-def merge(base: Values, override: Values) -> Values:
-    """Groups merge field by field."""
-    merged = dict(base)
-    for key, value in override.items():
-        both_are_groups = isinstance(value, dict) and isinstance(base.get(key), dict)
-        merged[key] = merge(base[key], value) if both_are_groups else value
-    return merged
-
-
 def _hint(group: type[Options], path: Sequence[str]) -> Any:
     hint: Any = group
     for name in path:

@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
-from tailrace.cli.values import Values, from_text, is_group, kinds_of, merge, nest
-from tailrace.config import Options
+from tailrace.cli.values import Values, from_text, is_group, kinds_of, nest
+from tailrace.config import Options, merge
 from tailrace.errors import ConfigError
 
 _NULL_TAG = "tag:yaml.org,2002:null"
@@ -65,6 +65,11 @@ def _value(group: type[Options], path: list[str], node: yaml.Node | None) -> Any
         return from_text(group, path, node.value)
     if isinstance(node, yaml.MappingNode) and is_group(group, path):
         return _group(group, path, node)
+    if isinstance(node, yaml.SequenceNode) and path == ["models"]:  # Each has options of the top level.
+        return [
+            _value(group, [] if isinstance(item, yaml.MappingNode) else ["model"], item)
+            for item in node.value
+        ]
     return yaml.constructor.SafeConstructor().construct_object(node, deep=True)
 
 

@@ -5,8 +5,12 @@ Agents send an effort whatever the model, so refusing each level that a model la
 
 from typing import Any, NamedTuple
 
+from tailrace.errors import InvalidRequestError
 from tailrace.protocols.probes import has_effort_levels, has_reasoning_switch, reasoning_switch
 from tailrace.service import ModelService
+
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+"""OpenAI's."""
 
 # A model with one level of reasoning counts as `medium`.
 _BELOW_MEDIUM = ("none", "minimal", "low")
@@ -27,3 +31,9 @@ def effort_within(service: ModelService, limit: str) -> Effort | None:
     if limit not in _BELOW_MEDIUM:
         return Effort("medium", reasoning_switch(True))
     return Effort("none", reasoning_switch(False)) if has_switch else None
+
+
+def require_effort(service: ModelService, limit: str, param: str) -> Effort:
+    if (effort := effort_within(service, limit)) is None:
+        raise InvalidRequestError(f"'{param}' is {limit!r}, but this model cannot reason so little.", param)
+    return effort

@@ -106,19 +106,17 @@ async def answer(
     body = await exchange.read_body()
 
     def work() -> bytes:
-        return msgspec.json.encode(make_answer(*_open(models, body)))
+        fields = JsonFields(body)
+        return msgspec.json.encode(make_answer(models.get(fields.take("model", str)), fields))
 
     await exchange.reply(await _run(work, _pool_for(body, is_heavy)))
 
 
-def _open(models: ModelManager, body: bytes) -> tuple[ModelService, JsonFields]:
-    fields = JsonFields(body)
-    return models.get(fields.take("model", str)), fields
-
-
 def _accept(models: ModelManager, make_reply: MakeReply, body: bytes) -> tuple[ModelService, WholeReply]:
-    service, fields = _open(models, body)
-    return service, make_reply(service, models.name, fields)
+    fields = JsonFields(body)
+    model = models.find(fields.take("model", str))
+    service = model.get()
+    return service, make_reply(service, model.name, fields)
 
 
 async def _send_whole(exchange: Exchange, reply: WholeReply) -> None:

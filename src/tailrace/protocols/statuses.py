@@ -4,6 +4,7 @@ from tailrace.errors import (
     ContextLengthError,
     InvalidRequestError,
     ModelNotFoundError,
+    NotAllowedError,
     OverloadedError,
     TailraceError,
     UnavailableError,
@@ -13,6 +14,7 @@ from tailrace.protocols.http import HttpError
 _MOST_SPECIFIC_FIRST: list[tuple[type[TailraceError], int, str]] = [
     (ContextLengthError, 400, "context_length_exceeded"),
     (InvalidRequestError, 400, "invalid_request"),
+    (NotAllowedError, 403, "not_allowed"),
     (ModelNotFoundError, 404, "model_not_found"),
     (OverloadedError, 429, "queue_full"),
     (UnavailableError, 503, "unavailable"),

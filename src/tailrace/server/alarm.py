@@ -2,18 +2,31 @@
 
 import os
 import signal
+import threading
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Self
 
 
 class Alarm:
-    """Takes over SIGINT and SIGTERM. The first sets `signalled`; the second ends the process at once."""
+    """Within its block, the first SIGINT or SIGTERM sets `signalled`, and the second ends the process.
+
+    Only the main thread can have signals.
+    """
 
     def __init__(self) -> None:
         self.signalled = False
         self.on_ring: Callable[[], object] = lambda: None
-        for number in signal.SIGINT, signal.SIGTERM:
-            signal.signal(number, self._on_signal)
+
+    def __enter__(self) -> Self:
+        is_main = threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+        self._earlier = {number: signal.signal(number, self._on_signal) for number in numbers}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._earlier.items():
+            signal.signal(number, handler)
 
     def ring(self) -> None:
         with suppress(RuntimeError):  # The event loop has closed.

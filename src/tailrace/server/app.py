@@ -1,15 +1,15 @@
 """The ASGI application: who may call, routing, errors, and the routes that belong to no protocol."""
 
 import asyncio
-import hashlib
-import hmac
 import logging
 import traceback
+from functools import cached_property
 
 from tailrace.errors import TailraceError
 from tailrace.protocols import anthropic, openai
 from tailrace.protocols.http import ClientLeftError, Exchange, HttpError, Message, Receive, Route, Send
 from tailrace.protocols.statuses import as_http_error
+from tailrace.server.api_key import WRONG_KEY, ApiKey
 from tailrace.server.page import send_page
 from tailrace.server.sites import SitePolicy, answer_preflight, is_preflight
 from tailrace.service import ModelManager
@@ -19,11 +19,11 @@ logger = logging.getLogger(__name__)
 
 
 class App:
-    def __init__(self, models: ModelManager, api_key: str | None, sites: SitePolicy) -> None:
+    def __init__(self, models: ModelManager, key: ApiKey | None, sites: SitePolicy) -> None:
         self.open_exchanges = 0
         self._models = models
         self._sites = sites
-        self._key_digest = None if api_key is None else _digest(api_key.encode(errors="surrogateescape"))
+        self._key = key
         self._routes = [
             *openai.OpenAiApi(models).routes,
             *anthropic.routes(models),
@@ -52,9 +52,16 @@ class App:
         finally:
             self.open_exchanges -= 1
 
+    @cached_property
+    def _kserve_routes(self) -> list[Route]:
+        from tailrace.protocols.kserve.rest import routes
+
+        return routes(self._models)
+
     def _route(self, exchange: Exchange) -> Route:
         path = exchange.path.removesuffix("/")
-        matches = [(route, match) for route in self._routes if (match := route.match(path))]
+        routes = self._kserve_routes if _is_kserve(path) else self._routes
+        matches = [(route, match) for route in routes if (match := route.match(path))]
         if not matches or any(route.needs_key for route, _ in matches):
             self._check_key(exchange)
         if not matches:
@@ -69,16 +76,13 @@ class App:
         )
 
     def _check_key(self, exchange: Exchange) -> None:
-        if self._key_digest is None:
-            return
-        scheme, _, token = (exchange.header(b"authorization") or b"").partition(b" ")
-        keys = token if scheme.lower() == b"bearer" else None, exchange.header(b"x-api-key")
-        if not any(key and hmac.compare_digest(_digest(key.strip()), self._key_digest) for key in keys):
-            message = "The API key is missing or wrong. Send 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
-            raise HttpError(401, "invalid_api_key", message, [(b"www-authenticate", b"Bearer")])
+        if self._key and not self._key.admits(
+            exchange.header(b"authorization"), exchange.header(b"x-api-key")
+        ):
+            raise HttpError(401, "invalid_api_key", WRONG_KEY, [(b"www-authenticate", b"Bearer")])
 
     async def _health(self, exchange: Exchange) -> None:
-        self._models.get()
+        self._models.check_ready()
         await exchange.reply_json({"status": "ok"})
 
     async def _version(self, exchange: Exchange) -> None:
@@ -101,9 +105,9 @@ async def _send_error(exchange: Exchange, error: TailraceError) -> None:
         return
     error = as_http_error(error)
     error_body = anthropic.error_body if exchange.path.startswith(anthropic.PATH) else openai.error_body
-    await exchange.reply_json(error_body(error), error.status, error.headers)
+    body = {"error": str(error)} if _is_kserve(exchange.path) else error_body(error)
+    await exchange.reply_json(body, error.status, error.headers)
 
 
-def _digest(key: bytes) -> bytes:
-    """Digests have one length, so comparing them tells nothing of the key's."""
-    return hashlib.sha256(key).digest()
+def _is_kserve(path: str) -> bool:
+    return (path == "/v2" or path.startswith("/v2/")) and not path.startswith("/v2/rerank")

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import ssl
 from collections.abc import Generator
 from contextlib import contextmanager
 
@@ -10,6 +11,7 @@ import uvicorn
 from tailrace.server.app import App
 from tailrace.server.http_connection import HttpConnection
 from tailrace.server.listen import BACKLOG
+from tailrace.server.tls import Tls
 
 # Longer than clients and load balancers keep an idle connection, so that it is they who close it.
 _KEEP_ALIVE_SECONDS = 75
@@ -26,8 +28,9 @@ class _Server(uvicorn.Server):
 class HttpListener:
     """Serves from the moment it is made, on the running event loop."""
 
-    def __init__(self, app: App, sockets: list[socket.socket]) -> None:
+    def __init__(self, app: App, sockets: list[socket.socket], tls: Tls | None = None) -> None:
         self._app = app
+        authorities = tls.client_authorities if tls else None
         config = uvicorn.Config(
             app,
             interface="asgi3",
@@ -41,6 +44,10 @@ class HttpListener:
             backlog=BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             workers=1,
+            ssl_certfile=tls.certificate if tls else None,
+            ssl_keyfile=tls.key if tls else None,
+            ssl_ca_certs=str(authorities) if authorities else None,
+            ssl_cert_reqs=ssl.CERT_REQUIRED if authorities else ssl.CERT_NONE,
         )
         self._server = _Server(config)
         self.task = asyncio.create_task(self._server.serve(sockets))

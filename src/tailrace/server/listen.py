@@ -16,7 +16,7 @@ _OPEN_FILES_WANTED = 65536
 _NOT_ON_THIS_MACHINE = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
 
 
-def listen(host: str, port: int) -> list[socket.socket]:
+def listen(host: str, port: int, flag: str = "--port") -> list[socket.socket]:
     """One socket for each address of `host`, all on one port. Early clients wait in the backlog."""
     _allow_many_connections()
     try:
@@ -24,12 +24,12 @@ def listen(host: str, port: int) -> list[socket.socket]:
     except (OSError, UnicodeError) as error:
         code = getattr(error, "errno", None) or 0
         cause = os.strerror(code).lower() if code > 0 else "no such host"
-        raise ConfigError(f"Cannot listen on {host}:{port}: {cause}. See --host and --port.") from None
+        raise ConfigError(f"Cannot listen on {host}:{port}: {cause}. See --host and {flag}.") from None
 
 
-def url_of(listener: socket.socket) -> str:
+def address_of(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if listener.family == socket.AF_INET6 else f"http://{host}:{port}"
+    return f"[{host}]:{port}" if listener.family == socket.AF_INET6 else f"{host}:{port}"
 
 
 def is_loopback(listener: socket.socket) -> bool:

@@ -1,26 +1,39 @@
 """The options of `tailrace serve`: a model's, and the server's own."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
-from tailrace.config import LlmArgs
+from tailrace.config import LlmArgs, ModelSpec
 from tailrace.errors import ConfigError
 
 Name = Annotated[str, msgspec.Meta(min_length=1)]
 Names = str | tuple[str, ...] | None
 """A list, or its items with commas between them."""
+Port = Annotated[int, msgspec.Meta(ge=0, le=65535)]
+"""0 takes any free one."""
 
 _HOST = r"([a-z0-9_.-]+|\[[0-9a-f:.]+\])"
 _ORIGIN = rf"[a-z][a-z0-9+.-]*://{_HOST}(:[0-9]+)?/?"
 
 
 class ServeArgs(LlmArgs, kw_only=True, frozen=True):
-    host: Name = "localhost"
-    port: Annotated[int, msgspec.Meta(ge=0, le=65535)] = 8000
-    """0 takes any free port."""
+    model: str = ""
+    models: tuple[Name | dict[str, Any], ...] = ()
+    """More models: each a name, or `model` with the options in which it differs from the others."""
     served_model_name: Name | None = None
+    """Of `model`."""
+    echo_model: bool = False
+    allow_model_management: bool = False
+    host: Name = "localhost"
+    port: Port = 8000
+    grpc_port: Port | None = None
+    grpc: bool = False
+    """gRPC alone, on `port`."""
+    ssl_certfile: Name | None = None
+    ssl_keyfile: Name | None = None
+    ssl_ca_certs: Name | None = None
     api_key: Name | None = None
     """Never empty, so that an unset shell variable cannot open the server by accident."""
     shutdown_grace: Annotated[float, msgspec.Meta(ge=0, le=1e9)] = 5.0
@@ -32,6 +45,31 @@ class ServeArgs(LlmArgs, kw_only=True, frozen=True):
         super().__post_init__()
         self.origins()
         self.hosts()
+        for name in "grpc_port", "allowed_origins", "allowed_hosts":
+            if self.grpc and getattr(self, name) is not None:
+                raise ConfigError(f"grpc serves gRPC alone, on port, so {name} cannot be used with it")
+        if (self.ssl_keyfile or self.ssl_ca_certs) and not self.ssl_certfile:
+            raise ConfigError("ssl_keyfile and ssl_ca_certs need ssl_certfile")
+
+    @property
+    def needs_model(self) -> bool:
+        return not (self.model or self.models or self.echo_model or self.allow_model_management)
+
+    def specs(self) -> list[ModelSpec]:
+        """The models to start with."""
+        if self.needs_model:
+            raise ConfigError("The option 'model' is missing: give a Hugging Face name or a folder.")
+        if self.served_model_name and not self.model:
+            raise ConfigError(
+                "served_model_name names MODEL, but there is none. Each of 'models' takes its own."
+            )
+        first = [{"model": self.model, "served_model_name": self.served_model_name}] if self.model else []
+        items = [{"model": each} if isinstance(each, str) else each for each in self.models]
+        specs = [ModelSpec.parse(self.llm_args(), item) for item in (*first, *items)]
+        names = [spec.name for spec in specs] + ["echo"] * self.echo_model
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ConfigError(f"Two models are called {twice[0]!r}. Give one a served_model_name.")
+        return specs
 
     def origins(self) -> set[str]:
         """As browsers write them: in lower case, with no default port and no slash."""

@@ -8,30 +8,44 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from tailrace.errors import UnavailableError
-from tailrace.service import ModelManager, ModelService
+from tailrace.service import ModelManager, ModelService, ServedModel
 
 
 def render(models: ModelManager) -> bytes:
     registry = CollectorRegistry()
-    registry.register(_ModelCollector(models))
+    registry.register(_ServerCollector(models))
     ProcessCollector(registry=registry)
     return generate_latest(registry)
 
 
-class _ModelCollector(Collector):
+class _ServerCollector(Collector):
     def __init__(self, models: ModelManager) -> None:
         self._models = models
 
     def collect(self) -> Iterator[Metric]:
-        yield self._single(GaugeMetricFamily, "ready", "1 when /health is 200.", self._is_ready())
-        if (service := self._models.service) is not None:
+        """A family may appear only once, so each has the samples of all models."""
+        families: dict[str, Metric] = {}
+        for model in self._models.served():
+            for family in _ModelMetrics(model).collect():
+                if (first := families.setdefault(family.name, family)) is not family:
+                    first.samples += family.samples
+        yield from families.values()
+
+
+class _ModelMetrics:
+    def __init__(self, model: ServedModel) -> None:
+        self._model = model
+
+    def collect(self) -> Iterator[Metric]:
+        yield self._single(GaugeMetricFamily, "ready", "1 when the model can take work.", self._is_ready())
+        if (service := self._model.service) is not None:
             yield from self._gauges(service)
             yield from self._counters(service)
             yield from self._histograms(service)
 
     def _is_ready(self) -> bool:
         try:
-            self._models.get()
+            self._model.check_ready()
         except UnavailableError:
             return False
         return True
@@ -64,7 +78,7 @@ class _ModelCollector(Collector):
         labels = ["model_name", "finish_reason"]
         finished = CounterMetricFamily("tailrace_requests_finished", "Sequences ended.", labels=labels)
         for reason, count in metrics.finished.items():
-            finished.add_metric([self._models.name, reason], count)
+            finished.add_metric([self._model.name, reason], count)
         yield finished
 
     def _histograms(self, service: ModelService) -> Iterator[Metric]:
@@ -81,12 +95,12 @@ class _ModelCollector(Collector):
             bounds = [*map(str, histogram.bounds), "+Inf"]
             buckets = list(zip(bounds, accumulate(list(histogram.counts)), strict=True))
             family = HistogramMetricFamily(f"tailrace_{name}_seconds", meaning, labels=["model_name"])
-            family.add_metric([self._models.name], buckets, histogram.total)
+            family.add_metric([self._model.name], buckets, histogram.total)
             yield family
 
     def _single(
         self, kind: type[GaugeMetricFamily | CounterMetricFamily], name: str, meaning: str, value: float
     ) -> Metric:
         family = kind(f"tailrace_{name}", meaning, labels=["model_name"])
-        family.add_metric([self._models.name], value)
+        family.add_metric([self._model.name], value)
         return family

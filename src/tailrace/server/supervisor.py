@@ -1,19 +1,20 @@
-"""The event loop's own task: listen, announce the model, and drain when it is time to stop."""
+"""The event loop's own task: listen, announce the models, and drain when it is time to stop."""
 
 import asyncio
 import logging
 import socket
 import time
+from typing import NamedTuple, Protocol
 
 import uvloop
 
+from tailrace.errors import TailraceError
 from tailrace.server.alarm import Alarm
-from tailrace.server.app import App
-from tailrace.server.http_listener import HttpListener
-from tailrace.server.listen import is_loopback, url_of
+from tailrace.server.api_key import ApiKey
+from tailrace.server.listen import is_loopback
 from tailrace.server.options import ServeArgs
-from tailrace.server.sites import SitePolicy
-from tailrace.service import ModelManager, ModelService
+from tailrace.server.tls import Tls
+from tailrace.service import ModelManager, ServedModel
 
 logger = logging.getLogger(__name__)
 
@@ -21,46 +22,89 @@ _DRAIN_POLL_SECONDS = 0.02
 _LAST_STEP_SECONDS = 2.0
 
 
-def supervise(args: ServeArgs, sockets: list[socket.socket], models: ModelManager, alarm: Alarm) -> None:
-    """Returns after a signal, a failed load or the engine's death, with every request answered."""
-    uvloop.run(_supervise(args, sockets, models, alarm))
+class Ports(NamedTuple):
+    http: list[socket.socket]
+    grpc: list[socket.socket]
+    tls: Tls | None
+    urls: str
 
 
-async def _supervise(
-    args: ServeArgs, sockets: list[socket.socket], models: ModelManager, alarm: Alarm
-) -> None:
+class Listener(Protocol):
+    task: asyncio.Task[None]
+
+    @property
+    def is_busy(self) -> bool: ...
+
+    async def close(self) -> None: ...
+
+
+def supervise(args: ServeArgs, ports: Ports, models: ModelManager, alarm: Alarm) -> None:
+    """Returns after a signal or the models' failure, with every request answered."""
+    uvloop.run(_supervise(args, ports, models, alarm))
+
+
+async def _supervise(args: ServeArgs, ports: Ports, models: ModelManager, alarm: Alarm) -> None:
     changed = asyncio.Event()
     loop = asyncio.get_running_loop()
     alarm.on_ring = lambda: loop.call_soon_threadsafe(changed.set)
-    url = url_of(sockets[0])
-    sites = SitePolicy(args.origins(), args.hosts(), args.host, all(map(is_loopback, sockets)))
-    http = HttpListener(App(models, args.api_key, sites), sockets)
-    http.task.add_done_callback(lambda _: changed.set())
+    listeners: list[Listener] = []
+    try:
+        _listen(args, ports, models, listeners)
+        for listener in listeners:
+            listener.task.add_done_callback(lambda _: changed.set())
+        announced: list[ServedModel] = []
+        while not (alarm.signalled or models.failure):
+            if stopped := [listener.task for listener in listeners if listener.task.done()]:
+                raise TailraceError(f"A listener has stopped: {stopped[0].exception()!r}.")
+            ready = [model for model in models.served() if model.state == "ready"]
+            for model in ready:
+                if model not in announced:
+                    _announce(model, ports.urls)
+            announced = ready
+            await changed.wait()
+            changed.clear()
+        # The listeners stay open while we drain, so that probes and new requests are told why they fail.
+        models.drain()
+        if not models.failure:
+            await _wait_for_open_requests(listeners, args.shutdown_grace)
+    finally:
+        await asyncio.to_thread(models.shutdown, _LAST_STEP_SECONDS)
+        await asyncio.gather(*(listener.close() for listener in listeners), return_exceptions=True)
 
-    is_announced = False
-    while not (alarm.signalled or models.load_error or models.engine_died or http.task.done()):
-        if models.service is not None and not is_announced:
-            _announce(models.name, url, models.service)
-            is_announced = True
-        await changed.wait()
-        changed.clear()
 
-    # The listener stays open while we drain, so that probes and new requests get a 503.
-    models.drain()
-    if alarm.signalled:
-        grace = args.shutdown_grace
-        logger.info("Shutting down. Open requests have %g s to finish; a second signal ends at once", grace)
-        deadline = time.monotonic() + grace
-        while http.is_busy and time.monotonic() < deadline:
-            await asyncio.sleep(_DRAIN_POLL_SECONDS)
-    await asyncio.to_thread(models.shutdown, _LAST_STEP_SECONDS)
-    await http.close()
+def _listen(args: ServeArgs, ports: Ports, models: ModelManager, listeners: list[Listener]) -> None:
+    key = None if args.api_key is None else ApiKey(args.api_key)
+    if ports.grpc:
+        from tailrace.server.grpc_listener import GrpcListener
+
+        listeners.append(GrpcListener(models, key, ports.tls, ports.grpc))
+        models.start()
+    if ports.http:
+        from tailrace.server.app import App
+        from tailrace.server.http_listener import HttpListener
+        from tailrace.server.sites import SitePolicy
+
+        sites = SitePolicy(args.origins(), args.hosts(), args.host, all(map(is_loopback, ports.http)))
+        listeners.append(HttpListener(App(models, key, sites), ports.http, ports.tls))
 
 
-def _announce(name: str, url: str, service: ModelService) -> None:
-    if defaults := service.sampling_defaults:
+async def _wait_for_open_requests(listeners: list[Listener], grace: float) -> None:
+    logger.info("Shutting down. Open requests have %g s to finish; a second signal ends at once", grace)
+    deadline = time.monotonic() + grace
+    while any(listener.is_busy for listener in listeners) and time.monotonic() < deadline:
+        await asyncio.sleep(_DRAIN_POLL_SECONDS)
+
+
+def _announce(model: ServedModel, urls: str) -> None:
+    service = model.service
+    if service is not None and (defaults := service.sampling_defaults):
         logger.info(
             "Sampling defaults from generation_config.json: %s (--generation_config trtllm turns them off)",
             ", ".join(f"{setting}={value}" for setting, value in defaults.items()),
         )
-    logger.info("Serving %s on %s: %s", name, url, service.info.summary)
+    logger.info(
+        "Serving %s on %s: %s",
+        model.name,
+        urls,
+        "it returns its inputs" if service is None else service.info.summary,
+    )

@@ -4,7 +4,7 @@ from tailrace.service.admission import Request
 from tailrace.service.chat import ChatRequest, NamedTool, OutputParser, PreparedChat, Tool
 from tailrace.service.encoding import EncoderInput, Encodings
 from tailrace.service.generation import Choice, Delta, Generation, Reader
-from tailrace.service.manager import ModelManager
+from tailrace.service.manager import ModelManager, ServedModel
 from tailrace.service.model_service import ModelService
 from tailrace.service.prompts import Prompt
 from tailrace.text.parts import CallArguments, CallStart, Part, Reasoning, Text
@@ -28,6 +28,7 @@ __all__ = [
     "Reader",
     "Reasoning",
     "Request",
+    "ServedModel",
     "Text",
     "Tool",
 ]

@@ -1,70 +1,306 @@
-"""The served model through its life: loading, ready, draining, stopped."""
+"""The models of one server through their lives: loading, ready, unloading, and all draining at the end."""
 
+import asyncio
+import gc
+import logging
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any, Literal
 
-from tailrace.config import LlmArgs
-from tailrace.errors import ModelNotFoundError, UnavailableError
+from tailrace.config import LlmArgs, ModelSpec
+from tailrace.errors import (
+    CheckpointError,
+    ConfigError,
+    InvalidRequestError,
+    ModelNotFoundError,
+    NotAllowedError,
+    TailraceError,
+    UnavailableError,
+)
+from tailrace.service.budget import estimate_weights, within_budget
 from tailrace.service.model_service import ModelService
+
+logger = logging.getLogger(__name__)
+
+ECHO = "echo"
+MAX_WAITING_LOADS = 64
+
+_DRAIN_POLL_SECONDS = 0.02
+
+
+class ServedModel:
+    """With no `spec` it is `echo`, which takes tensors and has no engine."""
+
+    def __init__(self, spec: ModelSpec | None) -> None:
+        self.spec = spec
+        self.name = ECHO if spec is None else spec.name
+        self.created = int(time.time())
+        self.state: Literal["loading", "ready", "unloading", "unloaded"] = "loading" if spec else "ready"
+        self.service: ModelService | None = None
+        self.is_draining = False
+        self.change: Future[None] = Future()
+        """The latest load or unload."""
+
+    @property
+    def is_echo(self) -> bool:
+        return self.spec is None
+
+    def check_ready(self) -> None:
+        if self.is_draining:
+            raise UnavailableError("The server is shutting down.")
+        if self.state != "ready":
+            raise UnavailableError(f"The model is {self.state}.")
+        if (service := self.service) is not None:
+            service.check_health()
+
+    def get(self) -> ModelService:
+        """Its service, if it can take work now."""
+        service = self.service
+        self.check_ready()
+        if self.is_echo:
+            raise InvalidRequestError(f"The model {ECHO!r} takes only tensors, over KServe.", "model")
+        if service is None:
+            raise UnavailableError("The model is loading.")
+        return service
 
 
 class ModelManager:
-    """Starts loading at once, on a thread of its own. Protocols find their model through `get`.
+    """Protocols find their models here. Loads take turns on one thread, each sized beside those before it.
 
-    `on_change` is called, from any thread, when the load ends either way and when the engine dies.
+    `on_change` is called, from any thread, when a model's state changes and when `failure` is set.
     """
 
-    def __init__(self, args: LlmArgs, name: str | None, on_change: Callable[[], None]) -> None:
-        self.name = name or args.model
-        self.created = int(time.time())
-        self.service: ModelService | None = None
-        self.load_error: BaseException | None = None
-        self.engine_died = False
-        # trtllm-serve calls a local model by its last name, so its clients do too.
-        is_unnamed_path = name is None and os.path.exists(args.model)
-        self._names = {self.name, Path(args.model).absolute().name if is_unnamed_path else self.name}
-        self._draining = False
+    def __init__(
+        self,
+        specs: Sequence[ModelSpec],
+        on_change: Callable[[], None],
+        *,
+        has_echo: bool = False,
+        managed_defaults: LlmArgs | None = None,
+    ) -> None:
+        """Requests may load and unload models only if there are `managed_defaults` to load them with."""
+        self.failure: BaseException | None = None
+        """Ends the server: a model that it started with did not load, or an engine died."""
+        self.first_name = specs[0].name if specs else None
+        """For a protocol whose requests name no model. Once set, it never changes."""
+        self._at_start = [ServedModel(spec) for spec in specs]
+        everything = [*self._at_start, *([ServedModel(None)] if has_echo else [])]
+        self._models = {model.name: model for model in everything}  # Replaced whole, so readers need no lock.
+        self._defaults = managed_defaults
         self._on_change = on_change
-        self._loader = threading.Thread(target=self._load, args=(args,), name="tailrace-loader", daemon=True)
-        self._loader.start()
+        self._is_starting = bool(specs)
+        self._is_draining = False
+        self._is_shut_down = False
+        self._loader = ThreadPoolExecutor(1, "tailrace-loader")
+        self._is_loading = False
+        self._lock = threading.Lock()
 
-    def check_name(self, name: str | None) -> None:
-        if name and name not in self._names:
-            raise ModelNotFoundError(f"The model {name[:200]!r} does not exist. We serve {self.name!r}.")
+    def start(self) -> None:
+        self._loader.submit(self._load_those_at_start)
+
+    def index(self) -> list[ServedModel]:
+        """Those that have been unloaded too."""
+        return list(self._models.values())
+
+    def served(self) -> list[ServedModel]:
+        return [model for model in self._models.values() if model.state != "unloaded"]
+
+    def find(self, name: str | None = None) -> ServedModel:
+        """The model of that name or, with no name, the only one beside `echo`. It may not be ready."""
+        model = self._models.get(name or "")
+        if model is not None and model.state != "unloaded":
+            return model
+        served = self.served()
+        found = [each for each in served if (_answers_to(each, name) if name else not each.is_echo)]
+        if len(found) == 1:
+            return found[0]
+        names = ", ".join(repr(each.name) for each in served) or "no model"
+        if name:
+            raise ModelNotFoundError(f"The model {name[:200]!r} does not exist. We serve {names}.")
+        if not served:
+            raise UnavailableError("No model is loaded.")
+        raise InvalidRequestError(f"'model' is required. We serve {names}.", "model")
 
     def get(self, name: str | None = None) -> ModelService:
-        """The model of that name, or the only one, if it can take work now."""
-        self.check_name(name)
-        if self._draining:
+        return self.find(name).get()
+
+    def check_ready(self) -> None:
+        """A model that a request loads or unloads does not make the others' server unready."""
+        if self._is_draining:
             raise UnavailableError("The server is shutting down.")
-        if self.service is None:
-            raise UnavailableError(
-                "The model failed to load." if self.load_error else "The model is loading."
-            )
-        self.service.check_health()
-        return self.service
+        if self._is_starting:
+            raise UnavailableError("The model is loading.")
+        ready = [model for model in self._models.values() if model.state == "ready"]
+        if not ready:
+            raise UnavailableError("No model is loaded.")
+        for model in ready:
+            if (service := model.service) is not None:
+                service.check_health()
+
+    @property
+    def has_open_work(self) -> bool:
+        return any(service.open_sequences for service in self._services())
+
+    async def load(self, name: str, options: Mapping[str, Any] | None = None) -> None:
+        """`options` are those of an item of `models` in the YAML. Without them, a model that has been
+        served loads as it did before, and any other name is taken for a hub name or a path."""
+        defaults = self._check_management()
+        with self._lock:
+            model = self._models.get(name)
+            spec = model.spec if model and not options else _requested_spec(defaults, name, options or {})
+            if model is None or model.state == "unloaded":
+                model = self._begin_load(spec, model)
+            elif model.state == "unloading":
+                raise UnavailableError("The model is unloading.")
+            elif options and (model.spec is None or spec is None or model.spec.args != spec.args):
+                raise InvalidRequestError(f"{name[:200]!r} is loaded with other options: unload it first.")
+        if not model.is_echo:
+            await _outcome(model.change)
+
+    async def unload(self, name: str) -> None:
+        """Refuses new work, waits for what is open, and frees the memory."""
+        self._check_management()
+        with self._lock:
+            model = self._models.get(name) or self.find(name or "?")
+            if model.state == "loading":
+                raise UnavailableError("The model is loading.")
+            if model.state == "unloaded" or model.is_echo:
+                model.state = "unloaded"
+                return
+            if model.state == "ready":
+                model.state, model.change = "unloading", Future()
+                threading.Thread(
+                    target=self._unload, args=(model,), name="tailrace-unload", daemon=True
+                ).start()
+        await _outcome(model.change)
 
     def drain(self) -> None:
         """Refuses new work, and lets what is open run on."""
-        self._draining = True
+        with self._lock:
+            self._is_draining = True
+            for model in self._models.values():
+                model.is_draining = True
 
-    def shutdown(self, timeout: float) -> bool:
-        """Fails what is open. False if a load or a step is still running after `timeout` seconds."""
+    def shutdown(self, timeout: float | None) -> bool:
+        """Fails what is open. False if a load, or after `timeout` seconds a step, is still running."""
         self.drain()
-        if self.service is None:
-            return self.load_error is not None
-        return self.service.shutdown(timeout)
+        with self._lock:
+            self._is_shut_down = True
+            services, is_loading = self._services(), self._is_loading
+        self._loader.shutdown(wait=False)
+        for service in services:  # All are told first, since they may be waiting for each other's threads.
+            service.shutdown(0)
+        return all([service.shutdown(timeout) for service in services]) and not is_loading  # noqa: C419
 
-    def _load(self, args: LlmArgs) -> None:
+    def _services(self) -> list[ModelService]:
+        return [service for model in self._models.values() if (service := model.service) is not None]
+
+    def _check_management(self) -> LlmArgs:
+        if self._defaults is None:
+            raise NotAllowedError("This server was started without --allow_model_management.")
+        if self._is_draining:
+            raise UnavailableError("The server is shutting down.")
+        return self._defaults
+
+    def _begin_load(self, spec: ModelSpec | None, earlier: ServedModel | None) -> ServedModel:
+        if sum(model.state == "loading" for model in self._models.values()) >= MAX_WAITING_LOADS:
+            raise UnavailableError(f"{MAX_WAITING_LOADS} models are already waiting to load.")
+        model = ServedModel(spec)
+        self._models = self._models | {model.name: model}
+        if spec is not None:
+            self._loader.submit(self._load_on_request, model, earlier)
+        return model
+
+    def _load_those_at_start(self) -> None:
         try:
-            self.service = ModelService(args, on_death=self._on_death)
+            later = [estimate_weights(model.spec.args) for model in self._at_start[1:] if model.spec]
+            for position, model in enumerate(self._at_start):
+                self._load(model, later[position:])
+                self._is_starting = model is not self._at_start[-1]
+                model.change.set_result(None)
+                self._on_change()
         except BaseException as error:
-            self.load_error = error
+            if not self._is_shut_down:
+                self._fail(error)
+
+    def _load_on_request(self, model: ServedModel, earlier: ServedModel | None) -> None:
+        try:
+            self._load(model, [])
+        except BaseException as error:
+            logger.error(
+                "%.200a did not load: %.500a",
+                model.name,
+                error,
+                exc_info=not isinstance(error, TailraceError),
+            )
+            with self._lock:
+                others = {name: each for name, each in self._models.items() if each is not model}
+                self._models = others | ({model.name: earlier} if earlier else {})
+            # A new error, whose traceback holds none of the model's memory.
+            kind = (
+                InvalidRequestError if isinstance(error, ConfigError | CheckpointError) else UnavailableError
+            )
+            model.change.set_exception(kind(f"The model did not load: {error}"))
+        else:
+            self.first_name = self.first_name or model.name
+            model.change.set_result(None)
         self._on_change()
 
-    def _on_death(self) -> None:
-        self.engine_died = True
+    def _load(self, model: ServedModel, later_weights: Sequence[int]) -> None:
+        assert model.spec is not None
+        with self._lock:
+            if self._is_draining:
+                raise UnavailableError("The server is shutting down.")
+            self._is_loading = True
+        try:
+            args = within_budget(model.spec.args, self._services(), later_weights, self._defaults is not None)
+            service = ModelService(args, on_death=self._fail)
+            with self._lock:
+                model.service, model.state, is_too_late = service, "ready", self._is_shut_down
+            if is_too_late:
+                service.shutdown()
+        finally:
+            self._is_loading = False
+
+    def _unload(self, model: ServedModel) -> None:
+        assert model.service is not None
+        while model.service.open_sequences:
+            time.sleep(_DRAIN_POLL_SECONDS)
+        model.service.shutdown()
+        model.service = None
+        gc.collect()  # The service and its engine refer to each other.
+        model.state = "unloaded"
+        logger.info("Unloaded %a", model.name)
+        model.change.set_result(None)
         self._on_change()
+
+    def _fail(self, error: BaseException) -> None:
+        self.failure = self.failure or error
+        self._on_change()
+
+
+def _answers_to(model: ServedModel, name: str) -> bool:
+    """trtllm-serve calls a local model by its last name, so its clients do too."""
+    spec = model.spec
+    is_unnamed_path = spec is not None and spec.name == spec.args.model and os.path.exists(spec.name)
+    return is_unnamed_path and Path(model.name).absolute().name == name
+
+
+def _requested_spec(defaults: LlmArgs, name: str, options: Mapping[str, Any]) -> ModelSpec:
+    if "trust_remote_code" in options:
+        raise NotAllowedError("A request cannot set 'trust_remote_code'.")
+    if options.get("served_model_name", name) != name or name == ECHO:
+        raise InvalidRequestError(f"This model cannot be loaded under the name {name[:200]!r}.")
+    try:
+        return ModelSpec.parse(defaults, {"model": name, **options, "served_model_name": name})
+    except ConfigError as error:
+        raise InvalidRequestError(str(error)) from None
+
+
+async def _outcome(change: Future[None]) -> None:
+    """A caller who leaves does not call the change off."""
+    await asyncio.shield(asyncio.wrap_future(change))

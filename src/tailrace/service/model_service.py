@@ -35,8 +35,9 @@ class ModelService:
     Every method is safe from any thread. Every submitted generation finishes, with an error if need be.
     """
 
-    def __init__(self, args: LlmArgs, on_death: Callable[[], None] | None = None) -> None:
+    def __init__(self, args: LlmArgs, on_death: Callable[[EngineError], None] | None = None) -> None:
         model = load_model(args)
+        self.args = args
         self.info = model.backend.info
         self.tokenizer = model.tokenizer
         self.sampling_defaults = model.sampling_defaults
@@ -198,11 +199,10 @@ class ModelService:
         self._ended.set()
 
     def _on_failure(self, error: BaseException) -> None:
-        self._close(
-            EngineError(f"The engine has failed with {type(error).__name__}; the log has the details.")
-        )
+        message = f"The engine has failed with {type(error).__name__}; the log has the details."
+        self._close(EngineError(message))
         if self._on_death is not None:
-            self._on_death()
+            self._on_death(EngineError(message))
 
     def _stall_error(self) -> UnavailableError:
         return UnavailableError(

@@ -1,9 +1,10 @@
 """`/v1/chat/completions`."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 from tailrace.errors import InvalidRequestError
+from tailrace.protocols.effort import EFFORTS, require_effort
 from tailrace.protocols.json_fields import JsonFields
 from tailrace.protocols.openai.messages import template_messages
 from tailrace.protocols.openai.replies import Json, Reply
@@ -32,7 +33,6 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "audio": (),
     "prediction": (),
     "web_search_options": (),
-    "reasoning_effort": (),
     "verbosity": ("medium",),
     "echo": (False,),
     # A template is a program, and one from a client could run for ever.
@@ -61,6 +61,11 @@ class ChatReply(Reply):
             "documents": fields.take("documents", list[dict[str, Any]]),
             "chat_template_kwargs": fields.take("chat_template_kwargs", dict[str, Any]),
         }
+        if level := fields.take("reasoning_effort", Literal[EFFORTS]):
+            effort = require_effort(service, level, "reasoning_effort")
+            options["chat_template_kwargs"] = effort.template_variables | (
+                options["chat_template_kwargs"] or {}
+            )
         limit_name, limit = _max_tokens(fields)
         common = CommonFields(fields, max_tokens=limit, logprobs=_logprobs(fields), add_special_tokens=False)
         common.names["max_tokens"] = limit_name

@@ -1,4 +1,4 @@
-"""The routes, and the handlers of those about the model."""
+"""The routes, and the handlers of those about the models."""
 
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ from tailrace.protocols.openai.completions import CompletionReply
 from tailrace.protocols.openai.encodings import EmbeddingsReply, RerankReply
 from tailrace.protocols.openai.responses import ResponsesApi
 from tailrace.protocols.openai.tokens import detokenize, tokenize
-from tailrace.service import ModelManager
+from tailrace.service import ModelManager, ServedModel
 
 
 class OpenAiApi:
@@ -29,18 +29,18 @@ class OpenAiApi:
         ]
 
     async def _list_models(self, exchange: Exchange) -> None:
-        await exchange.reply_json({"object": "list", "data": [self._model_card()]})
+        await exchange.reply_json({"object": "list", "data": list(map(_model_card, self._models.served()))})
 
     async def _show_model(self, exchange: Exchange) -> None:
-        self._models.check_name(exchange.path_params["name"])
-        await exchange.reply_json(self._model_card())
+        await exchange.reply_json(_model_card(self._models.find(exchange.path_params["name"])))
 
-    def _model_card(self) -> dict[str, Any]:
-        models = self._models
-        return {
-            "id": models.name,
-            "object": "model",
-            "created": models.created,
-            "owned_by": "tailrace",
-            "max_model_len": models.service and models.service.info.max_seq_len,
-        }
+
+def _model_card(model: ServedModel) -> dict[str, Any]:
+    service = model.service
+    return {
+        "id": model.name,
+        "object": "model",
+        "created": model.created,
+        "owned_by": "tailrace",
+        "max_model_len": service and service.info.max_seq_len,
+    }

@@ -6,7 +6,7 @@ import msgspec
 
 from tailrace.errors import InvalidRequestError
 from tailrace.protocols.conversation import Conversation, Json
-from tailrace.protocols.effort import Effort, effort_within
+from tailrace.protocols.effort import EFFORTS, Effort, require_effort
 from tailrace.protocols.http import MAX_BODY_BYTES, HttpError
 from tailrace.protocols.json_fields import JsonFields
 from tailrace.protocols.json_object import JsonObject
@@ -54,7 +54,6 @@ _INCLUDABLE = (
     *("web_search_call.results", "web_search_call.action.sources"),
     *("file_search_call.results", "code_interpreter_call.outputs"),
 )
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 class ResponseRequest:
@@ -127,15 +126,10 @@ def _constraint(text: JsonObject) -> tuple[GuidedDecodingParams | None, str | No
 
 def _effort(service: ModelService, reasoning: JsonObject) -> Effort | None:
     has_reasoning = service.chat.has_reasoning
-    limit = reasoning.choose("effort", *_EFFORTS, default="")
+    limit = reasoning.choose("effort", *EFFORTS, default="")
     for name in "summary", "generate_summary":  # We make no summaries, which 'auto' allows.
         reasoning.require_neutral(name, "auto", *(() if has_reasoning else ("concise", "detailed")))
     reasoning.require_neutral("context", "auto")
     reasoning.require_neutral("mode", "standard")
     reasoning.finish()
-    if not limit:
-        return None
-    if (effort := effort_within(service, limit)) is None:
-        message = f"'reasoning.effort' is {limit!r}, but this model cannot reason so little."
-        raise InvalidRequestError(message, "reasoning.effort")
-    return effort
+    return require_effort(service, limit, "reasoning.effort") if limit else None

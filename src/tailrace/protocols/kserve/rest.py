@@ -1,0 +1,6 @@
+from tailrace.protocols.http import Route
+from tailrace.service import ModelManager
+
+
+def routes(models: ModelManager) -> list[Route]:
+    return []

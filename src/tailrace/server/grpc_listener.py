@@ -1,0 +1,171 @@
+"""The gRPC server: who may call, errors, and the count of open calls, around every service's handlers."""
+
+import asyncio
+import logging
+import socket
+import traceback
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+import grpc
+from google.protobuf.descriptor import FileDescriptor, MethodDescriptor
+from google.protobuf.descriptor_pool import DescriptorPool
+from google.protobuf.message import DecodeError, Message
+from google.protobuf.message_factory import GetMessageClass
+from grpc_reflection.v1alpha import reflection, reflection_pb2
+
+from tailrace.errors import ConfigError, InvalidRequestError, TailraceError
+from tailrace.protocols.grpc import MAX_MESSAGE_BYTES, Context, GrpcService, status_of
+from tailrace.protocols.kserve.grpc import kserve_service
+from tailrace.protocols.smg import smg_service
+from tailrace.server.api_key import WRONG_KEY, ApiKey
+from tailrace.server.grpc_health import health_service
+from tailrace.server.listen import address_of
+from tailrace.server.tls import Tls
+from tailrace.service import ModelManager
+
+logger = logging.getLogger(__name__)
+
+_LAST_WRITES_SECONDS = 1.0
+# Clients drop a status whose text, once escaped, is over 8 KiB.
+_STATUS_BYTES = 2048
+_OPTIONS = {
+    "grpc.max_send_message_length": MAX_MESSAGE_BYTES,
+    "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
+    "grpc.keepalive_time_ms": 30_000,
+    "grpc.keepalive_timeout_ms": 10_000,
+    "grpc.keepalive_permit_without_calls": 1,
+    "grpc.http2.max_pings_without_data": 0,
+    "grpc.http2.min_ping_interval_without_data_ms": 10_000,
+    # Or a second server could take the same port, and half of the calls.
+    "grpc.so_reuseport": 0,
+    # A burst is to meet our queue and its RESOURCE_EXHAUSTED, not gRPC's own smaller one.
+    "grpc.server.max_pending_requests": 2**16,
+    "grpc.server.max_pending_requests_hard_limit": 2**16,
+}
+_HANDLER_KINDS = {
+    (False, False): grpc.unary_unary_rpc_method_handler,
+    (False, True): grpc.unary_stream_rpc_method_handler,
+    (True, False): grpc.stream_unary_rpc_method_handler,
+    (True, True): grpc.stream_stream_rpc_method_handler,
+}
+
+
+class GrpcListener:
+    """Is bound once it is made, on the running event loop."""
+
+    def __init__(
+        self, models: ModelManager, key: ApiKey | None, tls: Tls | None, sockets: list[socket.socket]
+    ) -> None:
+        """gRPC cannot adopt `sockets`, so it closes them and takes their addresses."""
+        self._models = models
+        self._key = key
+        self._open_calls = 0
+        self._server = server = grpc.aio.server(options=list(_OPTIONS.items()))
+        services = [kserve_service(models), smg_service(models)]
+        services.append(health_service(models, [each.descriptor.full_name for each in services]))
+        for service in *services, _reflection_service(services):
+            methods = service.descriptor.methods_by_name
+            handlers = {name: self._guarded(service, methods[name]) for name in service.handlers}
+            server.add_generic_rpc_handlers(
+                [grpc.method_handlers_generic_handler(service.descriptor.full_name, handlers)]
+            )
+        for listener in sockets:
+            address = address_of(listener)
+            listener.close()
+            try:
+                server.add_insecure_port(address) if tls is None else server.add_secure_port(
+                    address, _credentials(tls)
+                )
+            except RuntimeError:
+                raise ConfigError(f"gRPC cannot listen on {address}.") from None
+        self.task = asyncio.create_task(self._serve())
+
+    @property
+    def is_busy(self) -> bool:
+        return self._open_calls > 0 or self._models.has_open_work
+
+    async def close(self) -> None:
+        await self._server.stop(_LAST_WRITES_SECONDS)
+        await self.task
+
+    async def _serve(self) -> None:
+        await self._server.start()
+        await self._server.wait_for_termination()
+
+    def _guarded(self, service: GrpcService, method: MethodDescriptor) -> grpc.RpcMethodHandler:
+        handle, kind = service.handlers[method.name], GetMessageClass(method.input_type)
+        key = None if method.name in service.probes else self._key
+        weight = int(method.name not in service.endless)
+        parse = _parse_each if method.client_streaming else _parse
+
+        async def guarded(request: Any, context: Context) -> Any:
+            if key is not None and not _is_admitted(key, context):
+                await context.abort(grpc.StatusCode.UNAUTHENTICATED, WRONG_KEY)
+            self._open_calls += weight
+            try:
+                return await handle(parse(kind, request), context)
+            except TailraceError as error:
+                status, text = status_of(error), str(error)
+            except (grpc.aio.BaseError, asyncio.InvalidStateError):  # The call has already ended.
+                raise asyncio.CancelledError from None
+            except Exception as error:
+                frames = "".join(traceback.format_tb(error.__traceback__))
+                logger.error("A call failed with %.300a\n%s", error, frames)
+                status, text = grpc.StatusCode.INTERNAL, "Internal error; the server's log has the details."
+            finally:
+                self._open_calls -= weight
+            await context.abort(status, text.encode(errors="replace")[:_STATUS_BYTES].decode(errors="ignore"))
+
+        make: Callable[..., grpc.RpcMethodHandler] = _HANDLER_KINDS[
+            method.client_streaming, method.server_streaming
+        ]
+        return make(guarded, response_serializer=_serialize)
+
+
+def _is_admitted(key: ApiKey, context: Context) -> bool:
+    metadata = dict(context.invocation_metadata() or ())
+    return key.admits(*(str(metadata.get(name, "")).encode() for name in ("authorization", "x-api-key")))
+
+
+def _parse(kind: type[Message], data: bytes) -> Message:
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise InvalidRequestError(f"The message is not a valid {kind.DESCRIPTOR.name}.") from None
+
+
+async def _parse_each(kind: type[Message], stream: AsyncIterator[bytes]) -> AsyncIterator[Message]:
+    async for data in stream:
+        yield _parse(kind, data)
+
+
+def _serialize(message: Message | bytes) -> bytes:
+    return message if isinstance(message, bytes) else message.SerializeToString()
+
+
+def _credentials(tls: Tls) -> grpc.ServerCredentials:
+    authorities = None if tls.client_authorities is None else tls.client_authorities.read_bytes()
+    pair = tls.key.read_bytes(), tls.certificate.read_bytes()
+    return grpc.ssl_server_credentials([pair], authorities, require_client_auth=authorities is not None)
+
+
+def _reflection_service(services: list[GrpcService]) -> GrpcService:
+    own = reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"]
+    descriptors = [own, *(service.descriptor for service in services)]
+    pool = DescriptorPool()
+
+    def add(file: FileDescriptor) -> None:
+        for dependency in file.dependencies:
+            add(dependency)
+        pool.AddSerializedFile(file.serialized_pb)
+
+    for descriptor in descriptors:
+        add(descriptor.file)
+    servicer = reflection.aio.ReflectionServicer([each.full_name for each in descriptors], pool)
+
+    async def reflect(requests: AsyncIterator[Message], context: Context) -> None:
+        async for response in servicer.ServerReflectionInfo(requests, context):
+            await context.write(response)
+
+    return GrpcService(own, {"ServerReflectionInfo": reflect}, endless=["ServerReflectionInfo"])

@@ -1,0 +1,41 @@
+"""Shares one memory budget between the models of a server.
+
+The budget for all KV pools is `free_gpu_memory_fraction` of what all the weights leave free. Each model
+may take an equal part of what is left of it, and leaves what it cannot use to those after it.
+"""
+
+import math
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from tailrace.checkpoint import Checkpoint
+from tailrace.config import LlmArgs
+from tailrace.service.model_service import ModelService
+
+_BYTES_PER_WEIGHT = {"float32": 4, "bfloat16": 2, "float16": 2, "fp8": 1, "q8_0": 34 / 32, "q4_0": 18 / 32}
+
+
+def estimate_weights(args: LlmArgs) -> int:
+    """Their bytes once loaded. Downloads them."""
+    if args.backend == "mocker":
+        return 0
+    tensors = Checkpoint.open(args.model, args.revision).tensors().values()
+    each = _BYTES_PER_WEIGHT.get(args.quantization or args.dtype)
+    return int(sum(tensor.nbytes if each is None else each * math.prod(tensor.shape) for tensor in tensors))
+
+
+def within_budget(
+    args: LlmArgs, loaded: Sequence[ModelService], later_weights: Sequence[int], more_may_come: bool
+) -> LlmArgs:
+    cache = args.kv_cache_config
+    reserved = float(cache.reserved_bytes + sum(later_weights))
+    for service in loaded:
+        info, stats = service.info, service.metrics.engine
+        if info.device == args.device or args.device == "auto":
+            # Free memory has already lost what is touched, which on a GPU is the whole pool.
+            touched = info.block_count if info.device == "cuda" else stats.blocks_in_use + stats.blocks_cached
+            reserved += (info.block_count / cache.free_gpu_memory_fraction - touched) * info.block_bytes
+    share = cache.free_gpu_memory_fraction / (1 + len(later_weights) + more_may_come)
+    cache = replace(cache, free_gpu_memory_fraction=share, reserved_bytes=int(reserved))
+    return replace(args, kv_cache_config=cache)
