@@ -7,6 +7,10 @@
 
 namespace tailrace {
 
+// Of a load: enough that threads stay out of each other's huge pages, and little enough that the models
+// that share them go on serving.
+constexpr size_t TURN_BYTES_PER_THREAD = 16 << 20;
+
 Matrix::Matrix(const Device& device, Format format, std::vector<Source> sources, int inputs, bool gated,
                const std::vector<float>& bias)
     : isa_(device.kernels), format_(format), sources_(std::move(sources)), inputs_(inputs), gated_(gated) {
@@ -80,19 +84,21 @@ void Matrix::load(const Device& device, const std::vector<std::shared_ptr<Matrix
     matrix->data_ = next;
     next += matrix->bytes();
   }
-  ThreadPool::Turn turn(*device.pool);
   auto pack = [&](int begin, int end) {
+    ThreadPool::Turn turn(*device.pool);
     device.pool->run(end - begin, [&](int chunk, Scratch& scratch) {
       size_t index =
           std::upper_bound(first_panel.begin(), first_panel.end(), begin + chunk) - first_panel.begin() - 1;
       matrices[index]->pack_panel(begin + chunk - first_panel[index], scratch);
     });
   };
-  if (device.pool->spans_nodes()) {
-    // A page lands on the node that touches it first, so each thread packs the panels that it will read.
-    for (size_t i = 0; i < matrices.size(); i++) pack(first_panel[i], first_panel[i + 1]);
-  } else {
-    pack(0, first_panel.back());  // the threads stay out of each other's huge pages
+  // A page lands on the node that touches it first, so with several, each thread packs the panels of each
+  // matrix that it will read.
+  size_t turn_bytes = device.pool->spans_nodes() ? 0 : TURN_BYTES_PER_THREAD * device.pool->size();
+  for (size_t first = 0, end = 1; end <= matrices.size(); end++) {
+    if (end < matrices.size() && size_t(matrices[end]->data_ - matrices[first]->data_) < turn_bytes) continue;
+    pack(first_panel[first], first_panel[end]);
+    first = end;
   }
   for (const auto& matrix : matrices) {
     matrix->pages_ = pages;

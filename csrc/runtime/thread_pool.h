@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <condition_variable>
 #include <cstdint>
 #include <exception>
 #include <memory>
@@ -26,6 +27,27 @@ class Scratch {
   Pages pages_;
 };
 
+// Taken in order of arrival, so that one who locks again at once cannot keep the others out.
+class FairMutex {
+ public:
+  void lock() {
+    std::unique_lock guard(mutex_);
+    uint64_t ticket = next_ticket_++;
+    called_.wait(guard, [&] { return served_ == ticket; });
+  }
+
+  void unlock() {
+    std::lock_guard guard(mutex_);
+    served_++;
+    called_.notify_all();
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable called_;
+  uint64_t next_ticket_ = 0, served_ = 0;
+};
+
 // Each thread starts on its own run of neighbouring chunks, which keeps its reads in one stream,
 // and then takes from the far end of the others' runs. A job ends when its chunks are done,
 // whichever threads did them: one that has lost its core holds up nobody unless it is mid-chunk.
@@ -42,7 +64,7 @@ class ThreadPool {
     explicit Turn(ThreadPool& pool) : lock_(pool.turn_) {}
 
    private:
-    std::lock_guard<std::mutex> lock_;
+    std::lock_guard<FairMutex> lock_;
     FloatMode float_mode_;
   };
 
@@ -79,7 +101,7 @@ class ThreadPool {
   const std::vector<std::vector<int>> nodes_;
   std::unique_ptr<Share[]> shares_;
   std::vector<std::thread> workers_;
-  std::mutex turn_;
+  FairMutex turn_;
 
   // Read only by a thread that holds a chunk, which keeps the job from ending.
   Call call_ = nullptr;

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import msgspec
 
@@ -86,8 +86,8 @@ async def generate(
     service.submit([generation])
     try:
         with exchange.on_disconnect(partial(service.abort, [generation])):
-            if isinstance(reply, GeneratedReply) and generation.streaming:
-                await _send_stream(exchange, reply)
+            if generation.streaming:
+                await _send_stream(exchange, cast(GeneratedReply, reply))
             else:
                 await _send_whole(exchange, reply)
     finally:

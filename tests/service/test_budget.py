@@ -1,0 +1,33 @@
+import threading
+
+import pytest
+
+from tailrace import host
+from tailrace.backends.native.loading import WORKING_BYTES
+from tailrace.config import LlmArgs, ModelSpec
+from tailrace.service import ModelManager
+from tests.support.toy import save_toy
+
+FREE = 100 * 2**20
+
+
+@pytest.mark.parametrize(("is_managed", "shares"), [(False, [0, 1 / 2, 1 / 2]), (True, [0, 1 / 3, 1 / 3])])
+def test_pools_share_one_budget(tmp_path, monkeypatch, is_managed, shares):
+    monkeypatch.setattr(host, "free_memory", lambda: WORKING_BYTES + FREE)
+    defaults = LlmArgs(model=str(save_toy(tmp_path)), skip_tokenizer_init=True, device="cpu")
+    small = {"kv_cache_config": {"max_tokens": 32}}
+    specs = [
+        ModelSpec.parse(defaults, {"model": tmp_path, "served_model_name": name, **options})
+        for name, options in (("small", small), ("a", {}), ("b", {}))
+    ]
+    changes = threading.Semaphore(0)
+    models = ModelManager(specs, changes.release, managed_defaults=defaults if is_managed else None)
+    models.start()
+    try:
+        for _ in specs:
+            assert changes.acquire(timeout=60) and not models.failure
+        infos = [models.get(spec.name).info for spec in specs]
+    finally:
+        assert models.shutdown(30)
+    pools = [info.block_count * info.block_bytes / (0.8 * FREE) for info in infos]
+    assert pools == pytest.approx(shares, abs=0.01) and sum(pools) <= 1
