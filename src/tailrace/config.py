@@ -5,6 +5,7 @@ import math
 import os
 import re
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import Annotated, Any, Literal, NamedTuple, Self, get_args, get_origin
 
 import msgspec
@@ -16,6 +17,19 @@ _NAME = re.compile(rf"[^\x00-\x1f\x7f-\x9f\ud800-\udfff]{{1,{MAX_NAME_LENGTH}}}"
 
 Count = Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)]
 Duration = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
+Amount = Annotated[float, msgspec.Meta(ge=0, le=1e6)]
+
+_ONLY_FOR_THE_MOCKER = ("speedup_ratio", "mocker_config")
+_NOT_FOR_THE_MOCKER = (
+    "dtype",
+    "quantization",
+    "threads",
+    "kv_cache_config.dtype",
+    "kv_cache_config.free_gpu_memory_fraction",
+    "kv_cache_config.max_bytes",
+    "kv_cache_config.max_reuse_bytes",
+    "kv_cache_config.reserved_bytes",
+)
 
 
 class Options(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
@@ -65,6 +79,17 @@ class CudaGraphConfig(Options, kw_only=True, frozen=True):
             raise ConfigError("max_batch_size is not the largest of batch_sizes")
 
 
+class MockerConfig(Options, kw_only=True, frozen=True):
+    """A simulated step takes the sum of the first three, divided by `speedup_ratio`."""
+
+    step_ms: Amount = 5.0
+    token_ms: Amount = 0.02
+    """For each token that the step computes, of a prompt or of an output."""
+    context_token_ms: Amount = 0.00004
+    """For each token that its sequences already have in the KV cache."""
+    startup_seconds: Amount = 0.0
+
+
 class LlmArgs(Options, kw_only=True, frozen=True):
     model: Annotated[str, msgspec.Meta(min_length=1)]
     revision: str | None = None
@@ -110,6 +135,16 @@ class LlmArgs(Options, kw_only=True, frozen=True):
     disable_overlap_scheduler: bool = False
     engine_process: bool | None = None
     """Whether the engine runs in a process of its own. None is yes on a GPU, and no on the CPU."""
+    speedup_ratio: Amount = 1.0
+    """Divides the mocker's step times. 0 is no delay."""
+    mocker_config: MockerConfig = MockerConfig()
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        args = super().parse(values)
+        # Not in `__post_init__`: a server goes on to fill in each model's share of the memory.
+        _refuse_options_of_other_backends(args)
+        return args
 
     def __post_init__(self) -> None:
         if self.quantization and self.dtype != "auto":
@@ -147,6 +182,23 @@ def merge(base: dict[str, Any], override: dict[str, Any]) -> dict[str, Any]:
         both_are_groups = isinstance(value, dict) and isinstance(base.get(key), dict)
         merged[key] = merge(base[key], value) if both_are_groups else value
     return merged
+
+
+def _refuse_options_of_other_backends(args: LlmArgs) -> None:
+    defaults, is_mocker = LlmArgs(model=args.model), args.backend == "mocker"
+    paths = _NOT_FOR_THE_MOCKER if is_mocker else _ONLY_FOR_THE_MOCKER
+    given = [path for path in paths if attrgetter(path)(args) != attrgetter(path)(defaults)]
+    if not is_mocker:
+        if given:
+            raise ConfigError(f"The option '{given[0]}' is for the backend 'mocker', not '{args.backend}'.")
+        return
+    given += ["device"] * (args.device == "cuda") + ["modeling_v2"] * (args.modeling_v2 == "require")
+    given += ["cuda_graph_config"] * (args.cuda_graph_config not in (None, CudaGraphConfig()))
+    if given:
+        raise ConfigError(
+            f"The mocker cannot honour the option '{given[0]}': it computes nothing, on no device, and its "
+            "KV pool is sized only by kv_cache_config.max_tokens."
+        )
 
 
 def _plain(value: Any) -> Any:

@@ -12,8 +12,20 @@ from tailrace.models import resolve_target
 logger = logging.getLogger(__name__)
 
 
+def open_checkpoint(args: LlmArgs) -> Checkpoint:
+    if args.backend == "mocker":
+        from tailrace.backends.mocker import WeightlessCheckpoint
+
+        return WeightlessCheckpoint.open(args.model, args.revision)
+    return Checkpoint.open(args.model, args.revision)
+
+
 def load_backend(checkpoint: Checkpoint, args: LlmArgs) -> Backend:
     def load(args: LlmArgs) -> Backend:
+        if args.backend == "mocker":
+            from tailrace.backends.mocker import MockerBackend
+
+            return MockerBackend(checkpoint, args)
         if args.device == "cuda":
             return _load_on_gpu(checkpoint, args)
         if hasattr(resolve_target(checkpoint.config, args), "task"):

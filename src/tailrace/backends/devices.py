@@ -7,6 +7,7 @@ import logging
 import os
 import re
 from collections.abc import Callable
+from contextvars import ContextVar
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TypeVar
@@ -25,18 +26,27 @@ OLDEST_VERSIONS = {"torch": (2, 11), "triton": (3, 6)}
 # Linux, Windows' Linux, and Tegra.
 DEVICE_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/nvgpu")
 
+_settled: ContextVar[LlmArgs | None] = ContextVar("settled", default=None)
+
 
 class NoGpuError(DeviceError):
     """There is no card at all, so running on the CPU is no surprise."""
 
 
 def on_chosen_device(args: LlmArgs, load: Callable[[LlmArgs], Loaded]) -> Loaded:
-    """Calls `load` with the device settled. For `auto`, a GPU that cannot serve leads to the CPU."""
-    reason = "The option device is 'cpu'."
+    """Calls `load` with the device settled. For `auto`, a GPU that cannot serve leads to the CPU.
+
+    If `load` calls this again with the options that it was given, nothing is checked or logged twice.
+    """
+    if args is _settled.get():
+        return load(args)
+    if args.backend == "mocker":
+        return _load_on("cpu", args, load)
+    reason, level = "The option device is 'cpu'.", logging.INFO
     if args.device != "cpu":
         try:
             _require_gpu(args)
-            loaded = load(msgspec.structs.replace(args, device="cuda"))
+            loaded = _load_on("cuda", args, load)
         except DeviceError as error:
             if args.device == "cuda":
                 raise
@@ -53,10 +63,19 @@ def on_chosen_device(args: LlmArgs, load: Callable[[LlmArgs], Loaded]) -> Loaded
     ):
         if is_given:
             raise ConfigError(f"The option {option} needs a GPU. {reason}")
-    loaded = load(msgspec.structs.replace(args, device="cpu"))
+    loaded = _load_on("cpu", args, load)
     if args.device == "auto":
         logger.log(level, "Device auto chose the CPU. %s", reason)
     return loaded
+
+
+def _load_on(device: str, args: LlmArgs, load: Callable[[LlmArgs], Loaded]) -> Loaded:
+    settled = msgspec.structs.replace(args, device=device)
+    before = _settled.set(settled)
+    try:
+        return load(settled)
+    finally:
+        _settled.reset(before)
 
 
 def _require_gpu(args: LlmArgs) -> None:

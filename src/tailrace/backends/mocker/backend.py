@@ -1,0 +1,118 @@
+"""Takes the real scheduler's steps, and answers each when a card would have."""
+
+import time
+from collections import deque
+from typing import TYPE_CHECKING, cast
+
+from msgspec.structs import replace
+
+from tailrace.backends.interface import NO_TOKEN, BackendInfo, OpProfile, Step, StepCost, StepResult, Work
+from tailrace.backends.mocker.checkpoint import read_shape
+from tailrace.backends.mocker.lexicon import read_lexicon
+from tailrace.backends.mocker.writer import Writer
+from tailrace.backends.sizing import choose_sizes
+from tailrace.checkpoint import Checkpoint, resolve_tokenizer
+from tailrace.config import KvCacheConfig, LlmArgs
+from tailrace.errors import ConfigError
+
+if TYPE_CHECKING:
+    from tailrace.models.target import Model
+
+DEFAULT_POOL_TOKENS = 2**20
+
+# The pool holds nothing, so it must take nothing from the budget that it shares with real models.
+_BLOCK_BYTES = 1
+# The pacer divides by a token's price.
+_LEAST_TOKEN_SECONDS = 1e-7
+
+
+class MockerBackend:
+    def __init__(self, checkpoint: Checkpoint, args: LlmArgs) -> None:
+        shape, timing = read_shape(checkpoint.config), args.mocker_config
+        origin = checkpoint.tokenizer_origin
+        if args.tokenizer or args.tokenizer_revision:
+            origin = resolve_tokenizer(args.tokenizer or args.model, args.tokenizer_revision)
+        self._lexicon = read_lexicon(origin, shape.vocab_size, checkpoint.generation.eos_token_ids)
+
+        seconds_per_ms = 1e-3 / args.speedup_ratio if args.speedup_ratio else 0.0
+        self._step_seconds = timing.step_ms * seconds_per_ms
+        self._token_seconds = timing.token_ms * seconds_per_ms
+        self._context_token_seconds = timing.context_token_ms * seconds_per_ms
+
+        block_size = args.kv_cache_config.tokens_per_block
+        context = args.max_seq_len or shape.default_context
+        pool_tokens = args.kv_cache_config.max_tokens or max(
+            DEFAULT_POOL_TOKENS, context + -context % block_size
+        )
+        sizes = choose_sizes(
+            replace(args, kv_cache_config=KvCacheConfig(max_tokens=pool_tokens)),
+            cast("Model", shape),
+            device="cuda",  # for its size of step
+            block_size=block_size,
+            block_bytes=_BLOCK_BYTES,
+            free_bytes=2**62,
+        )
+        pace = f"speed-up {args.speedup_ratio:g}" if args.speedup_ratio else "no delay"
+        self.info = BackendInfo(
+            **sizes._asdict(),
+            vocab_size=shape.vocab_size,
+            block_size=block_size,
+            block_bytes=_BLOCK_BYTES,
+            cost=StepCost(max(self._token_seconds, _LEAST_TOKEN_SECONDS), 0, 0),
+            summary=(
+                f"mocker of {checkpoint.config.architecture}, no weights, {pace}, "
+                f"KV pool of {sizes.block_count * block_size} tokens, context {sizes.max_seq_len}"
+            ),
+            steps_in_flight=1 if args.disable_overlap_scheduler else 2,
+        )
+        self.busy_until = 0.0
+        """When the step submitted last ends, by `time.monotonic`."""
+        self._writers: dict[int, Writer] = {}
+        self._results: deque[tuple[float, StepResult]] = deque()
+        self._unsampled = Step()
+        time.sleep(timing.startup_seconds)
+
+    def seconds_of(self, step: Step) -> float:
+        tokens, context = sum(step.counts), sum(step.starts)
+        return self._step_seconds + tokens * self._token_seconds + context * self._context_token_seconds
+
+    def submit(self, step: Step) -> None:
+        self.busy_until = max(self.busy_until, time.monotonic()) + self.seconds_of(step)
+        for admission in step.admissions:
+            self._writers[admission.slot] = Writer(self._lexicon, admission)
+        if step.is_masked:
+            self._unsampled = step
+        else:
+            self._results.append((self.busy_until, self._result_of(step, {})))
+
+    def sample(self, masks: dict[int, bytes]) -> None:
+        self._results.append((self.busy_until, self._result_of(self._unsampled, masks)))
+
+    def collect(self) -> StepResult:
+        end, result = self._results.popleft()
+        if (left := end - time.monotonic()) > 0:
+            time.sleep(left)
+        return result
+
+    def work(self) -> Work:
+        return Work()
+
+    def profile(self, step: Step) -> list[OpProfile]:
+        raise ConfigError("The mocker runs no ops, so it cannot be profiled.")
+
+    def close(self) -> None:
+        self._writers.clear()
+        self._results.clear()
+
+    def _result_of(self, step: Step, masks: dict[int, bytes]) -> StepResult:
+        result, writers = StepResult([]), self._writers
+        for chunk in step.sampled:
+            slot, position = step.slots[chunk], step.starts[chunk] + step.counts[chunk]
+            writer = writers[slot]
+            token = writer.write(position, masks.get(slot))
+            if (alternatives := writer.sampling.logprobs) is not None and token != NO_TOKEN:
+                result.scores[len(result.tokens)] = writer.score(position, token, alternatives)
+            result.tokens.append(token)
+        for chunk, first, end in step.scored:
+            result.prompt_scores.append(writers[step.slots[chunk]].prompt_scores(first, end))
+        return result

@@ -1,0 +1,141 @@
+"""One sequence's tokens and scores, from a made-up distribution that costs next to nothing.
+
+At each position a hash of the prompt and the position picks a run of words, each half as likely as the
+one before it. Nothing depends on the batch, so neither do the tokens.
+"""
+
+import math
+import zlib
+from array import array
+from bisect import bisect
+from collections import Counter
+from collections.abc import Sequence
+from itertools import accumulate, filterfalse, islice
+
+import numpy as np
+
+from tailrace.backends.interface import NO_TOKEN, Admission, Sampling, TokenScore
+from tailrace.backends.mocker.lexicon import LIKELY_WORDS, Lexicon
+
+_LOGPROBS = [-math.log(2) * rank for rank in range(1, LIKELY_WORDS + 1)]
+_WORD_BITS = 2**64 - 1
+
+
+class Writer:
+    def __init__(self, lexicon: Lexicon, admission: Admission) -> None:
+        self.sampling = sampling = admission.sampling
+        self._lexicon = lexicon
+        self._words = lexicon.words
+        self._prompt = admission.tokens[: admission.prompt_length]
+        self._prompt_key = zlib.crc32(array("I", self._prompt))
+        self._draw_key = _mix(_mix(self._prompt_key, sampling.seed), sampling.choice)
+
+        self._vocab_size = len(lexicon.is_visible)
+        self._likely_count = count = min(LIKELY_WORDS, len(lexicon.words))
+        # The other tokens share what the likely ones leave.
+        self._unlikely_logprob = _LOGPROBS[count - 1] - math.log(max(self._vocab_size - count, 1))
+        self._odds = _cumulative_odds(_LOGPROBS[:count], sampling)
+
+        penalties = sampling.repetition_penalty - 1, sampling.presence_penalty, sampling.frequency_penalty
+        self._is_adjusted = bool(any(penalties) or sampling.logit_bias or sampling.min_tokens)
+        self._in_prompt = frozenset(self._prompt if self._is_adjusted else ())
+        self._written = Counter(admission.tokens[admission.prompt_length :])
+
+    def write(self, position: int, mask: bytes | None) -> int:
+        if mask is None and not self._is_adjusted:
+            rank = self._draw(self._odds, position) if self.sampling.temperature else 0
+            return self._words[(_mix(self._prompt_key, position) + rank) % len(self._words)]
+        logits = self._adjusted_logits(position, mask)
+        if not logits:
+            return NO_TOKEN
+        ranked = sorted(logits, key=logits.__getitem__, reverse=True)
+        odds = _cumulative_odds([logits[token] for token in ranked], self.sampling)
+        token = ranked[self._draw(odds, position)]
+        self._written[token] += 1
+        return token
+
+    def score(self, position: int, token: int, alternatives: int) -> TokenScore:
+        likely = self._likely(position)
+        others = filterfalse(likely.__contains__, range(self._vocab_size))
+        top_ids = [*likely[:alternatives], *islice(others, max(alternatives - len(likely), 0))]
+        top_logprobs = [self._logprob(rank) for rank in range(len(top_ids))]
+        rank = likely.index(token) if token in likely else len(likely)
+        return TokenScore(self._logprob(rank), rank + 1, top_ids, top_logprobs)
+
+    def prompt_scores(self, first: int, end: int) -> list[TokenScore]:
+        alternatives = self.sampling.prompt_logprobs or 0
+        return [self.score(position, self._prompt[position], alternatives) for position in range(first, end)]
+
+    def _logprob(self, rank: int) -> float:
+        return _LOGPROBS[rank] if rank < self._likely_count else self._unlikely_logprob
+
+    def _likely(self, position: int) -> list[int]:
+        first, words = _mix(self._prompt_key, position), self._words
+        return [words[(first + rank) % len(words)] for rank in range(self._likely_count)]
+
+    def _draw(self, cumulative_odds: list[float], position: int) -> int:
+        share = (_mix(self._draw_key, position) >> 11) / 2**53
+        return bisect(cumulative_odds, share * cumulative_odds[-1], hi=len(cumulative_odds) - 1)
+
+    def _adjusted_logits(self, position: int, mask: bytes | None) -> dict[int, float]:
+        """Of the tokens that may be drawn."""
+        sampling = self.sampling
+        is_too_short = position - len(self._prompt) < sampling.min_tokens
+        barred = sampling.stop_token_ids if is_too_short else frozenset()
+        candidates = self._likely(position) if mask is None else self._likely_in_grammar(position, mask)
+        logits = dict(zip(candidates, _LOGPROBS, strict=False))
+        for token, bias in sampling.logit_bias.items():
+            if token in logits or (bias > 0 and (mask is None or _allows(mask, token))):
+                logits[token] = logits.get(token, self._unlikely_logprob) + bias
+        for token, logit in logits.items():
+            times = self._written[token]
+            if times or token in self._in_prompt:
+                logit *= sampling.repetition_penalty if logit < 0 else 1 / sampling.repetition_penalty
+            logits[token] = (
+                logit - times * sampling.frequency_penalty - bool(times) * sampling.presence_penalty
+            )
+        logits = {token: logit for token, logit in logits.items() if token not in barred}
+        if not logits and mask is None:
+            return dict.fromkeys(islice(filterfalse(barred.__contains__, range(self._vocab_size)), 1), 0.0)
+        return logits
+
+    def _likely_in_grammar(self, position: int, mask: bytes) -> list[int]:
+        """Words half of the time, and otherwise whatever brings the end nearer, or no string would close."""
+        chance, closers = _mix(self._prompt_key, position), self._lexicon.closers
+        is_wordy = chance & 1 or position == len(self._prompt)
+        # A mark that is only text here must not always come before the one that closes.
+        turn = (chance >> 2) % len(closers) if closers and chance & 2 else 0
+        preferred = [
+            *(self._likely(position) if is_wordy else ()),
+            *sorted(self.sampling.stop_token_ids),
+            *closers[turn:],
+            *closers[:turn],
+        ]
+        bits = np.unpackbits(np.frombuffer(mask, np.uint8), count=self._vocab_size, bitorder="little")
+        allowed = np.flatnonzero(bits.view(np.bool_) & self._lexicon.is_visible)
+        allowed = allowed if len(allowed) else np.flatnonzero(bits)
+        count = min(len(allowed), LIKELY_WORDS)
+        others = [int(allowed[((chance >> 16) + rank) % len(allowed)]) for rank in range(count)]
+        return list(dict.fromkeys([token for token in preferred if _allows(mask, token)] + others))
+
+
+def _allows(mask: bytes, token: int) -> bool:
+    return bool(mask[token >> 3] >> (token & 7) & 1)
+
+
+def _cumulative_odds(falling_logits: Sequence[float], sampling: Sampling) -> list[float]:
+    """Of the first few, which the temperature and the cuts leave."""
+    if not sampling.temperature:
+        return [1.0]
+    best, kept = falling_logits[0], falling_logits[: sampling.top_k or None]
+    odds = [math.exp((logit - best) / sampling.temperature) if logit < best else 1.0 for logit in kept]
+    sums = list(accumulate(odds))
+    within_top_p = 1 + sum(each < sampling.top_p * sums[-1] for each in sums)
+    return sums[: min(within_top_p, sum(each >= sampling.min_p for each in odds))]
+
+
+def _mix(key: int, number: int) -> int:
+    """64 well-stirred bits, the same on every machine and Python."""
+    mixed = (key + number * 0x9E3779B97F4A7C15) & _WORD_BITS
+    mixed = (mixed ^ mixed >> 32) * 0xD6E8FEB86659FD93 & _WORD_BITS
+    return mixed ^ mixed >> 32
