@@ -1,8 +1,87 @@
-from smg_grpc_proto import mlx_engine_pb2
+"""The methods of `inference.GRPCInferenceService`."""
 
-from tailrace.protocols.grpc import GrpcService
+from collections.abc import AsyncIterator
+from functools import partial
+from typing import Any
+
+from tailrace.protocols.grpc import Context, GrpcService, Handler
+from tailrace.protocols.kserve import catalog, repository
+from tailrace.protocols.kserve.grpc_messages import ResponseEncoder, read_parameters, read_request
+from tailrace.protocols.kserve.grpc_stream import InferStream
+from tailrace.protocols.kserve.inference import start_run
+from tailrace.protocols.kserve.offload import pool_for, run_on
+from tailrace.protocols.kserve.schema import SERVICE, message_class
 from tailrace.service import ModelManager
+from tailrace.types import require_neutral
 
 
 def kserve_service(models: ModelManager) -> GrpcService:
-    return GrpcService(next(iter(mlx_engine_pb2.DESCRIPTOR.services_by_name.values())), {})
+    methods = _Methods(models)
+    probes: dict[str, Handler] = {
+        "ServerLive": methods.server_live,
+        "ServerReady": methods.server_ready,
+        "ModelReady": methods.model_ready,
+    }
+    others: dict[str, Handler] = {
+        "ServerMetadata": methods.server_metadata,
+        "ModelMetadata": methods.model_metadata,
+        "ModelConfig": methods.model_config,
+        "ModelInfer": methods.infer,
+        "ModelStreamInfer": methods.stream_infer,
+        "RepositoryIndex": methods.index,
+        "RepositoryModelLoad": methods.load,
+        "RepositoryModelUnload": methods.unload,
+    }
+    return GrpcService(SERVICE, probes | others, probes=list(probes), endless=["ModelStreamInfer"])
+
+
+class _Methods:
+    def __init__(self, models: ModelManager) -> None:
+        self._models = models
+
+    async def server_live(self, request: Any, context: Context) -> Any:
+        return message_class("ServerLiveResponse")(live=True)
+
+    async def server_ready(self, request: Any, context: Context) -> Any:
+        return message_class("ServerReadyResponse")(ready=not catalog.why_unready(self._models))
+
+    async def model_ready(self, request: Any, context: Context) -> Any:
+        is_ready = catalog.model_readiness(self._models, request.name, request.version)
+        return message_class("ModelReadyResponse")(ready=bool(is_ready))
+
+    async def server_metadata(self, request: Any, context: Context) -> Any:
+        return message_class("ServerMetadataResponse")(**catalog.server_metadata())
+
+    async def model_metadata(self, request: Any, context: Context) -> Any:
+        model = catalog.find_model(self._models, request.name, request.version)
+        return message_class("ModelMetadataResponse")(**catalog.model_metadata(model))
+
+    async def model_config(self, request: Any, context: Context) -> Any:
+        model = catalog.find_model(self._models, request.name, request.version)
+        return message_class("ModelConfigResponse")(config=catalog.model_config(model))
+
+    async def infer(self, request: Any, context: Context) -> bytes:
+        run = await start_run(self._models, partial(read_request, request, "refused"), request.ByteSize())
+        try:
+            encoder = ResponseEncoder(run, is_raw=bool(request.raw_input_contents), is_in_stream=False)
+            await run.wait()
+            return await run_on(pool_for(run.size), encoder.next_response)
+        finally:
+            run.stop()
+
+    async def stream_infer(self, requests: AsyncIterator[Any], context: Context) -> None:
+        await InferStream(self._models, context).serve(requests)
+
+    async def index(self, request: Any, context: Context) -> Any:
+        require_neutral("repository_name", request.repository_name, "")
+        return message_class("RepositoryIndexResponse")(models=repository.index(self._models, request.ready))
+
+    async def load(self, request: Any, context: Context) -> Any:
+        require_neutral("repository_name", request.repository_name, "")
+        await repository.load(self._models, request.model_name, read_parameters(request.parameters))
+        return message_class("RepositoryModelLoadResponse")()
+
+    async def unload(self, request: Any, context: Context) -> Any:
+        require_neutral("repository_name", request.repository_name, "")
+        await repository.unload(self._models, request.model_name, read_parameters(request.parameters))
+        return message_class("RepositoryModelUnloadResponse")()

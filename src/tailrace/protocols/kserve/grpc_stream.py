@@ -1,0 +1,90 @@
+"""ModelStreamInfer: many requests at once on one stream."""
+
+import asyncio
+import logging
+import traceback
+from collections.abc import AsyncIterator
+from functools import partial
+from typing import Any
+
+import grpc
+
+from tailrace.errors import TailraceError
+from tailrace.protocols.grpc import MAX_MESSAGE_BYTES, Context
+from tailrace.protocols.kserve.grpc_messages import ResponseEncoder, error_response, read_request
+from tailrace.protocols.kserve.inference import start_run
+from tailrace.protocols.kserve.offload import pool_for, run_on
+from tailrace.protocols.kserve.request import MAX_ID_LENGTH
+from tailrace.service import ModelManager
+
+logger = logging.getLogger(__name__)
+
+# At either limit the stream is not read, and gRPC's flow control holds the client back.
+MAX_OPEN_REQUESTS = 256
+MAX_OPEN_BYTES = MAX_MESSAGE_BYTES
+
+
+class InferStream:
+    def __init__(self, models: ModelManager, context: Context) -> None:
+        self._models = models
+        self._context = context
+        self._writing = asyncio.Lock()  # gRPC takes one write at a time.
+        self._open_requests = 0
+        self._open_bytes = 0
+        self._one_has_ended = asyncio.Event()
+
+    async def serve(self, messages: AsyncIterator[Any]) -> None:
+        """Returns once the client has sent its last request and all are answered."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                async for message in messages:
+                    size = message.ByteSize()
+                    self._open_requests += 1
+                    self._open_bytes += size
+                    tasks.create_task(self._answer(message, size))
+                    while self._open_requests >= MAX_OPEN_REQUESTS or self._open_bytes >= MAX_OPEN_BYTES:
+                        self._one_has_ended.clear()
+                        await self._one_has_ended.wait()
+        except ExceptionGroup as group:  # The listener goes by the kind of error.
+            raise group.exceptions[0] from None
+
+    async def _answer(self, message: Any, size: int) -> None:
+        try:
+            if (problem := await self._try(message, size)) is not None:
+                async with self._writing:
+                    await self._context.write(error_response(message.id[:MAX_ID_LENGTH], problem))
+        finally:
+            self._open_requests -= 1
+            self._open_bytes -= size
+            self._one_has_ended.set()
+
+    async def _try(self, message: Any, size: int) -> str | None:
+        """What went wrong, if the fault is this request's and not the stream's."""
+        try:
+            await self._send_responses(message, size)
+        except TailraceError as error:
+            return str(error)
+        except (grpc.aio.BaseError, asyncio.InvalidStateError):
+            raise
+        except Exception as error:
+            frames = "".join(traceback.format_tb(error.__traceback__))
+            logger.error("A request failed with %.300a\n%s", error, frames)
+            return "Internal error; the server's log has the details."
+        return None
+
+    async def _send_responses(self, message: Any, size: int) -> None:
+        run = await start_run(self._models, partial(read_request, message, "if_asked"), size)
+        try:
+            encoder = ResponseEncoder(run, is_raw=bool(message.raw_input_contents), is_in_stream=True)
+            writing, write, pool = self._writing, self._context.write, pool_for(run.size)
+            while True:
+                await run.wait()
+                whole = None if run.is_streaming else await run_on(pool, encoder.next_response)
+                async with writing:
+                    # Read only once it is our turn, so that a slow client gets fewer and longer responses.
+                    if response := whole or encoder.next_response():
+                        await write(response)
+                if run.is_done:
+                    return
+        finally:
+            run.stop()

@@ -1,0 +1,44 @@
+"""`parameters` as the fields of a JSON request. KServe has only scalars, so the rest travel as JSON text."""
+
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from tailrace.errors import InvalidRequestError
+from tailrace.protocols.json_fields import JsonFields, check_structure
+from tailrace.types import invalid
+
+_NEVER_STRINGS = frozenset(
+    {"stop_token_ids", "logit_bias", "guided_choice", "structured_outputs", "response_format", "metadata"}
+)
+
+
+def as_fields(parameters: Mapping[str, Any]) -> JsonFields:
+    return JsonFields(msgspec.json.encode({name: _value(name, each) for name, each in parameters.items()}))
+
+
+def has_grammar(parameters: Mapping[str, Any]) -> bool:
+    return any(name.startswith(("guided_", "structured_outputs", "response_format")) for name in parameters)
+
+
+def parse_json(name: str, text: str) -> Any:
+    data = text.encode()
+    check_structure(data)
+    try:
+        return msgspec.json.decode(data)
+    except msgspec.DecodeError as error:
+        raise InvalidRequestError(f"'{name}' is a string, so it must hold JSON: {error}.", name) from None
+
+
+def _value(name: str, value: Any) -> Any:
+    if isinstance(value, float) and not math.isfinite(value):  # It would be written as null.
+        raise invalid(name[:100], "a finite number", value)
+    if not isinstance(value, str):
+        return value
+    if name == "stop":
+        with suppress(msgspec.DecodeError):
+            return msgspec.json.decode(value, type=list[str])
+    return parse_json(name, value) if name in _NEVER_STRINGS else value

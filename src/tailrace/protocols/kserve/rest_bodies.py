@@ -1,0 +1,158 @@
+"""Inference requests from HTTP bodies, and responses into them: JSON, then any binary tensors."""
+
+import math
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import msgspec
+
+from tailrace.errors import InvalidRequestError
+from tailrace.protocols.json_fields import JsonFields
+from tailrace.protocols.json_object import JsonObject, objects
+from tailrace.protocols.kserve.catalog import MODEL_VERSION
+from tailrace.protocols.kserve.request import InferRequest, Streaming, check_counts
+from tailrace.protocols.kserve.runs import Run
+from tailrace.protocols.kserve.tensors import SentTensor, Tensor, checked_tensors, tensor_error
+from tailrace.types import invalid
+
+JSON_LENGTH_HEADER = b"inference-header-content-length"
+
+
+class InferBodies:
+    """The request says which outputs are to be binary, so one object reads it and writes the response."""
+
+    def __init__(self, model_name: str, model_version: str) -> None:
+        self._model = model_name, model_version
+        self._body = b""
+        self._offset = 0
+        """Of the next binary tensor."""
+        self._all_are_binary = False
+        self._is_binary: dict[str, bool] = {}
+
+    def read(self, body: bytes, json_length: bytes | None) -> InferRequest:
+        self._body = body
+        self._offset = _checked_json_length(json_length, len(body))
+        fields = JsonFields(body[: self._offset])
+        request_id, parameters = fields.take("id", str, ""), fields.take("parameters", dict[str, Any], {})
+        inputs, outputs = fields.require("inputs", list[Any]), fields.take("outputs", list[Any], [])
+        fields.finish()
+        check_counts(inputs=len(inputs), outputs=len(outputs), parameters=len(parameters))
+        self._all_are_binary = parameters.pop("binary_data_output", False)
+        if not isinstance(self._all_are_binary, bool):
+            raise invalid("binary_data_output", "true or false", self._all_are_binary)
+        sent = [self._read_input(each) for each in objects("inputs", inputs)]
+        if extra := len(body) - self._offset:
+            raise InvalidRequestError(f"The body has {extra} bytes that no 'binary_data_size' accounts for.")
+        names = [self._read_output(each) for each in objects("outputs", outputs)]
+        return InferRequest(*self._model, request_id, parameters, checked_tensors(sent), names, "refused")
+
+    def write(self, run: Run) -> tuple[bytes, int | None]:
+        """The body, and the length of its JSON if tensors follow that."""
+        outputs, binary = [], []
+        for tensor in run.read():
+            output: dict[str, Any] = {"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.shape}
+            if self._is_binary.get(tensor.name, self._all_are_binary):
+                output["parameters"] = {"binary_data_size": len(tensor.data)}
+                binary.append(tensor.data)
+            else:
+                output["data"] = _json_values(tensor)
+            outputs.append(output)
+        head = msgspec.json.encode(
+            _identity(run) | {"parameters": run.final_parameters(), "outputs": outputs}
+        )
+        return b"".join([head, *binary]), len(head) if binary else None
+
+    def _read_input(self, item: JsonObject) -> SentTensor:
+        name, datatype = item.require("name", str), item.require("datatype", str)
+        shape, data = item.require("shape", list[int]), item.take("data", list)
+        size = _sole_parameter(item, "binary_data_size", int)
+        if (data is None) == (size is None):
+            raise tensor_error(name, "needs either 'data' or the parameter 'binary_data_size'")
+        if size is None:
+            return SentTensor(name, datatype, shape, _flattened(name, data, shape))
+        left = len(self._body) - self._offset
+        if not 0 <= size <= left:
+            raise tensor_error(name, f"has a 'binary_data_size' of {size}, but {left} bytes are left for it")
+        self._offset += size
+        return SentTensor(name, datatype, shape, self._body[self._offset - size : self._offset])
+
+    def _read_output(self, item: JsonObject) -> str:
+        name: str = item.require("name", str)
+        if (is_binary := _sole_parameter(item, "binary_data", bool)) is not None:
+            self._is_binary[name] = is_binary
+        return name
+
+
+def read_generate(model_name: str, model_version: str, body: bytes, streaming: Streaming) -> InferRequest:
+    """As in Triton's generate extension, a parameter may also stand beside `text_input`."""
+    fields = JsonFields(body)
+    request_id, text = fields.take("id", str, ""), fields.require("text_input", str)
+    parameters = fields.take("parameters", dict[str, Any], {})
+    names = msgspec.json.decode(body.decode("utf-8-sig", "replace"), type=dict[str, msgspec.Raw]).keys()
+    check_counts(parameters=len(parameters) + len(names))
+    for name in names - {"id", "text_input", "parameters"}:
+        if name in parameters:
+            raise InvalidRequestError(f"{name[:100]!r} is given both in 'parameters' and outside it.")
+        parameters[name] = fields.take(name)
+    inputs = checked_tensors([SentTensor("text_input", "BYTES", [1], [text])])
+    return InferRequest(model_name, model_version, request_id, parameters, inputs, [], streaming)
+
+
+def generated(run: Run) -> dict[str, Any] | None:
+    """Each output is a string, or a list of them for several choices. None if nothing is new."""
+    if not (outputs := run.read()):
+        return None
+    response = _identity(run)
+    for tensor in outputs:
+        texts = tensor.texts()
+        response[tensor.name] = texts[0] if len(texts) == 1 else texts
+    if run.is_done:
+        response["parameters"] = run.final_parameters()
+    return response
+
+
+def _identity(run: Run) -> dict[str, Any]:
+    identity = {"model_name": run.model_name, "model_version": MODEL_VERSION}
+    return {**identity, "id": run.id} if run.id else identity
+
+
+def _checked_json_length(header: bytes | None, body_length: int) -> int:
+    if header is None:
+        return body_length
+    if not (header.isdigit() and len(header) < 20 and 0 < int(header) <= body_length):
+        expected = f"from 1 to the body's length, {body_length}"
+        raise invalid("Inference-Header-Content-Length", expected, header.decode("latin-1"))
+    return int(header)
+
+
+def _sole_parameter(item: JsonObject, name: str, kind: type) -> Any:
+    parameters = JsonObject(item.path("parameters"), item.take("parameters", default={}))
+    value = parameters.take(name, kind)
+    parameters.finish()
+    return value
+
+
+def _flattened(name: str, data: list[Any], shape: Sequence[int]) -> list[Any]:
+    """`data` is flat already, or nested just as the shape says."""
+    if not data or not isinstance(data[0], list):
+        return data
+    rows = [data]
+    for size in shape:
+        if not all(isinstance(row, list) and len(row) == size for row in rows):
+            raise tensor_error(name, "has 'data' that is nested otherwise than its shape")
+        rows = list(chain.from_iterable(rows))
+    return rows
+
+
+def _json_values(tensor: Tensor) -> list[Any]:
+    problem = "which JSON cannot carry: set 'binary_data' for this output"
+    values = tensor.values()
+    if tensor.datatype == "BYTES":
+        try:
+            return [value.decode() for value in values]
+        except UnicodeDecodeError:
+            raise tensor_error(tensor.name, f"is not UTF-8, {problem}") from None
+    if not all(map(math.isfinite, values)):
+        raise tensor_error(tensor.name, f"holds NaN or infinity, {problem}")
+    return values

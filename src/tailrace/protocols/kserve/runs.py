@@ -1,0 +1,208 @@
+"""A checked request on its way through each kind of model."""
+
+import math
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from tailrace.errors import InvalidRequestError
+from tailrace.protocols.json_fields import JsonFields
+from tailrace.protocols.kserve.parameters import as_fields
+from tailrace.protocols.kserve.request import InferRequest
+from tailrace.protocols.kserve.signatures import check_outputs, signature_of
+from tailrace.protocols.kserve.tensors import Tensor, pack_strings, tensor_error
+from tailrace.protocols.sampling_fields import COMPLETION_DEFAULT_MAX_TOKENS, SamplingFields
+from tailrace.service import Delta, Encodings, Generation, ModelService, Reader
+from tailrace.types import MAX_COUNT, checked_integer
+
+MAX_TEXTS = 2048
+
+_NO_TOKEN = -1
+
+
+class Run(ABC):
+    """Call `start`, then `wait` and `read` until `is_done`, and `stop` whatever happens."""
+
+    is_streaming = False
+    is_done = False
+    size = 0
+    """Roughly the bytes of an unstreamed answer, for choosing where to encode it."""
+
+    def __init__(self, model_name: str, request: InferRequest) -> None:
+        self.model_name = model_name
+        self.id = request.id
+
+    @abstractmethod
+    def start(self, arrival_time: float) -> None: ...
+
+    @abstractmethod
+    def stop(self) -> None: ...
+
+    @abstractmethod
+    async def wait(self) -> None: ...
+
+    @abstractmethod
+    def read(self) -> list[Tensor]:
+        """The outputs. In a stream they hold what is new, and there are none if nothing is."""
+
+    @abstractmethod
+    def final_parameters(self) -> dict[str, Any]: ...
+
+
+class EchoRun(Run):
+    is_done = True
+
+    def __init__(self, model_name: str, request: InferRequest, size: int) -> None:
+        super().__init__(model_name, request)
+        check_outputs(request.outputs, request.inputs)
+        self.size = size
+        self._outputs = [request.inputs[name] for name in request.outputs or request.inputs]
+        self._parameters = request.parameters
+
+    def start(self, arrival_time: float) -> None:
+        pass
+
+    def stop(self) -> None:
+        pass
+
+    async def wait(self) -> None:
+        pass
+
+    def read(self) -> list[Tensor]:
+        return self._outputs
+
+    def final_parameters(self) -> dict[str, Any]:
+        return self._parameters | {"processed": True}  # As Dynamo's echo answers.
+
+
+class _EngineRun(Run):
+    _reader: Reader
+
+    def __init__(self, model_name: str, request: InferRequest, service: ModelService) -> None:
+        super().__init__(model_name, request)
+        signature = signature_of(service)
+        signature.check_inputs(request.inputs)
+        self._output_names = signature.output_names(request.outputs)
+        self._service = service
+
+    def start(self, arrival_time: float) -> None:
+        self._reader.generation.arrival_time = arrival_time
+        self._service.submit([self._reader.generation])
+
+    def stop(self) -> None:
+        if not self._reader.generation.finished:
+            self._service.abort([self._reader.generation])
+
+    async def wait(self) -> None:
+        await self._reader.wait_async()
+
+
+class TextRun(_EngineRun):
+    def __init__(self, model_name: str, request: InferRequest, service: ModelService) -> None:
+        super().__init__(model_name, request, service)
+        fields = as_fields(request.parameters)
+        self.is_streaming = _is_streaming(request, fields)
+        # No output could carry what these ask for.
+        for name in "logprobs", "prompt_logprobs":
+            fields.require_neutral(name)
+        fields.require_neutral("echo", False)
+        fields.require_neutral("suffix", "")
+        sampling = SamplingFields(
+            fields, max_tokens=fields.take("max_tokens"), detokenize=fields.take("detokenize", default=True)
+        )
+        fields.finish()
+        choices = sampling.params.n
+        service.check_room(choices)
+        (text,) = request.inputs["text_input"].texts()
+        prompt = service.prompts.from_text(text, sampling.params.add_special_tokens, "text_input")
+        (admitted,) = sampling.admit(service, [prompt], COMPLETION_DEFAULT_MAX_TOKENS)
+        self.size = 0 if self.is_streaming else choices * admitted.max_tokens
+        self._reader = Reader(Generation([admitted], service.tokenizer, streaming=self.is_streaming))
+        self._shape = (choices,)
+        self._reasons = [b""] * choices
+        self._reason_tensor = self._strings("finish_reason", self._reasons)
+        self._wants_tokens = "token_ids" in self._output_names
+
+    def read(self) -> list[Tensor]:
+        deltas = self._reader.read()
+        self.is_done = self._reader.done
+        texts, has_news = [b""] * self._shape[0], self.is_done
+        for delta in deltas:
+            if delta.text or self._wants_tokens:
+                texts[delta.index], has_news = delta.text.encode(), True
+            if delta.finish_reason:
+                self._reasons[delta.index], has_news = delta.finish_reason.encode(), True
+                self._reason_tensor = self._strings("finish_reason", self._reasons)
+        if not has_news:
+            return []
+        outputs = {"text_output": self._strings("text_output", texts), "finish_reason": self._reason_tensor}
+        if self._wants_tokens:
+            outputs["token_ids"] = self._token_ids(deltas)
+        return [outputs[name] for name in self._output_names]
+
+    def final_parameters(self) -> dict[str, Any]:
+        generation = self._reader.generation
+        return {
+            "prompt_tokens": len(generation.requests[0].prompt.token_ids),
+            "cached_tokens": generation.cached_tokens,
+            "completion_tokens": self._reader.tokens_read,
+        }
+
+    def _strings(self, name: str, strings: list[bytes]) -> Tensor:
+        return Tensor(name, "BYTES", self._shape, pack_strings(strings))
+
+    def _token_ids(self, deltas: list[Delta]) -> Tensor:
+        shape = *self._shape, max((len(delta.token_ids) for delta in deltas), default=0)
+        rows = np.full(shape, _NO_TOKEN, "<i4")
+        for delta in deltas:
+            rows[delta.index, : len(delta.token_ids)] = delta.token_ids
+        return Tensor("token_ids", "INT32", shape, rows.tobytes())
+
+
+class EncoderRun(_EngineRun):
+    def __init__(self, model_name: str, request: InferRequest, service: ModelService) -> None:
+        super().__init__(model_name, request, service)
+        fields = as_fields(request.parameters)
+        truncate = fields.take("truncate_prompt_tokens")
+        self._shape: tuple[int, ...]
+        if service.info.task == "embed":
+            fields.finish()
+            inputs = service.encoder.texts(self._texts(request.inputs["text_input"]), "text_input", truncate)
+            self._shape = len(inputs), service.info.encoding_size
+        else:
+            most = fields.take("max_tokens_per_doc", default=MAX_COUNT)
+            most = checked_integer("max_tokens_per_doc", most, 1, MAX_COUNT)
+            fields.finish()
+            (query,) = request.inputs["query"].texts()
+            inputs = service.encoder.pairs(query, self._texts(request.inputs["documents"]), truncate, most)
+            self._shape = (len(inputs),)
+        self.size = math.prod(self._shape)
+        self._encodings = Encodings(inputs)
+        self._reader = Reader(self._encodings)
+
+    def read(self) -> list[Tensor]:
+        self._reader.read()  # Raises the error, if there is one.
+        self.is_done = True
+        return [Tensor(self._output_names[0], "FP32", self._shape, self._encodings.values().tobytes())]
+
+    def final_parameters(self) -> dict[str, Any]:
+        encodings = self._encodings
+        return {"prompt_tokens": encodings.prompt_tokens, "truncated_tokens": encodings.truncated_tokens}
+
+    def _texts(self, tensor: Tensor) -> list[str]:
+        if not 0 < (count := math.prod(tensor.shape)) <= MAX_TEXTS:
+            raise tensor_error(tensor.name, f"holds {count} texts, but must hold 1 to {MAX_TEXTS}")
+        self._service.check_room(count, tensor.name)
+        return tensor.texts()
+
+
+def _is_streaming(request: InferRequest, fields: JsonFields) -> bool:
+    wishes = {request.inputs[name].values()[0] for name in ("streaming", "stream") if name in request.inputs}
+    wishes |= {fields.take("stream", bool)} - {None}
+    if len(wishes) > 1:
+        raise InvalidRequestError("The request asks both to stream and not to.", "stream")
+    if True in wishes and request.streaming == "refused":
+        message = "This call gives one response. To stream, use ModelStreamInfer or generate_stream."
+        raise InvalidRequestError(message, "stream")
+    return bool(wishes.pop()) if wishes else request.streaming == "by_default"
