@@ -97,7 +97,14 @@ void bind_device(nb::module_& module) {
 }
 
 void bind_storage(nb::module_& module) {
-  nb::class_<InputFile>(module, "InputFile").def(nb::init<std::string>());
+  nb::class_<InputFile>(module, "InputFile")
+      .def(nb::init<std::string>())
+      .def(
+          "__init__",
+          [](InputFile* self, Array<const uint8_t, 2> bytes) {
+            new (self) InputFile(bytes.data(), bytes.size());
+          },
+          nb::arg("bytes").noconvert(), nb::keep_alive<1, 2>());
   nb::class_<Source>(module, "Source")
       .def("__init__", [](Source* self, std::shared_ptr<InputFile> file, uint64_t offset, Format format,
                           int rows, int interleaved_head) {
@@ -130,9 +137,11 @@ void bind_storage(nb::module_& module) {
 void run_segment(const BoundSegment& self, int tokens, int wanted_count, std::optional<Integers> ids,
                  std::optional<Integers> positions, std::optional<Integers> slots,
                  std::optional<Integers> wanted, std::optional<Array<const int32_t, 2>> block_tables,
-                 std::optional<Integers> types, std::optional<Array<double, 1>> seconds) {
+                 std::optional<Integers> types, std::optional<Integers> ends,
+                 std::optional<Array<double, 1>> seconds) {
   Batch batch{tokens, wanted_count, span_of(ids), span_of(positions), span_of(slots), span_of(wanted)};
   batch.types = span_of(types);
+  batch.ends = span_of(ends);
   if (block_tables) {
     batch.block_tables = block_tables->data();
     batch.table_slots = block_tables->shape(0);
@@ -161,7 +170,8 @@ void bind_segment(nb::module_& module) {
       .def(nb::init<const Device&>())
       .def("run", run_segment, "tokens"_a, "wanted_count"_a = 0, "ids"_a = nb::none(),
            "positions"_a = nb::none(), "slots"_a = nb::none(), "wanted"_a = nb::none(),
-           "block_tables"_a = nb::none(), "types"_a = nb::none(), exact("seconds") = nb::none())
+           "block_tables"_a = nb::none(), "types"_a = nb::none(), "ends"_a = nb::none(),
+           exact("seconds") = nb::none())
       .def(
           "linear",
           [](Self& self, Rows rows, Output y, Input x, std::optional<Input> residual, nb::handle matrix,
@@ -177,22 +187,14 @@ void bind_segment(nb::module_& module) {
       .def(
           "paged_attention",
           [](Self& self, Rows rows, Output y, Input q, Input k, Input v, std::shared_ptr<KvCache> cache,
-             int layer, float scale, int window) {
-            self.append(ops::paged_attention(self.operand(q), self.operand(k), self.operand(v), cache, layer,
-                                             scale, window, self.operand(y)),
-                        rows);
+             int layer, float scale, int window, float cap, std::optional<Vector> sinks, bool sees_ahead) {
+            self.append(
+                ops::paged_attention(self.operand(q), self.operand(k), self.operand(v), cache, layer, scale,
+                                     window, self.operand(y), {cap, copy_of(sinks), sees_ahead}),
+                rows);
           },
           "rows"_a, exact("y"), exact("q"), exact("k"), exact("v"), "cache"_a, "layer"_a, "scale"_a,
-          "window"_a)
-      .def(
-          "full_attention",
-          [](Self& self, Rows rows, Output y, Input q, Input k, Input v, std::shared_ptr<KvCache> cache,
-             float scale) {
-            self.append(ops::full_attention(self.operand(q), self.operand(k), self.operand(v), cache, scale,
-                                            self.operand(y)),
-                        rows);
-          },
-          "rows"_a, exact("y"), exact("q"), exact("k"), exact("v"), "cache"_a, "scale"_a)
+          "window"_a, "cap"_a = 0.f, "sinks"_a = nb::none(), "sees_ahead"_a = false)
       .def("position_embedding", of_table(ops::position_embedding), "rows"_a, exact("y"), exact("table"))
       .def("type_embedding", of_table(ops::type_embedding), "rows"_a, exact("y"), exact("table"))
       .def("gelu", of_values(ops::gelu), "rows"_a, exact("y"), exact("x"))

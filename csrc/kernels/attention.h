@@ -132,6 +132,15 @@ struct Range {
   int begin, end;
 };
 
+inline void cap_scores(float* scores, Range computed, float cap) {
+  for (int i = computed.begin; i < computed.end; i += LANES) {
+    Words bits = Words(load(scores + i));
+    Floats small[] = {Floats(bits | 0x80000000u) * (2 / cap)};
+    exp_negative(small);
+    store(scores + i, Floats(Words((1.f - small[0]) / (1.f + small[0]) * cap) | (bits & 0x80000000u)));
+  }
+}
+
 // Turns `computed` scores into weights, which are 0 outside `seen`. Writes the maximum and the total.
 inline void softmax(float* scores, Range computed, Range seen, float* statistics) {
   for (int i = computed.begin; i < seen.begin && i < computed.end; i++) scores[i] = -INF;
@@ -173,6 +182,8 @@ class SpanAttention {
     find_next_span();
     scale_queries();
     for (int block = first_block_; block < end_block_; block++) score(block);
+    for (int row = 0; task_.cap && row < rows_; row++)
+      cap_scores(scores_ + row * SCORES_STRIDE, {first_block_ * BLOCK, end_block_ * BLOCK}, task_.cap);
     for (int row = 0; row < rows_; row++)
       softmax(scores_ + row * SCORES_STRIDE, {first_block_ * BLOCK, end_block_ * BLOCK}, seen_by(row),
               summaries_ + row * summary_floats(padded_) + padded_);
@@ -195,8 +206,9 @@ class SpanAttention {
   static int slice_at(int dimension) { return dimension / BLOCK * SLICE<Stored>; }
 
   Range seen_by(int row) const {
-    int end = task_.end_seen_by(row / task_.group) - span_ * SPAN;
-    return {end > task_.window ? end - task_.window : 0, end < SPAN ? end : SPAN};
+    int token = row / task_.group, after = task_.position + token + 1 - span_ * SPAN;
+    return {after > task_.window ? after - task_.window : 0,
+            smaller(task_.end_seen_by(token) - span_ * SPAN, SPAN)};
   }
 
   // Past the last token lies what an earlier owner of the block left, which may not be finite.

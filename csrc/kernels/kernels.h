@@ -88,8 +88,10 @@ struct AttentionTask {
   int tokens, group, head_dim;
   int position;  // of the first token
   int window;    // positions that a token sees, its own included
-  int length;    // of a sequence whose tokens see all of it, or 0 if they see none after their own
+  int end;       // of the positions that all these tokens see, or 0 if each sees none after its own
   float scale;
+  float cap;             // on the scores, or 0
+  const float* sinks;    // for each head, or null
   const uint8_t* cache;  // this layer and head, in block 0
   size_t block_stride;
   const int32_t* blocks;
@@ -98,9 +100,7 @@ struct AttentionTask {
   __attribute__((always_inline)) int first_span() const {
     return position < window ? 0 : (position + 1 - window) / SPAN;
   }
-  __attribute__((always_inline)) int end_seen_by(int token) const {
-    return length ? length : position + token + 1;
-  }
+  __attribute__((always_inline)) int end_seen_by(int token) const { return end ? end : position + token + 1; }
   __attribute__((always_inline)) int end_span() const { return (end_seen_by(tokens - 1) - 1) / SPAN + 1; }
 };
 

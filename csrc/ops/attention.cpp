@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <climits>
+#include <cmath>
 
 #include "ops/ops.h"
 
@@ -14,7 +15,7 @@ constexpr int TASKS_PER_THREAD = 8;
 // Consecutive tokens of one sequence.
 struct Run {
   int row, tokens;
-  int length = 0;  // as in AttentionTask
+  int end;  // as in AttentionTask
 };
 
 struct Attention {
@@ -23,7 +24,7 @@ struct Attention {
   int layer;
   float scale;
   int window;
-  bool is_causal;
+  AttentionExtras extras;
 
   int head_dim() const { return cache->shape.head_dim; }
   int group() const { return q.columns / k.columns; }
@@ -41,33 +42,28 @@ struct Attention {
   std::vector<Run> find_runs(const Batch& batch, int rows) const {
     require(batch.positions.size() >= size_t(rows) && batch.slots.size() >= size_t(rows),
             "attention: a row has no position or no slot");
+    require(!extras.sees_ahead || batch.ends.size() >= size_t(rows), "attention: a row has no end");
     std::vector<Run> runs;
     for (int row = 0; row < rows; row++) {
       int slot = batch.slots[row], position = batch.positions[row];
-      require(slot >= 0 && slot < batch.table_slots && position >= 0 && position / BLOCK < batch.table_width,
+      int end = extras.sees_ahead && batch.ends[row] > position ? batch.ends[row] : 0;
+      int last = std::max(position, end - 1);
+      require(slot >= 0 && slot < batch.table_slots && position >= 0 && last / BLOCK < batch.table_width,
               "attention: a slot or a position is outside the block tables");
-      bool continues = row && slot == batch.slots[row - 1] && position == batch.positions[row - 1] + 1;
+      bool continues = row && slot == batch.slots[row - 1] && position == batch.positions[row - 1] + 1 &&
+                       end == runs.back().end;
       const int32_t* blocks = blocks_of(batch, row);
       uint32_t highest = 0;
-      for (int i = continues ? position / BLOCK : 0; i <= position / BLOCK; i++)
+      for (int i = continues ? position / BLOCK : 0; i <= last / BLOCK; i++)
         highest = std::max<uint32_t>(highest, blocks[i]);
       require(highest < uint32_t(cache->blocks), "attention: a block is outside the cache");
       if (continues && (runs.back().tokens + 1) * group() <= TASK_ROWS) {
         runs.back().tokens++;
       } else {
-        runs.push_back({row, 1});
+        runs.push_back({row, 1, end});
       }
     }
-    if (!is_causal) find_lengths(batch, runs);
     return runs;
-  }
-
-  static void find_lengths(const Batch& batch, std::vector<Run>& runs) {
-    for (auto run = runs.rbegin(); run != runs.rend(); run++) {
-      bool goes_on = run != runs.rbegin() && batch.slots[run[-1].row] == batch.slots[run->row];
-      run->length = goes_on ? run[-1].length : batch.positions[run->row] + run->tokens;
-      require(run->length >= batch.positions[run->row] + run->tokens, "attention: the rows are out of order");
-    }
   }
 
   void store(const Device& device, const Batch& batch, Run run, int head) const {
@@ -90,8 +86,10 @@ struct Attention {
         .head_dim = head_dim(),
         .position = batch.positions[run.row],
         .window = window,
-        .length = run.length,
+        .end = run.end,
         .scale = scale,
+        .cap = extras.cap,
+        .sinks = extras.sinks.empty() ? nullptr : &extras.sinks[head * group()],
         .cache = cache->head(layer, head),
         .block_stride = cache->shape.block_bytes(),
         .blocks = blocks_of(batch, run.row),
@@ -105,7 +103,9 @@ struct Attention {
   static void write_output(const AttentionTask& task, const float* summary) {
     for (int token = 0; token < task.tokens; token++) {
       for (int head = 0; head < task.group; head++, summary += summary_floats(task.head_dim)) {
-        float inverse = 1 / summary[round_up(task.head_dim, BLOCK) + 1];
+        const float* statistics = summary + round_up(task.head_dim, BLOCK);
+        float inverse =
+            1 / (task.sinks ? statistics[1] + std::exp(task.sinks[head] - statistics[0]) : statistics[1]);
         float* out = task.out.row(token) + head * task.head_dim;
         for (int d = 0; d < task.head_dim; d++) out[d] = summary[d] * inverse;
       }
@@ -180,26 +180,20 @@ struct Attention {
   }
 };
 
-Op checked(Attention op) {
-  const KvCache::Shape& shape = op.cache->shape;
-  require(op.layer >= 0 && op.layer < shape.layers && op.window > 0,
-          "attention: the layer or the window is out of range");
-  require(op.k.columns == shape.heads * shape.head_dim && op.v.columns == op.k.columns,
-          "attention: k or v does not fit the cache");
-  require(op.q.columns && op.q.columns % op.k.columns == 0 && op.y.columns == op.q.columns,
-          "attention: q or y has the wrong width");
-  return op;
-}
-
 }  // namespace
 
 Op paged_attention(Tensor q, Tensor k, Tensor v, std::shared_ptr<KvCache> cache, int layer, float scale,
-                   int window, Tensor y) {
-  return checked({q, k, v, y, std::move(cache), layer, scale, window ? window : INT_MAX, true});
-}
-
-Op full_attention(Tensor q, Tensor k, Tensor v, std::shared_ptr<KvCache> cache, float scale, Tensor y) {
-  return checked({q, k, v, y, std::move(cache), 0, scale, INT_MAX, false});
+                   int window, Tensor y, AttentionExtras extras) {
+  const KvCache::Shape& shape = cache->shape;
+  require(layer >= 0 && layer < shape.layers && window >= 0,
+          "attention: the layer or the window is out of range");
+  require(k.columns == shape.heads * shape.head_dim && v.columns == k.columns,
+          "attention: k or v does not fit the cache");
+  require(q.columns && q.columns % k.columns == 0 && y.columns == q.columns,
+          "attention: q or y has the wrong width");
+  require(extras.sinks.empty() || extras.sinks.size() == size_t(q.columns / shape.head_dim),
+          "attention: each query head has one sink");
+  return Attention{q, k, v, y, std::move(cache), layer, scale, window ? window : INT_MAX, std::move(extras)};
 }
 
 }  // namespace tailrace::ops

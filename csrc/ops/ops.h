@@ -21,11 +21,15 @@ struct Norm {
 Op linear(Tensor x, const std::vector<std::shared_ptr<Matrix>>& matrices, Norm norm, Tensor residual,
           Tensor y, bool has_gelu = false);
 
+struct AttentionExtras {
+  float cap = 0;             // if not 0, a score becomes cap * tanh(score / cap)
+  std::vector<float> sinks;  // for each query head, one more score, which has no value
+  bool sees_ahead = false;   // up to the batch's `ends`, whose rows are all in the step
+};
+
 // Stores k and v in the cache, then attends over it. A `window` of 0 means the whole sequence.
 Op paged_attention(Tensor q, Tensor k, Tensor v, std::shared_ptr<KvCache> cache, int layer, float scale,
-                   int window, Tensor y);
-// Each token sees all of its sequence, whose rows are all in the step. The cache's first layer is scratch.
-Op full_attention(Tensor q, Tensor k, Tensor v, std::shared_ptr<KvCache> cache, float scale, Tensor y);
+                   int window, Tensor y, AttentionExtras extras = {});
 
 // The table's row for each token's position, or for its type.
 Op position_embedding(Tensor table, Tensor y);

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstring>
 #include <new>
 #include <stdexcept>
 #include <system_error>
@@ -50,9 +51,15 @@ InputFile::InputFile(std::string path)
   if (descriptor_ < 0) throw std::system_error(errno, std::generic_category(), path_);
 }
 
-InputFile::~InputFile() { close(descriptor_); }
+InputFile::~InputFile() {
+  if (descriptor_ >= 0) close(descriptor_);
+}
 
 void InputFile::read(uint64_t offset, size_t bytes, void* out) const {
+  if (descriptor_ < 0) {
+    if (offset + bytes > bytes_) throw std::runtime_error("an array ends in the middle of a tensor");
+    return void(memcpy(out, data_ + offset, bytes));
+  }
   for (size_t done = 0; done < bytes;) {
     ssize_t got = pread(descriptor_, static_cast<char*>(out) + done, bytes - done, offset + done);
     if (got == 0) throw std::runtime_error(path_ + " ends in the middle of a tensor");

@@ -31,6 +31,8 @@ class Pages {
 class InputFile {
  public:
   explicit InputFile(std::string path);
+  // Memory that the caller keeps alive, read as if it were a file.
+  InputFile(const uint8_t* data, size_t bytes) : data_(data), bytes_(bytes) {}
   InputFile(const InputFile&) = delete;
   ~InputFile();
 
@@ -38,7 +40,9 @@ class InputFile {
 
  private:
   std::string path_;
-  int descriptor_;
+  int descriptor_ = -1;
+  const uint8_t* data_ = nullptr;
+  size_t bytes_ = 0;
 };
 
 // Denormals count as zero while this lives. They are slow, and all threads must agree on them.

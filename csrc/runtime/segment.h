@@ -18,6 +18,7 @@ struct Batch {
   const int32_t* block_tables = nullptr;
   int table_slots = 0, table_width = 0;
   std::span<const int32_t> types;  // for an encoder: which text of a pair each token is in
+  std::span<const int32_t> ends;   // of the positions that each token sees, where attention sees ahead
 };
 
 // Which rows an op works on: all of a step's tokens, or only the wanted ones.

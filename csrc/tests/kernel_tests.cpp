@@ -155,18 +155,22 @@ void test_encoder_ops(const Device& device, int width) {
   std::vector<int32_t> positions(TOKENS), slots(TOKENS), blocks{2, 4, 0, 1, 8, 7, 3, 6, 5};
   std::iota(positions.begin(), positions.end(), 0);
   Batch batch{TOKENS, 0, {}, positions, slots, {}, blocks.data(), 1, 9};
+  std::vector<int32_t> ends(TOKENS, TOKENS);
+  batch.ends = ends;
   run(device,
       ops::layer_norm(x, {std::vector<float>(width, 2), 1e-12f}, std::vector<float>(width, 1), normed),
       batch);
   run(device, ops::gelu(normed, activated), batch);
-  run(device, ops::full_attention(x, x, activated, cache, 0, y), batch);
+  run(device,
+      ops::paged_attention(x, x, activated, cache, 0, 0, 0, y, {.cap = 2, .sinks = {0}, .sees_ahead = true}),
+      batch);
   expect(std::abs(std::accumulate(&normed.at(0, 0), &normed.at(1, 0), 0.0) / width - 1) < 1e-5, "layer_norm");
   double sum = 0;
   for (int token = 0; token < TOKENS; token++) {
     double value = normed.at(token, width - 1);
     sum += value * std::erfc(-value / std::sqrt(2.0)) / 2;
   }
-  expect(std::abs(y.at(0, width - 1) - sum / TOKENS) < 1e-5, "gelu and full attention");
+  expect(std::abs(y.at(0, width - 1) - sum / (TOKENS + 1)) < 1e-5, "gelu and full attention");
 }
 
 void test_sampler(const Device& device, int vocabulary) {

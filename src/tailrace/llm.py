@@ -223,7 +223,7 @@ class LLM:
             {"generation_config": "trtllm", **options, "model": model, "tokenizer": tokenizer}
         )
         self._service = ModelService(self.args)
-        self.args = msgspec.structs.replace(self.args, device=self._service.info.device)
+        self.args = msgspec.structs.replace(self._service.args, device=self._service.info.device)
         # The engine's thread holds the service but not this object, which can therefore be collected.
         weakref.finalize(self, self._service.shutdown, _WAIT_WHEN_DROPPED_SECONDS).atexit = False
 

@@ -107,6 +107,7 @@ def test_full_attention(device, normal, lengths):
     slots = np.arange(len(lengths), dtype=np.int32).repeat(lengths)
     positions = np.concatenate([np.arange(length, dtype=np.int32) for length in lengths])
     batch = Batch(positions, positions, slots, None, np.arange(50, dtype=np.int32).reshape(5, 10))
+    batch = batch._replace(ends=np.int32(lengths).repeat(lengths))
     q, k, v = normal(3, rows, 40)
     actual = EagerOps(device, batch, device.kv_cache(shape, "float32", 50)).full_attention(q, k, v, 0.3)
     expected = ReferenceOps(batch, ReferenceCache(shape, 1, 32)).full_attention(q, k, v, 0.3)

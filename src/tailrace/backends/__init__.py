@@ -3,6 +3,7 @@
 import logging
 
 from tailrace.backends.devices import on_chosen_device
+from tailrace.backends.fallback import with_backend_settled
 from tailrace.backends.interface import Backend, Limits
 from tailrace.checkpoint import Checkpoint
 from tailrace.config import LlmArgs
@@ -28,6 +29,10 @@ def load_backend(checkpoint: Checkpoint, args: LlmArgs) -> Backend:
             return MockerBackend(checkpoint, args)
         if args.device == "cuda":
             return _load_on_gpu(checkpoint, args)
+        if args.backend == "autodeploy":
+            from tailrace.backends.autodeploy import AutoDeployBackend
+
+            return AutoDeployBackend(checkpoint, args)
         if hasattr(resolve_target(checkpoint.config, args), "task"):
             from tailrace.backends.native.encoder import EncoderBackend
 
@@ -36,11 +41,13 @@ def load_backend(checkpoint: Checkpoint, args: LlmArgs) -> Backend:
 
         return NativeBackend(checkpoint, args)
 
-    return on_chosen_device(args, load)
+    return on_chosen_device(with_backend_settled(checkpoint, args), load)
 
 
 def _load_on_gpu(checkpoint: Checkpoint, args: LlmArgs) -> Backend:
     try:
+        if args.backend == "autodeploy":
+            raise DeviceError("The autodeploy backend runs only on the CPU.")
         from tailrace.backends.cuda import CudaBackend
 
         return CudaBackend(checkpoint, args)

@@ -4,7 +4,7 @@ A running sequence has a slot. The backend keeps each slot's tokens, blocks and 
 settings, and a step carries only what changed. The backend appends the tokens it samples.
 """
 
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import msgspec
 
@@ -44,6 +44,19 @@ class TokenScore(msgspec.Struct, frozen=True, array_like=True):
     top_logprobs: list[float]
 
 
+class Image(msgspec.Struct, frozen=True):
+    """One image of a prompt."""
+
+    key: bytes
+    """A cryptographic hash of all that `inputs` were made from."""
+    rows: list[int]
+    """The positions of its placeholders, in order. No other image's lie between them."""
+    inputs: dict[str, Any]
+    """What the checkpoint's processor made of it, as arrays."""
+    encoded: Any = None
+    """From `encode_image`. The engine fills it in."""
+
+
 class Admission(msgspec.Struct):
     """A sequence takes over a slot. After a preemption, `tokens` runs past the prompt."""
 
@@ -53,6 +66,7 @@ class Admission(msgspec.Struct):
     sampling: Sampling
     second_text: int | None = None
     """For an encoder: where the second text of a pair begins."""
+    images: tuple[Image, ...] = ()
 
 
 class Step(msgspec.Struct):
@@ -150,6 +164,13 @@ class BackendInfo(msgspec.Struct, frozen=True, kw_only=True):
     task: Task = "generate"
     """Unless it generates, each sequence is one chunk that reuses no block and wants no token."""
     encoding_size: int = 0
+    reuses_blocks: bool = True
+    """False if blocks only count memory, and hold nothing that another sequence could use."""
+    image_token: int | None = None
+    """The placeholder, if the backend has `encode_image(inputs)`. That is safe beside a step."""
+    why_no_images: str = "This model does not read images."
+    keeps_images_whole: bool = False
+    """If so, no chunk may end within an image, so each image must fit in `max_num_tokens`."""
 
 
 class Backend(Protocol):

@@ -1,7 +1,7 @@
 """Settles the context length, the step size and the KV pool from the options and the free memory."""
 
 import logging
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from tailrace.backends.interface import StepCost
 from tailrace.config import LlmArgs
@@ -13,9 +13,15 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+BYTES_PER_WEIGHT = {"float32": 4, "bfloat16": 2, "float16": 2, "fp8": 1, "q8_0": 34 / 32, "q4_0": 18 / 32}
 DEFAULT_STEP_TOKENS = {"cpu": 512, "cuda": 8192}
 # On the CPU only blocks in use take memory. A GPU's pool is allocated whole, so all of it may as well cache.
 DEFAULT_REUSE_BYTES = {"cpu": 2 * 2**30, "cuda": 2**62}
+
+
+class Contexts(Protocol):
+    default_context: int
+    longest_context: int
 
 
 class Sizes(NamedTuple):
@@ -29,7 +35,7 @@ def reusable_blocks(args: LlmArgs, device: str, block_bytes: int) -> int:
     return (DEFAULT_REUSE_BYTES[device] if asked is None else asked) // block_bytes
 
 
-def wanted_context(args: LlmArgs, model: "Model") -> int:
+def wanted_context(args: LlmArgs, model: Contexts) -> int:
     context = args.max_seq_len or model.default_context
     if context > model.longest_context:
         raise ConfigError(
@@ -46,7 +52,7 @@ def step_tokens(args: LlmArgs, device: str, context: int) -> int:
 
 
 def choose_sizes(
-    args: LlmArgs, model: "Model", *, device: str, block_size: int, block_bytes: int, free_bytes: int
+    args: LlmArgs, model: Contexts, *, device: str, block_size: int, block_bytes: int, free_bytes: int
 ) -> Sizes:
     """`free_bytes` is what is left beside the weights."""
     context = wanted_context(args, model)

@@ -19,6 +19,7 @@ from tailrace.errors import CheckpointError
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 # ModelOpt's, AutoGPTQ's and AutoAWQ's, from before config.json had a place for them.
 _QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
+_SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
 
 
 class Checkpoint:
@@ -53,6 +54,26 @@ class Checkpoint:
     def open(cls, model: str, revision: str | None = None) -> Self:
         """`model` is a folder, a GGUF file, a hub name, or `owner/repo:QUANT`."""
         return cls(open_source(model, revision))
+
+    @property
+    def is_gguf(self) -> bool:
+        return not isinstance(self.tokenizer_origin, Path)
+
+    def fetch_for_transformers(self, with_code: bool) -> Path:
+        """The folder, with every small file that transformers may look for."""
+        suffixes = _SMALL_SUFFIXES + (".py",) * with_code
+        names = self._source.all_file_names()
+        self._source.fetch([name for name in names if name.endswith(suffixes) and "/" not in name])
+        return self.folder
+
+    def fetch_weights(self) -> None:
+        """Safetensors, with their headers checked; or else PyTorch's files, for a loader that runs no code."""
+        names = self._source.all_file_names()
+        pickled = [name for name in names if name.startswith("pytorch_model") and name.endswith(".bin")]
+        if pickled and not any(name.startswith("model.safetensors") for name in names):
+            self._source.fetch(pickled)
+        else:
+            find_tensors(self._source)
 
     @cached_property
     def pooling(self) -> Pooling:

@@ -45,12 +45,16 @@ class HubSnapshot:
     def file_names(self) -> Collection[str]:
         return self._listing
 
-    def has_file(self, name: str) -> bool:
-        is_listed = self._is_unrecorded or self._cache.listing(self._commit) is not None
-        if not (is_listed or name in self._listing or self._cache.is_known_absent(self._commit, name)):
+    def all_file_names(self) -> Collection[str]:
+        if not self._is_unrecorded and self._cache.listing(self._commit) is None:
             _, self._listing = hub_client.list_files(self.name, self._commit)
             self._is_unrecorded = True
-        return name in self._listing
+        return self._listing
+
+    def has_file(self, name: str) -> bool:
+        if name in self._listing or self._cache.is_known_absent(self._commit, name):
+            return name in self._listing
+        return name in self.all_file_names()
 
     def fetch(self, names: Sequence[str]) -> None:
         if missing := [name for name in names if not os.path.isfile(self.folder / name)]:

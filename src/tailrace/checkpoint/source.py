@@ -24,6 +24,9 @@ class Source(Protocol):
 
     def file_names(self) -> Collection[str]: ...
 
+    def all_file_names(self) -> Collection[str]:
+        """Asks the hub, if the cache has never been told them."""
+
     def has_file(self, name: str) -> bool:
         """For any file, also those that a cached hub model's `file_names` may not know of."""
 
@@ -41,6 +44,8 @@ class LocalFolder:
             return os.listdir(self.folder)
         except OSError as error:
             raise unreadable(self.folder, error) from None
+
+    all_file_names = file_names
 
     def has_file(self, name: str) -> bool:
         return is_present(self.folder / name)

@@ -1,6 +1,6 @@
 """One stored tensor, whichever format its file has."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, Self
 
@@ -81,6 +81,18 @@ class TensorRef:
                 "only bfloat16, float16 and float32 are supported."
             )
         return as_floats(self.stored().reshape(-1), self.dtype).reshape(self.shape)
+
+
+@dataclass(frozen=True, slots=True)
+class ArrayRef(TensorRef):
+    """A matrix that is already in memory. `offset` counts from the start of `data`."""
+
+    data: "NDArray[np.uint8]" = field(kw_only=True, compare=False)
+    """[rows, row_bytes], in one piece."""
+
+    def stored(self) -> "NDArray[np.uint8]":
+        first = self.offset // self.row_bytes
+        return self.data[first : first + self.shape[0]].copy()
 
 
 def as_floats(stored: "NDArray[np.uint8]", dtype: str) -> "NDArray[np.float32]":

@@ -60,8 +60,12 @@ class Sequence:
         keys = self._keys
         while len(keys) <= index + 1:
             start = (len(keys) - 1) * block_size
-            keys.append(next_key(keys[-1], self.tokens[start : start + block_size]))
+            images = [each.key for each in self.request.images if start <= each.rows[0] < start + block_size]
+            keys.append(next_key(b"".join([keys[-1], *images]), self.tokens[start : start + block_size]))
         return keys[index + 1]
+
+    def has_image_before(self, position: int) -> bool:
+        return any(image.rows[0] < position for image in self.request.images)
 
     def advance(self, token: int, score: TokenScore | None) -> SequenceUpdate:
         if token == NO_TOKEN:

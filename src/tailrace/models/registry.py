@@ -49,7 +49,7 @@ def resolve_target(
     model_config: ModelConfig, llm_args: LlmArgs, compute_capability: ComputeCapability = None
 ) -> "type[Target]":
     if llm_args.modeling_v2 == "off":
-        raise NoTarget("modeling_v2='off' turns native targets off, and no other backend is installed.")
+        raise NoTarget("modeling_v2='off' turns native targets off.")
     architecture = model_config.architecture
     if architecture not in _routes:
         raise NoTarget(

@@ -36,6 +36,8 @@ class Batch(NamedTuple):
     """[slot, position // block size] is the KV block that holds the position."""
     types: Integers | None = None
     """For an encoder: which text of a pair each token is in."""
+    ends: Integers | None = None
+    """Where attention sees ahead: the end of the positions that each token sees, or 0 for none ahead."""
 
 
 class CacheShape(NamedTuple):
@@ -95,4 +97,4 @@ class Ops(Protocol):
         """Stores k and v in the layer's cache, then attends causally over the last `window` positions."""
 
     def full_attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        """Each token sees its whole sequence, which must be in the step. The cache's layer 0 is scratch."""
+        """Each token sees up to its end, and all that must be in the step. The cache's layer 0 is scratch."""

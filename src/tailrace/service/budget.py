@@ -9,11 +9,10 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from tailrace.backends.sizing import BYTES_PER_WEIGHT
 from tailrace.checkpoint import Checkpoint
 from tailrace.config import LlmArgs
 from tailrace.service.model_service import ModelService
-
-_BYTES_PER_WEIGHT = {"float32": 4, "bfloat16": 2, "float16": 2, "fp8": 1, "q8_0": 34 / 32, "q4_0": 18 / 32}
 
 
 def estimate_weights(args: LlmArgs) -> int:
@@ -21,7 +20,7 @@ def estimate_weights(args: LlmArgs) -> int:
     if args.backend == "mocker":
         return 0
     tensors = Checkpoint.open(args.model, args.revision).tensors().values()
-    each = _BYTES_PER_WEIGHT.get(args.quantization or args.dtype)
+    each = BYTES_PER_WEIGHT.get(args.quantization or args.dtype)
     return int(sum(tensor.nbytes if each is None else each * math.prod(tensor.shape) for tensor in tensors))
 
 

@@ -43,7 +43,7 @@ class EncoderBackend:
         )
         device, model, sizes, kv_dtype, info = load_on_cpu(build, checkpoint, args)
         size = len(self._modes) * model.hidden_size if target.task == "embed" else 1
-        self.info = replace(info, task=target.task, encoding_size=size)
+        self.info = replace(info, task=target.task, encoding_size=size, reuses_blocks=False)
         self._last_type = min(model.token_types - 1, 1)
         cache = device.kv_cache(model.cache_shape, kv_dtype, sizes.block_count)
         self.plan = Plan.of_step(
@@ -61,7 +61,10 @@ class EncoderBackend:
         types = (rows.positions >= seconds.repeat(rows.counts)) * np.int32(self._last_type)
         only_first = self._modes == ("cls",)
         wanted = firsts if only_first else np.arange(len(types), dtype=np.int32)
-        values = self.plan.run_step(self._table.apply(step, rows)._replace(wanted=wanted, types=types))
+        batch = self._table.apply(step, rows)
+        values = self.plan.run_step(
+            batch._replace(wanted=wanted, types=types, ends=rows.counts.repeat(rows.counts))
+        )
         with np.errstate(all="ignore"):
             if not only_first:
                 values = np.hstack([_pool(mode, values, firsts, rows.counts) for mode in self._modes])

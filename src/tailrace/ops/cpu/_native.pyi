@@ -34,7 +34,7 @@ class Format(enum.Enum):
 def measure_limits(device: Device, memory_bytes: int, /) -> tuple[float, float, float]: ...
 
 class InputFile:
-    def __init__(self, path: str, /) -> None: ...
+    def __init__(self, path_or_bytes: str | NDArray[np.uint8], /) -> None: ...
 
 class Source:
     def __init__(
@@ -80,6 +80,7 @@ class Segment:
         wanted: Integers | None = None,
         block_tables: Integers | None = None,
         types: Integers | None = None,
+        ends: Integers | None = None,
         seconds: NDArray[np.float64] | None = None,
     ) -> None: ...
 

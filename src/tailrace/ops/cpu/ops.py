@@ -22,7 +22,12 @@ def append_op(
     """`arrays` is the output, then the inputs."""
     if op == "embedding":
         settings = {"table": settings["table"].parts[0]}
-    elif op in ("paged_attention", "full_attention"):
+    elif op == "full_attention":
+        op, settings = (
+            "paged_attention",
+            {"cache": cache, "layer": 0, "window": 0, "sees_ahead": True, **settings},
+        )
+    elif op == "paged_attention":
         settings = {"cache": cache, **settings}
     getattr(segment, op)(_native.Rows[rows.name], *arrays, **settings)
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tailrace.checkpoint import TensorRef
+from tailrace.checkpoint.tensor import ArrayRef
 from tailrace.errors import CheckpointError
 from tailrace.ops.cpu import _native
 from tailrace.ops.cpu.device import CpuDevice
@@ -106,10 +107,10 @@ class CpuStore:
         return self._format or ("float16" if part.dtype == "fp8" else part.dtype)
 
     def _source(self, part: TensorRef) -> _native.Source:
-        if part.path not in self._files:
+        if not isinstance(part, ArrayRef) and part.path not in self._files:
             self._files[part.path] = _native.InputFile(str(part.path))
         return _native.Source(
-            self._files[part.path],
+            _native.InputFile(part.data) if isinstance(part, ArrayRef) else self._files[part.path],
             part.offset,
             _native.Format[part.dtype],
             part.shape[0],

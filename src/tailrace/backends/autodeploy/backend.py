@@ -1,0 +1,180 @@
+"""Loads a transformers model onto our kernels, checks it, and runs its steps."""
+
+import gc
+import logging
+from typing import Any
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+
+from tailrace.backends.autodeploy import weights
+from tailrace.backends.autodeploy.check import Probe
+from tailrace.backends.autodeploy.cpu import CpuKernels
+from tailrace.backends.autodeploy.deployment import Deployment, choose
+from tailrace.backends.autodeploy.kernels import BLOCK_SIZE, Kernels
+from tailrace.backends.autodeploy.model import Model, refusing
+from tailrace.backends.autodeploy.sequences import Sequences
+from tailrace.backends.autodeploy.stateful import Manner, StatefulPath, state_bytes
+from tailrace.backends.interface import (
+    Admission,
+    BackendInfo,
+    OpProfile,
+    Sampling,
+    Step,
+    StepCost,
+    StepResult,
+    Work,
+)
+from tailrace.backends.scores import result_of
+from tailrace.backends.sizing import BYTES_PER_WEIGHT, choose_sizes, wanted_context
+from tailrace.backends.slots import lay_out
+from tailrace.checkpoint import Checkpoint
+from tailrace.config import LlmArgs
+from tailrace.errors import CheckpointError, ConfigError, DeviceError
+from tailrace.host import format_bytes
+
+logger = logging.getLogger(__name__)
+
+# Of the median row, once the weights are packed: far above rounding, and below a model that is broken.
+_PACKED_TOLERANCE, _QUANTIZED_TOLERANCE = 0.15, 0.8
+
+
+class AutoDeployBackend:
+    def __init__(self, checkpoint: Checkpoint, args: LlmArgs, kernels: Kernels | None = None) -> None:
+        self._kernels = kernels = kernels or CpuKernels(args)
+        free_bytes = kernels.free_bytes()
+        self.model = model = Model(checkpoint, args)
+        stored = weights.stand_in(model.module)
+        each = BYTES_PER_WEIGHT.get(args.quantization or args.dtype)
+        if (
+            needed := int(sum(one.shape.numel() * (each or one.tensor.itemsize) for one in stored))
+        ) > free_bytes:
+            raise (ConfigError if kernels.device == "cpu" else DeviceError)(
+                f"The model needs {format_bytes(needed)} of memory, and {format_bytes(free_bytes)} is free."
+            )
+        exact = CpuKernels(LlmArgs(model=args.model, threads=args.threads))
+        self._threads = exact.threads
+        torch.set_num_threads(exact.threads)
+        deployment, probe = choose(model, checkpoint, args, wanted_context(args, model), exact, kernels)
+        self.deployment = deployment
+        if isinstance(deployment.way, Manner) and args.kv_cache_config.dtype != "auto":
+            raise ConfigError(
+                f"kv_cache_config.dtype cannot be used: {model.name} keeps its own cache, as {deployment.why_not_paged}."
+            )
+        self._pack(stored, args, probe)
+        self._size(stored, args)
+        self.sampler = kernels.sampler(self.stepper.sequences.tokens, model.vocab_size)
+        self._work = Work()
+
+    def submit(self, step: Step) -> None:
+        for admission in step.admissions:
+            self.sampler.admit(admission)
+        self._step, self._rows = step, lay_out(step)
+        # torch's threads and ours would spin on the same cores, each in the other's turn.
+        torch.set_num_threads(1)
+        self._logits = self.stepper.run(step, self._rows.wanted)
+        self._work += Work(self._weight_bytes, 2 * self._parameters * len(self._rows.positions))
+
+    def sample(self, masks: dict[int, bytes]) -> None:
+        for slot, mask in masks.items():
+            self.sampler.restrict(slot, mask)
+
+    def collect(self) -> StepResult:
+        rows, logits = self._rows, self.__dict__.pop("_logits")
+        if not len(logits):
+            return result_of(self._step, [], {})
+        return result_of(
+            self._step, *self.sampler.sample(logits, rows.slots[rows.wanted], rows.positions[rows.wanted] + 1)
+        )
+
+    def encode_image(self, inputs: dict[str, Any]) -> Any:
+        torch.set_num_threads(self._threads)
+        return self.model.encode_image(inputs)
+
+    def work(self) -> Work:
+        return self._work
+
+    def profile(self, step: Step) -> list[OpProfile]:
+        raise ConfigError("The autodeploy backend has no profile of a step.")
+
+    def close(self) -> None:
+        for name in "model", "stepper", "sampler", "_kernels", "_logits", "_step":
+            self.__dict__.pop(name, None)
+        gc.collect()  # Modules and their weights refer to each other.
+
+    def _pack(self, stored: list[weights.Stored], args: LlmArgs, probe: Probe) -> None:
+        model, kernels = self.model, self._kernels
+        weights.pack(model.module, stored, kernels)
+        model.place = kernels.place
+        gc.collect()
+        with refusing(f"{model.name} does not run on our kernels"):
+            error = float(self.deployment.errors(model, kernels, probe).median())
+        if not error <= (_QUANTIZED_TOLERANCE if args.quantization else _PACKED_TOLERANCE):
+            raise CheckpointError(
+                f"In this precision, the logits of {model.name} are out by {error:.0%} of their spread. "
+                "Try dtype float32, with no quantization."
+            )
+
+    def _size(self, stored: list[weights.Stored], args: LlmArgs) -> None:
+        model, kernels, deployment = self.model, self._kernels, self.deployment
+        way, free_bytes = deployment.way, kernels.free_bytes()
+        if isinstance(way, Manner):
+            fixed, block_bytes = self._measure_state(way)
+            args = replace(args, kv_cache_config=replace(args.kv_cache_config, max_reuse_bytes=0))
+            if (free_bytes := free_bytes - fixed * args.max_batch_size) < 0:
+                raise ConfigError(f"Each sequence's state takes {format_bytes(fixed)}: lower max_batch_size.")
+            how = (
+                f"a cache for each sequence, resumed {way.resumes} (not paged, as {deployment.why_not_paged})"
+            )
+        else:
+            block_bytes, how = kernels.block_bytes(way), "paged attention"
+        sizes = choose_sizes(
+            args,
+            model,
+            device=kernels.device,
+            block_size=BLOCK_SIZE,
+            block_bytes=block_bytes,
+            free_bytes=free_bytes,
+        )
+        sequences = Sequences(model, args.max_batch_size, sizes.max_seq_len)
+        self.stepper = deployment.stepper(model, kernels, sequences, sizes.block_count, sizes.max_num_tokens)
+        self.stepper.survives_errors = True
+
+        in_torch = sum(each.nbytes for each in weights.plain_tensors(model.module))
+        self._weight_bytes = kernels.bytes_by_format.total() + in_torch
+        self._parameters = max(1, sum(each.shape.numel() for each in stored))
+        formats = " + ".join(name for name, _ in kernels.bytes_by_format.most_common())
+        rate = kernels.multiply_adds_per_s
+        attended = 0 if isinstance(way, Manner) else sum(2 * spec.heads * spec.head_dim for spec in way)
+        if model.image_token is not None and deployment.why_no_images and not args.skip_tokenizer_init:
+            logger.warning("%s", deployment.why_no_images)
+        self.info = BackendInfo(
+            **sizes._asdict(),
+            vocab_size=model.vocab_size,
+            block_size=BLOCK_SIZE,
+            block_bytes=block_bytes,
+            cost=StepCost(self._parameters / rate, attended / rate, 0),
+            summary=(
+                f"autodeploy {model.name} with {how}, {kernels.summary}, weights "
+                f"{format_bytes(kernels.bytes_by_format.total())} in {formats} and {format_bytes(in_torch)} in torch, "
+                f"KV pool up to {format_bytes(sizes.block_count * block_bytes)} "
+                f"({sizes.block_count * BLOCK_SIZE} tokens), context {sizes.max_seq_len}"
+            ),
+            device=kernels.device,
+            reuses_blocks=not isinstance(way, Manner),
+            image_token=None if deployment.why_no_images else model.image_token,
+            why_no_images=deployment.why_no_images,
+            keeps_images_whole=deployment.keeps_images_whole,
+        )
+
+    def _measure_state(self, manner: Manner) -> tuple[int, int]:
+        """The bytes that any sequence has, and those that a block of tokens adds."""
+        stepper = Deployment(manner).stepper(self.model, self._kernels, Sequences(self.model, 1, 8), 1, 8)
+        assert isinstance(stepper.path, StatefulPath)
+        sizes = []
+        for length in 2, 4:
+            admission = Admission(0, [self.model.vocab_size // 2] * length, length, Sampling())
+            stepper.run(Step([admission], [], [0], [0], [length]), np.zeros(1, np.int32))
+            sizes.append(state_bytes(stepper.path.states.get(0)))
+        return sizes[0], max(1, (sizes[1] - sizes[0]) // 2 * BLOCK_SIZE)

@@ -1,0 +1,135 @@
+"""Our C++ kernels on torch's float32 tensors, without copies."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tailrace import host
+from tailrace.backends.autodeploy.kernels import AttentionSpec
+from tailrace.backends.interface import TokenScore
+from tailrace.backends.native import sampler
+from tailrace.backends.native.loading import GUESSED_MULTIPLY_ADDS_PER_THREAD_SECOND, WORKING_BYTES
+from tailrace.checkpoint.tensor import ArrayRef
+from tailrace.config import LlmArgs
+from tailrace.ops import Batch, CacheShape
+from tailrace.ops.cpu import CpuDevice, CpuStore, _native
+from tailrace.ops.cpu.store import CpuMatrix
+from tailrace.ops.interface import Floats, Integers
+
+_ALL_ROWS = _native.Rows.tokens
+
+
+class CpuKernels:
+    device = "cpu"
+    place = torch.device("cpu")
+    dtype = torch.float32
+
+    def __init__(self, args: LlmArgs) -> None:
+        threads, reason = (args.threads, "as asked") if args.threads else host.default_threads()
+        self.threads = threads
+        self._cpu = CpuDevice(threads)
+        self._store = CpuStore(self._cpu, args.quantization or (None if args.dtype == "auto" else args.dtype))
+        self._kv_option = args.kv_cache_config.dtype
+        self.bytes_by_format = self._store.bytes_by_format
+        self.summary = f"{self._cpu.instruction_set}, {threads} thread{'s' * (threads > 1)} ({reason})"
+        self.multiply_adds_per_s = GUESSED_MULTIPLY_ADDS_PER_THREAD_SECOND * threads
+
+    @property
+    def _kv_dtype(self) -> str:
+        if self._kv_option != "auto":
+            return self._kv_option
+        return "float32" if self.bytes_by_format.keys() <= {"float32"} else "float16"
+
+    def free_bytes(self) -> int:
+        return host.free_memory() - WORKING_BYTES
+
+    def pack(self, matrices: Sequence[ArrayRef]) -> list[CpuMatrix]:
+        packed = [self._store.matrix([each]) for each in matrices]
+        self._store.load()
+        return packed
+
+    def linear(self, x: Tensor, matrix: CpuMatrix) -> Tensor:
+        array = x.numpy()
+        rows = _rows(array)
+        y = np.empty((len(rows), matrix.outputs), np.float32)
+        segment = _native.Segment(self._cpu.native)
+        segment.linear(_ALL_ROWS, y, rows, matrix=matrix)  # type: ignore[attr-defined]
+        segment.run(len(y))
+        return torch.from_numpy(y.reshape(*array.shape[:-1], y.shape[1]))
+
+    def embed(self, ids: Tensor, table: CpuMatrix) -> Tensor:
+        y = np.empty((ids.numel(), table.inputs), np.float32)
+        segment = _native.Segment(self._cpu.native)
+        segment.embedding(_ALL_ROWS, y, table.parts[0])  # type: ignore[attr-defined]
+        segment.run(len(y), ids=ids.numpy().astype(np.int32).ravel())
+        return torch.from_numpy(y.reshape(*ids.shape, table.inputs))
+
+    def check_pageable(self, specs: Sequence[AttentionSpec]) -> None:
+        """All are."""
+
+    def block_bytes(self, specs: Sequence[AttentionSpec]) -> int:
+        return sum(self._cpu.block_bytes(shape, self._kv_dtype) for shape in _cache_shapes(specs).values())
+
+    def pages(
+        self, specs: Sequence[AttentionSpec], blocks: int, slots: int, context: int, max_rows: int
+    ) -> "_Pages":
+        return _Pages(self._cpu, specs, self._kv_dtype, blocks)
+
+    def sampler(self, history: Integers, vocab_size: int) -> "_Sampler":
+        return _Sampler(self._cpu, history, vocab_size)
+
+
+class _Pages:
+    def __init__(self, cpu: CpuDevice, specs: Sequence[AttentionSpec], dtype: str, blocks: int) -> None:
+        self._cpu = cpu
+        caches = {key: cpu.kv_cache(shape, dtype, blocks) for key, shape in _cache_shapes(specs).items()}
+        keys = [(spec.kv_heads, spec.head_dim) for spec in specs]
+        self._settings = [
+            (
+                caches[key],
+                keys[:call].count(key),
+                spec.scale,
+                spec.window,
+                spec.cap,
+                spec.sinks,
+                spec.sees_images_whole,
+            )
+            for call, (key, spec) in enumerate(zip(keys, specs, strict=True))
+        ]
+
+    def begin(self, batch: Batch, counts: Integers) -> None:
+        self._batch = batch
+
+    def attend(self, call: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        y = np.empty(q.shape, np.float32)
+        segment = _native.Segment(self._cpu.native)
+        inputs = _rows(q.numpy()), _rows(k.numpy()), _rows(v.numpy())
+        segment.paged_attention(_ALL_ROWS, y, *inputs, *self._settings[call])  # type: ignore[attr-defined]
+        segment.run(len(y), 0, *self._batch)
+        return torch.from_numpy(y)
+
+
+class _Sampler:
+    def __init__(self, cpu: CpuDevice, history: Integers, vocab_size: int) -> None:
+        self._native = sampler.Sampler(cpu, history, vocab_size)
+        self.admit, self.restrict = self._native.admit, self._native.restrict
+
+    def sample(
+        self, logits: Tensor, slots: Integers, positions: Integers
+    ) -> tuple[list[int], dict[int, TokenScore]]:
+        return self._native.sample(_rows(logits.numpy()), slots, positions)
+
+
+def _rows(array: Floats) -> Floats:
+    rows = array.reshape(-1, array.shape[-1])
+    return (
+        rows if rows.strides[1] == 4 and rows.dtype == np.float32 else np.ascontiguousarray(rows, np.float32)
+    )
+
+
+def _cache_shapes(specs: Sequence[AttentionSpec]) -> dict[tuple[int, int], CacheShape]:
+    layers = Counter((spec.kv_heads, spec.head_dim) for spec in specs)
+    return {key: CacheShape(count, *key) for key, count in layers.items()}

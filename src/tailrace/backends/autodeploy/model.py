@@ -1,0 +1,128 @@
+"""Has transformers build the model, and reads from it what serving needs to know."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+from tailrace.checkpoint import Checkpoint
+from tailrace.config import LlmArgs
+from tailrace.errors import CheckpointError, TailraceError
+
+# For a model whose positions have no end.
+DEFAULT_CONTEXT, LONGEST_CONTEXT = 8192, 2**20
+
+_CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions", "context_length")
+_NAMES_SHOWN = 5
+
+
+class Model:
+    def __init__(self, checkpoint: Checkpoint, args: LlmArgs) -> None:
+        with refusing(f"transformers {transformers.__version__} cannot load {checkpoint.name}"):
+            self.module = module = _load(checkpoint, args.trust_remote_code)
+        self.name = type(module).__name__
+        self.config = module.config.get_text_config(decoder=True)
+        self.vocab_size: int = module.get_input_embeddings().weight.shape[0]
+        """Lowered by the self-check, if the model has fewer logits."""
+        self.default_context, self.longest_context = _contexts(self.config)
+        self.image_token: int | None = getattr(module.config, "image_token_id", None)
+        self.place = torch.device("cpu")
+        self.arguments = set(inspect.signature(module.forward).parameters)
+
+    def tensor(self, array: Any) -> Tensor:
+        return torch.as_tensor(array, dtype=torch.int64, device=self.place)
+
+    def run(self, inputs: dict[str, Any], wanted: Any) -> tuple[Tensor, Any]:
+        """The logits of the wanted rows of one batch row, and the whole output."""
+        rows = self.tensor(wanted if len(wanted) else [0])
+        if "logits_to_keep" in self.arguments:
+            output = self.module(**inputs, logits_to_keep=rows, return_dict=True)
+            logits = output.logits[0]
+        else:
+            output = self.module(**inputs, return_dict=True)
+            logits = output.logits[0, rows]
+        return logits[: len(wanted), : self.vocab_size].float(), output
+
+    def encode_image(self, inputs: dict[str, Any]) -> Any:
+        """Safe beside a step, on another thread."""
+        encode = self.module.base_model.get_image_features
+        names = inspect.signature(encode).parameters
+        with torch.inference_mode():
+            tensors = {
+                name: torch.as_tensor(inputs[name], device=self.place) for name in names if name in inputs
+            }
+            floats = {
+                name: each.to(self.module.dtype) for name, each in tensors.items() if each.is_floating_point()
+            }
+            output = encode(**tensors | floats, return_dict=True)
+        return type(output)(
+            **{name: output[name] for name in ("pooler_output", "deepstack_features") if name in output}
+        )
+
+
+@contextmanager
+def refusing(what: str) -> Iterator[None]:
+    """Hundreds of models' code has no errors in common."""
+    try:
+        yield
+    except (TailraceError, MemoryError):
+        raise
+    except Exception as error:
+        raise CheckpointError(f"{what}: {describe(error)}") from error
+
+
+def describe(error: Exception) -> str:
+    text = " ".join(str(error).split())[:400]
+    return text if isinstance(error, NotImplementedError) and text else f"{type(error).__name__}: {text}"
+
+
+def _load(checkpoint: Checkpoint, trusts_code: bool) -> Any:
+    transformers.logging.disable_progress_bar()
+    file = checkpoint.config
+    if not trusts_code and "auto_map" in file and file.get("model_type") not in transformers.CONFIG_MAPPING:
+        raise CheckpointError(
+            f"{checkpoint.name} needs its own code to be run. To allow that, set trust_remote_code."
+        )
+    architecture = file.architecture
+    if "For" in architecture and not architecture.endswith(("CausalLM", "ConditionalGeneration", "CLM")):
+        raise CheckpointError(f"{architecture} does not generate text.")
+    folder = checkpoint.fetch_for_transformers(with_code=trusts_code)
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusts_code)
+    if config.is_encoder_decoder:
+        raise CheckpointError(f"{architecture} has an encoder and a decoder. Only decoders are served.")
+    reads_images = config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and architecture.endswith(
+        "ConditionalGeneration"
+    )
+    kind = transformers.AutoModelForImageTextToText if reads_images else transformers.AutoModelForCausalLM
+    checkpoint.fetch_weights()
+    module, report = kind.from_pretrained(
+        folder,
+        config=config,
+        dtype="auto",  # So that the tensors stay the file's own pages.
+        experts_implementation="eager",  # Its loop multiplies by one expert's matrix at a time.
+        trust_remote_code=trusts_code,
+        weights_only=True,
+        output_loading_info=True,
+    )
+    if missing := sorted(report["missing_keys"]):
+        more = f" and {len(missing) - _NAMES_SHOWN} more" if len(missing) > _NAMES_SHOWN else ""
+        raise CheckpointError(f"The checkpoint lacks the tensors {', '.join(missing[:_NAMES_SHOWN])}{more}.")
+    return module.eval().requires_grad_(False)
+
+
+def _contexts(config: Any) -> tuple[int, int]:
+    lengths = (getattr(config, key, None) for key in _CONTEXT_KEYS)
+    context = next((length for length in lengths if isinstance(length, int) and length > 0), None)
+    if context is None:
+        return DEFAULT_CONTEXT, LONGEST_CONTEXT
+    ropes = getattr(config, "rope_parameters", None) or {}
+    for rope in ropes, *ropes.values():
+        # Past it, the longest sequence of a batch would change every position's angles.
+        if isinstance(rope, dict) and rope.get("rope_type") == "longrope":
+            context = min(context, rope["original_max_position_embeddings"])
+    return min(context, LONGEST_CONTEXT), context

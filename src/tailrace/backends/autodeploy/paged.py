@@ -1,0 +1,161 @@
+"""The fast path: a step's tokens go through the model as one row, and attention is ours."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from tailrace.backends.autodeploy.kernels import AttentionSpec, Pages
+from tailrace.backends.autodeploy.model import Model
+from tailrace.backends.autodeploy.sequences import TYPE_INPUTS, Piece, Sequences
+from tailrace.ops.interface import Integers
+
+_IMPLEMENTATION = "tailrace"
+_PAGEABLE_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+# What attention may be given that changes nothing for a packed row, or that a spec holds.
+_KNOWN_ARGUMENTS = {
+    *("dropout", "scaling", "sliding_window", "softcap", "s_aux", "is_causal"),
+    *("position_ids", "use_cache", "cache_position", "return_dict", "logits_to_keep", *TYPE_INPUTS),
+}
+
+# transformers finds attention by name, so the pass under way on this thread is found here.
+_current = threading.local()
+
+
+class _Mask(NamedTuple):
+    sees: Callable[..., Tensor]
+    """Of (batch row, head, query position, key position)."""
+
+
+AttentionInterface.register(_IMPLEMENTATION, lambda *args, **kwargs: _current.attend(*args, **kwargs))
+AttentionMaskInterface.register(_IMPLEMENTATION, lambda **kwargs: _current.mask(kwargs["mask_function"]))
+
+
+@contextmanager
+def _our_attention(model: Model, attend: Callable[..., Any], mask: Callable[[Any], Any]) -> Iterator[None]:
+    config = model.config
+    _current.attend, _current.mask = attend, mask
+    own, config._attn_implementation_internal = config._attn_implementation, _IMPLEMENTATION
+    try:
+        yield
+    finally:
+        config._attn_implementation_internal = own
+        del _current.attend, _current.mask
+
+
+def find_attention(model: Model, context: int, type_inputs: Sequence[str]) -> list[AttentionSpec]:
+    """Describes each call to attention, or raises with the reason why the model cannot be paged.
+
+    A window shows only in long texts, so it is read from the mask's own rule, at the end of the context.
+    """
+    if others := set(getattr(model.config, "layer_types", None) or ()) - _PAGEABLE_LAYERS:
+        raise NotImplementedError(f"it has layers of the type {min(others)}")
+    if getattr(model.module, "_is_stateful", False):
+        raise NotImplementedError("it has recurrent state")
+    window_of = cache(lambda mask: _window(mask, context))
+    specs: list[AttentionSpec] = []
+    sees_ahead: list[bool] = []
+
+    def describe(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **given: Any) -> None:
+        if unknown := [
+            name
+            for name, value in given.items()
+            if name not in _KNOWN_ARGUMENTS and value not in (None, False)
+        ]:
+            raise NotImplementedError(f"its attention takes {unknown[0]}")
+        if not isinstance(mask, _Mask) or q.shape[2] != k.shape[2] or len(q) != 1:
+            raise NotImplementedError("its attention has masks or keys of its own")
+        scale, sinks = given.get("scaling"), given.get("s_aux")
+        specs.append(
+            AttentionSpec(
+                heads=q.shape[1],
+                kv_heads=k.shape[1],
+                head_dim=max(k.shape[3], v.shape[3]),
+                scale=float(q.shape[3] ** -0.5 if scale is None else scale),
+                window=window_of(mask),
+                cap=float(given.get("softcap") or 0),
+                sinks=None if sinks is None else sinks.float().flatten().numpy().copy(),
+                sees_images_whole=False,
+            )
+        )
+
+    def look_ahead(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: _Mask, **_: Any) -> None:
+        sees_ahead.append(bool(mask.sees(*torch.tensor([0, 0, 1, 2]))))
+
+    def trace(observe: Callable[..., None], **more: Tensor) -> None:
+        def attend(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **given: Any) -> Any:
+            observe(module, q, k, v, attention_mask, **given)
+            return q.new_zeros(len(q), q.shape[2], q.shape[1], v.shape[3]), None
+
+        ids = model.tensor([[0, 1, 2, 3]])
+        with _our_attention(model, attend, _Mask):
+            model.run({"input_ids": ids, "position_ids": ids, "use_cache": False, **more}, [3])
+
+    trace(describe)
+    if not specs:
+        raise NotImplementedError("it does not use transformers' attention interface")
+    if "token_type_ids" not in type_inputs:
+        return specs
+    trace(look_ahead, token_type_ids=model.tensor([[0, 1, 1, 0]]))
+    return [spec._replace(sees_images_whole=ahead) for spec, ahead in zip(specs, sees_ahead, strict=True)]
+
+
+def _window(mask: _Mask, context: int) -> int:
+    keys, zero = torch.arange(context), torch.tensor(0)
+    window = int(mask.sees(zero, zero, keys[-1], keys).sum())
+    for query in keys[-1], keys[context * 2 // 3], keys[context // 2], keys[0]:
+        if not torch.equal(mask.sees(zero, zero, query, keys), (keys <= query) & (keys > query - window)):
+            raise NotImplementedError("its attention mask is neither causal nor a sliding window")
+    return window % context
+
+
+class PagedPath:
+    def __init__(
+        self, model: Model, sequences: Sequences, specs: Sequence[AttentionSpec], pages: Pages
+    ) -> None:
+        self._model, self._sequences, self._specs, self._pages = model, sequences, specs, pages
+        self._call = 0
+
+    def joins(self, before: Piece, piece: Piece) -> bool:
+        return before.image is None and piece.image is None
+
+    def run(self, pieces: Sequence[Piece], wanted: Integers) -> Tensor:
+        batch, counts = self._sequences.batch(pieces)
+        self._pages.begin(batch, counts)
+        self._call = 0
+        inputs = self._sequences.inputs(pieces, batch)
+        with _our_attention(self._model, self._attend, lambda _: None):
+            logits, _ = self._model.run(inputs | {"use_cache": False}, wanted)
+        if self._call != len(self._specs):
+            raise NotImplementedError("its calls to attention vary")
+        return logits
+
+    def fail(self, pieces: Sequence[Piece], dtype: torch.dtype) -> None:
+        """Their blocks are already on offer to other sequences, which must fail too rather than go wrong."""
+        batch, counts = self._sequences.batch(pieces)
+        self._pages.begin(batch, counts)
+        for call, spec in enumerate(self._specs):
+            q = torch.full(
+                (len(batch.ids), spec.heads * spec.head_dim), np.nan, dtype=dtype, device=self._model.place
+            )
+            keys = q[:, : spec.kv_heads * spec.head_dim]
+            self._pages.attend(call, q, keys, keys)
+
+    def _attend(
+        self, module: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any
+    ) -> tuple[Tensor, None]:
+        call, rows, value_dim = self._call, q.shape[2], v.shape[3]
+        self._call += 1
+        head_dim = self._specs[call].head_dim
+        if q.shape[3] != value_dim:
+            q, k, v = (functional.pad(each, (0, head_dim - each.shape[3])) for each in (q, k, v))
+        y = self._pages.attend(call, *(each.transpose(1, 2).reshape(rows, -1) for each in (q, k, v)))
+        y = y.view(1, rows, -1, head_dim)
+        return y if value_dim == head_dim else y[..., :value_dim].contiguous(), None

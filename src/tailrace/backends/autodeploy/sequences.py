@@ -1,0 +1,121 @@
+"""The running sequences, and runs of their tokens as a transformers model's inputs."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from tailrace.backends.autodeploy.kernels import BLOCK_SIZE
+from tailrace.backends.autodeploy.model import Model
+from tailrace.backends.interface import Admission, Image, Step
+from tailrace.ops import Batch
+from tailrace.ops.cpu.device import reserve
+from tailrace.ops.interface import Integers
+
+# Each has a value for each token: 1 in an image.
+TYPE_INPUTS = ("token_type_ids", "mm_token_type_ids")
+
+
+class Piece(NamedTuple):
+    """Positions of one sequence: all text, or from within one image's first and last placeholders."""
+
+    slot: int
+    start: int
+    end: int
+    image: Image | None = None
+
+
+class Sequences:
+    def __init__(self, model: Model, slots: int, context: int) -> None:
+        self.tokens = reserve(slots, context, np.int32)
+        self.block_tables = reserve(slots, -(-context // BLOCK_SIZE), np.int32)
+        self._model = model
+        self._images: dict[int, Sequence[Image]] = {}
+        self._positions: dict[int, Any] = {}
+        """[axis, position] of a prompt whose images the model places along several axes."""
+
+    def apply(self, step: Step) -> None:
+        for admission in step.admissions:
+            self._admit(admission)
+        for slot, first, blocks in step.new_blocks:
+            self.block_tables[slot, first : first + len(blocks)] = blocks
+
+    def pieces(self, step: Step) -> Iterator[Piece]:
+        for slot, start, count in zip(step.slots, step.starts, step.counts, strict=True):
+            end = start + count
+            for image in self._images[slot]:
+                first, last = max(start, image.rows[0]), min(end, image.rows[-1] + 1)
+                if first < last:
+                    if start < first:
+                        yield Piece(slot, start, first)
+                    yield Piece(slot, first, last, image)
+                    start = last
+            if start < end:
+                yield Piece(slot, start, end)
+
+    def batch(self, pieces: Sequence[Piece]) -> tuple[Batch, Integers]:
+        """And the rows of each piece. A piece with an image comes alone."""
+        slots, starts, ends = np.array([piece[:3] for piece in pieces], np.int32).T
+        counts = ends - starts
+        row_slots = slots.repeat(counts)
+        positions = np.arange(len(row_slots), dtype=np.int32) + (ends - counts.cumsum(dtype=np.int32)).repeat(
+            counts
+        )
+        ids = self.tokens[row_slots, positions]
+        seen = np.zeros_like(positions)
+        if pieces[0].image is not None:
+            # A placeholder sees to the end of its run of placeholders.
+            others = np.append(positions[ids != self._model.image_token], ends[0])
+            seen = np.where(ids == self._model.image_token, others[np.searchsorted(others, positions)], seen)
+        return Batch(ids, positions, row_slots, positions[:0], self.block_tables, ends=seen), counts
+
+    def inputs(self, pieces: Sequence[Piece], batch: Batch) -> dict[str, Any]:
+        model, positions = self._model, batch.positions[None]
+        if placed := [self._positions[piece.slot] for piece in pieces if piece.slot in self._positions]:
+            positions = np.hstack([self._placed(piece, len(placed[0])) for piece in pieces])[:, None]
+        inputs = {"input_ids": model.tensor(batch.ids[None]), "position_ids": model.tensor(positions)}
+        if (image := pieces[0].image) is None:
+            return inputs
+        if image.encoded is None:
+            raise RuntimeError("Its image was not encoded.")
+        rows = np.arange(*np.searchsorted(image.rows, pieces[0][1:3]))
+        types = model.tensor(batch.ids[None] == model.image_token)
+        features = (
+            {"mm_encoder_outputs": {"image": _rows_of(image.encoded, model.tensor(rows))}}
+            if len(rows)
+            else {}
+        )
+        return inputs | features | {name: types for name in TYPE_INPUTS if name in image.inputs}
+
+    def _admit(self, admission: Admission) -> None:
+        slot, images = admission.slot, admission.images
+        self.tokens[slot, : len(admission.tokens)] = admission.tokens
+        self._images[slot] = images
+        self._positions.pop(slot, None)
+        if images and "image_grid_thw" in images[0].inputs:
+            ids = self._model.tensor(self.tokens[slot : slot + 1, : admission.prompt_length])
+            given = {
+                "image_grid_thw": self._model.tensor(
+                    np.concatenate([each.inputs["image_grid_thw"] for each in images])
+                ),
+                "mm_token_type_ids": (ids == self._model.image_token).int(),
+            }
+            positions = self._model.module._prepare_position_ids_for_generation(ids, given)
+            if positions.ndim == 3:
+                self._positions[slot] = positions[:, 0].cpu().numpy()
+
+    def _placed(self, piece: Piece, axes: int) -> Any:
+        """Past the prompt, each axis counts on from its last position."""
+        positions = np.arange(piece.start, piece.end)
+        if (prompt := self._positions.get(piece.slot)) is None:
+            return np.tile(positions, (axes, 1))
+        known = np.minimum(positions, prompt.shape[1] - 1)
+        return prompt[:, known] + (positions - known)
+
+
+def _rows_of(encoded: Any, rows: torch.Tensor) -> Any:
+    """An encoder's output for some of its placeholders, by the function that `generate` cuts it with."""
+    from transformers.generation.utils import _slice_mm_encoder_output
+
+    return _slice_mm_encoder_output(encoded, rows)

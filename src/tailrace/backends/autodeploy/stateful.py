@@ -1,0 +1,107 @@
+"""The general path: each sequence runs alone, with the cache that the model makes for itself."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tailrace.backends.autodeploy.model import Model
+from tailrace.backends.autodeploy.sequences import TYPE_INPUTS, Piece, Sequences
+from tailrace.backends.interface import Step
+from tailrace.ops.interface import Integers
+
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+
+
+class Manner(NamedTuple):
+    """How a model can be made to go on from where it stopped."""
+
+    resumes: Literal["in chunks", "a token at a time", "from the start"]
+    takes_positions: bool
+
+
+# The fastest first.
+MANNERS = [
+    Manner("in chunks", True),
+    Manner("in chunks", False),
+    Manner("a token at a time", True),
+    Manner("a token at a time", False),
+    Manner("from the start", False),
+]
+
+
+class StatefulPath:
+    def __init__(self, model: Model, sequences: Sequences, manner: Manner) -> None:
+        self._model, self._sequences, self._manner = model, sequences, manner
+        self.states: dict[int, dict[str, Any]] = {}
+        """By slot: the model's cache, under the name of its argument."""
+        self._owners: dict[int, int] = {}
+
+    def release(self, step: Step) -> None:
+        """Blocks hold nothing here, but they count memory: a state goes once one of its blocks is another's."""
+        for admission in step.admissions:
+            self.states.pop(admission.slot, None)
+            self._owners = {block: slot for block, slot in self._owners.items() if slot != admission.slot}
+        for slot, _, blocks in step.new_blocks:
+            for block in blocks:
+                if (owner := self._owners.get(block, slot)) != slot:
+                    self.states.pop(owner, None)
+                self._owners[block] = slot
+
+    def joins(self, before: Piece, piece: Piece) -> bool:
+        return False
+
+    def run(self, pieces: Sequence[Piece], wanted: Integers) -> Tensor:
+        (piece,) = pieces
+        if self._manner.resumes == "from the start":
+            return self._forward(piece._replace(start=0), wanted + piece.start, {"use_cache": False})
+        if self._manner.resumes == "in chunks" or not piece.start:
+            return self._resume(piece, wanted)
+        singles = (piece._replace(start=at, end=at + 1) for at in range(piece.start, piece.end))
+        return torch.cat(
+            [self._resume(single, wanted[wanted == row] - row) for row, single in enumerate(singles)]
+        )
+
+    def fail(self, pieces: Sequence[Piece], dtype: torch.dtype) -> None:
+        self.states.pop(pieces[0].slot, None)
+
+    def _resume(self, piece: Piece, wanted: Integers) -> Tensor:
+        return self._forward(
+            piece, wanted, {"use_cache": True, **(self.states[piece.slot] if piece.start else {})}
+        )
+
+    def _forward(self, piece: Piece, wanted: Integers, caching: dict[str, Any]) -> Tensor:
+        inputs = self._sequences.inputs([piece], self._sequences.batch([piece])[0])
+        if not self._manner.takes_positions:
+            del inputs["position_ids"]
+        for name in inputs.keys() & TYPE_INPUTS:  # Masks are made from the types of all keys.
+            inputs[name] = self._model.tensor(
+                self._sequences.tokens[piece.slot, None, : piece.end] == self._model.image_token
+            )
+        logits, output = self._model.run(inputs | caching, wanted)
+        if caching["use_cache"]:
+            name = next((name for name in _CACHE_NAMES if name in output), None)
+            if name is None:
+                raise NotImplementedError("it returns no cache")
+            self.states[piece.slot] = {name: output[name]}
+        return logits
+
+
+def state_bytes(state: object, seen: set[int] | None = None) -> int:
+    """Of all the tensors that it leads to."""
+    seen = set() if seen is None else seen
+    if id(state) in seen or isinstance(state, torch.nn.Module | type | np.ndarray):
+        return 0
+    seen.add(id(state))
+    if isinstance(state, Tensor):
+        return state.nbytes
+    inner = (
+        state.values()
+        if isinstance(state, dict)
+        else state
+        if isinstance(state, list | tuple)
+        else getattr(state, "__dict__", {}).values()
+    )
+    return sum(state_bytes(each, seen) for each in inner)

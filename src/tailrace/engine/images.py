@@ -1,0 +1,77 @@
+"""Encodes requests' images on a thread of its own, so that the sequences that are running go on."""
+
+import logging
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from msgspec.structs import replace
+
+from tailrace.backends.interface import Image
+from tailrace.engine.messages import SequenceRequest
+
+logger = logging.getLogger(__name__)
+
+CACHED_PLACEHOLDERS = 2**14
+"""A chat sends its images again with each turn, so the latest are kept."""
+
+
+class ImageEncoder:
+    """Every request that it is given reaches `deliver`. An image that failed, or was not wanted, stays as it was."""
+
+    def __init__(
+        self,
+        encode: Callable[[dict[str, Any]], Any],
+        deliver: Callable[[list[SequenceRequest], list[int]], None],
+    ) -> None:
+        """`deliver` also gets the ids of those that were aborted meanwhile."""
+        self._encode, self._deliver = encode, deliver
+        self._thread = ThreadPoolExecutor(1, "tailrace-images")
+        self._cache: OrderedDict[bytes, tuple[int, Any]] = OrderedDict()
+        self._is_wanted: dict[int, bool] = {}
+        self._lock = threading.RLock()
+
+    def submit(self, requests: Sequence[SequenceRequest]) -> None:
+        with self._lock:
+            self._is_wanted.update((request.id, True) for request in requests)
+        self._thread.submit(self._run, requests)
+
+    def abort(self, ids: Iterable[int]) -> None:
+        with self._lock:
+            self._is_wanted.update((each, False) for each in ids if each in self._is_wanted)
+
+    def close(self) -> None:
+        self.abort(list(self._is_wanted))
+        self._thread.shutdown(cancel_futures=True)
+        self._cache.clear()
+
+    def _run(self, requests: Sequence[SequenceRequest]) -> None:
+        encoded = [
+            replace(each, images=tuple(self._encoded(image, each.id) for image in each.images))
+            for each in requests
+        ]
+        with self._lock:
+            self._deliver(encoded, [each.id for each in requests if not self._is_wanted.pop(each.id)])
+
+    def _encoded(self, image: Image, request_id: int) -> Image:
+        cache = self._cache
+        if not self._is_wanted[request_id]:
+            return image
+        if image.key not in cache:
+            try:
+                cache[image.key] = len(image.rows), self._encode(image.inputs)
+            except Exception as error:
+                logger.error("An image could not be encoded: %.300a", error)
+                return image
+        cache.move_to_end(image.key)
+        _, encoded = cache[image.key]
+        while len(cache) > 1 and sum(size for size, _ in cache.values()) > CACHED_PLACEHOLDERS:
+            cache.popitem(last=False)
+        return Image(
+            image.key,
+            image.rows,
+            {name: each for name, each in image.inputs.items() if "pixel" not in name},
+            encoded,
+        )

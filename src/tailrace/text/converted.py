@@ -1,0 +1,45 @@
+"""Any tokenizer that transformers can build, in the form that ours reads. Needs the autodeploy extra."""
+
+import json
+import tempfile
+from pathlib import Path
+
+import transformers
+
+from tailrace.checkpoint import Settings
+from tailrace.errors import CheckpointError
+from tailrace.text.pipeline import SKIP_ADVICE
+from tailrace.text.tokenizer import Tokenizer
+
+
+def load_through_transformers(folder: Path, chat_template: str | None, trusts_code: bool) -> Tokenizer:
+    try:
+        theirs = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trusts_code)
+    except Exception as error:  # Hundreds of classes have no errors in common.
+        raise CheckpointError(
+            f"transformers cannot load the tokenizer in {folder}: {error!s:.300} {SKIP_ADVICE}"
+        ) from None
+    if not hasattr(theirs, "backend_tokenizer"):
+        raise CheckpointError(
+            f"{type(theirs).__name__} is written in Python, which is not supported. {SKIP_ADVICE}"
+        )
+    if len(theirs) <= len(theirs.all_special_ids) + 1:  # Built from its defaults, for lack of any file.
+        raise CheckpointError(f"{folder} has no tokenizer files. {SKIP_ADVICE}")
+    # A processor's template is the one that knows of images.
+    older = Settings.read_if_present(folder / "chat_template.json").value("chat_template", str | None, None)
+    templates = theirs.chat_template if older is None or (folder / "chat_template.jinja").exists() else older
+    if isinstance(templates, dict):
+        templates = [{"name": name, "template": text} for name, text in templates.items()]
+    settings = {
+        **{role: token for role, token in theirs.special_tokens_map.items() if isinstance(token, str)},
+        "tokenizer_class": "TokenizersBackend",
+        "split_special_tokens": theirs.split_special_tokens,
+        "chat_template": templates,
+    }
+    with tempfile.TemporaryDirectory() as scratch:
+        theirs.backend_tokenizer.save(f"{scratch}/tokenizer.json", pretty=False)
+        Path(scratch, "tokenizer_config.json").write_text(json.dumps(settings))
+        try:
+            return Tokenizer.load(Path(scratch), chat_template)
+        except CheckpointError as error:
+            raise CheckpointError(str(error).replace(scratch, str(folder))) from None
