@@ -1,6 +1,7 @@
 """What the engine's process spends on a decode step of many streams. It needs no card."""
 
 import gc
+import json
 import socket
 import tempfile
 import threading
@@ -13,8 +14,8 @@ import numpy as np
 
 from benchmarks.gpu import cells
 from benchmarks.gpu.driver import Driver
-from benchmarks.gpu.instant import InstantBackend
 from benchmarks.gpu.shapes import TOY, RandomCheckpoint
+from tailrace.backends import load_backend, open_checkpoint
 from tailrace.backends.cuda import CudaBackend
 from tailrace.backends.interface import Backend
 from tailrace.config import LlmArgs
@@ -49,15 +50,24 @@ def _discard(connection: socket.socket) -> None:
             pass
 
 
+def load_mocker(config: dict[str, Any]) -> Backend:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(config))
+        options = {"backend": "mocker", "speedup_ratio": 0, "max_batch_size": STREAMS}
+        args = LlmArgs.parse({"model": folder, **options})
+        return load_backend(open_checkpoint(args), args)
+
+
 def main() -> None:
     args = LlmArgs.parse({"model": "none", "max_batch_size": STREAMS})
     cells.print_heading(f"Host, {STREAMS} streams, ms a step", "Mean", "Median", "99th percentile")
-    measure("Engine loop, on a backend that takes no time (target: 1)", InstantBackend(), args)
+    config = TOY | {"max_position_embeddings": 2048}
+    measure("Engine loop, on the mocker with no delay (target: 1)", load_mocker(config), args)
     with (
         tempfile.TemporaryDirectory() as folder,
         patch.object(Launch, "__call__", lambda _: None),
     ):
-        checkpoint: Any = RandomCheckpoint(TOY | {"max_position_embeddings": 2048}, Path(folder))
+        checkpoint: Any = RandomCheckpoint(config, Path(folder))
         device = InterpretedDevice("cpu", "host", (9, 0), multiprocessors=132)
         checkpoint.write_matrices(device.place)
         measure(

@@ -65,28 +65,23 @@ class MockerBackend:
             ),
             steps_in_flight=1 if args.disable_overlap_scheduler else 2,
         )
-        self.busy_until = 0.0
-        """When the step submitted last ends, by `time.monotonic`."""
+        self._busy_until = 0.0
         self._writers: dict[int, Writer] = {}
         self._results: deque[tuple[float, StepResult]] = deque()
         self._unsampled = Step()
         time.sleep(timing.startup_seconds)
 
-    def seconds_of(self, step: Step) -> float:
-        tokens, context = sum(step.counts), sum(step.starts)
-        return self._step_seconds + tokens * self._token_seconds + context * self._context_token_seconds
-
     def submit(self, step: Step) -> None:
-        self.busy_until = max(self.busy_until, time.monotonic()) + self.seconds_of(step)
+        self._busy_until = max(self._busy_until, time.monotonic()) + self._seconds_of(step)
         for admission in step.admissions:
             self._writers[admission.slot] = Writer(self._lexicon, admission)
         if step.is_masked:
             self._unsampled = step
         else:
-            self._results.append((self.busy_until, self._result_of(step, {})))
+            self._results.append((self._busy_until, self._result_of(step, {})))
 
     def sample(self, masks: dict[int, bytes]) -> None:
-        self._results.append((self.busy_until, self._result_of(self._unsampled, masks)))
+        self._results.append((self._busy_until, self._result_of(self._unsampled, masks)))
 
     def collect(self) -> StepResult:
         end, result = self._results.popleft()
@@ -103,6 +98,10 @@ class MockerBackend:
     def close(self) -> None:
         self._writers.clear()
         self._results.clear()
+
+    def _seconds_of(self, step: Step) -> float:
+        tokens, context = sum(step.counts), sum(step.starts)
+        return self._step_seconds + tokens * self._token_seconds + context * self._context_token_seconds
 
     def _result_of(self, step: Step, masks: dict[int, bytes]) -> StepResult:
         result, writers = StepResult([]), self._writers
