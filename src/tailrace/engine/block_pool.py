@@ -12,6 +12,11 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
+from tailrace.engine.messages import BlockChange, CachedBlock
+
+Origin = tuple[bytes | None, list[int]]
+"""The key of the block before, if there is one, and the block's own tokens."""
+
 
 def root_key(salt: str | None) -> bytes:
     """Starts a chain of keys. A pool serves one model, so the model is no part of it."""
@@ -21,6 +26,15 @@ def root_key(salt: str | None) -> bytes:
 def next_key(previous: bytes, tokens: Sequence[int]) -> bytes:
     """Stands for a block's tokens and for all before them."""
     return hashlib.sha256(previous + array("i", tokens).tobytes()).digest()
+
+
+def hash_of(key: bytes) -> int:
+    return int.from_bytes(key[:8], signed=True)
+
+
+def _described(key: bytes, origin: Origin) -> CachedBlock:
+    parent, tokens = origin
+    return CachedBlock(hash_of(key), None if parent is None else hash_of(parent), tokens)
 
 
 class BlockPool:
@@ -33,6 +47,8 @@ class BlockPool:
         self._untouched = 0  # blocks from here on have never been used, and take no memory
         self._block_by_key: dict[bytes, int] = {}
         self._key_by_block: dict[int, bytes] = {}
+        self._origins: dict[bytes, Origin] = {}  # kept even while unwatched, for a watcher who comes late
+        self._changes: list[BlockChange] | None = None
 
     @property
     def held(self) -> int:
@@ -75,11 +91,27 @@ class BlockPool:
         self._holders[block] = 1
         return block
 
-    def publish(self, block: int, key: bytes) -> None:
-        """Offers a full block for reuse. Where two sequences computed the same one, the first stands."""
+    def publish(self, block: int, key: bytes, origin: Origin | None) -> None:
+        """Offers a full block for reuse. Where two sequences computed the same one, the first stands.
+
+        With no `origin` it stays out of the changes.
+        """
         if key not in self._block_by_key:
             self._block_by_key[key] = block
             self._key_by_block[block] = key
+            if origin is not None:
+                self._origins[key] = origin
+                if self._changes is not None:
+                    self._changes.append(_described(key, origin))
+
+    def watch(self) -> None:
+        """Starts recording changes, with all that is cached now as the first."""
+        self._changes = [_described(key, origin) for key, origin in self._origins.items()]
+
+    def take_changes(self) -> list[BlockChange] | None:
+        if (changes := self._changes) is not None:
+            self._changes = []
+        return changes
 
     def release(self, blocks: Sequence[int]) -> None:
         # From the end, so that a prefix outlives its continuations.
@@ -96,5 +128,8 @@ class BlockPool:
 
     def _evict(self) -> int:
         block, _ = self._reusable.popitem(last=False)
-        del self._block_by_key[self._key_by_block.pop(block)]
+        key = self._key_by_block.pop(block)
+        del self._block_by_key[key]
+        if self._origins.pop(key, None) is not None and self._changes is not None:
+            self._changes.append(hash_of(key))
         return block

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tailrace.backends.interface import Backend, Work
 from tailrace.config import LlmArgs
+from tailrace.engine.images import ImageEncoder
 from tailrace.engine.messages import SequenceRequest, StepReport
 from tailrace.engine.scheduler import Scheduler
 
@@ -39,22 +40,34 @@ class Engine:
         self._arrivals: list[SequenceRequest] = []
         self._aborts: list[int] = []
         self._masker = ThreadPoolExecutor(1, "tailrace-masks")  # Works while the model runs.
+        encode_image = getattr(backend, "encode_image", None)
+        self._images = None if encode_image is None else ImageEncoder(encode_image, self._deliver)
         self._arrived = 0
         self._stopping = False
+        self._is_watch_due = False
         self._step_began: float | None = None
         self._thread = threading.Thread(target=self._run, name="tailrace-engine", daemon=True)
         self._thread.start()
 
     def submit(self, requests: Iterable[SequenceRequest]) -> None:
         """Requests given in one call reach the scheduler together. Ids must never repeat."""
-        with self._wake:
-            self._arrivals.extend(requests)
-            self._wake.notify()
+        requests = list(requests)
+        if self._images is not None and (waiting := [each for each in requests if each.images]):
+            self._images.submit(waiting)
+            requests = [each for each in requests if not each.images]
+        self._deliver(requests, [])
 
     def abort(self, ids: Iterable[int]) -> None:
         """Drops sequences without a last update, though the step under way may still report them."""
+        ids = list(ids)
+        if self._images is not None:
+            self._images.abort(ids)
+        self._deliver([], ids)
+
+    def watch_blocks(self) -> None:
+        """Reports have `block_changes` from now on, and one comes even if there is no work. Call it once."""
         with self._wake:
-            self._aborts.extend(ids)
+            self._is_watch_due = True
             self._wake.notify()
 
     def work(self) -> Work:
@@ -76,6 +89,12 @@ class Engine:
             self._thread.join(timeout)
         return not self._thread.is_alive()
 
+    def _deliver(self, arrivals: list[SequenceRequest], aborts: list[int]) -> None:
+        with self._wake:
+            self._arrivals.extend(arrivals)
+            self._aborts.extend(aborts)
+            self._wake.notify()
+
     def _run(self) -> None:
         try:
             while self._take_work():
@@ -86,14 +105,25 @@ class Engine:
         finally:
             self._step_began = None
             self._masker.shutdown(wait=False)
+            if self._images is not None:
+                self._images.close()
             self._backend.close()
 
     def _take_work(self) -> bool:
         with self._wake:
-            while not (self._stopping or self._arrivals or self._aborts or self._scheduler.has_work):
+            while not (
+                self._stopping
+                or self._arrivals
+                or self._aborts
+                or self._is_watch_due
+                or self._scheduler.has_work
+            ):
                 self._wake.wait()
+            is_watch_due, self._is_watch_due = self._is_watch_due, False
             arrivals, self._arrivals = self._arrivals, []
             aborts, self._aborts = self._aborts, []
+        if is_watch_due:
+            self._scheduler.watch_blocks()
         self._arrived += len(arrivals)
         for request in arrivals:
             self._scheduler.add(request)
@@ -120,5 +150,6 @@ class Engine:
         if is_unsampled:
             backend.sample(scheduler.masks())
         settled = None if scheduler.has_work else self._arrived
-        self._on_report(StepReport(updates, scheduler.stats(), time.monotonic() - began, settled))
+        changes = scheduler.take_block_changes()
+        self._on_report(StepReport(updates, scheduler.stats(), time.monotonic() - began, settled, changes))
         self._step_began = None

@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from tailrace.backends.interface import Sampling, TokenScore
+from tailrace.backends.interface import Image, Sampling, TokenScore
 from tailrace.engine.grammars import Grammar
 
 
@@ -25,6 +25,7 @@ class SequenceRequest(msgspec.Struct, frozen=True, kw_only=True):
     grammar: Grammar | None = None
     second_text: int | None = None
     """For an encoder: where the second text of a pair begins."""
+    images: tuple[Image, ...] = ()
 
 
 class SequenceUpdate(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
@@ -53,9 +54,23 @@ class EngineStats(msgspec.Struct, frozen=True, kw_only=True):
     steps: int = 0
 
 
+class CachedBlock(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A block of the prefix cache. Its hash stands for its tokens and all before them, in 64 signed bits."""
+
+    hash: int
+    parent: int | None
+    tokens: list[int]
+
+
+BlockChange = CachedBlock | int
+"""A block that has entered the prefix cache, or the hash of one that has left it."""
+
+
 class StepReport(msgspec.Struct):
     updates: list[SequenceUpdate]
     stats: EngineStats
     seconds: float = 0.0
     settled: int | None = None
     """If no work is left: how many requests the engine has taken in its life."""
+    block_changes: list[BlockChange] | None = None
+    """From `watch_blocks` on. The first list has all that is cached. Salted blocks are left out."""

@@ -89,6 +89,9 @@ class EngineProcess:
     def abort(self, ids: Iterable[int]) -> None:
         self._calls.put(("abort", list(ids)))
 
+    def watch_blocks(self) -> None:
+        self._calls.put(("watch_blocks",))
+
     def work(self) -> Work:
         self._calls.put(("work",))
         if (work := self._answers.get()) is None:

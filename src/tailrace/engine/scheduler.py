@@ -17,7 +17,7 @@ from tailrace.backends.interface import Admission, BackendInfo, Step, StepResult
 from tailrace.backends.sizing import reusable_blocks
 from tailrace.config import LlmArgs
 from tailrace.engine.block_pool import BlockPool
-from tailrace.engine.messages import EngineStats, SequenceRequest, SequenceUpdate
+from tailrace.engine.messages import BlockChange, EngineStats, SequenceRequest, SequenceUpdate
 from tailrace.engine.pacer import Pacer
 from tailrace.engine.sequence import Sequence
 
@@ -40,7 +40,8 @@ class Scheduler:
         self._max_tokens = info.max_num_tokens
         self._encodes = info.task != "generate"
         self._may_chunk = args.enable_chunked_prefill and not self._encodes
-        self._reuses = args.kv_cache_config.enable_block_reuse and not self._encodes
+        self._reuses = args.kv_cache_config.enable_block_reuse and info.reuses_blocks
+        self._keeps_images_whole = info.keeps_images_whole
         self._reserves = args.scheduler_config.capacity_scheduler_policy == "GUARANTEED_NO_EVICT"
         self._pool = BlockPool(info.block_count, reusable_blocks(args, info.device, info.block_bytes))
         self._pacer = Pacer(info.cost, args.scheduler_config.target_step_ms / 1000)
@@ -72,6 +73,12 @@ class Scheduler:
     def abort(self, sequence_id: int) -> None:
         if sequence := self._running.get(sequence_id) or self._waiting.get(sequence_id):
             self._end(sequence)
+
+    def watch_blocks(self) -> None:
+        self._pool.watch()
+
+    def take_block_changes(self) -> list[BlockChange] | None:
+        return self._pool.take_changes()
 
     def stats(self) -> EngineStats:
         return EngineStats(
@@ -213,7 +220,12 @@ class Scheduler:
             sequence.cached_tokens = sequence.computed
         self._running[request.id] = self._waiting.pop(request.id)
         admission = Admission(
-            sequence.slot, sequence.tokens.copy(), len(request.prompt), request.sampling, request.second_text
+            sequence.slot,
+            sequence.tokens.copy(),
+            len(request.prompt),
+            request.sampling,
+            request.second_text,
+            request.images,
         )
         self._step.admissions.append(admission)
         self._step.new_blocks.append((sequence.slot, 0, sequence.blocks.copy()))
@@ -222,9 +234,14 @@ class Scheduler:
     def _chunk_size(self, sequence: Sequence, start: int) -> int:
         needed = sequence.length - start
         affordable = self._pacer.affordable(start, sequence.next_to_score is not None)
-        if self._may_chunk:
-            return min(needed, self._tokens_left, affordable)
-        return needed if affordable and needed <= self._tokens_left else 0
+        if not self._may_chunk:
+            return needed if affordable and needed <= self._tokens_left else 0
+        count = min(needed, self._tokens_left, affordable)
+        for image in sequence.request.images if self._keeps_images_whole and count else ():
+            before, whole = image.rows[0] - start, image.rows[-1] + 1 - start
+            if before < count < whole:
+                return before if before > 0 else whole if whole <= self._tokens_left else 0
+        return count
 
     def _prefill(self, sequence: Sequence, count: int) -> bool:
         """True if that was the rest of the sequence."""
@@ -261,10 +278,16 @@ class Scheduler:
         """
         if not self._reuses:
             return
-        if len(sequence.tokens) < (index + 1) * self._block_size:
+        size, origin = self._block_size, None
+        if len(sequence.tokens) < (index + 1) * size:
             self._unpublished.append((sequence, index))
-        else:
-            self._pool.publish(sequence.blocks[index], sequence.block_key(index, self._block_size))
+            return
+        # A salted block is one tenant's secret, and a router would count on it for everyone.
+        # Nor can a router tell one image from another by their placeholders.
+        if sequence.request.cache_salt is None and not sequence.has_image_before((index + 1) * size):
+            parent = sequence.block_key(index - 1, size) if index else None
+            origin = parent, sequence.tokens[index * size : (index + 1) * size]
+        self._pool.publish(sequence.blocks[index], sequence.block_key(index, size), origin)
 
     def _preempt(self, sequence: Sequence) -> None:
         self._retire(sequence)

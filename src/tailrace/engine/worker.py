@@ -94,6 +94,8 @@ def _obey(calls: queue.SimpleQueue[Any], engine: Engine, channel: Channel) -> No
             case "abort", ids:
                 compiling.update((id, True) for id in ids if id in compiling)
                 engine.abort(ids)
+            case ("watch_blocks",):
+                engine.watch_blocks()
             case ("work",):
                 channel.send(engine.work())
             case "failed", error:

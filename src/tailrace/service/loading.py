@@ -9,6 +9,7 @@ import msgspec
 
 from tailrace.backends import load_backend
 from tailrace.backends.devices import on_chosen_device
+from tailrace.backends.fallback import with_backend_settled
 from tailrace.backends.interface import Backend
 from tailrace.checkpoint import Checkpoint, GenerationDefaults, Settings, resolve_tokenizer
 from tailrace.checkpoint.pooling import Pooling
@@ -30,6 +31,10 @@ class LoadedModel(msgspec.Struct, frozen=True):
     """The checkpoint's, under the names of `SamplingParams`."""
     pooling: Pooling | None
     """Of an encoder."""
+    config: Settings
+    args: LlmArgs
+    """With the backend settled."""
+    folder: Path
 
     def start_engine(
         self,
@@ -45,11 +50,21 @@ class LoadedModel(msgspec.Struct, frozen=True):
 def load_model(args: LlmArgs) -> LoadedModel:
     _refuse_options_without_effect(args)
     checkpoint = Checkpoint.open(args.model, args.revision)
+    args = with_backend_settled(checkpoint, args)
     defaults = _sampling_defaults(checkpoint.generation) if args.generation_config == "auto" else {}
 
     def loaded(backend: Backend | EngineProcess, tokenizer: Tokenizer | None) -> LoadedModel:
         pooling = None if backend.info.task == "generate" else checkpoint.pooling
-        return LoadedModel(backend, tokenizer, checkpoint.generation.eos_token_ids, defaults, pooling)
+        return LoadedModel(
+            backend,
+            tokenizer,
+            checkpoint.generation.eos_token_ids,
+            defaults,
+            pooling,
+            checkpoint.config,
+            args,
+            checkpoint.folder,
+        )
 
     if args.skip_tokenizer_init:
         return loaded(_load_weights(checkpoint, args), None)
@@ -57,6 +72,13 @@ def load_model(args: LlmArgs) -> LoadedModel:
     origin = checkpoint.tokenizer_origin
     if args.tokenizer or args.tokenizer_revision:
         origin = resolve_tokenizer(args.tokenizer or args.model, args.tokenizer_revision)
+    if args.backend == "autodeploy" and isinstance(origin, Path):
+        from tailrace.text.converted import load_through_transformers
+
+        checkpoint.fetch_for_transformers(args.trust_remote_code)
+        converted = load_through_transformers(origin, args.chat_template, args.trust_remote_code)
+        converted.warm_up()
+        return loaded(_load_weights(checkpoint, args), converted)
     # The weights load without the GIL, so the tokenizer loads meanwhile at no cost.
     with ThreadPoolExecutor(1, "tailrace-tokenizer") as pool:
         tokenizer = pool.submit(_load_tokenizer, origin, args.chat_template)

@@ -10,12 +10,13 @@ from collections.abc import Callable, Iterable, Sequence
 
 from tailrace.backends.interface import Work
 from tailrace.config import LlmArgs
-from tailrace.engine import SequenceUpdate, StepReport
+from tailrace.engine import Engine, EngineProcess, SequenceUpdate, StepReport
 from tailrace.errors import EngineError, InvalidRequestError, OverloadedError, TailraceError, UnavailableError
 from tailrace.service.admission import Admission
 from tailrace.service.chat import ChatService
 from tailrace.service.encoding import EncoderInputs
 from tailrace.service.generation import Choice, Generation
+from tailrace.service.kv_feed import KvFeed
 from tailrace.service.loading import load_model
 from tailrace.service.metrics import Metrics
 from tailrace.service.prompts import PromptMaker
@@ -37,9 +38,11 @@ class ModelService:
 
     def __init__(self, args: LlmArgs, on_death: Callable[[EngineError], None] | None = None) -> None:
         model = load_model(args)
-        self.args = args
+        self.args = model.args
         self.info = model.backend.info
+        self.config = model.config
         self.tokenizer = model.tokenizer
+        self.eos_token_ids = model.eos_token_ids
         self.sampling_defaults = model.sampling_defaults
         self.prompts = PromptMaker(model.tokenizer, self.info)
         self.chat = ChatService(self.prompts, model.tokenizer, args)
@@ -57,7 +60,8 @@ class ModelService:
         self._open: dict[int, tuple[Generation, Choice]] = {}
         self._end_cause: str | None = None
         self._ended = threading.Event()
-        self._engine = model.start_engine(args, self._on_report, self._on_failure)
+        self.kv_feed = KvFeed(lambda: self._engine.watch_blocks())
+        self._engine: Engine | EngineProcess = model.start_engine(args, self._on_report, self._on_failure)
         _services.add(self)
         threading.Thread(target=self._watch_for_stalls, name="tailrace-watchdog", daemon=True).start()
 
@@ -139,6 +143,8 @@ class ModelService:
                     if generation.streaming or generation.finished:
                         news[generation] = generation.changed
             fire(news.values())
+        if report.block_changes is not None:
+            self.kv_feed.apply(report.block_changes)
 
     def _record(self, generation: Generation, choice: Choice, update: SequenceUpdate, now: float) -> None:
         if update.finish_reason == "error":
@@ -196,6 +202,7 @@ class ModelService:
         with self._lock:
             self._end_cause = self._end_cause or str(error)
             self._fail_open(error)
+        self.kv_feed.close()
         self._ended.set()
 
     def _on_failure(self, error: BaseException) -> None:

@@ -1,8 +1,31 @@
-from smg_grpc_proto import trtllm_service_pb2
+"""`trtllm.TrtllmService`, which the SMG gateway calls: token ids in, token ids out."""
+
+from functools import partial
+
+from smg_grpc_proto.generated import trtllm_service_pb2
 
 from tailrace.protocols.grpc import GrpcService
+from tailrace.protocols.smg.calls import Calls
+from tailrace.protocols.smg.info import health_check, model_info, server_info
+from tailrace.protocols.smg.kv_events import send_kv_events
+from tailrace.protocols.smg.tokenizer_bundle import send_tokenizer
 from tailrace.service import ModelManager
 
 
 def smg_service(models: ModelManager) -> GrpcService:
-    return GrpcService(trtllm_service_pb2.DESCRIPTOR.services_by_name["TrtllmService"], {})
+    calls = Calls(models)
+    return GrpcService(
+        trtllm_service_pb2.DESCRIPTOR.services_by_name["TrtllmService"],
+        {
+            "Generate": calls.generate,
+            "Embed": calls.embed,
+            "Abort": calls.abort,
+            "HealthCheck": partial(health_check, models),
+            "GetModelInfo": partial(model_info, models),
+            "GetServerInfo": server_info,
+            "GetTokenizer": partial(send_tokenizer, models),
+            "SubscribeKvEvents": partial(send_kv_events, models),
+        },
+        probes=["HealthCheck"],
+        endless=["SubscribeKvEvents"],
+    )

@@ -1,0 +1,143 @@
+"""SMG's requests as the service's, with the defaults of `/v1/completions`."""
+
+import dataclasses
+import time
+from typing import Any
+
+import numpy as np
+from smg_grpc_proto.generated import trtllm_service_pb2 as proto
+
+from tailrace.errors import ContextLengthError, InvalidRequestError
+from tailrace.protocols.smg.fields import SAMPLING_FLOATS, SAMPLING_INTEGERS, refuse_unsupported
+from tailrace.protocols.turn import field_names
+from tailrace.service import Encodings, Generation, ModelService, Prompt, Request
+from tailrace.service.prompts import require_task
+from tailrace.types import MAX_COUNT, GuidedDecodingParams, SamplingParams, invalid
+
+# So many fit in one message, at up to 15 bytes each.
+MAX_REPORTED_LOGPROBS = 2**21
+MAX_ARRIVAL_SKEW_SECONDS = 86400
+
+_PROMPT = "tokenized.input_token_ids"
+_FALLBACKS = {"temperature": 1.0, "max_tokens": 16}
+_FIELD_NAMES = {
+    "n": "sampling_config.num_return_sequences",
+    "logit_bias": "embedding_bias",
+    **{name: f"sampling_config.{name}" for name in (*SAMPLING_INTEGERS, *SAMPLING_FLOATS)},
+    **{name: f"output_config.{name}" for name in ("logprobs", "prompt_logprobs")},
+}
+_GUIDES: dict[int, str] = {
+    proto.GuidedDecodingParams.GUIDE_TYPE_JSON_SCHEMA: "json",
+    proto.GuidedDecodingParams.GUIDE_TYPE_REGEX: "regex",
+    proto.GuidedDecodingParams.GUIDE_TYPE_EBNF_GRAMMAR: "grammar",
+    proto.GuidedDecodingParams.GUIDE_TYPE_STRUCTURAL_TAG: "structural_tag",
+}
+
+
+def generation_of(service: ModelService, message: proto.GenerateRequest) -> Generation:
+    require_task(service.info, "generate")
+    refuse_unsupported(message)
+    with field_names(_FIELD_NAMES):
+        params = sampling_params(message, service.info.vocab_size)
+        service.check_room(params.n)
+        prompt = _prompt(service, message)
+        # The gateway asks for 2048 tokens, whatever the context has room for.
+        room = max(1, service.info.max_seq_len - len(prompt.token_ids), params.min_tokens or 0)
+        if (params.max_tokens or 0) > room:
+            params = dataclasses.replace(params, max_tokens=room)
+        salt = str(message.cache_salt_id) if message.HasField("cache_salt_id") else None
+        request = service.admission.admit(prompt, params, salt, _FALLBACKS)
+    _check_reply_size(request)
+    return Generation([request], service.tokenizer, streaming=message.streaming)
+
+
+def encodings_of(service: ModelService, message: proto.EmbedRequest) -> Encodings:
+    require_task(service.info, "embed")
+    refuse_unsupported(message)
+    return Encodings(service.encoder.texts([_token_ids(service, message.tokenized, 0)], _PROMPT))
+
+
+def sampling_params(message: proto.GenerateRequest, vocab_size: int) -> SamplingParams:
+    settings: dict[str, Any] = {}
+    for field, value in *message.sampling_config.ListFields(), *message.output_config.ListFields():
+        if field.name in SAMPLING_FLOATS:
+            settings[field.name] = _as_written(value)
+        elif field.name in (*SAMPLING_INTEGERS, "logprobs", "prompt_logprobs"):
+            settings[field.name] = value
+    return SamplingParams(
+        **settings,
+        # In these two, 0 cannot be told from no value.
+        max_tokens=min(message.max_tokens, MAX_COUNT) or None,
+        n=message.sampling_config.num_return_sequences or 1,
+        logit_bias=_logit_bias(message, vocab_size),
+        stop=list(message.stop),
+        stop_token_ids=message.stop_token_ids,
+        ignore_eos=message.ignore_eos,
+        guided_decoding=_constraint(message.guided_decoding),
+        detokenize=any(message.stop),  # The client makes the text. We need it only to find a stop.
+    )
+
+
+def arrival_time(message: proto.GenerateRequest) -> float:
+    """On the monotonic clock, and never in the future."""
+    age = time.time() - message.arrival_time if message.HasField("arrival_time") else 0.0
+    if not abs(age) <= MAX_ARRIVAL_SKEW_SECONDS:
+        raise invalid("arrival_time", "a Unix time in seconds, within a day of now", message.arrival_time)
+    return time.monotonic() - max(age, 0.0)
+
+
+def _as_written(value: float) -> float:
+    """The shortest decimal that gives this float32: 0.7, where the wire has 0.699999988."""
+    return float(str(np.float32(value)))
+
+
+def _prompt(service: ModelService, message: proto.GenerateRequest) -> Prompt:
+    ids, tokenizer = _token_ids(service, message.tokenized, 1), service.tokenizer
+    # Nothing marks a chat, but its turns end with the tokenizer's EOS, and then the reply must too.
+    is_chat = tokenizer is not None and tokenizer.eos_token_id in ids
+    return service.prompts.from_ids(ids, _PROMPT, is_chat=is_chat)
+
+
+def _token_ids(service: ModelService, tokenized: proto.TokenizedInput, least_output: int) -> list[int]:
+    """Counted first: a message can hold tens of millions."""
+    length, context = len(tokenized.input_token_ids), service.info.max_seq_len
+    if length + least_output > context:
+        raise ContextLengthError(
+            f"This model's maximum context length is {context} tokens, but the request needs "
+            f"{length + least_output}: {length} in the prompt and {least_output} for the output.",
+            _PROMPT,
+        )
+    return list(tokenized.input_token_ids)
+
+
+def _logit_bias(message: proto.GenerateRequest, vocab_size: int) -> dict[int, float] | None:
+    if not (bias := message.embedding_bias):
+        return None
+    if len(bias) != vocab_size:
+        text = f"'embedding_bias' has {len(bias)} values, but needs one for each of the {vocab_size} tokens."
+        raise InvalidRequestError(text, "embedding_bias")
+    return {token: _as_written(amount) for token, amount in enumerate(bias) if amount}
+
+
+def _constraint(guided: proto.GuidedDecodingParams) -> GuidedDecodingParams | None:
+    kind = guided.guide_type
+    if kind in _GUIDES:
+        settings: dict[str, Any] = {_GUIDES[kind]: guided.guide}
+        return GuidedDecodingParams(**settings)
+    if kind not in (guided.GUIDE_TYPE_UNSPECIFIED, guided.GUIDE_TYPE_JSON):
+        raise invalid("guided_decoding.guide_type", "one of the values of GuideType", kind)
+    if guided.guide:
+        raise invalid("guided_decoding.guide", f"empty with {guided.GuideType.Name(kind)}", guided.guide)
+    return GuidedDecodingParams(json_object=True) if kind == guided.GUIDE_TYPE_JSON else None
+
+
+def _check_reply_size(request: Request) -> None:
+    params = request.params
+    scored = (params.logprobs, request.max_tokens), (params.prompt_logprobs, len(request.prompt.token_ids))
+    count = params.n * sum((top + 1) * tokens for top, tokens in scored if top is not None)
+    if count > MAX_REPORTED_LOGPROBS:
+        raise InvalidRequestError(
+            f"The reply could hold {count} logprobs, over the limit of {MAX_REPORTED_LOGPROBS}. "
+            "Lower max_tokens, num_return_sequences or the number of logprobs.",
+            "output_config.logprobs",
+        )

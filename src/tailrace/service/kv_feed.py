@@ -1,0 +1,90 @@
+"""Tells subscribers, such as routers, what the prefix cache holds: all of it at first, then the changes."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from tailrace.engine.messages import BlockChange
+from tailrace.errors import OverloadedError, UnavailableError
+from tailrace.service.kv_index import KvIndex
+from tailrace.service.wakeups import Signal, fire
+
+MAX_SUBSCRIBERS = 64
+MAX_BACKLOG = 16384
+
+
+class KvNews(NamedTuple):
+    changes: list[BlockChange]
+    is_snapshot: bool
+    """If so, they replace all that came before."""
+
+
+class Subscription:
+    def __init__(self) -> None:
+        self.backlog: list[BlockChange] | None = None
+        """None while it is owed a snapshot: when it is new, or has fallen too far behind."""
+
+
+class KvFeed:
+    """The engine reports no changes until the first subscriber comes, when `watch` is called."""
+
+    def __init__(self, watch: Callable[[], None]) -> None:
+        self._watch: Callable[[], None] | None = watch
+        self._index: KvIndex | None = None
+        self._subscriptions: set[Subscription] = set()
+        self._is_closed = False
+        self._changed = Signal()
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def subscribed(self) -> Iterator[Subscription]:
+        subscription = Subscription()
+        with self._lock:
+            if len(self._subscriptions) >= MAX_SUBSCRIBERS:
+                raise OverloadedError(f"The KV events already have {MAX_SUBSCRIBERS} subscribers.")
+            self._subscriptions.add(subscription)
+            watch, self._watch = self._watch, None
+        try:
+            if watch is not None:
+                watch()
+            yield subscription
+        finally:
+            with self._lock:
+                self._subscriptions.remove(subscription)
+
+    async def next(self, subscription: Subscription) -> KvNews:
+        while True:
+            seen = self._changed.count
+            if (news := self.take(subscription)) is not None:
+                return news
+            await self._changed.wait_async(seen)
+
+    def take(self, subscription: Subscription) -> KvNews | None:
+        if self._is_closed:
+            raise UnavailableError("The model has been shut down.")
+        with self._lock:
+            if self._index is None:
+                return None
+            backlog, subscription.backlog = subscription.backlog, []
+            if backlog is None:
+                return KvNews(list(self._index.reachable.values()), is_snapshot=True)
+        return KvNews(backlog, is_snapshot=False) if backlog else None
+
+    def apply(self, changes: list[BlockChange]) -> None:
+        if not changes and self._index is not None:
+            return
+        with self._lock:
+            self._index = self._index or KvIndex()
+            news = self._index.apply(changes)
+            for subscription in self._subscriptions:
+                if subscription.backlog is not None:
+                    subscription.backlog += news
+                    if len(subscription.backlog) > MAX_BACKLOG:
+                        subscription.backlog = None
+        fire([self._changed])
+
+    def close(self) -> None:
+        """Takes no lock, since a finalizer may call it from inside any allocation."""
+        self._is_closed, self._watch = True, None
+        fire([self._changed])
