@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from importlib import import_module
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -21,6 +22,18 @@ NEEDED = (
     "jinja2",
     "tokenizers",
 )
+AUTODEPLOY_TESTS = "tests/cuda/test_autodeploy.py"
+
+
+def why_no_autodeploy() -> str | None:
+    found = version("transformers")
+    if tuple(map(int, found.split(".")[:2])) < (5, 27):
+        return f"it needs transformers 5.27, and this is {found}"
+    try:
+        import_module("tailrace.ops.cpu")
+    except ImportError:
+        return "its self-check needs the C++ kernels, which are not built"
+    return None
 
 
 def main() -> None:
@@ -46,6 +59,8 @@ def main() -> None:
         os.environ["TRITON_INTERPRET"] = "1"
         print(f"## {part}: no GPU. Kernels are interpreted at toy size, and their speeds mean nothing.")
     if part == "parity":
+        if reason := why_no_autodeploy():
+            print(f"The autodeploy backend is not checked: {reason}.")
         # Most of the time goes to compiling, which workers share out.
         workers = ["-n", str(min(8, len(os.sched_getaffinity(0))))] if find_spec("xdist") else []
         command = [
@@ -57,6 +72,7 @@ def main() -> None:
             "--tb=short",
             "--no-header",
             *workers,
+            *(["--ignore", AUTODEPLOY_TESTS] if reason else []),
             "tests/cuda",
         ]
         raise SystemExit(subprocess.call(command, cwd=REPOSITORY))

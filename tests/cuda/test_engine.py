@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from tailrace import LLM, DeviceError, EngineError, SamplingParams, UnavailableError
-from tailrace.backends.cuda import backend
+from tailrace.backends.cuda import backend, faults
 from tailrace.backends.cuda.graphs import graph_sizes
 from tailrace.config import CudaGraphConfig
 from tailrace.engine.scheduler import Scheduler
@@ -232,7 +232,7 @@ def test_a_fault_of_the_card_fails_the_request_and_the_health(small, monkeypatch
             llm.generate([3])
         with pytest.raises(UnavailableError):
             llm._service.check_health()
-    assert backend._never_freed.pop()[0]._results, "freeing its pinned memory would abort the process"
+    assert faults.never_freed.pop()[0]._results, "freeing its pinned memory would abort the process"
 
 
 @pytest.mark.parametrize(("fraction", "cap", "blocks"), [(0.5, None, 50), (1, None, 100), (1, 7, 7)])

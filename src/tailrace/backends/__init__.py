@@ -47,7 +47,9 @@ def load_backend(checkpoint: Checkpoint, args: LlmArgs) -> Backend:
 def _load_on_gpu(checkpoint: Checkpoint, args: LlmArgs) -> Backend:
     try:
         if args.backend == "autodeploy":
-            raise DeviceError("The autodeploy backend runs only on the CPU.")
+            from tailrace.backends.autodeploy.cuda_backend import CudaAutoDeployBackend
+
+            return CudaAutoDeployBackend(checkpoint, args)
         from tailrace.backends.cuda import CudaBackend
 
         return CudaBackend(checkpoint, args)

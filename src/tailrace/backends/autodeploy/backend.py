@@ -46,6 +46,7 @@ class AutoDeployBackend:
         free_bytes = kernels.free_bytes()
         self.model = model = Model(checkpoint, args)
         stored = weights.stand_in(model.module)
+        weights.settle(model.module, stored, kernels, wanted_context(args, model))
         each = BYTES_PER_WEIGHT.get(args.quantization or args.dtype)
         if (
             needed := int(sum(one.shape.numel() * (each or one.tensor.itemsize) for one in stored))
@@ -60,7 +61,8 @@ class AutoDeployBackend:
         self.deployment = deployment
         if isinstance(deployment.way, Manner) and args.kv_cache_config.dtype != "auto":
             raise ConfigError(
-                f"kv_cache_config.dtype cannot be used: {model.name} keeps its own cache, as {deployment.why_not_paged}."
+                f"kv_cache_config.dtype cannot be used: {model.name} keeps its own cache, "
+                f"as {deployment.why_not_paged}."
             )
         self._pack(stored, args, probe)
         self._size(stored, args)
@@ -157,7 +159,8 @@ class AutoDeployBackend:
             cost=StepCost(self._parameters / rate, attended / rate, 0),
             summary=(
                 f"autodeploy {model.name} with {how}, {kernels.summary}, weights "
-                f"{format_bytes(kernels.bytes_by_format.total())} in {formats} and {format_bytes(in_torch)} in torch, "
+                f"{format_bytes(kernels.bytes_by_format.total())} in {formats} "
+                f"and {format_bytes(in_torch)} in torch, "
                 f"KV pool up to {format_bytes(sizes.block_count * block_bytes)} "
                 f"({sizes.block_count * BLOCK_SIZE} tokens), context {sizes.max_seq_len}"
             ),

@@ -1,7 +1,7 @@
 """Our C++ kernels on torch's float32 tensors, without copies."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import torch
@@ -42,6 +42,9 @@ class CpuKernels:
         if self._kv_option != "auto":
             return self._kv_option
         return "float32" if self.bytes_by_format.keys() <= {"float32"} else "float16"
+
+    def settle(self, stored_bytes: Counter[str], tables: Collection[str], context: int) -> None:
+        """Activations are always float32."""
 
     def free_bytes(self) -> int:
         return host.free_memory() - WORKING_BYTES

@@ -1,7 +1,7 @@
 """What a device gives a transformers model: matrix products, paged attention and sampling."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -60,6 +60,9 @@ class Kernels(Protocol):
     multiply_adds_per_s: float
     bytes_by_format: Counter[str]
     """Of all that has been packed."""
+
+    def settle(self, stored_bytes: Counter[str], tables: Collection[str], context: int) -> None:
+        """Fixes `dtype`, before all but `free_bytes`. `tables` names the embeddings and the head."""
 
     def free_bytes(self) -> int:
         """For weights and caches."""

@@ -5,6 +5,7 @@ checkpoint's pages, and notes how the model uses it. One that is only multiplied
 is then packed for our kernels, and the original is dropped. Any other becomes a plain parameter.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
@@ -63,7 +64,9 @@ class Weight(Tensor):
     def __new__(cls, stored: Stored, expert: int | None = None, is_transposed: bool = False) -> "Weight":
         shape = stored.shape if expert is None else stored.shape[1:]
         dtype, device = (
-            (stored.kernels.dtype, stored.kernels.place) if stored.kernels else (torch.float32, "cpu")
+            (stored.kernels.dtype, stored.kernels.place)
+            if stored.kernels
+            else (torch.float32, torch.device("cpu"))
         )
         weight = Tensor._make_wrapper_subclass(
             cls, shape[::-1] if is_transposed else shape, dtype=dtype, device=device
@@ -82,7 +85,8 @@ class Weight(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         def plain(weight: Weight) -> Tensor:
             weight.stored.note("other")
-            return weight.original().float()
+            with torch.inference_mode(False):  # A view of a `Weight` cannot be an inference tensor.
+                return weight.original().float()
 
         args, kwargs = tree_map_only(Weight, plain, (args, kwargs or {}))
         return func(*args, **kwargs)
@@ -102,7 +106,7 @@ class Weight(Tensor):
         if stored.kernels is not None:
             return stored.kernels.linear(x, stored.packed[self.expert or 0])
         matrix = self.original() if is_transposed else self.original().T
-        slices = matrix.split(max(1, _SLICE_WEIGHTS // matrix.shape[1]))
+        slices = torch.split(matrix, max(1, _SLICE_WEIGHTS // matrix.shape[1]))
         return torch.cat([functional.linear(x, each.to(x.dtype)) for each in slices], dim=-1)
 
 
@@ -160,11 +164,12 @@ def _transposed(weight: Weight) -> Weight | None:
 
 
 def _converted(weight: Weight, *args: Any, **kwargs: Any) -> Weight | None:
-    """Models move a weight to where it already is."""
+    """Models move a weight to where it already is, or widen it for a product in float32."""
     if not isinstance(weight, Weight):
         return None
     own = torch.empty(0, dtype=weight.dtype, device=weight.device)
-    return weight if own.to(*args, **kwargs) is own else None
+    wanted = own.to(*args, **kwargs)
+    return weight if wanted.device == own.device and wanted.dtype in (own.dtype, torch.float32) else None
 
 
 # A handler that returns None leaves the call to torch.
@@ -177,6 +182,7 @@ _HANDLERS: dict[Any, Callable[..., Tensor | None]] = {
     **dict.fromkeys((Tensor.t, Tensor.T.__get__), _transposed),  # type: ignore[attr-defined]
     Tensor.__getitem__: _expert,
     Tensor.to: _converted,
+    Tensor.float: lambda weight: weight,
 }
 
 
@@ -201,6 +207,16 @@ def stand_in(model: nn.Module) -> list[Stored]:
         _install(stored, Weight(stored))
     _convert_the_rest(model, torch.device("cpu"), torch.float32)
     return list(by_tensor.values())
+
+
+def settle(model: Any, weights: list[Stored], kernels: Kernels, context: int) -> None:
+    sizes: Counter[str] = Counter()
+    head, tables = model.get_output_embeddings(), set()
+    for stored in weights:
+        sizes[_format_of(stored.tensor)] += stored.tensor.nbytes
+        if any(module is head or isinstance(module, nn.Embedding) for module, _ in stored.owners):
+            tables.add(stored.name)
+    kernels.settle(sizes, tables, context)
 
 
 def pack(model: nn.Module, weights: list[Stored], kernels: Kernels) -> None:
@@ -234,9 +250,13 @@ def _convert_the_rest(model: nn.Module, place: torch.device, dtype: torch.dtype)
     """Always to a copy, so that nothing keeps the checkpoint's pages mapped. Buffers keep their precision."""
     converted: dict[int, tuple[Tensor, Tensor]] = {}  # Holds the originals, or their ids would be reused.
     for module in model.modules():
+        for name, value in vars(module).items():
+            if type(value) is Tensor:  # Neither a parameter nor a buffer, so `to` would leave it behind.
+                vars(module)[name] = value.to(place)
         tables: tuple[tuple[Any, torch.dtype], ...] = (
             (module._parameters, dtype),
-            (module._buffers, torch.float32),
+            # A table of positions is added to the activations, and would widen them.
+            (module._buffers, dtype if "Sinusoidal" in type(module).__name__ else torch.float32),
         )
         for table, wanted in tables:
             for name, tensor in table.items():

@@ -3,12 +3,12 @@
 import gc
 import logging
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import numpy as np
 import torch
 
+from tailrace.backends.cuda.faults import NotesFaults
 from tailrace.backends.cuda.runner import Runner
 from tailrace.backends.interface import BackendInfo, OpProfile, Step, StepResult, Work
 from tailrace.backends.sizing import choose_sizes, guess_cost
@@ -33,15 +33,16 @@ MAKE_ROOM = (
     "or max_seq_len. Device 'cpu' uses the host's memory instead."
 )
 
-# After a fault, freeing pinned memory aborts the process, before open requests have their errors.
-_never_freed: list[object] = []
+
+def check_fp8(args: LlmArgs, device: CudaDevice) -> None:
+    if "fp8" in (args.quantization, args.kv_cache_config.dtype) and not device.has_fp8:
+        raise DeviceError(f"FP8 needs compute capability 9.0 (Hopper), which the {device.name} lacks.")
 
 
-class CudaBackend:
+class CudaBackend(NotesFaults):
     def __init__(self, checkpoint: Checkpoint, args: LlmArgs, device: CudaDevice | None = None) -> None:
         device = device or open_device()
         self._results: deque[Callable[[], StepResult]] = deque()
-        self._has_faulted = False
         try:
             self._load(checkpoint, args, device)
             return
@@ -85,18 +86,8 @@ class CudaBackend:
             gc.collect()
             torch.cuda.empty_cache()
 
-    @contextmanager
-    def _noting_faults(self) -> Iterator[None]:
-        try:
-            yield
-        except torch.AcceleratorError as error:
-            self._has_faulted = True
-            _never_freed.append((self, error))
-            raise
-
     def _load(self, checkpoint: Checkpoint, args: LlmArgs, device: CudaDevice) -> None:
-        if "fp8" in (args.quantization, args.kv_cache_config.dtype) and not device.has_fp8:
-            raise DeviceError(f"FP8 needs compute capability 9.0 (Hopper), which the {device.name} lacks.")
+        check_fp8(args, device)
         try:
             target = resolve_target(checkpoint.config, args, device.capability)
         except NoTarget as error:

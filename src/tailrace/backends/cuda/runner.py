@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from tailrace.backends.cuda.graphs import DecodeGraphs
-from tailrace.backends.cuda.sampler import Sampler
+from tailrace.backends.cuda.sampler import Sampler, scores_of
 from tailrace.backends.interface import OpProfile, Step, StepResult, Work
 from tailrace.backends.meter import Meter
-from tailrace.backends.scores import NO_SCORES, result_of, scores_by_row
+from tailrace.backends.scores import NO_SCORES, result_of
 from tailrace.backends.sizing import step_tokens, wanted_context
 from tailrace.backends.slots import StepRows, lay_out
 from tailrace.config import LlmArgs
@@ -106,8 +106,6 @@ class Runner:
         tables, upload = self._tables, self._device.upload
         if step.admissions:
             self.sampler.admit(step.admissions)
-        for each in step.admissions:
-            tables.history[each.slot, : len(each.tokens)].copy_(upload(np.array(each.tokens, np.int32)))
         if step.new_blocks:
             width = tables.block_tables.shape[1]
             # A dict, because the card would write two entries for one place in either order.
@@ -148,12 +146,7 @@ def _parts(plan: Plan, shape: StepShape) -> Iterator[Part]:
 
 def _finish(step: Step, alternatives: Integers, download: Download) -> StepResult:
     tokens, *scored = download.wait()
-    scores = {}
-    if scored:
-        ranked, logprobs = scored
-        scores = scores_by_row(
-            alternatives, tokens, logprobs[:, 0], ranked[:, 0], ranked[:, 1:], logprobs[:, 1:]
-        )
+    scores = scores_of(alternatives, tokens, *scored) if scored else {}
     return result_of(step, tokens.tolist(), scores)
 
 

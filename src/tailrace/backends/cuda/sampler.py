@@ -7,11 +7,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tailrace.backends.interface import Admission
-from tailrace.backends.scores import Alternatives
+from tailrace.backends.interface import Admission, TokenScore
+from tailrace.backends.scores import Alternatives, scores_by_row
 from tailrace.ops.cuda import CudaDevice, StepTables
 from tailrace.ops.cuda.kernels import sampling
 from tailrace.ops.cuda.launch import Launch, strided
+from tailrace.ops.interface import Floats, Integers
 from tailrace.types import MAX_LOGPROBS
 
 WARPS = 16
@@ -27,6 +28,7 @@ class Sampler:
         self.ranked = device.zeros(max_rows, 1 + MAX_LOGPROBS, dtype=torch.int32)
         self.logprobs = device.zeros(max_rows, 1 + MAX_LOGPROBS, dtype=torch.float32)
         self._device, self._tables, self._logits = device, tables, logits
+        self._history = tables.history
         self._edited = device.empty(len(logits), logits.stride(0), dtype=torch.float32)
         self._keys = device.empty(len(logits), logits.stride(0), dtype=torch.int64)
         self._settings = device.zeros(slots, sampling.SETTINGS.value, dtype=torch.int64)
@@ -37,6 +39,9 @@ class Sampler:
     def admit(self, admissions: Sequence[Admission]) -> None:
         rows = self._device.upload(np.array([[each.slot, *self._settings_of(each)] for each in admissions]))
         self._settings.index_copy_(0, rows[:, 0], rows[:, 1:])
+        for each in admissions:
+            tokens = self._device.upload(np.array(each.tokens, np.int32))
+            self._history[each.slot, : len(tokens)].copy_(tokens)
 
     def restrict(self, slot: int, allowed: NDArray[np.int32]) -> None:
         """Until the next call or admission, token i is drawn only if bit i % 32 of word i // 32 is set."""
@@ -49,7 +54,7 @@ class Sampler:
         """For the tile of logits that starts at wanted row `first`."""
         tables, logits = self._tables, (self.tokens, *strided(self._logits), self._vocab_size)
         where = (self._settings, tables.positions, tables.slots, tables.wanted, first)
-        drawing = (*logits, self._edited, self._keys, *strided(tables.history), *where)
+        drawing = (*logits, self._edited, self._keys, *strided(self._history), *where)
         launches = [Launch(sampling.sample, (rows,), *drawing, num_warps=WARPS)]
         if scores:
             scoring = (self.ranked, self.logprobs, *logits, self._keys, *where, 1 + MAX_LOGPROBS)
@@ -80,6 +85,13 @@ class Sampler:
             ),
             *_bits(settings.repetition_penalty, settings.presence_penalty, settings.frequency_penalty),
         ]
+
+
+def scores_of(
+    alternatives: Integers, tokens: Integers, ranked: Integers, logprobs: Floats
+) -> dict[int, TokenScore]:
+    """From the host's copies of a sampler's outputs."""
+    return scores_by_row(alternatives, tokens, logprobs[:, 0], ranked[:, 0], ranked[:, 1:], logprobs[:, 1:])
 
 
 def _bits(*numbers: float) -> list[int]:

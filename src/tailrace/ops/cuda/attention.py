@@ -20,6 +20,16 @@ ROTATED_HEADS, MERGED_HEADS = 8, 4
 SPLIT_PROGRAMS = 8
 
 
+def why_too_large(dtype: torch.dtype, head_dim: int, group: int) -> str | None:
+    largest_head = tiles.LARGEST_HEAD_BYTES // dtype.itemsize
+    if head_dim <= largest_head and group <= tiles.LARGEST_GROUP:
+        return None
+    return (
+        f"The GPU's attention takes heads of up to {largest_head} dimensions, with up to "
+        f"{tiles.LARGEST_GROUP} queries to a key. This model has {head_dim} and {group}."
+    )
+
+
 class Attention:
     cache: KvCache
     """Set last, since it takes the memory that all else leaves."""
@@ -39,12 +49,8 @@ class Attention:
         _, self._heads, self._head_dim = shape
         self._query_heads = query_width // shape.head_dim
         self._group = self._query_heads // shape.heads
-        largest_head = tiles.LARGEST_HEAD_BYTES // dtype.itemsize
-        if shape.head_dim > largest_head or self._group > tiles.LARGEST_GROUP:
-            raise DeviceError(
-                f"The GPU's attention takes heads of up to {largest_head} dimensions, with up to "
-                f"{tiles.LARGEST_GROUP} queries to a key. This model has {shape.head_dim} and {self._group}."
-            )
+        if reason := why_too_large(dtype, shape.head_dim, self._group):
+            raise DeviceError(reason)
         self._device = device
         self._padded = max(16, power_of_two(shape.head_dim))
         self._whole, self._split = (

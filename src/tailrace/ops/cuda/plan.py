@@ -117,18 +117,21 @@ class Plan:
                     Launch(rowwise.gather, pieces, *strided(y, *inputs), tables.wanted, node.width, PIECE)
                 ]
             case "embedding":
-                table, where = (
-                    settings["table"],
-                    (*strided(y, tables.history), tables.positions, tables.slots),
-                )
-                return [
-                    Launch(rowwise.embed, pieces, *where, *table.arguments, node.width, table.bits, PIECE)
-                ]
+                return [embedding(y, settings["table"], tables.history, tables.positions, tables.slots, rows)]
             case "rotary_angles":
                 pairs = node.width // 2
                 arguments = (tables.positions, settings["frequencies"], float(settings["scale"]), pairs)
                 return [Launch(rotary.rotary_angles, (rows,), *strided(y), *arguments, power_of_two(pairs))]
         raise NotImplementedError(f"The op {node.op} has no CUDA kernel.")
+
+
+def embedding(
+    y: Tensor, table: CudaMatrix, history: Tensor, positions: Tensor, slots: Tensor, rows: int
+) -> Launch:
+    where, width = (*strided(y, history), positions, slots), y.shape[1]
+    return Launch(
+        rowwise.embed, (rows, ceil_div(width, PIECE)), *where, *table.arguments, width, table.bits, PIECE
+    )
 
 
 def _rms_norm(y: Tensor, inputs: list[Tensor], rows: int, norm: Tensor, epsilon: float) -> Launch:

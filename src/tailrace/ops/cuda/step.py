@@ -1,9 +1,11 @@
 """What kernels read of a step. Its addresses are fixed, so a graph serves any step of its shape."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from tailrace.ops.cuda.cache import BLOCK_SIZE
 from tailrace.ops.cuda.device import CudaDevice
@@ -30,12 +32,16 @@ class StepTables:
         self.max_singles = max_singles
         self.spare_slot = slots
         """Padding rows are all its position 0, so they write the same values to the same place."""
-        self.history = device.zeros(slots + 1, context, dtype=torch.int32)
         self.block_tables = device.zeros(slots + 1, ceil_div(context, BLOCK_SIZE), dtype=torch.int32)
         self._device = device
         self._tile_tokens = tile_tokens
         self._rows = device.zeros(5, ceil_div(max_rows, 16) * 16, dtype=torch.int32)
         self.positions, self.slots, self.wanted, self.tile_starts, self.tile_counts = self._rows
+
+    @cached_property
+    def history(self) -> Tensor:
+        """[slot, position]. Attention alone never needs it."""
+        return self._device.zeros(self.spare_slot + 1, self.context, dtype=torch.int32)
 
     def write(
         self, positions: Integers, slots: Integers, wanted: Integers, counts: Integers, padded: int = 0

@@ -103,9 +103,10 @@ class CudaStore:
         `tables` are the embedding and the head, which FP8 leaves alone by custom.
         """
         packed = {matrix: self._packed_format(matrix, matrix in tables) for matrix in self.matrices}
-        dtype = self._dtype or self._stored_dtype(any(packed.values()))
-        if dtype == "bfloat16" and not self._device.has_bfloat16:
-            raise DeviceError(f"The {self._device.name} has no bfloat16.")
+        sizes: Counter[str] = Counter()
+        for part in (part for matrix in self.matrices for part in matrix.parts):
+            sizes[part.dtype] += part.nbytes
+        dtype = activation_format(self._device, self._dtype, sizes, any(packed.values()))
         for matrix, format in packed.items():
             matrix.format = format or dtype
             matrix.rounds_inputs = format == "fp8" and all(
@@ -161,13 +162,15 @@ class CudaStore:
             part.check_quantizable(self._quantization)
         return None if is_table and self._quantization == "fp8" else self._quantization
 
-    def _stored_dtype(self, has_packed: bool) -> str:
-        """The commonest float type. Beside quantized weights, float32 would only waste the tensor cores."""
-        parts = [part for matrix in self.matrices for part in matrix.parts]
-        sizes: Counter[str] = Counter()
-        for part in parts:
-            sizes[part.dtype] += part.nbytes
-        is_quantized = has_packed or not sizes.keys() <= set(FLOAT_FORMATS)
-        usable = ("bfloat16", "float16") if is_quantized else FLOAT_FORMATS
-        dtype = max(usable, key=lambda name: sizes[name])
-        return "float16" if dtype == "bfloat16" and not self._device.has_bfloat16 else dtype
+
+def activation_format(device: CudaDevice, asked: str | None, sizes: Counter[str], has_packed: bool) -> str:
+    """Unless asked, the float type with the most stored bytes.
+
+    Beside quantized weights, float32 would only waste the tensor cores.
+    """
+    if asked == "bfloat16" and not device.has_bfloat16:
+        raise DeviceError(f"The {device.name} has no bfloat16.")
+    is_quantized = has_packed or not sizes.keys() <= set(FLOAT_FORMATS)
+    usable = ("bfloat16", "float16") if is_quantized else FLOAT_FORMATS
+    dtype = asked or max(usable, key=lambda name: sizes[name])
+    return "float16" if dtype == "bfloat16" and not device.has_bfloat16 else dtype

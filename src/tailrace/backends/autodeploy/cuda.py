@@ -1,0 +1,252 @@
+"""Our Triton kernels on torch's tensors on the card."""
+
+import threading
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import nullcontext
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tailrace.backends.autodeploy.kernels import BLOCK_SIZE, AttentionSpec
+from tailrace.backends.cuda.backend import GUESSED_MULTIPLY_ADDS_PER_MULTIPROCESSOR_SECOND, WORKING_BYTES
+from tailrace.backends.cuda.runner import FEWEST_LOGITS_ROWS, MOST_SINGLES
+from tailrace.backends.cuda.sampler import Sampler, scores_of
+from tailrace.backends.interface import NO_TOKEN, Admission, TokenScore
+from tailrace.backends.scores import NO_SCORES
+from tailrace.backends.sizing import step_tokens
+from tailrace.checkpoint.tensor import ArrayRef
+from tailrace.config import LlmArgs
+from tailrace.ops import Batch, CacheShape
+from tailrace.ops.cuda import CudaDevice, CudaStore, KvCache, StepShape, StepTables
+from tailrace.ops.cuda.attention import Attention, why_too_large
+from tailrace.ops.cuda.cache import FP8
+from tailrace.ops.cuda.launch import IS_INTERPRETED, Launch, run_all
+from tailrace.ops.cuda.plan import embedding
+from tailrace.ops.cuda.products import Products
+from tailrace.ops.cuda.store import CudaMatrix, activation_format
+from tailrace.ops.interface import Integers
+
+# How many float32 copies torch may hold at once: of a step's logits, and of its widest activations.
+LOGITS_COPIES, ACTIVATION_COPIES = 3, 8
+SAMPLER_BYTES_PER_LOGIT = 16
+
+# The interpreter keeps the running program in globals, and images are encoded on another thread.
+_one_at_a_time = threading.Lock() if IS_INTERPRETED else nullcontext()
+
+
+class CudaKernels:
+    """Products and lookups share no scratch, so any thread may call them."""
+
+    device = "cuda"
+    dtype: torch.dtype
+
+    def __init__(self, args: LlmArgs, card: CudaDevice) -> None:
+        self._args, self._card = args, card
+        self.place, self.summary = card.place, card.name
+        self.multiply_adds_per_s = GUESSED_MULTIPLY_ADDS_PER_MULTIPROCESSOR_SECOND * card.multiprocessors
+        self.bytes_by_format: Counter[str] = Counter()
+        self._tables: set[CudaMatrix] = set()
+        self._compiled: set[tuple[object, ...]] = set()
+        self._max_rows = self._context = self._widest = 0
+
+    def settle(self, stored_bytes: Counter[str], tables: Collection[str], context: int) -> None:
+        args = self._args
+        asked = None if args.dtype == "auto" else args.dtype
+        self._format = activation_format(self._card, asked, stored_bytes, args.quantization is not None)
+        self.dtype = getattr(torch, self._format)
+        self._kv_dtype = FP8 if args.kv_cache_config.dtype == "fp8" else self.dtype
+        self._table_names, self._context = tables, context
+        self._max_rows = step_tokens(args, "cuda", context)
+
+    def free_bytes(self) -> int:
+        """Less what a step takes beside them, as far as the matrices packed so far show it."""
+        vocab_size = max((table.outputs for table in self._tables), default=0)
+        step = 4 * self._max_rows * (LOGITS_COPIES * vocab_size + ACTIVATION_COPIES * self._widest)
+        sampler = FEWEST_LOGITS_ROWS * vocab_size * SAMPLER_BYTES_PER_LOGIT
+        history = 4 * self._args.max_batch_size * self._context
+        return max(0, self._card.free_bytes() - WORKING_BYTES - step - sampler - history)
+
+    def pack(self, matrices: Sequence[ArrayRef]) -> list[CudaMatrix]:
+        store = CudaStore(self._card, self._format, self._args.quantization)
+        packed = [store.matrix([each]) for each in matrices]
+        self._tables.update(each for each in packed if each.parts[0].name in self._table_names)
+        store.settle(self._tables)
+        store.load()
+        self.bytes_by_format += store.bytes_by_format()
+        for matrix in packed:
+            matrix.parts = ()  # They would keep the weights on the host too.
+            self._widest = max(self._widest, matrix.inputs, 0 if matrix in self._tables else matrix.outputs)
+        self._card.load([launch for matrix in packed for launch in self._new_variants(matrix)])
+        return packed
+
+    def linear(self, x: Tensor, matrix: CudaMatrix) -> Tensor:
+        source = _rows(x, self.dtype)
+        y = self._card.empty(rows := len(source), matrix.outputs, dtype=self._output_dtype(matrix))
+        if rows:
+            _run(Products(self._card, [matrix], rows).launches(y, source, matrix, rows))
+        y = y.view(*x.shape[:-1], matrix.outputs)
+        # A model may do a part of its work in float32.
+        return y if x.dtype == self.dtype else y.to(x.dtype)
+
+    def embed(self, ids: Tensor, table: CudaMatrix) -> Tensor:
+        y = self._card.empty(rows := ids.numel(), table.inputs, dtype=self.dtype)
+        if rows:
+            flat = ids.reshape(1, rows).long()
+            known, positions = flat.clamp(0, table.outputs - 1), torch.arange(rows, device=self.place)
+            # One history of stride 0 serves every slot.
+            _run([embedding(y, table, known.as_strided((1, rows), (0, 1)), positions, positions, rows)])
+            # To raise, the host would have to wait for the card. This fails the row's sequence alone.
+            y.masked_fill_((known != flat).T, np.nan)
+        return y.view(*ids.shape, table.inputs)
+
+    def check_pageable(self, specs: Sequence[AttentionSpec]) -> None:
+        for spec in specs:
+            for feature, is_used in (
+                ("cap on scores", spec.cap),
+                ("sinks", spec.sinks is not None),
+                ("way to see an image whole", spec.sees_images_whole),
+            ):
+                if is_used:
+                    raise NotImplementedError(f"the GPU's attention has no {feature}")
+            if why_too_large(self.dtype, spec.head_dim, spec.heads // spec.kv_heads):
+                raise NotImplementedError("its heads are too large or too many for the GPU's attention")
+
+    def block_bytes(self, specs: Sequence[AttentionSpec]) -> int:
+        shapes = (CacheShape(1, spec.kv_heads, spec.head_dim) for spec in specs)
+        return sum(KvCache.block_bytes(shape, self._kv_dtype) for shape in shapes)
+
+    def pages(
+        self, specs: Sequence[AttentionSpec], blocks: int, slots: int, context: int, max_rows: int
+    ) -> "_Pages":
+        kinds = {}
+        for kind, layers in Counter(map(_kind_of, specs)).items():
+            heads, kv_heads, head_dim = kind
+            shape = CacheShape(layers, kv_heads, head_dim)
+            kinds[kind] = Attention(
+                *(self._card, self.dtype, shape, heads * head_dim),
+                slots=slots,
+                context=context,
+                max_rows=max_rows,
+                max_singles=min(slots, max_rows, MOST_SINGLES),
+            )
+            kinds[kind].cache = KvCache(self._card, shape, self._kv_dtype, blocks)
+        return _Pages(self._card, self.dtype, specs, kinds)
+
+    def sampler(self, history: Integers, vocab_size: int) -> "_Sampler":
+        return _Sampler(self._card, history, vocab_size)
+
+    def _output_dtype(self, matrix: CudaMatrix) -> torch.dtype:
+        """A product with a table gives logits."""
+        return torch.float32 if matrix in self._tables else self.dtype
+
+    def _new_variants(self, matrix: CudaMatrix) -> Iterator[Launch]:
+        """What a step of any size may launch, so that no request waits for the compiler."""
+        kind = matrix.format, matrix.inputs, matrix.outputs, self._output_dtype(matrix)
+        if kind in self._compiled:
+            return
+        self._compiled.add(kind)
+        x = self._card.empty(1, matrix.inputs, dtype=self.dtype)
+        y = self._card.empty(1, matrix.outputs, dtype=self._output_dtype(matrix))
+        products, distinct = Products(self._card, [matrix], 1), {}
+        for rows in range(1, self._max_rows + 1, 16):  # Tiles change only at multiples of 16 rows.
+            launches = products.launches(y, x, matrix, rows)
+            distinct[str([each.options for each in launches])] = launches
+        for launches in distinct.values():
+            yield from launches
+
+
+class _Pages:
+    def __init__(
+        self,
+        card: CudaDevice,
+        dtype: torch.dtype,
+        specs: Sequence[AttentionSpec],
+        kinds: dict[tuple[int, int, int], Attention],
+    ) -> None:
+        self._card, self._dtype, self._specs, self._kinds = card, dtype, specs, kinds
+        of_calls = list(map(_kind_of, specs))
+        self._layers = [of_calls[:call].count(kind) for call, kind in enumerate(of_calls)]
+        self._shapes = dict.fromkeys(kinds, StepShape(1, 1, 1, 1))
+        for heads, kv_heads, head_dim in kinds:
+            q, k = (card.empty(1, count * head_dim, dtype=dtype) for count in (heads, kv_heads))
+            card.load(self._launches(of_calls.index((heads, kv_heads, head_dim)), q, q, k, k))
+
+    def begin(self, batch: Batch, counts: Integers) -> None:
+        # Each chunk stands for a slot, so only the block tables in use go to the card.
+        chunks, width = len(counts), int(batch.positions.max()) // BLOCK_SIZE + 1
+        blocks = self._card.upload(batch.block_tables[batch.slots[counts.cumsum() - 1], :width])
+        slots = np.arange(chunks, dtype=np.int32).repeat(counts)
+        for kind, attention in self._kinds.items():
+            attention.tables.block_tables[:chunks, :width].copy_(blocks)
+            self._shapes[kind] = attention.tables.write(batch.positions, slots, batch.wanted, counts)
+
+    def attend(self, call: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        y = self._card.empty(*q.shape, dtype=self._dtype)
+        _run(self._launches(call, y, *(_rows(each, self._dtype) for each in (q, k, v))))
+        return y.to(v.dtype)
+
+    def _launches(self, call: int, y: Tensor, q: Tensor, k: Tensor, v: Tensor) -> list[Launch]:
+        spec, layer = self._specs[call], self._layers[call]
+        attention, shape = self._kinds[_kind_of(spec)], self._shapes[_kind_of(spec)]
+        return [
+            # The model has rotated them already, so the copy of q that this makes is not needed.
+            attention.store(y, q, k, v, None, layer, shape.tokens),
+            *attention.attend(y, q, shape, layer, spec.scale, spec.window),
+        ]
+
+
+class _Sampler:
+    """The card has its own copy of the history, for penalties and for the scores of prompts."""
+
+    def __init__(self, card: CudaDevice, history: Integers, vocab_size: int) -> None:
+        self._card, self._history = card, history
+        slots, context = history.shape
+        rows = FEWEST_LOGITS_ROWS
+        self._tables = StepTables(card, slots, context, rows, max_singles=rows, tile_tokens=1)
+        self._logits = card.empty(rows, vocab_size, dtype=torch.float32)
+        self._sampler = Sampler(card, self._tables, self._logits)
+        card.load(self._sampler.launches(0, 1, scores=True))
+
+    def admit(self, admission: Admission) -> None:
+        self._sampler.admit([admission])
+
+    def restrict(self, slot: int, mask: bytes) -> None:
+        self._sampler.restrict(slot, np.frombuffer(mask, np.int32).copy())
+
+    def sample(
+        self, logits: Tensor, slots: Integers, positions: Integers
+    ) -> tuple[list[int], dict[int, TokenScore]]:
+        sampler, alternatives = self._sampler, self._sampler.alternatives.of(slots, positions)
+        has_scores = alternatives.max() != NO_SCORES
+        outputs = (sampler.tokens, sampler.ranked, sampler.logprobs) if has_scores else (sampler.tokens,)
+        tiles = []
+        for first in range(0, len(slots), len(self._logits)):
+            tile = np.s_[first : first + len(self._logits)]
+            rows = np.arange(count := len(slots[tile]), dtype=np.int32)
+            self._logits[:count].copy_(logits[tile])
+            self._tables.write(positions[tile] - 1, slots[tile], rows, np.ones_like(rows))
+            _run(sampler.launches(0, count, scores=has_scores))
+            tiles.append(self._card.download([each[:count] for each in outputs]))
+        tokens, *scored = map(np.concatenate, zip(*(each.wait() for each in tiles), strict=True))
+        drawn = tokens != NO_TOKEN
+        self._history[slots[drawn], positions[drawn]] = tokens[drawn]
+        return tokens.tolist(), scores_of(alternatives, tokens, *scored) if scored else {}
+
+
+def _run(launches: Iterable[Launch]) -> None:
+    with _one_at_a_time:
+        run_all(launches)
+
+
+def _rows(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Dense and aligned, since Triton compiles a kernel anew for each other layout."""
+    flat = x.to(dtype).contiguous().view(-1)
+    if flat.storage_offset() * dtype.itemsize % 16:
+        flat = flat.clone()
+    return flat.view(-1, x.shape[-1])
+
+
+def _kind_of(spec: AttentionSpec) -> tuple[int, int, int]:
+    return spec.heads, spec.kv_heads, spec.head_dim
