@@ -11,7 +11,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 from smg_grpc_proto import trtllm_service_pb2 as smg
-from smg_grpc_proto.trtllm_service_pb2_grpc import TrtllmServiceStub
+from smg_grpc_proto.generated.trtllm_service_pb2_grpc import TrtllmServiceStub
 
 from tests.support.server import Server, wait_until
 

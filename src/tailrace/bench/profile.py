@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from tailrace.backends import load_backend, measure_limits
+from tailrace.backends import load_backend, measure_limits, open_checkpoint
 from tailrace.backends.interface import Admission, Backend, BackendInfo, OpProfile, Sampling, Step, Work
 from tailrace.bench import roofline
 from tailrace.bench.options import StepShape
@@ -18,7 +18,6 @@ from tailrace.bench.output_files import check_outputs, write_json
 from tailrace.bench.tables import profile_tables
 from tailrace.bench.targets.engine import describe_engine
 from tailrace.bench.terminal import progress, show
-from tailrace.checkpoint import Checkpoint
 from tailrace.config import LlmArgs
 from tailrace.errors import ConfigError
 
@@ -27,7 +26,7 @@ def profile_step(model: str, args: LlmArgs, shape: StepShape, repeats: int, repo
     check_outputs({"--report_json": report_json})
     if args.engine_process:
         raise ConfigError("A profile runs no engine, so the option 'engine_process' cannot be used.")
-    with closing(load_backend(Checkpoint.open(args.model, args.revision), args)) as backend:
+    with closing(load_backend(open_checkpoint(args), args)) as backend:
         if backend.info.task != "generate":
             raise ConfigError("Only a model that generates text can be profiled.")
         _check_fit(shape, backend.info, args)

@@ -67,7 +67,7 @@ class Checkpoint:
         return self.folder
 
     def fetch_weights(self) -> None:
-        """Safetensors, with their headers checked; or else PyTorch's files, for a loader that runs no code."""
+        """Safetensors, with their headers checked; or else pickles, for a loader that runs no code."""
         names = self._source.all_file_names()
         pickled = [name for name in names if name.startswith("pytorch_model") and name.endswith(".bin")]
         if pickled and not any(name.startswith("model.safetensors") for name in names):

@@ -19,7 +19,7 @@ CACHED_PLACEHOLDERS = 2**14
 
 
 class ImageEncoder:
-    """Every request that it is given reaches `deliver`. An image that failed, or was not wanted, stays as it was."""
+    """Every request that it is given reaches `deliver`. An image that fails stays unencoded."""
 
     def __init__(
         self,

@@ -31,13 +31,12 @@ _UNREAD_BYTES = 16384
 class EngineProcess:
     """Loads the model when made. After `start` it is used as `Engine` is, but an abort comes late."""
 
-    def __init__(self, args: LlmArgs, module: str = "tailrace.engine.worker") -> None:
-        """`module` is run there, and calls `worker.main`."""
+    def __init__(self, args: LlmArgs) -> None:
         near, far = socket.socketpair()
         with far:
             far.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _UNREAD_BYTES)
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, str(far.fileno())],
+                [sys.executable, "-P", "-m", "tailrace.engine.worker", str(far.fileno())],
                 pass_fds=[far.fileno()],
                 stdin=subprocess.DEVNULL,
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},

@@ -15,9 +15,8 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from tailrace.backends import load_backend
+from tailrace.backends import load_backend, open_checkpoint
 from tailrace.backends.interface import Backend
-from tailrace.checkpoint import Checkpoint
 from tailrace.config import LlmArgs
 from tailrace.engine.channel import Channel
 from tailrace.engine.grammars import Grammars
@@ -140,4 +139,4 @@ def _follow(parent: int) -> None:
 
 
 if __name__ == "__main__":
-    main(lambda args: load_backend(Checkpoint.open(args.model, args.revision), args))
+    main(lambda args: load_backend(open_checkpoint(args), args))

@@ -4,37 +4,25 @@ import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor
 from functools import partial
-from typing import TypeVar, cast
+from typing import cast
 
 import msgspec
 
 from tailrace.errors import TailraceError
 from tailrace.protocols.http import ClientLeftError, Exchange
 from tailrace.protocols.json_fields import JsonFields
+from tailrace.protocols.offload import big_work, grammar_work, image_work, pool_for, run_on
 from tailrace.service import Generation, ModelManager, ModelService, Reader
 
 KEEP_ALIVE_SECONDS = 15.0
 
-# A body up to this size takes a few milliseconds at most. A larger one leaves the event loop.
-_INLINE_BODY_BYTES = 4096
 # Signs of a grammar to compile, which can take seconds. The escapes could spell any of the others.
-_GRAMMAR_MARKS = (
-    b'"tools"',
-    b'format"',
-    b'"guided_',
-    b'"structured_outputs"',
-    rb"\u005",
-    rb"\u006",
-    rb"\u007",
-)
-# Not the loop's own pool, where /metrics and the shutdown would queue behind big prompts.
-_text_work = ThreadPoolExecutor(4, "tailrace-text")
-# Apart, so that slow grammars hold up neither plain prompts nor the streams under way.
-_grammar_work = ThreadPoolExecutor(4, "tailrace-grammar")
-
-Result = TypeVar("Result")
+_ESCAPES = (rb"\u005", rb"\u006", rb"\u007")
+_GRAMMAR_MARKS = (b'"tools"', b'format"', b'"guided_', b'"structured_outputs"', *_ESCAPES)
+# Every protocol's image has a key or a type that begins so. Even a small one can take seconds.
+_IMAGE_MARK = b'"image'
 
 
 class WholeReply(ABC):
@@ -78,8 +66,8 @@ async def generate(
     """`is_heavy` is for a route on which a small body can stand for a long prompt."""
     body = await exchange.read_body()
     arrival_time = time.monotonic()
-    pool = _grammar_work if any(mark in body for mark in _GRAMMAR_MARKS) else _pool_for(body, is_heavy)
-    service, reply = await _run(partial(_accept, models, make_reply, body), pool)
+    pool = _pool_for(body, is_heavy, _GRAMMAR_MARKS)
+    service, reply = await run_on(pool, partial(_accept, models, make_reply, body))
     del body
     generation = reply.generation
     generation.arrival_time = arrival_time
@@ -109,7 +97,7 @@ async def answer(
         fields = JsonFields(body)
         return msgspec.json.encode(make_answer(models.get(fields.take("model", str)), fields))
 
-    await exchange.reply(await _run(work, _pool_for(body, is_heavy)))
+    await exchange.reply(await run_on(_pool_for(body, is_heavy, _ESCAPES), work))
 
 
 def _accept(models: ModelManager, make_reply: MakeReply, body: bytes) -> tuple[ModelService, WholeReply]:
@@ -123,7 +111,7 @@ async def _send_whole(exchange: Exchange, reply: WholeReply) -> None:
     await reply.reader.wait_async()
     if exchange.client_left:
         raise ClientLeftError
-    await exchange.reply(await _run(reply.whole, _text_work if reply.is_heavy else None))
+    await exchange.reply(await run_on(big_work if reply.is_heavy else None, reply.whole))
 
 
 async def _send_stream(exchange: Exchange, reply: GeneratedReply) -> None:
@@ -138,7 +126,7 @@ async def _send_stream(exchange: Exchange, reply: GeneratedReply) -> None:
         await reader.wait_async()
         if exchange.client_left:
             raise ClientLeftError
-        if events := await _run(reply.events, _text_work if reply.is_heavy else None):
+        if events := await run_on(big_work if reply.is_heavy else None, reply.events):
             await exchange.send_events(events, last=reader.done)
 
 
@@ -150,9 +138,9 @@ async def _has_news_soon(reader: Reader) -> bool:
     return True
 
 
-def _pool_for(body: bytes, is_heavy: bool) -> Executor | None:
-    return _text_work if is_heavy or len(body) > _INLINE_BODY_BYTES else None
-
-
-async def _run(work: Callable[[], Result], pool: Executor | None) -> Result:
-    return work() if pool is None else await asyncio.get_running_loop().run_in_executor(pool, work)
+def _pool_for(body: bytes, is_heavy: bool, slow_marks: tuple[bytes, ...]) -> Executor | None:
+    if _IMAGE_MARK in body:
+        return image_work
+    if any(mark in body for mark in slow_marks):
+        return grammar_work
+    return big_work if is_heavy else pool_for(len(body))

@@ -1,12 +1,12 @@
 """The ASGI application: who may call, routing, errors, and the routes that belong to no protocol."""
 
 import asyncio
-import logging
-import traceback
-from functools import cached_property
+import re
+from functools import cached_property, lru_cache
 
 from tailrace.errors import TailraceError
 from tailrace.protocols import anthropic, openai
+from tailrace.protocols.faults import as_told
 from tailrace.protocols.http import ClientLeftError, Exchange, HttpError, Message, Receive, Route, Send
 from tailrace.protocols.statuses import as_http_error
 from tailrace.server.api_key import WRONG_KEY, ApiKey
@@ -15,7 +15,7 @@ from tailrace.server.sites import SitePolicy, answer_preflight, is_preflight
 from tailrace.service import ModelManager
 from tailrace.version import __version__
 
-logger = logging.getLogger(__name__)
+_REMEMBERED_PATH_LENGTH = 256
 
 
 class App:
@@ -24,6 +24,7 @@ class App:
         self._models = models
         self._sites = sites
         self._key = key
+        self._known_matches = lru_cache(256)(self._matches)
         self._routes = [
             *openai.OpenAiApi(models).routes,
             *anthropic.routes(models),
@@ -42,13 +43,8 @@ class App:
             await (answer_preflight if is_preflight(exchange) else self._route(exchange).handle)(exchange)
         except ClientLeftError:
             pass
-        except TailraceError as error:
-            await _send_error(exchange, error)
         except Exception as error:
-            # The message may quote the request, so it is escaped and cut short.
-            frames = "".join(traceback.format_tb(error.__traceback__))
-            logger.error("A request failed with %.300a\n%s", error, frames)
-            await _send_error(exchange, TailraceError("Internal error; the server's log has the details."))
+            await _send_error(exchange, as_told(error))
         finally:
             self.open_exchanges -= 1
 
@@ -58,10 +54,13 @@ class App:
 
         return routes(self._models)
 
+    def _matches(self, path: str) -> list[tuple[Route, re.Match[str]]]:
+        routes = self._kserve_routes if _is_kserve(path) else self._routes
+        return [(route, match) for route in routes if (match := route.match(path))]
+
     def _route(self, exchange: Exchange) -> Route:
         path = exchange.path.removesuffix("/")
-        routes = self._kserve_routes if _is_kserve(path) else self._routes
-        matches = [(route, match) for route in routes if (match := route.match(path))]
+        matches = (self._known_matches if len(path) < _REMEMBERED_PATH_LENGTH else self._matches)(path)
         if not matches or any(route.needs_key for route, _ in matches):
             self._check_key(exchange)
         if not matches:

@@ -1,9 +1,7 @@
 """The gRPC server: who may call, errors, and the count of open calls, around every service's handlers."""
 
 import asyncio
-import logging
 import socket
-import traceback
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
@@ -14,7 +12,8 @@ from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from tailrace.errors import ConfigError, InvalidRequestError, TailraceError
+from tailrace.errors import ConfigError, InvalidRequestError
+from tailrace.protocols.faults import as_told
 from tailrace.protocols.grpc import MAX_MESSAGE_BYTES, Context, GrpcService, status_of
 from tailrace.protocols.kserve.grpc import kserve_service
 from tailrace.protocols.smg import smg_service
@@ -23,8 +22,6 @@ from tailrace.server.grpc_health import health_service
 from tailrace.server.listen import address_of
 from tailrace.server.tls import Tls
 from tailrace.service import ModelManager
-
-logger = logging.getLogger(__name__)
 
 _LAST_WRITES_SECONDS = 1.0
 # Clients drop a status whose text, once escaped, is over 8 KiB.
@@ -105,14 +102,11 @@ class GrpcListener:
             self._open_calls += weight
             try:
                 return await handle(parse(kind, request), context)
-            except TailraceError as error:
-                status, text = status_of(error), str(error)
             except (grpc.aio.BaseError, asyncio.InvalidStateError):  # The call has already ended.
                 raise asyncio.CancelledError from None
             except Exception as error:
-                frames = "".join(traceback.format_tb(error.__traceback__))
-                logger.error("A call failed with %.300a\n%s", error, frames)
-                status, text = grpc.StatusCode.INTERNAL, "Internal error; the server's log has the details."
+                told = as_told(error)
+                status, text = status_of(told), str(told)
             finally:
                 self._open_calls -= weight
             await context.abort(status, text.encode(errors="replace")[:_STATUS_BYTES].decode(errors="ignore"))

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from tailrace.backends import load_backend
+from tailrace.backends import load_backend, open_checkpoint
 from tailrace.backends.devices import on_chosen_device
 from tailrace.backends.fallback import with_backend_settled
 from tailrace.backends.interface import Backend
@@ -19,6 +20,9 @@ from tailrace.errors import CheckpointError, ConfigError, InvalidRequestError
 from tailrace.models import registered_routes
 from tailrace.text import Tokenizer
 from tailrace.types import SamplingParams
+
+if TYPE_CHECKING:
+    from tailrace.service.images.reader import ImageReader
 
 _IGNORE_THE_FILE = "Set generation_config to 'trtllm' to run without the file's sampling defaults."
 
@@ -36,6 +40,13 @@ class LoadedModel(msgspec.Struct, frozen=True):
     """With the backend settled."""
     folder: Path
 
+    def image_reader(self) -> "ImageReader | None":
+        if self.backend.info.image_token is None:
+            return None
+        from tailrace.service.images.reader import ImageReader
+
+        return ImageReader(self.folder, self.args, self.backend.info)
+
     def start_engine(
         self,
         args: LlmArgs,
@@ -49,7 +60,7 @@ class LoadedModel(msgspec.Struct, frozen=True):
 
 def load_model(args: LlmArgs) -> LoadedModel:
     _refuse_options_without_effect(args)
-    checkpoint = Checkpoint.open(args.model, args.revision)
+    checkpoint = open_checkpoint(args)
     args = with_backend_settled(checkpoint, args)
     defaults = _sampling_defaults(checkpoint.generation) if args.generation_config == "auto" else {}
 
@@ -72,19 +83,14 @@ def load_model(args: LlmArgs) -> LoadedModel:
     origin = checkpoint.tokenizer_origin
     if args.tokenizer or args.tokenizer_revision:
         origin = resolve_tokenizer(args.tokenizer or args.model, args.tokenizer_revision)
-    if args.backend == "autodeploy" and isinstance(origin, Path):
-        from tailrace.text.converted import load_through_transformers
-
-        checkpoint.fetch_for_transformers(args.trust_remote_code)
-        converted = load_through_transformers(origin, args.chat_template, args.trust_remote_code)
-        converted.warm_up()
-        return loaded(_load_weights(checkpoint, args), converted)
     # The weights load without the GIL, so the tokenizer loads meanwhile at no cost.
     with ThreadPoolExecutor(1, "tailrace-tokenizer") as pool:
-        tokenizer = pool.submit(_load_tokenizer, origin, args.chat_template)
+        tokenizer: Callable[[], Tokenizer] = partial(_load_tokenizer, origin, args)
+        if args.backend != "autodeploy":  # transformers cannot be imported by two threads at once.
+            tokenizer = pool.submit(tokenizer).result
         backend = _load_weights(checkpoint, args)
         try:
-            return loaded(backend, tokenizer.result())
+            return loaded(backend, tokenizer())
         except BaseException:
             backend.close()
             raise
@@ -112,11 +118,15 @@ def _refuse_options_without_effect(args: LlmArgs) -> None:
             raise ConfigError(f"The option '{name}' cannot be used with 'skip_tokenizer_init'.")
 
 
-def _load_tokenizer(origin: Path | Settings, chat_template: str | None) -> Tokenizer:
-    if isinstance(origin, Path):
-        tokenizer = Tokenizer.load(origin, chat_template)
+def _load_tokenizer(origin: Path | Settings, args: LlmArgs) -> Tokenizer:
+    if not isinstance(origin, Path):
+        tokenizer = Tokenizer.from_gguf(origin, args.chat_template)
+    elif args.backend == "autodeploy":
+        from tailrace.text.converted import load_through_transformers
+
+        tokenizer = load_through_transformers(origin, args.chat_template, args.trust_remote_code)
     else:
-        tokenizer = Tokenizer.from_gguf(origin, chat_template)
+        tokenizer = Tokenizer.load(origin, args.chat_template)
     tokenizer.warm_up()
     return tokenizer
 

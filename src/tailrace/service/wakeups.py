@@ -2,11 +2,14 @@
 
 import asyncio
 import threading
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 Waiter = asyncio.Future[None] | Callable[[], object]
+
+_WOKEN_IN_A_TURN = 8
+_due: dict[asyncio.AbstractEventLoop, deque[asyncio.Future[None]]] = {}
 
 
 class Signal:
@@ -63,6 +66,21 @@ def fire(signals: Iterable[Signal]) -> None:
 
 
 def _resolve(futures: list[asyncio.Future[None]]) -> None:
-    for future in futures:
-        if not future.done():
+    loop = futures[0].get_loop()
+    if (due := _due.get(loop)) is not None:
+        due.extend(futures)
+    else:
+        _due[loop] = deque(futures)
+        _resolve_some(loop)
+
+
+def _resolve_some(loop: asyncio.AbstractEventLoop) -> None:
+    """A few in each turn of the loop: gRPC takes several turns to accept a call, so they must be short."""
+    due = _due[loop]
+    for _ in range(min(len(due), _WOKEN_IN_A_TURN)):
+        if not (future := due.popleft()).done():
             future.set_result(None)
+    if due:
+        loop.call_soon(_resolve_some, loop)
+    else:
+        del _due[loop]

@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer. It gives the ids of transformers' AutoTokenizer or, for GGUF, of llama.cpp."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -67,6 +68,16 @@ class Tokenizer:
 
         templates = ChatTemplates.from_gguf(metadata, chat_template)
         return cls(*load_gguf_pipeline(metadata), templates)
+
+    def files(self) -> dict[str, str]:
+        """By name, for another program that must tokenize as this does."""
+        config = {"tokenizer_class": "PreTrainedTokenizerFast", **self._special_tokens}
+        if (template := self.templates.default_source()) is not None:
+            config["chat_template"] = template
+        return {
+            "tokenizer.json": self._backend.to_str(),
+            "tokenizer_config.json": json.dumps(config, sort_keys=True),
+        }
 
     def warm_up(self) -> None:
         """Compiles the chat template ahead of the first request. Raises CheckpointError if it is invalid."""

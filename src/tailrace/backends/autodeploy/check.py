@@ -101,4 +101,5 @@ def _errors(logits: Tensor, truth: Tensor) -> Tensor:
     usable = truth > -1e4
     logits, truth = logits.where(usable, 0), truth.where(usable, 0)
     spread = (truth - truth.mean(dim=1, keepdim=True)).norm(dim=1)
-    return ((logits - truth).norm(dim=1) / spread).nan_to_num(torch.inf)
+    errors: Tensor = (logits - truth).norm(dim=1) / spread
+    return errors.nan_to_num(torch.inf)

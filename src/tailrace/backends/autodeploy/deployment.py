@@ -36,7 +36,8 @@ class Deployment(NamedTuple):
     ) -> Stepper:
         if isinstance(self.way, Manner):
             return Stepper(model, sequences, StatefulPath(model, sequences, self.way))
-        pages = kernels.pages(self.way, blocks, *sequences.tokens.shape, max_rows)
+        slots, context = sequences.tokens.shape
+        pages = kernels.pages(self.way, blocks, slots, context, max_rows)
         return Stepper(model, sequences, PagedPath(model, sequences, self.way, pages))
 
     def errors(self, model: Model, kernels: Kernels, probe: Probe) -> torch.Tensor:
@@ -47,7 +48,7 @@ class Deployment(NamedTuple):
 def choose(
     model: Model, checkpoint: Checkpoint, args: LlmArgs, context: int, exact: Kernels, kernels: Kernels
 ) -> tuple[Deployment, Probe]:
-    """Runs before the weights are packed, in float32 on the `exact` kernels. Also returns the text's probe."""
+    """Before the weights are packed, in float32 on the `exact` kernels. Returns the text's probe too."""
     with refusing(f"{model.name} does not run in transformers"):
         text = Probe.of_text(model, context)
     picture, type_inputs, why_no_images = _image_probe(model, checkpoint, args)

@@ -99,7 +99,7 @@ class Sequences:
                 "image_grid_thw": self._model.tensor(
                     np.concatenate([each.inputs["image_grid_thw"] for each in images])
                 ),
-                "mm_token_type_ids": (ids == self._model.image_token).int(),
+                "mm_token_type_ids": ids.eq(self._model.image_token or 0).int(),
             }
             positions = self._model.module._prepare_position_ids_for_generation(ids, given)
             if positions.ndim == 3:

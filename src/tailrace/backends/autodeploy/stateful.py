@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import DynamicCache
 
 from tailrace.backends.autodeploy.model import Model
 from tailrace.backends.autodeploy.sequences import TYPE_INPUTS, Piece, Sequences
@@ -40,7 +41,7 @@ class StatefulPath:
         self._owners: dict[int, int] = {}
 
     def release(self, step: Step) -> None:
-        """Blocks hold nothing here, but they count memory: a state goes once one of its blocks is another's."""
+        """Blocks only count memory here, so a state goes once one of its blocks is another's."""
         for admission in step.admissions:
             self.states.pop(admission.slot, None)
             self._owners = {block: slot for block, slot in self._owners.items() if slot != admission.slot}
@@ -68,24 +69,31 @@ class StatefulPath:
         self.states.pop(pieces[0].slot, None)
 
     def _resume(self, piece: Piece, wanted: Integers) -> Tensor:
-        return self._forward(
-            piece, wanted, {"use_cache": True, **(self.states[piece.slot] if piece.start else {})}
-        )
+        state = self.states[piece.slot] if piece.start else self._new_state()
+        return self._forward(piece, wanted, {"use_cache": True, **state})
+
+    def _new_state(self) -> dict[str, Any]:
+        """As `generate` does. The models that cannot use this cache make their own."""
+        model = self._model
+        if "cache" in model.arguments and model.module._supports_default_dynamic_cache():
+            return {"cache": DynamicCache(config=model.config)}
+        return {}
 
     def _forward(self, piece: Piece, wanted: Integers, caching: dict[str, Any]) -> Tensor:
         inputs = self._sequences.inputs([piece], self._sequences.batch([piece])[0])
         if not self._manner.takes_positions:
             del inputs["position_ids"]
-        for name in inputs.keys() & TYPE_INPUTS:  # Masks are made from the types of all keys.
-            inputs[name] = self._model.tensor(
+        for types in inputs.keys() & TYPE_INPUTS:  # Masks are made from the types of all keys.
+            inputs[types] = self._model.tensor(
                 self._sequences.tokens[piece.slot, None, : piece.end] == self._model.image_token
             )
         logits, output = self._model.run(inputs | caching, wanted)
         if caching["use_cache"]:
-            name = next((name for name in _CACHE_NAMES if name in output), None)
+            given = {**caching, **output}
+            name = next((name for name in _CACHE_NAMES if name in given), None)
             if name is None:
                 raise NotImplementedError("it returns no cache")
-            self.states[piece.slot] = {name: output[name]}
+            self.states[piece.slot] = {name: given[name]}
         return logits
 
 

@@ -59,6 +59,7 @@ class EngineTarget:
             raise ConfigError("--eos_id cannot be used with the sampler option 'ignore_eos'.")
         SamplingParams(max_tokens=None, **self._sampling)  # Fails before the load.
         self._service = ModelService(args)
+        self._args = self._service.args
         logger.info("Loaded: %s", self._service.info.summary)
         # What does not fit in the engine's queue waits here, on the clock.
         self._places = asyncio.Semaphore(self._service.capacity)
@@ -117,6 +118,8 @@ class EngineTarget:
         }
 
     def compare_with_limits(self) -> dict[str, Any]:
+        if self._args.backend == "mocker":
+            return {}
         logger.info("Measuring this machine's limits. Ctrl-C reports without them")
         limits = measure_limits(self._args.threads, self._service.info.device)
         return {"roofline": roofline.utilization(self._work, self._seconds, limits)}

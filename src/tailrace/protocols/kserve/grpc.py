@@ -9,8 +9,8 @@ from tailrace.protocols.kserve import catalog, repository
 from tailrace.protocols.kserve.grpc_messages import ResponseEncoder, read_parameters, read_request
 from tailrace.protocols.kserve.grpc_stream import InferStream
 from tailrace.protocols.kserve.inference import start_run
-from tailrace.protocols.kserve.offload import pool_for, run_on
 from tailrace.protocols.kserve.schema import SERVICE, message_class
+from tailrace.protocols.offload import pool_for, run_on
 from tailrace.service import ModelManager
 from tailrace.types import require_neutral
 

@@ -1,23 +1,19 @@
 """ModelStreamInfer: many requests at once on one stream."""
 
 import asyncio
-import logging
-import traceback
 from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any
 
 import grpc
 
-from tailrace.errors import TailraceError
+from tailrace.protocols.faults import as_told
 from tailrace.protocols.grpc import MAX_MESSAGE_BYTES, Context
 from tailrace.protocols.kserve.grpc_messages import ResponseEncoder, error_response, read_request
 from tailrace.protocols.kserve.inference import start_run
-from tailrace.protocols.kserve.offload import pool_for, run_on
 from tailrace.protocols.kserve.request import MAX_ID_LENGTH
+from tailrace.protocols.offload import pool_for, run_on
 from tailrace.service import ModelManager
-
-logger = logging.getLogger(__name__)
 
 # At either limit the stream is not read, and gRPC's flow control holds the client back.
 MAX_OPEN_REQUESTS = 256
@@ -62,14 +58,10 @@ class InferStream:
         """What went wrong, if the fault is this request's and not the stream's."""
         try:
             await self._send_responses(message, size)
-        except TailraceError as error:
-            return str(error)
         except (grpc.aio.BaseError, asyncio.InvalidStateError):
             raise
         except Exception as error:
-            frames = "".join(traceback.format_tb(error.__traceback__))
-            logger.error("A request failed with %.300a\n%s", error, frames)
-            return "Internal error; the server's log has the details."
+            return str(as_told(error))
         return None
 
     async def _send_responses(self, message: Any, size: int) -> None:

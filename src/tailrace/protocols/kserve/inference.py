@@ -6,10 +6,10 @@ from functools import partial
 
 from tailrace.errors import InvalidRequestError
 from tailrace.protocols.kserve.catalog import find_model
-from tailrace.protocols.kserve.offload import grammar_work, pool_for, run_on
 from tailrace.protocols.kserve.parameters import has_grammar
 from tailrace.protocols.kserve.request import MAX_ID_LENGTH, InferRequest
 from tailrace.protocols.kserve.runs import EchoRun, EncoderRun, Run, TextRun
+from tailrace.protocols.offload import grammar_work, pool_for, run_on
 from tailrace.service import ModelManager
 from tailrace.types import require_neutral
 

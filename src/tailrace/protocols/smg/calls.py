@@ -8,7 +8,7 @@ from smg_grpc_proto.generated import trtllm_service_pb2 as proto
 
 from tailrace.errors import UnavailableError
 from tailrace.protocols.grpc import Context
-from tailrace.protocols.smg.offload import big_work, grammar_work, run
+from tailrace.protocols.offload import big_work, grammar_work, image_work, run_on
 from tailrace.protocols.smg.replies import Replies
 from tailrace.protocols.smg.requests import arrival_time, encodings_of, generation_of
 from tailrace.protocols.smg.served import embedding_model, first_model
@@ -51,8 +51,10 @@ class Calls:
         pool = big_work if message.ByteSize() > _INLINE_REQUEST_BYTES else None
         if message.HasField("guided_decoding"):
             pool = grammar_work
+        if message.multimodal_input.image_data:
+            pool = image_work
         with self._opened(message.request_id, service) as call:
-            generation = await run(partial(generation_of, service, message), pool)
+            generation = await run_on(pool, partial(generation_of, service, message))
             generation.arrival_time = arrived
             await _send(call.submit(generation), Replies(message, generation), context)
 
@@ -60,7 +62,7 @@ class Calls:
         service = embedding_model(self._models)
         pool = big_work if message.ByteSize() > _INLINE_REQUEST_BYTES else None
         with self._opened(message.request_id, service) as call:
-            encodings = await run(partial(encodings_of, service, message), pool)
+            encodings = await run_on(pool, partial(encodings_of, service, message))
             reader = call.submit(encodings)
             await reader.wait_async()
             if reader.read()[0].finish_reason == "cancelled":
@@ -100,11 +102,13 @@ async def _send(reader: Reader, replies: Replies, context: Context) -> None:
             if streaming:
                 is_heavy = len(delta.scores) > _INLINE_SCORES
                 chunk = (
-                    await run(partial(replies.chunk, delta), big_work) if is_heavy else replies.chunk(delta)
+                    await run_on(big_work, partial(replies.chunk, delta))
+                    if is_heavy
+                    else replies.chunk(delta)
                 )
                 if chunk is not None:
                     await write(chunk)
             if delta.finish_reason is not None:
                 choice = delta.choice
                 is_heavy = len(choice.scores) + len(choice.prompt_scores or ()) > _INLINE_SCORES
-                await write(await run(partial(replies.complete, choice), big_work if is_heavy else None))
+                await write(await run_on(big_work if is_heavy else None, partial(replies.complete, choice)))

@@ -18,7 +18,7 @@ HONOURED = frozenset(
             f"sampling_config.{name}"
             for name in ("num_return_sequences", *SAMPLING_INTEGERS, *SAMPLING_FLOATS)
         ),
-        *("output_config.logprobs", "output_config.prompt_logprobs"),
+        *("output_config.logprobs", "output_config.prompt_logprobs", "multimodal_input.image_data"),
         # A note for people, and what we do anyway.
         *("tokenized.original_text", "output_config.exclude_input_from_output"),
     }
@@ -46,7 +46,6 @@ REFUSED: dict[str, tuple[Any, ...]] = {
     "prompt_tuning_config": (),
     "kv_cache_retention": (),
     "lookahead_config": (),
-    "multimodal_input.image_data": (),
     "disaggregated_params.request_type": (),
     "disaggregated_params.ctx_request_id": (),
     "disaggregated_params.context_phase_params": (),

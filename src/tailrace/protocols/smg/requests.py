@@ -10,7 +10,8 @@ from smg_grpc_proto.generated import trtllm_service_pb2 as proto
 from tailrace.errors import ContextLengthError, InvalidRequestError
 from tailrace.protocols.smg.fields import SAMPLING_FLOATS, SAMPLING_INTEGERS, refuse_unsupported
 from tailrace.protocols.turn import field_names
-from tailrace.service import Encodings, Generation, ModelService, Prompt, Request
+from tailrace.service import Encodings, Generation, ImageSource, ModelService, Prompt, Request
+from tailrace.service.images.limits import MAX_IMAGES
 from tailrace.service.prompts import require_task
 from tailrace.types import MAX_COUNT, GuidedDecodingParams, SamplingParams, invalid
 
@@ -19,6 +20,7 @@ MAX_REPORTED_LOGPROBS = 2**21
 MAX_ARRIVAL_SKEW_SECONDS = 86400
 
 _PROMPT = "tokenized.input_token_ids"
+_IMAGES = "multimodal_input.image_data"
 _FALLBACKS = {"temperature": 1.0, "max_tokens": 16}
 _FIELD_NAMES = {
     "n": "sampling_config.num_return_sequences",
@@ -95,7 +97,11 @@ def _prompt(service: ModelService, message: proto.GenerateRequest) -> Prompt:
     ids, tokenizer = _token_ids(service, message.tokenized, 1), service.tokenizer
     # Nothing marks a chat, but its turns end with the tokenizer's EOS, and then the reply must too.
     is_chat = tokenizer is not None and tokenizer.eos_token_id in ids
-    return service.prompts.from_ids(ids, _PROMPT, is_chat=is_chat)
+    # One more than the limit is enough to be refused, and a message can hold millions.
+    files = message.multimodal_input.image_data[: MAX_IMAGES + 1]
+    sources = [ImageSource(data, f"{_IMAGES}[{at}]") for at, data in enumerate(files)]
+    images = service.prompts.read_images(sources, _IMAGES)
+    return service.prompts.from_ids(ids, _PROMPT, is_chat=is_chat, images=images)
 
 
 def _token_ids(service: ModelService, tokenized: proto.TokenizedInput, least_output: int) -> list[int]:

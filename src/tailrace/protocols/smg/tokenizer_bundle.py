@@ -12,7 +12,7 @@ from smg_grpc_proto.generated import common_pb2 as proto
 
 from tailrace.errors import InvalidRequestError
 from tailrace.protocols.grpc import Context
-from tailrace.protocols.smg.offload import big_work, run
+from tailrace.protocols.offload import big_work, run_on
 from tailrace.protocols.smg.served import first_model
 from tailrace.service import ModelManager, ModelService
 from tailrace.text import Tokenizer
@@ -24,7 +24,7 @@ _bundling = threading.Lock()
 
 
 async def send_tokenizer(models: ModelManager, message: object, context: Context) -> None:
-    data, sha256 = await run(partial(_bundle, first_model(models)), big_work)
+    data, sha256 = await run_on(big_work, partial(_bundle, first_model(models)))
     for start in range(0, len(data), _CHUNK_BYTES):
         end = start + _CHUNK_BYTES
         await context.write(proto.GetTokenizerChunk(data=data[start:end], sha256=sha256 * (end >= len(data))))
@@ -45,12 +45,8 @@ def _bundle(service: ModelService) -> tuple[bytes, str]:
 
 def _files(service: ModelService, tokenizer: Tokenizer) -> dict[str, str]:
     """Not the checkpoint's own: a GGUF model has none, and options can replace them."""
-    config = {"tokenizer_class": "PreTrainedTokenizerFast", **tokenizer._special_tokens}
-    if (template := tokenizer.templates._by_name.get("default")) is not None:
-        config["chat_template"] = template.source
     return {
-        "tokenizer.json": tokenizer._backend.to_str(),
-        "tokenizer_config.json": json.dumps(config, sort_keys=True),
+        **tokenizer.files(),
         "generation_config.json": json.dumps({"eos_token_id": service.eos_token_ids}),
         # Without it the gateway would ask the model hub for one.
         "config.json": json.dumps(dict(service.config)),

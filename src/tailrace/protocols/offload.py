@@ -8,15 +8,18 @@ from typing import TypeVar
 # Up to this size, work takes a few milliseconds at most.
 INLINE_BYTES = 4096
 
-_big_work = ThreadPoolExecutor(4, "tailrace-tensors")
-# Apart, so that slow grammars do not hold up plain prompts.
-grammar_work = ThreadPoolExecutor(4, "tailrace-kserve-grammar")
+# Not the loop's own pool, where /metrics and the shutdown would queue behind big prompts.
+big_work = ThreadPoolExecutor(4, "tailrace-text")
+# Apart, so that slow grammars hold up neither plain prompts nor the streams under way.
+grammar_work = ThreadPoolExecutor(4, "tailrace-grammar")
+# Likewise. Its threads mostly wait, for a download or for their turn to decode.
+image_work = ThreadPoolExecutor(8, "tailrace-image-requests")
 
 Result = TypeVar("Result")
 
 
 def pool_for(size: int) -> Executor | None:
-    return _big_work if size > INLINE_BYTES else None
+    return big_work if size > INLINE_BYTES else None
 
 
 async def run_on(pool: Executor | None, work: Callable[[], Result]) -> Result:

@@ -1,0 +1,39 @@
+"""A part of the sweep: one or two for each mechanism. The slow lane has all of it."""
+
+import re
+
+import pytest
+
+from tests.autodeploy.sweep import PAGE, try_architecture
+from tests.autodeploy.toys import ARCHITECTURES
+
+EXPECTED = {
+    "gpt2": "paged",  # transposed matrices, learned positions
+    "gemma2": "paged",  # a cap on scores, alternating windows
+    "gpt_oss": "paged",  # sinks, transposed experts
+    "deepseek_v3": "paged",  # keys wider than values
+    "gemma4_text": "paged",  # layers of two shapes
+    "phimoe": "paged",
+    "llama4_text": "own cache",  # chunked attention
+    "bloom": "own cache",
+    "bart": "own cache",  # runs paged without an error, but counts positions itself
+    "mamba": "own cache",  # a token at a time
+    "qwen3_next": "own cache",
+    "openai-gpt": "own cache",  # has no cache
+    "xlnet": "refused",
+}
+
+
+@pytest.mark.parametrize("model_type", EXPECTED)
+def test_each_mechanism(model_type):
+    result = try_architecture(model_type)
+    assert result.outcome == EXPECTED[model_type], result
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1500)
+def test_all_that_the_page_lists_are_served():
+    served = re.findall(r"`([\w-]+)`", PAGE.read_text().partition("## Refused")[0].partition("## ")[2])
+    results = {name: try_architecture(name) for name in served if name in ARCHITECTURES}
+    assert len(results) > 170
+    assert {name: each for name, each in results.items() if each.outcome not in ("paged", "own cache")} == {}
