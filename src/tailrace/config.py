@@ -14,6 +14,7 @@ from tailrace.errors import ConfigError
 
 MAX_NAME_LENGTH = 4096
 _NAME = re.compile(rf"[^\x00-\x1f\x7f-\x9f\ud800-\udfff]{{1,{MAX_NAME_LENGTH}}}")
+_HOST = re.compile(r"([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:[1-9][0-9]{0,4})?")
 
 Count = Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)]
 Duration = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
@@ -107,8 +108,10 @@ class LlmArgs(Options, kw_only=True, frozen=True):
     """Whether the server takes sampling defaults from generation_config.json (`auto`) or not."""
     trust_remote_code: bool = False
     """A permission only: native targets never run a checkpoint's code."""
+    allowed_image_hosts: str | tuple[str, ...] | None = None
+    """A permission only: where a request's image URLs may point. A list, or its items with commas."""
 
-    backend: Literal["native", "pytorch", "mocker"] = "native"
+    backend: Literal["native", "pytorch", "autodeploy", "_autodeploy", "mocker"] = "native"
     modeling_v2: Literal["auto", "require", "off"] = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
@@ -151,6 +154,14 @@ class LlmArgs(Options, kw_only=True, frozen=True):
             raise ValueError("quantization and dtype both set the weights' format; give only one")
         if self.dtype == "float32" and self.kv_cache_config.dtype != "auto":
             raise ValueError("dtype float32 keeps the KV cache in float32; leave out kv_cache_config.dtype")
+        if bad := sorted(host for host in self.image_hosts if not _HOST.fullmatch(host)):
+            raise ValueError(f"allowed_image_hosts takes items like example.com or host:8080, not {bad[0]!r}")
+
+    @property
+    def image_hosts(self) -> frozenset[str]:
+        hosts = self.allowed_image_hosts or ()
+        items = hosts.split(",") if isinstance(hosts, str) else hosts
+        return frozenset(item.strip().lower() for item in items if item.strip())
 
 
 class ModelSpec(NamedTuple):

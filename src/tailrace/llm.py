@@ -32,13 +32,14 @@ from tailrace.service import (
     Prompt,
     Reader,
 )
+from tailrace.service.images.sources import multi_modal_sources
 from tailrace.text import Tokenizer
 from tailrace.text.output_parser import message_of
 from tailrace.text.tools.definitions import read_tool_choice, read_tools
 from tailrace.types import CompletionOutput, Logprob, SamplingParams, invalid, require_neutral
 
 PromptInput = str | Sequence[int] | Mapping[str, Any]
-"""Text, token ids, `{"prompt": text}` or `{"prompt_token_ids": ids}`."""
+"""Text, token ids, `{"prompt": text}` or `{"prompt_token_ids": ids}`. A dict may add `multi_modal_data`."""
 Conversation = Sequence[Mapping[str, Any]]
 
 # A finalizer may run while its thread holds a lock that the engine needs, so it cannot wait for ever.
@@ -345,15 +346,20 @@ class LLM:
         return np.concatenate([none, *(group.values() for group in groups)])
 
     def _prompt(self, item: Any, params: SamplingParams) -> Prompt:
+        prompts, images = self._service.prompts, []
         if isinstance(item, Mapping):
-            if len(item) != 1 or not item.keys() <= {"prompt", "prompt_token_ids"}:
-                raise invalid("inputs", "a dict with the one key 'prompt' or 'prompt_token_ids'", list(item))
+            if item.keys() - {"multi_modal_data"} not in ({"prompt"}, {"prompt_token_ids"}):
+                keys = "'prompt' or 'prompt_token_ids', and at most 'multi_modal_data' beside it"
+                raise invalid("inputs", f"a dict with the key {keys}", list(item))
+            images = prompts.read_images(
+                multi_modal_sources(item.get("multi_modal_data")), "multi_modal_data"
+            )
             if "prompt_token_ids" in item:
-                return self._service.prompts.from_ids(_unwrap_array(item["prompt_token_ids"]))
+                return prompts.from_ids(_unwrap_array(item["prompt_token_ids"]), images=images)
             item = item["prompt"]
         if isinstance(item, str):
-            return self._service.prompts.from_text(item, params.add_special_tokens)
-        return self._service.prompts.from_ids(_unwrap_array(item))
+            return prompts.from_text(item, params.add_special_tokens, images=images)
+        return prompts.from_ids(_unwrap_array(item), images=images)
 
     def _prepare(
         self,

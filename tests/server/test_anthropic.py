@@ -220,7 +220,7 @@ def user_says(block):
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role"),
         ({"messages": [{"role": ["user"], "content": "a"}]}, "messages[0].role"),
-        (user_says({"type": "image", "source": {}}), "messages[0].content[0].type"),
+        (user_says({"type": "image", "source": {}}), "messages[0].content[0].source.type"),
         (user_says({"type": "text", "text": "a", "bold": True}), "messages[0].content[0].bold"),
         (user_says({"type": "tool_result", "tool_use_id": "x"}), "messages[0].content[0].tool_use_id"),
         ({"system": 1}, "system"),

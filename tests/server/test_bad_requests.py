@@ -92,7 +92,7 @@ BAD_MESSAGES = [
     (".content", {"role": "user", "content": 5}),
     (".content[0]", {"role": "user", "content": ["a"]}),
     (".content[0].text", {"role": "user", "content": [{"type": "text"}]}),
-    (".content[1].type", {"role": "user", "content": [{"type": "text", "text": "a"}, IMAGE]}),
+    (".content[1]", {"role": "user", "content": [{"type": "text", "text": "a"}, IMAGE]}),
     (".tool_calls[0].id", {"role": "assistant", "tool_calls": [TOOL]}),
     (".contents", {"role": "assistant", "contents": "a"}),
 ]

@@ -69,7 +69,9 @@ def chat_service(folder, template=CHATML, *, special=False, **options):
     tokens += [{"id": first + i, **added(marker)} for i, marker in enumerate(MARKERS if special else ())]
     write_tokenizer(folder, document | {"added_tokens": tokens}, chat_template=template)
     tokenizer = Tokenizer.load(folder)
-    info = SimpleNamespace(max_seq_len=8192, vocab_size=tokenizer.vocab_size, task="generate")
+    info = SimpleNamespace(
+        max_seq_len=8192, vocab_size=tokenizer.vocab_size, task="generate", image_token=None
+    )
     prompts = PromptMaker(tokenizer, info)
     return ChatService(prompts, tokenizer, LlmArgs(model="toy", **options)), tokenizer
 

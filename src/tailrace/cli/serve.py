@@ -25,6 +25,7 @@ FLAGS = (
     Flag("api_key", f"Require this key of all but / and health probes. By default, ${API_KEY_VARIABLE}."),
     Flag("allowed_origins", "Origins whose web pages may call the server, separated by commas, or *."),
     Flag("allowed_hosts", "Host names that the server answers to besides localhost, as behind a proxy."),
+    Flag("allowed_image_hosts", "Hosts that image URLs may be fetched from, separated by commas."),
     Flag("shutdown_grace", "Seconds that open requests may run on after SIGTERM or SIGINT."),
     Flag("log_level", "Least level to log."),
     *MODEL_FLAGS,

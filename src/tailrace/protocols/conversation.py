@@ -6,15 +6,17 @@ from typing import Any
 import msgspec
 
 from tailrace.errors import InvalidRequestError
+from tailrace.service import ImageSource
 
 Json = dict[str, Any]
+Piece = str | ImageSource
 
 _PACKED_PREFIX = "tailrace:"
 
 
 class _Message(msgspec.Struct, omit_defaults=True):
     role: str
-    texts: list[str] = []
+    pieces: list[Piece] = []
     reasoning: list[str] = []
     calls: list[Json] = []
     call_id: str | None = None
@@ -27,9 +29,10 @@ class Conversation(msgspec.Struct):
     _call_ids: set[str] = set()
 
     def add_text(self, role: str, text: str) -> None:
-        message = self._open(role)
-        if text:
-            message.texts.append(text)
+        self.add_content(role, [text])
+
+    def add_content(self, role: str, pieces: list[Piece]) -> None:
+        self._open(role).pieces.extend(piece for piece in pieces if piece)
 
     def add_reasoning(self, text: str) -> None:
         if text:
@@ -40,12 +43,12 @@ class Conversation(msgspec.Struct):
         self._open("assistant").calls.append(call)
         self._call_ids.add(call_id)
 
-    def add_result(self, call_id: str, text: str, param: str) -> None:
+    def add_result(self, call_id: str, pieces: list[Piece], param: str) -> None:
         if call_id not in self._call_ids:
             raise InvalidRequestError(
                 f"'{param}' is {call_id[:100]!r}, but no earlier call has that id.", param
             )
-        self._messages.append(_Message("tool", [text], call_id=call_id))
+        self._messages.append(_Message("tool", pieces, call_id=call_id))
 
     def messages(self, system: str = "") -> list[Json]:
         messages = list(map(_for_template, self._messages))
@@ -70,7 +73,7 @@ def fold_system_messages(messages: list[Json]) -> list[Json]:
             runs[-1].append(message)
         else:
             runs.append([message | {"role": "user"} if role == "system" else message])
-    return [run[0] | {"content": "\n\n".join(each["content"] for each in run)} for run in runs]
+    return [run[0] | {"content": _joined([each["content"] for each in run])} for run in runs]
 
 
 def pack_reasoning(text: str) -> str:
@@ -87,9 +90,24 @@ def unpack_reasoning(packed: str, param: str) -> str:
     raise InvalidRequestError(f"'{param}' was not written by Tailrace, so the model cannot read it.", param)
 
 
+def _joined(contents: list[Any]) -> Any:
+    """With a blank line between texts: those of a list of parts get a line break each."""
+    if all(isinstance(each, str) for each in contents):
+        return "\n\n".join(contents)
+    parts: list[Piece] = []
+    for each in contents:
+        first, *others = [each] if isinstance(each, str) else each
+        if parts and isinstance(parts[-1], str) and isinstance(first, str):
+            parts.append("")
+        parts += [first, *others]
+    return parts
+
+
 def _for_template(message: _Message) -> Json:
     extras = {"reasoning_content": "\n".join(message.reasoning), "tool_calls": message.calls}
-    fields = {"role": message.role, "content": "\n".join(message.texts)}
+    texts = [piece for piece in message.pieces if isinstance(piece, str)]
+    content = "\n".join(texts) if len(texts) == len(message.pieces) else list(message.pieces)
+    fields = {"role": message.role, "content": content}
     if message.call_id is not None:
         fields["tool_call_id"] = message.call_id
     return fields | {name: value for name, value in extras.items() if value}

@@ -4,6 +4,7 @@ from tailrace.service.admission import Request
 from tailrace.service.chat import ChatRequest, NamedTool, OutputParser, PreparedChat, Tool
 from tailrace.service.encoding import EncoderInput, Encodings
 from tailrace.service.generation import Choice, Delta, Generation, Reader
+from tailrace.service.images.sources import ImageSource
 from tailrace.service.manager import ModelManager, ServedModel
 from tailrace.service.model_service import ModelService
 from tailrace.service.prompts import Prompt
@@ -18,6 +19,7 @@ __all__ = [
     "EncoderInput",
     "Encodings",
     "Generation",
+    "ImageSource",
     "ModelManager",
     "ModelService",
     "NamedTool",

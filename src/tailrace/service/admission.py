@@ -8,9 +8,10 @@ from typing import Any, Self
 
 import msgspec
 
-from tailrace.backends.interface import Sampling
+from tailrace.backends.interface import Image, Sampling
 from tailrace.engine.grammars import Grammar, Grammars, Vocabulary
 from tailrace.errors import ContextLengthError, InvalidRequestError
+from tailrace.service.images.placing import after_truncation
 from tailrace.service.loading import LoadedModel
 from tailrace.service.prompts import Prompt
 from tailrace.text.grammar import lark_of
@@ -51,6 +52,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     sampling: Sampling
     cache_salt: str | None
     grammar: Grammar | None = None
+    images: list[Image] = []
+    """Moved here from the prompt. Emptied once the engine has them, since their tensors are large."""
 
 
 class Admission:
@@ -79,6 +82,9 @@ class Admission:
         kept = min(length, params.truncate_prompt_tokens or length)
         defaults = {**(fallbacks or {}), **self._file_defaults}
         max_tokens = self._output_limit(kept, prompt.param, params, defaults.pop("max_tokens", None))
+        images = self._images(prompt, length - kept) if prompt.images else []
+        if prompt.images:
+            prompt = msgspec.structs.replace(prompt, images=())
         if kept < length:
             prompt = Prompt(prompt.token_ids[-kept:], None, prompt.param, prompt.is_chat)
         for name, value in defaults.items():
@@ -94,7 +100,19 @@ class Admission:
             sampling=self._sampling(prompt, params),
             cache_salt=cache_salt,
             grammar=grammar,
+            images=images,
         )
+
+    def _images(self, prompt: Prompt, dropped: int) -> list[Image]:
+        images = after_truncation(prompt.images, dropped)
+        span = max((image.rows[-1] + 1 - image.rows[0] for image in images), default=0)
+        if self._info.keeps_images_whole and span > self._info.max_num_tokens:
+            raise InvalidRequestError(
+                f"An image takes {span} tokens, which this model must read in one step, but "
+                f"max_num_tokens is {self._info.max_num_tokens}.",
+                prompt.param,
+            )
+        return images
 
     def _grammar(self, params: SamplingParams) -> Grammar | None:
         if params.guided_decoding is None:

@@ -15,6 +15,8 @@ import msgspec
 from tailrace.config import LlmArgs
 from tailrace.errors import ContextLengthError, InvalidRequestError
 from tailrace.service.admission import ChatParams
+from tailrace.service.images.placing import Processed
+from tailrace.service.images.sources import take_images
 from tailrace.service.prompts import Prompt, PromptMaker
 from tailrace.text import Tokenizer
 from tailrace.text.messages import prepare_messages
@@ -38,13 +40,14 @@ class ChatRequest(msgspec.Struct, frozen=True, kw_only=True):
     An assistant's may have `reasoning_content`, and `tool_calls` as
     `[{"id", "type": "function", "function": {"name", "arguments": {...}}}]`. A tool's has `tool_call_id`.
     Arguments may also be given as their text, which need not be valid JSON.
+    Content is a string, or a list of text parts and `ImageSource`s. With images, preparing is slow.
     """
     tools: Sequence[Tool] = ()
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
-    add_special_tokens: bool = False
+    add_special_tokens: bool | None = None
     documents: Sequence[Mapping[str, Any]] | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
 
@@ -72,13 +75,16 @@ class ChatService:
     def prepare(self, chat: ChatRequest, params: SamplingParams) -> PreparedChat:
         """Raises InvalidRequestError, naming `messages`, `tools`, `tool_choice` or a template option."""
         check_tools(chat.tools, chat.tool_choice)
+        messages, sources = take_images(chat.messages)
+        if images := self._prompts.read_images(sources, "messages"):
+            chat = msgspec.structs.replace(chat, messages=messages)
         call_format = None
         if chat.tools and chat.tool_choice != "none":
-            prompt, call_format = self._prompt_with_tools(chat)
+            prompt, call_format = self._prompt_with_tools(chat, images)
         elif has_tool_use(chat.messages):
-            prompt = self._prompt(chat, replay(chat.messages, self._dialect(with_tools=False)))
+            prompt = self._prompt(chat, images, replay(chat.messages, self._dialect(with_tools=False)))
         else:
-            prompt = self._prompt(chat, chat.messages)
+            prompt = self._prompt(chat, images, chat.messages)
         thinking = self._thinking(chat, prompt)
         if call_format is None and thinking is None:
             return PreparedChat(prompt, params, OutputParser)
@@ -109,7 +115,7 @@ class ChatService:
             )
         return PreparedChat(prompt, params, partial(SplittingParser, thinking, expected))
 
-    def _prompt_with_tools(self, chat: ChatRequest) -> tuple[Prompt, CallFormat]:
+    def _prompt_with_tools(self, chat: ChatRequest, images: list[Processed]) -> tuple[Prompt, CallFormat]:
         dialect = self._dialect(with_tools=True)
         if dialect.shows_tools:
             tools = [tool.for_template() for tool in chat.tools]
@@ -117,7 +123,7 @@ class ChatService:
             # Llama's and Mistral's templates put the tools in a user's message.
             if any(message["role"] == "user" for message in messages):
                 try:
-                    prompt = self._prompt(chat, messages, tools)
+                    prompt = self._prompt(chat, images, messages, tools)
                 except ContextLengthError:
                     raise
                 except InvalidRequestError:
@@ -129,15 +135,16 @@ class ChatService:
         dialect = self._dialect(with_tools=False)
         messages, description = replay(chat.messages, dialect), describe_tools(chat.tools, dialect.format)
         if dialect.shows_system:
-            prompt = self._prompt(chat, with_preface(messages, description, "system"))
+            prompt = self._prompt(chat, images, with_preface(messages, description, "system"))
             # DeepSeek R1's template shows only the last system message.
             if description in (prompt.text or ""):
                 return prompt, dialect.format
-        return self._prompt(chat, with_preface(messages, description, "user")), dialect.format
+        return self._prompt(chat, images, with_preface(messages, description, "user")), dialect.format
 
     def _prompt(
         self,
         chat: ChatRequest,
+        images: list[Processed],
         messages: Sequence[Mapping[str, Any]],
         tools: Sequence[Mapping[str, Any]] | None = None,
     ) -> Prompt:
@@ -149,6 +156,7 @@ class ChatService:
             add_special_tokens=chat.add_special_tokens,
             documents=chat.documents,
             chat_template_kwargs=chat.chat_template_kwargs,
+            images=images,
         )
 
     def _dialect(self, with_tools: bool) -> Dialect:

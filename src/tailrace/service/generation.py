@@ -66,11 +66,13 @@ class Choice:
             cache_salt=request.cache_salt,
             offline=offline,
             grammar=request.grammar,
+            images=tuple(request.images),
         )
 
     def extend(self, update: SequenceUpdate) -> None:
         if update.cached_tokens is not None:
             self.cached_tokens = update.cached_tokens
+            self.request.images.clear()
         if update.prompt_scores is not None:
             self.prompt_scores = update.prompt_scores
         text = self._text
@@ -91,6 +93,7 @@ class Choice:
             self.finish(update.finish_reason)
 
     def finish(self, reason: FinishReason) -> None:
+        self.request.images.clear()
         text, self._text = self._text, None
         if text is not None:
             self.tail = text.finish()

@@ -44,7 +44,7 @@ class ModelService:
         self.tokenizer = model.tokenizer
         self.eos_token_ids = model.eos_token_ids
         self.sampling_defaults = model.sampling_defaults
-        self.prompts = PromptMaker(model.tokenizer, self.info)
+        self.prompts = PromptMaker(model.tokenizer, self.info, model.image_reader())
         self.chat = ChatService(self.prompts, model.tokenizer, args)
         self.admission = Admission(model)
         self.encoder = EncoderInputs(model)

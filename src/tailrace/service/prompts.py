@@ -1,15 +1,21 @@
 """Text in: strings, token ids and conversations become checked prompts."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from tailrace.backends.interface import BackendInfo, Task
+from tailrace.backends.interface import BackendInfo, Image, Task
 from tailrace.errors import ContextLengthError, InvalidRequestError
+from tailrace.service.images.placing import Processed, expand, place
+from tailrace.service.images.sources import ImageSource
 from tailrace.text import Tokenizer
 from tailrace.text.long_text import encode_end
+from tailrace.text.messages import marked_images
 from tailrace.types import checked_text, checked_token_ids, invalid
+
+if TYPE_CHECKING:
+    from tailrace.service.images.reader import ImageReader
 
 # Bounds the time that one prompt may take to tokenize.
 _CHARACTERS_PER_CONTEXT_TOKEN = 32
@@ -40,24 +46,50 @@ class Prompt(msgspec.Struct, frozen=True):
     is_chat: bool = False
     omitted_tokens: int = 0
     """Come before `token_ids`, which alone are then too many for the context."""
+    images: tuple[Image, ...] = ()
 
 
 class PromptMaker:
-    def __init__(self, tokenizer: Tokenizer | None, info: BackendInfo) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer | None, info: BackendInfo, image_reader: "ImageReader | None" = None
+    ) -> None:
         self._tokenizer = tokenizer
+        self._image_reader = image_reader
         self._info = info
         self._max_characters = max(_CHARACTERS_ALWAYS_TAKEN, _CHARACTERS_PER_CONTEXT_TOKEN * info.max_seq_len)
 
-    def from_ids(self, ids: object, param: str = "prompt", *, is_chat: bool = False) -> Prompt:
+    def read_images(self, sources: Sequence[ImageSource], param: str) -> list[Processed]:
+        """Slow, unless there are none."""
+        if not sources:
+            return []
+        require_task(self._info, "generate")
+        if self._image_reader is None:
+            where = sources[0].param
+            raise InvalidRequestError(f"'{where}' is an image. {self._info.why_no_images}", where)
+        return self._image_reader.read(sources, param)
+
+    def from_ids(
+        self, ids: object, param: str = "prompt", *, is_chat: bool = False, images: Sequence[Processed] = ()
+    ) -> Prompt:
+        """Each image's placeholder is already expanded."""
         require_task(self._info, "generate")
         token_ids = checked_token_ids(param, ids, self._info.vocab_size)
         if not token_ids:
             raise InvalidRequestError(f"'{param}' is empty: it needs at least one token.", param)
-        return Prompt(token_ids, None, param, is_chat)
+        image_token = self._info.image_token
+        placed = () if image_token is None else place(token_ids, image_token, images, param)
+        return Prompt(token_ids, None, param, is_chat, images=placed)
 
     def from_text(
-        self, text: str, add_special_tokens: bool, param: str = "prompt", *, is_chat: bool = False
+        self,
+        text: str,
+        add_special_tokens: bool,
+        param: str = "prompt",
+        *,
+        is_chat: bool = False,
+        images: Sequence[Processed] = (),
     ) -> Prompt:
+        """The text has one placeholder for each image."""
         tokenizer = self.require_tokenizer(param)
         if len(checked_text(param, text)) > self._max_characters:
             raise ContextLengthError(
@@ -65,9 +97,18 @@ class PromptMaker:
                 f"for this model's context of {self._info.max_seq_len} tokens.",
                 param,
             )
-        omitted, ids = encode_end(tokenizer, text, add_special_tokens, self._info.max_seq_len)
+        reader = self._image_reader
+        expanded = text if reader is None else expand(text, reader.placeholder, images, param, is_chat)
+        omitted, ids = encode_end(tokenizer, expanded, add_special_tokens, self._info.max_seq_len)
+        if omitted and images:
+            raise ContextLengthError(
+                f"This model's maximum context length is {self._info.max_seq_len} tokens, but the request "
+                f"needs about {omitted + len(ids)} for the prompt and its images.",
+                param,
+            )
         # A tokenizer may know added tokens that the model has no row for.
-        return Prompt(self.from_ids(ids, param).token_ids, text, param, is_chat, omitted)
+        checked = self.from_ids(ids, param, images=images)
+        return Prompt(checked.token_ids, text, param, is_chat, omitted, checked.images)
 
     def from_chat(
         self,
@@ -76,11 +117,15 @@ class PromptMaker:
         tools: Sequence[Mapping[str, Any]] | None = None,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
-        add_special_tokens: bool = False,
+        add_special_tokens: bool | None = None,
         documents: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        images: Sequence[Processed] = (),
     ) -> Prompt:
-        """By default a new turn is opened, unless the last one is to be continued."""
+        """By default a new turn is opened, unless the last one is to be continued.
+
+        The messages' marks number the `images`.
+        """
         tokenizer = self.require_tokenizer("messages")
         if not messages or not all(isinstance(message, Mapping) for message in messages):
             raise invalid("messages", "a list of one or more messages, each with a role", messages)
@@ -106,7 +151,11 @@ class PromptMaker:
         text = render(documents or None)
         if documents and text == render(None):
             raise InvalidRequestError("This model's chat template does not use 'documents'.", "documents")
-        return self.from_text(text, add_special_tokens, "messages", is_chat=True)
+        if add_special_tokens is None and (reader := self._image_reader) is not None:
+            # As transformers' processors do: LLaVA's template leaves the first token to the tokenizer.
+            add_special_tokens = not (reader.bos_token and text.startswith(reader.bos_token))
+        shown = [images[number] for number in marked_images(messages)] if images else []
+        return self.from_text(text, bool(add_special_tokens), "messages", is_chat=True, images=shown)
 
     def require_tokenizer(self, param: str) -> Tokenizer:
         require_task(self._info, "generate")

@@ -10,7 +10,7 @@ import msgspec
 
 from tailrace.checkpoint import Settings, is_present, read_text
 from tailrace.errors import ConfigError, InvalidRequestError
-from tailrace.text.messages import prepare_messages
+from tailrace.text.messages import prepare_messages, texts_around_images, with_parts
 
 if TYPE_CHECKING:
     import jinja2
@@ -31,6 +31,22 @@ class _Template:
         from tailrace.text.sandbox import compile_template
 
         return compile_template(self.source, self._origin)
+
+    def run(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+        return _run(self.compiled, [with_parts(each, self._needs_parts) for each in messages], variables)
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """LLaVA's template silently drops content that is a plain string."""
+
+        def shows(as_parts: bool) -> bool:
+            message = with_parts({"role": "user", "content": "probe_text"}, as_parts)
+            try:
+                return "probe_text" in _run(self.compiled, [message], {"bos_token": "", "eos_token": ""})
+            except InvalidRequestError:
+                return False
+
+        return "image" in self.source and not shows(as_parts=False) and shows(as_parts=True)
 
 
 class _NamedTemplate(msgspec.Struct):
@@ -64,22 +80,25 @@ class ChatTemplates:
     def mention(self, text: str) -> bool:
         return any(text in template.source for template in self._by_name.values())
 
+    def default_source(self) -> str | None:
+        return self._by_name["default"].source if "default" in self._by_name else None
+
     def compile(self) -> list["jinja2.Template"]:
         return [self._by_name[name].compiled for name in ("default", "tool_use") if name in self._by_name]
 
     def render(
         self, messages: Sequence[Mapping[str, Any]], variables: dict[str, Any], continue_final_message: bool
     ) -> str:
-        template = self._choose(has_tools=variables["tools"] is not None).compiled
+        template = self._choose(has_tools=variables["tools"] is not None)
         prepared = prepare_messages(messages)
         if not continue_final_message:
-            return _run(template, prepared, variables)
+            return template.run(prepared, variables)
         final = prepared[-1].get("content")
         if final is None:
             raise InvalidRequestError("The final message has no content to continue.", "messages")
         prepared[-1]["content"] = final + _END_MARK
-        text, mark, rest = _run(template, prepared, variables).rpartition(_END_MARK.rstrip())
-        if not mark or final.strip() not in text:
+        text, mark, rest = template.run(prepared, variables).rpartition(_END_MARK.rstrip())
+        if not mark or texts_around_images(final)[-1].strip() not in text:
             raise InvalidRequestError(
                 "The final message cannot be continued: the chat template changes it or leaves it out.",
                 "messages",

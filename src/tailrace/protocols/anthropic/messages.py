@@ -3,15 +3,17 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tailrace.protocols.conversation import Conversation, Json, unpack_reasoning
+from tailrace.protocols.conversation import Conversation, Json, Piece, unpack_reasoning
 from tailrace.protocols.json_object import JsonObject, objects
+from tailrace.service import ImageSource
 from tailrace.types import invalid
 
 _BLOCK_TYPES = {
-    "user": ("text", "tool_result"),
+    "user": ("text", "image", "tool_result"),
     "assistant": ("text", "thinking", "tool_use"),
     "system": ("text",),
 }
+_MEDIA_TYPES = ("image/png", "image/jpeg", "image/webp", "image/gif")
 # Claude Code's first system block. It is not for the model, and as it varies it would defeat the cache.
 _BILLING_HEADER = "x-anthropic-billing-header:"
 
@@ -35,6 +37,8 @@ def _add(conversation: Conversation, role: str, block: JsonObject) -> None:
     match block.choose("type", *_BLOCK_TYPES[role]):
         case "text":
             conversation.add_text(role, _text(block))
+        case "image":
+            conversation.add_content(role, [_image(block)])
         case "thinking":
             text, signature = block.take("thinking", str, ""), block.take("signature", str, "")
             if signature and not text:
@@ -45,12 +49,16 @@ def _add(conversation: Conversation, role: str, block: JsonObject) -> None:
             call_id, name = block.require("id", str), block.require("name", str)
             conversation.add_call(call_id, name, block.require("input", Json))
         case "tool_result":
-            text = "\n".join(_texts(block.path("content"), block.take("content", default="")))
+            pieces: list[Piece] = [
+                _text(each) if each.choose("type", "text", "image") == "text" else _image(each)
+                for each in _blocks(block.path("content"), block.take("content", default=""))
+            ]
             status = block.choose("status", "completed", "failed", default="completed")
             # Templates have no place for this but the text.
             if block.take("is_error", bool) or status == "failed":
-                text = f"Error: {text}"
-            conversation.add_result(block.require("tool_use_id", str), text, block.path("tool_use_id"))
+                first = pieces.pop(0) if pieces and isinstance(pieces[0], str) else ""
+                pieces.insert(0, f"Error: {first}")
+            conversation.add_result(block.require("tool_use_id", str), pieces, block.path("tool_use_id"))
 
 
 def _blocks(where: str, content: Any) -> Iterator[JsonObject]:
@@ -63,6 +71,16 @@ def _texts(where: str, content: Any) -> Iterator[str]:
     for block in _blocks(where, content):
         block.choose("type", "text")
         yield _text(block)
+
+
+def _image(block: JsonObject) -> ImageSource:
+    source = JsonObject(block.path("source"), block.require("source"))
+    if source.choose("type", "base64", "url") == "url":
+        url = source.require("url", str)
+    else:
+        url = f"data:{source.choose('media_type', *_MEDIA_TYPES)};base64,{source.require('data', str)}"
+    source.finish()
+    return ImageSource(url, block.where)
 
 
 def _text(block: JsonObject) -> str:

@@ -21,6 +21,7 @@ from tailrace.service import (
     PreparedChat,
     Reasoning,
 )
+from tailrace.service.images.sources import take_images
 from tailrace.text.output_parser import message_of
 from tailrace.text.tools.definitions import read_tool_choice, read_tools
 from tailrace.types import MAX_COUNT, MAX_LOGPROBS, checked_integer
@@ -67,11 +68,14 @@ class ChatReply(Reply):
                 options["chat_template_kwargs"] or {}
             )
         limit_name, limit = _max_tokens(fields)
-        common = CommonFields(fields, max_tokens=limit, logprobs=_logprobs(fields), add_special_tokens=False)
+        adds_special = fields.take("add_special_tokens", bool)
+        common = CommonFields(
+            fields, max_tokens=limit, logprobs=_logprobs(fields), add_special_tokens=bool(adds_special)
+        )
         common.names["max_tokens"] = limit_name
         fields.finish()
         service.check_room(common.params.n)
-        chat = ChatRequest(messages=messages, add_special_tokens=common.params.add_special_tokens, **options)
+        chat = ChatRequest(messages=messages, add_special_tokens=adds_special, **options)
         if token_ids is None:
             with field_names(common.names):
                 prepared = service.chat.prepare(chat, common.params)
@@ -79,7 +83,8 @@ class ChatReply(Reply):
             name = "tools" if chat.tools else "tool_choice"
             raise InvalidRequestError(f"'{name}' cannot be used with 'prompt_token_ids'.", name)
         else:
-            prompt = service.prompts.from_ids(token_ids, "prompt_token_ids", is_chat=True)
+            images = service.prompts.read_images(take_images(messages)[1], "messages")
+            prompt = service.prompts.from_ids(token_ids, "prompt_token_ids", is_chat=True, images=images)
             prepared = PreparedChat(prompt, common.params, OutputParser)
         common.params = prepared.params
         requests = common.admit(service, [prepared.prompt], default_max_tokens=None)

@@ -3,6 +3,8 @@
 from typing import Any
 
 from tailrace.errors import InvalidRequestError
+from tailrace.protocols.json_object import JsonObject
+from tailrace.service.images.sources import DETAILS, ImageSource
 from tailrace.text.tools.definitions import function_of
 from tailrace.types import checked_text, invalid, require_neutral
 
@@ -35,9 +37,9 @@ def _message(where: str, message: Any) -> dict[str, Any]:
         require_neutral(f"{where}.{name}", given.pop(name, None), [], "")
     content = given.pop("content", "" if role == "assistant" else None)
     if isinstance(content, list):
-        content = [_part(f"{where}.content[{index}]", part) for index, part in enumerate(content)] or ""
+        content = [_part(f"{where}.content[{index}]", part, role) for index, part in enumerate(content)] or ""
     elif not isinstance(content, str):
-        raise invalid(f"{where}.content", "a string or a list of text parts", content)
+        raise invalid(f"{where}.content", "a string or a list of parts", content)
     extras: dict[str, Any] = {
         name: checked_text(f"{where}.{name}", given.pop(name))
         for name in _TEXT_FOR_THE_TEMPLATE
@@ -70,13 +72,27 @@ def _call(where: str, call: Any) -> dict[str, Any]:
     return {"id": checked_text(f"{where}.id", call.get("id")), "type": "function", "function": function}
 
 
-def _part(where: str, part: Any) -> dict[str, str]:
+def _part(where: str, part: Any, role: str) -> dict[str, str] | ImageSource:
     given = _fields(where, part)
-    if (kind := given.pop("type", None)) != "text":
-        raise invalid(f"{where}.type", "'text' (images, audio and files are not supported)", kind)
+    kind, takes_images = given.pop("type", None), role in ("user", "tool")
+    if kind == "image_url" and takes_images:
+        image = given.pop("image_url", None)
+        _refuse_the_rest(where, given)
+        return _image(where, {"url": image} if isinstance(image, str) else image)
+    if kind != "text":
+        kinds = "'text' or 'image_url'" if takes_images else f"'text' in a message with the role {role}"
+        raise invalid(f"{where}.type", kinds, kind)
     text = checked_text(f"{where}.text", given.pop("text", None))
     _refuse_the_rest(where, given)
     return {"type": "text", "text": text}
+
+
+def _image(where: str, value: Any) -> ImageSource:
+    image = JsonObject(f"{where}.image_url", value)
+    url = image.require("url", str)
+    image.require_neutral("detail", *DETAILS)
+    image.finish()
+    return ImageSource(url, where)
 
 
 def _fields(where: str, value: Any) -> dict[str, Any]:

@@ -58,14 +58,14 @@ def _chat_ids(service: ModelService, messages: list[Any], fields: JsonFields) ->
         tool_choice=read_tool_choice(fields.take("tool_choice")),
         add_generation_prompt=fields.take("add_generation_prompt", bool),
         continue_final_message=fields.take("continue_final_message", bool, False),
-        add_special_tokens=fields.take("add_special_tokens", bool, False),
+        add_special_tokens=fields.take("add_special_tokens", bool),
         documents=fields.take("documents", list[dict[str, Any]]),
         chat_template_kwargs=fields.take("chat_template_kwargs", dict[str, Any]),
     )
     fields.finish()
     prompt = service.chat.prepare(chat, SamplingParams()).prompt
     if prompt.omitted_tokens and prompt.text is not None:
-        return _encode(service, prompt.text, chat.add_special_tokens, "messages")
+        return _encode(service, prompt.text, bool(chat.add_special_tokens), "messages")
     return prompt.token_ids
 
 

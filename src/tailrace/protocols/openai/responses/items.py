@@ -7,11 +7,12 @@ from typing import Any
 import msgspec
 
 from tailrace.errors import InvalidRequestError
-from tailrace.protocols.conversation import Conversation, Json, unpack_reasoning
+from tailrace.protocols.conversation import Conversation, Json, Piece, unpack_reasoning
 from tailrace.protocols.http import MAX_BODY_BYTES
 from tailrace.protocols.json_object import JsonObject, objects
 from tailrace.protocols.openai.responses.store import ResponseStore, not_stored
 from tailrace.protocols.openai.responses.tools import flat_name
+from tailrace.service.images.sources import DETAILS, ImageSource
 from tailrace.types import invalid
 
 # Templates know "developer" by its older name, and some drop a role that they do not know.
@@ -75,7 +76,8 @@ def _add(conversation: Conversation, kind: str, item: JsonObject) -> None:
     match kind:
         case "message":
             role = _ROLES[item.choose("role", *_ROLES)]
-            conversation.add_text(role, _text(item, "content", "input_text", "output_text"))
+            images = ["input_image"] if role == "user" else []
+            conversation.add_content(role, _pieces(item, "content", "input_text", "output_text", *images))
         case "reasoning":
             conversation.add_reasoning(_reasoning(item))
         case "function_call":
@@ -86,8 +88,8 @@ def _add(conversation: Conversation, kind: str, item: JsonObject) -> None:
             item.require_neutral("caller", {"type": "direct"})
             for name in "name", "namespace":  # The call has them too.
                 item.take(name, str)
-            text = _text(item, "output", "input_text")
-            conversation.add_result(item.require("call_id", str), text, item.path("call_id"))
+            pieces = _pieces(item, "output", "input_text", "input_image")
+            conversation.add_result(item.require("call_id", str), pieces, item.path("call_id"))
 
 
 def _reasoning(item: JsonObject) -> str:
@@ -99,15 +101,26 @@ def _reasoning(item: JsonObject) -> str:
 
 
 def _text(item: JsonObject, field: str, *types: str) -> str:
+    return "\n".join(map(str, _pieces(item, field, *types)))
+
+
+def _pieces(item: JsonObject, field: str, *types: str) -> list[Piece]:
     content = item.require(field)
     if isinstance(content, str):
-        return content
-    texts = []
+        return [content]
+    pieces: list[Piece] = []
     for part in objects(item.path(field), content):
-        part.choose("type", *types)
+        kind = part.choose("type", *types)
         _drop_reports(part)
-        texts.append(part.require("text", str))
-    return "\n".join(texts)
+        pieces.append(_image(part) if kind == "input_image" else part.require("text", str))
+    texts = [piece for piece in pieces if isinstance(piece, str)]
+    return ["\n".join(texts)] if len(texts) == len(pieces) else pieces
+
+
+def _image(part: JsonObject) -> ImageSource:
+    part.require_neutral("file_id")
+    part.require_neutral("detail", *DETAILS)
+    return ImageSource(part.require("image_url", str), part.where)
 
 
 def _drop_reports(given: JsonObject) -> None:
