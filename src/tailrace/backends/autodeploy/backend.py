@@ -15,6 +15,7 @@ from tailrace.backends.autodeploy.deployment import Deployment, choose
 from tailrace.backends.autodeploy.kernels import BLOCK_SIZE, Kernels
 from tailrace.backends.autodeploy.model import Model, refusing
 from tailrace.backends.autodeploy.sequences import Sequences
+from tailrace.backends.autodeploy.shortcuts import take_shortcuts
 from tailrace.backends.autodeploy.stateful import Manner, StatefulPath, state_bytes
 from tailrace.backends.interface import (
     Admission,
@@ -48,9 +49,8 @@ class AutoDeployBackend:
         stored = weights.stand_in(model.module)
         weights.settle(model.module, stored, kernels, wanted_context(args, model))
         each = BYTES_PER_WEIGHT.get(args.quantization or args.dtype)
-        if (
-            needed := int(sum(one.shape.numel() * (each or one.tensor.itemsize) for one in stored))
-        ) > free_bytes:
+        needed = int(sum(one.shape.numel() * (each or one.tensor.itemsize) for one in stored))
+        if needed > free_bytes:
             raise (ConfigError if kernels.device == "cpu" else DeviceError)(
                 f"The model needs {format_bytes(needed)} of memory, and {format_bytes(free_bytes)} is free."
             )
@@ -109,6 +109,8 @@ class AutoDeployBackend:
         model, kernels = self.model, self._kernels
         weights.pack(model.module, stored, kernels)
         model.place = kernels.place
+        if isinstance(kernels, CpuKernels):
+            take_shortcuts(model.module, kernels)
         gc.collect()
         with refusing(f"{model.name} does not run on our kernels"):
             error = float(self.deployment.errors(model, kernels, probe).median())

@@ -63,6 +63,15 @@ class CpuKernels:
         segment.run(len(y))
         return torch.from_numpy(y.reshape(*array.shape[:-1], y.shape[1]))
 
+    def rms_norm(self, x: Tensor, weight: Floats, epsilon: float) -> Tensor:
+        array = x.numpy()
+        rows = _rows(array)
+        y = np.empty(rows.shape, np.float32)
+        segment = _native.Segment(self._cpu.native)
+        segment.rms_norm(_ALL_ROWS, y, rows, weight, epsilon)  # type: ignore[attr-defined]
+        segment.run(len(y))
+        return torch.from_numpy(y.reshape(array.shape))
+
     def embed(self, ids: Tensor, table: CpuMatrix) -> Tensor:
         y = np.empty((ids.numel(), table.inputs), np.float32)
         segment = _native.Segment(self._cpu.native)

@@ -8,13 +8,12 @@ from tailrace.errors import InvalidRequestError
 from tailrace.protocols.json_fields import JsonFields
 from tailrace.protocols.openai.replies import Json, Reply
 from tailrace.protocols.openai.requests import CommonFields
+from tailrace.protocols.sampling_fields import COMPLETION_DEFAULT_MAX_TOKENS
 from tailrace.service import Delta, ModelService, Prompt
 from tailrace.text import TextStream
 from tailrace.types import invalid
 
 MAX_PROMPTS = 2048
-
-_OPENAI_DEFAULT_MAX_TOKENS = 16
 
 
 class CompletionReply(Reply):
@@ -44,7 +43,7 @@ class CompletionReply(Reply):
             for item in items
         )
         echo_logprobs = params.logprobs if self._echo else None
-        requests = common.admit(service, prompts, _OPENAI_DEFAULT_MAX_TOKENS, echo_logprobs)
+        requests = common.admit(service, prompts, COMPLETION_DEFAULT_MAX_TOKENS, echo_logprobs)
         super().__init__(service, model, common, requests)
         self._echoes = [self._echo_text(request.prompt) if self._echo else "" for request in requests]
 
