@@ -42,10 +42,10 @@ MODEL_FLAGS = (
     Flag("trust_remote_code/no_trust_remote_code", "Allow a checkpoint's own code. Native targets run none."),
     Flag(
         "backend",
-        "autodeploy runs transformers' model. pytorch is another name for native. mocker simulates the model, with no weights.",
+        "autodeploy runs transformers' model, and mocker simulates one. pytorch is another name for native.",
     ),
     Flag("speedup_ratio", "Divides the mocker's step times; 0 is no delay."),
-    Flag("modeling_v2", "auto uses a native target or else autodeploy; require and off allow only one."),
+    Flag("modeling_v2", "auto: a native target, or else autodeploy. require: native. off: autodeploy."),
     Flag("device", "auto takes a GPU if it can, and says what it chose."),
     Flag("dtype", "Precision; auto keeps the checkpoint's."),
     Flag("quantization", "Convert the weights to this format at load."),
