@@ -216,7 +216,10 @@ def test_a_request_like_codexs(request, server, effort):
         ({"input": None}, "input"),
         ({"input": []}, "input"),
         ({"input": "a " * 9000}, "input"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0].image_url"),
+        (
+            {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
+            "input[0].content[0].image_url",
+        ),
         ({"input": [{"type": "web_search_call"}]}, "input[0].type"),
         ({"input": [{"id": "msg_0_0"}]}, "input[0].id"),
         ({"input": [{"type": "reasoning", "encrypted_content": "gAAAA"}]}, "input[0].encrypted_content"),
