@@ -168,3 +168,8 @@ def test_a_false_json_length(server, length):
     response = post(server, INFER, {"inputs": []}, {"inference-header-content-length": length})
     assert response.status == 400
     assert "Inference-Header-Content-Length" in response.json()["error"]
+
+
+def test_a_long_tensor_comes_back_whole_as_json(server):
+    sent = {"name": "x", "datatype": "INT64", "shape": [20000], "data": list(range(20000))}
+    assert post(server, "/v2/models/echo/infer", {"inputs": [sent]}).json()["outputs"] == [sent]

@@ -2,9 +2,10 @@ import json
 import time
 from collections import defaultdict
 
+import grpc
 import numpy as np
 import pytest
-from tritonclient.grpc import service_pb2
+from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from tailrace.protocols.grpc import MAX_MESSAGE_BYTES
 from tailrace.protocols.kserve.grpc_stream import MAX_OPEN_REQUESTS
@@ -18,7 +19,7 @@ from tests.kserve.clients import (
     tensors,
     typed_request,
 )
-from tests.support.server import wait_until
+from tests.support.server import Server, wait_until
 
 
 def echo_request(id, size=1):
@@ -126,3 +127,22 @@ def test_a_client_that_leaves_stops_the_work(server, stub, call):
         leave()
         wait_until(lambda: server.metric("requests_running") == 0, timeout=10)
     assert "Traceback" not in server.log and "ERROR" not in server.log
+
+
+def test_sigterm_waits_for_a_streams_answers_to_be_read():
+    # Without probing, the client's window stays smaller than an answer.
+    options = [("grpc.enable_http_proxy", 0), ("grpc.http2.bdp_probe", 0)]
+    with (
+        Server(None, "--echo_model", "--grpc", "--shutdown_grace", 60) as server,
+        grpc.insecure_channel(server.grpc_address, options) as channel,
+    ):
+        stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+        requests = iter([echo_request(id, 2**21) for id in "abcd"])
+        responses = stub.ModelStreamInfer(requests, timeout=60, wait_for_ready=True)
+        first = next(responses)
+        time.sleep(0.3)  # For the others to arrive.
+        server.process.terminate()
+        time.sleep(1.5)
+        answers = [each.infer_response for each in (first, *responses)]
+        assert sorted(each.id for each in answers if each.outputs) == list("abcd")
+        assert server.process.wait(30) == 0

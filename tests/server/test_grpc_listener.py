@@ -94,6 +94,7 @@ def test_the_key_reflection_and_bad_messages():
         for key in ("x-api-key", "k"), ("authorization", "Bearer k"):
             assert code_of(metadata, b"", metadata=[key]) == "OK"
         assert code_of(metadata, b"\xff", metadata=[key]) == "INVALID_ARGUMENT"
+        assert code_of(live, b"\x08\0" * 2**17) == "INVALID_ARGUMENT"
         assert code_of(metadata, bytes(2**25 + 1), metadata=[key]) == "RESOURCE_EXHAUSTED"
         with pytest.raises(grpc.RpcError, match="API key"):
             ProtoReflectionDescriptorDatabase(channel).get_services()

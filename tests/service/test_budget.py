@@ -5,7 +5,9 @@ import pytest
 from tailrace import host
 from tailrace.backends.native.loading import WORKING_BYTES
 from tailrace.config import LlmArgs, ModelSpec
+from tailrace.errors import CheckpointError
 from tailrace.service import ModelManager
+from tailrace.service.budget import estimate_weights
 from tests.support.toy import save_toy
 
 FREE = 100 * 2**20
@@ -31,3 +33,11 @@ def test_pools_share_one_budget(tmp_path, monkeypatch, is_managed, shares):
         assert models.shutdown(30)
     pools = [info.block_count * info.block_bytes / (0.8 * FREE) for info in infos]
     assert pools == pytest.approx(shares, abs=0.01) and sum(pools) <= 1
+
+
+def test_pickled_weights_count_by_their_files(tmp_path):
+    (save_toy(tmp_path) / "model.safetensors").unlink()
+    (tmp_path / "pytorch_model.bin").write_bytes(bytes(1000))
+    assert estimate_weights(LlmArgs(model=str(tmp_path), backend="autodeploy")) == 1000
+    with pytest.raises(CheckpointError, match="convert to safetensors"):
+        estimate_weights(LlmArgs(model=str(tmp_path)))

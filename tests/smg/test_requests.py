@@ -98,6 +98,7 @@ def test_each_kind_of_guide(kind, guide, expected):
 @pytest.mark.parametrize(
     ("path", "value"),
     [
+        pytest.param("request_id", "x" * 1025, id="request_id"),
         ("sampling_config.temperature", math.nan),
         ("sampling_config.temperature", math.inf),
         ("sampling_config.top_p", 1.5),

@@ -171,3 +171,8 @@ def test_a_taken_port_is_found_before_the_model_is_read(tmp_path):
         port = taken.getsockname()[1]
         with pytest.raises(tailrace.ConfigError, match=str(port)):
             tailrace.launch_smg_server("127.0.0.1", port, {"model": str(tmp_path)})
+
+
+def test_a_program_sets_up_its_own_logging(tmp_path):
+    with pytest.raises(tailrace.ConfigError, match="log_level"):
+        tailrace.launch_smg_server("127.0.0.1", 0, {"model": str(tmp_path), "log_level": "debug"})

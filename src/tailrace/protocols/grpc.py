@@ -44,6 +44,8 @@ class GrpcService(NamedTuple):
     """The methods that need no API key."""
     endless: Collection[str] = ()
     """The streams that clients keep open while idle, which a shutdown does not wait for."""
+    is_busy: Callable[[], bool] = lambda: False
+    """Whether an endless stream has a request whose answer is not yet sent."""
 
 
 def status_of(error: TailraceError) -> grpc.StatusCode:

@@ -8,17 +8,18 @@ from typing import Any
 import grpc
 from google.protobuf.descriptor import FileDescriptor, MethodDescriptor
 from google.protobuf.descriptor_pool import DescriptorPool
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from tailrace.errors import ConfigError, InvalidRequestError
+from tailrace.errors import ConfigError
 from tailrace.protocols.faults import as_told
 from tailrace.protocols.grpc import MAX_MESSAGE_BYTES, Context, GrpcService, status_of
 from tailrace.protocols.kserve.grpc import kserve_service
 from tailrace.protocols.smg import smg_service
 from tailrace.server.api_key import WRONG_KEY, ApiKey
 from tailrace.server.grpc_health import health_service
+from tailrace.server.grpc_parsing import parse
 from tailrace.server.listen import address_of
 from tailrace.server.tls import Tls
 from tailrace.service import ModelManager
@@ -55,11 +56,10 @@ class GrpcListener:
         self, models: ModelManager, key: ApiKey | None, tls: Tls | None, sockets: list[socket.socket]
     ) -> None:
         """gRPC cannot adopt `sockets`, so it closes them and takes their addresses."""
-        self._models = models
         self._key = key
         self._open_calls = 0
         self._server = server = grpc.aio.server(options=list(_OPTIONS.items()))
-        services = [kserve_service(models), smg_service(models)]
+        self._services = services = [kserve_service(models), smg_service(models)]
         services.append(health_service(models, [each.descriptor.full_name for each in services]))
         for service in *services, _reflection_service(services):
             methods = service.descriptor.methods_by_name
@@ -80,7 +80,7 @@ class GrpcListener:
 
     @property
     def is_busy(self) -> bool:
-        return self._open_calls > 0 or self._models.has_open_work
+        return self._open_calls > 0 or any(service.is_busy() for service in self._services)
 
     async def close(self) -> None:
         await self._server.stop(_LAST_WRITES_SECONDS)
@@ -90,25 +90,30 @@ class GrpcListener:
         await self._server.start()
         await self._server.wait_for_termination()
 
+    def _count_end(self, _: object) -> None:
+        self._open_calls -= 1
+
     def _guarded(self, service: GrpcService, method: MethodDescriptor) -> grpc.RpcMethodHandler:
         handle, kind = service.handlers[method.name], GetMessageClass(method.input_type)
-        key = None if method.name in service.probes else self._key
-        weight = int(method.name not in service.endless)
-        parse = _parse_each if method.client_streaming else _parse
+        is_probe = method.name in service.probes
+        key = None if is_probe else self._key
+        is_counted = method.name not in service.endless
+        is_stream = method.client_streaming
 
         async def guarded(request: Any, context: Context) -> Any:
             if key is not None and not _is_admitted(key, context):
                 await context.abort(grpc.StatusCode.UNAUTHENTICATED, WRONG_KEY)
-            self._open_calls += weight
+            if is_counted:  # Until its reply has gone out, which is after the handler returns.
+                self._open_calls += 1
+                context.add_done_callback(self._count_end)
             try:
-                return await handle(parse(kind, request), context)
+                given = _parse_each(kind, request) if is_stream else await parse(kind, request, is_probe)
+                return await handle(given, context)
             except (grpc.aio.BaseError, asyncio.InvalidStateError):  # The call has already ended.
                 raise asyncio.CancelledError from None
             except Exception as error:
                 told = as_told(error)
                 status, text = status_of(told), str(told)
-            finally:
-                self._open_calls -= weight
             await context.abort(status, text.encode(errors="replace")[:_STATUS_BYTES].decode(errors="ignore"))
 
         make: Callable[..., grpc.RpcMethodHandler] = _HANDLER_KINDS[
@@ -122,16 +127,9 @@ def _is_admitted(key: ApiKey, context: Context) -> bool:
     return key.admits(*(str(metadata.get(name, "")).encode() for name in ("authorization", "x-api-key")))
 
 
-def _parse(kind: type[Message], data: bytes) -> Message:
-    try:
-        return kind.FromString(data)
-    except DecodeError:
-        raise InvalidRequestError(f"The message is not a valid {kind.DESCRIPTOR.name}.") from None
-
-
 async def _parse_each(kind: type[Message], stream: AsyncIterator[bytes]) -> AsyncIterator[Message]:
     async for data in stream:
-        yield _parse(kind, data)
+        yield await parse(kind, data)
 
 
 def _serialize(message: Message | bytes) -> bytes:

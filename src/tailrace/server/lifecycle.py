@@ -13,6 +13,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from tailrace.config import LlmArgs
+from tailrace.errors import ConfigError
 from tailrace.server.alarm import Alarm
 from tailrace.server.listen import address_of, listen
 from tailrace.server.options import ServeArgs
@@ -34,6 +35,8 @@ def launch_smg_server(
 
     Raises whatever else ends it, once the engine has been shut down.
     """
+    if "log_level" in llm_args:
+        raise ConfigError("log_level is for the command. A program sets the level of the logger 'tailrace'.")
     own = {"host": host, "port": port, "grpc": True}
     named = {} if served_model_name is None else {"served_model_name": served_model_name}
     _run(ServeArgs.parse({**llm_args, **own, **named}), on_stuck=lambda _: None)

@@ -9,9 +9,11 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from tailrace.backends.fallback import with_backend_settled
 from tailrace.backends.sizing import BYTES_PER_WEIGHT
 from tailrace.checkpoint import Checkpoint
 from tailrace.config import LlmArgs
+from tailrace.errors import CheckpointError
 from tailrace.service.model_service import ModelService
 
 
@@ -19,7 +21,14 @@ def estimate_weights(args: LlmArgs) -> int:
     """Their bytes once loaded. Downloads them."""
     if args.backend == "mocker":
         return 0
-    tensors = Checkpoint.open(args.model, args.revision).tensors().values()
+    checkpoint = Checkpoint.open(args.model, args.revision)
+    try:
+        tensors = checkpoint.tensors().values()
+    except CheckpointError:
+        if with_backend_settled(checkpoint, args).backend != "autodeploy":
+            raise
+        checkpoint.fetch_weights()  # That backend also reads pickles, which have no header.
+        return sum(path.stat().st_size for path in checkpoint.folder.glob("pytorch_model*.bin"))
     each = BYTES_PER_WEIGHT.get(args.quantization or args.dtype)
     return int(sum(tensor.nbytes if each is None else each * math.prod(tensor.shape) for tensor in tensors))
 

@@ -6,10 +6,13 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
+
+from msgspec.structs import replace
 
 from tailrace.config import LlmArgs, ModelSpec
 from tailrace.errors import (
@@ -30,6 +33,10 @@ ECHO = "echo"
 MAX_WAITING_LOADS = 64
 
 _DRAIN_POLL_SECONDS = 0.02
+_PERMISSIONS = ("trust_remote_code", "allowed_image_hosts")
+_SOURCES = ("model", "revision", "tokenizer", "tokenizer_revision")
+# Right for one checkpoint, and silently wrong or unsafe for another.
+_OWN_OPTIONS = (*_SOURCES, "chat_template", "tool_parser", "reasoning_parser", "trust_remote_code")
 
 
 class ServedModel:
@@ -90,6 +97,8 @@ class ModelManager:
         self._at_start = [ServedModel(spec) for spec in specs]
         everything = [*self._at_start, *([ServedModel(None)] if has_echo else [])]
         self._models = {model.name: model for model in everything}  # Replaced whole, so readers need no lock.
+        if managed_defaults is not None and specs:
+            managed_defaults = _with_own_options(managed_defaults, LlmArgs(model=""))
         self._defaults = managed_defaults
         self._on_change = on_change
         self._is_starting = bool(specs)
@@ -141,31 +150,31 @@ class ModelManager:
             if (service := model.service) is not None:
                 service.check_health()
 
-    @property
-    def has_open_work(self) -> bool:
-        return any(service.open_sequences for service in self._services())
-
     async def load(self, name: str, options: Mapping[str, Any] | None = None) -> None:
-        """`options` are those of an item of `models` in the YAML. Without them, a model that has been
-        served loads as it did before, and any other name is taken for a hub name or a path."""
-        defaults = self._check_management()
+        """`options` are those of an item of `models` in the YAML. Unless they have `model`, a name that has
+        been served stands for the same files, and any other is taken for a hub name or a path."""
+        options = options or {}
         with self._lock:
-            model = self._models.get(name)
-            spec = model.spec if model and not options else _requested_spec(defaults, name, options or {})
+            defaults = self._check_management()
+            model = self._models.get(name) if "model" in options else self._known(name)
+            earlier = model.spec if model else None
+            name = model.name if model else name
+            spec = earlier if model and not options else _requested_spec(defaults, name, options, earlier)
             if model is None or model.state == "unloaded":
                 model = self._begin_load(spec, model)
             elif model.state == "unloading":
                 raise UnavailableError("The model is unloading.")
-            elif options and (model.spec is None or spec is None or model.spec.args != spec.args):
+            elif spec != earlier:
                 raise InvalidRequestError(f"{name[:200]!r} is loaded with other options: unload it first.")
+            change = model.change
         if not model.is_echo:
-            await _outcome(model.change)
+            await _outcome(change)
 
     async def unload(self, name: str) -> None:
         """Refuses new work, waits for what is open, and frees the memory."""
-        self._check_management()
         with self._lock:
-            model = self._models.get(name) or self.find(name or "?")
+            self._check_management()
+            model = self._known(name) or self.find(name or "?")
             if model.state == "loading":
                 raise UnavailableError("The model is loading.")
             if model.state == "unloaded" or model.is_echo:
@@ -199,6 +208,11 @@ class ModelManager:
     def _services(self) -> list[ModelService]:
         return [service for model in self._models.values() if (service := model.service) is not None]
 
+    def _known(self, name: str) -> ServedModel | None:
+        """Even if it has been unloaded."""
+        found = [each for each in self._models.values() if _answers_to(each, name)]
+        return self._models.get(name) or (found[0] if len(found) == 1 else None)
+
     def _check_management(self) -> LlmArgs:
         if self._defaults is None:
             raise NotAllowedError("This server was started without --allow_model_management.")
@@ -212,22 +226,29 @@ class ModelManager:
         model = ServedModel(spec)
         self._models = self._models | {model.name: model}
         if spec is not None:
-            self._loader.submit(self._load_on_request, model, earlier)
+            self._loader.submit(self._load_on_request, model, model.change, earlier)
         return model
 
     def _load_those_at_start(self) -> None:
+        changes = [model.change for model in self._at_start]  # An unload may replace one that is ready.
+        specs = [model.spec for model in self._at_start if model.spec]
         try:
-            later = [estimate_weights(model.spec.args) for model in self._at_start[1:] if model.spec]
+            with self._loading():  # The first too, so that a fault in it is not found after every download.
+                weights = [estimate_weights(spec.args) for spec in specs] if len(specs) > 1 else []
             for position, model in enumerate(self._at_start):
-                self._load(model, later[position:])
+                self._load(model, weights[position + 1 :])
                 self._is_starting = model is not self._at_start[-1]
-                model.change.set_result(None)
+                changes[position].set_result(None)
                 self._on_change()
         except BaseException as error:
-            if not self._is_shut_down:
+            is_called_off = self._is_draining and isinstance(error, UnavailableError)
+            if not (is_called_off or self._is_shut_down):
                 self._fail(error)
+            for change in changes:
+                if not change.done():
+                    change.set_exception(UnavailableError("The server is shutting down."))
 
-    def _load_on_request(self, model: ServedModel, earlier: ServedModel | None) -> None:
+    def _load_on_request(self, model: ServedModel, change: Future[None], earlier: ServedModel | None) -> None:
         try:
             self._load(model, [])
         except BaseException as error:
@@ -244,27 +265,33 @@ class ModelManager:
             kind = (
                 InvalidRequestError if isinstance(error, ConfigError | CheckpointError) else UnavailableError
             )
-            model.change.set_exception(kind(f"The model did not load: {error}"))
+            change.set_exception(kind(f"The model did not load: {error}"))
         else:
             self.first_name = self.first_name or model.name
-            model.change.set_result(None)
+            change.set_result(None)
         self._on_change()
 
-    def _load(self, model: ServedModel, later_weights: Sequence[int]) -> None:
-        assert model.spec is not None
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        """Around work that cannot be called off, so that the process knows not to wait for it."""
         with self._lock:
             if self._is_draining:
                 raise UnavailableError("The server is shutting down.")
             self._is_loading = True
         try:
+            yield
+        finally:
+            self._is_loading = False
+
+    def _load(self, model: ServedModel, later_weights: Sequence[int]) -> None:
+        assert model.spec is not None
+        with self._loading():
             args = within_budget(model.spec.args, self._services(), later_weights, self._defaults is not None)
             service = ModelService(args, on_death=self._fail)
             with self._lock:
                 model.service, model.state, is_too_late = service, "ready", self._is_shut_down
             if is_too_late:
                 service.shutdown()
-        finally:
-            self._is_loading = False
 
     def _unload(self, model: ServedModel) -> None:
         assert model.service is not None
@@ -290,13 +317,25 @@ def _answers_to(model: ServedModel, name: str) -> bool:
     return is_unnamed_path and Path(model.name).absolute().name == name
 
 
-def _requested_spec(defaults: LlmArgs, name: str, options: Mapping[str, Any]) -> ModelSpec:
-    if "trust_remote_code" in options:
-        raise NotAllowedError("A request cannot set 'trust_remote_code'.")
-    if options.get("served_model_name", name) != name or name == ECHO:
+def _with_own_options(args: LlmArgs, owner: LlmArgs) -> LlmArgs:
+    return replace(args, **{name: getattr(owner, name) for name in _OWN_OPTIONS})
+
+
+def _requested_spec(
+    defaults: LlmArgs, name: str, options: Mapping[str, Any], earlier: ModelSpec | None
+) -> ModelSpec:
+    for permission in _PERMISSIONS:
+        if permission in options:
+            raise NotAllowedError(f"A request cannot set {permission!r}.")
+    if options.get("served_model_name", name) != name or (name == ECHO and earlier is None):
         raise InvalidRequestError(f"This model cannot be loaded under the name {name[:200]!r}.")
+    base = replace(defaults, model=name)
+    if earlier is not None and options.get("model", earlier.args.model) == earlier.args.model:
+        base = _with_own_options(base, earlier.args)
+        if any(options.get(key, getattr(base, key)) != getattr(base, key) for key in _SOURCES):
+            base = replace(base, trust_remote_code=defaults.trust_remote_code)
     try:
-        return ModelSpec.parse(defaults, {"model": name, **options, "served_model_name": name})
+        return ModelSpec.parse(base, {"model": base.model, **options, "served_model_name": name})
     except ConfigError as error:
         raise InvalidRequestError(str(error)) from None
 

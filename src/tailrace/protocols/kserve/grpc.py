@@ -32,12 +32,22 @@ def kserve_service(models: ModelManager) -> GrpcService:
         "RepositoryModelLoad": methods.load,
         "RepositoryModelUnload": methods.unload,
     }
-    return GrpcService(SERVICE, probes | others, probes=list(probes), endless=["ModelStreamInfer"])
+    return GrpcService(
+        SERVICE,
+        probes | others,
+        probes=list(probes),
+        endless=["ModelStreamInfer"],
+        is_busy=methods.is_streaming,
+    )
 
 
 class _Methods:
     def __init__(self, models: ModelManager) -> None:
         self._models = models
+        self._streams: set[InferStream] = set()
+
+    def is_streaming(self) -> bool:
+        return any(stream.is_busy for stream in self._streams)
 
     async def server_live(self, request: Any, context: Context) -> Any:
         return message_class("ServerLiveResponse")(live=True)
@@ -70,7 +80,11 @@ class _Methods:
             run.stop()
 
     async def stream_infer(self, requests: AsyncIterator[Any], context: Context) -> None:
-        await InferStream(self._models, context).serve(requests)
+        self._streams.add(stream := InferStream(self._models, context))
+        try:
+            await stream.serve(requests)
+        finally:
+            self._streams.remove(stream)
 
     async def index(self, request: Any, context: Context) -> Any:
         require_neutral("repository_name", request.repository_name, "")

@@ -29,6 +29,10 @@ class InferStream:
         self._open_bytes = 0
         self._one_has_ended = asyncio.Event()
 
+    @property
+    def is_busy(self) -> bool:
+        return self._open_requests > 0
+
     async def serve(self, messages: AsyncIterator[Any]) -> None:
         """Returns once the client has sent its last request and all are answered."""
         try:

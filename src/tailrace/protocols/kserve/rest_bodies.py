@@ -18,6 +18,9 @@ from tailrace.types import invalid
 
 JSON_LENGTH_HEADER = b"inference-header-content-length"
 
+# Numbers are written as JSON this much at a time, so that no call holds the GIL for long.
+_PIECE_BYTES = 2**16
+
 
 class InferBodies:
     """The request says which outputs are to be binary, so one object reads it and writes the response."""
@@ -145,14 +148,17 @@ def _flattened(name: str, data: list[Any], shape: Sequence[int]) -> list[Any]:
     return rows
 
 
-def _json_values(tensor: Tensor) -> list[Any]:
+def _json_values(tensor: Tensor) -> list[str] | msgspec.Raw:
     problem = "which JSON cannot carry: set 'binary_data' for this output"
-    values = tensor.values()
     if tensor.datatype == "BYTES":
         try:
-            return [value.decode() for value in values]
+            return [value.decode() for value in tensor.values()]
         except UnicodeDecodeError:
             raise tensor_error(tensor.name, f"is not UTF-8, {problem}") from None
-    if not all(map(math.isfinite, values)):
-        raise tensor_error(tensor.name, f"holds NaN or infinity, {problem}")
-    return values
+    pieces = []
+    for start in range(0, len(tensor.data), _PIECE_BYTES):
+        values = msgspec.structs.replace(tensor, data=tensor.data[start : start + _PIECE_BYTES]).values()
+        if not all(map(math.isfinite, values)):
+            raise tensor_error(tensor.name, f"holds NaN or infinity, {problem}")
+        pieces.append(msgspec.json.encode(values)[1:-1])
+    return msgspec.Raw(b"[%b]" % b",".join(pieces))

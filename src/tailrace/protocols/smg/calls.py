@@ -6,13 +6,16 @@ from functools import partial
 
 from smg_grpc_proto.generated import trtllm_service_pb2 as proto
 
-from tailrace.errors import UnavailableError
+from tailrace.errors import InvalidRequestError, UnavailableError
 from tailrace.protocols.grpc import Context
 from tailrace.protocols.offload import big_work, grammar_work, image_work, run_on
 from tailrace.protocols.smg.replies import Replies
 from tailrace.protocols.smg.requests import arrival_time, encodings_of, generation_of
 from tailrace.protocols.smg.served import embedding_model, first_model
 from tailrace.service import Generation, ModelManager, ModelService, Reader
+
+# Every chunk repeats the id.
+MAX_ID_LENGTH = 1024
 
 # Up to these, the work takes about a millisecond. More leaves the event loop.
 _INLINE_REQUEST_BYTES = 16384
@@ -82,6 +85,9 @@ class Calls:
 
     @contextmanager
     def _opened(self, request_id: str, service: ModelService) -> Iterator[_Call]:
+        if len(request_id) > MAX_ID_LENGTH:
+            message = f"'request_id' has {len(request_id)} characters; the limit is {MAX_ID_LENGTH}."
+            raise InvalidRequestError(message, "request_id")
         calls = self._open.setdefault(request_id, set())
         calls.add(call := _Call(service))
         try:
