@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from tests.autodeploy.sweep import PAGE, try_architecture
-from tests.autodeploy.toys import ARCHITECTURES
+from tests.autodeploy.sweep import PAGE, TOLERANCE, largest_error, serve, try_architecture
+from tests.autodeploy.toys import ARCHITECTURES, save_toy
 
 EXPECTED = {
     "gpt2": "paged",  # transposed matrices, learned positions
@@ -37,3 +37,19 @@ def test_all_that_the_page_lists_are_served():
     results = {name: try_architecture(name) for name in served if name in ARCHITECTURES}
     assert len(results) > 170
     assert {name: each for name, each in results.items() if each.outcome not in ("paged", "own cache")} == {}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "path"),
+    [
+        ("gemma2", {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 16}, "paged"),
+        ("phi3", {"sliding_window": 48}, "paged"),
+        ("llama4_text", {"attention_chunk_size": 256, "floor_scale": 48}, "a cache for each"),
+        ("llama4_text", {"attention_chunk_size": 256}, "paged"),
+    ],
+)
+def test_a_tight_cap_and_what_starts_beyond_the_self_check(model_type, changes, path, tmp_path):
+    truth = save_toy(model_type, tmp_path, **changes)
+    with serve(tmp_path) as llm:
+        assert f"with {path}" in llm._service.info.summary
+        assert largest_error(llm, truth) < TOLERANCE

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from tailrace import LLM, CheckpointError, ConfigError
 from tailrace.backends import fallback
@@ -125,6 +126,10 @@ def test_other_refusals(tmp_path):
     save_toy("bert", tmp_path, is_decoder=False)
     with pytest.raises(CheckpointError, match="may not be a causal model"):
         serve(tmp_path)
+    save_toy("llama", tmp_path)
+    with pytest.raises(CheckpointError, match="its logits are NaN"):
+        serve(edit_config(tmp_path, rope_parameters={"rope_type": "linear", "factor": 0.0}))
+    save_toy("gpt2", tmp_path)
     with pytest.raises(CheckpointError, match="no tokenizer files"):
         LLM(tmp_path)
     save_toy("mamba", tmp_path)
@@ -141,3 +146,18 @@ def test_long_rope_ends_where_its_angles_would_change(tmp_path):
     assert json.loads((tmp_path / "config.json").read_text())["max_position_embeddings"] == 256
     with serve(tmp_path) as llm:
         assert llm._service.info.max_seq_len == 128
+
+
+@pytest.mark.parametrize(("model_type", "part"), [("gpt_neox", "dense"), ("qwen2_moe", "experts")])
+def test_weights_are_never_used_without_their_scales(model_type, part, tmp_path):
+    save_toy(model_type, tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    for name in [name for name, each in tensors.items() if part in name and each.ndim == 2]:
+        tensors[f"{name}_scale"] = scale = tensors[name].abs().max() / 448
+        tensors[name] = (tensors[name] / scale).to(torch.float8_e4m3fn)
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(CheckpointError, match=r"quantized in a way|cannot load"):
+        serve(edit_config(tmp_path, quantization_config={"quant_method": "modelopt", "quant_algo": "FP8"}))
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    with pytest.raises(CheckpointError, match=r"quantized in a way|cannot load"):
+        serve(edit_config(tmp_path, quantization_config=None))

@@ -116,3 +116,23 @@ def test_a_sequence_that_the_model_fails_on_fails_alone(tmp_path):
         with pytest.raises(EngineError):
             llm.generate([30] * 255, SamplingParams(max_tokens=1))
         assert other.result().outputs[0].length == 100
+
+
+@pytest.mark.parametrize("cache", ["auto", "int8"])
+def test_a_token_that_fails_in_a_shared_pass_spoils_no_other_request(cache, tmp_path):
+    def refuse(_, args):
+        if (args[0] == 299).any():
+            raise IndexError("no such row")
+
+    save_toy("gpt2", tmp_path)
+    shared, params = list(range(30, 70)), SamplingParams(max_tokens=8, ignore_eos=True)
+    with serve(tmp_path, max_num_tokens=256, kv_cache_config={"dtype": cache}) as llm:
+        alone = llm.generate(shared, params, cache_salt="alone").outputs[0].token_ids
+        llm._service._engine._backend.model.module.get_input_embeddings().register_forward_pre_hook(refuse)
+        bad = [*shared, 299, *shared]
+        first, good = (llm.generate_async(prompt, params) for prompt in (bad, shared))
+        with pytest.raises(EngineError):
+            first.result()
+        assert good.result().outputs[0].token_ids == alone and good.cached_tokens == 32
+        with pytest.raises(EngineError):  # From the prefix cache, which now covers the token.
+            llm.generate(bad, params)

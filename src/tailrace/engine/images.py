@@ -1,10 +1,12 @@
 """Encodes requests' images on a thread of its own, so that the sequences that are running go on."""
 
 import logging
+import os
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
@@ -25,18 +27,23 @@ class ImageEncoder:
         self,
         encode: Callable[[dict[str, Any]], Any],
         deliver: Callable[[list[SequenceRequest], list[int]], None],
+        lock: threading.Condition,
     ) -> None:
-        """`deliver` also gets the ids of those that were aborted meanwhile."""
+        """`deliver` also gets the ids of those that were aborted meanwhile.
+
+        `lock` is the one that it takes. With a second, a finalizer that aborts could take them in reverse.
+        """
         self._encode, self._deliver = encode, deliver
         self._thread = ThreadPoolExecutor(1, "tailrace-images")
         self._cache: OrderedDict[bytes, tuple[int, Any]] = OrderedDict()
         self._is_wanted: dict[int, bool] = {}
-        self._lock = threading.RLock()
+        self._lock = lock
 
     def submit(self, requests: Sequence[SequenceRequest]) -> None:
         with self._lock:
             self._is_wanted.update((request.id, True) for request in requests)
-        self._thread.submit(self._run, requests)
+        with suppress(RuntimeError):  # The engine has ended, and drops these as it does any others.
+            self._thread.submit(self._run, requests)
 
     def abort(self, ids: Iterable[int]) -> None:
         with self._lock:
@@ -64,7 +71,8 @@ class ImageEncoder:
                 cache[image.key] = len(image.rows), self._encode(image.inputs)
             except Exception as error:
                 logger.error("An image could not be encoded: %.300a", error)
-                return image
+                # Under its own key, its spoilt blocks would fail each retry from the prefix cache.
+                return replace(image, key=os.urandom(len(image.key)))
         cache.move_to_end(image.key)
         _, encoded = cache[image.key]
         while len(cache) > 1 and sum(size for size, _ in cache.values()) > CACHED_PLACEHOLDERS:

@@ -41,7 +41,7 @@ class Engine:
         self._aborts: list[int] = []
         self._masker = ThreadPoolExecutor(1, "tailrace-masks")  # Works while the model runs.
         encode_image = getattr(backend, "encode_image", None)
-        self._images = None if encode_image is None else ImageEncoder(encode_image, self._deliver)
+        self._images = None if encode_image is None else ImageEncoder(encode_image, self._deliver, self._wake)
         self._arrived = 0
         self._stopping = False
         self._is_watch_due = False

@@ -38,6 +38,8 @@ class Probe:
         # Only some rows, since an image has hundreds.
         self._first = max(0, len(ids) - TEXT_TOKENS)
         self._truth: Tensor = logits[0, self._first :, : model.vocab_size].float().clone()
+        if self._truth.isnan().any():
+            raise NotImplementedError("its logits are NaN")
         self._images: tuple[Image, ...] = ()
         if image_inputs is not None:
             rows = [at for at, token in enumerate(ids) if token == model.image_token]

@@ -14,6 +14,7 @@ from tailrace.backends.autodeploy.paged import PagedPath, find_attention
 from tailrace.backends.autodeploy.sequences import Sequences
 from tailrace.backends.autodeploy.stateful import MANNERS, Manner, StatefulPath
 from tailrace.backends.autodeploy.stepper import Stepper
+from tailrace.backends.sizing import step_tokens
 from tailrace.checkpoint import Checkpoint
 from tailrace.checkpoint.processor import Processor
 from tailrace.config import LlmArgs
@@ -66,7 +67,9 @@ def choose(
     def ways() -> Iterator[list[AttentionSpec] | Manner]:
         try:
             with torch.inference_mode():
-                specs = find_attention(model, context, type_inputs)
+                specs = find_attention(
+                    model, context, step_tokens(args, kernels.device, context), type_inputs
+                )
             kernels.check_pageable(specs)
         except Exception as problem:
             logger.debug("The model cannot be paged", exc_info=True)

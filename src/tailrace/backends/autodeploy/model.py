@@ -1,6 +1,7 @@
 """Has transformers build the model, and reads from it what serving needs to know."""
 
 import inspect
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -19,6 +20,7 @@ DEFAULT_CONTEXT, LONGEST_CONTEXT = 8192, 2**20
 
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions", "context_length")
 _NAMES_SHOWN = 5
+_SCALE = re.compile(r"(weight|proj)_scale\w*$|\.(scales|scale_weight|SCB)$")
 
 
 class Model:
@@ -112,6 +114,11 @@ def _load(checkpoint: Checkpoint, trusts_code: bool) -> Any:
     if missing := sorted(report["missing_keys"]):
         more = f" and {len(missing) - _NAMES_SHOWN} more" if len(missing) > _NAMES_SHOWN else ""
         raise CheckpointError(f"The checkpoint lacks the tensors {', '.join(missing[:_NAMES_SHOWN])}{more}.")
+    # transformers skips a scheme that it does not know, and would use the weights without their scales.
+    if scales := sorted(filter(_SCALE.search, report["unexpected_keys"])):
+        raise CheckpointError(
+            f"{checkpoint.name} is quantized in a way that transformers does not read: {scales[0]} is unused."
+        )
     return module.eval().requires_grad_(False)
 
 

@@ -50,7 +50,9 @@ def _our_attention(model: Model, attend: Callable[..., Any], mask: Callable[[Any
         del _current.attend, _current.mask
 
 
-def find_attention(model: Model, context: int, type_inputs: Sequence[str]) -> list[AttentionSpec]:
+def find_attention(
+    model: Model, context: int, max_rows: int, type_inputs: Sequence[str]
+) -> list[AttentionSpec]:
     """Describes each call to attention, or raises with the reason why the model cannot be paged.
 
     A window shows only in long texts, so it is read from the mask's own rule, at the end of the context.
@@ -59,6 +61,10 @@ def find_attention(model: Model, context: int, type_inputs: Sequence[str]) -> li
         raise NotImplementedError(f"it has layers of the type {min(others)}")
     if getattr(model.module, "_is_stateful", False):
         raise NotImplementedError("it has recurrent state")
+    # Llama 4 counts these positions itself, and they change nothing until `floor_scale`.
+    is_tuned = getattr(model.config, "attn_temperature_tuning", False)
+    if is_tuned and max(context, max_rows) >= model.config.floor_scale:
+        raise NotImplementedError("it scales far queries by their place in the batch")
     window_of = cache(lambda mask: _window(mask, context))
     specs: list[AttentionSpec] = []
     sees_ahead: list[bool] = []

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from tailrace.backends.autodeploy.kernels import BLOCK_SIZE
-from tailrace.backends.autodeploy.model import Model
+from tailrace.backends.autodeploy.model import Model, describe
 from tailrace.backends.interface import Admission, Image, Step
 from tailrace.ops import Batch
 from tailrace.ops.cpu.device import reserve
@@ -34,6 +34,8 @@ class Sequences:
         self._images: dict[int, Sequence[Image]] = {}
         self._positions: dict[int, Any] = {}
         """[axis, position] of a prompt whose images the model places along several axes."""
+        self._unplaced: dict[int, tuple[int, str]] = {}
+        """Where the first image starts, and why the model could not place the images."""
 
     def apply(self, step: Step) -> None:
         for admission in step.admissions:
@@ -44,7 +46,10 @@ class Sequences:
     def pieces(self, step: Step) -> Iterator[Piece]:
         for slot, start, count in zip(step.slots, step.starts, step.counts, strict=True):
             end = start + count
-            for image in self._images[slot]:
+            images = self._images[slot]
+            # Or an idle slot would keep the encoded images of its last request.
+            self._images[slot] = [image for image in images if image.rows[-1] >= end]
+            for image in images:
                 first, last = max(start, image.rows[0]), min(end, image.rows[-1] + 1)
                 if first < last:
                     if start < first:
@@ -72,6 +77,10 @@ class Sequences:
 
     def inputs(self, pieces: Sequence[Piece], batch: Batch) -> dict[str, Any]:
         model, positions = self._model, batch.positions[None]
+        for piece in pieces if self._unplaced else ():
+            first, reason = self._unplaced.get(piece.slot, (piece.end, ""))
+            if piece.end > first:
+                raise NotImplementedError(f"it cannot place the images: {reason}")
         if placed := [self._positions[piece.slot] for piece in pieces if piece.slot in self._positions]:
             positions = np.hstack([self._placed(piece, len(placed[0])) for piece in pieces])[:, None]
         inputs = {"input_ids": model.tensor(batch.ids[None]), "position_ids": model.tensor(positions)}
@@ -93,6 +102,7 @@ class Sequences:
         self.tokens[slot, : len(admission.tokens)] = admission.tokens
         self._images[slot] = images
         self._positions.pop(slot, None)
+        self._unplaced.pop(slot, None)
         if images and "image_grid_thw" in images[0].inputs:
             ids = self._model.tensor(self.tokens[slot : slot + 1, : admission.prompt_length])
             given = {
@@ -101,7 +111,11 @@ class Sequences:
                 ),
                 "mm_token_type_ids": ids.eq(self._model.image_token or 0).int(),
             }
-            positions = self._model.module._prepare_position_ids_for_generation(ids, given)
+            try:
+                positions = self._model.module._prepare_position_ids_for_generation(ids, given)
+            except Exception as error:  # Raised by the sequence's own pass, so that it fails alone.
+                self._unplaced[slot] = images[0].rows[0], describe(error)
+                return
             if positions.ndim == 3:
                 self._positions[slot] = positions[:, 0].cpu().numpy()
 

@@ -23,11 +23,13 @@ class Stepper:
         self.survives_errors = False
         """If so, a pass that fails for one sequence's sake gives it logits that are not finite."""
         self._model = model
+        self._failed: set[int] = set()
 
     @torch.inference_mode()
     def run(self, step: Step, wanted: Integers) -> Tensor:
         """The logits of those of the step's rows."""
         self.sequences.apply(step)
+        self._failed.difference_update(admission.slot for admission in step.admissions)
         if isinstance(self.path, StatefulPath):
             self.path.release(step)
         rows, places = np.unique(wanted, return_inverse=True)
@@ -43,22 +45,39 @@ class Stepper:
     def _passes(self, step: Step) -> Iterator[list[Piece]]:
         pieces: list[Piece] = []
         for piece in self.sequences.pieces(step):
-            if pieces and not self.path.joins(pieces[-1], piece):
+            if pieces and not (
+                self.path.joins(pieces[-1], piece) and self._failed.isdisjoint((pieces[-1].slot, piece.slot))
+            ):
                 yield pieces
                 pieces = []
             pieces.append(piece)
         yield pieces
 
     def _run(self, pieces: list[Piece], wanted: Integers) -> Tensor:
-        try:
-            return self.path.run(pieces, wanted)
-        except Exception as error:
-            if (
-                not self.survives_errors
-                or isinstance(error, torch.AcceleratorError)
-                or self.path.joins(pieces[0], pieces[0])
-            ):
-                raise
-            logger.error("The model failed on a sequence: %a", describe(error))
-            self.path.fail(pieces, self._model.module.dtype)
-            return torch.full((len(wanted), self._model.vocab_size), np.nan, device=self._model.place)
+        first = pieces[0]
+        if len(pieces) > 1 or first.slot not in self._failed:
+            try:
+                return self.path.run(pieces, wanted)
+            except Exception as error:
+                if not self.survives_errors or isinstance(error, torch.AcceleratorError):
+                    raise
+                reason = describe(error)
+            # Down to the token at fault, since other sequences may share the blocks before it.
+            if self.path.joins(first, first) and (len(pieces) > 1 or first.end - first.start > 1):
+                front, back = _halves(pieces)
+                rows = sum(piece.end - piece.start for piece in front)
+                return torch.cat(
+                    [self._run(front, wanted[wanted < rows]), self._run(back, wanted[wanted >= rows] - rows)]
+                )
+            logger.error("The model failed on a sequence: %a", reason)
+            self._failed.add(first.slot)
+        self.path.fail(pieces, self._model.module.dtype)
+        return torch.full((len(wanted), self._model.vocab_size), np.nan, device=self._model.place)
+
+
+def _halves(pieces: list[Piece]) -> tuple[list[Piece], list[Piece]]:
+    if count := len(pieces) // 2:
+        return pieces[:count], pieces[count:]
+    (piece,) = pieces
+    middle = (piece.start + piece.end) // 2
+    return [piece._replace(end=middle)], [piece._replace(start=middle)]

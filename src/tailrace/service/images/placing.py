@@ -48,6 +48,12 @@ def place(ids: list[int], image_token: int, images: Sequence[Processed], param: 
         if [row - rows[0] + image.rows[0] for row in rows] != image.rows:
             problem = f"The placeholders of image {number} are not the {len(rows)} that its processor gives."
             raise InvalidRequestError(problem, param)
+        # Such a model tells where a grid ends by the text after it.
+        if "image_grid_thw" in image.inputs and ids[rows[-1] + 1 : rows[-1] + 2] in ([], [image_token]):
+            problem = (
+                f"This model needs a token after the placeholders of image {number}, as its template has."
+            )
+            raise InvalidRequestError(problem, param)
         placed.append(Image(image.key, rows, image.inputs))
         start += len(rows)
     return tuple(placed)
