@@ -23,7 +23,9 @@ endif()
 
 add_library(tailrace_core STATIC
   csrc/ops/attention.cpp
+  csrc/ops/experts.cpp
   csrc/ops/linear.cpp
+  csrc/ops/product.cpp
   csrc/ops/rowwise.cpp
   csrc/ops/sampler.cpp
   csrc/runtime/device.cpp

@@ -1,6 +1,7 @@
 // The module tailrace.ops.cpu._native. Arrays cross without a copy; the GIL is released for all work.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -9,6 +10,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <bit>
 #include <climits>
 
 #include "ops/ops.h"
@@ -41,6 +43,10 @@ std::vector<float> copy_of(const std::optional<Vector>& values) {
 std::span<const int32_t> span_of(const std::optional<Integers>& values) {
   return values ? std::span(values->data(), values->size()) : std::span<const int32_t>();
 }
+
+using GateNumbers = std::optional<std::array<float, 4>>;
+
+Gate gate_of(const GateNumbers& numbers) { return numbers ? std::bit_cast<Gate>(*numbers) : Gate(); }
 
 // Keeps alive the arrays that its ops point into.
 struct BoundSegment {
@@ -88,7 +94,8 @@ void bind_device(nb::module_& module) {
       .value("q4_k", Format::q4_k)
       .value("q5_k", Format::q5_k)
       .value("q6_k", Format::q6_k)
-      .value("iq4_nl", Format::iq4_nl);
+      .value("iq4_nl", Format::iq4_nl)
+      .value("mxfp4", Format::mxfp4);
   module.def("measure_limits", [](const Device& device, size_t memory_bytes) {
     nb::gil_scoped_release released;
     Limits limits = measure_limits(device, memory_bytes);
@@ -175,15 +182,37 @@ void bind_segment(nb::module_& module) {
       .def(
           "linear",
           [](Self& self, Rows rows, Output y, Input x, std::optional<Input> residual, nb::handle matrix,
-             std::optional<Vector> norm, float epsilon, bool has_gelu) {
+             std::optional<Vector> norm, float epsilon, bool has_gelu, GateNumbers gate) {
             auto matrices = nb::cast<std::vector<std::shared_ptr<Matrix>>>(matrix.attr("parts"));
             Tensor added = residual ? self.operand(*residual) : Tensor();
             self.append(ops::linear(self.operand(x), matrices, {copy_of(norm), epsilon}, added,
-                                    self.operand(y), has_gelu),
+                                    self.operand(y), has_gelu, gate_of(gate)),
                         rows);
           },
           "rows"_a, exact("y"), exact("x"), exact("residual") = nb::none(), nb::kw_only(), "matrix"_a,
-          "norm"_a = nb::none(), "epsilon"_a = 0.f, "has_gelu"_a = false)
+          "norm"_a = nb::none(), "epsilon"_a = 0.f, "has_gelu"_a = false, "gate"_a = nb::none())
+      .def(
+          "choose_experts",
+          [](Self& self, Rows rows, Output y, Input logits, bool renormalizes) {
+            self.append(ops::choose_experts(self.operand(logits), renormalizes, self.operand(y)), rows);
+          },
+          "rows"_a, exact("y"), exact("logits"), "renormalizes"_a)
+      .def(
+          "experts",
+          [](Self& self, Rows rows, Output y, Input x, Input choices,
+             std::vector<std::shared_ptr<Matrix>> gate_up, std::vector<std::shared_ptr<Matrix>> down,
+             GateNumbers gate) {
+            self.append(ops::experts(self.operand(x), self.operand(choices), gate_up, down, gate_of(gate),
+                                     self.operand(y)),
+                        rows);
+          },
+          "rows"_a, exact("y"), exact("x"), exact("choices"), "gate_up"_a, "down"_a, "gate"_a = nb::none())
+      .def(
+          "scale",
+          [](Self& self, Rows rows, Output y, Input x, float factor) {
+            self.append(ops::scale(self.operand(x), factor, self.operand(y)), rows);
+          },
+          "rows"_a, exact("y"), exact("x"), "factor"_a)
       .def(
           "paged_attention",
           [](Self& self, Rows rows, Output y, Input q, Input k, Input v, std::shared_ptr<KvCache> cache,
@@ -239,10 +268,10 @@ void bind_segment(nb::module_& module) {
           "rows"_a, exact("y"), "frequencies"_a, "scale"_a)
       .def(
           "rope",
-          [](Self& self, Rows rows, Output y, Input x, Input angles) {
-            self.append(ops::rope(self.operand(x), self.operand(angles), self.operand(y)), rows);
+          [](Self& self, Rows rows, Output y, Input x, Input angles, int head_dim) {
+            self.append(ops::rope(self.operand(x), self.operand(angles), self.operand(y), head_dim), rows);
           },
-          "rows"_a, exact("y"), exact("x"), exact("angles"));
+          "rows"_a, exact("y"), exact("x"), exact("angles"), "head_dim"_a = 0);
 }
 
 void run_sampler(const Sampler& self, Input logits, Integers slots, Integers positions,

@@ -16,7 +16,8 @@ template <Format FORMAT>
 struct IntegerPanel {
   static constexpr Coding CODING = coding_of(FORMAT);
   static constexpr int BITS = CODING.bits, RUN = CODING.run, PARTS = CODING.parts;
-  static constexpr bool FILLS_BYTES = BITS == 8 || CODING.has_table;
+  static constexpr bool HAS_TABLE = FORMAT == Format::iq4_nl || FORMAT == Format::mxfp4;
+  static constexpr bool FILLS_BYTES = BITS == 8 || FORMAT == Format::iq4_nl;
   // What `codes_of` gives for a weight of 0. Full bytes are signed unless the dot product wants otherwise.
   static constexpr int ZERO = !FILLS_BYTES                                ? CODING.zero
                               : BYTE_PRODUCT != ByteProduct::signed_quads ? 128
@@ -48,7 +49,7 @@ struct IntegerPanel {
       Words high = plane(4 + step * HIGH / 8);
       codes |= (at > 4 ? high >> (at - 4) : high << (4 - at)) & (0x10101010 * ((1 << HIGH) - 1));
     }
-    if constexpr (CODING.has_table) codes = look_up(TABLE.bytes, codes);
+    if constexpr (HAS_TABLE) codes = look_up(TABLE.bytes, codes);
     return codes;
   }
 
@@ -106,7 +107,7 @@ struct IntegerPanel {
   };
   static constexpr Table TABLE = [] {
     Table table{};
-    for (int i = 0; i < 16; i++) table.bytes[i] = IQ4_NL_VALUES[i] + ZERO;
+    for (int i = 0; HAS_TABLE && i < 16; i++) table.bytes[i] = CODING.table[i] + ZERO;
     return table;
   }();
 };

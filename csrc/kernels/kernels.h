@@ -32,15 +32,23 @@ struct RowTiles {
   __attribute__((always_inline)) int start(int tile) const { return int64_t(tile) * rows / count; }
 };
 
+// g * sigmoid(slope * g + cubic * g^3) * (up + shift), where g is at most `limit` and up within it of 0.
+// A slope of 0 stands for silu(g) * up.
+struct Gate {
+  float slope = 0, cubic = 0, limit = 0, shift = 0;
+};
+
 struct Product {
   Tensor x, y;
-  Tensor residual;              // added to y, if it has data
-  const float* norm = nullptr;  // weights of an RMS norm to apply to x first
+  Tensor residual;                  // added to y, if it has data
+  const int32_t* x_rows = nullptr;  // the row of x for each row, if it is not its own
+  const float* norm = nullptr;      // weights of an RMS norm to apply to x first
   float epsilon = 0;
   const uint8_t* weights;
   const float* bias;  // in panel order, or null
-  bool gated;         // a panel's two vectors are gate and up, and y gets silu(gate) * up
-  bool has_gelu;      // before the residual
+  bool gated;         // a panel's two vectors are gate and up, which `gate` joins
+  Gate gate;
+  bool has_gelu;  // before the residual
   int groups;
   RowTiles tiles;
   uint8_t* packed_x;
@@ -131,6 +139,7 @@ struct Kernels {
   void (*layer_norm)(const float* x, const float* weight, const float* bias, float epsilon, int count,
                      float* y);
   void (*gelu)(const float* x, int count, float* y);
+  void (*add_scaled)(const float* x, float factor, int count, float* sum);
   void (*add)(const float* a, const float* b, int count, float* y);
   // `angles` holds head_dim / 2 cosines, then as many sines.
   void (*rope)(const float* x, const float* angles, int head_dim, float* y);

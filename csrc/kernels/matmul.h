@@ -16,7 +16,7 @@ void pack_activations(const Product& product, int tile) {
   int inputs = product.x.columns;
   uint8_t* packed = product.packed_x + size_t(first) * product.groups * F::ACTIVATION_BYTES;
   for (int row = 0; row < height; row++) {
-    const float* x = product.x.row(first + row);
+    const float* x = product.x.row(product.x_rows ? product.x_rows[first + row] : first + row);
     float scale = product.norm ? inverse_rms(x, inputs, product.epsilon) : 1;
     for (int group = 0; group < product.groups; group++) {
       Floats values[GROUP / LANES];
@@ -39,6 +39,22 @@ ALWAYS_INLINE void gate_rows(Floats (*sums)[2]) {
 }
 
 template <int ROWS>
+ALWAYS_INLINE void gate_rows(Floats (*sums)[2], const Gate& gate) {
+  if (!gate.slope) return gate_rows<ROWS>(sums);
+  Floats values[ROWS], small[ROWS];
+  UNROLL for (int row = 0; row < ROWS; row++) {
+    values[row] = min(splat(gate.limit), sums[row][0]);  // keeps NaN
+    Floats logit = values[row] * fma(values[row] * gate.cubic, values[row], splat(gate.slope));
+    small[row] = Floats(Words(logit) | 0x80000000u);
+  }
+  exp_negative(small);
+  UNROLL for (int row = 0; row < ROWS; row++) {
+    Floats up = min(splat(gate.limit), max(splat(-gate.limit), sums[row][1])) + gate.shift;
+    sums[row][0] = (values[row] < 0.f ? values[row] * small[row] : values[row]) / (small[row] + 1.f) * up;
+  }
+}
+
+template <int ROWS>
 ALWAYS_INLINE void gelu_rows(Floats (*sums)[2]) {
   Floats values[2 * ROWS];
   UNROLL for (int i = 0; i < 2 * ROWS; i++) values[i] = sums[i / 2][i % 2];
@@ -52,8 +68,8 @@ inline void finish_rows(const Product& product, int first_row, int rows, int pan
     for (int v = 0; v < 2; v++) sums[row][v] += load(product.bias + panel * PANEL + v * LANES);
   if (product.gated) {
     int row = 0;
-    for (; row + 4 <= rows; row += 4) gate_rows<4>(sums + row);
-    for (; row < rows; row++) gate_rows<1>(sums + row);
+    for (; row + 4 <= rows; row += 4) gate_rows<4>(sums + row, product.gate);
+    for (; row < rows; row++) gate_rows<1>(sums + row, product.gate);
   }
   if (product.has_gelu) {
     int row = 0;

@@ -50,6 +50,11 @@ inline void gelu_row(const float* x, int count, float* y) {
   }
 }
 
+inline void add_scaled(const float* x, float factor, int count, float* sum) {
+  for (int i = 0, left = count; left > 0; i += LANES, left -= LANES)
+    store_first(sum + i, fma(load_first(x + i, left), splat(factor), load_first(sum + i, left)), left);
+}
+
 inline void add(const float* a, const float* b, int count, float* y) {
   for (int i = 0; i < count; i += LANES)
     store_first(y + i, load_first(a + i, count - i) + load_first(b + i, count - i), count - i);

@@ -19,7 +19,14 @@ struct Norm {
 // y = norm(x) @ matrices + residual, where the matrices' outputs lie side by side. An empty norm or
 // residual is left out. With `has_gelu`, the product goes through it before the residual is added.
 Op linear(Tensor x, const std::vector<std::shared_ptr<Matrix>>& matrices, Norm norm, Tensor residual,
-          Tensor y, bool has_gelu = false);
+          Tensor y, bool has_gelu = false, Gate gate = {});
+
+// Each row gets its likeliest experts, the lowest of equals first, and then their shares of a softmax
+// over all experts or, if it `renormalizes`, over the chosen ones.
+Op choose_experts(Tensor logits, bool renormalizes, Tensor y);
+// The sum of each row's chosen experts' outputs, by their shares.
+Op experts(Tensor x, Tensor choices, std::vector<std::shared_ptr<Matrix>> gate_up,
+           std::vector<std::shared_ptr<Matrix>> down, Gate gate, Tensor y);
 
 struct AttentionExtras {
   float cap = 0;             // if not 0, a score becomes cap * tanh(score / cap)
@@ -37,6 +44,7 @@ Op type_embedding(Tensor table, Tensor y);
 Op embedding(std::shared_ptr<Matrix> table, Tensor y);
 // Copies the wanted rows of x.
 Op gather(Tensor x, Tensor y);
+Op scale(Tensor x, float factor, Tensor y);
 Op add(Tensor a, Tensor b, Tensor y);
 // Normalizes each run of as many columns as the norm has weights.
 Op rms_norm(Tensor x, Norm norm, Tensor y);
@@ -45,7 +53,7 @@ Op gelu(Tensor x, Tensor y);
 Op tanh(Tensor x, Tensor y);
 // Each row gets the cosines, then the sines, of its position times the frequencies; all scaled.
 Op rotary_angles(std::vector<float> frequencies, float scale, Tensor y);
-// Rotates each head, which is as wide as `angles`.
-Op rope(Tensor x, Tensor angles, Tensor y);
+// Rotates as many dimensions of each head as `angles` has. A `head_dim` of 0 is that many.
+Op rope(Tensor x, Tensor angles, Tensor y, int head_dim = 0);
 
 }  // namespace tailrace::ops

@@ -59,6 +59,16 @@ Op gather(Tensor x, Tensor y) {
   };
 }
 
+Op scale(Tensor x, float factor, Tensor y) {
+  require(x.columns == y.columns, "scale: the widths do not match");
+  return [=](const Device& device, const Batch&, int rows) {
+    for_each_row(device, rows, y.columns, [&](int row) {
+      std::transform(x.row(row), x.row(row) + y.columns, y.row(row),
+                     [=](float value) { return value * factor; });
+    });
+  };
+}
+
 Op add(Tensor a, Tensor b, Tensor y) {
   require(a.columns == y.columns && b.columns == y.columns, "add: the widths do not match");
   return [=](const Device& device, const Batch&, int rows) {
@@ -123,14 +133,18 @@ Op rotary_angles(std::vector<float> frequencies, float scale, Tensor y) {
   };
 }
 
-Op rope(Tensor x, Tensor angles, Tensor y) {
-  int head_dim = angles.columns;
-  require(x.columns == y.columns && head_dim && head_dim % 2 == 0 && x.columns % head_dim == 0,
+Op rope(Tensor x, Tensor angles, Tensor y, int head_dim) {
+  int rotated = angles.columns;
+  head_dim = head_dim ? head_dim : rotated;
+  require(x.columns == y.columns && rotated && rotated % 2 == 0 && rotated <= head_dim &&
+              x.columns % head_dim == 0,
           "rope: the widths do not match");
   return [=](const Device& device, const Batch&, int rows) {
     for_each_row(device, rows, y.columns, [&](int row) {
-      for (int at = 0; at < y.columns; at += head_dim)
-        device.kernels->rope(x.row(row) + at, angles.row(row), head_dim, y.row(row) + at);
+      for (int at = 0; at < y.columns; at += head_dim) {
+        device.kernels->rope(x.row(row) + at, angles.row(row), rotated, y.row(row) + at);
+        std::copy_n(x.row(row) + at + rotated, head_dim - rotated, y.row(row) + at + rotated);
+      }
     });
   };
 }

@@ -24,6 +24,8 @@ size_t block_bytes(Format format) {
       return 176;
     case Format::q6_k:
       return 210;
+    case Format::mxfp4:
+      return 17;
     default:
       return 18;
   }
@@ -37,9 +39,17 @@ T take(const uint8_t*& bytes) {
   return value;
 }
 
+Half checked_half(float value) {
+  if (std::abs(value) > HALF_MAX) throw std::runtime_error("a weight is too large for float16");
+  return to_half(value);
+}
+
 // A block of one group: the scale, the offset, the fifth bits, then the rest of the codes.
 CodedGroup read_small_block(const Coding& coding, const uint8_t* block) {
-  CodedGroup group{.scale = take<Half>(block), .steps = {1, 1}};
+  // MXFP4's scale is a power of two, halved here for the table's doubled values.
+  Half scale = coding.table == MXFP4_VALUES ? checked_half(std::ldexp(1.f, take<uint8_t>(block) - 128))
+                                            : take<Half>(block);
+  CodedGroup group{.scale = scale, .steps = {1, 1}};
   if (coding.has_offset) group.offset = take<Half>(block);
   if (coding.bits == 8) {
     for (int i = 0; i < GROUP; i++) group.codes[i] = block[i] ^ 0x80;
@@ -99,7 +109,7 @@ void to_floats(Format format, const uint8_t* stored, int inputs, float* out) {
     return for_each_group(format, stored, inputs, [&](int index, const CodedGroup& group) {
       float scale = to_float(group.scale), offset = to_float(group.offset) * group.steps[1];
       for (int i = 0; i < GROUP; i++) {
-        int value = coding.has_table ? IQ4_NL_VALUES[group.codes[i]] : group.codes[i] - coding.zero;
+        int value = coding.table ? coding.table[group.codes[i]] : group.codes[i] - coding.zero;
         out[index * GROUP + i] = scale * group.steps[i * coding.parts / GROUP] * value + offset;
       }
     });
@@ -109,11 +119,6 @@ void to_floats(Format format, const uint8_t* stored, int inputs, float* out) {
     for (int i = 0; i < inputs; i++) out[i] = to_float(take<Half>(stored));
   if (format == Format::bf16)
     for (int i = 0; i < inputs; i++) out[i] = to_float(take<Bfloat>(stored));
-}
-
-Half checked_half(float value) {
-  if (std::abs(value) > HALF_MAX) throw std::runtime_error("a weight is too large for float16");
-  return to_half(value);
 }
 
 // Gives the codes that llama.cpp's quantizer does, so that a conversion at load equals its file.

@@ -66,6 +66,7 @@ void test_integer_linear(const Device& device, Format format, int rows) {
   std::vector<uint8_t> blocks(OUTPUTS * stored_row_bytes(format, INPUTS));
   // Every aligned pair of bytes is a finite half, wherever the format keeps its scales.
   for (size_t i = 0; i < blocks.size(); i++) blocks[i] = generator() & (i % 2 ? 0xfb : 0xff);
+  for (size_t i = 0; format == Format::mxfp4 && i < blocks.size(); i += 17) blocks[i] = 120 + blocks[i] % 8;
   auto matrix = load(device, format, format, blocks.data(), OUTPUTS, INPUTS, false);
   auto floats = load(device, Format::f32, format, blocks.data(), OUTPUTS, INPUTS, false);
   Values x(rows, INPUTS), y(rows, OUTPUTS), alone(1, OUTPUTS), weights(2, INPUTS);
@@ -108,6 +109,23 @@ void test_linear(const Device& device, Format format, int rows, int outputs, int
       expect(std::abs(y.at(row, output) - residual.at(row, output) - sum) < 1e-4, "linear");
     }
   }
+}
+
+// All experts are the same one, so their shares add up to it.
+void test_experts(const Device& device, Format format, int rows) {
+  constexpr int WIDTH = 37, INNER = 21, EXPERTS = 5;
+  const Gate gate{1.7f, 0.1f, 3, 1};
+  Values first(2 * INNER, WIDTH), second(WIDTH, INNER), x(rows, WIDTH), logits(rows, EXPERTS),
+      choices(rows, 4);
+  Values inner(rows, INNER), expected = x, y = x;
+  auto gate_up = load(device, format, Format::f32, first.data.data(), first.rows, WIDTH, true);
+  auto down = load(device, format, Format::f32, second.data.data(), second.rows, INNER, false);
+  run(device, ops::linear(x, {gate_up}, {}, {}, inner, false, gate), {rows});
+  run(device, ops::linear(inner, {down}, {}, {}, expected), {rows});
+  run(device, ops::choose_experts(logits, true, choices), {rows});
+  run(device, ops::experts(x, choices, std::vector(EXPERTS, gate_up), std::vector(EXPERTS, down), gate, y),
+      {rows});
+  for (size_t i = 0; i < y.data.size(); i++) expect(std::abs(y.data[i] - expected.data[i]) < 1e-4, "experts");
 }
 
 void test_rowwise(const Device& device, int head_dim) {
@@ -238,6 +256,8 @@ int main() {
             test_linear(device, format, rows, size, 2 * size + rows % 2, gated);
     for (int format = int(Format::q8_0); format < FORMATS; format++)
       for (int rows : {1, 5, 19}) test_integer_linear(device, Format(format), rows);
+    for (Format format : {Format::bf16, Format::q8_0})
+      for (int rows : {1, 40}) test_experts(device, format, rows);
     for (int head_dim : {6, 34, 64}) {
       test_rowwise(device, head_dim);
       test_encoder_ops(device, head_dim);

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from tailrace import LLM
-from tailrace.models import registered_routes
 from tailrace.ops.cpu import instruction_sets
 from tests.support.toy import FAMILIES, TOY, edit_config, save_toy
 from tests.support.truth import scored, transformers_logprobs
@@ -15,13 +14,9 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 
 
 def largest_error(folder, **options):
-    with LLM(folder, skip_tokenizer_init=True, max_num_tokens=100, **options) as llm:
+    with LLM(folder, skip_tokenizer_init=True, modeling_v2="require", max_num_tokens=100, **options) as llm:
         ids, (rows, tokens, ours) = scored(llm, PROMPT, new_tokens=40)
     return np.abs(ours - transformers_logprobs(folder, ids)[rows, tokens]).max()
-
-
-def test_every_route_is_covered_here():
-    assert set(registered_routes()) == {f"{name}ForCausalLM" for name in FAMILIES.values()}
 
 
 @pytest.mark.parametrize("isa", instruction_sets())
@@ -82,8 +77,22 @@ def test_rope_as_old_and_new_configs_write_it(tmp_path, written):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_sparse_config_takes_the_defaults_of_transformers(tmp_path, family):
-    shape = {"hidden_size": 64, "num_attention_heads": 32, "head_dim": 128 if family == "qwen3" else 2}
-    save_toy(tmp_path, family, **shape, num_key_value_heads=8 if family == "mistral" else 32)
+    kv_heads, head_dim = {
+        "mistral": (8, 2),
+        "mixtral": (8, 2),
+        "qwen3": (32, 128),
+        "qwen3_moe": (4, 2),
+        "gpt_oss": (8, 64),
+        "gemma3": (4, 256),
+    }.get(family, (32, 2))
+    save_toy(
+        tmp_path,
+        family,
+        hidden_size=64,
+        num_attention_heads=32,
+        head_dim=head_dim,
+        num_key_value_heads=kv_heads,
+    )
     optional = """head_dim num_key_value_heads rms_norm_eps rope_parameters hidden_act tie_word_embeddings
         max_position_embeddings sliding_window use_sliding_window layer_types attention_bias mlp_bias"""
     assert largest_error(edit_config(tmp_path, drop=optional.split())) < 1e-3

@@ -112,3 +112,12 @@ def test_full_attention(device, normal, lengths):
     actual = EagerOps(device, batch, device.kv_cache(shape, "float32", 50)).full_attention(q, k, v, 0.3)
     expected = ReferenceOps(batch, ReferenceCache(shape, 1, 32)).full_attention(q, k, v, 0.3)
     np.testing.assert_allclose(actual, expected, atol=5e-6)
+
+
+def test_sinks(device, normal):
+    shape, positions = CacheShape(1, 2, 20), np.arange(300, dtype=np.int32)
+    batch = Batch(positions, positions, 0 * positions, None, TABLES)
+    inputs = normal(300, 120), *normal(2, 300, 40), 0, 0.3, 280, normal(6) * 4
+    actual = EagerOps(device, batch, device.kv_cache(shape, "float32", BLOCKS)).paged_attention(*inputs)
+    expected = ReferenceOps(batch, ReferenceCache(shape, BLOCKS, BLOCK_SIZE)).paged_attention(*inputs)
+    np.testing.assert_allclose(actual, expected, atol=5e-6)

@@ -26,8 +26,10 @@ def blocks(tmp_path):
         scales = random.standard_normal((len(data), 1)) / 50
         if fill is not None:
             data[:], scales[:] = fill, 1
-        for at in HALVES.get(name, [0]):
+        for at in HALVES.get(name, [] if name == "mxfp4" else [0]):
             data[:, at : at + 2] = np.float16(random.permutation(scales)).view(np.uint8)
+        if name == "mxfp4":
+            data[:, 0] = 127 if fill is not None else random.integers(118, 126, len(data))
         path = tmp_path / f"{name}-{random.integers(2**60)}"
         path.write_bytes(b"pad" + data.tobytes())
         values = gguf.dequantize(data, kind).reshape(outputs, inputs)

@@ -57,3 +57,17 @@ def test_activations(device, op):
     x = np.float32([[*np.linspace(-12, 12, 2001), 1e30, -1e30, np.nan]])
     actual, expected = (getattr(ops, op)(x) for ops in (EagerOps(device), REFERENCE))
     np.testing.assert_allclose(actual, expected, rtol=2e-7, atol=2e-7)
+
+
+def test_scale_partial_rope_and_tables(device, normal):
+    positions, types = np.int32([0, 6, 2]), np.int32([1, 0, 1])
+    batch, x, table = Batch(positions, positions, None, None, None, types), normal(3, 22), normal(7, 22)
+    ours, reference = (
+        [
+            ops.rope(ops.scale(x, 1.5), ops.rotary_angles(np.float32([1, 0.1, 0.01]), 1), 11),
+            ops.tanh(ops.position_embedding(table)),
+            ops.gelu(ops.type_embedding(table)),
+        ]
+        for ops in (EagerOps(device, batch), ReferenceOps(batch, None))
+    )
+    np.testing.assert_allclose(ours, reference, atol=1e-6)

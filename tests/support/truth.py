@@ -16,7 +16,9 @@ def real_text():
 
 def transformers_logprobs(folder, ids, dtype="float32"):
     """[position, token]: row i predicts token i + 1."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype))
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=getattr(torch, dtype), experts_implementation="eager"
+    )
     with torch.inference_mode():
         return model(torch.tensor([ids])).logits[0].float().log_softmax(-1).numpy()
 

@@ -41,7 +41,7 @@ def load_backend(checkpoint: Checkpoint, args: LlmArgs) -> Backend:
 
         return NativeBackend(checkpoint, args)
 
-    return on_chosen_device(with_backend_settled(checkpoint, args), load)
+    return on_chosen_device(args, lambda args: load(with_backend_settled(checkpoint, args)))
 
 
 def _load_on_gpu(checkpoint: Checkpoint, args: LlmArgs) -> Backend:

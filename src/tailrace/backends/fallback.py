@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from tailrace.checkpoint import Checkpoint
 from tailrace.config import LlmArgs
-from tailrace.errors import ConfigError
+from tailrace.errors import ConfigError, DeviceError
 from tailrace.models import NoTarget, resolve_target
 
 logger = logging.getLogger(__name__)
@@ -16,26 +16,39 @@ INSTALL_EXTRA = "pip install 'tailrace[autodeploy]'"
 
 
 def with_backend_settled(checkpoint: Checkpoint, args: LlmArgs) -> LlmArgs:
-    if args.backend == "mocker":
-        return args
-    reason = None
-    if args.backend not in ("autodeploy", "_autodeploy") and args.modeling_v2 != "off":
-        try:
-            resolve_target(checkpoint.config, args)
-            return args
-        except NoTarget as error:
-            if args.modeling_v2 == "require" or checkpoint.is_gguf:
-                raise
-            reason = str(error)
-    elif args.modeling_v2 == "require":
-        raise ConfigError(
-            "modeling_v2 'require' asks for a native target, so the backend cannot be autodeploy."
-        )
-    if checkpoint.is_gguf:
-        raise ConfigError("The autodeploy backend does not read GGUF files.")
-    if missing := [name for name in ("torch", "transformers", "PIL") if find_spec(name) is None]:
-        advice = f"The autodeploy backend needs its extra, and {missing[0]} is missing: {INSTALL_EXTRA}."
-        raise ConfigError(advice) if reason is None else NoTarget(f"{reason} {advice}")
+    args, reason = choose_backend(checkpoint, args)
     if reason is not None:
         logger.warning("Falling back to the autodeploy backend. %s", reason)
-    return args if args.backend == "autodeploy" else replace(args, backend="autodeploy")
+    return args
+
+
+def choose_backend(checkpoint: Checkpoint, args: LlmArgs) -> tuple[LlmArgs, str | None]:
+    """For a device that is settled. Also the route's reason, if it is why autodeploy is used."""
+    if args.backend == "mocker":
+        return args, None
+    if args.backend in ("autodeploy", "_autodeploy") or args.modeling_v2 == "off":
+        if obstacle := _obstacle(checkpoint, args):
+            raise ConfigError(obstacle)
+        return args if args.backend == "autodeploy" else replace(args, backend="autodeploy"), None
+    try:
+        resolve_target(checkpoint.config, args)
+        return args, None
+    except NoTarget as error:
+        reason = str(error)
+    if not (obstacle := _obstacle(checkpoint, args)):
+        return replace(args, backend="autodeploy"), reason
+    message = reason if args.modeling_v2 == "require" else f"{reason} {obstacle}"
+    if args.device == "cuda":
+        choose_backend(checkpoint, replace(args, device="cpu"))  # If that fails too, the device is no cause.
+        raise DeviceError(message)
+    raise NoTarget(message)
+
+
+def _obstacle(checkpoint: Checkpoint, args: LlmArgs) -> str | None:
+    if args.modeling_v2 == "require":
+        return "modeling_v2 'require' asks for a native target, so the backend cannot be autodeploy."
+    if checkpoint.is_gguf:
+        return "The autodeploy backend does not read GGUF files."
+    if missing := [name for name in ("torch", "transformers", "PIL") if find_spec(name) is None]:
+        return f"The autodeploy backend needs its extra, and {missing[0]} is missing: {INSTALL_EXTRA}."
+    return None

@@ -63,6 +63,19 @@ class Meter:
         if node.op == "linear":
             once, rows = self._work_per_row(node.settings["matrix"]), self._rows[kind]
             return Work(self._passes[kind] * once.bytes_read, rows * once.float_ops, rows * once.int8_ops)
+        if node.op == "experts":  # At the least, all of a step's rows choose the same ones.
+            chosen, rows = node.inputs[1].width // 2, self._rows[kind]
+            once = sum((self._work_per_row(node.settings[name][0]) for name in ("gate_up", "down")), Work())
+            return Work(
+                *(
+                    chosen * each
+                    for each in (
+                        self._passes[kind] * once.bytes_read,
+                        rows * once.float_ops,
+                        rows * once.int8_ops,
+                    )
+                )
+            )
         return Work()
 
 

@@ -108,6 +108,8 @@ def _quantization(
     """What turns the stored tensors into the model's. Raises if the quantization is not implemented."""
     if key := next((key for key in _QUANTIZATION_KEYS if config.get(key) not in (None, {})), None):
         settings = Settings(config.value(key, dict[str, Any]), f"{key} in {config.origin}")
+        if settings.get("quant_method") == "mxfp4" and config.get("model_type") == "gpt_oss":
+            return lambda tensors: tensors  # Its target reads the blocks and scales itself.
     elif name := next((name for name in _QUANTIZATION_FILES if name in names), None):
         if _holds_only_floats(source, names):  # The file was left behind by a merge or a dequantization.
             return lambda tensors: tensors

@@ -1,6 +1,6 @@
 """config.json."""
 
-from typing import Annotated
+from typing import Annotated, Any, Self
 
 import msgspec
 
@@ -14,3 +14,8 @@ class ModelConfig(Settings):
     def architecture(self) -> str:
         names: list[str] = self.value("architectures", Annotated[list[str], msgspec.Meta(min_length=1)])
         return names[0]
+
+    def with_defaults(self, **defaults: Any) -> Self:
+        """A family's values for the keys that are missing or null."""
+        unset = {key: value for key, value in defaults.items() if self.get(key) is None}
+        return type(self)({**self, **unset}, self.origin)

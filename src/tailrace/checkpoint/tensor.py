@@ -32,6 +32,8 @@ class TensorRef:
     of the first half lies at 2i, and row i of the second at 2i + 1."""
     is_derived: ClassVar[bool] = False
     """Whether it is made from several stored tensors, so that `path` and `offset` do not tell it all."""
+    lies_in_file: ClassVar[bool] = True
+    """If not, `stored` is the only way to its bytes."""
 
     def rows(self, start: int, stop: int) -> Self:
         """The slice `[start:stop]` of the first axis."""

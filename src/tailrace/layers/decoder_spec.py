@@ -7,7 +7,9 @@ import msgspec
 
 from tailrace.checkpoint import ModelConfig
 from tailrace.errors import CheckpointError
+from tailrace.layers.norm import RmsNorm
 from tailrace.layers.rope import Rotary, read_rotary
+from tailrace.layers.weights import Weights
 
 Size = Annotated[int, msgspec.Meta(ge=1, le=2**30)]
 SmallSize = Annotated[int, msgspec.Meta(ge=1, le=2**14)]
@@ -33,6 +35,14 @@ class DecoderSpec:
     mlp_bias: bool = False
     head_norms: bool = False
     """Whether each query and key head is normalized."""
+    norm_offset: float = 0
+    """Added to the norms' stored weights."""
+    attention_scale: float | None = None
+    sinks: bool = False
+    fused_qkv: bool = False
+
+    def norm(self, weights: Weights, module: str, size: int | None = None) -> RmsNorm:
+        return RmsNorm(weights, module, size or self.hidden_size, self.epsilon, self.norm_offset)
 
 
 def read_spec(
@@ -43,6 +53,7 @@ def read_spec(
     head_dim: int | None = None,
     window: int | None = None,
     first_windowed_layer: int = 0,
+    rotated_share: float = 1,
     **features: Any,
 ) -> DecoderSpec:
     """The first three keywords are the family's defaults, for a config that is silent on them."""
@@ -56,8 +67,9 @@ def read_spec(
         raise CheckpointError(
             f"num_attention_heads ({heads}) is no multiple of num_key_value_heads ({shared_heads})."
         )
-    if head_size % 2 or not head_size:
-        raise CheckpointError(f"head_dim must be even and positive for RoPE, and is {head_size}.")
+    rotated = int(head_size * rotated_share)
+    if rotated % 2 or not rotated:
+        raise CheckpointError(f"head_dim must be even and positive for RoPE, and is {rotated}.")
     return DecoderSpec(
         vocab_size=config.value("vocab_size", Size),
         hidden_size=hidden_size,
@@ -68,7 +80,7 @@ def read_spec(
         head_dim=head_size,
         max_positions=max_positions,
         epsilon=config.value("rms_norm_eps", Annotated[float, msgspec.Meta(ge=0, le=1)], 1e-6),
-        rotary=read_rotary(config, head_size, max_positions),
+        rotary=read_rotary(config, rotated, max_positions),
         tied_head=config.value("tie_word_embeddings", bool, False),
         windows=_read_windows(config, layers, window, first_windowed_layer),
         **features,

@@ -3,8 +3,8 @@ from tailrace.ops import Ops, Tensor
 
 
 class RmsNorm:
-    def __init__(self, weights: Weights, module: str, size: int, epsilon: float) -> None:
-        self.weight = weights.vector(f"{module}.weight", size)
+    def __init__(self, weights: Weights, module: str, size: int, epsilon: float, offset: float = 0) -> None:
+        self.weight = weights.vector(f"{module}.weight", size, plus=offset)
         self.epsilon = epsilon
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:

@@ -107,9 +107,13 @@ class Yarn(Linear, tag="yarn", kw_only=True):
 
 
 class Divisors(Plain, tag="divisors", kw_only=True):
-    """How GGUF keeps Llama 3's scaling: worked out for each frequency."""
+    """How GGUF keeps Llama 3's scaling, and Phi-3 its own: worked out for each frequency."""
 
     divisors: list[Positive]
+    attention_factor: Positive = 1
+
+    def scale(self) -> float:
+        return self.attention_factor
 
     def stretch(self, frequencies: Frequencies) -> Frequencies:
         if len(self.divisors) != len(frequencies):

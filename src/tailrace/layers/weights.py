@@ -1,11 +1,13 @@
 """A checkpoint's tensors by name, each checked as a layer takes it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
+from functools import partial
 
 import numpy as np
 
 from tailrace.checkpoint import TensorRef
+from tailrace.checkpoint.stacked import MXFP4_BLOCK, mxfp4_expert, transposed_expert
 from tailrace.errors import CheckpointError
 from tailrace.ops import Matrix, Vector, WeightStore
 from tailrace.ops.interface import FLOAT_FORMATS, INTEGER_FORMATS, Floats
@@ -23,21 +25,41 @@ class Weights:
         return name in self._tensors
 
     def matrix(
-        self, outputs: Mapping[str, int], inputs: int, *, bias: bool = False, gated: bool = False
+        self,
+        outputs: Mapping[str, int],
+        inputs: int,
+        *,
+        bias: bool = False,
+        gated: bool = False,
+        exact: bool = False,
     ) -> Matrix:
         """Stacks `<module>.weight` of each module in `outputs`, so that one product serves them all."""
         parts = [self._take(f"{module}.weight", rows, inputs) for module, rows in outputs.items()]
-        biases = [self._take(f"{module}.bias", rows).read() for module, rows in outputs.items() if bias]
+        biases = [self._values(f"{module}.bias", rows) for module, rows in outputs.items() if bias]
         for module, part in zip(outputs, parts, strict=True):
             # Some GPTQ tools give every module a bias, of zeros where the model has none.
             extra = self._tensors.get(f"{module}.bias") if part.is_derived and not bias else None
             if extra is not None and not extra.read().any():
                 self._taken.add(extra.name)
-        return self._store.matrix(parts, np.concatenate(biases) if bias else None, gated=gated)
+        return self._store.matrix(parts, np.concatenate(biases) if bias else None, gated=gated, exact=exact)
 
-    def vector(self, name: str, *shape: int) -> Vector:
+    def stacked(self, name: str, count: int, outputs: int, inputs: int, *, gated: bool) -> list[Matrix]:
+        """All experts' matrices from one tensor, transposed or in MXFP4. A gated one's outputs alternate."""
+        if f"{name}_blocks" in self:
+            if inputs % MXFP4_BLOCK:
+                raise CheckpointError(f"MXFP4 has blocks of {MXFP4_BLOCK}, but {name!r} has {inputs} inputs.")
+            shape = count, outputs, inputs // MXFP4_BLOCK
+            codes = self._take(f"{name}_blocks", *shape, MXFP4_BLOCK // 2, supported=["U8"])
+            part = partial(mxfp4_expert, codes, self._take(f"{name}_scales", *shape, supported=["U8"]))
+        else:
+            part = partial(transposed_expert, self._take(name, count, inputs, outputs))
+        biases = self._values(f"{name}_bias", count, outputs)
+        biases = np.hstack([biases[:, 0::2], biases[:, 1::2]]) if gated else biases
+        return [self._store.matrix([part(each, gated)], biases[each], gated=gated) for each in range(count)]
+
+    def vector(self, name: str, *shape: int, plus: float = 0) -> Vector:
         """Kept in float32, whatever the matrices become."""
-        return self._store.vector(self._take(name, *shape).read())
+        return self._store.vector(self._values(name, *shape) + np.float32(plus))
 
     def constant(self, values: Floats) -> Vector:
         """A vector that comes from the config."""
@@ -56,11 +78,14 @@ class Weights:
                 f"The checkpoint has tensors that its config does not call for: {names}{more}."
             )
 
-    def _take(self, name: str, *shape: int) -> TensorRef:
+    def _values(self, name: str, *shape: int) -> Floats:
+        return self._take(name, *shape).read()
+
+    def _take(self, name: str, *shape: int, supported: Sequence[str] = ()) -> TensorRef:
         tensor = self._tensors.get(name)
         if tensor is None:
             raise CheckpointError(f"The checkpoint lacks the tensor {name!r}.")
-        supported = FLOAT_FORMATS + (INTEGER_FORMATS if len(shape) == 2 else ())
+        supported = supported or FLOAT_FORMATS + (INTEGER_FORMATS if len(shape) == 2 else ())
         if tensor.dtype not in supported and not tensor.is_derived:
             raise CheckpointError(f"Tensor {name!r} is {tensor.dtype}; supported: {', '.join(supported)}.")
         if tensor.shape != shape:

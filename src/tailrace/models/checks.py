@@ -3,6 +3,7 @@
 from typing import Any
 
 from tailrace.checkpoint import ModelConfig
+from tailrace.config import LlmArgs
 from tailrace.errors import CheckpointError
 from tailrace.models.registry import ComputeCapability, NoTarget
 
@@ -24,9 +25,19 @@ def require_neutral(config: ModelConfig, values: dict[str, tuple[Any, ...]]) -> 
 
 def require_plain_decoder(config: ModelConfig, compute_capability: ComputeCapability) -> None:
     """Raises NoTarget unless `layers.decoder` computes what this config describes, on any device."""
+    require_neutral(config, NEUTRAL_VALUES)
+    require_rope(config)
+
+
+def require_cpu(config: ModelConfig, args: LlmArgs, compute_capability: ComputeCapability) -> None:
+    """The device is known before its capability is, and so before torch is imported."""
+    if compute_capability is not None or args.device == "cuda":
+        raise NoTarget(f"The native target of this {config.architecture} has kernels only for the CPU.")
+
+
+def require_rope(config: ModelConfig) -> None:
     from tailrace.layers.rope import read_scaling
 
-    require_neutral(config, NEUTRAL_VALUES)
     try:
         read_scaling(config, config.value("max_position_embeddings", int, 1))
     except CheckpointError as error:

@@ -61,7 +61,9 @@ class Tracer(NamedOps):
 
 
 # A row of these depends only on the same row of their inputs.
-ROW_BY_ROW = frozenset({"linear", "add", "rms_norm", "layer_norm", "gelu", "tanh", "rope"})
+ROW_BY_ROW = frozenset(
+    {"linear", "add", "rms_norm", "layer_norm", "gelu", "tanh", "rope", "scale", "choose_experts", "experts"}
+)
 
 
 def keep_wanted_rows(nodes: list[Node], output: Value) -> tuple[list[Node], Value]:

@@ -16,7 +16,7 @@ from tailrace.checkpoint.tensor import FLOAT_FORMATS as FLOAT_FORMATS
 Floats: TypeAlias = NDArray[np.float32]
 Integers: TypeAlias = NDArray[np.int32]
 
-INTEGER_FORMATS = ("q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k", "iq4_nl")
+INTEGER_FORMATS = ("q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k", "iq4_nl", "mxfp4")
 
 # Each implementation has its own, and a model only passes them along.
 Tensor: TypeAlias = Any
@@ -46,13 +46,36 @@ class CacheShape(NamedTuple):
     head_dim: int
 
 
+class Gate(NamedTuple):
+    """g * sigmoid(slope * g + cubic * g³) * (up + shift), with g at most `limit`, and up within it of 0."""
+
+    slope: float
+    cubic: float = 0
+    limit: float = float("inf")
+    shift: float = 0
+
+
+class Experts(NamedTuple):
+    gate_up: Sequence[Matrix]
+    down: Sequence[Matrix]
+    gate: Gate | None = None
+
+
 class WeightStore(Protocol):
     """Turns a checkpoint's tensors into the form that one implementation computes on."""
 
     def matrix(
-        self, parts: Sequence[TensorRef], bias: Floats | None = None, *, gated: bool = False
+        self,
+        parts: Sequence[TensorRef],
+        bias: Floats | None = None,
+        *,
+        gated: bool = False,
+        exact: bool = False,
     ) -> Matrix:
-        """Stacks parts of shape [outputs, inputs]. If `gated`, the halves are gate and up."""
+        """Stacks parts of shape [outputs, inputs]. If `gated`, the halves are gate and up.
+
+        An `exact` one computes in float32, whatever the others become.
+        """
 
     def vector(self, values: Floats) -> Vector: ...
 
@@ -67,8 +90,16 @@ class Ops(Protocol):
     def type_embedding(self, table: Vector) -> Tensor:
         """The same for each token's type."""
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        """x @ matrix.T + bias. A gated matrix gives silu(gate) * up."""
+    def linear(self, x: Tensor, matrix: Matrix, gate: Gate | None = None) -> Tensor:
+        """x @ matrix.T + bias. A gated matrix's halves are joined by `gate`, or else as silu(gate) * up."""
+
+    def choose_experts(self, logits: Tensor, count: int, renormalizes: bool) -> Tensor:
+        """[the likeliest experts | their shares of a softmax], over them alone if it `renormalizes`."""
+
+    def experts(self, x: Tensor, choices: Tensor, experts: Experts) -> Tensor:
+        """The sum of the chosen gated MLPs' outputs, by their shares."""
+
+    def scale(self, x: Tensor, factor: float) -> Tensor: ...
 
     def add(self, a: Tensor, b: Tensor) -> Tensor: ...
 
@@ -88,13 +119,23 @@ class Ops(Protocol):
     def rotary_angles(self, frequencies: Vector, scale: float) -> Tensor:
         """scale * [cos | sin] of each token's position times the frequencies."""
 
-    def rope(self, x: Tensor, angles: Tensor) -> Tensor:
-        """Rotates dimension i of each head with dimension i + head_dim / 2."""
+    def rope(self, x: Tensor, angles: Tensor, head_dim: int | None = None) -> Tensor:
+        """Of each head's first n dimensions, as many as `angles` has, rotates i with i + n / 2."""
 
     def paged_attention(
-        self, q: Tensor, k: Tensor, v: Tensor, layer: int, scale: float, window: int | None = None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        layer: int,
+        scale: float,
+        window: int | None = None,
+        sinks: Vector | None = None,
     ) -> Tensor:
-        """Stores k and v in the layer's cache, then attends causally over the last `window` positions."""
+        """Stores k and v in the layer's cache, then attends causally over the last `window` positions.
+
+        `sinks` has one more score for each head, which takes its share and adds no value.
+        """
 
     def full_attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         """Each token sees up to its end, and all that must be in the step. The cache's layer 0 is scratch."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
-from tailrace.ops.interface import Matrix, Tensor, Vector
+from tailrace.ops.interface import Experts, Gate, Matrix, Tensor, Vector
 
 
 class NamedOps(ABC):
@@ -29,8 +29,17 @@ class NamedOps(ABC):
     def type_embedding(self, table: Vector) -> Tensor:
         return self._apply("type_embedding", table.shape[1], table=table)
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return self._apply("linear", matrix.outputs, x, matrix=matrix)
+    def linear(self, x: Tensor, matrix: Matrix, gate: Gate | None = None) -> Tensor:
+        return self._apply("linear", matrix.outputs, x, matrix=matrix, **_given(gate=gate))
+
+    def choose_experts(self, logits: Tensor, count: int, renormalizes: bool) -> Tensor:
+        return self._apply("choose_experts", 2 * count, logits, renormalizes=renormalizes)
+
+    def experts(self, x: Tensor, choices: Tensor, experts: Experts) -> Tensor:
+        return self._apply("experts", self._width(x), x, choices, **experts._asdict())
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return self._apply("scale", self._width(x), x, factor=factor)
 
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         return self._apply("add", self._width(a), a, b)
@@ -55,14 +64,28 @@ class NamedOps(ABC):
     def rotary_angles(self, frequencies: Vector, scale: float) -> Tensor:
         return self._apply("rotary_angles", 2 * len(frequencies), frequencies=frequencies, scale=scale)
 
-    def rope(self, x: Tensor, angles: Tensor) -> Tensor:
-        return self._apply("rope", self._width(x), x, angles)
+    def rope(self, x: Tensor, angles: Tensor, head_dim: int | None = None) -> Tensor:
+        is_whole = head_dim == self._width(angles)
+        return self._apply(
+            "rope", self._width(x), x, angles, **_given(head_dim=None if is_whole else head_dim)
+        )
 
     def paged_attention(
-        self, q: Tensor, k: Tensor, v: Tensor, layer: int, scale: float, window: int | None = None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        layer: int,
+        scale: float,
+        window: int | None = None,
+        sinks: Vector | None = None,
     ) -> Tensor:
-        settings = {"layer": layer, "scale": scale, "window": window or 0}
+        settings = {"layer": layer, "scale": scale, "window": window or 0, **_given(sinks=sinks)}
         return self._apply("paged_attention", self._width(q), q, k, v, **settings)
 
     def full_attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         return self._apply("full_attention", self._width(q), q, k, v, scale=scale)
+
+
+def _given(**settings: Any) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if value is not None}

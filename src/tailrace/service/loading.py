@@ -60,7 +60,10 @@ class LoadedModel(msgspec.Struct, frozen=True):
 
 def load_model(args: LlmArgs) -> LoadedModel:
     _refuse_options_without_effect(args)
-    checkpoint = open_checkpoint(args)
+    return on_chosen_device(args, partial(_load_on_device, open_checkpoint(args)))
+
+
+def _load_on_device(checkpoint: Checkpoint, args: LlmArgs) -> LoadedModel:
     args = with_backend_settled(checkpoint, args)
     defaults = _sampling_defaults(checkpoint.generation) if args.generation_config == "auto" else {}
 
@@ -102,14 +105,8 @@ def _load_weights(checkpoint: Checkpoint, args: LlmArgs) -> Backend | EngineProc
     may_be_apart = route is None or route.__module__.startswith("tailrace.")
     if args.engine_process and not may_be_apart:
         raise ConfigError("The option 'engine_process' cannot be used with a route that you have registered.")
-
-    def load(args: LlmArgs) -> Backend | EngineProcess:
-        is_apart = (
-            may_be_apart and args.device == "cuda" if args.engine_process is None else args.engine_process
-        )
-        return EngineProcess(args) if is_apart else load_backend(checkpoint, args)
-
-    return on_chosen_device(args, load)
+    is_apart = may_be_apart and args.device == "cuda" if args.engine_process is None else args.engine_process
+    return EngineProcess(args) if is_apart else load_backend(checkpoint, args)
 
 
 def _refuse_options_without_effect(args: LlmArgs) -> None:

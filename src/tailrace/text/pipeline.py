@@ -28,6 +28,7 @@ _AS_WRITTEN = "TokenizersBackend"
 _MISTRAL_TYPES = ("mistral", "ministral", "mixtral")
 _CLASS_OF_MODEL_TYPE = {
     "bert": "BertTokenizer",
+    "gemma3_text": "GemmaTokenizer",
     "gpt2": "GPT2Tokenizer",
     "qwen2_moe": "Qwen2Tokenizer",
     "qwen3": "Qwen2Tokenizer",
@@ -126,7 +127,7 @@ def _choose_class(settings: Settings, config: Settings, document: _Document) -> 
     model_type = config.value("model_type", str | None, None)
     if model_type == "qwen2":
         return "Qwen2Tokenizer"
-    if model_type in _MISTRAL_TYPES:
+    if model_type in (*_MISTRAL_TYPES, "phi3"):
         return _AS_WRITTEN
     declaring = settings if settings.get("tokenizer_class") else config
     declared: str | None = declaring.value("tokenizer_class", str | None, None)
@@ -176,6 +177,14 @@ def _rebuild_bert(document: _Document, settings: Settings) -> None:
     document.decoder = {"type": "WordPiece", "prefix": "##", "cleanup": True}
 
 
+def _rebuild_gemma(document: _Document, settings: Settings) -> None:
+    _reset_model(document, byte_fallback=True)
+    document.model |= _raw(unk_token="<unk>")
+    document.normalizer = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+    document.pre_tokenizer = None
+    document.decoder = {"type": "Sequence", "decoders": sentencepiece_decoders(False)}
+
+
 def _rebuild_gpt2(document: _Document, settings: Settings) -> None:
     _reset_model(document, byte_fallback=False)
     document.normalizer = None
@@ -211,6 +220,10 @@ _CLASSES: dict[str, tuple[Callable[[_Document, Settings], None], dict[str, str]]
     "BertTokenizer": (
         _rebuild_bert,
         {f"{role}_token": f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")},
+    ),
+    "GemmaTokenizer": (
+        _rebuild_gemma,
+        {f"{role}_token": f"<{role}>" for role in ("unk", "bos", "eos", "pad", "mask")},
     ),
     "GPT2Tokenizer": (_rebuild_gpt2, dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")),
     "LlamaTokenizer": (_rebuild_llama, {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}),

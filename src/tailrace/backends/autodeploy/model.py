@@ -83,8 +83,16 @@ def describe(error: Exception) -> str:
     return text if isinstance(error, NotImplementedError) and text else f"{type(error).__name__}: {text}"
 
 
-def _load(checkpoint: Checkpoint, trusts_code: bool) -> Any:
-    transformers.logging.disable_progress_bar()
+def count_parameters(checkpoint: Checkpoint, args: LlmArgs) -> int:
+    with (
+        refusing(f"transformers {transformers.__version__} cannot build {checkpoint.name}"),
+        torch.device("meta"),
+    ):
+        kind, config = _class_and_config(checkpoint, args.trust_remote_code)
+        return int(kind.from_config(config, trust_remote_code=args.trust_remote_code).num_parameters())
+
+
+def _class_and_config(checkpoint: Checkpoint, trusts_code: bool) -> tuple[Any, Any]:
     file = checkpoint.config
     if not trusts_code and "auto_map" in file and file.get("model_type") not in transformers.CONFIG_MAPPING:
         raise CheckpointError(
@@ -101,9 +109,15 @@ def _load(checkpoint: Checkpoint, trusts_code: bool) -> Any:
         "ConditionalGeneration"
     )
     kind = transformers.AutoModelForImageTextToText if reads_images else transformers.AutoModelForCausalLM
+    return kind, config
+
+
+def _load(checkpoint: Checkpoint, trusts_code: bool) -> Any:
+    transformers.logging.disable_progress_bar()
+    kind, config = _class_and_config(checkpoint, trusts_code)
     checkpoint.fetch_weights()
     module, report = kind.from_pretrained(
-        folder,
+        checkpoint.folder,
         config=config,
         dtype="auto",  # So that the tensors stay the file's own pages.
         experts_implementation="eager",  # Its loop multiplies by one expert's matrix at a time.

@@ -25,6 +25,7 @@ class WeightlessCheckpoint(Checkpoint):
             _refuse_gguf_download(source)
             super().__init__(source)
             return
+        self._source = source
         self.name, self.folder, self.tokenizer_origin = source.name, source.folder, source.folder
         self.config = ModelConfig.read(self.folder / "config.json")
         generation = "generation_config.json" if "generation_config.json" in names else "config.json"
@@ -65,5 +66,5 @@ def _refuse_gguf_download(source: Source) -> None:
     if not all((source.folder / part).exists() for part in parts):
         raise CheckpointError(
             f"{source.name} keeps its config inside its GGUF weights, which are not on this machine, and "
-            "the mocker downloads no weights. Name the model that it was converted from."
+            "no weights are downloaded here. Name the model that it was converted from."
         )

@@ -24,6 +24,7 @@ SUPPORTED = (
     TensorType(13, "Q5_K", "q5_k", 256, 176),
     TensorType(14, "Q6_K", "q6_k", 256, 210),
     TensorType(20, "IQ4_NL", "iq4_nl", 32, 18),
+    TensorType(39, "MXFP4", "mxfp4", 32, 17),
 )
 BY_CODE = {kind.code: kind for kind in SUPPORTED}
 BY_DTYPE = {kind.dtype: kind for kind in SUPPORTED}
@@ -36,7 +37,7 @@ UNSUPPORTED_NAMES = {
         15: "Q8_K IQ2_XXS IQ2_XS IQ3_XXS IQ1_S",
         21: "IQ3_S IQ2_S IQ4_XS I8 I16 I32 I64 F64 IQ1_M",
         31: "Q4_0_4_4 Q4_0_4_8 Q4_0_8_8 TQ1_0 TQ2_0 IQ4_NL_4_4 IQ4_NL_4_8 IQ4_NL_8_8",
-        39: "MXFP4 NVFP4 Q1_0 Q2_0 F8_E4M3",
+        40: "NVFP4 Q1_0 Q2_0 F8_E4M3",
     }.items()
     for step, name in enumerate(names.split())
 }

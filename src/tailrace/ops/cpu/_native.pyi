@@ -30,6 +30,7 @@ class Format(enum.Enum):
     q5_k = 9
     q6_k = 10
     iq4_nl = 11
+    mxfp4 = 12
 
 def measure_limits(device: Device, memory_bytes: int, /) -> tuple[float, float, float]: ...
 

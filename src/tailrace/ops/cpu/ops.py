@@ -22,6 +22,10 @@ def append_op(
     """`arrays` is the output, then the inputs."""
     if op == "embedding":
         settings = {"table": settings["table"].parts[0]}
+    elif op == "experts":
+        settings = settings | {
+            name: [each.parts[0] for each in settings[name]] for name in ("gate_up", "down")
+        }
     elif op == "full_attention":
         op, settings = (
             "paged_attention",

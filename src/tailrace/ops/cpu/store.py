@@ -1,23 +1,27 @@
 """Weights for the CPU kernels."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tailrace.checkpoint import TensorRef
 from tailrace.checkpoint.tensor import ArrayRef
 from tailrace.errors import CheckpointError
 from tailrace.ops.cpu import _native
-from tailrace.ops.cpu.device import CpuDevice
+from tailrace.ops.cpu.device import CpuDevice, reserve
 from tailrace.ops.interface import FLOAT_FORMATS, Floats
 
 if TYPE_CHECKING:
     from tailrace.checkpoint.quantized.scratch import ScratchFile
+
+_REARRANGED_BYTES = 2**27
 
 
 @dataclass(frozen=True)
@@ -49,14 +53,21 @@ class CpuStore:
         self._format = format
         self._files: dict[Path, _native.InputFile] = {}
         self._unloaded: list[_native.Matrix] = []
+        self._rearranged: deque[tuple[_native.Matrix, TensorRef, NDArray[np.uint8]]] = deque()
         self._scratch: ScratchFile[_native.Matrix] | None = None
         self.bytes_by_format: Counter[str] = Counter()
         self.parameters = 0
 
     def matrix(
-        self, parts: Sequence[TensorRef], bias: Floats | None = None, *, gated: bool = False
+        self,
+        parts: Sequence[TensorRef],
+        bias: Floats | None = None,
+        *,
+        gated: bool = False,
+        exact: bool = False,
     ) -> CpuMatrix:
-        runs = [(name, list(run)) for name, run in groupby(parts, self._format_of)]
+        format_of = (lambda _: "float32") if exact else self._format_of
+        runs = [(name, list(run)) for name, run in groupby(parts, format_of)]
         if gated and len(runs) > 1:  # A panel holds both halves, and only float32 holds any two exactly.
             runs = [("float32", list(parts))]
         matrices, first = [], 0
@@ -79,12 +90,24 @@ class CpuStore:
             if self._scratch is not None:
                 for matrices in self._scratch.batches(self._device.threads):
                     _native.load_matrices(self._device.native, matrices)
+            while self._rearranged:
+                self._load_rearranged()
             _native.load_matrices(self._device.native, self._unloaded)
         except RuntimeError as error:
             raise CheckpointError(f"Cannot load the weights: {error}.") from None
         self._unloaded.clear()
         self._files.clear()
         self._scratch = None
+
+    def _load_rearranged(self) -> None:
+        """A few at a time, since each is in memory twice until it is packed."""
+        group, size = [], 0
+        while self._rearranged and size < _REARRANGED_BYTES:
+            group.append(self._rearranged.popleft())
+            size += group[-1][1].nbytes
+        with ThreadPoolExecutor(self._device.threads, "tailrace-weights") as pool:
+            list(pool.map(lambda each: np.copyto(each[2], each[1].stored()), group))
+        _native.load_matrices(self._device.native, [matrix for matrix, *_ in group])
 
     def _describe(
         self, format: str, run: list[TensorRef], bias: Floats | None, gated: bool
@@ -96,6 +119,10 @@ class CpuStore:
             self._scratch = self._scratch or ScratchFile()
             run = self._scratch.place(run, "float16" if format == "float16" else "float32")
             add = self._scratch.add_reader
+        elif not run[0].lies_in_file:
+            (part,), data = run, reserve(run[0].shape[0], run[0].row_bytes, np.uint8)
+            run = [ArrayRef(part.name, part.path, 0, part.nbytes, part.dtype, part.shape, data=data)]
+            add = lambda matrix: self._rearranged.append((matrix, part, data))  # noqa: E731
         sources, inputs = [self._source(part) for part in run], run[0].shape[1]
         matrix = _native.Matrix(self._device.native, _native.Format[format], sources, inputs, gated, bias)
         add(matrix)

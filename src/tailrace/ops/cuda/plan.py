@@ -18,6 +18,7 @@ from tailrace.ops.graph import Node, Rows, Tracer, Value, assign_buffers, keep_w
 from tailrace.ops.interface import Ops
 
 PIECE = 1024  # columns of a row that one program takes
+CPU_ONLY_SETTINGS = {"gate", "sinks", "head_dim"}
 
 
 class Trace(NamedTuple):
@@ -28,6 +29,9 @@ class Trace(NamedTuple):
     def of_step(cls, function: Callable[[Ops], Value]) -> Self:
         tracer = Tracer()
         output = function(tracer)
+        for node in tracer.nodes:
+            if lacking := node.settings.keys() & CPU_ONLY_SETTINGS:
+                raise NotImplementedError(f"The op {node.op} has no CUDA kernel with {min(lacking)}.")
         return cls(*fuse(*keep_wanted_rows(tracer.nodes, output)))
 
     @classmethod

@@ -89,8 +89,15 @@ class CudaStore:
         self.matrices: list[CudaMatrix] = []
 
     def matrix(
-        self, parts: Sequence[TensorRef], bias: Floats | None = None, *, gated: bool = False
+        self,
+        parts: Sequence[TensorRef],
+        bias: Floats | None = None,
+        *,
+        gated: bool = False,
+        exact: bool = False,
     ) -> CudaMatrix:
+        if exact:
+            raise NotImplementedError("A matrix cannot have a type of its own on the GPU.")
         self.matrices.append(CudaMatrix(parts, bias, gated))
         return self.matrices[-1]
 

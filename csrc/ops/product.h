@@ -1,0 +1,27 @@
+// Matrix products as jobs for the pool. Several that do not depend on each other share its two rounds.
+#pragma once
+
+#include <span>
+
+#include "runtime/matrix.h"
+
+namespace tailrace::ops {
+
+class ProductJob {
+ public:
+  // Of `operands`, only what does not come from the matrix is read. `packed_x` has `packed_bytes`.
+  ProductJob(const Device& device, const Matrix& matrix, Product operands, int rows, uint8_t* packed_x);
+
+  static size_t packed_bytes(const Matrix& matrix, int rows);
+  static void run(const Device& device, std::span<const ProductJob> jobs);
+
+ private:
+  void multiply(int chunk) const;
+
+  const MatmulKernels* kernels_;
+  Product product_;
+  int panels_, chunks_;
+  RowTiles parts_;  // with one tile, each thread's share of the panels; with more, bands of tiles
+};
+
+}  // namespace tailrace::ops

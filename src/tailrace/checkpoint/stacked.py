@@ -1,0 +1,62 @@
+"""One expert's matrix out of a tensor that holds all of a layer's, in the two forms that gpt-oss has."""
+
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tailrace.checkpoint.tensor import TensorRef
+
+MXFP4_BLOCK = 32
+
+
+@dataclass(frozen=True, slots=True)
+class _Rearranged(TensorRef):
+    lies_in_file: ClassVar[bool] = False
+    sources: tuple[TensorRef, ...] = field(kw_only=True)
+    alternates: bool = field(kw_only=True)
+    """Whether the source's outputs are gate, up, gate, up..."""
+
+    def stored(self) -> NDArray[np.uint8]:
+        rows = self._rows()
+        return np.concatenate([rows[0::2], rows[1::2]]) if self.alternates else rows
+
+    def _rows(self) -> NDArray[np.uint8]:
+        raise NotImplementedError
+
+
+class _Transposed(_Rearranged):
+    def _rows(self) -> NDArray[np.uint8]:
+        outputs, inputs = self.shape
+        numbers = self.sources[0].stored().view(f"u{self.row_bytes // inputs}").reshape(inputs, outputs)
+        return np.ascontiguousarray(numbers.T).view(np.uint8)
+
+
+class _Mxfp4(_Rearranged):
+    def _rows(self) -> NDArray[np.uint8]:
+        """As GGUF's blocks: the scale, then byte i with values i and 16 + i. The source has 2i and 2i + 1."""
+        codes, scales = (source.stored() for source in self.sources)
+        first, second = np.ascontiguousarray(codes.view("<u8").reshape(-1, 2).T)
+        low = np.uint64(0x0F0F0F0F0F0F0F0F)
+        blocks = np.empty((len(first), 17), np.uint8)
+        blocks[:, 0] = scales.ravel()
+        blocks[:, 1::2] = (first & low | (second & low) << np.uint64(4)).view(np.uint8).reshape(-1, 8)
+        blocks[:, 2::2] = (first >> np.uint64(4) & low | second & ~low).view(np.uint8).reshape(-1, 8)
+        return blocks.reshape(self.shape[0], -1)
+
+
+def transposed_expert(stack: TensorRef, expert: int, alternates: bool) -> TensorRef:
+    """`stack` is [expert, input, output]."""
+    own = stack.rows(expert, expert + 1)
+    shape = stack.shape[:0:-1]
+    return _Transposed(
+        own.name, own.path, 0, own.nbytes, own.dtype, shape, sources=(own,), alternates=alternates
+    )
+
+
+def mxfp4_expert(codes: TensorRef, scales: TensorRef, expert: int, alternates: bool) -> TensorRef:
+    """They are [expert, output, block, 16] and [expert, output, block]."""
+    sources = codes.rows(expert, expert + 1), scales.rows(expert, expert + 1)
+    shape, size = (scales.shape[1], scales.shape[2] * MXFP4_BLOCK), sum(each.nbytes for each in sources)
+    return _Mxfp4(codes.name, codes.path, 0, size, "mxfp4", shape, sources=sources, alternates=alternates)

@@ -1,0 +1,76 @@
+import math
+
+from tailrace.checkpoint import ModelConfig
+from tailrace.layers.decoder import Decoder, DecoderLayer, MakeMlp
+from tailrace.layers.decoder_spec import DecoderSpec, Size, SmallSize, read_spec
+from tailrace.layers.mlp import GatedMlp
+from tailrace.layers.rope import Positive, read_rotary
+from tailrace.layers.weights import Weights
+from tailrace.models.gemma3.config import with_rope_of
+from tailrace.ops import Gate, Ops, Tensor
+
+# tanh(z) is 2 sigmoid(2z) - 1, which makes GELU's usual approximation a gate of our form.
+_GELU = Gate(slope=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi))
+
+
+class Gemma3Layer(DecoderLayer):
+    """Each branch is normalized on its way out too."""
+
+    def __init__(
+        self, weights: Weights, spec: DecoderSpec, module: str, layer: int, make_mlp: MakeMlp
+    ) -> None:
+        super().__init__(weights, spec, module, layer, make_mlp)
+        self.attended_norm = self.mlp_norm
+        self.mlp_norm, self.fed_norm = (
+            spec.norm(weights, f"{module}.{side}_feedforward_layernorm") for side in ("pre", "post")
+        )
+
+    def __call__(self, ops: Ops, x: Tensor, angles: Tensor) -> Tensor:
+        x = ops.add(x, self.attended_norm(ops, self.attention(ops, self.attention_norm(ops, x), angles)))
+        return ops.add(x, self.fed_norm(ops, self.mlp(ops, self.mlp_norm(ops, x))))
+
+
+class Gemma3(Decoder):
+    skipped_tensors = ()
+    layer_class = Gemma3Layer
+
+    def __init__(self, config: ModelConfig, weights: Weights) -> None:
+        period, layers = (
+            config.value("sliding_window_pattern", Size, 6),
+            config.value("num_hidden_layers", SmallSize),
+        )
+        kinds = ["sliding_attention" if (layer + 1) % period else "full_attention" for layer in range(layers)]
+        config = config.with_defaults(layer_types=kinds, tie_word_embeddings=True)
+        bias = config.value("attention_bias", bool, False)
+        spec = read_spec(
+            with_rope_of(config, "full_attention"),
+            max_positions=131072,
+            kv_heads=4,
+            head_dim=256,
+            window=config.value("sliding_window", Size | None, 4096),
+            attention_scale=config.value("query_pre_attn_scalar", Positive, 256) ** -0.5,
+            head_norms=True,
+            norm_offset=1,
+            qkv_bias=bias,
+            output_bias=bias,
+        )
+        super().__init__(weights, spec)
+        local = read_rotary(with_rope_of(config, "sliding_attention"), spec.head_dim, spec.max_positions)
+        self.local_rotary = weights.constant(local.frequencies), local.scale
+
+    def make_mlp(self, weights: Weights, spec: DecoderSpec, module: str, layer: int) -> GatedMlp:
+        return GatedMlp(
+            weights, f"{module}.mlp", spec.hidden_size, spec.intermediate_size, bias=False, gate=_GELU
+        )
+
+    def embed(self, ops: Ops) -> Tensor:
+        return ops.scale(super().embed(ops), self.hidden_size**0.5)
+
+    def forward(self, ops: Ops, x: Tensor) -> Tensor:
+        whole, local = (
+            ops.rotary_angles(self.frequencies, self.rotary_scale),
+            ops.rotary_angles(*self.local_rotary),
+        )
+        for layer in self.layers:
+            x = layer(ops, x, local if layer.attention.window else whole)
+        return self.norm(ops, x)

@@ -1,0 +1,26 @@
+from typing import Any
+
+from tailrace.checkpoint import ModelConfig
+from tailrace.config import LlmArgs
+from tailrace.models.checks import require_cpu, require_neutral, require_rope
+from tailrace.models.gemma3.config import with_rope_of
+from tailrace.models.registry import ComputeCapability, routes
+
+_NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
+    "hidden_activation": ("gelu_pytorch_tanh",),
+    "attn_logit_softcapping": (None,),
+    "final_logit_softcapping": (None,),
+    "use_bidirectional_attention": (None, False),
+    "is_causal": (None, True),
+}
+
+
+@routes("Gemma3ForCausalLM")
+def route(model_config: ModelConfig, llm_args: LlmArgs, compute_capability: ComputeCapability) -> type:
+    require_neutral(model_config, _NEUTRAL_VALUES)
+    for layer_type in "sliding_attention", "full_attention":
+        require_rope(with_rope_of(model_config, layer_type))
+    require_cpu(model_config, llm_args, compute_capability)
+    from tailrace.models.gemma3.modeling import Gemma3
+
+    return Gemma3

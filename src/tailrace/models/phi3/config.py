@@ -1,0 +1,52 @@
+"""Phi-3's RoPE settings, in the terms of `layers.rope`."""
+
+import math
+from typing import Annotated, Any
+
+import msgspec
+
+from tailrace.checkpoint import ModelConfig, Settings
+from tailrace.layers.decoder_spec import Size
+from tailrace.layers.rope import Positive
+
+Fraction = Annotated[float, msgspec.Meta(gt=0, le=1)]
+
+
+def rope_of(config: ModelConfig) -> Settings:
+    group = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    return Settings(config.value(group, dict[str, Any] | None, None) or {}, f"{group} in {config.origin}")
+
+
+def short_context(config: ModelConfig) -> int | None:
+    """Where LongRoPE's short factors end, if the model has them. Older configs call it by other names."""
+    rope = rope_of(config)
+    if rope.get("rope_type", rope.get("type")) not in ("longrope", "su", "yarn"):
+        return None
+    length: int = config.value("original_max_position_embeddings", Size, 4096)
+    return length
+
+
+def rotated_share(config: ModelConfig) -> float:
+    share: float = rope_of(config).value(
+        "partial_rotary_factor", Fraction, config.value("partial_rotary_factor", Fraction, 1)
+    )
+    return share
+
+
+def with_plain_rope(config: ModelConfig, is_long: bool) -> ModelConfig:
+    rope = rope_of(config)
+    settings = {key: value for key, value in rope.items() if key != "partial_rotary_factor"}
+    if (short := short_context(config)) is not None:
+        growth = (
+            rope.value("factor", Positive | None, None)
+            or config.value("max_position_embeddings", Size, 4096) / short
+        )
+        scale = math.sqrt(1 + math.log(max(growth, 1)) / math.log(max(short, 2)))
+        settings = {
+            "rope_type": "divisors",
+            "rope_theta": rope.get("rope_theta"),
+            "divisors": rope.value("long_factor" if is_long else "short_factor", list[Positive]),
+            "attention_factor": rope.value("attention_factor", Positive | None, None) or scale,
+        }
+    changes = {"rope_parameters": settings, "rope_scaling": None, "partial_rotary_factor": None}
+    return ModelConfig({**config, **changes}, config.origin)

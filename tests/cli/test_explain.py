@@ -1,0 +1,53 @@
+import json
+
+import pytest
+
+from tailrace import LLM
+from tests.cli.test_command import tailrace
+from tests.support.toy import edit_config, save_toy
+
+GPT_OSS_20B = {
+    "architectures": ["GptOssForCausalLM"],
+    "model_type": "gpt_oss",
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 64,
+    "num_local_experts": 32,
+    "vocab_size": 201088,
+    "dtype": "bfloat16",
+    "quantization_config": {"quant_method": "mxfp4"},
+}
+
+
+def explain(*arguments):
+    result = tailrace("explain", *arguments, "--device", "cpu")
+    assert result.returncode == 0, result.stderr
+    return {
+        name: text.strip() for name, _, text in (line.partition(":") for line in result.stdout.splitlines())
+    }
+
+
+def test_a_config_is_enough(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(GPT_OSS_20B))
+    lines = explain(tmp_path, "--max_seq_len", 1000)
+    assert lines["Served by"] == "the native target GptOss"
+    assert lines["Weights"] == "about 13.8 GB"  # The size of its published files.
+    assert lines["KV cache"] == "49,152 bytes a token; 49 MB for one context of 1,000 tokens"
+
+
+@pytest.mark.parametrize("quantization", [None, "q4_0"])
+def test_the_weights_are_what_a_load_takes(smol, quantization):
+    size = explain(smol, "--set", f"quantization={quantization or 'null'}")["Weights"].removeprefix("about ")
+    with LLM(smol, quantization=quantization, skip_tokenizer_init=True, device="cpu") as llm:
+        assert f"weights {size} in" in llm._service.info.summary
+
+
+def test_the_fallback_and_its_reason(tmp_path):
+    edit_config(save_toy(tmp_path, vocab_size=50000), hidden_act="gelu")
+    (tmp_path / "model.safetensors").unlink()
+    lines = explain(tmp_path)
+    assert (lines["Served by"], lines["Weights"]) == ("autodeploy", "about 29 MB")
+    assert "hidden_act" in lines["Because"]
+    refused = tailrace("explain", tmp_path, "--modeling_v2", "require")
+    assert refused.returncode == 1 and "hidden_act" in refused.stderr
