@@ -1,4 +1,4 @@
-"""Writes a few layers of gpt-oss-20b's shapes, with random weights in its published form, for `tailrace bench`."""
+"""Writes a few layers of gpt-oss-20b, with random weights in its published form, for `tailrace bench`."""
 
 import argparse
 import json

@@ -66,5 +66,5 @@ def _refuse_gguf_download(source: Source) -> None:
     if not all((source.folder / part).exists() for part in parts):
         raise CheckpointError(
             f"{source.name} keeps its config inside its GGUF weights, which are not on this machine, and "
-            "no weights are downloaded here. Name the model that it was converted from."
+            "this command downloads no weights. Name the model that it was converted from."
         )
