@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tailrace import LLM, CheckpointError, ConfigError, EngineError, SamplingParams, UnavailableError
-from tailrace.models import NoTarget, registry, routes
+from tailrace.models import registry, routes
 from tailrace.service import loading
 from tests.engine.test_same_answer import bits, requests
 from tests.support.server import COMPLETIONS, Server, finish, save_talking_toy, wait_until
@@ -80,8 +80,8 @@ def test_errors_and_warnings_of_the_load_reach_the_caller(tmp_path, caplog):
 
 
 def test_an_error_keeps_its_class(tmp_path):
-    with pytest.raises(NoTarget):
-        LLM(save_toy(tmp_path), skip_tokenizer_init=True, engine_process=True, modeling_v2="off")
+    with pytest.raises(ConfigError, match="context ends"):
+        LLM(save_toy(tmp_path), skip_tokenizer_init=True, engine_process=True, max_seq_len=9000)
 
 
 def test_the_callers_own_strings_and_numbers_arrive_as_plain_ones(tmp_path):

@@ -94,7 +94,7 @@ def test_wrong_tensor_is_named(toy, changes, message):
 )
 def test_setting_that_we_lack_is_named(toy, changes, message):
     with pytest.raises(CheckpointError, match=message):
-        info(edit_config(toy, **changes))
+        info(edit_config(toy, **changes), modeling_v2="require")
 
 
 def test_knowingly_skipped_tensor_changes_nothing(toy, original):
@@ -176,3 +176,8 @@ def test_float32_widens_the_weights_and_the_cache(tmp_path):
     narrow, wide = info(tmp_path), info(tmp_path, dtype="float32", backend="pytorch")
     assert ("in bfloat16" in narrow.summary, "in float32" in wide.summary) == (True, True)
     assert wide.block_bytes == 2 * narrow.block_bytes
+
+
+def test_a_rope_type_that_nobody_has_is_named_after_the_fallback_too(toy):
+    with pytest.raises(CheckpointError, match="nope"):
+        info(edit_config(toy, rope_parameters={"rope_type": "nope", "rope_theta": 1e4}))

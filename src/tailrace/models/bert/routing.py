@@ -2,7 +2,7 @@ from typing import Any
 
 from tailrace.checkpoint import ModelConfig
 from tailrace.config import LlmArgs
-from tailrace.errors import DeviceError
+from tailrace.errors import CheckpointError, DeviceError
 from tailrace.models.checks import require_neutral
 from tailrace.models.registry import ComputeCapability, NoTarget, routes
 
@@ -16,7 +16,10 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
 
 @routes("BertModel", "BertForSequenceClassification")
 def route(model_config: ModelConfig, llm_args: LlmArgs, compute_capability: ComputeCapability) -> type:
-    require_neutral(model_config, _NEUTRAL_VALUES)
+    try:
+        require_neutral(model_config, _NEUTRAL_VALUES)
+    except NoTarget as error:  # Autodeploy only generates, so there is nothing to fall back to.
+        raise CheckpointError(str(error)) from None
     if compute_capability is not None:
         raise DeviceError("BERT models run only on the CPU.")
     from tailrace.models.bert.modeling import Bert, BertReranker
@@ -26,7 +29,7 @@ def route(model_config: ModelConfig, llm_args: LlmArgs, compute_capability: Comp
     names = model_config.value("id2label", dict[str, Any] | None, None)
     labels = len(names) if names else model_config.value("num_labels", int, 2)
     if labels != 1:
-        raise NoTarget(
+        raise CheckpointError(
             f"This is a classifier with {labels} labels. Only a reranker, which has one, is served."
         )
     return BertReranker
