@@ -13,9 +13,60 @@ FAMILIES = {
     "gpt_oss": "GptOss",
     "gemma3": "Gemma3",
     "phi3": "Phi3",
+    "deepseek_v3": "DeepseekV3",
+    "glm_moe_dsa": "GlmMoeDsa",
+    "qwen4_exp": "Qwen4Exp",
 }
 EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
+LATENT = {
+    "q_lora_rank": 28,
+    "kv_lora_rank": 44,
+    "qk_nope_head_dim": 10,
+    "qk_rope_head_dim": 12,
+    "v_head_dim": 14,
+}
+LATENT |= {
+    "n_routed_experts": 9,
+    "n_group": 3,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "num_key_value_heads": 6,
+}
+LATENT |= {"moe_intermediate_size": 44, "first_k_dense_replace": 1}
 OWN_SIZES = {
+    "deepseek_v3": LATENT,
+    # With few heads, many scores would be 0, and transformers breaks ties in no fixed order.
+    "glm_moe_dsa": LATENT | {"index_topk": 37, "index_head_dim": 20, "index_n_heads": 22},
+    "qwen4_exp": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 900.0,
+            "partial_rotary_factor": 0.5,
+            "mrope_section": [1, 1, 1],
+        },
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 6,
+        "linear_key_head_dim": 10,
+        "linear_value_head_dim": 14,
+        "num_experts": 5,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 44,
+        "shared_expert_intermediate_size": 28,
+        "indexer_n_heads": 9,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 10,
+        "indexer_budget": 36,
+        "indexer_compress_ratio": 3,
+        "ple_layer_ids": [1],
+        "ple_embed_dim": 60,
+        "heads_per_ngram": 3,
+        "ngram_vocab_size_base": 100,
+        "split_ngram_parts": 4,
+        "hc_count": 3,
+        "hc_lowrank": 10,
+        "output_gate_type": "sigmoid",
+    },
     "mixtral": EXPERTS,
     "qwen3_moe": {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 44},
     "gpt_oss": EXPERTS | {"sliding_window": 37},
@@ -53,6 +104,9 @@ def save_toy(folder, family="llama", *, dtype="float32", shard_size="1GB", **con
             parameter.data.normal_(std=1.5 * parameter.shape[1] ** -0.5)
         else:
             parameter.data.normal_(mean=float("norm" in key), std=0.3)
+    for key, buffer in model.named_buffers():
+        if key.endswith("e_score_correction_bias"):
+            buffer.normal_(std=0.2)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
     return Path(folder)
 

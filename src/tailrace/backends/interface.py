@@ -84,6 +84,8 @@ class Step(msgspec.Struct):
     """(chunk, first, end): report the scores of the prompt tokens at positions first to end - 1."""
     is_masked: bool = False
     """If so, `submit` stops before the logits, and `sample` follows."""
+    new_recent_blocks: list[tuple[int, int, list[int]]] = []
+    """Like `new_blocks`, of the `RecentPool`."""
 
 
 class StepResult(msgspec.Struct):
@@ -147,6 +149,19 @@ class Limits(msgspec.Struct, frozen=True):
     int8_ops_per_s: float
 
 
+class RecentPool(msgspec.Struct, frozen=True, kw_only=True):
+    """A second pool of blocks, which a sequence holds only for its latest positions."""
+
+    window: int
+    """The positions that a token reads of them; 0 if they hold recurrent states."""
+    per_sequence: int
+    """The most that a sequence holds while it decodes."""
+    block_count: int
+    block_bytes: int
+    reusable: int
+    """The most that are kept only for reuse."""
+
+
 class BackendInfo(msgspec.Struct, frozen=True, kw_only=True):
     vocab_size: int
     max_seq_len: int
@@ -155,6 +170,7 @@ class BackendInfo(msgspec.Struct, frozen=True, kw_only=True):
     block_size: int
     block_count: int
     block_bytes: int
+    recent: RecentPool | None = None
     cost: StepCost
     summary: str
     """For the start-up line: target, instruction set, threads and memory."""

@@ -10,6 +10,8 @@ from tailrace.backends.slots import StepRows
 from tailrace.ops import Matrix
 from tailrace.ops.graph import Node, Rows
 
+_READERS = ("paged_attention", "row_attention", "choose_positions")
+
 
 class Meter:
     def __init__(
@@ -18,22 +20,26 @@ class Meter:
         logits: list[Node],
         position_bytes: float,
         work_per_row: Callable[[Matrix], Work],
+        number_bytes: int = 2,
     ) -> None:
-        """`position_bytes` is the KV of one token in one layer."""
+        """`position_bytes` is a token's KV in one layer, and `number_bytes` a value of a cached row."""
+        self._number_bytes = number_bytes
         self._rows_of: dict[Node, Rows] = {node: node.rows for node in forward}
         self._rows_of.update((node, Rows.wanted) for node in logits)
         self._position_bytes = position_bytes
         self._work_per_row = work_per_row
         self._rows: Counter[Rows] = Counter()
         self._passes: Counter[Rows] = Counter()
+        self._chunks = 0
         # By window, where 0 is none: positions that rows attended to, and that chunks read.
-        self._attended = {node.settings["window"]: 0 for node in forward if node.op == "paged_attention"}
+        self._attended = {_window_of(node): 0 for node in forward if node.op in _READERS}
         self._read = dict(self._attended)
 
     def record(self, rows: StepRows) -> None:
         tokens = len(rows.positions)
         self._rows[Rows.tokens] += tokens
         self._passes[Rows.tokens] += 1
+        self._chunks += len(rows.counts)
         self._rows[Rows.wanted] += len(rows.wanted)
         self._passes[Rows.wanted] += len(rows.wanted) > 0
         for window in self._attended:
@@ -57,26 +63,44 @@ class Meter:
         return [*entries.values(), OpProfile("sampling and set-up", 1, elapsed - sum(seconds))]
 
     def _work_of(self, node: Node, kind: Rows) -> Work:
-        if node.op == "paged_attention":
-            window = node.settings["window"]
-            return Work(self._read[window] * self._position_bytes, 4 * self._attended[window] * node.width)
-        if node.op == "linear":
-            once, rows = self._work_per_row(node.settings["matrix"]), self._rows[kind]
-            return Work(self._passes[kind] * once.bytes_read, rows * once.float_ops, rows * once.int8_ops)
-        if node.op == "experts":  # At the least, all of a step's rows choose the same ones.
-            chosen, rows = node.inputs[1].width // 2, self._rows[kind]
-            once = sum((self._work_per_row(node.settings[name][0]) for name in ("gate_up", "down")), Work())
-            return Work(
-                *(
-                    chosen * each
-                    for each in (
-                        self._passes[kind] * once.bytes_read,
-                        rows * once.float_ops,
-                        rows * once.int8_ops,
-                    )
-                )
-            )
-        return Work()
+        per_row, per_position = multiply_adds(node)
+        if node.op in _READERS:
+            size = self._position_bytes
+            if node.op != "paged_attention":
+                size = node.inputs[1].width * self._number_bytes / node.settings.get("group", 1)
+            window = _window_of(node)
+            return Work(self._read[window] * size, 2 * self._attended[window] * per_position)
+        if node.op == "delta_rule":
+            return Work(self._chunks * 4 * per_row / 3, 2 * self._rows[kind] * per_row)
+        once, rows = sum(map(self._work_per_row, _matrices_of(node)), Work()), self._rows[kind]
+        return Work(self._passes[kind] * once.bytes_read, rows * once.float_ops, rows * once.int8_ops)
+
+
+def multiply_adds(node: Node) -> tuple[int, float]:
+    """For each row, and for each position that a row sees."""
+    widths = [value.width for value in node.inputs]
+    match node.op:
+        case "paged_attention" | "full_attention":
+            return 0, 2 * node.width
+        case "row_attention":
+            return 0, widths[0] + node.width
+        case "choose_positions":
+            return 0, widths[0] / node.settings["group"]
+        case "delta_rule":
+            return 3 * widths[0] // node.settings["key_heads"] * node.width, 0
+    return sum(each.inputs * each.outputs * (1 + each.gated) for each in _matrices_of(node)), 0
+
+
+def _matrices_of(node: Node) -> Sequence[Matrix]:
+    """Those that one row goes through. At the least, all of a step's rows choose the same experts."""
+    if node.op == "experts":
+        return [node.settings[name][0] for name in ("gate_up", "down")] * (node.inputs[1].width // 2)
+    return [node.settings["matrix"]] if node.op == "linear" else node.settings.get("matrices", ())
+
+
+def _window_of(node: Node) -> int:
+    is_sparse = node.op == "row_attention" and len(node.inputs) > 2
+    return node.inputs[2].width if is_sparse else node.settings.get("window", 0)
 
 
 def _describe(node: Node) -> str:

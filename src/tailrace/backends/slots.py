@@ -36,15 +36,31 @@ def lay_out(step: Step) -> StepRows:
 
 
 class SlotTable:
-    def __init__(self, tokens: Integers, block_tables: Integers) -> None:
-        """Both are indexed by slot, then by position or by block."""
+    def __init__(
+        self, tokens: Integers, block_tables: Integers, recent_tables: Integers | None = None
+    ) -> None:
+        """They are indexed by slot, then by position or by block."""
         self.tokens = tokens
         self.block_tables = block_tables
+        self.recent_tables = recent_tables
 
     def apply(self, step: Step, rows: StepRows) -> Batch:
         for admission in step.admissions:
             self.tokens[admission.slot, : len(admission.tokens)] = admission.tokens
         for slot, first, blocks in step.new_blocks:
             self.block_tables[slot, first : first + len(blocks)] = blocks
+        if self.recent_tables is not None:
+            for slot, first, blocks in step.new_recent_blocks:
+                self.recent_tables[slot, first : first + len(blocks)] = blocks
         ids = self.tokens[rows.slots, rows.positions]
-        return Batch(ids, rows.positions, rows.slots, rows.wanted, self.block_tables)
+        return Batch(
+            ids,
+            rows.positions,
+            rows.slots,
+            rows.wanted,
+            self.block_tables,
+            None,
+            None,
+            self.recent_tables,
+            self.tokens,
+        )

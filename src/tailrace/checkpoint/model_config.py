@@ -18,4 +18,7 @@ class ModelConfig(Settings):
     def with_defaults(self, **defaults: Any) -> Self:
         """A family's values for the keys that are missing or null."""
         unset = {key: value for key, value in defaults.items() if self.get(key) is None}
-        return type(self)({**self, **unset}, self.origin)
+        return self.overridden(**unset)
+
+    def overridden(self, **values: Any) -> Self:
+        return type(self)({**self, **values}, self.origin)

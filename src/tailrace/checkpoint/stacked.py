@@ -1,12 +1,13 @@
-"""One expert's matrix out of a tensor that holds all of a layer's, in the two forms that gpt-oss has."""
+"""Matrices that are rearranged as they are read: gpt-oss's experts, and latent attention's keys."""
 
+import math
 from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tailrace.checkpoint.tensor import TensorRef
+from tailrace.checkpoint.tensor import FLOAT_FORMATS, TensorRef
 
 MXFP4_BLOCK = 32
 
@@ -33,6 +34,11 @@ class _Transposed(_Rearranged):
         return np.ascontiguousarray(numbers.T).view(np.uint8)
 
 
+class _Expanded(_Rearranged):
+    def _rows(self) -> NDArray[np.uint8]:
+        return np.ascontiguousarray(self.sources[0].read().T, self.dtype).view(np.uint8)
+
+
 class _Mxfp4(_Rearranged):
     def _rows(self) -> NDArray[np.uint8]:
         """As GGUF's blocks: the scale, then byte i with values i and 16 + i. The source has 2i and 2i + 1."""
@@ -44,6 +50,14 @@ class _Mxfp4(_Rearranged):
         blocks[:, 1::2] = (first & low | (second & low) << np.uint64(4)).view(np.uint8).reshape(-1, 8)
         blocks[:, 2::2] = (first >> np.uint64(4) & low | second & ~low).view(np.uint8).reshape(-1, 8)
         return blocks.reshape(self.shape[0], -1)
+
+
+def transposed(matrix: TensorRef) -> TensorRef:
+    """Quantized blocks run along the rows, so such a matrix becomes float16."""
+    is_plain = matrix.dtype in FLOAT_FORMATS and not matrix.is_derived
+    size, dtype = (matrix.nbytes, matrix.dtype) if is_plain else (2 * math.prod(matrix.shape), "float16")
+    place = matrix.name, matrix.path, 0, size, dtype, matrix.shape[::-1]
+    return (_Transposed if is_plain else _Expanded)(*place, sources=(matrix,), alternates=False)
 
 
 def transposed_expert(stack: TensorRef, expert: int, alternates: bool) -> TensorRef:

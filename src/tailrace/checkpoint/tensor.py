@@ -48,6 +48,10 @@ class TensorRef:
             shape=(stop - start, *self.shape[1:]),
         )
 
+    def matrices(self) -> list[Self]:
+        """Of a tensor with three axes."""
+        return [replace(self.rows(i, i + 1), shape=self.shape[1:]) for i in range(self.shape[0])]
+
     @property
     def row_bytes(self) -> int:
         return self.nbytes // max(self.shape[0], 1) if self.shape else self.nbytes

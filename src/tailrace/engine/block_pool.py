@@ -104,6 +104,14 @@ class BlockPool:
                 if self._changes is not None:
                     self._changes.append(_described(key, origin))
 
+    def forget(self, key: bytes) -> None:
+        """Takes back an offer that had no `origin`."""
+        if (block := self._block_by_key.pop(key, None)) is not None:
+            del self._key_by_block[block]
+            if block in self._reusable:
+                del self._reusable[block]
+                self._free.append(block)
+
     def watch(self) -> None:
         """Starts recording changes, with all that is cached now as the first."""
         self._changes = [_described(key, origin) for key, origin in self._origins.items()]

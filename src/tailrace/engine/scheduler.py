@@ -19,6 +19,7 @@ from tailrace.config import LlmArgs
 from tailrace.engine.block_pool import BlockPool
 from tailrace.engine.messages import BlockChange, EngineStats, SequenceRequest, SequenceUpdate
 from tailrace.engine.pacer import Pacer
+from tailrace.engine.recent_blocks import RecentBlocks, StateBlocks
 from tailrace.engine.sequence import Sequence
 
 
@@ -43,7 +44,12 @@ class Scheduler:
         self._reuses = args.kv_cache_config.enable_block_reuse and info.reuses_blocks
         self._keeps_images_whole = info.keeps_images_whole
         self._reserves = args.scheduler_config.capacity_scheduler_policy == "GUARANTEED_NO_EVICT"
-        self._pool = BlockPool(info.block_count, reusable_blocks(args, info.device, info.block_bytes))
+        self._pool = BlockPool(
+            info.block_count, reusable_blocks(args, info.device, info.block_bytes, info.recent)
+        )
+        self._recent = info.recent and (RecentBlocks if info.recent.window else StateBlocks)(
+            info.recent, info.block_size
+        )
         self._pacer = Pacer(info.cost, args.scheduler_config.target_step_ms / 1000)
         # No more run than one step has tokens for, so that each of them decodes in every step.
         self._free_slots = list(reversed(range(min(args.max_batch_size, info.max_num_tokens))))
@@ -81,11 +87,14 @@ class Scheduler:
         return self._pool.take_changes()
 
     def stats(self) -> EngineStats:
+        held, recent = self._pool.held, self._recent
+        if recent:  # The fuller pool is the one that makes requests wait.
+            held = max(held, -(-recent.pool.held * self._pool.size // recent.pool.size))
         return EngineStats(
             running=len(self._running),
             waiting=len(self._waiting),
-            blocks_in_use=self._pool.held,
-            blocks_cached=self._pool.reusable,
+            blocks_in_use=held,
+            blocks_cached=min(self._pool.reusable, self._pool.size - held),
             blocks_total=self._pool.size,
             preemptions=self._preemptions,
             steps=self._steps,
@@ -98,6 +107,8 @@ class Scheduler:
         for sequence, index in unpublished:
             if sequence.blocks:
                 self._publish(sequence, index)
+        if self._recent:
+            self._recent.settle()
         if self._flights:
             for sequence in [s for s in self._running.values() if s.computed == s.last_computed]:
                 self._retire(sequence)
@@ -119,6 +130,8 @@ class Scheduler:
         # Once a prompt is cut, the step is full.
         if all(self._prefill(each, self._chunk_size(each, each.computed)) for each in prefilling):
             self._admit_waiting()
+        if self._recent:
+            self._recent.settle()
         if self._step.slots:
             self._flight.price = self._pacer.price()
             self._flights.append(self._flight)
@@ -164,15 +177,24 @@ class Scheduler:
         return updates
 
     def _grow_running(self) -> None:
-        """Finds room for each sequence's newest token, at the cost of the youngest sequences."""
-        size = self._block_size
-        for sequence in [s for s in self._running.values() if s.length > len(s.blocks) * size]:
-            while sequence.blocks and not self._pool.available:
-                self._preempt(next(reversed(self._running.values())))
-            if sequence.blocks:
+        """Finds room for each sequence's next token, at the cost of the youngest sequences."""
+        size, recent, running = self._block_size, self._recent, self._running.values()
+        if recent:
+            for sequence in running:
+                recent.release_passed(sequence)
+        for sequence in [
+            s for s in running if s.length > len(s.blocks) * size or (recent and recent.lacks_next(s))
+        ]:
+            pools = [self._pool] if (grows := sequence.length > len(sequence.blocks) * size) else []
+            pools += [recent.pool] if recent and recent.lacks_next(sequence) else []
+            while sequence.blocks and not all(pool.available for pool in pools):
+                self._preempt(next(reversed(running)))
+            if sequence.blocks and grows:
                 block = self._pool.allocate()
                 self._step.new_blocks.append((sequence.slot, len(sequence.blocks), [block]))
                 sequence.blocks.append(block)
+            if sequence.blocks and recent:
+                recent.provide(sequence, 1, self._step)
 
     def _decode(self, sequences: list[Sequence]) -> None:
         """`_compute` of one token each, at a cost that hundreds of sequences can pay in every step."""
@@ -203,12 +225,19 @@ class Scheduler:
         reusable = ((sequence.next_to_score or len(sequence.tokens)) - 1) // size if self._reuses else 0
         shared = self._pool.match(sequence.block_key(index, size) for index in range(reusable))
         length = max(len(sequence.tokens), len(request.prompt) + request.max_tokens if self._reserves else 0)
+        recent, shared_recent, recent_taken = self._recent, dict[int, int](), 0
+        if recent:
+            sequence.fork = len(shared) * size if self._may_chunk else 0
+            resumable, shared_recent = recent.match(sequence, len(shared))
+            shared, recent_taken = shared[:resumable], recent.pool.count_unheld(shared_recent.values())
+            if not self._has_recent_room(recent, length):
+                return False
         fresh = -(-length // size) - len(shared)
         # Leaves each running sequence a block to grow into, or the newcomer would soon be preempted.
         headroom = 0 if self._reserves else len(self._running)
         if fresh + self._pool.count_unheld(shared) + headroom > self._pool.available:
             return False
-        count = self._chunk_size(sequence, len(shared) * size)
+        count = self._chunk_size(sequence, len(shared) * size, recent_taken)
         if not count or len(sequence.tokens) - len(shared) * size > most_tokens:
             return False
 
@@ -229,14 +258,25 @@ class Scheduler:
         )
         self._step.admissions.append(admission)
         self._step.new_blocks.append((sequence.slot, 0, sequence.blocks.copy()))
+        if recent:
+            recent.admit(sequence, shared_recent, self._step)
         return self._prefill(sequence, count)
 
-    def _chunk_size(self, sequence: Sequence, start: int) -> int:
-        needed = sequence.length - start
+    def _has_recent_room(self, recent: RecentBlocks, length: int) -> bool:
+        if not self._reserves:
+            return recent.most_held(length) + len(self._running) <= recent.pool.available
+        promised = sum(recent.most_held(each.last_computed + 1) for each in self._running.values())
+        return recent.most_held(length) <= min(recent.pool.available, recent.pool.size - promised)
+
+    def _chunk_size(self, sequence: Sequence, start: int, recent_taken: int = 0) -> int:
+        needed = count = sequence.length - start
         affordable = self._pacer.affordable(start, sequence.next_to_score is not None)
+        if self._may_chunk:
+            count = min(needed, self._tokens_left, affordable)
+        if recent := self._recent:
+            count = recent.longest_chunk(sequence, start, count, recent.pool.available - recent_taken)
         if not self._may_chunk:
-            return needed if affordable and needed <= self._tokens_left else 0
-        count = min(needed, self._tokens_left, affordable)
+            return needed if affordable and count == needed <= self._tokens_left else 0
         for image in sequence.request.images if self._keeps_images_whole and count else ():
             before, whole = image.rows[0] - start, image.rows[-1] + 1 - start
             if before < count < whole:
@@ -253,6 +293,8 @@ class Scheduler:
 
     def _compute(self, sequence: Sequence, count: int) -> None:
         step, flight, start, size = self._step, self._flight, sequence.computed, self._block_size
+        if self._recent:
+            self._recent.provide(sequence, count, step)
         chunk = len(step.slots)
         end = sequence.computed = start + count
         self._tokens_left -= count
@@ -288,6 +330,8 @@ class Scheduler:
             parent = sequence.block_key(index - 1, size) if index else None
             origin = parent, sequence.tokens[index * size : (index + 1) * size]
         self._pool.publish(sequence.blocks[index], sequence.block_key(index, size), origin)
+        if self._recent:
+            self._recent.publish(sequence, index)
 
     def _preempt(self, sequence: Sequence) -> None:
         self._retire(sequence)
@@ -304,5 +348,7 @@ class Scheduler:
     def _retire(self, sequence: Sequence) -> None:
         del self._running[sequence.id]
         self._pool.release(sequence.blocks)
+        if self._recent:
+            self._recent.retire(sequence)
         self._free_slots.append(sequence.slot)
         sequence.blocks = []

@@ -18,14 +18,17 @@ class Sequence:
         "blocks",
         "cached_tokens",
         "computed",
+        "fork",
         "guide",
         "has_ended",
         "id",
         "last_computed",
         "length",
+        "newest_snapshot",
         "next_to_score",
         "prompt_length",
         "prompt_scores",
+        "recent",
         "request",
         "slot",
         "tokens",
@@ -42,6 +45,11 @@ class Sequence:
         """Where `computed` ends: the last token needs no row."""
         self.slot = -1
         self.blocks: list[int] = []
+        self.recent: dict[int, int] = {}
+        """Its blocks of the recent pool, by index and in order."""
+        self.fork = 0
+        """How many positions it had in common with cached blocks when it started."""
+        self.newest_snapshot: bytes | None = None
         self.cached_tokens: int | None = None
         self.prompt_scores: list[TokenScore] = []
         self.next_to_score = 1 if request.sampling.prompt_logprobs is not None and self.length > 1 else None

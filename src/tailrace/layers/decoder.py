@@ -6,27 +6,34 @@ from tailrace.layers.attention import Attention
 from tailrace.layers.decoder_spec import DecoderSpec
 from tailrace.layers.mlp import GatedMlp
 from tailrace.layers.weights import Weights
-from tailrace.ops import CacheShape, Ops, Tensor
+from tailrace.ops import CacheShape, Matrix, Ops, Tensor
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 
 
 Mlp = Callable[[Ops, Tensor], Tensor]
-MakeMlp = Callable[[Weights, DecoderSpec, str, int], Mlp]
+Mixer = Callable[[Ops, Tensor, Tensor], Tensor]
+"""What joins tokens, given the rotary angles too."""
 
 
 class DecoderLayer:
-    def __init__(
-        self, weights: Weights, spec: DecoderSpec, module: str, layer: int, make_mlp: MakeMlp
-    ) -> None:
+    def __init__(self, weights: Weights, spec: DecoderSpec, module: str, attention: Mixer, mlp: Mlp) -> None:
         self.attention_norm = spec.norm(weights, f"{module}.input_layernorm")
-        self.attention = Attention(weights, f"{module}.self_attn", spec, layer)
         self.mlp_norm = spec.norm(weights, f"{module}.post_attention_layernorm")
-        self.mlp = make_mlp(weights, spec, module, layer)
+        self.attention, self.mlp = attention, mlp
 
     def __call__(self, ops: Ops, x: Tensor, angles: Tensor) -> Tensor:
         x = ops.add(x, self.attention(ops, self.attention_norm(ops, x), angles))
         return ops.add(x, self.mlp(ops, self.mlp_norm(ops, x)))
+
+
+def read_tables(weights: Weights, spec: DecoderSpec, embedding: str = EMBEDDING) -> tuple[Matrix, Matrix]:
+    """The embedding and the head. A tied checkpoint may hold either, or both; then each is used as it is."""
+    names = [embedding, HEAD]
+    if spec.tied_head:
+        names = [name for name in names if f"{name}.weight" in weights] or [embedding]
+    tables = [weights.matrix({name: spec.vocab_size}, spec.hidden_size) for name in names]
+    return tables[0], tables[-1]
 
 
 class Decoder:
@@ -42,17 +49,16 @@ class Decoder:
 
         self.frequencies = weights.constant(spec.rotary.frequencies)
         self.rotary_scale = spec.rotary.scale
-        self.layers = [
-            self.layer_class(weights, spec, f"model.layers.{layer}", layer, self.make_mlp)
-            for layer in range(spec.layers)
-        ]
+        self.layers = []
+        for layer in range(spec.layers):
+            place = weights, spec, f"model.layers.{layer}"
+            parts = self.make_attention(*place, layer), self.make_mlp(*place, layer)
+            self.layers.append(self.layer_class(*place, *parts))
         self.norm = spec.norm(weights, "model.norm")
-        # A tied checkpoint may hold either table, or both; then each is used as it is.
-        names = [EMBEDDING, HEAD]
-        if spec.tied_head:
-            names = [name for name in names if f"{name}.weight" in weights] or [EMBEDDING]
-        tables = [weights.matrix({name: spec.vocab_size}, spec.hidden_size) for name in names]
-        self.embedding, self.head = tables[0], tables[-1]
+        self.embedding, self.head = read_tables(weights, spec)
+
+    def make_attention(self, weights: Weights, spec: DecoderSpec, module: str, layer: int) -> Mixer:
+        return Attention(weights, f"{module}.self_attn", spec, layer)
 
     def make_mlp(self, weights: Weights, spec: DecoderSpec, module: str, layer: int) -> Mlp:
         return GatedMlp(

@@ -6,18 +6,19 @@ from tailrace.errors import CheckpointError
 from tailrace.layers.decoder_spec import SmallSize
 from tailrace.layers.mlp import GatedMlp
 from tailrace.layers.weights import Weights
-from tailrace.ops import Experts, Matrix, Ops, Tensor
+from tailrace.ops import Experts, Grouping, Matrix, Ops, Tensor
 
 
 class Routing(NamedTuple):
     experts: int
     chosen: int
     renormalizes: bool
+    grouping: Grouping | None = None
 
     @classmethod
     def read(cls, config: ModelConfig, experts: int, chosen: int, renormalizes: bool = True) -> "Routing":
-        """With the family's defaults. transformers takes either name for the number of experts."""
-        key = "num_experts" if "num_experts" in config else "num_local_experts"
+        """With the family's defaults. transformers has several names for the number of experts."""
+        key = next((key for key in ("num_experts", "num_local_experts") if key in config), "n_routed_experts")
         experts, chosen = (
             config.value(key, SmallSize, experts),
             config.value("num_experts_per_tok", SmallSize, chosen),
@@ -43,8 +44,16 @@ class Moe:
         inner: int,
         names: Sequence[str] = GatedMlp.NAMES,
     ) -> "Moe":
-        """For checkpoints that have a module for each expert."""
+        """For checkpoints that have a module for each expert, or [expert, output, input] for all."""
         router = weights.matrix({f"{module}.gate": routing.experts}, hidden, exact=True)
+        if (name := f"{module}.experts.gate_up_proj") in weights:
+            gate_up = weights.tensor(name, routing.experts, 2 * inner, hidden).matrices()
+            down = weights.tensor(f"{module}.experts.down_proj", routing.experts, hidden, inner).matrices()
+            experts = Experts(
+                [weights.matrix_of([each], gated=True) for each in gate_up],
+                [weights.matrix_of([each]) for each in down],
+            )
+            return cls(router, routing, experts)
         mlps = [
             GatedMlp(weights, f"{module}.experts.{expert}", hidden, inner, bias=False, names=names)
             for expert in range(routing.experts)
@@ -52,7 +61,6 @@ class Moe:
         return cls(router, routing, Experts([each.gate_up for each in mlps], [each.down for each in mlps]))
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
-        choices = ops.choose_experts(
-            ops.linear(x, self.router), self.routing.chosen, self.routing.renormalizes
-        )
+        _, chosen, renormalizes, grouping = self.routing
+        choices = ops.choose_experts(ops.linear(x, self.router), chosen, renormalizes, grouping)
         return ops.experts(x, choices, self.experts)

@@ -3,12 +3,15 @@ from tailrace.ops import Ops, Tensor
 
 
 class RmsNorm:
-    def __init__(self, weights: Weights, module: str, size: int, epsilon: float, offset: float = 0) -> None:
-        self.weight = weights.vector(f"{module}.weight", size, plus=offset)
-        self.epsilon = epsilon
+    def __init__(
+        self, weights: Weights, module: str, size: int, epsilon: float, offset: float = 0, runs: int = 1
+    ) -> None:
+        """Each of `runs` runs of `size` columns has weights of its own."""
+        self.weight = weights.vector(f"{module}.weight", runs * size, plus=offset)
+        self.epsilon, self.size = epsilon, size
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
-        return ops.rms_norm(x, self.weight, self.epsilon)
+        return ops.rms_norm(x, self.weight, self.epsilon, self.size)
 
 
 class LayerNorm:

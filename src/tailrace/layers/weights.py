@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
+from itertools import count, takewhile
 
 import numpy as np
 
@@ -34,8 +35,8 @@ class Weights:
         exact: bool = False,
     ) -> Matrix:
         """Stacks `<module>.weight` of each module in `outputs`, so that one product serves them all."""
-        parts = [self._take(f"{module}.weight", rows, inputs) for module, rows in outputs.items()]
-        biases = [self._values(f"{module}.bias", rows) for module, rows in outputs.items() if bias]
+        parts = [self.tensor(f"{module}.weight", rows, inputs) for module, rows in outputs.items()]
+        biases = [self.values(f"{module}.bias", rows) for module, rows in outputs.items() if bias]
         for module, part in zip(outputs, parts, strict=True):
             # Some GPTQ tools give every module a bias, of zeros where the model has none.
             extra = self._tensors.get(f"{module}.bias") if part.is_derived and not bias else None
@@ -43,23 +44,42 @@ class Weights:
                 self._taken.add(extra.name)
         return self._store.matrix(parts, np.concatenate(biases) if bias else None, gated=gated, exact=exact)
 
-    def stacked(self, name: str, count: int, outputs: int, inputs: int, *, gated: bool) -> list[Matrix]:
+    def matrix_of(
+        self, parts: Sequence[TensorRef], bias: Floats | None = None, *, gated: bool = False
+    ) -> Matrix:
+        """For a layer that cuts or reorders what `tensor` gives."""
+        return self._store.matrix(parts, bias, gated=gated)
+
+    def table(self, module: str, least_rows: int, width: int) -> Matrix:
+        """`<module>.weight`, or `<module>.shard_<i>.weight` for i from 0."""
+        shards = takewhile(self._tensors.__contains__, (f"{module}.shard_{i}.weight" for i in count()))
+        names = list(shards) or [f"{module}.weight"]
+        parts = [self.tensor(name, *self._find(name).shape[:1], width) for name in names]
+        if (rows := sum(part.shape[0] for part in parts)) < least_rows:
+            raise CheckpointError(f"The table {module!r} has {rows} rows, but needs {least_rows}.")
+        return self._store.table(parts)
+
+    def integers(self, name: str, size: int) -> list[int]:
+        numbers: list[int] = self.tensor(name, size, supported=["I64"]).stored().view("<i8").ravel().tolist()
+        return numbers
+
+    def stacked(self, name: str, experts: int, outputs: int, inputs: int, *, gated: bool) -> list[Matrix]:
         """All experts' matrices from one tensor, transposed or in MXFP4. A gated one's outputs alternate."""
         if f"{name}_blocks" in self:
             if inputs % MXFP4_BLOCK:
                 raise CheckpointError(f"MXFP4 has blocks of {MXFP4_BLOCK}, but {name!r} has {inputs} inputs.")
-            shape = count, outputs, inputs // MXFP4_BLOCK
-            codes = self._take(f"{name}_blocks", *shape, MXFP4_BLOCK // 2, supported=["U8"])
-            part = partial(mxfp4_expert, codes, self._take(f"{name}_scales", *shape, supported=["U8"]))
+            shape = experts, outputs, inputs // MXFP4_BLOCK
+            codes = self.tensor(f"{name}_blocks", *shape, MXFP4_BLOCK // 2, supported=["U8"])
+            part = partial(mxfp4_expert, codes, self.tensor(f"{name}_scales", *shape, supported=["U8"]))
         else:
-            part = partial(transposed_expert, self._take(name, count, inputs, outputs))
-        biases = self._values(f"{name}_bias", count, outputs)
+            part = partial(transposed_expert, self.tensor(name, experts, inputs, outputs))
+        biases = self.values(f"{name}_bias", experts, outputs)
         biases = np.hstack([biases[:, 0::2], biases[:, 1::2]]) if gated else biases
-        return [self._store.matrix([part(each, gated)], biases[each], gated=gated) for each in range(count)]
+        return [self._store.matrix([part(each, gated)], biases[each], gated=gated) for each in range(experts)]
 
     def vector(self, name: str, *shape: int, plus: float = 0) -> Vector:
         """Kept in float32, whatever the matrices become."""
-        return self._store.vector(self._values(name, *shape) + np.float32(plus))
+        return self._store.vector(self.values(name, *shape) + np.float32(plus))
 
     def constant(self, values: Floats) -> Vector:
         """A vector that comes from the config."""
@@ -78,13 +98,11 @@ class Weights:
                 f"The checkpoint has tensors that its config does not call for: {names}{more}."
             )
 
-    def _values(self, name: str, *shape: int) -> Floats:
-        return self._take(name, *shape).read()
+    def values(self, name: str, *shape: int) -> Floats:
+        return self.tensor(name, *shape).read()
 
-    def _take(self, name: str, *shape: int, supported: Sequence[str] = ()) -> TensorRef:
-        tensor = self._tensors.get(name)
-        if tensor is None:
-            raise CheckpointError(f"The checkpoint lacks the tensor {name!r}.")
+    def tensor(self, name: str, *shape: int, supported: Sequence[str] = ()) -> TensorRef:
+        tensor = self._find(name)
         supported = supported or FLOAT_FORMATS + (INTEGER_FORMATS if len(shape) == 2 else ())
         if tensor.dtype not in supported and not tensor.is_derived:
             raise CheckpointError(f"Tensor {name!r} is {tensor.dtype}; supported: {', '.join(supported)}.")
@@ -94,3 +112,8 @@ class Weights:
             )
         self._taken.add(name)
         return tensor
+
+    def _find(self, name: str) -> TensorRef:
+        if name not in self._tensors:
+            raise CheckpointError(f"The checkpoint lacks the tensor {name!r}.")
+        return self._tensors[name]

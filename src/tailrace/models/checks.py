@@ -29,6 +29,14 @@ def require_plain_decoder(config: ModelConfig, compute_capability: ComputeCapabi
     require_rope(config)
 
 
+def require_latent_decoder(config: ModelConfig, args: LlmArgs) -> None:
+    """The same for `layers.latent_decoder`."""
+    routing = {"scoring_func": ("sigmoid",), "topk_method": ("noaux_tc",), "moe_layer_freq": (1,)}
+    require_neutral(config, {**NEUTRAL_VALUES, **routing, "mlp_bias": (False,)})
+    require_rope(config)
+    require_float_cache(config, args)
+
+
 def require_cpu(config: ModelConfig, args: LlmArgs, compute_capability: ComputeCapability) -> None:
     """The device is known before its capability is, and so before torch is imported."""
     if compute_capability is not None or args.device == "cuda":
@@ -42,3 +50,8 @@ def require_rope(config: ModelConfig) -> None:
         read_scaling(config, config.value("max_position_embeddings", int, 1))
     except CheckpointError as error:
         raise NoTarget(str(error)) from None
+
+
+def require_float_cache(config: ModelConfig, args: LlmArgs) -> None:
+    if (dtype := args.kv_cache_config.dtype) in ("int8", "fp8"):
+        raise NoTarget(f"The native target of {config.architecture} has no {dtype} KV cache.")

@@ -6,9 +6,13 @@ from tailrace.checkpoint import ModelConfig
 from tailrace.layers.weights import Weights
 from tailrace.ops import CacheShape, Ops, Tensor
 
+IMAGE_COLUMNS = (1, 3)
+"""A target with a `vision_tower` is `given` each token's image features, then 1 if it has any, and then how
+far its time, height and width are from its position."""
+
 
 class Model(Protocol):
-    skipped_tensors: ClassVar[tuple[str, ...]]
+    skipped_tensors: tuple[str, ...]
     """Patterns for the tensors that the family knowingly leaves unused."""
 
     vocab_size: int

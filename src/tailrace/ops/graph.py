@@ -63,6 +63,7 @@ class Tracer(NamedOps):
 # A row of these depends only on the same row of their inputs.
 ROW_BY_ROW = frozenset(
     {"linear", "add", "rms_norm", "layer_norm", "gelu", "tanh", "rope", "scale", "choose_experts", "experts"}
+    | {"head_linear", "concatenate", "gated", "mix_streams", "spread", "agreement"}
 )
 
 
@@ -91,12 +92,13 @@ def assign_buffers(
     """A buffer is used again once its last reader has run, so all layers share a few of each kind."""
     last_reader = {value.node: node for node in nodes for value in node.inputs}
     last_reader.pop(output.node, None)
+    given = {node: allocate(kind_of(node)) for node in nodes if node.op == "given"}  # written before the step
     idle: defaultdict[Kind, list[Buffer]] = defaultdict(list)
     buffers: dict[Node, Buffer] = {}
     for node in nodes:
         kind = kind_of(node)
-        buffers[node] = idle[kind].pop() if idle[kind] else allocate(kind)
+        buffers[node] = given[node] if node in given else idle[kind].pop() if idle[kind] else allocate(kind)
         for source in dict.fromkeys(value.node for value in node.inputs):
-            if last_reader.get(source) is node:
+            if last_reader.get(source) is node and source not in given:
                 idle[kind_of(source)].append(buffers[source])
     return buffers

@@ -5,7 +5,17 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
-from tailrace.ops.interface import Experts, Gate, Matrix, Tensor, Vector
+from tailrace.ops.interface import (
+    DeltaRule,
+    Experts,
+    Gate,
+    Grouping,
+    Matrix,
+    NgramHash,
+    RowLayout,
+    Tensor,
+    Vector,
+)
 
 
 class NamedOps(ABC):
@@ -20,6 +30,15 @@ class NamedOps(ABC):
     @abstractmethod
     def _columns(self, x: Tensor, start: int, stop: int) -> Tensor: ...
 
+    def given(self, width: int) -> Tensor:
+        return self._apply("given", width)
+
+    def overlay(self, x: Tensor, rows: Tensor, flags: Tensor) -> Tensor:
+        return self._apply("overlay", self._width(x), x, rows, flags)
+
+    def ngram_embedding(self, table: Matrix, hash: NgramHash) -> Tensor:
+        return self._apply("ngram_embedding", table.inputs * len(hash.sizes), table=table, **hash._asdict())
+
     def embedding(self, table: Matrix) -> Tensor:
         return self._apply("embedding", table.inputs, table=table)
 
@@ -32,8 +51,15 @@ class NamedOps(ABC):
     def linear(self, x: Tensor, matrix: Matrix, gate: Gate | None = None) -> Tensor:
         return self._apply("linear", matrix.outputs, x, matrix=matrix, **_given(gate=gate))
 
-    def choose_experts(self, logits: Tensor, count: int, renormalizes: bool) -> Tensor:
-        return self._apply("choose_experts", 2 * count, logits, renormalizes=renormalizes)
+    def head_linear(self, x: Tensor, matrices: Sequence[Matrix]) -> Tensor:
+        growth = sum(matrix.outputs - matrix.inputs for matrix in matrices)
+        return self._apply("head_linear", self._width(x) + growth, x, matrices=matrices)
+
+    def choose_experts(
+        self, logits: Tensor, count: int, renormalizes: bool, grouping: Grouping | None = None
+    ) -> Tensor:
+        settings = {"renormalizes": renormalizes, **(grouping._asdict() if grouping else {})}
+        return self._apply("choose_experts", 2 * count, logits, **settings)
 
     def experts(self, x: Tensor, choices: Tensor, experts: Experts) -> Tensor:
         return self._apply("experts", self._width(x), x, choices, **experts._asdict())
@@ -49,8 +75,25 @@ class NamedOps(ABC):
             raise ValueError(f"split: {list(widths)} do not add up to {self._width(x)} columns")
         return [self._columns(x, start, stop) for start, stop in pairwise(accumulate(widths, initial=0))]
 
-    def rms_norm(self, x: Tensor, weight: Vector, epsilon: float) -> Tensor:
-        return self._apply("rms_norm", self._width(x), x, norm=weight, epsilon=epsilon)
+    def concatenate(self, a: Tensor, b: Tensor) -> Tensor:
+        return self._apply("concatenate", self._width(a) + self._width(b), a, b)
+
+    def gated(self, x: Tensor, by: Tensor, is_silu: bool = False) -> Tensor:
+        return self._apply("gated", self._width(x), x, by, is_silu=is_silu)
+
+    def mix_streams(self, x: Tensor, logits: Tensor, count: int) -> Tensor:
+        return self._apply("mix_streams", self._width(x) // count, x, logits)
+
+    def spread(self, x: Tensor, logits: Tensor, factor: float = 1, onto: Tensor | None = None) -> Tensor:
+        width = self._width(x) * self._width(logits)
+        return self._apply("spread", width, x, logits, *_present(onto), factor=factor)
+
+    def agreement(self, a: Tensor, b: Tensor, count: int) -> Tensor:
+        return self._apply("agreement", count, a, b)
+
+    def rms_norm(self, x: Tensor, weight: Vector, epsilon: float, size: int | None = None) -> Tensor:
+        run = _given(size=None if size == len(weight) else size)
+        return self._apply("rms_norm", self._width(x), x, norm=weight, epsilon=epsilon, **run)
 
     def layer_norm(self, x: Tensor, weight: Vector, bias: Vector, epsilon: float) -> Tensor:
         return self._apply("layer_norm", self._width(x), x, weight=weight, bias=bias, epsilon=epsilon)
@@ -61,14 +104,18 @@ class NamedOps(ABC):
     def tanh(self, x: Tensor) -> Tensor:
         return self._apply("tanh", self._width(x), x)
 
-    def rotary_angles(self, frequencies: Vector, scale: float) -> Tensor:
-        return self._apply("rotary_angles", 2 * len(frequencies), frequencies=frequencies, scale=scale)
+    def rotary_angles(
+        self, frequencies: Vector, scale: float, shifts: Tensor | None = None, axes: Vector | None = None
+    ) -> Tensor:
+        settings = {"frequencies": frequencies, "scale": scale, **_given(axes=axes)}
+        return self._apply("rotary_angles", 2 * len(frequencies), *_present(shifts), **settings)
 
-    def rope(self, x: Tensor, angles: Tensor, head_dim: int | None = None) -> Tensor:
-        is_whole = head_dim == self._width(angles)
-        return self._apply(
-            "rope", self._width(x), x, angles, **_given(head_dim=None if is_whole else head_dim)
-        )
+    def rope(
+        self, x: Tensor, angles: Tensor, head_dim: int | None = None, start: int = 0, in_pairs: bool = False
+    ) -> Tensor:
+        head_dim = None if head_dim == self._width(angles) else head_dim
+        settings = _given(head_dim=head_dim, start=start or None, in_pairs=in_pairs or None)
+        return self._apply("rope", self._width(x), x, angles, **settings)
 
     def paged_attention(
         self,
@@ -85,6 +132,42 @@ class NamedOps(ABC):
 
     def full_attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         return self._apply("full_attention", self._width(q), q, k, v, scale=scale)
+
+    def choose_positions(
+        self, q: Tensor, key: Tensor, weights: Tensor | None, owner: str, budget: int, group: int = 1
+    ) -> Tensor:
+        inputs = q, key, *_present(weights)
+        return self._apply("choose_positions", budget + group - 1, *inputs, owner=owner, group=group)
+
+    def row_attention(
+        self,
+        q: Tensor,
+        row: Tensor,
+        layout: RowLayout,
+        owner: str,
+        scale: float,
+        chosen: Tensor | None = None,
+    ) -> Tensor:
+        width = self._width(q) // layout.key_width * layout.value_width
+        return self._apply(
+            "row_attention", width, q, row, *_present(chosen), layout=layout, owner=owner, scale=scale
+        )
+
+    def convolve(
+        self, x: Tensor, taps: Vector, owner: str, dilation: int = 1, has_silu: bool = False
+    ) -> Tensor:
+        return self._apply(
+            "convolve", self._width(x), x, taps=taps, owner=owner, dilation=dilation, has_silu=has_silu
+        )
+
+    def delta_rule(
+        self, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, rule: DeltaRule, owner: str
+    ) -> Tensor:
+        return self._apply("delta_rule", self._width(v), q, k, v, a, b, **rule._asdict(), owner=owner)
+
+
+def _present(tensor: Tensor | None) -> list[Tensor]:
+    return [] if tensor is None else [tensor]
 
 
 def _given(**settings: Any) -> dict[str, Any]:

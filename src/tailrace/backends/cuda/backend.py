@@ -98,7 +98,7 @@ class CudaBackend(NotesFaults):
         store = CudaStore(device, None if args.dtype == "auto" else args.dtype, args.quantization)
         weights = Weights(checkpoint.tensors(), store)
         model = target(checkpoint.config, weights)
-        weights.refuse_leftovers(target.skipped_tensors)
+        weights.refuse_leftovers(model.skipped_tensors)
         forward = Trace.of_step(lambda ops: model.forward(ops, model.embed(ops)))
         logits = Trace.of_rows(model.logits, model.hidden_size)
         dtype = store.settle(tables=forward.matrices("table") + logits.matrices())
@@ -131,7 +131,6 @@ class CudaBackend(NotesFaults):
         logger.info("Compiling kernels for the %s, unless an earlier start has cached them", device.name)
         runner.prepare(KvCache(device, model.cache_shape, kv_dtype, sizes.block_count), block_bytes)
 
-        parameters = sum(matrix.channels * matrix.inputs for matrix in store.matrices)
         rate = GUESSED_MULTIPLY_ADDS_PER_MULTIPROCESSOR_SECOND * device.multiprocessors
         kv_name = str(kv_dtype).removeprefix("torch.")
         self.runner = runner
@@ -140,7 +139,7 @@ class CudaBackend(NotesFaults):
             vocab_size=model.vocab_size,
             block_size=BLOCK_SIZE,
             block_bytes=block_bytes,
-            cost=guess_cost(model, parameters, rate),
+            cost=guess_cost(forward.nodes, logits.nodes, rate),
             summary=(
                 f"target {target.__name__}, {device.name}, "
                 f"weights {format_bytes(sizes_by_format.total())} in {formats}, "

@@ -1,7 +1,7 @@
 import math
 
 from tailrace.checkpoint import ModelConfig
-from tailrace.layers.decoder import Decoder, DecoderLayer, MakeMlp
+from tailrace.layers.decoder import Decoder, DecoderLayer, Mixer, Mlp
 from tailrace.layers.decoder_spec import DecoderSpec, Size, SmallSize, read_spec
 from tailrace.layers.mlp import GatedMlp
 from tailrace.layers.rope import Positive, read_rotary
@@ -16,10 +16,8 @@ _GELU = Gate(slope=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.p
 class Gemma3Layer(DecoderLayer):
     """Each branch is normalized on its way out too."""
 
-    def __init__(
-        self, weights: Weights, spec: DecoderSpec, module: str, layer: int, make_mlp: MakeMlp
-    ) -> None:
-        super().__init__(weights, spec, module, layer, make_mlp)
+    def __init__(self, weights: Weights, spec: DecoderSpec, module: str, attention: Mixer, mlp: Mlp) -> None:
+        super().__init__(weights, spec, module, attention, mlp)
         self.attended_norm = self.mlp_norm
         self.mlp_norm, self.fed_norm = (
             spec.norm(weights, f"{module}.{side}_feedforward_layernorm") for side in ("pre", "post")
@@ -55,6 +53,7 @@ class Gemma3(Decoder):
             output_bias=bias,
         )
         super().__init__(weights, spec)
+        self.windows = spec.windows
         local = read_rotary(with_rope_of(config, "sliding_attention"), spec.head_dim, spec.max_positions)
         self.local_rotary = weights.constant(local.frequencies), local.scale
 
@@ -71,6 +70,6 @@ class Gemma3(Decoder):
             ops.rotary_angles(self.frequencies, self.rotary_scale),
             ops.rotary_angles(*self.local_rotary),
         )
-        for layer in self.layers:
-            x = layer(ops, x, local if layer.attention.window else whole)
+        for layer, window in zip(self.layers, self.windows, strict=True):
+            x = layer(ops, x, local if window else whole)
         return self.norm(ops, x)

@@ -8,7 +8,17 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from tailrace.checkpoint import TensorRef
-from tailrace.ops.interface import Batch, CacheShape, Experts, Floats, Gate
+from tailrace.ops.interface import (
+    Batch,
+    CacheShape,
+    DeltaRule,
+    Experts,
+    Floats,
+    Gate,
+    Grouping,
+    NgramHash,
+    RowLayout,
+)
 
 Array: TypeAlias = NDArray[np.float64]
 
@@ -30,6 +40,9 @@ class ReferenceStore:
     ) -> ReferenceMatrix:
         return ReferenceMatrix(np.concatenate([part.read() for part in parts], dtype=np.float64), bias, gated)
 
+    def table(self, parts: Sequence[TensorRef]) -> ReferenceMatrix:
+        return self.matrix(parts)
+
     def vector(self, values: Floats) -> Floats:
         return values
 
@@ -42,12 +55,33 @@ class ReferenceCache:
         self.block_size = block_size
         self.keys = np.zeros((shape.layers, blocks * block_size, shape.heads, shape.head_dim), dtype)
         self.values = np.zeros_like(self.keys)
+        self.dtype = dtype
+        self.kept: dict[tuple[str, int, int], Array] = {}
+        """By owner, slot and position."""
 
 
 class ReferenceOps:
-    def __init__(self, batch: Batch, cache: ReferenceCache) -> None:
+    def __init__(self, batch: Batch, cache: ReferenceCache, given: Floats | None = None) -> None:
         self._batch = batch
         self._cache = cache
+        self._given = given
+
+    def given(self, width: int) -> Array:
+        return np.zeros((len(self._batch.ids), width)) + (0 if self._given is None else self._given)
+
+    def overlay(self, x: Array, rows: Array, flags: Array) -> Array:
+        return np.where(flags != 0, rows, x)
+
+    def ngram_embedding(self, table: ReferenceMatrix, hash: NgramHash) -> Array:
+        assert self._batch.history is not None
+        rows, per_length = [], len(hash.sizes) // (len(hash.multipliers) - 1)
+        for slot, position in self._tokens():
+            ids = self._batch.history[slot, position::-1][: len(hash.multipliers)].tolist()
+            ids = ids[: [*ids, hash.boundary].index(hash.boundary, 1)]
+            ids += [hash.boundary] * (len(hash.multipliers) - len(ids))
+            codes = np.bitwise_xor.accumulate(np.multiply(ids, hash.multipliers))[1:].repeat(per_length)
+            rows.append(table.weight[codes % hash.sizes + hash.offsets].ravel())
+        return np.array(rows)
 
     def embedding(self, table: ReferenceMatrix) -> Array:
         return table.weight[self._batch.ids]
@@ -68,7 +102,25 @@ class ReferenceOps:
             y = g * np.exp(-np.logaddexp(0, -slope * g - cubic * g**3)) * (np.maximum(up, -limit) + shift)
         return y
 
-    def choose_experts(self, logits: Array, count: int, renormalizes: bool) -> Array:
+    def head_linear(self, x: Array, matrices: Sequence[ReferenceMatrix]) -> Array:
+        parts = []
+        for head, matrix in zip(np.hsplit(x, len(matrices)), matrices, strict=True):
+            start, rest = np.hsplit(head, [matrix.weight.shape[1]])
+            parts += [self.linear(start, matrix), rest]
+        return np.hstack(parts)
+
+    def choose_experts(
+        self, logits: Array, count: int, renormalizes: bool, grouping: Grouping | None = None
+    ) -> Array:
+        if grouping is not None:
+            scores = _sigmoid(logits)
+            ranks = (scores + grouping.bias).reshape(len(logits), grouping.groups, -1)
+            order = np.argsort(-np.sort(ranks)[..., -2:].sum(axis=-1), kind="stable")
+            ranks[np.arange(len(logits))[:, None], order[:, grouping.best :]] = -np.inf
+            chosen = np.argsort(-ranks.reshape(logits.shape), kind="stable")[:, :count]
+            own = np.take_along_axis(scores, chosen, axis=1)
+            total = own.sum(axis=1, keepdims=True) + 1e-20 if renormalizes else 1
+            return np.hstack([chosen, own / total * grouping.factor])
         chosen = np.argsort(-logits, axis=1, kind="stable")[:, :count]
         odds = np.exp(logits.astype(np.float64) - logits.max(axis=1, keepdims=True))
         own = np.take_along_axis(odds, chosen, axis=1)
@@ -91,10 +143,28 @@ class ReferenceOps:
     def split(self, x: Array, widths: Sequence[int]) -> list[Array]:
         return np.split(x, np.cumsum(widths)[:-1], axis=1)
 
-    def rms_norm(self, x: Array, weight: Floats, epsilon: float) -> Array:
-        runs = x.reshape(len(x), -1, len(weight)).astype(np.float64)
-        normed: Array = runs / np.sqrt(np.mean(runs**2, axis=-1, keepdims=True) + epsilon) * weight
-        return normed.reshape(x.shape)
+    def concatenate(self, a: Array, b: Array) -> Array:
+        return np.hstack([a, b])
+
+    def gated(self, x: Array, by: Array, is_silu: bool = False) -> Array:
+        return x * _sigmoid(by) * (by if is_silu else 1)
+
+    def mix_streams(self, x: Array, logits: Array, count: int) -> Array:
+        return np.asarray(self.gated(x, logits).reshape(len(x), count, -1).mean(axis=1))
+
+    def spread(self, x: Array, logits: Array, factor: float = 1, onto: Array | None = None) -> Array:
+        runs = factor * _sigmoid(logits)[:, :, None] * x[:, None]
+        return runs.reshape(len(x), -1) + (0 if onto is None else onto)
+
+    def agreement(self, a: Array, b: Array, count: int) -> Array:
+        products = (a.astype(np.float64) * b).reshape(len(a), count, -1)
+        dots = products.sum(axis=-1) / math.sqrt(products.shape[-1])
+        return np.asarray(np.sign(dots) * np.sqrt(np.maximum(np.abs(dots), 1e-6)))
+
+    def rms_norm(self, x: Array, weight: Floats, epsilon: float, size: int | None = None) -> Array:
+        runs = x.reshape(len(x), -1, size or len(weight)).astype(np.float64)
+        normed = runs / np.sqrt(np.mean(runs**2, axis=-1, keepdims=True) + epsilon)
+        return np.asarray(normed.reshape(-1, len(weight)) * weight).reshape(x.shape)
 
     def layer_norm(self, x: Array, weight: Floats, bias: Floats, epsilon: float) -> Array:
         centred = x - x.mean(axis=1, keepdims=True, dtype=np.float64)
@@ -107,19 +177,28 @@ class ReferenceOps:
     def tanh(self, x: Array) -> Array:
         return np.tanh(x.astype(np.float64))
 
-    def rotary_angles(self, frequencies: Floats, scale: float) -> Array:
+    def rotary_angles(
+        self, frequencies: Floats, scale: float, shifts: Array | None = None, axes: Floats | None = None
+    ) -> Array:
+        positions = self._batch.positions[:, None]
+        if shifts is not None and axes is not None:
+            positions = positions + shifts[:, axes.astype(int)]
         # The angle is rounded to single precision, as it was when the model was trained.
-        angles = np.outer(self._batch.positions.astype(np.float32), frequencies).astype(np.float64)
+        angles = (positions.astype(np.float32) * frequencies).astype(np.float64)
         return np.concatenate([np.cos(angles) * scale, np.sin(angles) * scale], axis=1)
 
-    def rope(self, x: Array, angles: Array, head_dim: int | None = None) -> Array:
+    def rope(
+        self, x: Array, angles: Array, head_dim: int | None = None, start: int = 0, in_pairs: bool = False
+    ) -> Array:
         cos, sin = np.split(angles[:, None, :], 2, axis=-1)
         width = angles.shape[1]
-        first, second, rest = np.split(x.reshape(len(x), -1, head_dim or width), [width // 2, width], axis=-1)
-        rotated: Array = np.concatenate(
-            [first * cos - second * sin, second * cos + first * sin, rest], axis=-1
+        heads = x.reshape(len(x), -1, head_dim or width).astype(np.float64)
+        rotated = heads[..., start : start + width]
+        first, second = (
+            (rotated[..., 0::2], rotated[..., 1::2]) if in_pairs else np.split(rotated, 2, axis=-1)
         )
-        return rotated.reshape(x.shape)
+        first[:], second[:] = first * cos - second * sin, second * cos + first * sin
+        return heads.reshape(x.shape)
 
     def paged_attention(
         self,
@@ -152,9 +231,81 @@ class ReferenceOps:
             [_attend(row, keys[seen], values[seen], scale) for row, seen in zip(q, own, strict=True)]
         )
 
+    def choose_positions(
+        self, q: Array, key: Array, weights: Array | None, owner: str, budget: int, group: int = 1
+    ) -> Array:
+        self._keep(owner, key.astype(self._cache.dtype))
+        chosen = np.full((len(q), budget + group - 1), -1.0)
+        for row, (slot, position) in enumerate(self._tokens()):
+            keys = self._recall(owner, slot, range(group - 1, position + 1, group), key.shape[1])
+            scores = np.maximum(keys @ q[row].reshape(-1, key.shape[1]).T, 0)
+            scores = (scores if weights is None else scores * weights[row]).sum(axis=1)
+            best = np.sort(np.argsort(-scores, kind="stable")[: budget // group])
+            seen = [*(best[:, None] * group + np.arange(group)).flat, *range(len(keys) * group, position + 1)]
+            chosen[row, : len(seen)] = seen
+        return chosen
+
+    def row_attention(
+        self, q: Array, row: Array, layout: RowLayout, owner: str, scale: float, chosen: Array | None = None
+    ) -> Array:
+        self._keep(owner, row.astype(self._cache.dtype))
+        heads, key_width, value_start, value_width = layout
+        out = []
+        for index, (slot, position) in enumerate(self._tokens()):
+            seen = range(position + 1) if chosen is None else [int(at) for at in chosen[index] if at >= 0]
+            rows = self._recall(owner, slot, seen, row.shape[1])
+            keys = rows[:, : heads * key_width].reshape(len(rows), heads, -1)
+            values = rows[:, value_start : value_start + heads * value_width].reshape(len(rows), heads, -1)
+            out.append(_attend(q[index], keys, values, scale))
+        return np.array(out)
+
+    def convolve(
+        self, x: Array, taps: Floats, owner: str, dilation: int = 1, has_silu: bool = False
+    ) -> Array:
+        self._keep(owner, x)
+        y = np.empty(x.shape)
+        for row, (slot, position) in enumerate(self._tokens()):
+            seen = range(position, -1, -dilation)[: len(taps)]
+            y[row] = (self._recall(owner, slot, seen, x.shape[1]) * taps[::-1][: len(seen)]).sum(axis=0)
+        return self.gated(y, y) if has_silu else y
+
+    def delta_rule(
+        self, q: Array, k: Array, v: Array, a: Array, b: Array, rule: DeltaRule, owner: str
+    ) -> Array:
+        heads, kept = a.shape[1], self._cache.kept
+        q, k = (
+            x.reshape(len(x), rule.key_heads, 1, -1).repeat(heads // rule.key_heads, axis=1) for x in (q, k)
+        )
+        decays = np.exp(-rule.rates * np.logaddexp(0, a.astype(np.float64) + rule.biases))[..., None, None]
+        values, y = v.reshape(len(v), heads, 1, -1), np.empty(v.shape)
+        for row, (slot, position) in enumerate(self._tokens()):
+            empty = np.zeros((heads, k.shape[-1], values.shape[-1]))
+            state = decays[row] * (kept.pop((owner, slot, position - 1)) if position else empty)
+            change = _sigmoid(b[row])[:, None, None] * (values[row] - k[row] @ state)
+            kept[owner, slot, position] = state = state + k[row].swapaxes(1, 2) * change
+            y[row] = (q[row] @ state).ravel()
+        return y
+
+    def _tokens(self) -> list[tuple[int, int]]:
+        return list(zip(self._batch.slots.tolist(), self._batch.positions.tolist(), strict=True))
+
+    def _keep(self, owner: str, rows: Array) -> None:
+        self._cache.kept.update(
+            ((owner, *token), row) for token, row in zip(self._tokens(), rows, strict=True)
+        )
+
+    def _recall(self, owner: str, slot: int, positions: Sequence[int], width: int) -> Array:
+        return np.array([self._cache.kept[owner, slot, at] for at in positions], np.float64).reshape(
+            -1, width
+        )
+
     def _places(self, slots: NDArray[np.integer], positions: NDArray[np.integer]) -> NDArray[np.integer]:
         size = self._cache.block_size
         return np.asarray(self._batch.block_tables[slots, positions // size] * size + positions % size)
+
+
+def _sigmoid(x: Array) -> Array:
+    return np.asarray(np.exp(-np.logaddexp(0, -x.astype(np.float64))))
 
 
 def _attend(query: Array, keys: Array, values: Array, scale: float, sinks: Floats | None = None) -> Array:

@@ -1,0 +1,84 @@
+"""Latent attention: all heads' keys and values come from one short row, which is all that is cached."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+from tailrace.checkpoint.stacked import transposed
+from tailrace.layers.decoder_spec import DecoderSpec
+from tailrace.layers.norm import RmsNorm
+from tailrace.layers.weights import Weights
+from tailrace.ops import Matrix, Ops, RowLayout, Tensor
+
+EPSILON = 1e-6
+"""Of the two latents' norms, whatever the config has for the others."""
+
+Choose: TypeAlias = Callable[[Ops, Tensor, Tensor, Tensor], Tensor]
+"""The positions to attend to, from the layer's input, the queries' latent and the angles."""
+
+
+class LatentShape(NamedTuple):
+    query_rank: int | None
+    rank: int
+    plain_dim: int
+    """Of a query or key. The spec's `head_dim` more are rotated."""
+    value_dim: int
+    in_pairs: bool
+
+
+class LatentAttention:
+    """Keys and values are never expanded. Queries are moved into the latent's space, and results out."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        module: str,
+        spec: DecoderSpec,
+        shape: LatentShape,
+        choose: Choose | None = None,
+    ) -> None:
+        self.owner, self.shape, self.choose = module, shape, choose
+        self.scale = spec.attention_scale or (shape.plain_dim + spec.head_dim) ** -0.5
+        self.layout = RowLayout(1, shape.rank + spec.head_dim, 0, shape.rank)
+        query_width = spec.heads * (shape.plain_dim + spec.head_dim)
+        self.widths = [shape.query_rank or query_width, shape.rank, spec.head_dim]
+        modules = {
+            f"{module}.{'q_a_proj' if shape.query_rank else 'q_proj'}": self.widths[0],
+            f"{module}.kv_a_proj_with_mqa": self.layout.key_width,
+        }
+        self.down = weights.matrix(modules, spec.hidden_size, bias=spec.qkv_bias)
+        if shape.query_rank:
+            self.query_norm = RmsNorm(weights, f"{module}.q_a_layernorm", shape.query_rank, EPSILON)
+            self.query_up = weights.matrix({f"{module}.q_b_proj": query_width}, shape.query_rank)
+        self.norm = RmsNorm(weights, f"{module}.kv_a_layernorm", shape.rank, EPSILON)
+        self.into_latent, self.out_of_latent = _heads(weights, module, spec.heads, shape)
+        self.output = weights.matrix(
+            {f"{module}.o_proj": spec.hidden_size}, spec.heads * shape.value_dim, bias=spec.output_bias
+        )
+
+    def __call__(self, ops: Ops, x: Tensor, angles: Tensor) -> Tensor:
+        shape, chosen = self.shape, None
+        q, latent, rotated = ops.split(ops.linear(x, self.down), self.widths)
+        if shape.query_rank:
+            q = self.query_norm(ops, q)
+            chosen = self.choose(ops, x, q, angles) if self.choose else None
+            q = ops.linear(q, self.query_up)
+        q, row = (
+            ops.rope(each, angles, self.layout.key_width, shape.rank, shape.in_pairs)
+            for each in (
+                ops.head_linear(q, self.into_latent),
+                ops.concatenate(self.norm(ops, latent), rotated),
+            )
+        )
+        attended = ops.row_attention(q, row, self.layout, self.owner, self.scale, chosen)
+        return ops.linear(ops.head_linear(attended, self.out_of_latent), self.output)
+
+
+def _heads(
+    weights: Weights, module: str, heads: int, shape: LatentShape
+) -> tuple[list[Matrix], list[Matrix]]:
+    plain, size = shape.plain_dim, shape.plain_dim + shape.value_dim
+    both = weights.tensor(f"{module}.kv_b_proj.weight", heads * size, shape.rank)
+    starts = range(0, heads * size, size)
+    keys = [transposed(both.rows(start, start + plain)) for start in starts]
+    values = [both.rows(start + plain, start + size) for start in starts]
+    return [weights.matrix_of([each]) for each in keys], [weights.matrix_of([each]) for each in values]
