@@ -23,11 +23,15 @@ endif()
 
 add_library(tailrace_core STATIC
   csrc/ops/attention.cpp
+  csrc/ops/cached_rows.cpp
   csrc/ops/experts.cpp
   csrc/ops/linear.cpp
+  csrc/ops/ngrams.cpp
   csrc/ops/product.cpp
+  csrc/ops/recurrent.cpp
   csrc/ops/rowwise.cpp
   csrc/ops/sampler.cpp
+  csrc/ops/streams.cpp
   csrc/runtime/device.cpp
   csrc/runtime/limits.cpp
   csrc/runtime/matrix.cpp
@@ -66,7 +70,7 @@ endif()
 if(TAILRACE_PYTHON)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_native csrc/bindings.cpp)
+  nanobind_add_module(_native csrc/bindings/module.cpp csrc/bindings/segment.cpp)
   target_link_libraries(_native PRIVATE tailrace_core)
   install(TARGETS _native LIBRARY DESTINATION tailrace/ops/cpu)
 endif()

@@ -4,10 +4,12 @@
 
 #include "kernels/attention.h"
 #include "kernels/byte_format.h"
+#include "kernels/cached_rows.h"
 #include "kernels/float_formats.h"
 #include "kernels/limits.h"
 #include "kernels/logits.h"
 #include "kernels/matmul.h"
+#include "kernels/recurrent.h"
 #include "kernels/rowwise.h"
 
 #define QUOTED(text) #text
@@ -28,9 +30,15 @@ extern const Kernels kernels = {
     .attention_f16 = {store_token<Half>, summarize<Half>},
     .attention_int8 = {store_token<int8_t>, summarize<int8_t>},
     .merge_summaries = merge_summaries,
+    .rows_f32 = row_kernels<float>(),
+    .rows_f16 = row_kernels<Half>(),
+    .convolve = convolve,
+    .delta_rule = delta_rule,
     .rms_norm = rms_norm,
     .layer_norm = layer_norm,
     .gelu = gelu_row,
+    .gated = gated,
+    .dot = dot,
     .add_scaled = add_scaled,
     .add = add,
     .rope = rope,

@@ -127,6 +127,50 @@ struct AttentionKernels {
   void (*summarize)(const AttentionTask&, int span, float* summaries, float* scratch);
 };
 
+// ---- Cached rows ----
+
+constexpr int MOST_PRODUCT_ROWS = 12, ROW_TILE = 4 * MOST_PRODUCT_ROWS;
+
+// One token's query heads that share a key, against some cached rows. Starts and widths count numbers.
+struct RowsTask {
+  const float* q;
+  float* out;
+  int heads;
+  int key_start, key_width, value_start, value_width;
+  float scale;
+  const uint8_t* const* rows;
+  int count;
+};
+
+// An odd number of cache lines, with room to run over the last value.
+static constexpr int row_tile_stride(int key_width, int value_width) {
+  return (ceil_div((key_width > value_width ? key_width : value_width) + MOST_PRODUCT_ROWS, 16) | 1) * 16;
+}
+
+static constexpr size_t rows_scratch_floats(int heads, int key_width, int value_width) {
+  return size_t(2) * ROW_TILE * row_tile_stride(key_width, value_width) +
+         size_t(round_up(heads, 32)) * (key_width + round_up(value_width, MOST_PRODUCT_ROWS) + 2);
+}
+
+struct RowKernels {
+  void (*store)(const float* row, int count, uint8_t* to);
+  // Writes each head's values, weighted by the softmax of its scores.
+  void (*attend)(const RowsTask&, float* scratch);
+  // Writes for each row the weighted sum of the heads' scores, of those above 0.
+  void (*score)(const RowsTask&, const float* weights, float* scratch);
+};
+
+// ---- Recurrent states ----
+
+constexpr int STRIP = 32;
+
+// Consecutive tokens of one head, over at most STRIP of its value dimensions.
+struct DeltaTask {
+  Tensor q, k, v, out;
+  const float *decays, *gains;
+  int tokens;
+};
+
 struct Kernels {
   const char* name;
   int lanes;
@@ -134,11 +178,19 @@ struct Kernels {
   AttentionKernels attention_f32, attention_f16, attention_int8;
   // Folds `next` into `total`. A total weight of 0 marks a row that has seen no position.
   void (*merge_summaries)(float* total, const float* next, int rows, int head_dim);
+  RowKernels rows_f32, rows_f16;
+  // A null input counts as zeros. Each tap's weights are `stride` after the last's.
+  void (*convolve)(const float* const* inputs, const float* taps, int tap_count, int stride, int count,
+                   bool has_silu, float* y);
+  // `state` is [key dimension][STRIP].
+  void (*delta_rule)(const DeltaTask&, float* state);
 
   void (*rms_norm)(const float* x, const float* weight, float epsilon, int count, float* y);
   void (*layer_norm)(const float* x, const float* weight, const float* bias, float epsilon, int count,
                      float* y);
   void (*gelu)(const float* x, int count, float* y);
+  void (*gated)(const float* x, const float* by, bool is_silu, int count, float* y);
+  float (*dot)(const float* a, const float* b, int count);
   void (*add_scaled)(const float* x, float factor, int count, float* sum);
   void (*add)(const float* a, const float* b, int count, float* y);
   // `angles` holds head_dim / 2 cosines, then as many sines.

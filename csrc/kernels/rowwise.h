@@ -50,6 +50,22 @@ inline void gelu_row(const float* x, int count, float* y) {
   }
 }
 
+inline void gated(const float* x, const float* by, bool is_silu, int count, float* y) {
+  for (int i = 0, left = count; left > 0; i += LANES, left -= LANES) {
+    Floats logits = load_first(by + i, left), small[] = {Floats(Words(logits) | 0x80000000u)};
+    exp_negative(small);
+    Floats share = (logits < 0.f ? small[0] : splat(1.f)) / (small[0] + 1.f);
+    store_first(y + i, load_first(x + i, left) * (is_silu ? share * logits : share), left);
+  }
+}
+
+inline float dot(const float* a, const float* b, int count) {
+  Floats sums{};
+  for (int i = 0; i < count; i += LANES)
+    sums = fma(load_first(a + i, count - i), load_first(b + i, count - i), sums);
+  return sum_of(sums);
+}
+
 inline void add_scaled(const float* x, float factor, int count, float* sum) {
   for (int i = 0, left = count; left > 0; i += LANES, left -= LANES)
     store_first(sum + i, fma(load_first(x + i, left), splat(factor), load_first(sum + i, left)), left);

@@ -35,14 +35,16 @@ struct Attention {
     return cache->shape.format == Format::f32 ? device.kernels->attention_f32 : device.kernels->attention_f16;
   }
 
-  static const int32_t* blocks_of(const Batch& batch, int row) {
-    return batch.block_tables + size_t(batch.slots[row]) * batch.table_width;
+  const int32_t* blocks_of(const Batch& batch, int row) const {
+    return (extras.is_recent ? batch.recent_tables : batch.block_tables) +
+           size_t(batch.slots[row]) * batch.table_width;
   }
 
   std::vector<Run> find_runs(const Batch& batch, int rows) const {
     require(batch.positions.size() >= size_t(rows) && batch.slots.size() >= size_t(rows),
             "attention: a row has no position or no slot");
     require(!extras.sees_ahead || batch.ends.size() >= size_t(rows), "attention: a row has no end");
+    require(!extras.is_recent || batch.recent_tables, "attention: the recent blocks have no tables");
     std::vector<Run> runs;
     for (int row = 0; row < rows; row++) {
       int slot = batch.slots[row], position = batch.positions[row];

@@ -84,6 +84,14 @@ struct Experts {
   }
 };
 
+// Puts the `wanted` of the indices with the highest scores first, and of equals the lowest.
+void sort_best(int* indices, int count, int wanted, const float* scores) {
+  // A NaN would break the ordering. It goes first, and so reaches the output.
+  auto key = [&](int i) { return std::pair(std::isnan(scores[i]) ? -INFINITY : -scores[i], i); };
+  std::partial_sort(indices, indices + wanted, indices + count,
+                    [&](int a, int b) { return key(a) < key(b); });
+}
+
 }  // namespace
 
 Op choose_experts(Tensor logits, bool renormalizes, Tensor y) {
@@ -95,18 +103,47 @@ Op choose_experts(Tensor logits, bool renormalizes, Tensor y) {
       const float* scores = logits.row(row);
       int* order = scratch.get<int>(logits.columns);
       std::iota(order, order + logits.columns, 0);
-      // A NaN would break the ordering. It goes first, and so reaches the output.
-      auto key = [&](int expert) {
-        return std::pair(std::isnan(scores[expert]) ? -INFINITY : -scores[expert], expert);
-      };
-      std::partial_sort(order, order + chosen, order + logits.columns,
-                        [&](int a, int b) { return key(a) < key(b); });
+      sort_best(order, logits.columns, chosen, scores);
       float top = scores[order[0]], total = 0;
       for (int i = 0; i < (renormalizes ? chosen : logits.columns); i++)
         total += std::exp(scores[order[i]] - top);
       for (int i = 0; i < chosen; i++) {
         y.row(row)[i] = order[i];
         y.row(row)[chosen + i] = std::exp(scores[order[i]] - top) / total;
+      }
+    });
+  };
+}
+
+Op choose_experts(Tensor logits, bool renormalizes, Grouping grouping, Tensor y) {
+  const int chosen = y.columns / 2, count = logits.columns, groups = grouping.groups;
+  require(groups > 0 && count % groups == 0 && count / groups >= 2 && grouping.bias.size() == size_t(count) &&
+              grouping.best <= groups && y.columns % 2 == 0 && chosen > 0 &&
+              chosen <= grouping.best * (count / groups),
+          "choose_experts: the groups do not match");
+  return [=, size = count / groups](const Device& device, const Batch&, int rows) {
+    device.pool->run(rows, [&](int row, Scratch& scratch) {
+      float *shares = scratch.get<float>(3 * count + 2 * groups), *ranks = shares + count,
+            *group_ranks = ranks + count;
+      int *order = reinterpret_cast<int*>(group_ranks + groups), *group_order = order + count;
+      for (int i = 0; i < count; i++) {
+        shares[i] = 1 / (1 + std::exp(-logits.row(row)[i]));
+        ranks[i] = shares[i] + grouping.bias[i];
+      }
+      for (int group = 0; group < groups; group++) {
+        std::iota(order, order + size, group * size);
+        sort_best(order, size, 2, ranks);
+        group_ranks[group_order[group] = group] = ranks[order[0]] + ranks[order[1]];
+      }
+      sort_best(group_order, groups, grouping.best, group_ranks);
+      for (int i = 0; i < grouping.best; i++)
+        std::iota(order + i * size, order + (i + 1) * size, group_order[i] * size);
+      sort_best(order, grouping.best * size, chosen, ranks);
+      float total = 1e-20f;
+      for (int i = 0; i < chosen; i++) total += shares[order[i]];
+      for (int i = 0; i < chosen; i++) {
+        y.row(row)[i] = order[i];
+        y.row(row)[chosen + i] = shares[order[i]] / (renormalizes ? total : 1) * grouping.factor;
       }
     });
   };

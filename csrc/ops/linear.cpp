@@ -1,3 +1,4 @@
+#include "ops/by_row.h"
 #include "ops/ops.h"
 #include "ops/product.h"
 
@@ -38,6 +39,31 @@ Op linear(Tensor x, const std::vector<std::shared_ptr<Matrix>>& matrices, Norm n
   require(start == y.columns, "linear: the widths do not match");
   return [products](const Device& device, const Batch& batch, int rows) {
     for (const Op& product : products) product(device, batch, rows);
+  };
+}
+
+Op head_linear(Tensor x, std::vector<std::shared_ptr<Matrix>> matrices, Tensor y) {
+  const int heads = matrices.size();
+  require(heads && x.columns % heads == 0 && y.columns % heads == 0, "head_linear: the heads do not match");
+  const int from = x.columns / heads, to = y.columns / heads, rest = from - matrices[0]->inputs();
+  for (const auto& matrix : matrices)
+    require(rest >= 0 && matrix->inputs() + rest == from && matrix->outputs() + rest == to,
+            "head_linear: the widths do not match");
+  return [=](const Device& device, const Batch&, int rows) {
+    size_t bytes = 0;
+    for (const auto& matrix : matrices) bytes += ProductJob::packed_bytes(*matrix, rows);
+    uint8_t* packed = device.pool->shared.get<uint8_t>(bytes);
+    std::vector<ProductJob> jobs;
+    for (int head = 0; head < heads; packed += ProductJob::packed_bytes(*matrices[head++], rows)) {
+      Product operands{.x = {x.data + head * from, x.stride, from - rest},
+                       .y = {y.data + head * to, y.stride, to - rest}};
+      jobs.emplace_back(device, *matrices[head], operands, rows, packed);
+    }
+    ProductJob::run(device, jobs);
+    for_each_row(device, rest ? rows : 0, heads * rest, [&](int row) {
+      for (int end = 1; end <= heads; end++)
+        std::copy_n(x.row(row) + end * from - rest, rest, y.row(row) + end * to - rest);
+    });
   };
 }
 

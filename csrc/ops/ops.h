@@ -14,6 +14,7 @@ namespace tailrace::ops {
 struct Norm {
   std::vector<float> weight;
   float epsilon = 0;
+  int size = 0;  // of the runs that are normalized apart, if it is not the weights' own
 };
 
 // y = norm(x) @ matrices + residual, where the matrices' outputs lie side by side. An empty norm or
@@ -21,9 +22,19 @@ struct Norm {
 Op linear(Tensor x, const std::vector<std::shared_ptr<Matrix>>& matrices, Norm norm, Tensor residual,
           Tensor y, bool has_gelu = false, Gate gate = {});
 
+// Multiplies the start of each head by its own matrix. The rest of the head follows unchanged.
+Op head_linear(Tensor x, std::vector<std::shared_ptr<Matrix>> matrices, Tensor y);
+
 // Each row gets its likeliest experts, the lowest of equals first, and then their shares of a softmax
 // over all experts or, if it `renormalizes`, over the chosen ones.
 Op choose_experts(Tensor logits, bool renormalizes, Tensor y);
+// Experts rank by sigmoid(logit) + bias, within the `best` of `groups` by the sum of their top two.
+struct Grouping {
+  std::vector<float> bias;
+  int groups, best;
+  float factor;  // multiplies the shares, which are the sigmoids
+};
+Op choose_experts(Tensor logits, bool renormalizes, Grouping grouping, Tensor y);
 // The sum of each row's chosen experts' outputs, by their shares.
 Op experts(Tensor x, Tensor choices, std::vector<std::shared_ptr<Matrix>> gate_up,
            std::vector<std::shared_ptr<Matrix>> down, Gate gate, Tensor y);
@@ -32,11 +43,36 @@ struct AttentionExtras {
   float cap = 0;             // if not 0, a score becomes cap * tanh(score / cap)
   std::vector<float> sinks;  // for each query head, one more score, which has no value
   bool sees_ahead = false;   // up to the batch's `ends`, whose rows are all in the step
+  bool is_recent = false;    // whether the cache's blocks are those of the batch's `recent_tables`
 };
 
 // Stores k and v in the cache, then attends over it. A `window` of 0 means the whole sequence.
 Op paged_attention(Tensor q, Tensor k, Tensor v, std::shared_ptr<KvCache> cache, int layer, float scale,
                    int window, Tensor y, AttentionExtras extras = {});
+
+// The ops from here to `agreement` are as ops/interface.py describes them. An empty operand is left out.
+struct RowLayout {
+  int heads, key_width, value_start, value_width;
+};
+Op row_attention(Tensor q, Tensor row, Tensor chosen, RowLayout layout, Blocks blocks, Format format,
+                 float scale, Tensor y);
+Op choose_positions(Tensor q, Tensor key, Tensor weights, int group, Blocks blocks, Format format, Tensor y);
+Op convolve(Tensor x, Tensor taps, int dilation, bool has_silu, Blocks states, Tensor y);
+Op delta_rule(Tensor q, Tensor k, Tensor v, Tensor a, Tensor b, std::vector<float> rates,
+              std::vector<float> biases, int key_heads, Blocks states, Tensor y);
+
+struct NgramHash {
+  std::vector<int64_t> multipliers, sizes, offsets;
+  int64_t boundary;
+};
+Op ngram_embedding(std::vector<Source> table, NgramHash hash, Tensor y);
+
+Op overlay(Tensor x, Tensor rows, Tensor flags, Tensor y);
+Op concatenate(Tensor a, Tensor b, Tensor y);
+Op gated(Tensor x, Tensor by, bool is_silu, Tensor y);
+Op mix_streams(Tensor x, Tensor logits, Tensor y);
+Op spread(Tensor x, Tensor logits, Tensor onto, float factor, Tensor y);
+Op agreement(Tensor a, Tensor b, Tensor y);
 
 // The table's row for each token's position, or for its type.
 Op position_embedding(Tensor table, Tensor y);
@@ -46,14 +82,16 @@ Op embedding(std::shared_ptr<Matrix> table, Tensor y);
 Op gather(Tensor x, Tensor y);
 Op scale(Tensor x, float factor, Tensor y);
 Op add(Tensor a, Tensor b, Tensor y);
-// Normalizes each run of as many columns as the norm has weights.
+// The weights repeat along the row.
 Op rms_norm(Tensor x, Norm norm, Tensor y);
 Op layer_norm(Tensor x, Norm norm, std::vector<float> bias, Tensor y);
 Op gelu(Tensor x, Tensor y);
 Op tanh(Tensor x, Tensor y);
 // Each row gets the cosines, then the sines, of its position times the frequencies; all scaled.
-Op rotary_angles(std::vector<float> frequencies, float scale, Tensor y);
-// Rotates as many dimensions of each head as `angles` has. A `head_dim` of 0 is that many.
-Op rope(Tensor x, Tensor angles, Tensor y, int head_dim = 0);
+// With `shifts`, the column that `axes` names for a frequency is added to the position.
+Op rotary_angles(std::vector<float> frequencies, float scale, Tensor y, Tensor shifts = {},
+                 std::vector<float> axes = {});
+// Rotates as many dimensions of each head as `angles` has, from `start`. A `head_dim` of 0 is that many.
+Op rope(Tensor x, Tensor angles, Tensor y, int head_dim = 0, int start = 0, bool in_pairs = false);
 
 }  // namespace tailrace::ops

@@ -1,21 +1,11 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ops/by_row.h"
 #include "ops/ops.h"
 
 namespace tailrace::ops {
 namespace {
-
-// Work on fewer floats than this is quicker done than handed to another thread.
-constexpr int CHUNK_FLOATS = 16384;
-
-template <class Body>
-void for_each_row(const Device& device, int rows, int cost_in_floats, const Body& body) {
-  int per_chunk = std::max(1, CHUNK_FLOATS / std::max(1, cost_in_floats));
-  device.pool->run(ceil_div(rows, per_chunk), [&](int chunk, Scratch&) {
-    for (int row = chunk * per_chunk; row < std::min(rows, (chunk + 1) * per_chunk); row++) body(row);
-  });
-}
 
 Op copy_rows(Tensor table, std::span<const int32_t> Batch::* indices, Tensor y) {
   require(table.columns == y.columns, "embedding: the table does not fit y");
@@ -27,6 +17,14 @@ Op copy_rows(Tensor table, std::span<const int32_t> Batch::* indices, Tensor y) 
       std::copy_n(table.row(index), y.columns, y.row(row));
     });
   };
+}
+
+void rotate_pairs(const float* x, const float* angles, int count, float* y) {
+  for (int i = 0; i < count / 2; i++) {
+    float first = x[2 * i], second = x[2 * i + 1], cosine = angles[i], sine = angles[count / 2 + i];
+    y[2 * i] = first * cosine - second * sine;
+    y[2 * i + 1] = second * cosine + first * sine;
+  }
 }
 
 }  // namespace
@@ -43,6 +41,16 @@ Op embedding(std::shared_ptr<Matrix> table, Tensor y) {
     for_each_row(device, rows, 8 * y.columns, [&](int row) {
       require(batch.ids[row] >= 0 && batch.ids[row] < table->outputs(), "embedding: an id is out of range");
       table->read_row(batch.ids[row], y.row(row));
+    });
+  };
+}
+
+Op overlay(Tensor x, Tensor others, Tensor flags, Tensor y) {
+  require(x.columns == y.columns && others.columns == y.columns && flags.columns == 1,
+          "overlay: the widths do not match");
+  return [=](const Device& device, const Batch&, int rows) {
+    for_each_row(device, rows, y.columns, [&](int row) {
+      std::copy_n((*flags.row(row) ? others : x).row(row), y.columns, y.row(row));
     });
   };
 }
@@ -78,12 +86,14 @@ Op add(Tensor a, Tensor b, Tensor y) {
 }
 
 Op rms_norm(Tensor x, Norm norm, Tensor y) {
-  int width = norm.weight.size();
-  require(x.columns == y.columns && width && x.columns % width == 0, "rms_norm: the widths do not match");
+  int width = norm.weight.size(), size = norm.size ? norm.size : width;
+  require(x.columns == y.columns && width && x.columns % width == 0 && size > 0 && width % size == 0,
+          "rms_norm: the widths do not match");
   return [=, norm = std::move(norm)](const Device& device, const Batch&, int rows) {
     for_each_row(device, rows, y.columns, [&](int row) {
-      for (int at = 0; at < y.columns; at += width)
-        device.kernels->rms_norm(x.row(row) + at, norm.weight.data(), norm.epsilon, width, y.row(row) + at);
+      for (int at = 0; at < y.columns; at += size)
+        device.kernels->rms_norm(x.row(row) + at, &norm.weight[at % width], norm.epsilon, size,
+                                 y.row(row) + at);
     });
   };
 }
@@ -118,14 +128,20 @@ Op tanh(Tensor x, Tensor y) {
   };
 }
 
-Op rotary_angles(std::vector<float> frequencies, float scale, Tensor y) {
+Op rotary_angles(std::vector<float> frequencies, float scale, Tensor y, Tensor shifts,
+                 std::vector<float> axes) {
   int half = frequencies.size();
+  require(!shifts.data ||
+              (axes.size() == frequencies.size() &&
+               std::ranges::all_of(axes, [&](float axis) { return axis >= 0 && axis < shifts.columns; })),
+          "rotary_angles: each frequency names a column of the shifts");
   require(y.columns == 2 * half, "rotary_angles: y holds a cosine and a sine for each frequency");
   return [=, frequencies = std::move(frequencies)](const Device& device, const Batch& batch, int rows) {
     require(batch.positions.size() >= size_t(rows), "rotary_angles: a row has no position");
     for_each_row(device, rows, 16 * y.columns, [&](int row) {
       for (int i = 0; i < half; i++) {
-        float angle = float(batch.positions[row]) * frequencies[i];  // rounded as in training
+        float position = batch.positions[row] + (shifts.data ? shifts.row(row)[int(axes[i])] : 0);
+        float angle = position * frequencies[i];  // rounded as in training
         y.row(row)[i] = std::cos(angle) * scale;
         y.row(row)[half + i] = std::sin(angle) * scale;
       }
@@ -133,18 +149,18 @@ Op rotary_angles(std::vector<float> frequencies, float scale, Tensor y) {
   };
 }
 
-Op rope(Tensor x, Tensor angles, Tensor y, int head_dim) {
+Op rope(Tensor x, Tensor angles, Tensor y, int head_dim, int start, bool in_pairs) {
   int rotated = angles.columns;
   head_dim = head_dim ? head_dim : rotated;
-  require(x.columns == y.columns && rotated && rotated % 2 == 0 && rotated <= head_dim &&
-              x.columns % head_dim == 0,
+  require(x.columns == y.columns && rotated && rotated % 2 == 0 && start >= 0 &&
+              start + rotated <= head_dim && x.columns % head_dim == 0,
           "rope: the widths do not match");
   return [=](const Device& device, const Batch&, int rows) {
     for_each_row(device, rows, y.columns, [&](int row) {
-      for (int at = 0; at < y.columns; at += head_dim) {
-        device.kernels->rope(x.row(row) + at, angles.row(row), rotated, y.row(row) + at);
-        std::copy_n(x.row(row) + at + rotated, head_dim - rotated, y.row(row) + at + rotated);
-      }
+      if (rotated < head_dim) std::copy_n(x.row(row), y.columns, y.row(row));
+      for (int at = start; at < y.columns; at += head_dim)
+        (in_pairs ? rotate_pairs : device.kernels->rope)(x.row(row) + at, angles.row(row), rotated,
+                                                         y.row(row) + at);
     });
   };
 }

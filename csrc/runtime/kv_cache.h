@@ -5,6 +5,18 @@
 
 namespace tailrace {
 
+// One op's part of each block of a pool. The caller keeps it alive.
+struct Blocks {
+  uint8_t* data;
+  size_t bytes;
+  int count;
+
+  uint8_t* at(int32_t block) const {
+    require(block >= 0 && block < count, "a block is outside the cache");
+    return data + block * bytes;
+  }
+};
+
 // A block holds every layer and head of BLOCK tokens in one piece, so that touched pages follow
 // the number of blocks in use.
 class KvCache {

@@ -4,6 +4,15 @@
 
 namespace tailrace {
 
+void Batch::require_places(int rows) const {
+  require(positions.size() >= size_t(rows) && slots.size() >= size_t(rows),
+          "a row has no position or no slot");
+  for (int row = 0; row < rows; row++)
+    require(slots[row] >= 0 && slots[row] < table_slots && positions[row] >= 0 &&
+                positions[row] / BLOCK < table_width,
+            "a slot or a position is outside the block tables");
+}
+
 void Segment::run(const Batch& batch, std::span<double> seconds) const {
   using Clock = std::chrono::steady_clock;
   require(seconds.empty() || seconds.size() == entries_.size(), "a profile has one entry for each op");

@@ -19,6 +19,12 @@ struct Batch {
   int table_slots = 0, table_width = 0;
   std::span<const int32_t> types;  // for an encoder: which text of a pair each token is in
   std::span<const int32_t> ends;   // of the positions that each token sees, where attention sees ahead
+  const int32_t* recent_tables = nullptr;  // in the shape of `block_tables`
+  const int32_t* history = nullptr;        // the ids, by slot and position
+  int history_width = 0;
+
+  // That each of the rows has a slot and a position within the tables.
+  void require_places(int rows) const;
 };
 
 // Which rows an op works on: all of a step's tokens, or only the wanted ones.

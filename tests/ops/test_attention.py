@@ -2,12 +2,17 @@ import numpy as np
 import pytest
 
 from tailrace.ops import Batch, CacheShape
-from tailrace.ops.cpu import BLOCK_SIZE, CpuDevice, EagerOps
+from tailrace.ops.caches import CacheLayout
+from tailrace.ops.cpu import BLOCK_SIZE, CpuCache, CpuDevice, EagerOps
 from tailrace.ops.reference import ReferenceCache, ReferenceOps
 from tests.ops.test_quantized import in_eight_bits
 
 BLOCKS = 72
 TABLES = np.random.default_rng(0).permutation(BLOCKS).astype(np.int32).reshape(3, -1)
+
+
+def plain_cache(shape, dtype, blocks):
+    return CpuCache(CacheLayout.plain(shape), dtype, blocks)
 
 
 def batch_of(*chunks):
@@ -25,7 +30,7 @@ def batch_of(*chunks):
 def test_matches_the_reference(device, normal, dtype, heads, group, head_dim, window):
     shape = CacheShape(2, heads, head_dim)
     cache, reference_cache = (
-        device.kv_cache(shape, dtype, BLOCKS),
+        plain_cache(shape, dtype, BLOCKS),
         ReferenceCache(shape, BLOCKS, BLOCK_SIZE, np.float64 if dtype == "int8" else dtype),
     )
     for chunks in [
@@ -64,7 +69,7 @@ def test_same_bits_for_any_chunks_threads_and_leftovers(isa, normal, dtype, wind
 
     def attend(chunk, threads, slot):
         device = CpuDevice(threads, isa)
-        cache = device.kv_cache(shape, dtype, BLOCKS)
+        cache = plain_cache(shape, dtype, BLOCKS)
         if slot:  # an earlier owner of the blocks went wrong
             junk = np.full((768, 48), np.nan, np.float32)
             EagerOps(device, batch_of((slot, 0, 768)), cache).paged_attention(junk, junk, junk, 0, 1)
@@ -81,7 +86,7 @@ def test_same_bits_for_any_chunks_threads_and_leftovers(isa, normal, dtype, wind
 
 
 def test_values_beyond_float16_saturate(device):
-    cache, huge = device.kv_cache(CacheShape(1, 1, 2), "float16", BLOCKS), np.float32([[1e9, -1e9]])
+    cache, huge = plain_cache(CacheShape(1, 1, 2), "float16", BLOCKS), np.float32([[1e9, -1e9]])
     out = EagerOps(device, batch_of((0, 0, 1)), cache).paged_attention(huge, huge, huge, 0, 1)
     assert out.tolist() == [[65504, -65504]]
 
@@ -96,7 +101,7 @@ def test_values_beyond_float16_saturate(device):
 )
 def test_places_outside_the_cache_are_refused(device, normal, chunk, blocks, message):
     batch = batch_of(chunk)
-    x, cache = normal(len(batch.ids), 2), device.kv_cache(CacheShape(1, 1, 2), "float16", blocks)
+    x, cache = normal(len(batch.ids), 2), plain_cache(CacheShape(1, 1, 2), "float16", blocks)
     with pytest.raises(ValueError, match=message):
         EagerOps(device, batch, cache).paged_attention(x, x, x, 0, 1)
 
@@ -109,7 +114,7 @@ def test_full_attention(device, normal, lengths):
     batch = Batch(positions, positions, slots, None, np.arange(50, dtype=np.int32).reshape(5, 10))
     batch = batch._replace(ends=np.int32(lengths).repeat(lengths))
     q, k, v = normal(3, rows, 40)
-    actual = EagerOps(device, batch, device.kv_cache(shape, "float32", 50)).full_attention(q, k, v, 0.3)
+    actual = EagerOps(device, batch, plain_cache(shape, "float32", 50)).full_attention(q, k, v, 0.3)
     expected = ReferenceOps(batch, ReferenceCache(shape, 1, 32)).full_attention(q, k, v, 0.3)
     np.testing.assert_allclose(actual, expected, atol=5e-6)
 
@@ -118,6 +123,6 @@ def test_sinks(device, normal):
     shape, positions = CacheShape(1, 2, 20), np.arange(300, dtype=np.int32)
     batch = Batch(positions, positions, 0 * positions, None, TABLES)
     inputs = normal(300, 120), *normal(2, 300, 40), 0, 0.3, 280, normal(6) * 4
-    actual = EagerOps(device, batch, device.kv_cache(shape, "float32", BLOCKS)).paged_attention(*inputs)
+    actual = EagerOps(device, batch, plain_cache(shape, "float32", BLOCKS)).paged_attention(*inputs)
     expected = ReferenceOps(batch, ReferenceCache(shape, BLOCKS, BLOCK_SIZE)).paged_attention(*inputs)
     np.testing.assert_allclose(actual, expected, atol=5e-6)

@@ -10,8 +10,9 @@ from tailrace.config import LlmArgs
 from tailrace.layers.weights import Weights
 from tailrace.models import resolve_target
 from tailrace.ops import Batch
-from tailrace.ops.cpu import BLOCK_SIZE, CpuStore, EagerOps, Plan
+from tailrace.ops.cpu import BLOCK_SIZE, CpuStore, EagerOps, Plan, Trace
 from tailrace.ops.reference import ReferenceCache, ReferenceOps, ReferenceStore
+from tests.ops.test_attention import plain_cache
 from tests.support.toy import save_toy
 
 ROWS = np.arange(50, dtype=np.int32)
@@ -30,8 +31,8 @@ def test_one_model_runs_traced_eagerly_and_in_numpy(device, tmp_path, dtype):
     store = CpuStore(device)
     model, forward = load(save_toy(tmp_path, "qwen3", dtype=dtype, attention_bias=True), store)
     store.load()
-    traced_cache, eager_cache = (device.kv_cache(model.cache_shape, "float32", 4) for _ in range(2))
-    plan = Plan.of_step(device, forward, traced_cache, 64)
+    traced_cache, eager_cache = (plain_cache(model.cache_shape, "float32", 4) for _ in range(2))
+    plan = Plan(device, Trace.of_step(forward), 64, traced_cache)
 
     traced = plan.run_step(BATCH)
     assert np.array_equal(traced, forward(EagerOps(device, BATCH, eager_cache))[BATCH.wanted])
@@ -54,7 +55,7 @@ def test_one_model_runs_traced_eagerly_and_in_numpy(device, tmp_path, dtype):
         ("rms_norm", "wanted"): 1,
     }
     with pytest.raises(ValueError, match="more rows"):
-        Plan.of_step(device, forward, traced_cache, 49).run_step(BATCH)
+        Plan(device, Trace.of_step(forward), 49, traced_cache).run_step(BATCH)
 
 
 def test_values_with_a_second_reader_are_not_fused_away(device, normal, stored):
@@ -68,7 +69,9 @@ def test_values_with_a_second_reader_are_not_fused_away(device, normal, stored):
         both = ops.add(ops.linear(x, matrix), ops.linear(ops.add(y, normed), matrix))
         return ops.split(ops.add(ops.add(both, y), ops.add(y, y)), [3, 7])[1]
 
-    assert np.array_equal(Plan.of_rows(device, function, 10, 9).run_rows(x), function(EagerOps(device), x))
+    assert np.array_equal(
+        Plan(device, Trace.of_rows(function, 10), 9).run_rows(x), function(EagerOps(device), x)
+    )
 
 
 def test_work_counts_weights_once_a_step_and_keys_within_the_window(tmp_path):

@@ -1,19 +1,23 @@
 """What a load would choose, and the memory that it would need, from a model's config alone."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from tailrace import host
 from tailrace.backends.devices import on_chosen_device
 from tailrace.backends.fallback import choose_backend
+from tailrace.backends.imagined import ImaginedWeights
 from tailrace.backends.mocker import WeightlessCheckpoint
 from tailrace.backends.sizing import BYTES_PER_WEIGHT, wanted_context
-from tailrace.checkpoint import Checkpoint, ModelConfig
+from tailrace.checkpoint import Checkpoint, ModelConfig, TensorRef
 from tailrace.config import LlmArgs
-from tailrace.layers.weights import Weights
 from tailrace.models import resolve_target
-from tailrace.ops.reference import ReferenceStore
+from tailrace.models.target import Target
+from tailrace.ops.caches import CacheLayout
+from tailrace.ops.graph import Tracer
+from tailrace.ops.interface import Floats
 
 _KV_BYTES = {"int8": 36 / 32, "fp8": 1}
 
@@ -44,10 +48,14 @@ def _explain(checkpoint: Checkpoint, args: LlmArgs) -> dict[str, str]:
 
 def _of_target(checkpoint: Checkpoint, args: LlmArgs) -> dict[str, str]:
     config = checkpoint.config
-    target, weights = resolve_target(config, args), _Imagined(config, args)
-    model = target(config, weights)
+    target, weights = resolve_target(config, args), _Scales(config, args)
+    model = target(config, ImaginedWeights(config, weights))
     is_as_stored = checkpoint.is_gguf and not args.quantization and args.dtype == "auto"
-    size = sum(each.nbytes for each in checkpoint.tensors().values()) if is_as_stored else weights.bytes
+    size = (
+        sum(each.nbytes for each in checkpoint.tensors().values()) - weights.table_bytes
+        if is_as_stored
+        else weights.bytes
+    )
     lines = {
         "Served by": f"the native target {target.__name__}",
         "Because": f"The route of {config.architecture} supports this config with these options.",
@@ -55,12 +63,25 @@ def _of_target(checkpoint: Checkpoint, args: LlmArgs) -> dict[str, str]:
     }
     if hasattr(target, "task"):
         return lines
-    context, is_single = wanted_context(args, model), size == weights.bytes and weights.each == 4
-    token = (
-        2 * math.prod(model.cache_shape) * _KV_BYTES.get(args.kv_cache_config.dtype, 4 if is_single else 2)
+    if weights.table_bytes:
+        place = "read from the files as it is needed" if args.device == "cpu" else "beside the weights"
+        lines["N-gram table"] = f"about {host.format_bytes(int(weights.table_bytes))}, {place}"
+    is_single = not is_as_stored and weights.each == 4
+    return lines | _of_cache(
+        model, wanted_context(args, model), _KV_BYTES.get(args.kv_cache_config.dtype, 4 if is_single else 2)
     )
-    total = host.format_bytes(int(token * context))
-    return lines | {"KV cache": f"{token:,.0f} bytes a token; {total} for one context of {context:,} tokens"}
+
+
+def _of_cache(model: Target, context: int, number_bytes: float) -> dict[str, str]:
+    tracer = Tracer()
+    model.forward(tracer, model.embed(tracer))
+    layout = CacheLayout.of(tracer.nodes, model.cache_shape, context)
+    token = number_bytes * (2 * math.prod(layout.whole_shape) + layout.row_numbers(context) / context)
+    fixed = layout.state_bytes + number_bytes * 2 * math.prod(layout.windowed_shape) * layout.window
+    kind = "recurrent state" if layout.states else "windows"
+    also = f", and {host.format_bytes(int(fixed))} of {kind} for each sequence" if fixed else ""
+    total = host.format_bytes(int(token * context + fixed))
+    return {"KV cache": f"{token:,.0f} bytes a token{also}; {total} for one context of {context:,} tokens"}
 
 
 def _bytes_per_weight(config: ModelConfig, args: LlmArgs) -> float:
@@ -68,30 +89,46 @@ def _bytes_per_weight(config: ModelConfig, args: LlmArgs) -> float:
     return BYTES_PER_WEIGHT.get(args.quantization or args.dtype) or BYTES_PER_WEIGHT.get(str(stored), 2)
 
 
-class _Imagined(Weights):
-    """Has whatever tensor a target asks for, and counts the matrices' bytes."""
+class _Shape(NamedTuple):
+    inputs: int
+    outputs: int
+
+
+class _Scales:
+    """A store that only counts bytes."""
 
     def __init__(self, config: ModelConfig, args: LlmArgs) -> None:
-        super().__init__({}, ReferenceStore())
         self.each = _bytes_per_weight(config, args)
-        self.bytes = 0.0
+        self.bytes = self.table_bytes = 0.0
         quantization = config.value("quantization_config", dict[str, Any] | None, None) or {}
         is_kept = args.dtype == "auto" and not args.quantization
         bits = quantization.get("bits") if is_kept else None
         self._each_in_layers = BYTES_PER_WEIGHT.get(f"q{bits}_0", self.each)
-        self._each_stacked = 17 / 32 if is_kept and quantization.get("quant_method") == "mxfp4" else self.each
+        self._each_mxfp4 = 17 / 32 if is_kept else self.each
 
     def matrix(
-        self, outputs: Any, inputs: int, *, bias: bool = False, gated: bool = False, exact: bool = False
-    ) -> None:
-        for module, rows in outputs.items():
-            self.bytes += (
-                rows * inputs * (4 if exact else self._each_in_layers if ".layers." in module else self.each)
+        self,
+        parts: Sequence[TensorRef],
+        bias: Floats | None = None,
+        *,
+        gated: bool = False,
+        exact: bool = False,
+    ) -> _Shape:
+        for part in parts:
+            each = (
+                self._each_mxfp4
+                if part.dtype == "mxfp4"
+                else self._each_in_layers
+                if ".layers." in part.name
+                else self.each
             )
+            self.bytes += math.prod(part.shape) * (4 if exact else each)
+        return _Shape(parts[0].shape[1], sum(part.shape[0] for part in parts) // (1 + gated))
 
-    def stacked(self, name: str, count: int, outputs: int, inputs: int, *, gated: bool) -> list[None]:
-        self.bytes += count * outputs * inputs * self._each_stacked
-        return []
+    def table(self, parts: Sequence[TensorRef]) -> _Shape:
+        self.table_bytes += sum(part.nbytes for part in parts)
+        return _Shape(parts[0].shape[1], 0)
 
-    def vector(self, name: str, *shape: int, plus: float = 0) -> None:
-        self.bytes += 4 * math.prod(shape)
+    def vector(self, values: Floats) -> Floats:
+        self.bytes += values.nbytes
+        return values

@@ -13,8 +13,8 @@ from tailrace.models import resolve_target
 class NativeBackend:
     def __init__(self, checkpoint: Checkpoint, args: LlmArgs) -> None:
         build = partial(resolve_target(checkpoint.config, args), checkpoint.config)
-        device, model, sizes, kv_dtype, self.info = load_on_cpu(build, checkpoint, args)
-        self.runner = Runner(device, model, sizes, args.max_batch_size, kv_dtype)
+        loaded = load_on_cpu(build, checkpoint, args)
+        self.info, self.runner = loaded.info, Runner(loaded, args.max_batch_size)
 
     def submit(self, step: Step) -> None:
         # The caller's thread is one of the compute threads, so the work happens here and in `collect`.

@@ -41,17 +41,14 @@ class EncoderBackend:
             max_num_tokens=args.max_num_tokens or int(max(STEP_TOKENS, longest)),
             kv_cache_config=replace(args.kv_cache_config, max_reuse_bytes=0),
         )
-        device, model, sizes, kv_dtype, info = load_on_cpu(build, checkpoint, args)
+        device, model, forward, _, cache, _, info = load_on_cpu(build, checkpoint, args)
         size = len(self._modes) * model.hidden_size if target.task == "embed" else 1
         self.info = replace(info, task=target.task, encoding_size=size, reuses_blocks=False)
         self._last_type = min(model.token_types - 1, 1)
-        cache = device.kv_cache(model.cache_shape, kv_dtype, sizes.block_count)
-        self.plan = Plan.of_step(
-            device, lambda ops: model.forward(ops, model.embed(ops)), cache, sizes.max_num_tokens
-        )
+        self.plan = Plan(device, forward, info.max_num_tokens, cache)
         self._table = SlotTable(
-            reserve(args.max_batch_size, sizes.max_seq_len, np.int32),
-            reserve(args.max_batch_size, -(-sizes.max_seq_len // BLOCK_SIZE), np.int32),
+            reserve(args.max_batch_size, info.max_seq_len, np.int32),
+            reserve(args.max_batch_size, -(-info.max_seq_len // BLOCK_SIZE), np.int32),
         )
 
     def submit(self, step: Step) -> None:

@@ -5,13 +5,14 @@ from typing import Generic, NamedTuple, TypeVar
 
 from tailrace import host
 from tailrace.backends.interface import BackendInfo
-from tailrace.backends.sizing import Sizes, choose_sizes, guess_cost
+from tailrace.backends.sizing import RecentNeed, choose_sizes, guess_cost, wanted_context
 from tailrace.checkpoint import Checkpoint
 from tailrace.config import LlmArgs
 from tailrace.errors import ConfigError
 from tailrace.layers.weights import Weights
 from tailrace.models.target import Model
-from tailrace.ops.cpu import BLOCK_SIZE, CpuDevice, CpuStore
+from tailrace.ops.caches import CacheLayout
+from tailrace.ops.cpu import BLOCK_SIZE, CpuCache, CpuDevice, CpuStore, Trace
 
 # Kept out of the KV pool: activations, logits, the tokenizer, and requests being read.
 WORKING_BYTES = 256 * 2**20
@@ -24,7 +25,10 @@ AnyModel = TypeVar("AnyModel", bound=Model)
 class Loaded(NamedTuple, Generic[AnyModel]):
     device: CpuDevice
     model: AnyModel
-    sizes: Sizes
+    forward: Trace
+    logits: Trace | None
+    """An encoder has none."""
+    cache: CpuCache
     kv_dtype: str
     info: BackendInfo
 
@@ -51,7 +55,10 @@ def load_on_cpu(
             f"The model needs {host.format_bytes(weight_bytes + WORKING_BYTES)} of memory in {dtype}, "
             f"and {host.format_bytes(free_bytes)} is free within this host's and container's limits."
         )
-    block_bytes = device.block_bytes(model.cache_shape, kv_dtype)
+    forward = Trace.of_step(lambda ops: model.forward(ops, model.embed(ops)))
+    logits = Trace.of_rows(model.logits, model.hidden_size) if hasattr(model, "logits") else None
+    layout = CacheLayout.of(forward.nodes, model.cache_shape, wanted_context(args, model))
+    block_bytes, windowed_bytes = CpuCache.block_bytes(layout, kv_dtype)
     sizes = choose_sizes(
         args,
         model,
@@ -59,6 +66,7 @@ def load_on_cpu(
         block_size=BLOCK_SIZE,
         block_bytes=block_bytes,
         free_bytes=free_bytes - weight_bytes - WORKING_BYTES,
+        recent=RecentNeed.of(layout, windowed_bytes),
     )
     store.load()
 
@@ -67,12 +75,15 @@ def load_on_cpu(
         vocab_size=model.vocab_size,
         block_size=BLOCK_SIZE,
         block_bytes=block_bytes,
-        cost=guess_cost(model, store.parameters, GUESSED_MULTIPLY_ADDS_PER_THREAD_SECOND * threads),
+        cost=guess_cost(
+            forward.nodes, logits.nodes if logits else (), GUESSED_MULTIPLY_ADDS_PER_THREAD_SECOND * threads
+        ),
         summary=(
             f"target {type(model).__name__}, {device.instruction_set}, {threads} thread{'s' * (threads > 1)} "
             f"({threads_reason}), weights {host.format_bytes(weight_bytes)} in {dtype}, "
-            f"KV pool up to {host.format_bytes(sizes.block_count * block_bytes)} in {kv_dtype} "
+            f"KV pool up to {host.format_bytes(sizes.pool_bytes(block_bytes))} in {kv_dtype} "
             f"({sizes.block_count * BLOCK_SIZE} tokens), context {sizes.max_seq_len}"
         ),
     )
-    return Loaded(device, model, sizes, kv_dtype, info)
+    cache = CpuCache(layout, kv_dtype, sizes.block_count, sizes.recent.block_count if sizes.recent else 0)
+    return Loaded(device, model, forward, logits, cache, kv_dtype, info)

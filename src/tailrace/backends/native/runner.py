@@ -8,12 +8,12 @@ import numpy as np
 
 from tailrace.backends.interface import OpProfile, Step, StepResult, TokenScore, Work
 from tailrace.backends.meter import Meter
+from tailrace.backends.native.loading import Loaded
 from tailrace.backends.native.sampler import Sampler
 from tailrace.backends.scores import result_of
-from tailrace.backends.sizing import Sizes
 from tailrace.backends.slots import SlotTable, lay_out
 from tailrace.models.target import Target
-from tailrace.ops.cpu import BLOCK_SIZE, CpuDevice, Plan
+from tailrace.ops.cpu import BLOCK_SIZE, Plan
 from tailrace.ops.cpu.device import reserve
 from tailrace.ops.cpu.store import CpuMatrix
 from tailrace.ops.interface import FLOAT_FORMATS, Floats, Integers
@@ -23,21 +23,22 @@ LOGITS_TILE_ROWS = 48
 
 
 class Runner:
-    def __init__(self, device: CpuDevice, model: Target, sizes: Sizes, slots: int, kv_dtype: str) -> None:
-        cache = device.kv_cache(model.cache_shape, kv_dtype, sizes.block_count)
-        self.forward = Plan.of_step(
-            device, lambda ops: model.forward(ops, model.embed(ops)), cache, sizes.max_num_tokens
+    def __init__(self, loaded: Loaded[Target], slots: int) -> None:
+        device, model, forward, logits, cache, kv_dtype, info = loaded
+        assert logits is not None
+        self.forward = Plan(device, forward, info.max_num_tokens, cache)
+        self.logits = Plan(device, logits, LOGITS_TILE_ROWS)
+        tables = (
+            reserve(slots, -(-info.max_seq_len // BLOCK_SIZE), np.int32) for _ in range(1 + bool(info.recent))
         )
-        self.logits = Plan.of_rows(device, model.logits, model.hidden_size, LOGITS_TILE_ROWS)
-        self._table = SlotTable(
-            reserve(slots, sizes.max_seq_len, np.int32),
-            reserve(slots, -(-sizes.max_seq_len // BLOCK_SIZE), np.int32),
-        )
+        self._table = SlotTable(reserve(slots, info.max_seq_len, np.int32), *tables)
         self.sampler = Sampler(device, self._table.tokens, model.vocab_size)
-        position_bytes = (
-            device.block_bytes(model.cache_shape, kv_dtype) / BLOCK_SIZE / model.cache_shape.layers
+        layer = model.cache_shape._replace(layers=1)
+        position_bytes, number_bytes = (
+            device.block_bytes(layer, kv_dtype) / BLOCK_SIZE,
+            np.dtype(kv_dtype).itemsize,
         )
-        self.meter = Meter(self.forward.nodes, self.logits.nodes, position_bytes, _work_per_row)
+        self.meter = Meter(self.forward.nodes, self.logits.nodes, position_bytes, _work_per_row, number_bytes)
 
     def profile(self, step: Step) -> list[OpProfile]:
         plans = self.forward, self.logits

@@ -1,8 +1,9 @@
 """The ops on our C++ kernels: traced into a `Plan`, or called one at a time through `EagerOps`."""
 
+from tailrace.ops.cpu.cache import CpuCache
 from tailrace.ops.cpu.device import BLOCK_SIZE, CpuDevice, instruction_sets
 from tailrace.ops.cpu.ops import EagerOps
-from tailrace.ops.cpu.plan import Plan
+from tailrace.ops.cpu.plan import Plan, Trace
 from tailrace.ops.cpu.store import CpuStore
 
-__all__ = ["BLOCK_SIZE", "CpuDevice", "CpuStore", "EagerOps", "Plan", "instruction_sets"]
+__all__ = ["BLOCK_SIZE", "CpuCache", "CpuDevice", "CpuStore", "EagerOps", "Plan", "Trace", "instruction_sets"]

@@ -82,6 +82,8 @@ class Segment:
         block_tables: Integers | None = None,
         types: Integers | None = None,
         ends: Integers | None = None,
+        recent_tables: Integers | None = None,
+        history: Integers | None = None,
         seconds: NDArray[np.float64] | None = None,
     ) -> None: ...
 

@@ -17,7 +17,7 @@ from tailrace.ops.interface import CacheShape
 BLOCK_SIZE = _native.BLOCK
 instruction_sets = _native.instruction_sets
 
-_KV_FORMATS = {
+KV_FORMATS = {
     "float32": _native.Format.float32,
     "float16": _native.Format.float16,
     "int8": _native.Format.q8_0,
@@ -60,11 +60,11 @@ class CpuDevice:
 
     @staticmethod
     def block_bytes(shape: CacheShape, dtype: str) -> int:
-        return _native.KvCache.block_bytes(*shape, _KV_FORMATS[dtype])
+        return _native.KvCache.block_bytes(*shape, KV_FORMATS[dtype])
 
     @staticmethod
     def kv_cache(shape: CacheShape, dtype: str, blocks: int) -> _native.KvCache:
-        return _native.KvCache(*shape, _KV_FORMATS[dtype], blocks)
+        return _native.KvCache(*shape, KV_FORMATS[dtype], blocks)
 
 
 def reserve(rows: int, columns: int, dtype: DTypeLike) -> NDArray[Any]:

@@ -17,7 +17,7 @@ def fuse(nodes: list[Node], output: Value) -> list[Node]:
     for node in nodes:
         if node.op == "linear" and is_private(node.inputs[0], "rms_norm"):
             norm = node.inputs[0].node
-            if len(norm.settings["norm"]) == norm.width:
+            if len(norm.settings["norm"]) == norm.width and "size" not in norm.settings:
                 node.inputs, node.settings = norm.inputs, node.settings | norm.settings
                 absorbed.add(norm)
         elif node.op == "gelu" and is_private(node.inputs[0], "linear"):

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from tailrace.ops.cpu import _native
+from tailrace.ops.cpu.cache import CpuCache
 from tailrace.ops.cpu.device import CpuDevice
 from tailrace.ops.graph import Rows
 from tailrace.ops.interface import Batch, Floats
@@ -17,22 +18,27 @@ def append_op(
     rows: Rows,
     arrays: list[Floats],
     settings: dict[str, Any],
-    cache: _native.KvCache | None,
+    cache: CpuCache | None,
 ) -> None:
     """`arrays` is the output, then the inputs."""
-    if op == "embedding":
-        settings = {"table": settings["table"].parts[0]}
-    elif op == "experts":
-        settings = settings | {
-            name: [each.parts[0] for each in settings[name]] for name in ("gate_up", "down")
-        }
-    elif op == "full_attention":
-        op, settings = (
-            "paged_attention",
-            {"cache": cache, "layer": 0, "window": 0, "sees_ahead": True, **settings},
+    settings = dict(settings)
+    match op:
+        case "embedding":
+            settings["table"] = settings["table"].parts[0]
+        case "ngram_embedding":
+            settings["table"] = settings["table"].sources
+        case "full_attention":
+            op, settings = "paged_attention", {"layer": 0, "window": 0, "sees_ahead": True, **settings}
+    for name in settings.keys() & {"gate_up", "down", "matrices"}:
+        settings[name] = [each.parts[0] for each in settings[name]]
+    if op == "paged_attention" or "owner" in settings:
+        if cache is None:
+            raise ValueError(f"{op} needs a cache")
+        settings |= (
+            cache.of_owner(settings.pop("owner"))
+            if "owner" in settings
+            else cache.of_layer(settings["layer"])
         )
-    elif op == "paged_attention":
-        settings = {"cache": cache, **settings}
     getattr(segment, op)(_native.Rows[rows.name], *arrays, **settings)
 
 
@@ -42,9 +48,7 @@ class EagerOps(NamedOps):
     Only ops that read ids, positions or the cache need `batch` and `cache`.
     """
 
-    def __init__(
-        self, device: CpuDevice, batch: Batch | None = None, cache: _native.KvCache | None = None
-    ) -> None:
+    def __init__(self, device: CpuDevice, batch: Batch | None = None, cache: CpuCache | None = None) -> None:
         self._cache = cache
         self._device = device
         self._batch = batch
@@ -56,6 +60,8 @@ class EagerOps(NamedOps):
             rows = len(self._batch.ids)
         else:
             raise ValueError(f"{op} needs a batch")
+        if op == "given":
+            return np.zeros((rows, width), np.float32)
         y = np.empty((rows, width), np.float32)
         segment = _native.Segment(self._device.native)
         append_op(segment, op, Rows.tokens, [y, *inputs], settings, self._cache)

@@ -1,11 +1,13 @@
 """A traced function over preallocated buffers, replayed by C++ without the GIL."""
 
 from collections.abc import Callable
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tailrace.ops.cpu import _native
+from tailrace.ops.cpu.cache import CpuCache
 from tailrace.ops.cpu.device import CpuDevice, reserve
 from tailrace.ops.cpu.fusion import fuse
 from tailrace.ops.cpu.ops import append_op
@@ -15,28 +17,48 @@ from tailrace.ops.interface import Batch, Floats, Ops, Tensor
 CACHE_LINE_FLOATS = 16
 
 
+class Trace(NamedTuple):
+    nodes: list[Node]
+    output: Value
+
+    @classmethod
+    def of_step(cls, function: Callable[[Ops], Tensor]) -> Self:
+        """For `Plan.run_step`."""
+        tracer = Tracer()
+        output = function(tracer)
+        return cls(*keep_wanted_rows(fuse(tracer.nodes, output), output))
+
+    @classmethod
+    def of_rows(cls, function: Callable[[Ops, Tensor], Tensor], width: int) -> Self:
+        """For `Plan.run_rows`."""
+        tracer = Tracer()
+        output = function(tracer, tracer.input(width))
+        return cls(fuse(tracer.nodes, output), output)
+
+
 class Plan:
     """What a run returns lies in the plan's buffers, and holds until its next run."""
 
     def __init__(
         self,
         device: CpuDevice,
-        nodes: list[Node],
-        output: Value,
+        trace: Trace,
         max_rows: int,
-        cache: _native.KvCache | None = None,
+        cache: CpuCache | None = None,
     ) -> None:
         def allocate(width: int) -> Floats:
             # An odd number of cache lines to a row, so that a column's values spread over the cache's sets.
             return reserve(max_rows, (-(-width // CACHE_LINE_FLOATS) | 1) * CACHE_LINE_FLOATS, np.float32)
 
+        nodes, output = trace
         buffers = assign_buffers(nodes, output, lambda node: node.width, allocate)
 
         def array(value: Value) -> Floats:
             return buffers[value.node][:, value.start : value.start + value.width]
 
         self.max_rows = max_rows
-        self.nodes = [node for node in nodes if node.op != "input"]
+        self.nodes = [node for node in nodes if node.op not in ("input", "given")]
+        self.given = next((array(node.value) for node in nodes if node.op == "given"), None)
         self._inputs = [array(node.value) for node in nodes if node.op == "input"]
         self._output = array(output)
         self._segment = _native.Segment(device.native)
@@ -45,24 +67,6 @@ class Plan:
             append_op(self._segment, node.op, node.rows, arrays, node.settings, cache)
         self.seconds: NDArray[np.float64] | None = None
         """Set it to zeros, one for each of `nodes`, and every run adds its times."""
-
-    @classmethod
-    def of_step(
-        cls, device: CpuDevice, function: Callable[[Ops], Tensor], cache: _native.KvCache, max_rows: int
-    ) -> "Plan":
-        """For `run_step`."""
-        tracer = Tracer()
-        output = function(tracer)
-        return cls(device, *keep_wanted_rows(fuse(tracer.nodes, output), output), max_rows, cache)
-
-    @classmethod
-    def of_rows(
-        cls, device: CpuDevice, function: Callable[[Ops, Tensor], Tensor], width: int, max_rows: int
-    ) -> "Plan":
-        """For `run_rows`."""
-        tracer = Tracer()
-        output = function(tracer, tracer.input(width))
-        return cls(device, fuse(tracer.nodes, output), output, max_rows)
 
     def run_step(self, batch: Batch) -> Floats:
         """The function's output for the batch's wanted rows."""

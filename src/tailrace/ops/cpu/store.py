@@ -41,6 +41,14 @@ class CpuMatrix:
         return sum(part.outputs for part in self.parts)
 
 
+@dataclass(frozen=True)
+class CpuTable:
+    """Its rows stay in their files."""
+
+    sources: list[_native.Source]
+    inputs: int
+
+
 class CpuStore:
     """Matrices are only described until `load`, so that a bad checkpoint fails before any is read.
 
@@ -56,7 +64,6 @@ class CpuStore:
         self._rearranged: deque[tuple[_native.Matrix, TensorRef, NDArray[np.uint8]]] = deque()
         self._scratch: ScratchFile[_native.Matrix] | None = None
         self.bytes_by_format: Counter[str] = Counter()
-        self.parameters = 0
 
     def matrix(
         self,
@@ -72,13 +79,20 @@ class CpuStore:
             runs = [("float32", list(parts))]
         matrices, first = [], 0
         for name, run in runs:
-            rows, inputs = sum(part.shape[0] for part in run), run[0].shape[1]
+            rows = sum(part.shape[0] for part in run)
             own_bias = None if bias is None else bias[first : first + rows]
             matrices.append(self._describe(name, run, own_bias, gated))
             self.bytes_by_format[name] += matrices[-1].bytes
-            self.parameters += rows * inputs
             first += rows
         return CpuMatrix(matrices, [name for name, _ in runs], gated)
+
+    def table(self, parts: Sequence[TensorRef]) -> CpuTable:
+        for part in parts:
+            if part.is_derived or not part.lies_in_file:
+                raise CheckpointError(
+                    f"The table {part.name!r} is in {part.dtype}, which is not implemented."
+                )
+        return CpuTable([self._source(part) for part in parts], parts[0].shape[1])
 
     def vector(self, values: Floats) -> Floats:
         return np.ascontiguousarray(values, np.float32)
