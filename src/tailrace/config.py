@@ -101,9 +101,12 @@ class LlmArgs(Options, kw_only=True, frozen=True):
     chat_template: str | None = None
     """A Jinja template, or the path of a file that holds one."""
     tool_parser: Literal[
-        "auto", "hermes", "qwen3", "llama3", "mistral", "mistral_v11", "deepseek_v3", "deepseek_v31"
+        "auto", "hermes", "qwen3", "llama3", "mistral", "mistral_v11", "deepseek_v3", "deepseek_v31",
+        "harmony", "gpt_oss", "openai",
+    ] = "auto"  # fmt: skip
+    reasoning_parser: Literal[
+        "auto", "none", "qwen3", "deepseek-r1", "mistral", "harmony", "gpt_oss", "openai_gptoss"
     ] = "auto"
-    reasoning_parser: Literal["auto", "none", "qwen3", "deepseek-r1", "mistral"] = "auto"
     generation_config: Literal["auto", "trtllm"] = "auto"
     """Whether the server takes sampling defaults from generation_config.json (`auto`) or not."""
     trust_remote_code: bool = False

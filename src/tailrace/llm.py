@@ -80,7 +80,8 @@ class RequestOutput:
     def messages(self) -> list[dict[str, Any]]:
         """Each choice as an assistant's message, with a chat's reasoning and calls split out. Waits."""
         if self._messages is None:
-            parsers = [(self._new_parser(), output.text) for output in self.result().outputs]
+            pairs = zip(self._generation.choices, self.result().outputs, strict=True)
+            parsers = [(self._new_parser().watching(choice.markers), each.text) for choice, each in pairs]
             self._messages = [message_of(parser.feed(text) + parser.finish()) for parser, text in parsers]
         return self._messages
 

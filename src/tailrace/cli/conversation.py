@@ -61,8 +61,8 @@ def _answer(service: ModelService, messages: list[dict[str, str]], params: Sampl
     prepared = service.chat.prepare(ChatRequest(messages=messages), params)
     request = service.admission.admit(prepared.prompt, prepared.params, fallbacks={"temperature": 1.0})
     generation = Generation([request], service.tokenizer, streaming=True)
-    reader, parser, answer, began = Reader(generation), prepared.new_parser(), "", time.monotonic()
-    is_reasoning = False
+    reader, parser = Reader(generation), prepared.parser_for(generation.choices[0])
+    answer, is_reasoning, began = "", False, time.monotonic()
     try:
         service.submit([generation])
         while not reader.done:

@@ -24,9 +24,11 @@ class Effort(NamedTuple):
 def effort_within(service: ModelService, limit: str) -> Effort | None:
     """None if the model cannot reason so little."""
     if limit != "none" and has_effort_levels(service):
-        return Effort(limit, reasoning_switch(True) | {"reasoning_effort": limit})
+        known = service.chat.effort_levels or EFFORTS
+        if levels := [level for level in known if EFFORTS.index(level) <= EFFORTS.index(limit)]:
+            return Effort(levels[-1], reasoning_switch(True) | {"reasoning_effort": levels[-1]})
     has_switch = has_reasoning_switch(service)
-    if not (has_switch or service.chat.has_reasoning):
+    if not (has_switch or service.chat.has_reasoning or service.chat.effort_levels):
         return Effort("none", {})
     if limit not in _BELOW_MEDIUM:
         return Effort("medium", reasoning_switch(True))

@@ -45,7 +45,7 @@ class TurnReply(GeneratedReply):
         self.reader = Reader(self.generation)
         self.finish_reason: FinishReason | None = None
         self.reasoning_tokens = 0
-        self._parser = prepared.new_parser()
+        self._parser = prepared.parser_for(self.generation.choices[0])
         self._may_reason = service.chat.has_reasoning
 
     @property

@@ -61,6 +61,7 @@ class Admission:
         self._info = model.backend.info
         self._tokenizer = model.tokenizer
         self._eos_token_ids = model.eos_token_ids
+        self._harmony = model.harmony
         self._file_defaults = model.sampling_defaults
         self._grammars: Grammars | None = None
         self._making_grammars = threading.Lock()
@@ -140,7 +141,12 @@ class Admission:
             raise InvalidRequestError(message, "guided_decoding")
         ids = range(self._info.vocab_size)
         pieces = list(map(self._tokenizer.token_bytes, ids))
-        return Vocabulary(pieces, special_among(self._tokenizer, ids), end_ids)
+        # A GGUF file may have Harmony's markers as ordinary text, which a grammar's free text would match.
+        special = {
+            *special_among(self._tokenizer, ids),
+            *(self._harmony.ids.values() if self._harmony else ()),
+        }
+        return Vocabulary(pieces, sorted(special), end_ids)
 
     def _check_against_model(self, params: SamplingParams) -> None:
         id_fields = {

@@ -2,7 +2,7 @@
 
 prepared = service.chat.prepare(ChatRequest(messages=..., tools=...), params)
 request = service.admission.admit(prepared.prompt, prepared.params)
-parser = prepared.new_parser()  # One for each choice.
+parser = prepared.parser_for(choice)
 parts = parser.feed(delta.text)  # And, with the last delta, `parser.finish()`.
 """
 
@@ -15,13 +15,19 @@ import msgspec
 from tailrace.config import LlmArgs
 from tailrace.errors import ContextLengthError, InvalidRequestError
 from tailrace.service.admission import ChatParams
+from tailrace.service.generation import Choice
 from tailrace.service.images.placing import Processed
 from tailrace.service.images.sources import take_images
 from tailrace.service.prompts import Prompt, PromptMaker
 from tailrace.text import Tokenizer
+from tailrace.text.harmony.constraint import harmony_grammar
+from tailrace.text.harmony.history import describe_functions, harmony_messages, harmony_tool
+from tailrace.text.harmony.reading import HarmonyParser
+from tailrace.text.harmony.tokens import EFFORTS, Harmony, choose_harmony
 from tailrace.text.messages import prepare_messages
 from tailrace.text.output_parser import ExpectedCalls, OutputParser, SplittingParser
 from tailrace.text.reasoning import Thinking, choose_style, thinking_after
+from tailrace.text.seams import with_seams
 from tailrace.text.tools.constraint import AllowedCalls, output_grammar
 from tailrace.text.tools.definitions import NamedTool, Tool, ToolChoice, check_tools
 from tailrace.text.tools.dialect import Dialect, find_dialect
@@ -57,20 +63,24 @@ class PreparedChat(msgspec.Struct, frozen=True):
     params: SamplingParams
     """The caller's, with what tools and reasoning need. Admit the prompt with these."""
     new_parser: Callable[[], OutputParser]
-    """Each choice needs its own."""
+
+    def parser_for(self, choice: Choice) -> OutputParser:
+        return self.new_parser().watching(choice.markers)
 
 
 class ChatService:
     def __init__(self, prompts: PromptMaker, tokenizer: Tokenizer | None, args: LlmArgs) -> None:
         self._prompts = prompts
         self._tool_parser = args.tool_parser
+        self._harmony = (
+            choose_harmony(tokenizer, args.tool_parser, args.reasoning_parser) if tokenizer else None
+        )
         self._style = None if tokenizer is None else choose_style(args.reasoning_parser, tokenizer)
-        self._dialects: dict[bool, Dialect] = {}
-
-    @property
-    def has_reasoning(self) -> bool:
+        self.has_reasoning = args.reasoning_parser != "none" if self._harmony else self._style is not None
         """Whether this model's reasoning is split from its answer."""
-        return self._style is not None
+        self.effort_levels = EFFORTS if self._harmony else None
+        """The only values of `reasoning_effort` that the model knows, if its format says."""
+        self._dialects: dict[bool, Dialect] = {}
 
     def prepare(self, chat: ChatRequest, params: SamplingParams) -> PreparedChat:
         """Raises InvalidRequestError, naming `messages`, `tools`, `tool_choice` or a template option."""
@@ -78,6 +88,8 @@ class ChatService:
         messages, sources = take_images(chat.messages)
         if images := self._prompts.read_images(sources, "messages"):
             chat = msgspec.structs.replace(chat, messages=messages)
+        if self._harmony:
+            return self._prepare_harmony(self._harmony, chat, images, params)
         call_format = None
         if chat.tools and chat.tool_choice != "none":
             prompt, call_format = self._prompt_with_tools(chat, images)
@@ -93,10 +105,11 @@ class ChatService:
         markers += (thinking.style.opener, thinking.style.closer) if thinking else ()
         special_ids = special_markers(self._prompts.require_tokenizer("messages"), markers)
         answer = params.guided_decoding
-        allowed = _allowed_calls(chat, call_format, answer) if call_format else None
+        allowed = _allowed_calls(chat, answer) if call_format else None
         guided = answer
         if allowed or (answer and thinking):
-            guided = GuidedDecodingParams(grammar=output_grammar(thinking, allowed, answer, special_ids))
+            grammar = output_grammar(thinking, call_format, allowed, answer, special_ids)
+            guided = GuidedDecodingParams(grammar=grammar)
         params = ChatParams.of(
             params,
             guided_decoding=guided,
@@ -115,23 +128,67 @@ class ChatService:
             )
         return PreparedChat(prompt, params, partial(SplittingParser, thinking, expected))
 
+    def _prepare_harmony(
+        self, harmony: Harmony, chat: ChatRequest, images: list[Processed], params: SamplingParams
+    ) -> PreparedChat:
+        has_tools = bool(chat.tools) and chat.tool_choice != "none"
+        prompt = self._harmony_prompt(chat, images, has_tools)
+        opening = harmony.opening_after(prompt.token_ids, self._prompts.require_tokenizer("messages"))
+        guided = answer = params.guided_decoding
+        allowed = _allowed_calls(chat, answer) if has_tools else None
+        # After earlier calls, leaving the tools out of the prompt would not keep the model from another.
+        if allowed or answer or (chat.tools and not has_tools):
+            grammar = harmony_grammar(harmony, opening, allowed, answer, self.has_reasoning)
+            guided = GuidedDecodingParams(grammar=grammar)
+        params = ChatParams.of(
+            params,
+            guided_decoding=guided,
+            marker_ids=tuple(harmony.ids.values()),
+            holds_calls=allowed is not None,
+            answer=answer,
+        )
+        new_parser = partial(HarmonyParser, opening, has_tools=has_tools, splits_reasoning=self.has_reasoning)
+        return PreparedChat(prompt, params, new_parser)
+
+    def _harmony_prompt(self, chat: ChatRequest, images: list[Processed], has_tools: bool) -> Prompt:
+        extras = {
+            name: with_seams(getattr(chat, name), name) for name in ("documents", "chat_template_kwargs")
+        }
+        chat = msgspec.structs.replace(chat, **extras)
+        messages = with_seams(harmony_messages(chat.messages), "messages")
+        if has_tools:
+            tools = with_seams(list(map(harmony_tool, chat.tools)), "tools")
+            if prompt := self._prompt_showing(chat, images, messages, tools):
+                return prompt
+            messages = with_preface(messages, with_seams(describe_functions(chat.tools), "tools"), "system")
+        return self._prompt(chat, images, messages)
+
+    def _prompt_showing(
+        self,
+        chat: ChatRequest,
+        images: list[Processed],
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]],
+    ) -> Prompt | None:
+        """None if the template does not show these tools."""
+        try:
+            prompt = self._prompt(chat, images, messages, tools)
+        except ContextLengthError:
+            raise
+        except InvalidRequestError:
+            return None  # Some fail on some schemas. A fault in the messages comes up again without tools.
+        # The caller's template variables may hide them too.
+        return prompt if chat.tools[-1].name in (prompt.text or "") else None
+
     def _prompt_with_tools(self, chat: ChatRequest, images: list[Processed]) -> tuple[Prompt, CallFormat]:
         dialect = self._dialect(with_tools=True)
         if dialect.shows_tools:
             tools = [tool.for_template() for tool in chat.tools]
             messages = replay(chat.messages, dialect)
             # Llama's and Mistral's templates put the tools in a user's message.
-            if any(message["role"] == "user" for message in messages):
-                try:
-                    prompt = self._prompt(chat, images, messages, tools)
-                except ContextLengthError:
-                    raise
-                except InvalidRequestError:
-                    pass  # Hermes's fails on some schemas. A fault in the messages comes up again below.
-                else:
-                    # The caller's template variables may hide them too.
-                    if chat.tools[-1].name in (prompt.text or ""):
-                        return prompt, dialect.format
+            has_user = any(message["role"] == "user" for message in messages)
+            if has_user and (prompt := self._prompt_showing(chat, images, messages, tools)):
+                return prompt, dialect.format
         dialect = self._dialect(with_tools=False)
         messages, description = replay(chat.messages, dialect), describe_tools(chat.tools, dialect.format)
         if dialect.shows_system:
@@ -173,15 +230,13 @@ class ChatService:
         return thinking_after(self._style, prompt.text or "", continued.get("content", ""))
 
 
-def _allowed_calls(
-    chat: ChatRequest, call_format: CallFormat, answer: GuidedDecodingParams | None
-) -> AllowedCalls | None:
+def _allowed_calls(chat: ChatRequest, answer: GuidedDecodingParams | None) -> AllowedCalls | None:
     """None if the model may write what it likes."""
     choice = chat.tool_choice
     if isinstance(choice, NamedTool):
         named = [tool for tool in chat.tools if tool.name == choice.name]
-        return AllowedCalls(format=call_format, tools=named, required=True, parallel=False)
+        return AllowedCalls(tools=named, required=True, parallel=False)
     required, parallel = choice == "required", chat.parallel_tool_calls
     if not required and parallel and answer is None and not any(tool.strict for tool in chat.tools):
         return None
-    return AllowedCalls(format=call_format, tools=chat.tools, required=required, parallel=parallel)
+    return AllowedCalls(tools=chat.tools, required=required, parallel=parallel)

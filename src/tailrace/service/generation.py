@@ -18,6 +18,7 @@ from tailrace.errors import TailraceError
 from tailrace.service.admission import ChatParams, Request
 from tailrace.service.wakeups import Signal
 from tailrace.text import TextStream, Tokenizer
+from tailrace.text.stream import Marker
 from tailrace.types import FinishReason
 
 _sequence_ids = itertools.count()
@@ -55,6 +56,7 @@ class Choice:
                 min_tokens=request.sampling.min_tokens,
                 marker_ids=params.marker_ids if isinstance(params, ChatParams) else (),
             )
+        self.markers: Sequence[Marker] = () if self._text is None else self._text.markers
 
     def for_engine(self, offline: bool) -> SequenceRequest:
         request = self.request

@@ -19,6 +19,7 @@ from tailrace.engine import Engine, EngineProcess, StepReport
 from tailrace.errors import CheckpointError, ConfigError, InvalidRequestError
 from tailrace.models import registered_routes
 from tailrace.text import Tokenizer
+from tailrace.text.harmony.tokens import Harmony, choose_harmony
 from tailrace.types import SamplingParams
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ class LoadedModel(msgspec.Struct, frozen=True):
     args: LlmArgs
     """With the backend settled."""
     folder: Path
+    harmony: Harmony | None = None
 
     def image_reader(self) -> "ImageReader | None":
         if self.backend.info.image_token is None:
@@ -69,15 +71,18 @@ def _load_on_device(checkpoint: Checkpoint, args: LlmArgs) -> LoadedModel:
 
     def loaded(backend: Backend | EngineProcess, tokenizer: Tokenizer | None) -> LoadedModel:
         pooling = None if backend.info.task == "generate" else checkpoint.pooling
+        harmony = choose_harmony(tokenizer, args.tool_parser, args.reasoning_parser) if tokenizer else None
+        end_ids = checkpoint.generation.eos_token_ids
         return LoadedModel(
             backend,
             tokenizer,
-            checkpoint.generation.eos_token_ids,
+            harmony.end_ids(end_ids) if harmony else end_ids,
             defaults,
             pooling,
             checkpoint.config,
             args,
             checkpoint.folder,
+            harmony,
         )
 
     if args.skip_tokenizer_init:

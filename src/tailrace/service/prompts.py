@@ -12,6 +12,7 @@ from tailrace.service.images.sources import ImageSource
 from tailrace.text import Tokenizer
 from tailrace.text.long_text import encode_end
 from tailrace.text.messages import marked_images
+from tailrace.text.seams import SEAM
 from tailrace.types import checked_text, checked_token_ids, invalid
 
 if TYPE_CHECKING:
@@ -108,7 +109,7 @@ class PromptMaker:
             )
         # A tokenizer may know added tokens that the model has no row for.
         checked = self.from_ids(ids, param, images=images)
-        return Prompt(checked.token_ids, text, param, is_chat, omitted, checked.images)
+        return Prompt(checked.token_ids, text.replace(SEAM, ""), param, is_chat, omitted, checked.images)
 
     def from_chat(
         self,

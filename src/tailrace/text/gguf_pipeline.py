@@ -15,6 +15,8 @@ from tailrace.text.scored_merges import merges_from_scores
 from tailrace.text.stages import Stage, byte_level, flatten, sentencepiece_decoders, split
 
 _TEMPLATE_VARIABLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+# Its other tokens swallow the spaces and line ends that follow them, which no key records.
+_PHI3_KEEPS_SPACES = ("<unk>", "<s>", "<|endoftext|>")
 
 
 def load_gguf_pipeline(metadata: Settings) -> tuple[Pipeline, dict[str, str]]:
@@ -45,7 +47,8 @@ def load_gguf_pipeline(metadata: Settings) -> tuple[Pipeline, dict[str, str]]:
         default_tokens={},
         added_tokens_are_plain_text=True,
     )
-    pipeline.backend.add_tokens(_tokens_matched_whole(vocabulary))
+    is_phi3 = vocabulary.is_sentencepiece and metadata.get("general.architecture") == "phi3"
+    pipeline.backend.add_tokens(_tokens_matched_whole(vocabulary, is_phi3))
     roles = {name: vocabulary.role_id(role) for role, name in _TEMPLATE_VARIABLES.items()}
     return pipeline, {name: vocabulary.tokens[index] for name, index in roles.items() if index is not None}
 
@@ -132,7 +135,7 @@ def _framing(bos: int | None, eos: int | None) -> Stage:
     }
 
 
-def _tokens_matched_whole(vocabulary: Vocabulary) -> list[AddedToken]:
+def _tokens_matched_whole(vocabulary: Vocabulary, is_phi3: bool) -> list[AddedToken]:
     """Those that are found in the text before it is cut into words. Special ones are hidden in output."""
     whole_types = {TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED}
     whole = {token_id for token_id, kind in enumerate(vocabulary.types) if kind in whole_types}
@@ -140,6 +143,11 @@ def _tokens_matched_whole(vocabulary: Vocabulary) -> list[AddedToken]:
     special = {token_id for token_id in whole if vocabulary.types[token_id] != TokenType.USER_DEFINED}
     special |= lookalikes.intersection(vocabulary.end_ids())
     return [
-        AddedToken(vocabulary.tokens[token_id], normalized=False, special=token_id in special)
+        AddedToken(
+            text := vocabulary.tokens[token_id],
+            normalized=False,
+            special=token_id in special,
+            rstrip=is_phi3 and text not in _PHI3_KEEPS_SPACES,
+        )
         for token_id in sorted(whole | lookalikes)
     ]

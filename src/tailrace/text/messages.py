@@ -13,6 +13,10 @@ _MARK = f"<image {os.urandom(16).hex()} "
 _MARKS = re.compile(rf"{_MARK}(\d+)>")
 
 
+class Verbatim(str):
+    """Text that a template's `tojson` leaves as it is, where it would be encoded a second time."""
+
+
 def prepare_messages(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """Copies, with null fields left out and content as one string."""
     if not isinstance(messages, list | tuple) or not messages:

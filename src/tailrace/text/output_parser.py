@@ -1,14 +1,15 @@
 """Splits a chat model's output into reasoning, answer and tool calls, as it arrives."""
 
 import itertools
-from collections.abc import Collection, Iterable
-from typing import Any
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, Self
 
 import msgspec
 
 from tailrace.text.cursor import Cursor, Read
 from tailrace.text.parts import CallArguments, CallStart, Part, Reasoning, Text
 from tailrace.text.reasoning import Thinking, after_newlines
+from tailrace.text.stream import Marker
 from tailrace.text.tools.formats import CallFormat
 from tailrace.text.tools.reading import CallReader
 
@@ -20,6 +21,10 @@ class OutputParser:
     def call_count(self) -> int:
         """Calls begun so far."""
         return 0
+
+    def watching(self, markers: Sequence[Marker]) -> Self:
+        """`markers` grows with the output, and has each before its text is fed."""
+        return self
 
     def feed(self, text: str) -> list[Part]:
         return [Text(text)] if text else []
@@ -55,7 +60,7 @@ class SplittingParser(OutputParser):
     def feed(self, text: str) -> list[Part]:
         self._cursor.add(text)
         next(self._reader, None)
-        parts = _joined(self._parts)
+        parts = joined(self._parts)
         self._parts.clear()
         return parts
 
@@ -130,15 +135,15 @@ def _read(
     yield from cursor.until((), say)
 
 
-def _joined(parts: list[Part]) -> list[Part]:
+def joined(parts: list[Part]) -> list[Part]:
     """One part for each run of a kind, so that a protocol sends one event for it."""
     if len(parts) < 2:
         return list(parts)
-    joined: list[Part] = []
+    runs: list[Part] = []
     for kind, group in itertools.groupby(parts, type):
         run = list(group)
         if kind is not CallStart:
             text = "".join(part.text for part in run if not isinstance(part, CallStart))
             run = [msgspec.structs.replace(run[0], text=text)]
-        joined += run
-    return joined
+        runs += run
+    return runs

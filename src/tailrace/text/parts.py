@@ -1,5 +1,7 @@
 """What a chat model's output is split into."""
 
+import os
+
 import msgspec
 
 
@@ -10,7 +12,7 @@ class Text(msgspec.Struct, frozen=True):
 
 
 class Reasoning(msgspec.Struct, frozen=True):
-    """More of the reasoning, all of which comes before any other part. Never empty."""
+    """More of the reasoning. Never empty. Only in Harmony may it follow another part."""
 
     text: str
 
@@ -34,3 +36,7 @@ class CallArguments(msgspec.Struct, frozen=True):
 
 
 Part = Text | Reasoning | CallStart | CallArguments
+
+
+def new_call_id() -> str:
+    return f"call_{os.urandom(12).hex()}"

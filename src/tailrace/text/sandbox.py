@@ -13,6 +13,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from tailrace.errors import CheckpointError
+from tailrace.text.messages import Verbatim
 
 
 def compile_template(source: str, origin: str) -> jinja2.Template:
@@ -74,6 +75,8 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
+    if isinstance(value, Verbatim):
+        return value
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )

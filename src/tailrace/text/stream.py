@@ -2,6 +2,7 @@
 
 from codecs import utf_8_decode
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from tailrace.text.pieces import PieceTable
 from tailrace.text.stop_strings import StopScanner
@@ -9,6 +10,13 @@ from tailrace.text.tokenizer import Tokenizer
 
 _REPLACEMENT = "\ufffd"
 _LONGEST_UNFINISHED_CHARACTER = 3
+
+
+class Marker(NamedTuple):
+    """Where the text has a marker's own token, and not only the same characters."""
+
+    start: int
+    text: str
 
 
 class TextStream:
@@ -32,6 +40,7 @@ class TextStream:
         self._pieces = tokenizer.pieces(skip_special_tokens)
         self._markers = {token: tokenizer.token_bytes(token) for token in marker_ids}
         """Special tokens that are never skipped, since a parser waits for them."""
+        self.markers: list[Marker] = []
         self._scanner = StopScanner(stop, include_stop)
         self._min_tokens = min_tokens
         self._token_count = 0
@@ -49,11 +58,17 @@ class TextStream:
 
     def push(self, token_id: int) -> str:
         """The text that is now safe to show, which may be none."""
+        if self._scanner.match is not None:
+            return ""
         self._token_count += 1
         piece = self._pieces[token_id] or self._markers.get(token_id, b"")
         if self._at_start and piece:
             piece, self._at_start = self._pieces.at_start(piece), False
-        return self._advance(piece, final=False)
+        text = self._advance(piece, final=False)
+        if token_id in self._markers:
+            marker = piece.decode(errors="replace")
+            self.markers.append(Marker(self.decoded_length - len(marker), marker))
+        return text
 
     def finish(self) -> str:
         """All that was held back. A character that was cut off becomes U+FFFD."""

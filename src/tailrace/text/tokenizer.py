@@ -10,6 +10,7 @@ from tailrace.errors import CheckpointError, InvalidRequestError
 from tailrace.text.chat_template import ChatTemplates
 from tailrace.text.pieces import PieceTable
 from tailrace.text.pipeline import Pipeline, load_pipeline
+from tailrace.text.seams import SEAM
 from tailrace.text.special_tokens import register_special_tokens
 
 # Only the library's batch call releases the GIL. Below this, the text takes less time than a thread switch.
@@ -91,6 +92,10 @@ class Tokenizer:
             raise InvalidRequestError(
                 f"The text is not valid Unicode: it holds the lone surrogate U+{ord(text[error.start]):04X}."
             ) from None
+        if SEAM in text:
+            inner = [token for piece in self.encode_many(text.split(SEAM)) for token in piece]
+            frame = self.frame(is_pair=False)
+            return [*frame.before, *inner, *frame.after] if add_special_tokens else inner
         try:
             if len(text) < _LONG_TEXT_CHARACTERS:
                 encoding = self._backend.encode(text, add_special_tokens=add_special_tokens)

@@ -89,7 +89,7 @@ class ChatReply(Reply):
         common.params = prepared.params
         requests = common.admit(service, [prepared.prompt], default_max_tokens=None)
         super().__init__(service, model, common, requests)
-        self._parsers = [prepared.new_parser() for _ in self.generation.choices]
+        self._parsers = list(map(prepared.parser_for, self.generation.choices))
 
     def _whole(self, deltas: list[Delta]) -> Json:
         choices = [

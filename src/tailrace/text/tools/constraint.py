@@ -34,7 +34,6 @@ _LOOKS_AROUND = re.compile(r"\(\?<?[=!]|\\[bBk1-9]")
 
 
 class AllowedCalls(msgspec.Struct, frozen=True, kw_only=True):
-    format: CallFormat
     tools: Sequence[Tool]
     required: bool
     parallel: bool
@@ -42,13 +41,14 @@ class AllowedCalls(msgspec.Struct, frozen=True, kw_only=True):
 
 def output_grammar(
     thinking: Thinking | None,
+    form: CallFormat | None,
     calls: AllowedCalls | None,
     answer: GuidedDecodingParams | None,
     special_ids: Mapping[str, int],
 ) -> str:
     """`special_ids` has those markers that are special tokens."""
     grammar = _Grammar(special_ids)
-    options = [] if calls is None else [grammar.calls(calls, amid_text=answer is None)]
+    options = [grammar.calls(form, calls, amid_text=answer is None)] if form and calls else []
     if answer is not None and not (calls and calls.required):
         grammar.rules.append(f"answer: %lark {{\n{lark_of(answer)}\n}}")
         options.append("answer")
@@ -71,10 +71,11 @@ class _Grammar:
             return rest if token is None else f"<[{token}]>? {rest}"
         return f"(opener {rest})?" if token is None else f"((opener | <[{token}]>) {rest})?"
 
-    def calls(self, allowed: AllowedCalls, amid_text: bool) -> str:
-        form = allowed.format
+    def calls(self, form: CallFormat, allowed: AllowedCalls, amid_text: bool) -> str:
         for number, tool in enumerate(allowed.tools):
-            self.rules.append(f"arguments_{number}: %json {json.dumps(_schema(tool, allowed.required))}")
+            self.rules.append(
+                f"arguments_{number}: %json {json.dumps(arguments_schema(tool, allowed.required))}"
+            )
         heads = (self._fixed(form.head_of(tool.name)) for tool in allowed.tools)
         choices = " | ".join(f"{head} arguments_{number}" for number, head in enumerate(heads))
         self.rules.append(f"call: ({choices}) {self._fixed(form.tail)}")
@@ -104,7 +105,7 @@ class _Grammar:
         return " ".join(f"<[{ids[piece]}]>" if piece in ids else quoted(piece) for piece in pieces if piece)
 
 
-def _schema(tool: Tool, is_required: bool) -> dict[str, Any]:
+def arguments_schema(tool: Tool, is_required: bool) -> dict[str, Any]:
     schema: dict[str, Any] = {"type": "object"}
     if tool.strict or is_required:
         schema |= tool.parameters or {"properties": {}}

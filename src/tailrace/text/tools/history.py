@@ -49,11 +49,14 @@ def replay(messages: Sequence[Mapping[str, Any]], dialect: Dialect) -> list[Mess
     return _merge_user_turns(replayed) if is_rewritten else replayed
 
 
+def list_tools(tools: Sequence[Tool]) -> str:
+    return "\n".join(to_json(tool.for_template()["function"], "tools") for tool in tools)
+
+
 def describe_tools(tools: Sequence[Tool], call_format: CallFormat) -> str:
-    listing = "\n".join(to_json(tool.for_template()["function"], "tools") for tool in tools)
     example = call_format.write([("tool_name", '{"parameter": "value"}')])
     return (
-        f"You can call these tools. Each has a JSON schema of its arguments.\n{listing}\n\n"
+        f"You can call these tools. Each has a JSON schema of its arguments.\n{list_tools(tools)}\n\n"
         f"To call a tool, write this with its name and arguments, and wait for the result:\n{example}\n"
         "If you need no tool, just answer."
     )

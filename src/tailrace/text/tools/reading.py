@@ -4,14 +4,13 @@ Models stray from their format, so these accept more than is ever written. Whate
 a call is left held in the cursor, and becomes text.
 """
 
-import os
 import re
 from collections.abc import Callable, Collection
 
 import msgspec
 
 from tailrace.text.cursor import Cursor, Read
-from tailrace.text.parts import CallArguments, CallStart, Part
+from tailrace.text.parts import CallArguments, CallStart, Part, new_call_id
 from tailrace.text.tools.definitions import NAME_CHARACTER
 
 DEEPSEEK_CALLS = "<｜tool▁calls▁begin｜>"
@@ -120,7 +119,7 @@ class CallReader:
 
     def _start(self, name: str) -> None:
         self._cursor.release()
-        self._emit(CallStart(self.count, f"call_{os.urandom(12).hex()}", name))
+        self._emit(CallStart(self.count, new_call_id(), name))
         self.count += 1
 
     def _add_arguments(self, text: str) -> None:
