@@ -6,7 +6,7 @@ import pytest
 
 from tailrace.config import LlmArgs
 from tailrace.errors import EngineError
-from tailrace.service import Generation, ModelService, Reader, loading
+from tailrace.service import Generation, ModelService, Reader, loading, model_service
 from tailrace.text import TextStream
 from tailrace.types import SamplingParams
 from tests.support.puppet import Strings
@@ -88,3 +88,13 @@ def test_a_fault_in_one_requests_text_spares_the_others(service, monkeypatch):
         read_whole(with_text)
     assert len(read_whole(without)[0].token_ids) == 32
     assert service.open_sequences == 0
+
+
+def test_a_failure_after_loading_closes_the_backend(service, monkeypatch):
+    model, closed = loading.load_model(service.args), []
+    monkeypatch.setattr(model_service, "load_model", lambda args: model)
+    monkeypatch.setattr(loading.LoadedModel, "image_reader", lambda self: 1 / 0)
+    monkeypatch.setattr(model.backend, "close", lambda: closed.append(True))
+    with pytest.raises(ZeroDivisionError):
+        ModelService(service.args)
+    assert closed == [True]

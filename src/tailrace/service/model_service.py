@@ -17,7 +17,7 @@ from tailrace.service.chat import ChatService
 from tailrace.service.encoding import EncoderInputs
 from tailrace.service.generation import Choice, Generation
 from tailrace.service.kv_feed import KvFeed
-from tailrace.service.loading import load_model
+from tailrace.service.loading import LoadedModel, load_model
 from tailrace.service.metrics import Metrics
 from tailrace.service.prompts import PromptMaker
 from tailrace.service.wakeups import fire
@@ -38,6 +38,18 @@ class ModelService:
 
     def __init__(self, args: LlmArgs, on_death: Callable[[EngineError], None] | None = None) -> None:
         model = load_model(args)
+        try:
+            self._start(model, args, on_death)
+        except BaseException:
+            model.backend.close()  # It may be a process that holds a GPU.
+            raise
+        _services.add(self)
+        threading.Thread(target=self._watch_for_stalls, name="tailrace-watchdog", daemon=True).start()
+
+    def _start(
+        self, model: LoadedModel, args: LlmArgs, on_death: Callable[[EngineError], None] | None
+    ) -> None:
+        """The engine comes last: from then on, closing the backend is its job."""
         self.args = model.args
         self.info = model.backend.info
         self.config = model.config
@@ -62,8 +74,6 @@ class ModelService:
         self._ended = threading.Event()
         self.kv_feed = KvFeed(lambda: self._engine.watch_blocks())
         self._engine: Engine | EngineProcess = model.start_engine(args, self._on_report, self._on_failure)
-        _services.add(self)
-        threading.Thread(target=self._watch_for_stalls, name="tailrace-watchdog", daemon=True).start()
 
     @property
     def open_sequences(self) -> int:
