@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from benchmarks.slices import SLICES
 from tailrace import LLM
 from tests.cli.test_command import tailrace
 from tests.support.toy import edit_config, save_toy
@@ -33,7 +34,9 @@ def test_a_config_is_enough(tmp_path):
     lines = explain(tmp_path, "--max_seq_len", 1000)
     assert lines["Served by"] == "the native target GptOss"
     assert lines["Weights"] == "about 13.8 GB"  # The size of its published files.
-    assert lines["KV cache"] == "49,152 bytes a token; 49 MB for one context of 1,000 tokens"
+    each, total = lines["KV cache"].split("; ")
+    assert each == "24,576 bytes a token, and 3 MB of windows for each sequence"
+    assert total == "28 MB for one context of 1,000 tokens"
 
 
 @pytest.mark.parametrize("quantization", [None, "q4_0"])
@@ -51,3 +54,17 @@ def test_the_fallback_and_its_reason(tmp_path):
     assert "hidden_act" in lines["Because"]
     refused = tailrace("explain", tmp_path, "--modeling_v2", "require")
     assert refused.returncode == 1 and "hidden_act" in refused.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "depth", "cache"),
+    [
+        ("deepseek-v3", 61, "70,272 bytes a token; "),  # The 70 KB that its authors give.
+        ("qwen4-exp", 48, "25,344 bytes a token, and 118 MB of recurrent state for each sequence; "),
+    ],
+)
+def test_compressed_caches_and_states(tmp_path, name, depth, cache):
+    (tmp_path / "config.json").write_text(
+        json.dumps(SLICES[name] | {"num_hidden_layers": depth, "dtype": "bfloat16"})
+    )
+    assert explain(tmp_path)["KV cache"].startswith(cache)

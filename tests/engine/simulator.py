@@ -1,6 +1,6 @@
 """A backend made of hashes: any wrong block, position or token changes what it answers."""
 
-from tailrace.backends.interface import BackendInfo, Step, StepCost, StepResult, TokenScore
+from tailrace.backends.interface import BackendInfo, RecentPool, Step, StepCost, StepResult, TokenScore
 from tailrace.config import LlmArgs
 from tailrace.engine.scheduler import Scheduler
 
@@ -16,10 +16,20 @@ def token_after(context):
     return hash(tuple(context)) % VOCABULARY
 
 
+def recent_pool(window, spare, reusable=1000):
+    """With the fewest blocks that sizing gives it, and `spare` more. A window of 0 is for states."""
+    held = -(-(window - 1) // BLOCK) + 1 if window else 2
+    return RecentPool(
+        window=window, per_sequence=held, block_count=held + 1 + spare, block_bytes=0, reusable=reusable
+    )
+
+
 class Simulator:
     """The KV entry of a position is a hash of all the tokens up to it."""
 
-    def __init__(self, *, blocks=1000, step_tokens=512, cost=None, slowdown=1, in_flight=1, **options):
+    def __init__(
+        self, *, blocks=1000, step_tokens=512, cost=None, slowdown=1, in_flight=1, recent=None, **options
+    ):
         self.cost, self.slowdown = cost or StepCost(1e-6, 0, 0), slowdown
         info = BackendInfo(
             vocab_size=VOCABULARY,
@@ -28,6 +38,7 @@ class Simulator:
             block_size=BLOCK,
             block_count=blocks,
             block_bytes=1,
+            recent=recent,
             cost=self.cost,
             summary="",
         )
@@ -38,6 +49,7 @@ class Simulator:
             {},
             {},
         )
+        self.recent, self.recent_cache, self.recent_tables = recent, {}, {}
         self.updates, self.steps, self.seconds = {}, [], []
         self.in_flight, self.results = in_flight, []
 
@@ -74,6 +86,14 @@ class Simulator:
             for position in range(0, start + count, 1 + start // 50):
                 assert self.cache[self.place(slot, position)] == self.entry(slot, position)
 
+        if self.recent:
+            for admission in step.admissions:
+                self.recent_tables[admission.slot] = {}
+            for slot, first, blocks in step.new_recent_blocks:
+                assert all(0 <= block < self.recent.block_count for block in blocks)
+                self.recent_tables[slot].update(enumerate(blocks, first))
+            self.use_windows(chunks, rows) if self.recent.window else self.use_states(chunks)
+
         result = StepResult([])
         for chunk, first, end in step.scored:
             slot, start, count = chunks[chunk]
@@ -89,6 +109,29 @@ class Simulator:
             self.slowdown * sum(self.cost.per_token + at * self.cost.per_attended_position for _, at in rows)
         )
         return result, self.seconds[-1]
+
+    def use_windows(self, chunks, rows):
+        def place(slot, position):
+            return self.recent_tables[slot][position // BLOCK], position % BLOCK
+
+        self.recent_cache.update((place(*row), self.entry(*row)) for row in rows)
+        for slot, start, count in chunks:
+            for position in range(max(0, start + 1 - self.recent.window), start + count):
+                assert self.recent_cache[place(slot, position)] == self.entry(slot, position)
+
+    def use_states(self, chunks):
+        """Chunks run side by side, so none may touch a block that another writes."""
+        read, written = {}, {}
+        for slot, start, count in chunks:
+            table, end = self.recent_tables[slot], start + count
+            if start:
+                read[slot] = table[(start - 1) // BLOCK]
+                assert self.recent_cache[read[slot]] == self.entry(slot, start - 1)
+            for last in {end - 1, end // BLOCK * BLOCK - 1} & set(range(start, end)):
+                assert table[last // BLOCK] not in written
+                written[table[last // BLOCK]] = slot, last
+        assert all(written.get(block, [slot])[0] == slot for slot, block in read.items())
+        self.recent_cache.update((block, self.entry(*row)) for block, row in written.items())
 
     def place(self, slot, position):
         return self.tables[slot][position // BLOCK] * BLOCK + position % BLOCK

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from tailrace.backends.interface import Sampling, StepCost
 from tailrace.engine import SequenceRequest
-from tests.engine.simulator import BLOCK, Simulator, score_of, token_after
+from tests.engine.simulator import BLOCK, Simulator, recent_pool, score_of, token_after
 
 
 def request(id, prompt, max_tokens=1, salt=None, **sampling):
@@ -35,7 +35,7 @@ ARRIVALS = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=800)
+@settings(max_examples=1200)
 @given(
     arrivals=st.lists(ARRIVALS, min_size=3, max_size=12),
     blocks=st.sampled_from([10, 11, 14, 100]),
@@ -45,15 +45,19 @@ ARRIVALS = st.fixed_dictionaries(
     policy=st.sampled_from(["MAX_UTILIZATION", "MAX_UTILIZATION", "GUARANTEED_NO_EVICT"]),
     token_seconds=st.sampled_from([1e-6, 1]),
     in_flight=st.sampled_from([1, 2, 2]),
+    window=st.sampled_from([None, None, 0, 0, 0, 1, 5, 6, 11]),
+    spare=st.sampled_from([0, 1, 4, 50]),
 )
 def test_any_traffic_gets_its_solo_answers(
-    arrivals, blocks, step_tokens, batch, reuse, policy, token_seconds, in_flight
+    arrivals, blocks, step_tokens, batch, reuse, policy, token_seconds, in_flight, window, spare
 ):
+    spare += 10 if window and step_tokens is None else 0  # A whole prompt must fit.
     simulator = Simulator(
         blocks=blocks,
         step_tokens=step_tokens or 40,
         cost=StepCost(token_seconds, 0, 0),
         in_flight=in_flight,
+        recent=None if window is None else recent_pool(window, spare, reuse or 0),
         enable_chunked_prefill=step_tokens is not None,
         max_batch_size=batch,
         kv_cache_config={"enable_block_reuse": reuse is not None, "max_reuse_bytes": reuse or 0},
@@ -211,3 +215,31 @@ def test_choices_of_a_long_prompt_wait_to_share_it():
         simulator.scheduler.add(request(id, [1] * 401))
     simulator.run()
     assert sum(sum(step.counts) for step in simulator.steps) == 401 + 2
+
+
+def cached_tokens(simulator, *prompts, max_tokens=1):
+    """Of prompts that run one after another."""
+    first = len(simulator.updates)
+    for id, prompt in enumerate(prompts, first):
+        simulator.scheduler.add(request(id, prompt, max_tokens))
+        simulator.run()
+    return [simulator.updates[first + index][0].cached_tokens for index in range(len(prompts))]
+
+
+def test_windowed_layers_hold_only_their_window_and_still_share_prefixes():
+    small, large = (Simulator(recent=recent_pool(6, spare)) for spare in (0, 100))
+    assert cached_tokens(small, [1] * 400, max_tokens=50) == [0]
+    assert small.scheduler.stats().preemptions == 0
+    # The start's blocks are in the first pool, but its window has long been given away.
+    assert cached_tokens(small, [1] * 101) == [0]
+    assert cached_tokens(large, [1] * 200, [1] * 101) == [0, 100]
+
+
+@pytest.mark.parametrize("in_flight", [1, 2])
+def test_a_state_is_resumed_from_a_prompts_end_an_outputs_end_and_a_fork(in_flight):
+    simulator, prompt = Simulator(recent=recent_pool(0, 5), in_flight=in_flight), [1] * 42
+    assert cached_tokens(simulator, prompt, max_tokens=100) == [0]
+    assert simulator.scheduler._recent.pool.reusable == 2, "a long output keeps only its newest snapshot"
+    output = alone(request(0, prompt, 100))[0]
+    assert cached_tokens(simulator, [*prompt, 2], [*prompt, *output, 2]) == [40, 140]
+    assert cached_tokens(simulator, [1] * 21 + [2] * 9, [1] * 21 + [3] * 9) == [0, 20]

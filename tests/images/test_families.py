@@ -22,6 +22,7 @@ def folder(request, toy):
 def llm(folder):
     """Steps so small that every prompt is cut, and within an image where the model allows it."""
     with LLM(folder, dtype="float32", max_num_tokens=40, max_batch_size=8) as llm:
+        assert ("target Qwen4Exp" in llm._service.info.summary) == folder.name.startswith("qwen4_exp")
         yield llm
 
 

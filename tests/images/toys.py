@@ -7,7 +7,9 @@ import tokenizers
 import torch
 import transformers
 
-FAMILIES = ("llava", "qwen2_5_vl", "qwen3_vl", "gemma3")
+from tests.support.toy import OWN_SIZES
+
+FAMILIES = ("llava", "qwen2_5_vl", "qwen3_vl", "qwen4_exp", "gemma3")
 CONTEXT = 2048
 
 _SPECIAL = {
@@ -131,6 +133,10 @@ def _qwen(family, tokenizer, text):
     if family == "qwen3_vl":
         vision |= {"patch_size": 16, "deepstack_visual_indexes": [0], "num_position_embeddings": 64}
         text, rope = text | {"head_dim": 16}, rope | {"mrope_interleaved": True}
+    elif family == "qwen4_exp":  # The one with a native target.
+        vision |= {"patch_size": 16, "num_position_embeddings": 64}
+        text = {key: value for key, value in text.items() if key != "intermediate_size"}
+        text |= OWN_SIZES[family] | {"head_dim": 16, "indexer_head_dim": 16}
     else:
         vision |= {"patch_size": 14, "fullatt_block_indexes": [1]}
     config = transformers.AutoConfig.for_model(

@@ -1,20 +1,21 @@
-"""What the families with experts, and Gemma 3 and Phi-3, have of their own."""
+"""What each family beyond the plain decoders has of its own."""
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tailrace import LLM, CheckpointError, SamplingParams
+from tailrace import LLM, CheckpointError, ConfigError, SamplingParams
 from tailrace.backends.fallback import choose_backend
 from tailrace.checkpoint import Checkpoint
 from tailrace.config import LlmArgs
+from tailrace.engine.scheduler import Scheduler
 from tailrace.errors import DeviceError
 from tests.models.test_parity import PROMPT, largest_error
 from tests.support.toy import edit_config, save_toy
 from tests.support.truth import scored, transformers_logprobs
 
-NEWER = ("mixtral", "qwen3_moe", "gpt_oss", "gemma3", "phi3")
+NEWER = ("mixtral", "qwen3_moe", "gpt_oss", "gemma3", "phi3", "deepseek_v3", "glm_moe_dsa", "qwen4_exp")
 WHOLE_BLOCKS = {"hidden_size": 96, "intermediate_size": 64}
 FOUR_BIT_FLOATS = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
@@ -37,6 +38,48 @@ def long_rope(pairs):
         ("gpt_oss", {"swiglu_limit": 0.7, "swiglu_alpha": 1.1, "attention_bias": False}),
         ("gemma3", {"tie_word_embeddings": False, "query_pre_attn_scalar": 5, "attention_bias": True}),
         ("phi3", {"sliding_window": 37, "partial_rotary_factor": 0.5, "tie_word_embeddings": True}),
+        ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False}),
+        (
+            "deepseek_v3",
+            {
+                "attention_bias": True,
+                "n_shared_experts": 2,
+                "n_group": 1,
+                "topk_group": 1,
+                "first_k_dense_replace": 0,
+            },
+        ),
+        (
+            "glm_moe_dsa",
+            {
+                "num_hidden_layers": 4,
+                "indexer_types": ["full", "shared", "full", "shared"],
+                "mlp_layer_types": ["sparse", "dense"] * 2,
+            },
+        ),
+        ("glm_moe_dsa", {"index_topk": 320, "routed_scaling_factor": 0.7, "rms_norm_eps": 0.1}),
+        (
+            "qwen4_exp",
+            {
+                "output_gate_type": None,
+                "norm_topk_prob": False,
+                "ple_layer_ids": [],
+                "indexer_compress_ratio": 1,
+            },
+        ),
+        (
+            "qwen4_exp",
+            {
+                "num_hidden_layers": 3,
+                "layer_types": ["full_attention", *["linear_attention"] * 2],
+                "ple_layer_ids": [2, 3],
+                "ngram_size": 4,
+                "heads_per_ngram": 2,
+                "indexer_compress_ratio": 4,
+                "linear_value_head_dim": 40,
+                "hc_count": 4,
+            },
+        ),
     ],
     ids=str,
 )
@@ -66,6 +109,22 @@ def test_variant(tmp_path, family, config):
             },
         ),
         ("mixtral", {}),
+        (
+            "deepseek_v3",
+            {
+                "rope_theta": 900,
+                "rope_scaling": {
+                    "type": "yarn",
+                    "factor": 40,
+                    "mscale": 1.0,
+                    "mscale_all_dim": 1.0,
+                    "original_max_position_embeddings": 64,
+                },
+                "scoring_func": "sigmoid",
+                "topk_method": "noaux_tc",
+            },
+        ),
+        ("glm_moe_dsa", {}),
         ("phi3", {"rope_scaling": long_rope(6), "original_max_position_embeddings": 512}),
         (
             "phi3",
@@ -145,7 +204,7 @@ def test_mxfp4_experts(tmp_path):
 
 
 @pytest.mark.parametrize("quantization", [None, "q4_0"])
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "deepseek_v3", "glm_moe_dsa", "qwen4_exp"])
 def test_the_same_answer_in_any_company(tmp_path, family, quantization):
     save_toy(tmp_path, family, dtype="bfloat16")
     prompts, params = (
@@ -157,6 +216,48 @@ def test_the_same_answer_in_any_company(tmp_path, family, quantization):
         alone = [llm.generate(prompt, params).outputs[0].logprobs for prompt in prompts]
     with LLM(tmp_path, threads=3, max_num_tokens=29, **options) as llm:
         assert [each.outputs[0].logprobs for each in llm.generate(prompts * 2, params)] == alone * 2
+        again = llm.generate(prompts[2], params)
+        assert (again.cached_tokens, again.outputs[0].logprobs) == (128, alone[2])
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "glm_moe_dsa", "qwen4_exp"])
+def test_the_same_answer_after_preemption(tmp_path, monkeypatch, family):
+    preempted, preempt = [], Scheduler._preempt
+    monkeypatch.setattr(Scheduler, "_preempt", lambda *arguments: preempted.append(preempt(*arguments)))
+    prompts, params = (
+        [PROMPT[:40], PROMPT[50:85]],
+        SamplingParams(max_tokens=120, logprobs=1, ignore_eos=True),
+    )
+    with LLM(
+        save_toy(tmp_path, family),
+        skip_tokenizer_init=True,
+        device="cpu",
+        kv_cache_config={"max_tokens": 256},
+    ) as llm:
+        together = [each.outputs[0].logprobs for each in llm.generate(prompts, params)]
+        assert preempted
+        assert together == [
+            llm.generate(each, params, cache_salt="alone").outputs[0].logprobs for each in prompts
+        ]
+
+
+def test_windows_let_a_longer_context_into_the_same_memory(tmp_path):
+    save_toy(tmp_path, "mistral", sliding_window=37)
+    options = {"kv_cache_config": {"max_bytes": 200_000}, "max_seq_len": 2048}  # 4 blocks
+    assert largest_error(tmp_path, **options) < 1e-3
+    with pytest.raises(ConfigError, match="allows only 128 tokens"):
+        LLM(edit_config(tmp_path, sliding_window=None), skip_tokenizer_init=True, **options)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "glm_moe_dsa", "qwen4_exp"])
+def test_a_route_declines_a_kv_type_that_its_cache_lacks(tmp_path, family):
+    with pytest.raises(CheckpointError, match="no int8 KV cache"):
+        LLM(
+            save_toy(tmp_path, family),
+            modeling_v2="require",
+            skip_tokenizer_init=True,
+            kv_cache_config={"dtype": "int8"},
+        )
 
 
 def test_a_gpu_gets_the_fallback_where_a_target_has_no_kernels(tmp_path):

@@ -2,13 +2,21 @@
 
 import numpy as np
 import pytest
+import transformers
 
 from tailrace import LLM
+from tailrace.backends.explanation import _Scales
+from tailrace.backends.imagined import ImaginedWeights
+from tailrace.checkpoint import ModelConfig
+from tailrace.config import LlmArgs
+from tailrace.models import resolve_target
 from tailrace.ops.cpu import instruction_sets
-from tests.support.toy import FAMILIES, TOY, edit_config, save_toy
+from tailrace.ops.graph import Tracer
+from tests.support.toy import FAMILIES, OWN_SIZES, TOY, edit_config, save_toy
 from tests.support.truth import scored, transformers_logprobs
 
 PROMPT = np.random.default_rng(0).integers(TOY["vocab_size"], size=300).tolist()
+LARGE_FAMILIES = ("deepseek_v3", "glm_moe_dsa", "qwen4_exp")
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
 
@@ -75,7 +83,7 @@ def test_rope_as_old_and_new_configs_write_it(tmp_path, written):
     assert largest_error(edit_config(save_toy(tmp_path), drop=["rope_parameters"], **written)) < 1e-3
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name not in LARGE_FAMILIES])
 def test_sparse_config_takes_the_defaults_of_transformers(tmp_path, family):
     kv_heads, head_dim = {
         "mistral": (8, 2),
@@ -96,6 +104,40 @@ def test_sparse_config_takes_the_defaults_of_transformers(tmp_path, family):
     optional = """head_dim num_key_value_heads rms_norm_eps rope_parameters hidden_act tie_word_embeddings
         max_position_embeddings sliding_window use_sliding_window layer_types attention_bias mlp_bias"""
     assert largest_error(edit_config(tmp_path, drop=optional.split())) < 1e-3
+
+
+@pytest.mark.parametrize("family", LARGE_FAMILIES)
+def test_a_large_family_has_the_defaults_of_transformers(family):
+    """Too large to build, so the tensors and the ops are held against those of the config written out."""
+    kind = getattr(transformers, f"{FAMILIES[family]}ForCausalLM")
+    given = {
+        "vocab_size": 9,
+        "hidden_size": 32,
+        "intermediate_size": 8,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 2,
+    }
+    given |= {key: value for key, value in OWN_SIZES[family].items() if key.startswith("indexer")}
+    if family == "qwen4_exp":
+        given |= {
+            "ple_layer_ids": [2],
+            "eos_token_id": 2,
+            "indexer_head_dim": 256,
+            "ngram_vocab_size_base": 9,
+        }
+
+    def described(values):
+        config, tracer = ModelConfig(values | {"architectures": [kind.__name__]}), Tracer()
+        weights = ImaginedWeights(config, _Scales(config, LlmArgs(model="m")))
+        model = resolve_target(config, LlmArgs(model="m"))(config, weights)
+        model.forward(tracer, model.embed(tracer))
+        return (
+            weights.asked,
+            model.default_context,
+            [(node.op, node.width, repr(node.settings)) for node in tracer.nodes],
+        )
+
+    assert described(given) == described(kind.config_class(**given).to_dict())
 
 
 def test_window_that_is_switched_off_is_not_applied(tmp_path):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tailrace.ops import Experts, Gate
+from tailrace.ops import Experts, Gate, Grouping
 from tailrace.ops.cpu import CpuStore, EagerOps
 from tailrace.ops.reference import ReferenceOps, ReferenceStore
 
@@ -46,3 +46,31 @@ def test_experts(device, normal, stored, rows, gate):
         ours,
     )
     assert np.isnan(spoiled[0]).all() and np.isfinite(spoiled[1:]).all()
+
+
+@pytest.mark.parametrize("renormalizes", [False, True])
+@pytest.mark.parametrize(("groups", "best", "chosen"), [(1, 1, 8), (8, 4, 8), (20, 1, 2)])
+def test_choices_among_the_best_groups(device, normal, groups, best, chosen, renormalizes):
+    logits, grouping = normal(50, 40), Grouping(normal(40) / 4, groups, best, 2.5)
+    ours, expected = (
+        ops.choose_experts(logits, chosen, renormalizes, grouping) for ops in (EagerOps(device), REFERENCE)
+    )
+    np.testing.assert_allclose(ours, expected, rtol=2e-6)
+    tied = EagerOps(device).choose_experts(
+        logits * 0, chosen, True, grouping._replace(bias=grouping.bias * 0)
+    )
+    assert (tied[:, :chosen] == np.arange(chosen)).all()
+
+
+@pytest.mark.parametrize(("rows", "rest"), [(1, 0), (70, 5)])
+def test_a_matrix_for_each_head(device, normal, stored, rows, rest):
+    tensors, x, store = (
+        [stored(normal(19, 37)) for _ in range(3)],
+        normal(rows, 3 * (37 + rest)),
+        CpuStore(device),
+    )
+    ours, reference = ([each.matrix([tensor]) for tensor in tensors] for each in (store, ReferenceStore()))
+    store.load()
+    np.testing.assert_allclose(
+        EagerOps(device).head_linear(x, ours), REFERENCE.head_linear(x, reference), atol=2e-5
+    )

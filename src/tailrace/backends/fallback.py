@@ -49,6 +49,12 @@ def _obstacle(checkpoint: Checkpoint, args: LlmArgs) -> str | None:
         return "modeling_v2 'require' asks for a native target, so the backend cannot be autodeploy."
     if checkpoint.is_gguf:
         return "The autodeploy backend does not read GGUF files."
+    if checkpoint.quant_method == "fp8":  # transformers misreads a matrix whose last blocks are smaller.
+        return "The autodeploy backend does not read quant_method 'fp8'."
+    return missing_extra()
+
+
+def missing_extra() -> str | None:
     if missing := [name for name in ("torch", "transformers", "PIL") if find_spec(name) is None]:
         return f"The autodeploy backend needs its extra, and {missing[0]} is missing: {INSTALL_EXTRA}."
     return None

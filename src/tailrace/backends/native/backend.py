@@ -2,9 +2,12 @@
 
 from functools import partial
 
+from msgspec.structs import replace
+
 from tailrace.backends.interface import OpProfile, Step, StepResult, Work
 from tailrace.backends.native.loading import load_on_cpu
 from tailrace.backends.native.runner import Runner
+from tailrace.backends.pictures import Pictures
 from tailrace.checkpoint import Checkpoint
 from tailrace.config import LlmArgs
 from tailrace.models import resolve_target
@@ -14,7 +17,11 @@ class NativeBackend:
     def __init__(self, checkpoint: Checkpoint, args: LlmArgs) -> None:
         build = partial(resolve_target(checkpoint.config, args), checkpoint.config)
         loaded = load_on_cpu(build, checkpoint, args)
-        self.info, self.runner = loaded.info, Runner(loaded, args.max_batch_size)
+        pictures = Pictures(checkpoint, loaded.model, args)
+        self.info = replace(loaded.info, **pictures.info)
+        self.runner = Runner(loaded, args.max_batch_size, pictures)
+        if self.info.image_token is not None:
+            self.encode_image = pictures.encode
 
     def submit(self, step: Step) -> None:
         # The caller's thread is one of the compute threads, so the work happens here and in `collect`.
@@ -34,5 +41,5 @@ class NativeBackend:
         return self.runner.profile(step)
 
     def close(self) -> None:
-        self.__dict__.pop("_finish", None)
-        self.__dict__.pop("runner", None)
+        for name in "_finish", "runner", "encode_image":
+            self.__dict__.pop(name, None)

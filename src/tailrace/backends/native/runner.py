@@ -10,6 +10,7 @@ from tailrace.backends.interface import OpProfile, Step, StepResult, TokenScore,
 from tailrace.backends.meter import Meter
 from tailrace.backends.native.loading import Loaded
 from tailrace.backends.native.sampler import Sampler
+from tailrace.backends.pictures import Pictures
 from tailrace.backends.scores import result_of
 from tailrace.backends.slots import SlotTable, lay_out
 from tailrace.models.target import Target
@@ -23,7 +24,8 @@ LOGITS_TILE_ROWS = 48
 
 
 class Runner:
-    def __init__(self, loaded: Loaded[Target], slots: int) -> None:
+    def __init__(self, loaded: Loaded[Target], slots: int, pictures: Pictures) -> None:
+        self._pictures = pictures
         device, model, forward, logits, cache, kv_dtype, info = loaded
         assert logits is not None
         self.forward = Plan(device, forward, info.max_num_tokens, cache)
@@ -60,6 +62,8 @@ class Runner:
         for admission in step.admissions:
             self.sampler.admit(admission)
         rows = lay_out(step)
+        if self.forward.given is not None and (given := self._pictures.given(step)) is not None:
+            self.forward.given[: len(given)] = given
         hidden = self.forward.run_step(self._table.apply(step, rows))
         self.meter.record(rows)
         return partial(self._sample, step, hidden, rows.slots[rows.wanted], rows.positions[rows.wanted] + 1)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tailrace.checkpoint import TensorRef
-from tailrace.checkpoint.tensor import ArrayRef
+from tailrace.checkpoint.tensor import ArrayRef, ExpandingRef
 from tailrace.errors import CheckpointError
 from tailrace.ops.cpu import _native
 from tailrace.ops.cpu.device import CpuDevice, reserve
@@ -90,7 +90,8 @@ class CpuStore:
         for part in parts:
             if part.is_derived or not part.lies_in_file:
                 raise CheckpointError(
-                    f"The table {part.name!r} is in {part.dtype}, which is not implemented."
+                    f"The table {part.name!r} is in {part.dtype}, which is not implemented. "
+                    "Use the model's bfloat16 checkpoint, or a GGUF file."
                 )
         return CpuTable([self._source(part) for part in parts], parts[0].shape[1])
 
@@ -145,7 +146,7 @@ class CpuStore:
     def _format_of(self, part: TensorRef) -> str:
         if self._format is not None and self._format not in FLOAT_FORMATS:
             part.check_quantizable(self._format)
-        return self._format or ("float16" if part.dtype == "fp8" else part.dtype)
+        return self._format or ("float16" if isinstance(part, ExpandingRef) else part.dtype)
 
     def _source(self, part: TensorRef) -> _native.Source:
         if not isinstance(part, ArrayRef) and part.path not in self._files:
