@@ -23,6 +23,7 @@ from tailrace.server.grpc_parsing import parse
 from tailrace.server.listen import address_of
 from tailrace.server.tls import Tls
 from tailrace.service import ModelManager
+from tailrace.service.wakeups import make_way
 
 _LAST_WRITES_SECONDS = 1.0
 # Clients drop a status whose text, once escaped, is over 8 KiB.
@@ -103,6 +104,7 @@ class GrpcListener:
         async def guarded(request: Any, context: Context) -> Any:
             if key is not None and not _is_admitted(key, context):
                 await context.abort(grpc.StatusCode.UNAUTHENTICATED, WRONG_KEY)
+            make_way()
             if is_counted:  # Until its reply has gone out, which is after the handler returns.
                 self._open_calls += 1
                 context.add_done_callback(self._count_end)
