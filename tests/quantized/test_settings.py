@@ -102,7 +102,10 @@ def test_compressed_tensors_may_give_each_input_its_group(tmp_path):
     [
         ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "'bitsandbytes'.*Supported: awq, gptq"),
         ({"load_in_8bit": True}, "'bitsandbytes'"),
-        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "quant_method to 'fp8'"),
+        ({"quant_method": "fp8", "weight_block_size": [128, 0]}, "'weight_block_size' cannot be"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt to 'e5m2'"),
+        ({"quant_method": "fp8", "scale_fmt": "ue5m3"}, "scale_fmt to 'ue5m3'"),
+        ({"quant_method": "fp8", "expert_dtype": "fp4"}, "expert_dtype to 'fp4'"),
         ({"quant_method": "mxfp4"}, "'mxfp4'"),
         ({"group_size": 64, "bits": 4}, "names no quant_method"),
         ({"quant_method": ["awq"]}, "'quant_method' cannot be"),

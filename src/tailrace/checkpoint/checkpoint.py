@@ -59,6 +59,12 @@ class Checkpoint:
     def is_gguf(self) -> bool:
         return not isinstance(self.tokenizer_origin, Path)
 
+    @property
+    def quant_method(self) -> str | None:
+        """As config.json names it."""
+        method = (self.config.get("quantization_config") or {}).get("quant_method")
+        return method.lower() if isinstance(method, str) else None
+
     def fetch_for_transformers(self, with_code: bool) -> Path:
         """The folder, with every small file that transformers may look for."""
         suffixes = _SMALL_SUFFIXES + (".py",) * with_code

@@ -1,13 +1,12 @@
 """Matrices that are rearranged as they are read: gpt-oss's experts, and latent attention's keys."""
 
-import math
-from dataclasses import dataclass, field
-from typing import ClassVar
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tailrace.checkpoint.tensor import FLOAT_FORMATS, TensorRef
+from tailrace.checkpoint.tensor import FLOAT_FORMATS, ExpandingRef, TensorRef
 
 MXFP4_BLOCK = 32
 
@@ -34,9 +33,18 @@ class _Transposed(_Rearranged):
         return np.ascontiguousarray(numbers.T).view(np.uint8)
 
 
-class _Expanded(_Rearranged):
-    def _rows(self) -> NDArray[np.uint8]:
-        return np.ascontiguousarray(self.sources[0].read().T, self.dtype).view(np.uint8)
+@dataclass(frozen=True, kw_only=True)
+class _Columns(ExpandingRef):
+    """Its rows are the source's columns, from `first_row` on."""
+
+    source: TensorRef
+    first_row: int = 0
+
+    def rows(self, start: int, stop: int) -> Self:
+        return replace(super().rows(start, stop), first_row=self.first_row + start)
+
+    def expanded(self, dtype: str) -> NDArray[Any]:
+        return np.ascontiguousarray(self.source.read().T[self.first_row :][: self.shape[0]], dtype)
 
 
 class _Mxfp4(_Rearranged):
@@ -53,11 +61,11 @@ class _Mxfp4(_Rearranged):
 
 
 def transposed(matrix: TensorRef) -> TensorRef:
-    """Quantized blocks run along the rows, so such a matrix becomes float16."""
-    is_plain = matrix.dtype in FLOAT_FORMATS and not matrix.is_derived
-    size, dtype = (matrix.nbytes, matrix.dtype) if is_plain else (2 * math.prod(matrix.shape), "float16")
-    place = matrix.name, matrix.path, 0, size, dtype, matrix.shape[::-1]
-    return (_Transposed if is_plain else _Expanded)(*place, sources=(matrix,), alternates=False)
+    """Quantized blocks run along the rows, so such a matrix is expanded."""
+    place, shape = (matrix.name, matrix.path, 0), matrix.shape[::-1]
+    if matrix.dtype in FLOAT_FORMATS and not matrix.is_derived:
+        return _Transposed(*place, matrix.nbytes, matrix.dtype, shape, sources=(matrix,), alternates=False)
+    return _Columns(*place, matrix.nbytes, "quantized", shape, source=matrix)
 
 
 def transposed_expert(stack: TensorRef, expert: int, alternates: bool) -> TensorRef:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from tailrace.checkpoint.files import unreadable
 from tailrace.checkpoint.gguf.tensor_types import BY_DTYPE
@@ -99,6 +99,20 @@ class ArrayRef(TensorRef):
     def stored(self) -> "NDArray[np.uint8]":
         first = self.offset // self.row_bytes
         return self.data[first : first + self.shape[0]].copy()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpandingRef(TensorRef):
+    """A matrix in a form that the CPU's kernels do not read, so that it is loaded as floats."""
+
+    is_derived: ClassVar[bool] = True
+
+    def read(self) -> "NDArray[np.float32]":
+        return self.expanded("float32")
+
+    def expanded(self, dtype: str) -> "NDArray[Any]":
+        """The weights in `float16` or `float32`."""
+        raise NotImplementedError
 
 
 def as_floats(stored: "NDArray[np.uint8]", dtype: str) -> "NDArray[np.float32]":

@@ -17,11 +17,13 @@ WORDS = ("I32",)
 
 class RawTensors:
     def __init__(self, tensors: Mapping[str, TensorRef]) -> None:
+        self._all = tensors
         self.left = dict(tensors)
 
     def take(self, name: str, dtypes: Collection[str], *shapes: tuple[int, ...]) -> TensorRef:
-        """With no `shapes`, any matrix will do."""
-        tensor = self.left.pop(name, None)
+        """With no `shapes`, any matrix will do. Several modules may take the same tensor."""
+        self.left.pop(name, None)
+        tensor = self._all.get(name)
         if tensor is None:
             raise CheckpointError(f"The checkpoint lacks the tensor {name!r}, which its quantization needs.")
         if tensor.dtype not in dtypes:

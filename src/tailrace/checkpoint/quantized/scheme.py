@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from tailrace.checkpoint.quantized.awq import Awq
+from tailrace.checkpoint.quantized.block_fp8 import Fp8
 from tailrace.checkpoint.quantized.compressed_tensors import CompressedTensors
 from tailrace.checkpoint.quantized.gptq import Gptq
 from tailrace.checkpoint.quantized.modelopt import ModelOpt
@@ -17,9 +18,11 @@ _SCHEMES: dict[str, Callable[[Settings], Scheme]] = {
     "gptq": Gptq,
     "compressed-tensors": CompressedTensors,
     "modelopt": ModelOpt,
+    "fp8": Fp8,
 }
 # Calibration of activations and of the KV cache, which are scaled at run time instead.
 _UNUSED = {
+    "activation_scale",
     "kv_scale",
     "prob_scale",
     "k_bias",

@@ -1,5 +1,6 @@
 """A file in memory through which derived tensors pass, a few at a time, to code that reads by offset."""
 
+import math
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -8,8 +9,7 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from tailrace.checkpoint.quantized.bits import rows_for
-from tailrace.checkpoint.quantized.fp8 import Fp8Ref
-from tailrace.checkpoint.tensor import TensorRef
+from tailrace.checkpoint.tensor import ExpandingRef, TensorRef
 from tailrace.errors import CheckpointError
 
 Reader = TypeVar("Reader")
@@ -32,12 +32,12 @@ class ScratchFile(Generic[Reader]):
         self._batches: list[tuple[list[tuple[TensorRef, TensorRef]], list[Reader]]] = []
         self._end = 0
 
-    def place(self, parts: Sequence[TensorRef], fp8_as: str) -> list[TensorRef]:
-        """One reader's parts as plain tensors. FP8 is expanded to `fp8_as`: float16 or float32."""
+    def place(self, parts: Sequence[TensorRef], floats: str) -> list[TensorRef]:
+        """One reader's parts as plain tensors. Those that expand become `floats`: float16 or float32."""
         if not self._batches or self._end >= BATCH_BYTES:
             self._batches.append(([], []))
             self._end = 0
-        return [self._place(part, fp8_as) if part.is_derived else part for part in parts]
+        return [self._place(part, floats) if part.is_derived else part for part in parts]
 
     def add_reader(self, reader: Reader) -> None:
         """Names what reads the parts that were placed last."""
@@ -53,10 +53,10 @@ class ScratchFile(Generic[Reader]):
             finally:
                 self._file.truncate(0)  # Readers may keep it open.
 
-    def _place(self, part: TensorRef, fp8_as: str) -> TensorRef:
+    def _place(self, part: TensorRef, floats: str) -> TensorRef:
         dtype, nbytes = part.dtype, part.nbytes
-        if isinstance(part, Fp8Ref):
-            dtype, nbytes = fp8_as, nbytes * {"float16": 2, "float32": 4}[fp8_as]
+        if isinstance(part, ExpandingRef):
+            dtype, nbytes = floats, math.prod(part.shape) * {"float16": 2, "float32": 4}[floats]
         place = TensorRef(part.name, self._path, self._end, nbytes, dtype, part.shape)
         self._batches[-1][0].append((part, place))
         self._end += nbytes
@@ -64,7 +64,7 @@ class ScratchFile(Generic[Reader]):
 
     def _write(self, task: tuple[TensorRef, TensorRef]) -> None:
         part, place = task
-        values = part.expanded(place.dtype) if isinstance(part, Fp8Ref) else part.stored()
+        values = part.expanded(place.dtype) if isinstance(part, ExpandingRef) else part.stored()
         data, done = values.data.cast("B"), 0
         try:
             while done < len(data):
