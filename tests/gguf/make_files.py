@@ -10,7 +10,17 @@ from pathlib import Path
 import sentencepiece
 
 from tests.gguf.tokenizer_cases import TEXTS, TOKENIZERS
-from tests.gguf.toys import FILES, FLOAT_TOYS, QUANTIZED_TOYS, TOY_OF_TYPE, edited, save_source
+from tests.gguf.toys import (
+    FAMILY_TOYS,
+    FILES,
+    FLOAT_TOYS,
+    Q8_TOYS,
+    QUANTIZED_TOYS,
+    TOY_OF_TYPE,
+    edited,
+    pack_experts,
+    save_source,
+)
 from tests.text.toy_tokenizers import CHATML, CORPUS, byte_level_document, write_tokenizer
 
 # The converter knows a byte-level tokenizer by the hash of its output, so it must be told a toy's kind.
@@ -19,13 +29,32 @@ import convert_hf_to_gguf, conversion.base
 conversion.base.TextModel.get_vocab_base_pre = lambda *_: "llama-bpe"
 convert_hf_to_gguf.main()
 """
+# Most families' toys have no tokenizer. The converter knows Qwen4-Exp's attention layers only by their
+# published name, which transformers changes as it reads the config.
+CONVERT_FAMILY = """
+import convert_hf_to_gguf, conversion
+conversion.load_all_models()
+def no_vocabulary(self):
+    self._set_vocab_none()
+    self.gguf_writer.add_vocab_size(self.hparams["vocab_size"])
+for name in ("Mixtral", "Qwen3Moe", "GptOss", "DeepseekV3", "GlmMoeDsa", "Qwen4Exp"):
+    conversion.base.ModelBase.from_model_architecture(f"{name}ForCausalLM").set_vocab = no_vocabulary
+read = conversion.base.ModelBase.load_hparams
+def load_hparams(*args, **options):
+    config = read(*args, **options)
+    if config["model_type"].startswith("qwen4"):
+        config["layer_types"] = [kind.replace("indexed", "full") for kind in config["layer_types"]]
+    return config
+conversion.base.ModelBase.load_hparams = staticmethod(load_hparams)
+convert_hf_to_gguf.main()
+"""
 
 
 def run(*command, **options):
     return subprocess.run(list(map(str, command)), check=True, stdout=subprocess.PIPE, **options).stdout
 
 
-def add_sentencepiece(folder, size, byte_fallback):
+def add_sentencepiece(folder, size, byte_fallback, *special):
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(line for line in CORPUS if "🦀" not in line),
@@ -40,7 +69,8 @@ def add_sentencepiece(folder, size, byte_fallback):
     )
     (folder / "tokenizer.model").write_bytes(model.getvalue())
     added = {size: {"content": "<|im_start|>", "special": True}, size + 1: {"content": "<think>"}}
-    settings = {"chat_template": CHATML, "added_tokens_decoder": added}
+    added |= {size + 2 + index: {"content": text, "special": True} for index, text in enumerate(special)}
+    settings = {"chat_template": CHATML, "added_tokens_decoder": added, "tokenizer_class": "LlamaTokenizer"}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
@@ -57,6 +87,18 @@ def convert(llama_cpp, scratch, toy):
     run(sys.executable, "-c", CONVERT, folder, "--outtype", "f32", "--outfile", path, cwd=llama_cpp)
 
 
+def convert_family(llama_cpp, scratch, toy):
+    folder = save_source(scratch / toy, toy)
+    if toy == "gpt-oss":
+        pack_experts(folder)
+    if toy in ("gemma3", "phi3"):
+        add_sentencepiece(folder, *((420, True, "<|endoftext|>") if toy == "phi3" else (68, False)))
+    options = ["q8_0", "--fuse-qkv"] if toy in Q8_TOYS else ["f32"]
+    options += ["--no-mtp", "--fuse-gate-up-exps"] if toy == "qwen4exp" else []
+    path = FILES / f"{toy}.gguf"
+    run(sys.executable, "-c", CONVERT_FAMILY, folder, "--outfile", path, "--outtype", *options, cwd=llama_cpp)
+
+
 def token_ids(scratch, name, changes):
     command = ["llama-tokenize", "--model", edited(scratch, name, changes), "--stdin", "--no-escape", "--ids"]
     return [json.loads(run(*command, "--log-disable", input=text.encode())) for text in TEXTS]
@@ -65,6 +107,8 @@ def token_ids(scratch, name, changes):
 def main(llama_cpp, scratch):
     for toy in FLOAT_TOYS | QUANTIZED_TOYS:
         convert(llama_cpp, scratch, toy)
+    for toy in FAMILY_TOYS | Q8_TOYS:
+        convert_family(llama_cpp, scratch, toy)
     for kind, toy in TOY_OF_TYPE.items():
         pure = [] if kind == "q4_k_m" else ["--pure"]
         run("llama-quantize", *pure, scratch / f"{toy}.gguf", FILES / f"{kind}.gguf", kind, 1)

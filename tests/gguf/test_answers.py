@@ -36,7 +36,8 @@ def test_a_float32_file_reads_as_its_safetensors_do(tmp_path, toy):
 
 
 def test_every_supported_type_is_covered_here():
-    assert {kind.name.lower() for kind in SUPPORTED} == set(TOY_OF_TYPE) - {"q4_k_m"} | {"f32"}
+    """But for MXFP4, which only experts have: see test_families.py."""
+    assert {kind.name.lower() for kind in SUPPORTED} == set(TOY_OF_TYPE) - {"q4_k_m"} | {"f32", "mxfp4"}
 
 
 @pytest.mark.parametrize("kind", TOY_OF_TYPE)

@@ -19,9 +19,10 @@ def opened(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"general.architecture": "gemma3"}, "architecture 'gemma3'; supported: llama, qwen2, qwen3"),
+        ({"general.architecture": "gemma2"}, "architecture 'gemma2'; supported: llama, qwen2, qwen3"),
         ({"general.type": "adapter"}, "is not a model: its general.type is 'adapter'"),
-        ({"llama.expert_count": 8}, "llama.expert_count to 8"),
+        ({"llama.expert_shared_count": 1}, "llama.expert_shared_count to 1"),
+        ({"prism.hadamard.version": 1}, "sets prism.hadamard.version"),
         ({"llama.attention.causal": False}, "llama.attention.causal to False"),
         ({"llama.attention.value_length": 8}, "llama.attention.value_length to 8"),
         ({"llama.rope.dimension_count": 6}, "llama.rope.dimension_count to 6"),

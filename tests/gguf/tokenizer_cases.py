@@ -9,6 +9,7 @@ TOKENIZERS = {
     "sentencepiece, no space": ("llama", {"tokenizer.ggml.add_space_prefix": False}),
     "sentencepiece, no bos": ("llama", {"tokenizer.ggml.add_bos_token": False}),
     "sentencepiece, eos": ("llama", {"tokenizer.ggml.add_eos_token": True}),
+    "phi3": ("phi3", {"general.name": "Phi-3"}),
     **{
         name: ("llama3", {"tokenizer.ggml.pre": name, "tokenizer.ggml.add_bos_token": None})
         for name in WORD_RULES
@@ -18,4 +19,5 @@ TEXTS = [
     " ".join(CORPUS[:3]),
     "  Hello   world\r\n\n \tIT'S 2024  12345 e\u0301 ЩукаЩука a/b!/\n\x7f      ",
     "<s>Hello</s> the<|im_start|>dog<think><think> <|endoftext|>[PAD439]",
+    "<|im_start|>\n they've.main(你好世界 café\u0301 12345你好<s> dog</s> the",
 ]

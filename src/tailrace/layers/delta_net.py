@@ -1,5 +1,7 @@
 """The gated delta net: attention's stand-in, whose memory is one matrix for each head."""
 
+from functools import reduce
+
 import numpy as np
 
 from tailrace.checkpoint import ModelConfig
@@ -40,7 +42,10 @@ class DeltaNet:
         taps = config.value("linear_conv_kernel_dim", SmallSize, 4)
         self.taps = read_taps(weights, f"{module}.conv1d", self.widths[0], taps)
         rates = weights.constant(np.exp(weights.values(f"{module}.A_log", heads)))
-        self.rule = DeltaRule(rates, weights.vector(f"{module}.dt_bias", heads), key_heads)
+        # In GGUF, value head i has key head i % key_heads. Copies of the keys line up with that.
+        take_turns = config.value("linear_value_heads_take_turns", bool, False)
+        self.copies = heads // key_heads if take_turns else 1
+        self.rule = DeltaRule(rates, weights.vector(f"{module}.dt_bias", heads), key_heads * self.copies)
         # An RMS norm with these weights makes a key's length 1, and a query's 1 / sqrt(key_dim).
         self.unit_epsilon = UNIT_EPSILON / key_dim
         self.units = [
@@ -57,5 +62,6 @@ class DeltaNet:
         q, k = (
             ops.rms_norm(each, unit, self.unit_epsilon) for each, unit in zip((q, k), self.units, strict=True)
         )
+        q, k = (reduce(ops.concatenate, [each] * self.copies) for each in (q, k))
         recalled = ops.delta_rule(q, k, v, a, b, self.rule, self.owner)
         return ops.linear(ops.gated(self.norm(ops, recalled), z, self.is_silu), self.output)

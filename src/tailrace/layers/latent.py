@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
+from tailrace.checkpoint import TensorRef
 from tailrace.checkpoint.stacked import transposed
 from tailrace.layers.decoder_spec import DecoderSpec
 from tailrace.layers.norm import RmsNorm
@@ -77,8 +78,18 @@ def _heads(
     weights: Weights, module: str, heads: int, shape: LatentShape
 ) -> tuple[list[Matrix], list[Matrix]]:
     plain, size = shape.plain_dim, shape.plain_dim + shape.value_dim
-    both = weights.tensor(f"{module}.kv_b_proj.weight", heads * size, shape.rank)
-    starts = range(0, heads * size, size)
-    keys = [transposed(both.rows(start, start + plain)) for start in starts]
-    values = [both.rows(start + plain, start + size) for start in starts]
+    if f"{module}.k_b_proj.weight" in weights:  # GGUF has them apart, and the keys' already transposed.
+        sizes = {"k": (shape.rank, plain), "v": (shape.value_dim, shape.rank)}
+        keys, values = (
+            _cut(weights.tensor(f"{module}.{name}_b_proj.weight", heads * rows, inputs), rows)
+            for name, (rows, inputs) in sizes.items()
+        )
+    else:
+        both = _cut(weights.tensor(f"{module}.kv_b_proj.weight", heads * size, shape.rank), size)
+        keys = [transposed(head.rows(0, plain)) for head in both]
+        values = [head.rows(plain, size) for head in both]
     return [weights.matrix_of([each]) for each in keys], [weights.matrix_of([each]) for each in values]
+
+
+def _cut(matrix: TensorRef, rows: int) -> list[TensorRef]:
+    return [matrix.rows(start, start + rows) for start in range(0, matrix.shape[0], rows)]

@@ -3,12 +3,11 @@
 from typing import NamedTuple
 
 from tailrace.checkpoint.generation import GenerationDefaults
-from tailrace.checkpoint.gguf.config import read_config, supported_architecture
+from tailrace.checkpoint.gguf.architectures import supported_family
 from tailrace.checkpoint.gguf.file_names import parts_of
 from tailrace.checkpoint.gguf.generation import read_generation
 from tailrace.checkpoint.gguf.header import Header, read_header
 from tailrace.checkpoint.gguf.layout import locate_tensors
-from tailrace.checkpoint.gguf.tensor_names import rename_tensors
 from tailrace.checkpoint.model_config import ModelConfig
 from tailrace.checkpoint.settings import Settings
 from tailrace.checkpoint.source import Source
@@ -32,7 +31,7 @@ def read_model(source: Source, file_name: str) -> GgufModel:
         )
     first = _read_part(source, parts, 0)
     metadata = first.metadata
-    architecture = supported_architecture(metadata)
+    family = supported_family(metadata)
     stored: dict[str, TensorRef] = {}
     for index in range(len(parts)):
         for tensor in locate_tensors(_read_part(source, parts, index) if index else first):
@@ -42,9 +41,8 @@ def read_model(source: Source, file_name: str) -> GgufModel:
                 )
     if (count := metadata.value("split.tensors.count", int, len(stored))) != len(stored):
         raise CheckpointError(f"{first.path} calls for {count} tensors, but its parts hold {len(stored)}.")
-    rope_divisors = stored.pop("rope_freqs.weight", None) if architecture == "llama" else None
-    config = read_config(metadata, architecture, stored, rope_divisors)
-    return GgufModel(metadata, config, read_generation(metadata), rename_tensors(stored, config))
+    config, tensors = family.convert(stored)
+    return GgufModel(metadata, config, read_generation(metadata), tensors)
 
 
 def read_metadata(source: Source, file_name: str) -> Settings:

@@ -6,30 +6,28 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
+from tailrace.checkpoint.gguf.keys import Keys, Positive, ZeroIfUnset
 from tailrace.checkpoint.settings import Settings
 from tailrace.checkpoint.tensor import TensorRef
 from tailrace.errors import CheckpointError
 
 logger = logging.getLogger(__name__)
 
-_Positive = Annotated[float, Meta(gt=0, le=1e30)]
-_ZeroIfUnset = Annotated[float, Meta(ge=0, le=1e30)]
-
 
 def rope_parameters(
-    metadata: Settings, architecture: str, head_dim: int, context: int, divisors: TensorRef | None
+    keys: Keys, rotated: int, context: int, divisors: TensorRef | None = None
 ) -> dict[str, Any]:
     """`divisors` is the tensor in which the converter stores Llama 3's scaling."""
-    rope = f"{architecture}.rope"
+    metadata, rope = keys.metadata, keys.name("rope")
     kind = metadata.value(f"{rope}.scaling.type", str, "linear")
     if kind not in ("none", "linear", "yarn"):
         raise CheckpointError(
             f"{metadata.origin} has RoPE scaling of type {kind!r}; supported: none, linear, yarn."
         )
     factor_key = f"{rope}.scaling.factor" if f"{rope}.scaling.factor" in metadata else f"{rope}.scale_linear"
-    factor = 1.0 if kind == "none" else metadata.value(factor_key, _ZeroIfUnset, 0) or 1.0
-    magnitude = metadata.value(f"{rope}.scaling.attn_factor", _Positive, 1.0)
-    plain = {"rope_type": "default", "rope_theta": metadata.value(f"{rope}.freq_base", _Positive, 10000.0)}
+    factor = 1.0 if kind == "none" else metadata.value(factor_key, ZeroIfUnset, 0) or 1.0
+    magnitude = metadata.value(f"{rope}.scaling.attn_factor", Positive, 1.0)
+    plain = {"rope_type": "default", "rope_theta": metadata.value(f"{rope}.freq_base", Positive, 10000.0)}
     if kind == "yarn":
         if divisors is not None:
             raise CheckpointError(
@@ -41,9 +39,19 @@ def rope_parameters(
             f"{metadata.origin} sets {rope}.scaling.attn_factor without YaRN, which is not implemented."
         )
     if divisors is not None:
-        scaled = [divisor * factor for divisor in _read_divisors(divisors, head_dim // 2)]
+        scaled = [divisor * factor for divisor in read_divisors(divisors, rotated // 2)]
         return plain | {"rope_type": "divisors", "divisors": scaled}
     return plain if factor == 1 else plain | {"rope_type": "linear", "factor": factor}
+
+
+def rotated_share(keys: Keys, rotated: int, head_dim: int) -> float:
+    """A `partial_rotary_factor` whose product with `head_dim` is not rounded down to less than `rotated`."""
+    if rotated % 2 or not 0 < rotated <= head_dim:
+        raise CheckpointError(
+            f"{keys.origin}: {keys.name('rope.dimension_count')} is {rotated}, "
+            f"but must be even and within the heads of {head_dim}."
+        )
+    return min(math.nextafter(rotated / head_dim, 2), 1)
 
 
 def _yarn(metadata: Settings, scaling: str, factor: float, magnitude: float, context: int) -> dict[str, Any]:
@@ -53,7 +61,7 @@ def _yarn(metadata: Settings, scaling: str, factor: float, magnitude: float, con
         "factor": factor,
         "original_max_position_embeddings": original or context,
     }
-    for name, kind in (("beta_fast", _Positive), ("beta_slow", _Positive), ("truncate", bool)):
+    for name, kind in (("beta_fast", Positive), ("beta_slow", Positive), ("truncate", bool)):
         if (key := f"{scaling}.yarn_{name}") in metadata:
             parameters[name] = metadata.value(key, kind)
     # llama.cpp's factor multiplies YaRN's own, where transformers' takes its place.
@@ -65,7 +73,7 @@ def _yarn(metadata: Settings, scaling: str, factor: float, magnitude: float, con
     return parameters
 
 
-def _read_divisors(tensor: TensorRef, pairs: int) -> list[float]:
+def read_divisors(tensor: TensorRef, pairs: int) -> list[float]:
     divisors: list[float] = tensor.read().tolist() if tensor.shape == (pairs,) else []
     if not divisors or not all(0 < divisor < math.inf for divisor in divisors):
         raise CheckpointError(f"Tensor {tensor.name!r} in {tensor.path} must hold {pairs} positive numbers.")

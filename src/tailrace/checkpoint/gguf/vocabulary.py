@@ -17,7 +17,7 @@ _END_TEXTS = frozenset(
     {
         *("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<｜end▁of▁sentence｜>"),
         *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>", "<EOT>"),
-        *("<end_of_turn>", "<end_of_utterance>"),
+        *("<end_of_turn>", "<end_of_utterance>", "<|return|>", "<|call|>"),
         *("<|fim_pad|>", "<fim_pad>", "<|repo_name|>", "<reponame>", "<|file_sep|>"),
     }
 )
@@ -58,14 +58,14 @@ class Vocabulary:
 
     def end_ids(self) -> tuple[int, ...]:
         """Every token that ends a generation."""
-        by_text = [
-            token_id
-            for token_id in self.end_lookalikes()
-            # Qwen has this one as ordinary text, where it closes an HTML tag.
-            if (self.tokens[token_id], self.types[token_id]) != ("</s>", TokenType.NORMAL)
-        ]
-        ids = [*map(self.role_id, _END_ROLES), *by_text]
-        return tuple(dict.fromkeys(token_id for token_id in ids if token_id is not None))
+        by_text = {self.tokens[token_id]: token_id for token_id in self.end_lookalikes()}
+        # Qwen has this one as ordinary text, where it closes an HTML tag.
+        if "</s>" in by_text and self.types[by_text["</s>"]] == TokenType.NORMAL:
+            del by_text["</s>"]
+        # In gpt-oss's format this one ends a message, and a turn has several.
+        inner = by_text.get("<|end|>") if by_text.keys() >= {"<|return|>", "<|call|>"} else None
+        ids = [*map(self.role_id, _END_ROLES), *by_text.values()]
+        return tuple(dict.fromkeys(each for each in ids if each is not None and each != inner))
 
     def _column(self, name: str, kind: type[T], default: T) -> list[T]:
         key, count = f"tokenizer.ggml.{name}", len(self.tokens)

@@ -1,6 +1,7 @@
 from tailrace.checkpoint import ModelConfig
 from tailrace.layers.decoder import Decoder
 from tailrace.layers.decoder_spec import DecoderSpec, Size, SmallSize, read_spec
+from tailrace.layers.mlp import GatedMlp
 from tailrace.layers.moe import Moe, Routing
 from tailrace.layers.rope import Positive
 from tailrace.layers.weights import Weights
@@ -38,6 +39,12 @@ class GptOss(Decoder):
     def make_mlp(self, weights: Weights, spec: DecoderSpec, module: str, layer: int) -> Moe:
         count, hidden, inner = self.routing.experts, spec.hidden_size, spec.intermediate_size
         router = weights.matrix({f"{module}.mlp.router": count}, hidden, bias=True, exact=True)
+        if f"{module}.mlp.experts.0.up_proj.weight" in weights:  # As GGUF has them.
+            mlps = [
+                GatedMlp(weights, f"{module}.mlp.experts.{i}", hidden, inner, bias=True) for i in range(count)
+            ]
+            experts = Experts([each.gate_up for each in mlps], [each.down for each in mlps], self.gate)
+            return Moe(router, self.routing, experts)
         gate_up = weights.stacked(f"{module}.mlp.experts.gate_up_proj", count, 2 * inner, hidden, gated=True)
         down = weights.stacked(f"{module}.mlp.experts.down_proj", count, hidden, inner, gated=False)
         return Moe(router, self.routing, Experts(gate_up, down, self.gate))

@@ -34,11 +34,10 @@ class SparseAttention:
         parts = [
             both.rows(at, at + size) for first in (0, size) for at in range(first, 2 * queries, 2 * size)
         ]
-        for name, rows in (
-            ("k_proj", keys),
-            ("v_proj", keys),
-            ("indexer.index_qk_proj", sum(self.widths[-2:])),
-        ):
+        indexer = {"indexer.index_qk_proj": sum(self.widths[-2:])}
+        if f"{module}.indexer.q_proj.weight" in weights:  # As GGUF has it.
+            indexer = {"indexer.q_proj": self.widths[-2], "indexer.k_proj": self.widths[-1]}
+        for name, rows in {"k_proj": keys, "v_proj": keys, **indexer}.items():
             parts.append(weights.tensor(f"{module}.{name}.weight", rows, spec.hidden_size))
         self.input = weights.matrix_of(parts)
         self.norms = [spec.norm(weights, f"{module}.{name}_norm", size) for name in "qk"]

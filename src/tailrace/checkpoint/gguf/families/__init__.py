@@ -1,0 +1,1 @@
+"""What llama.cpp's converter does to each family's config and tensors, undone."""
