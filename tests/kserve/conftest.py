@@ -16,6 +16,7 @@ def server(toy, tmp_path_factory):
     """A puppet toy, and echo."""
     flags = "--served_model_name", TOY, "--grpc_port", 0, "--echo_model"
     with Server(toy, *flags, strings=Strings(tmp_path_factory.mktemp("strings"))) as server:
+        server.wait_for_log(f"Serving {TOY} ")  # Echo is ready first.
         yield server
 
 
