@@ -12,17 +12,20 @@ from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.gpu.shapes import LLAMA_1B, LLAMA_8B, TOY, RandomCheckpoint
+from benchmarks.slices import SLICES, tensors_of
 from tailrace.backends.cuda import CudaBackend
-from tailrace.checkpoint import Fp8Ref
+from tailrace.checkpoint import Fp8Ref, ModelConfig
 from tailrace.config import LlmArgs
 from tailrace.ops.cuda import CudaDevice, CudaStore, StepShape
 
 RAGGED = TOY | {"hidden_size": 72, "intermediate_size": 1100, "head_dim": 12, "vocab_size": 211}
+SMALL_GLM = SLICES["glm-5"] | {"num_hidden_layers": 1, "hidden_size": 64}
 FP8_KV = {"kv_cache_config": {"dtype": "fp8"}}
 # The shape, the stored format, and the options. Those named for FP8 need Hopper.
 CASES = {
@@ -39,10 +42,33 @@ CASES = {
     "head-256-fp8": (TOY | {"head_dim": 256}, None, FP8_KV),
     "head-64-float32": (TOY | {"head_dim": 64}, None, {"dtype": "float32"}),
     "head-128-float32": (TOY | {"head_dim": 128}, None, {"dtype": "float32"}),
+    **{name: (config, None, {}) for name, config in SLICES.items()},
+    "experts-fp8": (
+        TOY | {"architectures": ["MixtralForCausalLM"], "hidden_size": 256},
+        None,
+        {"quantization": "fp8"},
+    ),
+    # The largest that the routes let through.
+    "widest-rows": (
+        SMALL_GLM | {"qk_rope_head_dim": 128, "index_head_dim": 256, "index_n_heads": 64},
+        None,
+        {},
+    ),
+    "widest-rows-float32": (
+        SMALL_GLM | {"kv_lora_rank": 256, "index_head_dim": 256, "index_n_heads": 64},
+        None,
+        {"dtype": "float32"},
+    ),
 }
+# Of these, only the kernels that no other case has at such sizes.
+ONLY = {"experts-fp8": {"multiply_pairs"}} | dict.fromkeys(
+    ["widest-rows", "widest-rows-float32"], frozenset({"attend_rows", "score_groups"})
+)
 
 
 class AbsentCard(CudaDevice):
+    only = None
+
     def free_bytes(self):
         return 80 * 10**9
 
@@ -50,13 +76,20 @@ class AbsentCard(CudaDevice):
         return torch.from_numpy(array).to("meta")
 
     def load(self, launches):
-        self.compile(launches)
+        self.compile([launch for launch in launches if self.wants(launch)])
+
+    def wants(self, launch):
+        return self.only is None or launch.kernel.__name__ in self.only
 
     def capture(self, launches):
         return None
 
 
 def checkpoint_of(config, format, folder):
+    if config["architectures"] != TOY["architectures"]:
+        np.ones(2**17, np.int64).tofile(folder / "ones")  # Only vectors are read.
+        tensors = {name: replace(each, path=folder / "ones") for name, each in tensors_of(config).items()}
+        return SimpleNamespace(config=ModelConfig(config), tensors=lambda: tensors)
     checkpoint = RandomCheckpoint(config | {"num_hidden_layers": 2}, folder)
     tensors = checkpoint.tensors()
     for name, tensor in list(tensors.items()):
@@ -81,26 +114,29 @@ def stack_bytes(kernel):
 
 
 def compile_case(device, name):
-    config, format, options = CASES[name]
+    (config, format, options), device.only = CASES[name], ONLY.get(name)
     with tempfile.TemporaryDirectory() as folder:
         args = LlmArgs.parse({"model": name, **options})
         runner = CudaBackend(checkpoint_of(config, format, Path(folder)), args, device).runner
-    ahead = {launch.compile().hash: launch for launch in runner.variants()}
+    ahead = {launch.compile().hash: launch for launch in filter(device.wants, runner.variants())}
     shapes = [
-        StepShape(rows, min(rows, 16 * wanted), rows % 2, 1)
-        for rows in (1, 16, 17, 64, 65, 999, 8192)
+        StepShape(rows, min(rows, 16 * wanted), rows % 2, 1, 1, 77 * wanted)
+        for rows in (1, 3, 16, 17, 64, 65, 999, 8192)
         for wanted in (1, 8)
     ]
     later = [
         launch for shape in shapes for launch in runner.forward.launches(shape)
     ] + runner.sampler.launches(16, 16, scores=True)
-    assert {launch.compile().hash for launch in later} <= ahead.keys(), "a step would wait for the compiler"
+    assert {launch.compile().hash for launch in filter(device.wants, later)} <= ahead.keys(), (
+        "a step would wait for the compiler"
+    )
     for launch in ahead.values():
         kernel = launch.compile()
         yield {
             "case": name,
             "kernel": kernel.name,
             "options": launch.options,
+            "has_fp8": any(getattr(each, "dtype", None) == torch.float8_e4m3fn for each in launch.arguments),
             "hash": kernel.hash,
             "shared": kernel.metadata.shared,
             "instructions": sorted(set(re.findall(r"\b(wgmma|mma\.sync)", kernel.asm["ptx"]))),

@@ -1,12 +1,15 @@
 """Runs functions of the op interface on the kernels: on the card if there is one, else interpreted."""
 
+from itertools import chain
+
 import gguf
 import numpy as np
 import torch
 
-from tailrace.ops.cuda import CudaStore, KvCache, Plan, StepShape, Trace, open_device
-from tailrace.ops.cuda.attention import Attention
+from tailrace.ops import Batch, CacheShape
+from tailrace.ops.cuda import CudaStore, Plan, Pools, Sequences, StepShape, Trace, open_device
 from tailrace.ops.cuda.launch import IS_INTERPRETED, run_all
+from tailrace.ops.reference import ReferenceCache, ReferenceOps, ReferenceStore
 
 ON_CARD = not IS_INTERPRETED
 DEVICE = open_device()
@@ -14,6 +17,7 @@ DTYPES = ["float32", "float16"] + ["bfloat16"] * ON_CARD
 HALF = DTYPES[-1]
 # Half a unit in the last place.
 ROUNDING = {"float32": 2**-24, "float16": 2**-11, "bfloat16": 2**-8}
+NO_KV = CacheShape(0, 1, 16)
 
 
 def rounded(values, dtype):
@@ -63,14 +67,18 @@ class Stepper:
     def __init__(self, function, dtype, shape, query_width, *, slots, context, kv_dtype=None, max_singles=99):
         dtype, blocks = getattr(torch, dtype), slots * -(-context // 32)
         sizes = {"slots": slots, "context": context, "max_rows": slots * context, "max_singles": max_singles}
-        attention = Attention(DEVICE, dtype, shape, query_width, **sizes)
-        attention.cache = KvCache(DEVICE, shape, kv_dtype or dtype, blocks)
-        for tensor in (each for layer in attention.cache.layers for each in layer if each is not None):
-            tensor.view(torch.uint8).fill_(255)
+        trace = Trace.of_step(function)
+        sequences = Sequences(DEVICE, dtype, trace.nodes, shape, query_width, **sizes)
+        self.pools = pools = Pools(DEVICE, sequences.layout, kv_dtype or dtype, blocks, blocks)
+        sequences.attach(pools)
+        self.tables, self.cache = sequences.tables, pools.windowed if pools.windowed.layers else pools.whole
+        for tensor in (*chain(*self.cache.layers), *pools.rows.values(), *pools.states.values()):
+            if tensor is not None:
+                tensor.view(torch.uint8).fill_(255)
         self.block_tables = np.random.default_rng(1).permutation(blocks).astype(np.int32).reshape(slots, -1)
-        self.tables, self.cache = attention.tables, attention.cache
         self.tables.block_tables[:slots].copy_(torch.from_numpy(self.block_tables))
-        self.plan = Plan(DEVICE, Trace.of_step(function), dtype, slots * context, attention)
+        self.tables.recent_tables[:slots].copy_(torch.from_numpy(blocks - 1 - self.block_tables))
+        self.plan = Plan(DEVICE, trace, dtype, slots * context, sequences)
 
     def run(self, batch, counts):
         self.tables.history[batch.slots, batch.positions] = DEVICE.upload(batch.ids)
@@ -81,3 +89,39 @@ class Stepper:
             )
         )
         return self.plan.output[: len(batch.wanted)].float().cpu().numpy().copy()
+
+
+class Pair:
+    """One function on the kernels and on the reference. `build(store)` gives it, as `function(ops, x)`.
+
+    Row s * context + p of `inputs` is the x of slot s at position p.
+    """
+
+    def __init__(self, build, inputs, dtype, *, slots=1, shape=NO_KV, query_width=16, **options):
+        self.context = inputs.shape[0] // slots
+        store, reference_store = CudaStore(DEVICE, dtype), ReferenceStore()
+        self._table, self._function = reference_store.matrix([inputs]), build(reference_store)
+        table, function = store.matrix([inputs]), build(store)
+        store.settle()
+        store.load()
+        sizes = {"slots": slots, "context": self.context, **options}
+        self.stepper = Stepper(
+            lambda ops: function(ops, ops.embedding(table)), dtype, shape, query_width, **sizes
+        )
+        self.cache = ReferenceCache(shape, self.stepper.block_tables.size, 32)
+        self._history = np.arange(inputs.shape[0]).reshape(slots, -1)
+
+    def _batch(self, chunks):
+        """Each chunk is (slot, start, end)."""
+        slots, positions = np.int32(
+            [(slot, at) for slot, start, end in chunks for at in range(start, end)]
+        ).T.copy()
+        ids, wanted = slots * self.context + positions, np.arange(len(slots), dtype=np.int32)
+        return Batch(ids, positions, slots, wanted, self.stepper.block_tables, history=self._history)
+
+    def actual(self, chunks):
+        return self.stepper.run(self._batch(chunks), [end - start for _, start, end in chunks])
+
+    def expected(self, chunks, given=None):
+        ops = ReferenceOps(self._batch(chunks), self.cache, given)
+        return self._function(ops, ops.embedding(self._table))

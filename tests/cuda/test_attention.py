@@ -5,9 +5,10 @@ import torch
 from tailrace import DeviceError
 from tailrace.ops import Batch, CacheShape
 from tailrace.ops.cuda import CudaStore
+from tailrace.ops.cuda.attention import Attention
 from tailrace.ops.cuda.kernels.attention import span_count
 from tailrace.ops.reference import ReferenceCache, ReferenceOps, ReferenceStore
-from tests.cuda.harness import DEVICE, HALF, ON_CARD, Stepper, assert_close, load
+from tests.cuda.harness import DEVICE, HALF, ON_CARD, Pair, Stepper, assert_close, load
 
 FP8 = [torch.float8_e4m3fn] * DEVICE.has_fp8
 
@@ -25,7 +26,7 @@ class Case:
             window,
             rotates,
         )
-        self.shape = CacheShape(2, heads, head_dim)
+        self.shape = CacheShape(1, heads, head_dim)
         self.widths = [heads * head_dim * count for count in (group, 1, 1)]
         self.parts = [stored(normal(slots * context, sum(self.widths)), dtype)]
         self.frequencies = np.float32(1e4 ** -np.linspace(0, 1, head_dim // 2))
@@ -35,7 +36,7 @@ class Case:
         if self.rotates:
             angles = ops.rotary_angles(frequencies, 1.0)
             q, k = ops.rope(q, angles), ops.rope(k, angles)
-        return ops.paged_attention(q, k, v, 1, 2 * self.shape.head_dim**-0.5, self.window)
+        return ops.paged_attention(q, k, v, 0, 2 * self.shape.head_dim**-0.5, self.window)
 
     def stepper(self, **options):
         weights = load(self.parts)[0], CudaStore(DEVICE).vector(self.frequencies)
@@ -117,7 +118,7 @@ def test_fp8_matches_the_reference_on_what_it_stored(normal, stored, kv_dtype):
 def fill_cache(stepper):
     """Random history, which is quicker than computing it."""
     torch.manual_seed(0)
-    for tensor in stepper.cache.layers[1]:
+    for tensor in stepper.cache.layers[0]:
         if tensor is not None:
             tensor.copy_(torch.randn(tensor.shape) if tensor.ndim == 4 else 1 + torch.rand(tensor.shape))
 
@@ -143,8 +144,8 @@ def test_long_spans_cover_every_position_once(normal, stored, position):
     case = Case(normal, stored, "float32", 1, 2, 16, slots=1, context=position + 1, rotates=False)
     stepper, cache = case.stepper(), ReferenceCache(case.shape, position // 32 + 1, 32)
     fill_cache(stepper)
-    cache.keys[1], cache.values[1] = (
-        each[:-1].reshape(-1, 1, 16).cpu().numpy() for each in stepper.cache.layers[1][:2]
+    cache.keys[0], cache.values[0] = (
+        each[:-1].reshape(-1, 1, 16).cpu().numpy() for each in stepper.cache.layers[0][:2]
     )
     chunks = [(0, position, position + 1)]
     expected = case.function(
@@ -169,4 +170,38 @@ def test_span_counts():
 
 def test_a_head_too_large_is_refused():
     with pytest.raises(DeviceError, match="has 512 and 1"):
-        Stepper(None, HALF, CacheShape(1, 1, 512), 512, slots=1, context=1)
+        Attention(
+            DEVICE, torch.float16, CacheShape(1, 1, 512), 512, slots=1, context=1, max_rows=1, max_singles=1
+        )
+
+
+def test_sinks_and_a_partial_rope_match_the_reference(normal, stored, dtype):
+    sinks, frequencies = 3 * normal(4), np.float32([1, 0.3, 0.01])
+
+    def build(store):
+        def function(ops, x):
+            q, k, v = ops.split(x, [40, 20, 20])
+            angles = ops.rotary_angles(store.vector(frequencies), 1.0)
+            return ops.paged_attention(
+                ops.rope(q, angles, 10), ops.rope(k, angles, 10), v, 0, 0.4, None, store.vector(sinks)
+            )
+
+        return function
+
+    pair = Pair(build, stored(normal(5, 80), dtype), dtype, shape=CacheShape(1, 2, 10), query_width=40)
+    assert "rope" not in [node.op for node in pair.stepper.plan.nodes]
+    for chunks in [(0, 0, 4)], [(0, 4, 5)]:
+        assert_close(pair.actual(chunks), pair.expected(chunks), dtype, roundings=6)
+
+
+def test_a_window_reads_nothing_through_the_entries_that_it_has_passed(normal, stored):
+    """Block 0 shares a tile with the window's start, and by now may hold anything."""
+    case = Case(normal, stored, HALF, 1, 2, 16, slots=1, context=96, window=9)
+    stepper = case.stepper()
+    fill_cache(stepper)
+    steps = [(0, 40, 43)], [(0, 43, 44)]
+    before = [case.run(stepper, chunks) for chunks in steps]
+    for tensor in stepper.pools.windowed.layers[0][:2]:
+        tensor[stepper.tables.recent_tables[0, 0]] = np.nan
+    for chunks, expected in zip(steps, before, strict=True):
+        assert np.array_equal(case.run(stepper, chunks), expected)

@@ -4,7 +4,8 @@ import torch
 
 from tailrace import CheckpointError
 from tailrace.checkpoint import TensorRef
-from tailrace.ops.cuda import store, tiles
+from tailrace.ops import Gate
+from tailrace.ops.cuda import CudaStore, store, tiles
 from tailrace.ops.reference import ReferenceMatrix, ReferenceOps, ReferenceStore
 from tests.cuda.harness import (
     DEVICE,
@@ -96,3 +97,33 @@ def test_more_row_tiles_than_a_band(monkeypatch, normal, stored):
 def test_a_weight_that_the_format_cannot_hold_is_refused(stored, value, options):
     with pytest.raises(CheckpointError, match="too large"):
         load([stored(np.float32([[value, 1]]))], **options)
+
+
+@pytest.mark.parametrize("gate", [Gate(1.7, limit=0.8, shift=1), Gate(1.6, cubic=0.3)])
+def test_other_gates(normal, stored, dtype, gate):
+    parts, x = [stored(normal(40, 45) / 5, dtype)], rounded(normal(3, 45), dtype)
+    expected = ReferenceOps(None, None).linear(x, ReferenceStore().matrix(parts, gated=True), gate)
+    matrix = load(parts, gated=True)[0]
+    assert_close(run_rows(lambda ops, x: ops.linear(x, matrix, gate), x, dtype), expected, dtype)
+
+
+@pytest.mark.parametrize("format", ["float32", HALF])
+def test_an_exact_matrix_is_never_rounded_and_gives_the_same_bits_in_any_batch(normal, stored, format):
+    parts, x = [stored(normal(9, 1100), format)], rounded(normal(tiles.MOST_SPREAD_ROWS + 1, 1100), HALF)
+    weights = CudaStore(DEVICE, HALF, "q4_0")
+    matrix = weights.matrix(parts, exact=True)
+    weights.settle()
+    weights.load()
+    actual = product(matrix, x, HALF)
+    assert_close(actual, ReferenceOps(None, None).linear(x, ReferenceStore().matrix(parts)), "float32")
+    assert np.array_equal(product(matrix, x[:1], HALF), actual[:1])
+
+
+def test_mxfp4_stays_packed_and_keeps_every_value(tmp_path):
+    blocks = np.random.default_rng(0).integers(256, size=(40, 3, 17), dtype=np.uint8)
+    blocks[..., 0] = 112 + np.arange(40)[:, None] // 2 + np.arange(3) * 3
+    blocks.tofile(tmp_path / "blocks")
+    part = TensorRef("w", tmp_path / "blocks", 0, blocks.size, "mxfp4", (40, 96))
+    matrix, dtype = load([part])
+    assert matrix.packed.codes.nbytes == 40 * 96 // 2
+    assert np.array_equal(product(matrix, np.eye(96, dtype=np.float32), dtype).T, part.read())

@@ -15,7 +15,6 @@ from tailrace.errors import TailraceError
 from tailrace.layers.weights import Weights
 from tailrace.ops import Ops
 from tailrace.ops.cpu import CpuDevice, CpuStore
-from tailrace.ops.cuda.plan import CPU_ONLY_SETTINGS
 from tailrace.ops.graph import Tracer
 from tailrace.ops.reference import ReferenceOps
 from tests.support.toy import FAMILIES, save_toy
@@ -85,10 +84,7 @@ def test_a_route_claims_the_gpu_only_for_ops_that_are_tested_there(tmp_path, fam
     model = models.resolve_target(config, args)(config, Weights(checkpoint.tensors(), CpuStore(CpuDevice(1))))
     tracer = Tracer()
     model.logits(tracer, model.forward(tracer, model.embed(tracer)))
-    tested = calls_in("cuda")
-    is_covered = all(
-        node.op in tested and not node.settings.keys() & CPU_ONLY_SETTINGS for node in tracer.nodes
-    )
+    is_covered = {node.op for node in tracer.nodes} <= calls_in("cuda")
     try:
         is_claimed = bool(models.resolve_target(config, args, (9, 0)))
     except TailraceError:

@@ -6,11 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tailrace import LLM, CheckpointError, ConfigError, SamplingParams
-from tailrace.backends.fallback import choose_backend
-from tailrace.checkpoint import Checkpoint
-from tailrace.config import LlmArgs
 from tailrace.engine.scheduler import Scheduler
-from tailrace.errors import DeviceError
 from tests.models.test_parity import PROMPT, largest_error
 from tests.support.toy import edit_config, save_toy
 from tests.support.truth import scored, transformers_logprobs
@@ -258,11 +254,3 @@ def test_a_route_declines_a_kv_type_that_its_cache_lacks(tmp_path, family):
             skip_tokenizer_init=True,
             kv_cache_config={"dtype": "int8"},
         )
-
-
-def test_a_gpu_gets_the_fallback_where_a_target_has_no_kernels(tmp_path):
-    checkpoint = Checkpoint.open(str(save_toy(tmp_path, "mixtral")))
-    args, reason = choose_backend(checkpoint, LlmArgs(model="toy", device="cuda"))
-    assert args.backend == "autodeploy" and "only for the CPU" in reason
-    with pytest.raises(DeviceError, match="only for the CPU"):
-        choose_backend(checkpoint, LlmArgs(model="toy", device="cuda", modeling_v2="require"))

@@ -16,6 +16,17 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "per_layer_config": (None, {}),
 }
 
+_GROUP = "num_attention_heads / num_key_value_heads"
+_GPU_LIMITS = {
+    _GROUP: 64,
+    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 1024),
+    **dict.fromkeys(("num_experts_per_tok", "n_group", "index_n_heads", "indexer_n_heads"), 64),
+    **dict.fromkeys(("index_head_dim", "indexer_head_dim"), 256),
+    "linear_key_head_dim": 512,
+}
+# In 16 bits. Float32 has half.
+_GPU_WIDTHS = {"head_dim": 256, "kv_lora_rank": 512, "qk_rope_head_dim": 128}
+
 
 def require_neutral(config: ModelConfig, values: dict[str, tuple[Any, ...]]) -> None:
     for key, neutral in values.items():
@@ -37,10 +48,37 @@ def require_latent_decoder(config: ModelConfig, args: LlmArgs) -> None:
     require_float_cache(config, args)
 
 
-def require_cpu(config: ModelConfig, args: LlmArgs, compute_capability: ComputeCapability) -> None:
-    """The device is known before its capability is, and so before torch is imported."""
-    if compute_capability is not None or args.device == "cuda":
-        raise NoTarget(f"The native target of this {config.architecture} has kernels only for the CPU.")
+def require_gpu_sizes(
+    config: ModelConfig, args: LlmArgs, compute_capability: ComputeCapability, latent_rank: int = 0
+) -> None:
+    """Raises NoTarget if the device is a GPU, and a size is beyond what its kernels' tiles hold.
+
+    The device is known before its capability is, and so before torch is imported.
+    With latent attention, `latent_rank` is the family's default.
+    """
+    if compute_capability is None and args.device != "cuda":
+        return
+
+    def size(key: str) -> int:
+        return config.value(key, int | None, None) or 0
+
+    stored = None if config.get("quantization_config") else config.get("dtype", config.get("torch_dtype"))
+    is_float32 = args.dtype == "float32" or (args.dtype, stored, args.quantization) == (
+        "auto",
+        "float32",
+        None,
+    )
+    limits = _GPU_LIMITS | {key: most // (1 + is_float32) for key, most in _GPU_WIDTHS.items()}
+    sizes = {key: size(key) for key in limits}
+    if latent_rank:
+        sizes |= {"head_dim": 0, "kv_lora_rank": size("kv_lora_rank") or latent_rank}
+    elif heads := size("num_attention_heads"):
+        sizes["head_dim"] = size("head_dim") or size("hidden_size") // heads
+        sizes[_GROUP] = heads // (size("num_key_value_heads") or heads)
+    for key, most in limits.items():
+        if sizes[key] > most:
+            kind = " in float32" * (is_float32 and key in _GPU_WIDTHS)
+            raise NoTarget(f"{key} is {sizes[key]}, and the GPU's kernels take up to {most}{kind}.")
 
 
 def require_rope(config: ModelConfig) -> None:

@@ -23,8 +23,8 @@ from tailrace.ops.cuda import CudaDevice, CudaStore, KvCache, StepShape, StepTab
 from tailrace.ops.cuda.attention import Attention, why_too_large
 from tailrace.ops.cuda.cache import FP8
 from tailrace.ops.cuda.launch import IS_INTERPRETED, Launch, run_all
-from tailrace.ops.cuda.plan import embedding
 from tailrace.ops.cuda.products import Products
+from tailrace.ops.cuda.rowwise import embedding
 from tailrace.ops.cuda.store import CudaMatrix, activation_format
 from tailrace.ops.interface import Integers
 

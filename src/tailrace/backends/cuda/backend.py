@@ -11,14 +11,14 @@ import torch
 from tailrace.backends.cuda.faults import NotesFaults
 from tailrace.backends.cuda.runner import Runner
 from tailrace.backends.interface import BackendInfo, OpProfile, Step, StepResult, Work
-from tailrace.backends.sizing import choose_sizes, guess_cost
+from tailrace.backends.sizing import RecentNeed, choose_sizes, guess_cost
 from tailrace.checkpoint import Checkpoint
 from tailrace.config import LlmArgs
 from tailrace.errors import ConfigError, DeviceError
 from tailrace.host import format_bytes
 from tailrace.layers.weights import Weights
 from tailrace.models import NoTarget, resolve_target
-from tailrace.ops.cuda import BLOCK_SIZE, CudaDevice, CudaStore, KvCache, Trace, open_device
+from tailrace.ops.cuda import BLOCK_SIZE, CudaDevice, CudaStore, KvCache, Pools, Trace, open_device
 from tailrace.ops.cuda.cache import FP8
 
 logger = logging.getLogger(__name__)
@@ -101,7 +101,7 @@ class CudaBackend(NotesFaults):
         weights.refuse_leftovers(model.skipped_tensors)
         forward = Trace.of_step(lambda ops: model.forward(ops, model.embed(ops)))
         logits = Trace.of_rows(model.logits, model.hidden_size)
-        dtype = store.settle(tables=forward.matrices("table") + logits.matrices())
+        dtype = store.settle(tables=forward.matrices("table") + logits.matrices(), stacks=forward.stacks())
 
         sizes_by_format, free_bytes = store.bytes_by_format(), device.free_bytes()
         formats = " + ".join(name for name, _ in sizes_by_format.most_common())
@@ -114,8 +114,11 @@ class CudaBackend(NotesFaults):
         runner = Runner(device, model, forward, logits, dtype, args)
 
         kv_dtype = FP8 if args.kv_cache_config.dtype == "fp8" else dtype
-        block_bytes = KvCache.block_bytes(model.cache_shape, kv_dtype)
-        if (free_bytes := device.free_bytes() - WORKING_BYTES - block_bytes) < 2 * block_bytes:
+        layout = runner.sequences.layout
+        block_bytes = Pools.whole_block_bytes(layout, kv_dtype)
+        recent = RecentNeed.of(layout, KvCache.block_bytes(layout.windowed_shape, kv_dtype))
+        spare_bytes = block_bytes + (recent.block_bytes if recent else 0)
+        if (free_bytes := device.free_bytes() - WORKING_BYTES - spare_bytes) < 2 * spare_bytes:
             raise DeviceError(f"The model leaves the {device.name} no room for a KV cache. {MAKE_ROOM}")
         try:
             sizes = choose_sizes(
@@ -125,11 +128,13 @@ class CudaBackend(NotesFaults):
                 block_size=BLOCK_SIZE,
                 block_bytes=block_bytes,
                 free_bytes=free_bytes,
+                recent=recent,
             )
         except ConfigError as error:  # The host may have the room that the card lacks.
             raise DeviceError(str(error)) from None
         logger.info("Compiling kernels for the %s, unless an earlier start has cached them", device.name)
-        runner.prepare(KvCache(device, model.cache_shape, kv_dtype, sizes.block_count), block_bytes)
+        recent_blocks = sizes.recent.block_count if sizes.recent else 0
+        runner.prepare(Pools(device, layout, kv_dtype, sizes.block_count, recent_blocks), kv_dtype)
 
         rate = GUESSED_MULTIPLY_ADDS_PER_MULTIPROCESSOR_SECOND * device.multiprocessors
         kv_name = str(kv_dtype).removeprefix("torch.")
@@ -143,7 +148,7 @@ class CudaBackend(NotesFaults):
             summary=(
                 f"target {target.__name__}, {device.name}, "
                 f"weights {format_bytes(sizes_by_format.total())} in {formats}, "
-                f"KV pool {format_bytes(sizes.block_count * block_bytes)} in {kv_name} "
+                f"KV pool {format_bytes(sizes.pool_bytes(block_bytes))} in {kv_name} "
                 f"({sizes.block_count * BLOCK_SIZE} tokens), context {sizes.max_seq_len}"
             ),
             device="cuda",

@@ -6,6 +6,7 @@ from itertools import chain
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from tailrace.backends.cuda.graphs import DecodeGraphs
 from tailrace.backends.cuda.sampler import Sampler, scores_of
@@ -16,8 +17,7 @@ from tailrace.backends.sizing import step_tokens, wanted_context
 from tailrace.backends.slots import StepRows, lay_out
 from tailrace.config import LlmArgs
 from tailrace.models.target import Target
-from tailrace.ops.cuda import BLOCK_SIZE, CudaDevice, KvCache, Plan, StepShape, Trace
-from tailrace.ops.cuda.attention import Attention
+from tailrace.ops.cuda import BLOCK_SIZE, CudaDevice, KvCache, Plan, Pools, Sequences, StepShape, Trace
 from tailrace.ops.cuda.device import Download
 from tailrace.ops.cuda.launch import Launch, run_all
 from tailrace.ops.cuda.store import CudaMatrix
@@ -33,7 +33,7 @@ Part = tuple[Node | None, Callable[[], object]]
 
 
 class Runner:
-    """Takes all its memory when made, but for the KV cache that `prepare` brings."""
+    """Takes all its memory when made, but for the pools that `prepare` brings."""
 
     def __init__(
         self,
@@ -49,27 +49,29 @@ class Runner:
         slots = min(args.max_batch_size, max_rows)
         self.graphs = DecodeGraphs(args.cuda_graph_config, slots)
         self._device = device
-        self._attention = Attention(
-            *(device, dtype, model.cache_shape, model.query_width),
+        self.sequences = Sequences(
+            *(device, dtype, forward.nodes, model.cache_shape, model.query_width),
             slots=slots,
             context=context,
             max_rows=max_rows,
             max_singles=max([min(slots, MOST_SINGLES), *self.graphs.sizes]),
         )
-        self._tables = self._attention.tables
-        self.forward = Plan(device, forward, dtype, max_rows, self._attention)
+        self._tables = self.sequences.tables
+        self.forward = Plan(device, forward, dtype, max_rows, self.sequences)
         tile_rows = min(max(slots, FEWEST_LOGITS_ROWS), MOST_LOGITS_ROWS)
         self.logits = Plan(device, logits, dtype, tile_rows, output_dtype=torch.float32)
         self.sampler = Sampler(device, self._tables, self.logits.output)
 
-    def prepare(self, cache: KvCache, block_bytes: int) -> None:
+    def prepare(self, pools: Pools, kv_dtype: torch.dtype) -> None:
         """Compiles all that any step may launch, so that no request waits for the compiler."""
-        self._attention.cache = cache
-        position_bytes = block_bytes / BLOCK_SIZE / cache.shape.layers
-        self.meter = Meter(self.forward.nodes, self.logits.nodes, position_bytes, _work_per_row)
+        self.sequences.attach(pools)
+        position_bytes = KvCache.block_bytes(pools.whole.shape._replace(layers=1), kv_dtype) / BLOCK_SIZE
+        self.meter = Meter(
+            self.forward.nodes, self.logits.nodes, position_bytes, _work_per_row, kv_dtype.itemsize
+        )
         self._device.load(list(self.variants()))
-        self._tables.block_tables[self._tables.spare_slot] = cache.spare_block
-        self._tables.slots.fill_(self._tables.spare_slot)
+        nothing = np.zeros(0, np.int32)
+        self._tables.write(nothing, nothing, nothing, nothing, padded=max(self.graphs.sizes, default=1))
         self.graphs.capture(self._device, self.forward)
 
     def variants(self) -> Iterator[Launch]:
@@ -103,22 +105,26 @@ class Runner:
 
     def _begin(self, step: Step) -> tuple[StepRows, Integers]:
         """Sends the step's changes. Returns its rows, and the alternatives that each wanted one asks for."""
-        tables, upload = self._tables, self._device.upload
         if step.admissions:
             self.sampler.admit(step.admissions)
         if step.new_blocks:
-            width = tables.block_tables.shape[1]
-            # A dict, because the card would write two entries for one place in either order.
-            changes = {
-                slot * width + index: block
-                for slot, first, blocks in step.new_blocks
-                for index, block in enumerate(blocks, first)
-            }
-            places, blocks = upload(np.array([list(changes), list(changes.values())], np.int64))
-            tables.block_tables.view(-1).index_copy_(0, places, blocks.int())
+            self._enter(self._tables.block_tables, step.new_blocks)
+        if step.new_recent_blocks:
+            self._enter(self._tables.recent_tables, step.new_recent_blocks)
         rows = lay_out(step)
         self.meter.record(rows)
         return rows, self.sampler.alternatives.of(rows.slots[rows.wanted], rows.positions[rows.wanted] + 1)
+
+    def _enter(self, table: Tensor, new_blocks: list[tuple[int, int, list[int]]]) -> None:
+        width = table.shape[1]
+        # A dict, because the card would write two entries for one place in either order.
+        changes = {
+            slot * width + index: block
+            for slot, first, blocks in new_blocks
+            for index, block in enumerate(blocks, first)
+        }
+        places, blocks = self._device.upload(np.array([list(changes), list(changes.values())], np.int64))
+        table.view(-1).index_copy_(0, places, blocks.int())
 
     def _sample(self, step: Step, alternatives: Integers) -> Callable[[], StepResult]:
         for _, part in self._sampling(alternatives):

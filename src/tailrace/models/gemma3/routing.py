@@ -2,7 +2,7 @@ from typing import Any
 
 from tailrace.checkpoint import ModelConfig
 from tailrace.config import LlmArgs
-from tailrace.models.checks import require_cpu, require_neutral, require_rope
+from tailrace.models.checks import require_gpu_sizes, require_neutral, require_rope
 from tailrace.models.gemma3.config import with_rope_of
 from tailrace.models.registry import ComputeCapability, routes
 
@@ -20,7 +20,7 @@ def route(model_config: ModelConfig, llm_args: LlmArgs, compute_capability: Comp
     require_neutral(model_config, _NEUTRAL_VALUES)
     for layer_type in "sliding_attention", "full_attention":
         require_rope(with_rope_of(model_config, layer_type))
-    require_cpu(model_config, llm_args, compute_capability)
+    require_gpu_sizes(model_config, llm_args, compute_capability)
     from tailrace.models.gemma3.modeling import Gemma3
 
     return Gemma3

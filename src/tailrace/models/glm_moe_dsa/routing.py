@@ -1,6 +1,6 @@
 from tailrace.checkpoint import ModelConfig
 from tailrace.config import LlmArgs
-from tailrace.models.checks import require_cpu, require_latent_decoder, require_neutral
+from tailrace.models.checks import require_gpu_sizes, require_latent_decoder, require_neutral
 from tailrace.models.registry import ComputeCapability, routes
 
 
@@ -8,7 +8,7 @@ from tailrace.models.registry import ComputeCapability, routes
 def route(model_config: ModelConfig, llm_args: LlmArgs, compute_capability: ComputeCapability) -> type:
     require_latent_decoder(model_config, llm_args)
     require_neutral(model_config, {"rope_interleave": (True,), "indexer_rope_interleave": (True,)})
-    require_cpu(model_config, llm_args, compute_capability)
+    require_gpu_sizes(model_config, llm_args, compute_capability, latent_rank=512)
     from tailrace.models.glm_moe_dsa.modeling import GlmMoeDsa
 
     return GlmMoeDsa

@@ -1,16 +1,15 @@
 from tailrace.checkpoint import ModelConfig
 from tailrace.config import LlmArgs
-from tailrace.models.checks import require_cpu, require_plain_decoder
+from tailrace.models.checks import require_gpu_sizes, require_plain_decoder
 from tailrace.models.registry import ComputeCapability, routes
 
 
 @routes("Phi3ForCausalLM")
 def route(model_config: ModelConfig, llm_args: LlmArgs, compute_capability: ComputeCapability) -> type:
-    from tailrace.models.phi3.config import rotated_share, short_context, with_plain_rope
+    from tailrace.models.phi3.config import short_context, with_plain_rope
 
     require_plain_decoder(with_plain_rope(model_config, is_long=False), compute_capability)
-    if rotated_share(model_config) < 1:
-        require_cpu(model_config, llm_args, compute_capability)
+    require_gpu_sizes(model_config, llm_args, compute_capability)
     from tailrace.models.phi3.modeling import LongPhi3, Phi3
 
     short = short_context(model_config)

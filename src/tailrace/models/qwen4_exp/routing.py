@@ -1,6 +1,11 @@
 from tailrace.checkpoint import ModelConfig
 from tailrace.config import LlmArgs
-from tailrace.models.checks import require_cpu, require_float_cache, require_neutral, require_plain_decoder
+from tailrace.models.checks import (
+    require_float_cache,
+    require_gpu_sizes,
+    require_neutral,
+    require_plain_decoder,
+)
 from tailrace.models.qwen4_exp.config import text_config
 from tailrace.models.registry import ComputeCapability, routes
 
@@ -12,7 +17,7 @@ def route(model_config: ModelConfig, llm_args: LlmArgs, compute_capability: Comp
     neutral = {"attention_bias": (False,), "indexer_kv_heads": (1,), "mrope_interleaved": (True,)}
     require_neutral(text, {**neutral, "output_gate_type": (None, "silu", "sigmoid")})
     require_float_cache(model_config, llm_args)
-    require_cpu(model_config, llm_args, compute_capability)
+    require_gpu_sizes(text, llm_args, compute_capability)
     from tailrace.models.qwen4_exp.modeling import Qwen4Exp
 
     return Qwen4Exp

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tailrace.errors import DeviceError
+from tailrace.ops.caches import CacheLayout
 from tailrace.ops.cuda import tiles
 from tailrace.ops.cuda.cache import KvCache
 from tailrace.ops.cuda.device import CudaDevice
@@ -33,6 +34,8 @@ def why_too_large(dtype: torch.dtype, head_dim: int, group: int) -> str | None:
 class Attention:
     cache: KvCache
     """Set last, since it takes the memory that all else leaves."""
+    recent_cache: KvCache
+    """The same, if `layout` has windowed layers."""
 
     def __init__(
         self,
@@ -45,7 +48,9 @@ class Attention:
         context: int,
         max_rows: int,
         max_singles: int,
+        layout: CacheLayout | None = None,
     ) -> None:
+        self._layout = layout or CacheLayout.plain(shape)
         _, self._heads, self._head_dim = shape
         self._query_heads = query_width // shape.head_dim
         self._group = self._query_heads // shape.heads
@@ -66,26 +71,44 @@ class Attention:
         )
 
     def store(
-        self, y: Tensor, q: Tensor, k: Tensor, v: Tensor, angles: Tensor | None, layer: int, rows: int
+        self,
+        y: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        angles: Tensor | None,
+        layer: int,
+        rows: int,
+        **turn: int,
     ) -> Launch:
+        """`turn` has the settings of the rope, if there are `angles`."""
+        stored, where = self._place(layer)
         return Launch(
             rotary.rotate_and_store,
             (rows, ceil_div(self._query_heads, ROTATED_HEADS)),
-            *(*strided(y, q, k, v, angles), *self.cache.layers[layer], *self._where()),
+            *(*strided(y, q, k, v, angles), *stored, *where),
             *(self._query_heads, self._heads, self._head_dim, ROTATED_HEADS, self._padded),
+            None if angles is None else _turn(angles, **turn),
         )
 
     def attend(
-        self, y: Tensor, q: Tensor, shape: StepShape, layer: int, scale: float, window: int
+        self,
+        y: Tensor,
+        q: Tensor,
+        shape: StepShape,
+        layer: int,
+        scale: float,
+        window: int,
+        sinks: Tensor | None = None,
     ) -> list[Launch]:
-        tables, stored, window = self.tables, self.cache.layers[layer], min(window or NO_WINDOW, NO_WINDOW)
+        tables, (stored, where), window = self.tables, self._place(layer), min(window or NO_WINDOW, NO_WINDOW)
 
         def launch(tile: tiles.AttentionTile, grid: tuple[int, int], summaries: Tensor | None) -> Launch:
             return Launch(
                 attention.attend,
                 grid,
-                *(*strided(y, q), *stored, *self._where(), tables.tile_starts, tables.tile_counts),
-                *(summaries, self._spans, scale * math.log2(math.e), window),
+                *(*strided(y, q), *stored, *where, tables.tile_starts, tables.tile_counts),
+                *(sinks, summaries, self._spans, scale * math.log2(math.e), window),
                 *(self._heads, self._group, self._head_dim, self._padded, tile.queries, tile.positions),
                 num_warps=tile.warps,
                 num_stages=tile.stages,
@@ -97,23 +120,33 @@ class Attention:
             merge = Launch(
                 attention.merge_spans,
                 (shape.singles, ceil_div(self._query_heads, MERGED_HEADS)),
-                *(*strided(y), tables.positions, self._summaries, self._spans, window),
+                *(*strided(y), tables.positions, sinks, self._summaries, self._spans, window, NO_WINDOW),
                 *(self._query_heads, self._head_dim, self._padded, MERGED_HEADS, stored[-1] is not None),
             )
             launches += [launch(self._split, (items, lanes), self._summaries), merge]
         return launches
 
-    def _where(self) -> list[Tensor | int | None]:
-        return [*strided(self.tables.block_tables), self.tables.positions, self.tables.slots]
+    def _place(self, layer: int) -> tuple[tuple[Tensor | None, ...], list[Tensor | int | None]]:
+        """The layer's cache, and what leads to a row's place in it."""
+        tables, (is_recent, index) = self.tables, self._layout.place_of(layer)
+        cache, blocks = (
+            (self.recent_cache, tables.recent_tables) if is_recent else (self.cache, tables.block_tables)
+        )
+        return cache.layers[index], [*strided(blocks), tables.positions, tables.slots]
 
 
-def rope(y: Tensor, x: Tensor, angles: Tensor, rows: int) -> Launch:
+def rope(y: Tensor, x: Tensor, angles: Tensor, rows: int, **turn: int) -> Launch:
     """On its own, where no attention takes it in."""
-    head_dim = angles.shape[1]
-    heads = x.shape[1] // head_dim
+    head_dim = turn.get("head_dim", angles.shape[1])
+    heads, padded = x.shape[1] // head_dim, power_of_two(head_dim)
+    piece = max(1, min(ROTATED_HEADS, 2048 // padded, power_of_two(heads)))
     return Launch(
         rotary.rotate_and_store,
-        (rows, ceil_div(heads, ROTATED_HEADS)),
+        (rows, ceil_div(heads, piece)),
         *(*strided(y, x, None, None, angles), *[None] * 8),
-        *(heads, 0, head_dim, ROTATED_HEADS, power_of_two(head_dim)),
+        *(heads, 0, head_dim, piece, padded, _turn(angles, **turn)),
     )
+
+
+def _turn(angles: Tensor, head_dim: int = 0, start: int = 0, in_pairs: int = False) -> tuple[int, int, int]:
+    return start, angles.shape[1] // 2, in_pairs

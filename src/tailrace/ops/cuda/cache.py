@@ -1,8 +1,9 @@
-"""The KV pool on the card."""
+"""The two pools on the card. See `ops.caches`."""
 
 import torch
 from torch import Tensor
 
+from tailrace.ops.caches import CacheLayout
 from tailrace.ops.cuda.device import CudaDevice
 from tailrace.ops.cuda.kernels.common import KV_BLOCK
 from tailrace.ops.interface import CacheShape
@@ -16,7 +17,6 @@ class KvCache:
 
     def __init__(self, device: CudaDevice, shape: CacheShape, dtype: torch.dtype, blocks: int) -> None:
         self.shape = shape
-        self.spare_block = blocks
         rows = (shape.layers, 2, blocks + 1, shape.heads, BLOCK_SIZE)
         stored = device.empty(*rows, shape.head_dim, dtype=dtype)
         scales = device.empty(*rows, dtype=torch.float32) if dtype == FP8 else None
@@ -30,3 +30,28 @@ class KvCache:
     def block_bytes(shape: CacheShape, dtype: torch.dtype) -> int:
         head_bytes = shape.head_dim * dtype.itemsize + 4 * (dtype == FP8)
         return shape.layers * 2 * shape.heads * BLOCK_SIZE * head_bytes
+
+
+class Pools:
+    """Each has one block more than is asked for, which takes padding rows."""
+
+    def __init__(
+        self, device: CudaDevice, layout: CacheLayout, dtype: torch.dtype, blocks: int, recent_blocks: int
+    ) -> None:
+        self.spare_block, self.spare_recent_block = blocks, recent_blocks
+        self.whole = KvCache(device, layout.whole_shape, dtype, blocks)
+        self.windowed = KvCache(device, layout.windowed_shape, dtype, recent_blocks)
+        self.rows = {
+            owner: device.empty((blocks + 1) * shape.rows_in(BLOCK_SIZE), shape.width, dtype=dtype)
+            for owner, shape in layout.rows.items()
+        }
+        self.states = {
+            owner: device.empty(recent_blocks + 1, size, dtype=torch.float32)
+            for owner, size in layout.states.items()
+        }
+
+    @staticmethod
+    def whole_block_bytes(layout: CacheLayout, dtype: torch.dtype) -> int:
+        return (
+            KvCache.block_bytes(layout.whole_shape, dtype) + layout.row_numbers(BLOCK_SIZE) * dtype.itemsize
+        )

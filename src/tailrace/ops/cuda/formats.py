@@ -9,8 +9,8 @@ from tailrace.errors import CheckpointError
 from tailrace.ops.cuda.cache import FP8
 
 GROUP = 32
-INTEGER_BITS = {"q8_0": 8, "q4_0": 4, "q4_1": 4}
-PACKED_FORMATS = (*INTEGER_BITS, "fp8")
+CODE_BITS = {"q8_0": 8, "q4_0": 4, "q4_1": 4, "mxfp4": 4}
+PACKED_FORMATS = (*CODE_BITS, "fp8")
 
 
 class Packed(NamedTuple):
@@ -26,12 +26,14 @@ def layout(format: str, inputs: int) -> list[tuple[int, torch.dtype] | None]:
     """The width and the type of each field of `Packed`."""
     if format == "fp8":
         return [(inputs, torch.uint8), None, None, (1, torch.float32)]
-    if format not in INTEGER_BITS:
+    if format not in CODE_BITS:
         return [(inputs, getattr(torch, format)), None, None, None]
     groups = -(-inputs // GROUP)
+    if format == "mxfp4":  # Only aligned rows of scales can be copied ahead.
+        return [(groups * 16, torch.uint8), (-(-groups // 16) * 16, torch.uint8), None, (1, torch.float32)]
     scales = (groups, torch.float16)
     return [
-        (groups * 4 * INTEGER_BITS[format], torch.uint8),
+        (groups * 4 * CODE_BITS[format], torch.uint8),
         scales,
         scales if format == "q4_1" else None,
         None,
@@ -40,8 +42,10 @@ def layout(format: str, inputs: int) -> list[tuple[int, torch.dtype] | None]:
 
 def from_blocks(stored: Tensor, format: str) -> Packed:
     """From GGUF's blocks: a scale, perhaps an offset, and codes."""
+    if format == "mxfp4":
+        return _from_mxfp4(stored.view(len(stored), -1, 17))
     header = 4 if format == "q4_1" else 2
-    blocks = stored.view(len(stored), -1, header + 4 * INTEGER_BITS[format])
+    blocks = stored.view(len(stored), -1, header + 4 * CODE_BITS[format])
     halves, codes = blocks[..., :header].contiguous().view(torch.float16), blocks[..., header:]
     codes = codes ^ 0x80 if format == "q8_0" else _pair_up(torch.cat([codes & 15, codes >> 4], -1))
     return Packed(codes.flatten(1), halves[..., 0], halves[..., 1] if format == "q4_1" else None)
@@ -72,6 +76,18 @@ def from_floats(values: Tensor, format: str) -> Packed:
     else:
         codes = ((scaled + scaled.sign() * 0.49999997).trunc() + 128).to(torch.uint8)  # ties away from zero
     return Packed(codes.flatten(1), _finite(scales[..., 0].half()))
+
+
+def _from_mxfp4(blocks: Tensor) -> Packed:
+    """The kernel's codes are 2^126 too small. A scale makes up for it, and the channel's takes any excess."""
+    exponents, codes = blocks[..., 0].int(), blocks[..., 1:]
+    excess = (exponents.amax(1, keepdim=True) - 128).clamp(min=0)
+    scales = (exponents + 126 - excess).clamp(min=0).to(torch.uint8)
+    return Packed(
+        _pair_up(torch.cat([codes & 15, codes >> 4], -1)).flatten(1),
+        torch.nn.functional.pad(scales, (0, -scales.shape[1] % 16)),
+        channel_scales=((excess + 127) << 23).view(torch.float32),
+    )
 
 
 def _pair_up(codes: Tensor) -> Tensor:

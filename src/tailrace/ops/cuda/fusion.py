@@ -18,10 +18,12 @@ def _split_attention(nodes: list[Node], output: Value) -> list[Node]:
         if node.op == "paged_attention":
             q, k, v = inputs = node.inputs
             is_rotated = all(x.node.op == "rope" and x == x.node.value and uses[x.node] == 1 for x in (q, k))
-            if is_rotated and q.node.inputs[1] == k.node.inputs[1]:
+            settings = {"layer": node.settings["layer"]}
+            if is_rotated and (q.node.inputs[1], q.node.settings) == (k.node.inputs[1], k.node.settings):
+                settings |= q.node.settings
                 inputs = [q.node.inputs[0], k.node.inputs[0], v, q.node.inputs[1]]
                 absorbed |= {q.node, k.node}
-            result.append(Node("rope_and_store", q.width, inputs, {"layer": node.settings["layer"]}))
+            result.append(Node("rope_and_store", q.width, inputs, settings))
             node.inputs = [result[-1].value]
         result.append(node)
     return [node for node in result if node not in absorbed]

@@ -1,6 +1,6 @@
 """The launches of a matrix product."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import torch
 from torch import Tensor
@@ -12,8 +12,30 @@ from tailrace.ops.cuda.formats import PACKED_FORMATS
 from tailrace.ops.cuda.kernels import matmul, rowwise
 from tailrace.ops.cuda.launch import Launch, ceil_div, power_of_two, strided
 from tailrace.ops.cuda.store import CudaMatrix
+from tailrace.ops.interface import Gate
 
 JOINED_CHANNELS, JOINED_ROWS = 128, 4
+
+
+class RoundedRows:
+    """Scratch for the inputs of the matrices that take them in FP8."""
+
+    def __init__(self, device: CudaDevice, uses: Iterable[tuple[CudaMatrix, int]]) -> None:
+        """Each matrix comes with the most rows that it gets."""
+        sizes = [(rows, matrix.inputs) for matrix, rows in uses if matrix.rounds_inputs] or [(0, 0)]
+        self._codes = device.empty(max(rows * inputs for rows, inputs in sizes), dtype=FP8)
+        self._scales = device.empty(max(sizes)[0], dtype=torch.float32)
+
+    def of(
+        self, x: Tensor, matrix: CudaMatrix, rows: int
+    ) -> tuple[list[Launch], list[Tensor | int | None], Tensor | None]:
+        """What must run first, then the rows that the product reads with their stride, and their scales."""
+        if not matrix.rounds_inputs:
+            return [], strided(x), None
+        padded = power_of_two(matrix.inputs)
+        arguments = (self._codes, self._scales, *strided(x), matrix.inputs, padded)
+        launch = Launch(rowwise.round_rows, (rows,), *arguments, num_warps=row_warps(padded))
+        return [launch], [self._codes, matrix.inputs], self._scales
 
 
 class Products:
@@ -23,21 +45,15 @@ class Products:
         self._device = device
         sums = max((_segments(each) * each.channels for each in matrices if _segments(each) > 1), default=0)
         self._partials = device.empty(sums * tiles.MOST_SPREAD_ROWS, dtype=torch.float32)
-        rounded = max((each.inputs for each in matrices if each.rounds_inputs), default=0)
-        self._rounded = device.empty(max_rows * rounded, dtype=FP8)
-        self._row_scales = device.empty(max_rows, dtype=torch.float32)
+        self._rounded = RoundedRows(device, ((each, max_rows) for each in matrices))
 
-    def launches(self, y: Tensor, x: Tensor, matrix: CudaMatrix, rows: int) -> list[Launch]:
+    def launches(
+        self, y: Tensor, x: Tensor, matrix: CudaMatrix, rows: int, gate: Gate | None = None
+    ) -> list[Launch]:
         inputs, channels, segments = matrix.inputs, matrix.channels, _segments(matrix)
         spread = segments if rows <= tiles.MOST_SPREAD_ROWS else 1
-        is_packed = matrix.format in PACKED_FORMATS
-        tile = tiles.product_tile(self._device, x.dtype, is_packed, channels, rows, spread)
-        launches, source, row_scales = [], strided(x), None
-        if matrix.rounds_inputs:
-            padded, row_scales = power_of_two(inputs), self._row_scales
-            arguments = (self._rounded, row_scales, *source, inputs, padded)
-            launches.append(Launch(rowwise.round_rows, (rows,), *arguments, num_warps=row_warps(padded)))
-            source = [self._rounded, inputs]
+        tile = tile_of(self._device, matrix, rows, spread)
+        launches, source, row_scales = self._rounded.of(x, matrix, rows)
         launches.append(
             Launch(
                 matmul.multiply,
@@ -46,15 +62,9 @@ class Products:
                 self._partials if spread > 1 else None,
                 *(rows, inputs, channels, matrix.outputs),
                 *(ceil_div(_segment_inputs(matrix), tile.depth), segments),
-                BITS=matrix.bits,
-                GATED=matrix.gated,
+                GATE=gate_of(matrix, gate),
                 SEGMENTED=segments > 1,
-                WHOLE=inputs % tile.depth == 0,
-                CHANNELS=tile.channels,
-                ROWS=tile.rows,
-                DEPTH=tile.depth,
-                num_warps=tile.warps,
-                num_stages=tile.stages,
+                **tile_options(matrix, tile),
             )
         )
         if spread > 1:
@@ -63,10 +73,39 @@ class Products:
                     matmul.join_segments,
                     (ceil_div(channels, JOINED_CHANNELS), ceil_div(rows, JOINED_ROWS)),
                     *(*strided(y), row_scales, matrix.packed.channel_scales, matrix.bias, self._partials),
-                    *(rows, channels, matrix.outputs, segments, matrix.gated, JOINED_CHANNELS, JOINED_ROWS),
+                    *(
+                        rows,
+                        channels,
+                        matrix.outputs,
+                        segments,
+                        gate_of(matrix, gate),
+                        JOINED_CHANNELS,
+                        JOINED_ROWS,
+                    ),
                 )
             )
         return launches
+
+
+def tile_of(device: CudaDevice, matrix: CudaMatrix, rows: int, spread: int) -> tiles.ProductTile:
+    is_packed = matrix.format in PACKED_FORMATS
+    return tiles.product_tile(device, matrix.packed.codes.dtype, is_packed, matrix.channels, rows, spread)
+
+
+def tile_options(matrix: CudaMatrix, tile: tiles.ProductTile) -> dict[str, int]:
+    return {
+        "BITS": matrix.bits,
+        "WHOLE": matrix.inputs % tile.depth == 0,
+        "CHANNELS": tile.channels,
+        "ROWS": tile.rows,
+        "DEPTH": tile.depth,
+        "num_warps": tile.warps,
+        "num_stages": tile.stages,
+    }
+
+
+def gate_of(matrix: CudaMatrix, gate: Gate | None) -> tuple[float, ...] | None:
+    return tuple(map(float, gate or Gate(1))) if matrix.gated else None
 
 
 def row_warps(columns: int) -> int:
@@ -75,8 +114,8 @@ def row_warps(columns: int) -> int:
 
 
 def _segment_inputs(matrix: CudaMatrix) -> int:
-    is_packed = matrix.format in PACKED_FORMATS
-    return tiles.segment_inputs(matrix.channels, matrix.inputs) if is_packed else matrix.inputs
+    is_cut = matrix.exact or matrix.format in PACKED_FORMATS
+    return tiles.segment_inputs(matrix.channels, matrix.inputs) if is_cut else matrix.inputs
 
 
 def _segments(matrix: CudaMatrix) -> int:

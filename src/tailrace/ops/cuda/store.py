@@ -1,7 +1,7 @@
 """Weights for the CUDA kernels, streamed from the files to the card."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -14,7 +14,7 @@ from tailrace.errors import DeviceError
 from tailrace.ops.cuda import formats
 from tailrace.ops.cuda.cache import FP8
 from tailrace.ops.cuda.device import CudaDevice
-from tailrace.ops.cuda.formats import INTEGER_BITS, PACKED_FORMATS, Packed
+from tailrace.ops.cuda.formats import CODE_BITS, PACKED_FORMATS, Packed
 from tailrace.ops.cuda.kernels.matmul import GATE_RUN
 from tailrace.ops.cuda.launch import ceil_div
 from tailrace.ops.interface import FLOAT_FORMATS, Floats
@@ -29,6 +29,7 @@ class CudaMatrix:
     parts: Sequence[TensorRef]
     stored_bias: Floats | None
     gated: bool
+    exact: bool = False
     format: str = field(init=False)
     packed: Packed = field(init=False)
     bias: Tensor | None = None
@@ -47,28 +48,23 @@ class CudaMatrix:
 
     @property
     def bits(self) -> int:
-        return INTEGER_BITS.get(self.format, 0)
+        return CODE_BITS.get(self.format, 0)
 
     @property
     def bytes(self) -> int:
         fields = filter(None, formats.layout(self.format, self.inputs))
         return self.channels * sum(width * dtype.itemsize for width, dtype in fields)
 
-    def allocate(self, device: CudaDevice) -> None:
-        tensors = [
-            each and device.zeros(self.channels, each[0], dtype=each[1])
-            for each in formats.layout(self.format, self.inputs)
-        ]
-        self.packed = Packed(*tensors)  # type: ignore[arg-type]
+    def place(self, packed: Packed, bias: Tensor | None, device: CudaDevice) -> None:
+        self.packed, self.bias = packed, bias
         codes, scales, offsets, channel_scales = self.packed
         self.arguments = (
             *(codes.view(FP8) if self.format == "fp8" else codes, scales, offsets),
             *(codes.shape[1], 0 if scales is None else scales.shape[1], channel_scales),
         )
         """As kernels take them."""
-        if self.stored_bias is not None:
-            self.bias = device.zeros(self.channels, dtype=torch.float32)
-            self.bias[self.channels_of(0, len(self.stored_bias), device)] = device.upload(self.stored_bias)
+        if bias is not None and self.stored_bias is not None:
+            bias[self.channels_of(0, len(self.stored_bias), device)] = device.upload(self.stored_bias)
 
     def channels_of(self, first: int, count: int, device: CudaDevice) -> Tensor:
         """Where these of the parts' stacked rows go."""
@@ -79,6 +75,21 @@ class CudaMatrix:
         return (output // run * 2 + half) * run + output % run
 
 
+def _allocate(stack: Sequence[CudaMatrix], device: CudaDevice) -> None:
+    """One after another, so that a kernel reaches them all from the first."""
+    first = stack[0]
+    rows = len(stack), first.channels
+    fields = [
+        each and device.zeros(*rows, each[0], dtype=each[1])
+        for each in formats.layout(first.format, first.inputs)
+    ]
+    has_bias = any(matrix.stored_bias is not None for matrix in stack)
+    fields.append(device.zeros(*rows, dtype=torch.float32) if has_bias else None)
+    for index, matrix in enumerate(stack):
+        *own, bias = (None if each is None else each[index] for each in fields)
+        matrix.place(Packed(*own), bias, device)  # type: ignore[arg-type]
+
+
 class CudaStore:
     """Matrices are only described until `load`, so that a model too large fails before any is read."""
 
@@ -87,6 +98,7 @@ class CudaStore:
         self._dtype = dtype
         self._quantization = quantization
         self.matrices: list[CudaMatrix] = []
+        self._stacks: list[Sequence[CudaMatrix]] = []
 
     def matrix(
         self,
@@ -96,29 +108,43 @@ class CudaStore:
         gated: bool = False,
         exact: bool = False,
     ) -> CudaMatrix:
-        if exact:
-            raise NotImplementedError("A matrix cannot have a type of its own on the GPU.")
-        self.matrices.append(CudaMatrix(parts, bias, gated))
+        self.matrices.append(CudaMatrix(parts, bias, gated, exact))
         return self.matrices[-1]
+
+    def table(self, parts: Sequence[TensorRef]) -> CudaMatrix:
+        return self.matrix(parts)
 
     def vector(self, values: Floats) -> Tensor:
         return self._device.upload(np.array(values, np.float32))
 
-    def settle(self, tables: Collection[CudaMatrix] = ()) -> torch.dtype:
+    def settle(
+        self, tables: Collection[CudaMatrix] = (), stacks: Iterable[Sequence[CudaMatrix]] = ()
+    ) -> torch.dtype:
         """Gives each matrix its format, and returns the activations' type.
 
-        `tables` are the embedding and the head, which FP8 leaves alone by custom.
+        `tables` are those that rows are looked up in, and the head, which FP8 leaves alone by custom.
+        The matrices of each of `stacks` have one shape, and get one format.
         """
-        packed = {matrix: self._packed_format(matrix, matrix in tables) for matrix in self.matrices}
+        self._stacks = list({stack[0]: stack for stack in stacks}.values())
+        stacked = {matrix for stack in self._stacks for matrix in stack}
+        self._stacks += [[matrix] for matrix in self.matrices if matrix not in stacked]
+        packed = [self._packed_format(stack, stack[0] in tables) for stack in self._stacks]
         sizes: Counter[str] = Counter()
-        for part in (part for matrix in self.matrices for part in matrix.parts):
+        for part in _parts_of(self.matrices):
             sizes[part.dtype] += part.nbytes
-        dtype = activation_format(self._device, self._dtype, sizes, any(packed.values()))
-        for matrix, format in packed.items():
-            matrix.format = format or dtype
-            matrix.rounds_inputs = format == "fp8" and all(
-                not isinstance(part, Fp8Ref) or part.quantizes_inputs for part in matrix.parts
+        dtype = activation_format(self._device, self._dtype, sizes, any(packed))
+        for stack, format in zip(self._stacks, packed, strict=True):
+            parts = _parts_of(stack)
+            rounds_inputs = format == "fp8" and all(
+                not isinstance(part, Fp8Ref) or part.quantizes_inputs for part in parts
             )
+            # Tensor cores multiply 16-bit values exactly, so those that are stored so need no widening.
+            is_widened = stack[0].exact and any(part.dtype != dtype for part in parts)
+            for matrix in stack:
+                matrix.format, matrix.rounds_inputs = (
+                    "float32" if is_widened else format or dtype,
+                    rounds_inputs,
+                )
         activations: torch.dtype = getattr(torch, dtype)
         return activations
 
@@ -130,17 +156,13 @@ class CudaStore:
 
     def load(self) -> None:
         pieces = []
+        for stack in self._stacks:
+            _allocate(stack, self._device)
         for matrix in self.matrices:
-            matrix.allocate(self._device)
             first = 0
-            for part in matrix.parts:
-                unit = part.interleaved_head_dim or 128
-                length = max(1, PIECE_WEIGHTS // matrix.inputs // unit) * unit
-                for start in range(0, part.shape[0], length):
-                    pieces.append(
-                        (matrix, first + start, part.rows(start, min(start + length, part.shape[0])))
-                    )
-                first += part.shape[0]
+            for rows in (rows for part in matrix.parts for rows in _pieces_of(part)):
+                pieces.append((matrix, first, rows))
+                first += rows.shape[0]
         with ThreadPoolExecutor(READERS, "tailrace-weights") as readers:
             list(readers.map(lambda piece: self._load_piece(*piece), pieces))
 
@@ -159,15 +181,29 @@ class CudaStore:
             if whole is not None and part is not None:
                 whole[channels] = part
 
-    def _packed_format(self, matrix: CudaMatrix, is_table: bool) -> str | None:
+    def _packed_format(self, stack: Sequence[CudaMatrix], is_table: bool) -> str | None:
         """None is the activations' type: also for what no kernel here reads, which is expanded."""
-        stored = {part.dtype for part in matrix.parts}
+        if stack[0].exact:
+            return None
+        stored = {part.dtype for part in _parts_of(stack)}
         if self._quantization is None:
             only = stored.pop() if len(stored) == 1 and self._dtype is None else None
             return only if only in PACKED_FORMATS and (only != "fp8" or self._device.has_fp8) else None
-        for part in matrix.parts:
+        for part in _parts_of(stack):
             part.check_quantizable(self._quantization)
         return None if is_table and self._quantization == "fp8" else self._quantization
+
+
+def _parts_of(matrices: Iterable[CudaMatrix]) -> list[TensorRef]:
+    return [part for matrix in matrices for part in matrix.parts]
+
+
+def _pieces_of(part: TensorRef) -> list[TensorRef]:
+    if not part.lies_in_file:
+        return [part]
+    (rows, inputs), unit = part.shape, part.interleaved_head_dim or 128
+    length = max(1, PIECE_WEIGHTS // inputs // unit) * unit
+    return [part.rows(start, min(start + length, rows)) for start in range(0, rows, length)]
 
 
 def activation_format(device: CudaDevice, asked: str | None, sizes: Counter[str], has_packed: bool) -> str:

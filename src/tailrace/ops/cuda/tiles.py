@@ -40,7 +40,7 @@ MOST_SPREAD_ROWS = 64
 
 
 def segment_inputs(channels: int, inputs: int) -> int:
-    """Packed tiles are too wide for a small matrix to fill the card, so its inputs are cut.
+    """A router, or a small matrix in the wide packed tiles, cannot fill the card, so its inputs are cut.
 
     This fixes the order of the sums, and so depends on the matrix alone.
     """
@@ -51,7 +51,10 @@ def segment_inputs(channels: int, inputs: int) -> int:
 def product_tile(
     device: CudaDevice, dtype: torch.dtype, is_packed: bool, channels: int, rows: int, spread: int
 ) -> ProductTile:
-    """The largest tile that is not mostly padding and gives nearly every multiprocessor a program."""
+    """The largest tile that is not mostly padding and gives nearly every multiprocessor a program.
+
+    A launch has `spread` such products: segments, experts or heads.
+    """
     tiles = (
         _PACKED
         if is_packed
@@ -77,6 +80,7 @@ class AttentionTile(NamedTuple):
 
 LARGEST_HEAD_BYTES = 512
 LARGEST_GROUP = 64
+LARGEST_ROW_BYTES = 1280
 
 
 def attention_tile(device: CudaDevice, dtype: torch.dtype, head_dim: int, is_split: bool) -> AttentionTile:
@@ -88,3 +92,12 @@ def attention_tile(device: CudaDevice, dtype: torch.dtype, head_dim: int, is_spl
     if device.is_hopper and not is_split:
         return AttentionTile(2 * LARGEST_GROUP, 64, 8, 5)
     return AttentionTile(LARGEST_GROUP, 64, 4, 5 if device.is_hopper else 3)
+
+
+def row_attention_tile(device: CudaDevice, dtype: torch.dtype, group: int, width: int) -> AttentionTile:
+    """`group` queries share a key, and `width` numbers are read for a position. Split or not, it is one."""
+    if dtype == torch.float32:
+        return AttentionTile(16, 16, 8, 1)
+    if device.is_hopper and group > 32 and width <= 576:
+        return AttentionTile(64, 32, 8, 3)
+    return AttentionTile(16, 32, 4, 3 if device.is_hopper else 2)

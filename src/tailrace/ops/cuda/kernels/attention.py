@@ -6,6 +6,8 @@ program that computes them (prefill), or by `merge_spans` after several have (de
 A hidden position has weight 0, and an empty span changes no bit of a merge.
 """
 
+import math
+
 import triton
 import triton.language as tl
 
@@ -13,6 +15,7 @@ from tailrace.ops.cuda.kernels.common import FP8_MAX, INF, KV_BLOCK, Block, Poin
 
 SPAN = tl.constexpr(256)
 NO_SCORE = tl.constexpr(-1e30)  # finite, so that a row that sees nothing gets no NaN
+LOG2_E = tl.constexpr(math.log2(math.e))
 SUMMARY_EXTRA = tl.constexpr(16)  # after a span's sums: its top score, its total, and padding
 
 
@@ -23,20 +26,20 @@ def span_count(positions: int) -> int:
 
 
 @triton.jit
-def _span_of(position: Scalar) -> Scalar:
+def span_of(position: Scalar) -> Scalar:
     runs = position // SPAN
     doublings = tl.maximum((runs.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 129, 0)
     return (runs >> doublings) + 4 * doublings
 
 
 @triton.jit
-def _start_of(span: Scalar) -> Scalar:
+def start_of(span: Scalar) -> Scalar:
     doublings = tl.maximum(span // 4 - 1, 0)
     return ((span - 4 * doublings) << doublings) * SPAN
 
 
 @triton.jit
-def _merge(
+def merge(
     top: Block, total: Block, sums: Block, next_top: Block, next_total: Block, next_sums: Block
 ) -> tuple[Block, Block, Block]:
     highest = tl.maximum(top, next_top)
@@ -49,10 +52,17 @@ def _merge(
 
 
 @triton.jit
-def _write(places: Pointer, sums: Block, total: Block, present: Block, IS_FP8: tl.constexpr) -> None:
+def write_mean(places: Pointer, sums: Block, total: Block, present: Block, IS_FP8: tl.constexpr) -> None:
     if IS_FP8:
         total *= FP8_MAX
     tl.store(places, (sums * (1 / total)[:, None]).to(places.dtype.element_ty), present)
+
+
+@triton.jit
+def _with_sinks(total: Block, top: Block, sinks: Pointer, head: Block, own: Block) -> Block:
+    if sinks is not None:
+        total += tl.exp2(tl.load(sinks + head, own, 0.0) * LOG2_E - top)
+    return total
 
 
 @triton.jit(do_not_specialize=["window", "max_spans"])
@@ -71,6 +81,7 @@ def attend(
     slots: Pointer,
     tile_starts: Pointer,
     tile_counts: Pointer,
+    sinks: Pointer,
     summaries: Pointer,
     max_spans: Scalar,
     scale: Scalar,
@@ -85,7 +96,7 @@ def attend(
     """A program takes one KV head, and some consecutive tokens with the GROUP query heads of each.
 
     With `summaries`, [row, query head, span], it takes one row and every nth of its spans instead.
-    `scale` is for base 2.
+    `scale` is for base 2. `sinks` may be None.
     """
     head, item = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS
     if summaries is None:
@@ -94,7 +105,7 @@ def attend(
         first_row, tokens = item, 1
     first = tl.load(positions + first_row)
     begin, end = tl.maximum(first + 1 - window, 0), first + tokens
-    first_span, end_span = _span_of(begin) + tl.program_id(1), _span_of(end - 1) + 1
+    first_span, end_span = span_of(begin) + tl.program_id(1), span_of(end - 1) + 1
     if first_span >= end_span:
         return
     table = block_tables + tl.load(slots + first_row).to(tl.int64) * table_stride
@@ -111,11 +122,11 @@ def attend(
     for span in range(first_span, end_span, tl.num_programs(1)):
         top, total = tl.full([QUERIES], NO_SCORE, tl.float32), tl.zeros([QUERIES], tl.float32)
         sums = tl.zeros([QUERIES, PADDED], tl.float32)
-        first_tile = tl.maximum(_start_of(span), begin) // TILE
-        for tile in range(first_tile, tl.cdiv(tl.minimum(_start_of(span + 1), end), TILE)):
+        first_tile = tl.maximum(start_of(span), begin) // TILE
+        for tile in range(first_tile, tl.cdiv(tl.minimum(start_of(span + 1), end), TILE)):
             position = tile * TILE + tl.arange(0, TILE)
-            # Past the end lies what an earlier owner of the block left, which may not be finite.
-            written = position < end
+            # Outside these lies what another owner of the block left, which may not be finite.
+            written = (position >= begin) & (position < end)
             place = kv_place(tl.load(table + position // KV_BLOCK, written, 0), head, position, HEADS)
             places, loaded = place[:, None] * HEAD_DIM + dimension, written[:, None] & (dimension < HEAD_DIM)
             tile_keys = tl.load(keys + places, loaded, 0.0).to(queries.dtype)
@@ -137,7 +148,7 @@ def attend(
             )
 
         if summaries is None:
-            all_top, all_total, all_sums = _merge(all_top, all_total, all_sums, top, total, sums)
+            all_top, all_total, all_sums = merge(all_top, all_total, all_sums, top, total, sums)
         else:
             summary = summaries + ((row * HEADS * GROUP + query_head) * max_spans + span) * (
                 PADDED + SUMMARY_EXTRA
@@ -146,20 +157,23 @@ def attend(
             tl.store(summary + PADDED, top, token == 0)
             tl.store(summary + PADDED + 1, total, token == 0)
     if summaries is None:
+        all_total = _with_sinks(all_total, all_top, sinks, query_head, token < tokens)
         total_or_one = tl.where(token < tokens, all_total, 1.0)
-        _write(
+        write_mean(
             y + row[:, None] * y_stride + column, all_sums, total_or_one, present, value_scales is not None
         )
 
 
-@triton.jit(do_not_specialize=["window", "max_spans"])
+@triton.jit(do_not_specialize=["window", "max_spans", "most_seen"])
 def merge_spans(
     y: Pointer,
     y_stride: Scalar,
     positions: Pointer,
+    sinks: Pointer,
     summaries: Pointer,
     max_spans: Scalar,
     window: Scalar,
+    most_seen: Scalar,
     QUERY_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PADDED: tl.constexpr,
@@ -170,13 +184,14 @@ def merge_spans(
     dimension = tl.arange(0, PADDED)[None, :]
     own = head < QUERY_HEADS
     present = own[:, None] & (dimension < HEAD_DIM)
-    position = tl.load(positions + row)
+    position = tl.minimum(tl.load(positions + row), most_seen - 1)
     top, total = tl.full([PIECE], NO_SCORE, tl.float32), tl.zeros([PIECE], tl.float32)
     sums = tl.zeros([PIECE, PADDED], tl.float32)
-    first_span = _span_of(tl.maximum(position + 1 - window, 0))
-    for span in tl.range(first_span, _span_of(position) + 1, loop_unroll_factor=4):
+    first_span = span_of(tl.maximum(position + 1 - window, 0))
+    for span in tl.range(first_span, span_of(position) + 1, loop_unroll_factor=4):
         summary = summaries + ((row * QUERY_HEADS + head) * max_spans + span) * (PADDED + SUMMARY_EXTRA)
         next_top, next_total = tl.load(summary + PADDED, own, 0.0), tl.load(summary + PADDED + 1, own, 1.0)
         next_sums = tl.load(summary[:, None] + dimension, present, 0.0)
-        top, total, sums = _merge(top, total, sums, next_top, next_total, next_sums)
-    _write(y + row * y_stride + head[:, None] * HEAD_DIM + dimension, sums, total, present, IS_FP8)
+        top, total, sums = merge(top, total, sums, next_top, next_total, next_sums)
+    total = _with_sinks(total, top, sinks, head, own)
+    write_mean(y + row * y_stride + head[:, None] * HEAD_DIM + dimension, sums, total, present, IS_FP8)

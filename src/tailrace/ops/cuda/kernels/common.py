@@ -23,6 +23,18 @@ def to_fp8(values: Block) -> tuple[Block, Block]:
 
 
 @triton.jit
+def sigmoid(x: Block) -> Block:
+    return 1 / (1 + tl.exp(-x.to(tl.float32)))
+
+
+@triton.jit
+def row_place(table: Pointer, position: Block, present: Block, GROUP: tl.constexpr) -> Block:
+    """The row of an owner's cache, in which only the last position of each GROUP has one."""
+    block = tl.load(table + position // KV_BLOCK, present, 0).to(tl.int64)
+    return block * ((KV_BLOCK + GROUP - 1) // GROUP) + position % KV_BLOCK // GROUP
+
+
+@triton.jit
 def kv_place(block: Block, head: Block, position: Block, HEADS: tl.constexpr) -> Block:
     """The row of a layer's keys, values or scales, which are [block, head, position in the block]."""
     return (block.to(tl.int64) * HEADS + head) * KV_BLOCK + position % KV_BLOCK

@@ -8,7 +8,7 @@ Each is summed from zero, in order, and then they are added in order, by one pro
 import triton
 import triton.language as tl
 
-from tailrace.ops.cuda.kernels.common import Block, Pointer, Scalar
+from tailrace.ops.cuda.kernels.common import INF, Block, Pointer, Scalar
 from tailrace.ops.cuda.kernels.weights import load_weights
 
 # A gated matrix alternates this many gate and up channels, which puts a pair in one thread's registers.
@@ -18,7 +18,56 @@ BAND = tl.constexpr(8)
 
 
 @triton.jit
-def _finish(
+def sum_products(
+    x_rows: Pointer,
+    own: Block,
+    codes: Pointer,
+    scales: Pointer,
+    offsets: Pointer,
+    code_width: Scalar,
+    scale_width: Scalar,
+    channel: Block,
+    first: Scalar,
+    end: Scalar,
+    inputs: Scalar,
+    BITS: tl.constexpr,
+    WHOLE: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> Block:
+    """[channel, row], over the runs of DEPTH inputs from `first` to `end`. `x_rows` is [1, row]."""
+    sums = tl.zeros([channel.shape[0], own.shape[0]], tl.float32)
+    for step in range(first, end):
+        column = step * DEPTH + tl.arange(0, DEPTH)[:, None]
+        present = own[None, :]
+        if not WHOLE:
+            present &= column < inputs
+        values = tl.load(x_rows + column, present, 0.0)
+        if codes.dtype.element_ty == tl.float32:
+            values = values.to(tl.float32)
+        weights = load_weights(
+            codes, scales, offsets, code_width, scale_width, channel, step, BITS, DEPTH, WHOLE
+        )
+        sums = tl.dot(weights.to(values.dtype), values, sums, input_precision="ieee")
+    return sums
+
+
+@triton.jit
+def _gate(g: Block, up: Block, GATE: tl.constexpr) -> Block:
+    """GATE has the fields of a `Gate`. Those that change nothing are compiled out."""
+    if GATE[2] < INF:
+        # Unlike a minimum, these keep NaN.
+        g = tl.where(g > GATE[2], GATE[2], g)
+        up = tl.where(up > GATE[2], GATE[2], tl.where(up < -GATE[2], -GATE[2], up))
+    if GATE[3] != 0:
+        up += GATE[3]
+    steepness = GATE[0] * g
+    if GATE[1] != 0:
+        steepness += GATE[1] * g * g * g
+    return g / (1 + tl.exp(-steepness)) * up
+
+
+@triton.jit
+def finish(
     sums: Block,
     y: Pointer,
     y_stride: Scalar,
@@ -30,7 +79,7 @@ def _finish(
     channel_tile: Scalar,
     channel: Block,
     outputs: Scalar,
-    GATED: tl.constexpr,
+    GATE: tl.constexpr,
 ) -> None:
     """Scales, adds the bias, gates and stores [channel, row]. The first three pointers may be None."""
     if channel_scales is not None:
@@ -39,11 +88,11 @@ def _finish(
         sums *= tl.load(row_scales + row, row < rows, 0.0)[None, :]
     if bias is not None:
         sums += tl.load(bias + channel)[:, None]
-    COUNT: tl.constexpr = sums.shape[0] // (2 if GATED else 1)
-    if GATED:
+    COUNT: tl.constexpr = sums.shape[0] // (1 if GATE is None else 2)
+    if GATE is not None:
         runs = tl.reshape(sums, [COUNT // GATE_RUN, 2, GATE_RUN, sums.shape[1]])
         gate, up = tl.split(tl.permute(runs, [0, 2, 3, 1]))
-        sums = tl.reshape(gate / (1 + tl.exp(-gate)) * up, [COUNT, row.shape[0]])
+        sums = tl.reshape(_gate(gate, up, GATE), [COUNT, row.shape[0]])
     output = channel_tile * COUNT + tl.arange(0, COUNT)[:, None]
     places = y + row[None, :].to(tl.int64) * y_stride + output
     tl.store(places, sums.to(y.dtype.element_ty), (row[None, :] < rows) & (output < outputs))
@@ -71,7 +120,7 @@ def multiply(
     segment_steps: Scalar,
     segments: Scalar,
     BITS: tl.constexpr,
-    GATED: tl.constexpr,
+    GATE: tl.constexpr,
     SEGMENTED: tl.constexpr,
     WHOLE: tl.constexpr,
     CHANNELS: tl.constexpr,
@@ -91,21 +140,27 @@ def multiply(
     sums = tl.zeros([CHANNELS, ROWS], tl.float32)
     for walked in range(segments if WALKS else 1):
         first = (tl.program_id(1) + walked) * segment_steps
-        part = tl.zeros([CHANNELS, ROWS], tl.float32)
-        for step in range(first, tl.minimum(first + segment_steps, tl.cdiv(inputs, DEPTH))):
-            column = step * DEPTH + tl.arange(0, DEPTH)[:, None]
-            present = row[None, :] < rows
-            if not WHOLE:
-                present &= column < inputs
-            values = tl.load(x_rows + column, present, 0.0)
-            weights = load_weights(
-                codes, scales, offsets, code_width, scale_width, channel, step, BITS, DEPTH, WHOLE
-            )
-            part = tl.dot(weights.to(values.dtype), values, part, input_precision="ieee")
+        end = tl.minimum(first + segment_steps, tl.cdiv(inputs, DEPTH))
+        part = sum_products(
+            x_rows,
+            row < rows,
+            codes,
+            scales,
+            offsets,
+            code_width,
+            scale_width,
+            channel,
+            first,
+            end,
+            inputs,
+            BITS,
+            WHOLE,
+            DEPTH,
+        )
         sums = sums + part if WALKS else part
 
     if partials is None:
-        _finish(
+        finish(
             sums,
             y,
             y_stride,
@@ -117,7 +172,7 @@ def multiply(
             channel_tile,
             channel,
             outputs,
-            GATED,
+            GATE,
         )
     else:
         own = channel_tile * CHANNELS + tl.arange(0, CHANNELS)[:, None]
@@ -137,7 +192,7 @@ def join_segments(
     channels: Scalar,
     outputs: Scalar,
     SEGMENTS: tl.constexpr,
-    GATED: tl.constexpr,
+    GATE: tl.constexpr,
     CHANNELS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
@@ -149,6 +204,6 @@ def join_segments(
     for segment in tl.static_range(SEGMENTS):
         sums += tl.load(partials + (segment * rows + row[None, :]) * channels + own[:, None], present, 0.0)
     channel = tl.minimum(own, channels - 1)
-    _finish(
-        sums, y, y_stride, row_scales, channel_scales, bias, row, rows, channel_tile, channel, outputs, GATED
+    finish(
+        sums, y, y_stride, row_scales, channel_scales, bias, row, rows, channel_tile, channel, outputs, GATE
     )

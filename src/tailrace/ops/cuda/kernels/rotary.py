@@ -10,30 +10,50 @@ from tailrace.ops.cuda.kernels.common import KV_BLOCK, Block, Pointer, Scalar, k
 def rotary_angles(
     y: Pointer,
     y_stride: Scalar,
+    shifts: Pointer,
+    shifts_stride: Scalar,
+    axes: Pointer,
     positions: Pointer,
     frequencies: Pointer,
     scale: Scalar,
     PAIRS: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
+    """`shifts` and `axes` may be None."""
     row, pair = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
-    angles = tl.load(positions + row).to(tl.float32) * tl.load(frequencies + pair, pair < PAIRS, 0.0)
+    position = tl.load(positions + row).to(tl.float32)
+    if shifts is not None:
+        position += tl.load(
+            shifts + row * shifts_stride + tl.load(axes + pair, pair < PAIRS, 0.0).to(tl.int32)
+        )
+    angles = position * tl.load(frequencies + pair, pair < PAIRS, 0.0)
     tl.store(y + row * y_stride + pair, tl.cos(angles) * scale, pair < PAIRS)
     tl.store(y + row * y_stride + PAIRS + pair, tl.sin(angles) * scale, pair < PAIRS)
 
 
 @triton.jit
-def _rotated(x: Pointer, angles: Pointer, head: Block, present: Block, HEAD_DIM: tl.constexpr) -> Block:
-    """Heads of the row at `x` as float32 [head, dimension]. `angles` is the row's, or None."""
-    HALF: tl.constexpr = HEAD_DIM // 2
+def _rotated(
+    x: Pointer, angles: Pointer, head: Block, present: Block, HEAD_DIM: tl.constexpr, TURN: tl.constexpr
+) -> Block:
+    """Heads of the row at `x` as float32 [head, dimension]. `angles` is the row's, or None.
+
+    TURN is the first dimension that is rotated, the number of pairs, and whether a pair are neighbours.
+    """
     dimension = tl.arange(0, present.shape[1])[None, :]
     heads = x + head[:, None] * HEAD_DIM
     values = tl.load(heads + dimension, present, 0.0).to(tl.float32)
     if angles is not None:
-        pair = dimension % HALF
-        partners = tl.load(heads + (dimension + HALF) % HEAD_DIM, present, 0.0).to(tl.float32)
-        turned = tl.where(dimension < HALF, -partners, partners) * tl.load(angles + HALF + pair)
-        values = values * tl.load(angles + pair) + turned
+        HALF: tl.constexpr = TURN[1]
+        within = dimension - TURN[0]
+        turns = (within >= 0) & (within < 2 * HALF)
+        if TURN[2]:
+            pair, is_first, apart = within // 2, within % 2 == 0, 1
+        else:
+            pair, is_first, apart = within % HALF, within < HALF, HALF
+        partner = tl.where(is_first, dimension + apart, dimension - apart)
+        partners = tl.load(heads + partner, present & turns, 0.0).to(tl.float32)
+        turned = tl.where(is_first, -partners, partners) * tl.load(angles + HALF + pair, turns, 0.0)
+        values = values * tl.load(angles + pair, turns, 1.0) + turned
     return values
 
 
@@ -74,6 +94,7 @@ def rotate_and_store(
     HEAD_DIM: tl.constexpr,
     PIECE: tl.constexpr,
     PADDED: tl.constexpr,
+    TURN: tl.constexpr,
 ) -> None:
     """Rotates PIECE heads of q into y, and of k into the cache beside v. `angles` or `k` may be None."""
     row, first_head = tl.program_id(0).to(tl.int64), tl.program_id(1) * PIECE
@@ -81,7 +102,7 @@ def rotate_and_store(
     if angles is not None:
         angles += row * angles_stride
     present = (head[:, None] < QUERY_HEADS) & (dimension < HEAD_DIM)
-    queries = _rotated(q + row * q_stride, angles, head, present, HEAD_DIM)
+    queries = _rotated(q + row * q_stride, angles, head, present, HEAD_DIM, TURN)
     tl.store(
         y + row * y_stride + head[:, None] * HEAD_DIM + dimension, queries.to(y.dtype.element_ty), present
     )
@@ -96,7 +117,7 @@ def rotate_and_store(
                 keys,
                 key_scales,
                 place,
-                _rotated(k + row * k_stride, angles, head, stored, HEAD_DIM),
+                _rotated(k + row * k_stride, angles, head, stored, HEAD_DIM, TURN),
                 own,
                 HEAD_DIM,
             )
@@ -104,7 +125,7 @@ def rotate_and_store(
                 values,
                 value_scales,
                 place,
-                _rotated(v + row * v_stride, None, head, stored, HEAD_DIM),
+                _rotated(v + row * v_stride, None, head, stored, HEAD_DIM, TURN),
                 own,
                 HEAD_DIM,
             )

@@ -37,6 +37,48 @@ def embed(
 
 
 @triton.jit
+def embed_ngrams(
+    y: Pointer,
+    y_stride: Scalar,
+    history: Pointer,
+    history_stride: Scalar,
+    positions: Pointer,
+    slots: Pointer,
+    codes: Pointer,
+    scales: Pointer,
+    offsets: Pointer,
+    code_width: Scalar,
+    scale_width: Scalar,
+    channel_scales: Pointer,
+    numbers: Pointer,
+    boundary: Scalar,
+    width: Scalar,
+    LENGTH: tl.constexpr,
+    HEADS: tl.constexpr,
+    BITS: tl.constexpr,
+    PIECE: tl.constexpr,
+) -> None:
+    """A program takes one head. `numbers` is an `NgramHash`'s [multipliers | sizes | offsets], in int64."""
+    row, head, piece = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
+    position = tl.load(positions + row)
+    newest = history + tl.load(slots + row).to(tl.int64) * history_stride + position
+    code, goes_on = tl.load(newest).to(tl.int64) * tl.load(numbers), position > 0
+    for back in tl.static_range(1, LENGTH):
+        token = tl.load(newest - back, goes_on, boundary)
+        goes_on &= (token != boundary) & (position > back)
+        is_part = back <= 1 + head // (HEADS // (LENGTH - 1))
+        code ^= tl.where(is_part, token.to(tl.int64) * tl.load(numbers + back), 0)
+    entry = (
+        code % tl.load(numbers + LENGTH + head) + tl.load(numbers + LENGTH + HEADS + head) + tl.arange(0, 1)
+    )
+    values = load_weights(codes, scales, offsets, code_width, scale_width, entry, piece, BITS, PIECE, False)
+    if channel_scales is not None:
+        values = values.to(tl.float32) * tl.load(channel_scales + entry)[:, None]
+    column = piece * PIECE + tl.arange(0, PIECE)[None, :]
+    tl.store(y + row * y_stride + head * width + column, values.to(y.dtype.element_ty), column < width)
+
+
+@triton.jit
 def gather(
     y: Pointer,
     y_stride: Scalar,
@@ -52,24 +94,6 @@ def gather(
 
 
 @triton.jit
-def add(
-    y: Pointer,
-    y_stride: Scalar,
-    a: Pointer,
-    a_stride: Scalar,
-    b: Pointer,
-    b_stride: Scalar,
-    width: Scalar,
-    PIECE: tl.constexpr,
-) -> None:
-    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * PIECE + tl.arange(0, PIECE)
-    present = column < width
-    total = tl.load(a + row * a_stride + column, present).to(tl.float32)
-    total += tl.load(b + row * b_stride + column, present).to(tl.float32)
-    tl.store(y + row * y_stride + column, total.to(y.dtype.element_ty), present)
-
-
-@triton.jit
 def rms_norm(
     y: Pointer,
     y_stride: Scalar,
@@ -80,6 +104,7 @@ def rms_norm(
     weight: Pointer,
     epsilon: Scalar,
     width: Scalar,
+    WEIGHTS: tl.constexpr,
     SIZE: tl.constexpr,
     RUNS: tl.constexpr,
     PADDED: tl.constexpr,
@@ -97,8 +122,53 @@ def rms_norm(
         places += width
     values = values.to(tl.float32)
     scale = tl.rsqrt(tl.sum(values * values, 1) / SIZE + epsilon)
-    normed = values * scale[:, None] * tl.load(weight + within, within < SIZE)
+    own = within if WEIGHTS == SIZE else column % WEIGHTS
+    normed = values * scale[:, None] * tl.load(weight + own, within < SIZE)
     tl.store(places, normed.to(y.dtype.element_ty), present)
+
+
+@triton.jit
+def layer_norm(
+    y: Pointer,
+    y_stride: Scalar,
+    x: Pointer,
+    x_stride: Scalar,
+    weight: Pointer,
+    bias: Pointer,
+    epsilon: Scalar,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    present = column < WIDTH
+    values = tl.load(x + row * x_stride + column, present, 0.0).to(tl.float32)
+    centred = tl.where(present, values - tl.sum(values) / WIDTH, 0.0)
+    normed = centred * tl.rsqrt(tl.sum(centred * centred) / WIDTH + epsilon)
+    normed = normed * tl.load(weight + column, present) + tl.load(bias + column, present)
+    tl.store(y + row * y_stride + column, normed.to(y.dtype.element_ty), present)
+
+
+@triton.jit
+def agreement(
+    y: Pointer,
+    y_stride: Scalar,
+    a: Pointer,
+    a_stride: Scalar,
+    b: Pointer,
+    b_stride: Scalar,
+    SIZE: tl.constexpr,
+    PIECE: tl.constexpr,
+) -> None:
+    row, run = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    sums = tl.zeros([PIECE], tl.float32)
+    for first in range(0, SIZE, PIECE):
+        within = first + tl.arange(0, PIECE)
+        left = tl.load(a + row * a_stride + run * SIZE + within, within < SIZE, 0.0).to(tl.float32)
+        sums += left * tl.load(b + row * b_stride + run * SIZE + within, within < SIZE, 0.0).to(tl.float32)
+    dot = tl.sum(sums) * SIZE**-0.5
+    root = tl.sqrt(tl.maximum(tl.abs(dot), 1e-6))
+    signed = tl.where(dot > 0, root, tl.where(dot < 0, -root, dot))
+    tl.store(y + row * y_stride + run, signed.to(y.dtype.element_ty))
 
 
 @triton.jit

@@ -1,0 +1,126 @@
+"""The launches of routing, and of products with a stack of matrices. The host never learns the choices."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tailrace.ops.cuda.device import CudaDevice
+from tailrace.ops.cuda.kernels import experts, pointwise
+from tailrace.ops.cuda.launch import Launch, ceil_div, power_of_two, strided
+from tailrace.ops.cuda.products import RoundedRows, gate_of, row_warps, tile_of, tile_options
+from tailrace.ops.cuda.rowwise import by_pieces
+from tailrace.ops.cuda.store import CudaMatrix
+from tailrace.ops.graph import Node
+from tailrace.ops.interface import Gate
+
+LISTED_PAIRS = 4096  # that a program looks through at once
+
+
+class ExpertProducts:
+    """Owns the scratch that the `experts` nodes share."""
+
+    def __init__(self, device: CudaDevice, nodes: Sequence[Node], dtype: torch.dtype, max_rows: int) -> None:
+        self._device = device
+        layers = [
+            (node.settings["gate_up"], node.settings["down"][0], node.inputs[1].width // 2) for node in nodes
+        ]
+        most_experts = max((len(stack) for stack, _, _ in layers), default=0)
+        self._lists = device.empty(most_experts, max_rows, dtype=torch.int32)
+        self._lengths = device.empty(most_experts, dtype=torch.int32)
+        inner = max((count * down.inputs for _, down, count in layers), default=0)
+        outer = max((count * down.outputs for _, down, count in layers), default=0)
+        self._inner, self._outer = (device.empty(max_rows * width, dtype=dtype) for width in (inner, outer))
+        uses = [
+            use for stack, down, count in layers for use in ((stack[0], max_rows), (down, max_rows * count))
+        ]
+        self._rounded = RoundedRows(device, uses)
+
+    def launches(
+        self,
+        y: Tensor,
+        x: Tensor,
+        choices: Tensor,
+        rows: int,
+        gate_up: Sequence[CudaMatrix],
+        down: Sequence[CudaMatrix],
+        gate: Gate | None,
+    ) -> list[Launch]:
+        count, stacked = choices.shape[1] // 2, len(down)
+        pairs, lists = rows * count, self._lists if rows > 1 else None
+        inner = self._inner[: pairs * down[0].inputs].view(pairs, -1)
+        outer = self._outer[: pairs * down[0].outputs].view(pairs, -1)
+        # Tiles are chosen for an even routing, and change only at powers of two.
+        nominal = power_of_two(rows) * count
+        busy = min(stacked, nominal)
+
+        def multiply(y: Tensor, x: Tensor, first: CudaMatrix, sharing: int) -> list[Launch]:
+            tile = tile_of(self._device, first, ceil_div(nominal, busy), busy)
+            most_tiles = (pairs + min(stacked, pairs) * (tile.rows - 1)) // tile.rows
+            before, source, row_scales = self._rounded.of(x, first, pairs // sharing)
+            product = Launch(
+                experts.multiply_pairs,
+                (most_tiles * ceil_div(first.channels, tile.channels),),
+                *(*strided(y), *source, row_scales, *first.arguments, first.bias),
+                *(
+                    choices,
+                    *strided(lists),
+                    self._lengths,
+                    pairs,
+                    first.inputs,
+                    first.channels,
+                    first.outputs,
+                ),
+                *(sharing, stacked, power_of_two(stacked), gate_of(first, gate)),
+                **tile_options(first, tile),
+            )
+            return [*before, product]
+
+        launches = []
+        if lists is not None:
+            padded = power_of_two(count)
+            arguments = (*strided(lists), self._lengths, *strided(choices), rows, count, padded)
+            launches.append(
+                Launch(experts.list_pairs, (stacked,), *arguments, LISTED_PAIRS // padded, num_warps=8)
+            )
+        return [
+            *launches,
+            *multiply(inner, x, gate_up[0], count),
+            *multiply(outer, inner, down[0], 1),
+            by_pieces(pointwise.sum_choices, y, [outer.view(rows, -1), choices], rows, count),
+        ]
+
+
+def choose_experts(
+    y: Tensor,
+    logits: Tensor,
+    rows: int,
+    renormalizes: bool,
+    bias: Tensor | None = None,
+    groups: int = 1,
+    best: int = 1,
+    factor: float = 1,
+) -> Launch:
+    count, size = y.shape[1] // 2, logits.shape[1] // groups
+    return Launch(
+        experts.choose_experts,
+        (rows,),
+        *(*strided(y, logits), bias, float(factor), count, renormalizes, best, groups, size),
+        *map(power_of_two, (count, groups, size)),
+        num_warps=row_warps(power_of_two(logits.shape[1])),
+    )
+
+
+def head_linear(
+    device: CudaDevice, y: Tensor, x: Tensor, rows: int, matrices: Sequence[CudaMatrix]
+) -> Launch:
+    """The inputs are never rounded to FP8: a head's product is too small to gain by it."""
+    first, heads = matrices[0], len(matrices)
+    tile = tile_of(device, first, power_of_two(rows), heads)
+    return Launch(
+        experts.multiply_heads,
+        (ceil_div(first.outputs, tile.channels), ceil_div(rows, tile.rows), heads),
+        *(*strided(y, x), *first.arguments, first.bias, rows, first.inputs, first.outputs),
+        x.shape[1] // heads - first.inputs,
+        **tile_options(first, tile),
+    )

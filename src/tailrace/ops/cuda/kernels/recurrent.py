@@ -1,0 +1,171 @@
+"""Ops that carry a float32 state from token to token, in the blocks that `ops.caches` describes.
+
+Prefill and decode run the same code on each token. A chunk may write the block that it starts from, so
+each part of a state is read and written by one program.
+"""
+
+import triton
+import triton.language as tl
+
+from tailrace.ops.cuda.kernels.common import KV_BLOCK, Block, Pointer, Scalar, sigmoid
+
+
+@triton.jit
+def _state_at(states: Pointer, size: Scalar, table: Pointer, position: Scalar) -> Pointer:
+    return states + tl.load(table + tl.maximum(position, 0) // KV_BLOCK).to(tl.int64) * size
+
+
+@triton.jit
+def _inputs_at(
+    x: Pointer,
+    x_stride: Scalar,
+    state: Pointer,
+    token: Block,
+    column: Block,
+    present: Block,
+    start: Scalar,
+    WIDTH: tl.constexpr,
+    PAST: tl.constexpr,
+) -> Block:
+    """Tokens count from the chunk's first. The PAST before it are in the state, the oldest first."""
+    own = tl.load(x + token.to(tl.int64) * x_stride + column, present & (token >= 0), 0.0).to(tl.float32)
+    earlier = tl.load(state + (PAST + token) * WIDTH + column, present & (token < 0) & (start > 0), 0.0)
+    return tl.where(token >= 0, own, earlier)
+
+
+@triton.jit(do_not_specialize=["first_chunk"])
+def convolve(
+    y: Pointer,
+    y_stride: Scalar,
+    x: Pointer,
+    x_stride: Scalar,
+    taps: Pointer,
+    states: Pointer,
+    state_size: Scalar,
+    recent_tables: Pointer,
+    table_stride: Scalar,
+    positions: Pointer,
+    slots: Pointer,
+    chunk_starts: Pointer,
+    chunk_counts: Pointer,
+    first_chunk: Scalar,
+    WIDTH: tl.constexpr,
+    TAPS: tl.constexpr,
+    DILATION: tl.constexpr,
+    HAS_SILU: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """The grid is [chunk, columns, lane]. ROWS covers the past, so only lane 0 has to do with the state."""
+    PAST: tl.constexpr = (TAPS - 1) * DILATION
+    chunk, lane = first_chunk + tl.program_id(0), tl.program_id(2)
+    first_row, count = tl.load(chunk_starts + chunk).to(tl.int64), tl.load(chunk_counts + chunk)
+    start = tl.load(positions + first_row)
+    table = recent_tables + tl.load(slots + first_row).to(tl.int64) * table_stride
+    state = _state_at(states, state_size, table, start - 1)
+    x += first_row * x_stride
+    index, column = tl.arange(0, ROWS)[:, None], tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+
+    for first in range(lane * ROWS, count, tl.num_programs(2) * ROWS):
+        token = first + index
+        present, sums = (token < count) & (column < WIDTH), tl.zeros([ROWS, COLUMNS], tl.float32)
+        for tap in tl.range(TAPS, loop_unroll_factor=4):
+            values = _inputs_at(
+                x, x_stride, state, token - PAST + tap * DILATION, column, present, start, WIDTH, PAST
+            )
+            sums += values * tl.load(taps + tap * WIDTH + column, column < WIDTH, 0.0)
+        if HAS_SILU:
+            sums *= sigmoid(sums)
+        tl.store(y + (first_row + token) * y_stride + column, sums.to(y.dtype.element_ty), present)
+
+    if lane == 0:
+        filled = (start + count) // KV_BLOCK * KV_BLOCK - start  # tokens, to the end of the last full block
+        kept = (index < PAST) & (column < WIDTH)
+        in_snapshot = kept & (filled > 0) & (filled < count)
+        snapshot = _inputs_at(
+            x, x_stride, state, filled - PAST + index, column, in_snapshot, start, WIDTH, PAST
+        )
+        latest = _inputs_at(x, x_stride, state, count - PAST + index, column, kept, start, WIDTH, PAST)
+        tl.debug_barrier()
+        place = index * WIDTH + column
+        tl.store(_state_at(states, state_size, table, start + filled - 1) + place, snapshot, in_snapshot)
+        tl.store(_state_at(states, state_size, table, start + count - 1) + place, latest, kept)
+
+
+@triton.jit
+def _softplus(x: Block) -> Block:
+    """1 + e loses the low bits of a small e, and the quotient puts them back."""
+    small = tl.exp(-tl.abs(x))
+    rounded = (1 + small) - 1
+    return tl.maximum(x, 0.0) + tl.where(rounded == 0, small, tl.log(1 + small) * (small / rounded))
+
+
+@triton.jit
+def delta_rule(
+    y: Pointer,
+    y_stride: Scalar,
+    q: Pointer,
+    q_stride: Scalar,
+    k: Pointer,
+    k_stride: Scalar,
+    v: Pointer,
+    v_stride: Scalar,
+    a: Pointer,
+    a_stride: Scalar,
+    b: Pointer,
+    b_stride: Scalar,
+    rates: Pointer,
+    biases: Pointer,
+    states: Pointer,
+    state_size: Scalar,
+    recent_tables: Pointer,
+    table_stride: Scalar,
+    positions: Pointer,
+    slots: Pointer,
+    chunk_starts: Pointer,
+    chunk_counts: Pointer,
+    SHARING: tl.constexpr,
+    KEY: tl.constexpr,
+    VALUE: tl.constexpr,
+    PADDED: tl.constexpr,
+    PIECE: tl.constexpr,
+) -> None:
+    """The grid is [piece of values, head, chunk], and a state [head, key, value].
+
+    A state's columns never meet, so a program keeps PIECE of them in registers. SHARING heads have one key.
+    """
+    head, chunk = tl.program_id(1), tl.program_id(2)
+    row, count = tl.load(chunk_starts + chunk).to(tl.int64), tl.load(chunk_counts + chunk)
+    start = tl.load(positions + row)
+    table = recent_tables + tl.load(slots + row).to(tl.int64) * table_stride
+    key, value = tl.arange(0, PADDED)[:, None], tl.program_id(0) * PIECE + tl.arange(0, PIECE)[None, :]
+    has_key, has_value = key < KEY, value < VALUE
+    place = (head * KEY + key) * VALUE + value
+    state = tl.load(
+        _state_at(states, state_size, table, start - 1) + place, has_key & has_value & (start > 0), 0.0
+    )
+    key_column, value_column = head // SHARING * KEY + key, head * VALUE + value
+    rate, bias = tl.load(rates + head), tl.load(biases + head)
+
+    # Each token's inputs are loaded during the token before it.
+    next_q = tl.load(q + row * q_stride + key_column, has_key, 0.0)
+    next_k = tl.load(k + row * k_stride + key_column, has_key, 0.0)
+    next_v = tl.load(v + row * v_stride + value_column, has_value, 0.0)
+    next_a, next_b = tl.load(a + row * a_stride + head), tl.load(b + row * b_stride + head)
+    filled = (start + count) // KV_BLOCK * KV_BLOCK - start  # tokens, to the end of the last full block
+    for token in range(count):
+        queries, keys, values = next_q.to(tl.float32), next_k.to(tl.float32), next_v.to(tl.float32)
+        decay, strength = tl.exp(-rate * _softplus(next_a.to(tl.float32) + bias)), sigmoid(next_b)
+        ahead = row + tl.minimum(token + 1, count - 1)
+        next_q = tl.load(q + ahead * q_stride + key_column, has_key, 0.0)
+        next_k = tl.load(k + ahead * k_stride + key_column, has_key, 0.0)
+        next_v = tl.load(v + ahead * v_stride + value_column, has_value, 0.0)
+        next_a, next_b = tl.load(a + ahead * a_stride + head), tl.load(b + ahead * b_stride + head)
+
+        state *= decay
+        change = strength * (values - tl.sum(keys * state, 0, keep_dims=True))
+        state = tl.fma(keys, change, state)
+        recalled = tl.sum(queries * state, 0, keep_dims=True)
+        tl.store(y + (row + token) * y_stride + value_column, recalled.to(y.dtype.element_ty), has_value)
+        if (token == filled - 1) | (token == count - 1):
+            tl.store(_state_at(states, state_size, table, start + token) + place, state, has_key & has_value)

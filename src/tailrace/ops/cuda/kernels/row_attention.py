@@ -1,0 +1,139 @@
+"""Attention over cached rows: latent or sparse. Its spans and their order are those of `attention`.
+
+Many query heads share a key, and each token may choose its own positions, so a tile's queries are the
+heads of one token. With chosen positions, spans are of places in the token's list.
+"""
+
+import triton
+import triton.language as tl
+
+from tailrace.ops.cuda.kernels.attention import NO_SCORE, SUMMARY_EXTRA, merge, span_of, start_of, write_mean
+from tailrace.ops.cuda.kernels.common import INF, Block, Pointer, Scalar, row_place
+
+
+@triton.jit
+def store_rows(
+    cache: Pointer,
+    x: Pointer,
+    x_stride: Scalar,
+    block_tables: Pointer,
+    table_stride: Scalar,
+    positions: Pointer,
+    slots: Pointer,
+    WIDTH: tl.constexpr,
+    GROUP: tl.constexpr,
+    PIECE: tl.constexpr,
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * PIECE + tl.arange(0, PIECE)
+    position = tl.load(positions + row)
+    is_kept = position % GROUP == GROUP - 1
+    place = row_place(
+        block_tables + tl.load(slots + row).to(tl.int64) * table_stride, position, is_kept, GROUP
+    )
+    present = is_kept & (column < WIDTH)
+    tl.store(cache + place * WIDTH + column, tl.load(x + row * x_stride + column, present), present)
+
+
+@triton.jit
+def load_columns(rows: Pointer, own: Block, COUNT: tl.constexpr, PADDED: tl.constexpr) -> Block:
+    """The first COUNT columns at each of `rows`, and then zeros."""
+    column = tl.arange(0, PADDED)[None, :]
+    return tl.load(rows[:, None] + column, own[:, None] & (column < COUNT), 0.0)
+
+
+@triton.jit(do_not_specialize=["end_row", "max_spans", "most_seen"])
+def attend_rows(
+    y: Pointer,
+    y_stride: Scalar,
+    q: Pointer,
+    q_stride: Scalar,
+    chosen: Pointer,
+    chosen_stride: Scalar,
+    cache: Pointer,
+    block_tables: Pointer,
+    table_stride: Scalar,
+    positions: Pointer,
+    slots: Pointer,
+    summaries: Pointer,
+    max_spans: Scalar,
+    end_row: Scalar,
+    most_seen: Scalar,
+    scale: Scalar,
+    WIDTH: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEY: tl.constexpr,
+    VALUE_START: tl.constexpr,
+    VALUE: tl.constexpr,
+    MAIN: tl.constexpr,
+    REST: tl.constexpr,
+    PADDED: tl.constexpr,
+    QUERIES: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """A program takes QUERIES of the GROUP heads that share a key. Rows go back from `end_row`.
+
+    A key is read in two parts, of MAIN and REST columns, since 576 would otherwise be padded to 1,024.
+    If the value is the start of the key, MAIN is PADDED.
+    With `summaries` it takes every nth span, for `merge_spans`. `chosen` may be None. `scale` is for base 2.
+    """
+    PARTS: tl.constexpr = (GROUP + QUERIES - 1) // QUERIES
+    row = (end_row - 1 - tl.program_id(0) // (HEADS * PARTS)).to(tl.int64)
+    head, member = (
+        tl.program_id(0) // PARTS % HEADS,
+        tl.program_id(0) % PARTS * QUERIES + tl.arange(0, QUERIES),
+    )
+    end = tl.minimum(tl.load(positions + row) + 1, most_seen)
+    end_span = span_of(end - 1) + 1
+    if tl.program_id(1) >= end_span:
+        return
+    table = block_tables + tl.load(slots + row).to(tl.int64) * table_stride
+    own, query_head = member < GROUP, head * GROUP + member
+    query_rows = q + row * q_stride + query_head * KEY
+    queries = load_columns(query_rows, own, KEY, MAIN)
+    if REST > 0:
+        query_rests = load_columns(query_rows + MAIN, own, KEY - MAIN, REST)
+    dimension = tl.arange(0, PADDED)[None, :]
+    present = own[:, None] & (dimension < VALUE)
+
+    all_top, all_total = tl.full([QUERIES], NO_SCORE, tl.float32), tl.zeros([QUERIES], tl.float32)
+    all_sums = tl.zeros([QUERIES, PADDED], tl.float32)
+    for span in range(tl.program_id(1), end_span, tl.num_programs(1)):
+        top, total = tl.full([QUERIES], NO_SCORE, tl.float32), tl.zeros([QUERIES], tl.float32)
+        sums = tl.zeros([QUERIES, PADDED], tl.float32)
+        for tile in range(start_of(span) // TILE, tl.cdiv(tl.minimum(start_of(span + 1), end), TILE)):
+            position = tile * TILE + tl.arange(0, TILE)
+            seen = position < end
+            if chosen is not None:
+                position = tl.load(chosen + row * chosen_stride + position, seen, -1.0).to(tl.int32)
+                seen = position >= 0
+            rows = cache + row_place(table, position, seen, 1) * WIDTH
+            keys = load_columns(rows + head * KEY, seen, KEY, MAIN)
+            scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+            if REST > 0:
+                key_rests = load_columns(rows + head * KEY + MAIN, seen, KEY - MAIN, REST)
+                scores = tl.dot(query_rests, tl.trans(key_rests), scores, input_precision="ieee")
+            scores = tl.where(seen[None, :], scores * scale, -INF)
+
+            highest = tl.maximum(top, tl.max(scores, 1))
+            keep, weights = tl.exp2(top - highest), tl.exp2(scores - highest[:, None])
+            top, total = highest, tl.fma(total, keep, tl.sum(weights, 1))
+            if HEADS == 1 and VALUE_START == 0 and VALUE <= KEY:
+                values = keys
+            else:
+                values = load_columns(rows + VALUE_START + head * VALUE, seen, VALUE, PADDED)
+            sums = tl.dot(weights.to(values.dtype), values, sums * keep[:, None], input_precision="ieee")
+
+        if summaries is None:
+            all_top, all_total, all_sums = merge(all_top, all_total, all_sums, top, total, sums)
+        else:
+            summary = summaries + ((row * HEADS * GROUP + query_head) * max_spans + span) * (
+                PADDED + SUMMARY_EXTRA
+            )
+            tl.store(summary[:, None] + dimension, sums, present)
+            tl.store(summary + PADDED, top, own)
+            tl.store(summary + PADDED + 1, total, own)
+    if summaries is None:
+        write_mean(
+            y + row * y_stride + query_head[:, None] * VALUE + dimension, all_sums, all_total, present, False
+        )

@@ -1,0 +1,127 @@
+"""The launches that cache rows and attend over them."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tailrace.errors import DeviceError
+from tailrace.ops.cuda import tiles
+from tailrace.ops.cuda.attention import MERGED_HEADS, NO_WINDOW, SPLIT_PROGRAMS
+from tailrace.ops.cuda.device import CudaDevice
+from tailrace.ops.cuda.kernels import attention, row_attention
+from tailrace.ops.cuda.launch import Launch, ceil_div, power_of_two, strided
+from tailrace.ops.cuda.rowwise import PIECE
+from tailrace.ops.cuda.step import StepShape, StepTables
+from tailrace.ops.graph import Node
+from tailrace.ops.interface import RowLayout
+
+# Decoding rows are split over their positions only while their summaries fit in this many floats.
+MOST_SUMMARY_FLOATS = 2**27
+
+
+def store_rows(tables: StepTables, cache: Tensor, x: Tensor, rows: int, group: int = 1) -> Launch:
+    width = x.shape[1]
+    where = (*strided(x, tables.block_tables), tables.positions, tables.slots)
+    return Launch(
+        row_attention.store_rows, (rows, ceil_div(width, PIECE)), cache, *where, width, group, PIECE
+    )
+
+
+class RowAttention:
+    """Owns the scratch that the `row_attention` nodes share."""
+
+    def __init__(
+        self, device: CudaDevice, dtype: torch.dtype, tables: StepTables, nodes: Sequence[Node]
+    ) -> None:
+        self._device, self._tables, per_row = device, tables, 1
+        for node in nodes:
+            layout, chosen = node.settings["layout"], node.inputs[2:]
+            if (width := _read_width(layout)) * dtype.itemsize > tiles.LARGEST_ROW_BYTES:
+                raise DeviceError(
+                    f"The GPU's attention reads up to {tiles.LARGEST_ROW_BYTES} bytes for a head and "
+                    f"position, and this model has {width} values of {dtype.itemsize} bytes."
+                )
+            spans = attention.span_count(min([tables.context, *(each.width for each in chosen)]))
+            summary = _padded(layout.value_width) + attention.SUMMARY_EXTRA.value
+            per_row = max(per_row, node.width // layout.value_width * spans * summary)
+        self._most_split = min(tables.max_singles, max(1, MOST_SUMMARY_FLOATS // per_row))
+        self._summaries = device.empty(self._most_split * per_row, dtype=torch.float32)
+
+    def launches(
+        self,
+        y: Tensor,
+        inputs: list[Tensor],
+        cache: Tensor,
+        shape: StepShape,
+        layout: RowLayout,
+        scale: float,
+    ) -> list[Launch]:
+        tables, (q, row), chosen = self._tables, inputs[:2], inputs[2] if len(inputs) > 2 else None
+        most_seen = tables.context if chosen is None else min(tables.context, chosen.shape[1])
+        query_heads, spans = q.shape[1] // layout.key_width, attention.span_count(most_seen)
+        group, padded = query_heads // layout.heads, _padded(layout.value_width)
+        tile = tiles.row_attention_tile(self._device, q.dtype, group, _read_width(layout))
+        per_row = layout.heads * ceil_div(group, tile.queries)
+
+        def launch(end_row: int, grid: tuple[int, int], summaries: Tensor | None) -> Launch:
+            return Launch(
+                row_attention.attend_rows,
+                grid,
+                *(
+                    *strided(y, q, chosen),
+                    cache,
+                    *strided(tables.block_tables),
+                    tables.positions,
+                    tables.slots,
+                ),
+                *(
+                    summaries,
+                    spans,
+                    end_row,
+                    most_seen,
+                    scale * math.log2(math.e),
+                    row.shape[1],
+                    group,
+                    *layout,
+                ),
+                *(*_key_parts(layout), padded, tile.queries, tile.positions),
+                num_warps=tile.warps,
+                num_stages=tile.stages,
+            )
+
+        launches = [store_rows(tables, cache, row, shape.tokens)]
+        split = shape.singles if shape.singles <= self._most_split else 0
+        if split < shape.tokens:
+            launches.append(launch(shape.tokens, ((shape.tokens - split) * per_row, 1), None))
+        if split:
+            lanes = min(spans, max(2, SPLIT_PROGRAMS * self._device.multiprocessors // (split * per_row)))
+            merge = Launch(
+                attention.merge_spans,
+                (split, ceil_div(query_heads, MERGED_HEADS)),
+                *(*strided(y), tables.positions, None, self._summaries, spans, NO_WINDOW, most_seen),
+                *(query_heads, layout.value_width, padded, MERGED_HEADS, False),
+            )
+            launches += [launch(split, (split * per_row, lanes), self._summaries), merge]
+        return launches
+
+
+def _padded(width: int) -> int:
+    return max(16, power_of_two(width))
+
+
+def _is_latent(layout: RowLayout) -> bool:
+    """Whether the value is the start of the key, and so is read with it."""
+    return (layout.heads, layout.value_start) == (1, 0) and layout.value_width <= layout.key_width
+
+
+def _key_parts(layout: RowLayout) -> tuple[int, int]:
+    """Two powers of two that cover it, or one and 0."""
+    main = _padded(layout.value_width if _is_latent(layout) else layout.key_width)
+    return main, _padded(layout.key_width - main) if layout.key_width > main else 0
+
+
+def _read_width(layout: RowLayout) -> int:
+    """What a program holds of each position."""
+    return sum(_key_parts(layout)) + (0 if _is_latent(layout) else _padded(layout.value_width))

@@ -1,0 +1,121 @@
+"""The launches of the ops that read the step's tables: ids, positions, and what the pools keep."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tailrace.ops.caches import CacheLayout
+from tailrace.ops.cuda import recurrent
+from tailrace.ops.cuda.attention import Attention
+from tailrace.ops.cuda.cache import Pools
+from tailrace.ops.cuda.device import CudaDevice
+from tailrace.ops.cuda.indexer import Indexer
+from tailrace.ops.cuda.kernels import rotary, rowwise
+from tailrace.ops.cuda.launch import Launch, ceil_div, power_of_two, strided
+from tailrace.ops.cuda.row_attention import RowAttention
+from tailrace.ops.cuda.rowwise import PIECE, by_pieces, embedding
+from tailrace.ops.cuda.step import StepShape, StepTables
+from tailrace.ops.graph import Node
+from tailrace.ops.interface import CacheShape
+
+# The rows that share an indexer's keys, in a model with no paged attention to set the size of a tile.
+INDEXED_ROWS = 16
+
+
+class Sequences:
+    """Takes its scratch when made. The pools come later, since they take the memory that all else leaves."""
+
+    def __init__(
+        self,
+        device: CudaDevice,
+        dtype: torch.dtype,
+        nodes: Sequence[Node],
+        shape: CacheShape,
+        query_width: int,
+        *,
+        slots: int,
+        context: int,
+        max_rows: int,
+        max_singles: int,
+    ) -> None:
+        def having(op: str) -> list[Node]:
+            return [node for node in nodes if node.op == op]
+
+        self.layout = CacheLayout.of(nodes, shape, context)
+        self._is_paged = bool(having("paged_attention"))
+        if self._is_paged:
+            sizes = {"slots": slots, "context": context, "max_rows": max_rows, "max_singles": max_singles}
+            self._attention = Attention(device, dtype, shape, query_width, layout=self.layout, **sizes)
+            self.tables = self._attention.tables
+        else:
+            self.tables = StepTables(device, slots, context, max_rows, max_singles, INDEXED_ROWS)
+        self._row_attention = RowAttention(device, dtype, self.tables, having("row_attention"))
+        self._indexer = Indexer(device, self.tables, having("choose_positions"), max_rows)
+        self._hashes = {
+            node: device.upload(
+                np.concatenate(
+                    [node.settings[name] for name in ("multipliers", "sizes", "offsets")], dtype=np.int64
+                )
+            )
+            for node in having("ngram_embedding")
+        }
+
+    def attach(self, pools: Pools) -> None:
+        self._pools, tables = pools, self.tables
+        tables.block_tables[tables.spare_slot] = pools.spare_block
+        if self.layout.windowed_layers or self.layout.states:
+            tables.recent_tables[tables.spare_slot] = pools.spare_recent_block
+        if self._is_paged:
+            self._attention.cache, self._attention.recent_cache = pools.whole, pools.windowed
+
+    def launches_of(self, node: Node, y: Tensor, inputs: list[Tensor], shape: StepShape) -> list[Launch]:
+        tables, rows, settings = self.tables, shape.tokens, dict(node.settings)
+        owner = settings.pop("owner", None)
+        match node.op:
+            case "rope_and_store":
+                q, k, v, *angles = inputs
+                return [
+                    self._attention.store(y, q, k, v, angles[0] if angles else None, rows=rows, **settings)
+                ]
+            case "paged_attention":
+                return self._attention.attend(y, inputs[0], shape, **settings)
+            case "row_attention":
+                return self._row_attention.launches(y, inputs, self._pools.rows[owner], shape, **settings)
+            case "choose_positions":
+                return self._indexer.launches(y, inputs, self._pools.rows[owner], shape, **settings)
+            case "convolve":
+                return recurrent.convolve(tables, y, inputs[0], self._pools.states[owner], shape, **settings)
+            case "delta_rule":
+                return [recurrent.delta_rule(tables, y, inputs, self._pools.states[owner], shape, **settings)]
+            case "gather":
+                return [by_pieces(rowwise.gather, y, inputs, shape.wanted, tables.wanted)]
+            case "embedding":
+                return [embedding(y, settings["table"], tables.history, tables.positions, tables.slots, rows)]
+            case "ngram_embedding":
+                return [self._ngram_embedding(node, y, rows)]
+            case "rotary_angles":
+                shifts, pairs = inputs[0] if inputs else None, node.width // 2
+                where = (*strided(y, shifts), settings.get("axes"), tables.positions)
+                arguments = (settings["frequencies"], float(settings["scale"]), pairs, power_of_two(pairs))
+                return [Launch(rotary.rotary_angles, (rows,), *where, *arguments)]
+        raise NotImplementedError(f"The op {node.op} has no CUDA kernel.")
+
+    def _ngram_embedding(self, node: Node, y: Tensor, rows: int) -> Launch:
+        tables, settings = self.tables, node.settings
+        table, heads = settings["table"], len(settings["sizes"])
+        piece = min(PIECE, max(32, power_of_two(table.inputs)))
+        return Launch(
+            rowwise.embed_ngrams,
+            (rows, heads, ceil_div(table.inputs, piece)),
+            *(
+                *strided(y, tables.history),
+                tables.positions,
+                tables.slots,
+                *table.arguments,
+                self._hashes[node],
+            ),
+            *(settings["boundary"], table.inputs, len(settings["multipliers"]), heads, table.bits, piece),
+            num_warps=1,
+        )

@@ -1,0 +1,61 @@
+import numpy as np
+import pytest
+
+from tailrace.ops import DeltaRule
+from tailrace.ops.cuda import recurrent
+from tests.cuda.harness import HALF, ON_CARD, Pair, assert_close
+
+
+def convolution(normal, taps, dilation, has_silu):
+    weights = normal(taps, 5)
+    return lambda store: lambda ops, x: ops.convolve(x, store.vector(weights), "state", dilation, has_silu), 5
+
+
+def delta_net(normal, key_heads, heads, key, value):
+    widths = [key_heads * key, key_heads * key, heads * value, heads, heads]
+    rates, biases = np.exp(normal(heads)), normal(heads) - 3
+
+    def build(store):
+        rule = DeltaRule(store.vector(rates), store.vector(biases), key_heads)
+        return lambda ops, x: ops.delta_rule(*ops.split(x, widths), rule, "state")
+
+    return build, sum(widths)
+
+
+CASES = {
+    "convolve": (convolution, 4, 1, True),
+    "dilated": (convolution, 4, 3, False),
+    "one tap": (convolution, 1, 1, False),
+    "delta": (delta_net, *((16, 48, 128, 128) if ON_CARD else (2, 4, 6, 10))),
+    "small delta": (delta_net, 1, 1, 6, 5),
+}
+
+
+def pair_of(normal, stored, name, dtype, context, slots):
+    """Keys are short enough that a state cannot grow."""
+    make, *sizes = CASES[name]
+    build, width = make(normal, *sizes)
+    return Pair(
+        build, stored(normal(slots * context, width) * (0.1 if ON_CARD else 0.4), dtype), dtype, slots=slots
+    )
+
+
+@pytest.mark.parametrize("name", ["convolve", "dilated", "one tap", "delta"])
+def test_ragged_steps_match_the_reference(normal, stored, dtype, name):
+    pair = pair_of(normal, stored, name, dtype, context=5, slots=2)
+    for chunks in [(0, 0, 1), (1, 0, 4)], [(1, 4, 5), (0, 1, 3)]:
+        assert_close(pair.actual(chunks), pair.expected(chunks), dtype)
+
+
+@pytest.mark.parametrize("name", ["dilated", "small delta", *["delta"] * ON_CARD])
+def test_the_same_bits_in_any_chunks_and_from_a_snapshot(monkeypatch, normal, stored, name):
+    monkeypatch.setattr(recurrent, "TILES_PER_LANE", 2)
+    pair = pair_of(normal, stored, name, HALF, context=68, slots=1)
+    whole = pair.actual([(0, 0, 68)])
+    assert_close(whole, pair.expected([(0, 0, 68)]), HALF)
+    states, blocks = pair.stepper.pools.states["state"], pair.stepper.tables.recent_tables[0]
+    assert states[blocks[0]].isnan().all(), "the scheduler gives no block to what a chunk only passes"
+    assert np.array_equal(pair.actual([(0, 64, 66)]), whole[64:66])
+    states.fill_(np.nan)
+    for start, end in (0, 30), (30, 31), (31, 32), (32, 33), (33, 36):
+        assert np.array_equal(pair.actual([(0, start, end)]), whole[start:end])
