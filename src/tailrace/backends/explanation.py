@@ -85,7 +85,8 @@ def _of_cache(model: Target, context: int, number_bytes: float) -> dict[str, str
 
 
 def _bytes_per_weight(config: ModelConfig, args: LlmArgs) -> float:
-    stored = config.get("dtype") or config.get("torch_dtype") or "float32"
+    keys = {**config.value("text_config", dict[str, Any], {}), **config}
+    stored = keys.get("dtype") or keys.get("torch_dtype") or "float32"
     return BYTES_PER_WEIGHT.get(args.quantization or args.dtype) or BYTES_PER_WEIGHT.get(str(stored), 2)
 
 
