@@ -25,7 +25,8 @@ from tailrace.config import LlmArgs
 from tailrace.ops.cuda import CudaDevice, CudaStore, StepShape
 
 RAGGED = TOY | {"hidden_size": 72, "intermediate_size": 1100, "head_dim": 12, "vocab_size": 211}
-SMALL_GLM = SLICES["glm-5"] | {"num_hidden_layers": 1, "hidden_size": 64}
+SMALL_MIXTRAL = TOY | {"architectures": ["MixtralForCausalLM"], "hidden_size": 256}
+WIDE_GLM = SLICES["glm-5"] | {"num_hidden_layers": 1, "index_head_dim": 256, "index_n_heads": 64}
 FP8_KV = {"kv_cache_config": {"dtype": "fp8"}}
 # The shape, the stored format, and the options. Those named for FP8 need Hopper.
 CASES = {
@@ -43,31 +44,28 @@ CASES = {
     "head-64-float32": (TOY | {"head_dim": 64}, None, {"dtype": "float32"}),
     "head-128-float32": (TOY | {"head_dim": 128}, None, {"dtype": "float32"}),
     **{name: (config, None, {}) for name, config in SLICES.items()},
-    "experts-fp8": (
-        TOY | {"architectures": ["MixtralForCausalLM"], "hidden_size": 256},
-        None,
-        {"quantization": "fp8"},
-    ),
+    "experts-fp8": (SMALL_MIXTRAL, None, {"quantization": "fp8"}),
+    "experts-q8_0": (SMALL_MIXTRAL, None, {"quantization": "q8_0"}),
+    "experts-float32-router": (SMALL_MIXTRAL, None, {"dtype": "float16"}),
+    "gelu": (TOY | {"architectures": ["Gemma3ForCausalLM"]}, None, {}),
     # The largest that the routes let through.
-    "widest-rows": (
-        SMALL_GLM | {"qk_rope_head_dim": 128, "index_head_dim": 256, "index_n_heads": 64},
-        None,
-        {},
-    ),
-    "widest-rows-float32": (
-        SMALL_GLM | {"kv_lora_rank": 256, "index_head_dim": 256, "index_n_heads": 64},
-        None,
-        {"dtype": "float32"},
-    ),
+    "widest-rows": (WIDE_GLM | {"qk_rope_head_dim": 128}, None, {}),
+    "widest-rows-float32": (WIDE_GLM | {"kv_lora_rank": 256}, None, {"dtype": "float32"}),
 }
-# Of these, only the kernels that no other case has at such sizes.
-ONLY = {"experts-fp8": {"multiply_pairs"}} | dict.fromkeys(
-    ["widest-rows", "widest-rows-float32"], frozenset({"attend_rows", "score_groups"})
-)
+# Compiling is slow, so these cases leave out the kernels that others cover.
+DENSE = {"multiply", "join_segments", "sample", "score"}
+WANTED = {
+    **dict.fromkeys(["deepseek-v3", "glm-5", "qwen4-exp"], lambda name: name not in DENSE),
+    **dict.fromkeys(["experts-float32-router", "gelu"], lambda name: name == "multiply"),
+    **dict.fromkeys(
+        ["widest-rows", "widest-rows-float32"], lambda name: name in ("attend_rows", "score_groups")
+    ),
+    **dict.fromkeys(["experts-fp8", "experts-q8_0"], lambda name: name == "multiply_pairs"),
+}
 
 
 class AbsentCard(CudaDevice):
-    only = None
+    case = None
 
     def free_bytes(self):
         return 80 * 10**9
@@ -79,7 +77,7 @@ class AbsentCard(CudaDevice):
         self.compile([launch for launch in launches if self.wants(launch)])
 
     def wants(self, launch):
-        return self.only is None or launch.kernel.__name__ in self.only
+        return self.case not in WANTED or WANTED[self.case](launch.kernel.__name__)
 
     def capture(self, launches):
         return None
@@ -114,7 +112,7 @@ def stack_bytes(kernel):
 
 
 def compile_case(device, name):
-    (config, format, options), device.only = CASES[name], ONLY.get(name)
+    (config, format, options), device.case = CASES[name], name
     with tempfile.TemporaryDirectory() as folder:
         args = LlmArgs.parse({"model": name, **options})
         runner = CudaBackend(checkpoint_of(config, format, Path(folder)), args, device).runner
@@ -141,7 +139,7 @@ def compile_case(device, name):
             "shared": kernel.metadata.shared,
             "instructions": sorted(set(re.findall(r"\b(wgmma|mma\.sync)", kernel.asm["ptx"]))),
             "score_layouts": re.findall(
-                r"#mma = .*warpsPerCTA = \[(\d+), (\d+)\], instrShape = \[(.*?)\]", kernel.asm["ttgir"]
+                r"#mma\d* = .*warpsPerCTA = \[(\d+), (\d+)\], instrShape = \[(.*?)\]", kernel.asm["ttgir"]
             ),
             "copies_ahead": "cp.async" in kernel.asm["ptx"],
             "stack": stack_bytes(kernel),

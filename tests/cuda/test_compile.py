@@ -7,11 +7,17 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.slices import SLICES
+
 ROOT = Path(__file__).parents[2]
 # The least that any card of each kind allows a program.
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
 KERNELS = {"multiply", "join_segments", "attend", "merge_spans", "rotate_and_store", "rotary_angles"}
 KERNELS |= {"embed", "gather", "rms_norm", "sample", "score"}
+KERNELS |= {"choose_experts", "list_pairs", "multiply_pairs", "sum_choices", "multiply_heads", "store_rows"}
+KERNELS |= {"attend_rows", "score_groups", "keep_best", "convolve", "delta_rule", "embed_ngrams", "agreement"}
+KERNELS |= {"layer_norm", "add", "scale", "concatenate", "overlay", "gated", "mix_streams", "spread"}
+PRODUCTS = ("multiply", "multiply_pairs", "multiply_heads")
 
 
 @pytest.mark.slow
@@ -27,19 +33,20 @@ def test_every_kernel_compiles_and_fits(capability):
     assert [each for each in kernels if each["shared"] > SHARED_BYTES[capability]] == []
     # The driver sets a stack aside for each of some 270,000 threads, out of the backend's working room.
     assert [each for each in kernels if each["stack"] > 1024] == []
-    real_products = [
-        each for each in kernels if each["kernel"] == "multiply" and each["case"][:2] in ("1b", "8b")
-    ]
-    assert [each for each in real_products if not each["copies_ahead"]] == []
+    real = [each for each in kernels if each["case"].startswith(("1b", "8b", *SLICES))]
+    streams = [each for each in real if each["kernel"] in (*PRODUCTS, "attend_rows")]
+    assert [each for each in streams if not each["copies_ahead"]] == []
 
     # What the same answer rests on, as far as the compiler's output shows it.
     alike = defaultdict(set)
     for each in (each for each in kernels if "float32" not in each["case"]):
-        if each["kernel"] == "attend":
-            ((_, warps_across_positions, instruction),) = each["score_layouts"]
-            alike[each["case"], "attend"].add((warps_across_positions, instruction))
-        elif each["kernel"] == "multiply":
+        if each["kernel"] in ("attend", "attend_rows"):
+            # How many warps share a row's positions, and the instruction.
+            forms = frozenset(tuple(layout[1:]) for layout in each["score_layouts"])
+            assert forms, each
+            alike[each["case"], each["kernel"]].add(forms)
+        elif each["kernel"] in PRODUCTS:
             assert each["instructions"], each
-            if each["options"]["BITS"] or each["options"]["SEGMENTED"]:
+            if each["options"]["BITS"] or each["has_fp8"]:
                 alike[each["case"], "multiply"].add(tuple(each["instructions"]))
     assert {key: forms for key, forms in alike.items() if len(forms) > 1} == {}

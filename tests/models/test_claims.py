@@ -38,7 +38,10 @@ def test_every_family_is_registered_and_has_a_parity_test():
         sorted({route.__module__.split(".")[2] for route in models.registered_routes().values()}) == PACKAGES
     )
     encoders = {"BertModel", "BertForSequenceClassification"}  # in tests/encoders
-    assert set(models.registered_routes()) == {f"{name}ForCausalLM" for name in FAMILIES.values()} | encoders
+    decoders = {f"{name}ForCausalLM" for name in FAMILIES.values()}
+    routes = models.registered_routes()
+    # A family's other names share its route.
+    assert set(routes.values()) == {routes[name] for name in decoders | encoders}
 
 
 @pytest.mark.parametrize("package", PACKAGES)

@@ -53,9 +53,12 @@ class ExpertProducts:
         # Tiles are chosen for an even routing, and change only at powers of two.
         nominal = power_of_two(rows) * count
         busy = min(stacked, nominal)
+        # A list's last tile is half empty, so the tallest tiles are only for lists that fill several.
+        length = ceil_div(nominal, busy)
+        tallest = min(length, max(128, length // 4))
 
         def multiply(y: Tensor, x: Tensor, first: CudaMatrix, sharing: int) -> list[Launch]:
-            tile = tile_of(self._device, first, ceil_div(nominal, busy), busy)
+            tile = tile_of(self._device, first, tallest, busy * (length // tallest))
             most_tiles = (pairs + min(stacked, pairs) * (tile.rows - 1)) // tile.rows
             before, source, row_scales = self._rounded.of(x, first, pairs // sharing)
             product = Launch(

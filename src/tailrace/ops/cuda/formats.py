@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tailrace.errors import CheckpointError
 from tailrace.ops.cuda.cache import FP8
+from tailrace.ops.cuda.kernels.weights import MXFP4_BITS
 
 GROUP = 32
 CODE_BITS = {"q8_0": 8, "q4_0": 4, "q4_1": 4, "mxfp4": 4}
@@ -30,7 +31,7 @@ def layout(format: str, inputs: int) -> list[tuple[int, torch.dtype] | None]:
         return [(inputs, getattr(torch, format)), None, None, None]
     groups = -(-inputs // GROUP)
     if format == "mxfp4":  # Only aligned rows of scales can be copied ahead.
-        return [(groups * 16, torch.uint8), (-(-groups // 16) * 16, torch.uint8), None, (1, torch.float32)]
+        return [(groups * 4, torch.int32), (-(-groups // 16) * 16, torch.uint8), None, (1, torch.float32)]
     scales = (groups, torch.float16)
     return [
         (groups * 4 * CODE_BITS[format], torch.uint8),
@@ -83,8 +84,13 @@ def _from_mxfp4(blocks: Tensor) -> Packed:
     exponents, codes = blocks[..., 0].int(), blocks[..., 1:]
     excess = (exponents.amax(1, keepdim=True) - 128).clamp(min=0)
     scales = (exponents + 126 - excess).clamp(min=0).to(torch.uint8)
+    codes = torch.cat([codes & 15, codes >> 4], -1).unflatten(-1, (4, 8)).short()
+    halves = torch.zeros_like(codes[:, :, 0])
+    for quarter, places in enumerate(MXFP4_BITS):
+        for bit, place in enumerate(places):
+            halves |= (codes[:, :, quarter] >> bit & 1) << place
     return Packed(
-        _pair_up(torch.cat([codes & 15, codes >> 4], -1)).flatten(1),
+        halves.flatten(1).view(torch.int32),
         torch.nn.functional.pad(scales, (0, -scales.shape[1] % 16)),
         channel_scales=((excess + 127) << 23).view(torch.float32),
     )

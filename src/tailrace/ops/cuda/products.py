@@ -88,6 +88,8 @@ class Products:
 
 
 def tile_of(device: CudaDevice, matrix: CudaMatrix, rows: int, spread: int) -> tiles.ProductTile:
+    if matrix.format == "mxfp4" and not device.is_hopper:
+        rows = min(rows, 64)  # There, a taller tile of it needs over 99 KB of shared memory.
     is_packed = matrix.format in PACKED_FORMATS
     return tiles.product_tile(device, matrix.packed.codes.dtype, is_packed, matrix.channels, rows, spread)
 
@@ -114,7 +116,8 @@ def row_warps(columns: int) -> int:
 
 
 def _segment_inputs(matrix: CudaMatrix) -> int:
-    is_cut = matrix.exact or matrix.format in PACKED_FORMATS
+    is_narrow = matrix.exact or (matrix.channels <= 512 and matrix.inputs >= 4096)
+    is_cut = is_narrow or matrix.format in PACKED_FORMATS
     return tiles.segment_inputs(matrix.channels, matrix.inputs) if is_cut else matrix.inputs
 
 

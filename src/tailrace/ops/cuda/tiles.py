@@ -40,7 +40,7 @@ MOST_SPREAD_ROWS = 64
 
 
 def segment_inputs(channels: int, inputs: int) -> int:
-    """A router, or a small matrix in the wide packed tiles, cannot fill the card, so its inputs are cut.
+    """A narrow matrix, or a small one in the wide packed tiles, cannot fill the card, so it is cut.
 
     This fixes the order of the sums, and so depends on the matrix alone.
     """

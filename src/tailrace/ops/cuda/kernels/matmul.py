@@ -45,7 +45,7 @@ def sum_products(
         if codes.dtype.element_ty == tl.float32:
             values = values.to(tl.float32)
         weights = load_weights(
-            codes, scales, offsets, code_width, scale_width, channel, step, BITS, DEPTH, WHOLE
+            codes, scales, offsets, code_width, scale_width, channel, step, BITS, DEPTH, WHOLE, values.dtype
         )
         sums = tl.dot(weights.to(values.dtype), values, sums, input_precision="ieee")
     return sums

@@ -29,7 +29,9 @@ def embed(
     row, piece = tl.program_id(0).to(tl.int64), tl.program_id(1)
     place = tl.load(slots + row).to(tl.int64) * history_stride + tl.load(positions + row)
     token = tl.load(history + place + tl.arange(0, 1))
-    values = load_weights(codes, scales, offsets, code_width, scale_width, token, piece, BITS, PIECE, False)
+    values = load_weights(
+        codes, scales, offsets, code_width, scale_width, token, piece, BITS, PIECE, False, tl.float32
+    )
     if channel_scales is not None:
         values = values.to(tl.float32) * tl.load(channel_scales + token)[:, None]
     column = piece * PIECE + tl.arange(0, PIECE)[None, :]
@@ -71,7 +73,9 @@ def embed_ngrams(
     entry = (
         code % tl.load(numbers + LENGTH + head) + tl.load(numbers + LENGTH + HEADS + head) + tl.arange(0, 1)
     )
-    values = load_weights(codes, scales, offsets, code_width, scale_width, entry, piece, BITS, PIECE, False)
+    values = load_weights(
+        codes, scales, offsets, code_width, scale_width, entry, piece, BITS, PIECE, False, tl.float32
+    )
     if channel_scales is not None:
         values = values.to(tl.float32) * tl.load(channel_scales + entry)[:, None]
     column = piece * PIECE + tl.arange(0, PIECE)[None, :]
