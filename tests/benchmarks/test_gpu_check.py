@@ -11,7 +11,9 @@ from tests.support.server import ROOT
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize(("part", "rows"), [("dense", 7 + 2 * 5), ("baseline", 4), ("host", 2)])
+@pytest.mark.parametrize(
+    ("part", "rows"), [("dense", 7 + 2 * 5), ("families", 9), ("baseline", 4), ("host", 2)]
+)
 def test_each_part_prints_its_rows(part, rows):
     command = ["make", "gpu-check", f"PART={part}", f"GPU_PYTHON={sys.executable}"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
