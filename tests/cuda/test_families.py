@@ -6,9 +6,10 @@ from tailrace import DeviceError, SamplingParams
 from tailrace.backends.fallback import choose_backend
 from tailrace.checkpoint import Checkpoint, ModelConfig
 from tailrace.config import LlmArgs
+from tailrace.engine.scheduler import Scheduler
 from tailrace.models import NoTarget, resolve_target
 from tailrace.ops.cuda import StepTables
-from tests.cuda.harness import HALF
+from tests.cuda.harness import DEVICE, HALF
 from tests.cuda.test_engine import HALF_ERROR, bits, engine, errors, prompt, recording
 from tests.support.toy import save_toy
 
@@ -85,6 +86,22 @@ def test_the_same_bits_with_graphs_padding_chunks_and_reuse(tmp_path, family):
         again = llm.generate(prompts[0], params)
         assert (bits([again]), again.cached_tokens) == (alone[:1], 32)
     assert (1, 2) in {(len(arguments[1]), shape.tokens) for arguments, shape in writes}, "a row was padded"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not DEVICE.has_fp8, reason="needs Hopper")
+def test_sinks_and_both_pools_in_fp8_stay_near_transformers(tmp_path):
+    assert errors(small(tmp_path, "gpt_oss", dtype=HALF), length=6, kv={"dtype": "fp8"}).mean() < 0.1
+
+
+@pytest.mark.slow
+def test_windows_give_the_same_bits_after_preemption(tmp_path):
+    folder, prompts = small(tmp_path, "gpt_oss", dtype=HALF), [prompt(31), prompt(30)]
+    params = SamplingParams(max_tokens=4, logprobs=1, ignore_eos=True)
+    with engine(folder, kv={"max_tokens": 96}) as llm, recording(Scheduler, "_preempt") as preempted:
+        together = bits(llm.generate(prompts, params))
+        assert preempted
+        assert together == bits([llm.generate(each, params) for each in prompts])
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ def _from_mxfp4(blocks: Tensor) -> Packed:
     exponents, codes = blocks[..., 0].int(), blocks[..., 1:]
     excess = (exponents.amax(1, keepdim=True) - 128).clamp(min=0)
     scales = (exponents + 126 - excess).clamp(min=0).to(torch.uint8)
-    codes = torch.cat([codes & 15, codes >> 4], -1).unflatten(-1, (4, 8)).short()
+    codes = torch.cat([codes & 15, codes >> 4], -1).view(len(blocks), -1, 4, 8).short()
     halves = torch.zeros_like(codes[:, :, 0])
     for quarter, places in enumerate(MXFP4_BITS):
         for bit, place in enumerate(places):
