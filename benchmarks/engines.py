@@ -93,14 +93,18 @@ class Engines:
             )
         settings["threads"] = self.threads
         if engine == "llama.cpp":
-            return Worker(
-                sys.executable,
-                "llama_worker",
-                {"model": str(peers.gguf(model, format)), **settings},
-                log,
-                PYTHONPATH=f"{peers.llama_package()}{os.pathsep}{peers.llama_helpers()}",
-                LLAMA_CPP_LIB_PATH=str(peers.llama_binaries()),
-            )
+            return self.start_llama(peers.gguf(model, format), **settings)
         isa_cap = {"ONEDNN_MAX_CPU_ISA": "AVX2"} if peers.isa == "avx2" else {}
         settings["model"] = str(peers.openvino_model(model, format))
         return Worker(peers.openvino_python(), "openvino_worker", settings, log, **isa_cap)
+
+    def start_llama(self, file: Path, **settings: Any) -> Worker:
+        peers = self.peers
+        return Worker(
+            sys.executable,
+            "llama_worker",
+            {"model": str(file), **settings},
+            peers.log("llama.cpp"),
+            PYTHONPATH=f"{peers.llama_package()}{os.pathsep}{peers.llama_helpers()}",
+            LLAMA_CPP_LIB_PATH=str(peers.llama_binaries()),
+        )

@@ -95,6 +95,14 @@ class Peers:
                 self._run(quantizer, *pure, self.gguf(model, "bf16"), draft, format.upper())
         return file
 
+    def gguf_of_slice(self, folder: Path) -> Path:
+        """The same weights, bit for bit."""
+        paths = os.pathsep.join(map(str, (self.llama_package() / "vendor/llama.cpp", self.llama_helpers())))
+        converter, file = Path(__file__).parent / "workers/convert_slice.py", folder / "peer" / "slice.gguf"
+        file.parent.mkdir()
+        self._run(sys.executable, converter, folder, "--outtype", "bf16", "--outfile", file, PYTHONPATH=paths)
+        return file
+
     def openvino_python(self) -> Path:
         environment = self.folder / "openvino"
         python, finished = environment / "bin/python", environment / ".installed"

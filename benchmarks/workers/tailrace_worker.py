@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 import tailrace
 from benchmarks.workers.protocol import Timing, serve
 from tailrace.backends import load_backend
+from tailrace.backends.interface import Work
 from tailrace.checkpoint import Checkpoint
 from tailrace.config import LlmArgs
 from tailrace.ops.interface import Batch
@@ -37,6 +38,13 @@ class Tailrace:
         first = time.perf_counter() - start, output.outputs[0].length
         output.result()
         return Timing(*first, time.perf_counter() - start, output.outputs[0].length)
+
+    def metered(self, prompts: list[list[int]], new_tokens: int) -> tuple[Timing, Work]:
+        before = self._llm._service.work()
+        return self.generate(prompts, new_tokens), self._llm._service.work() - before
+
+    def close(self) -> None:
+        self._llm.shutdown()
 
     def logits(self, ids: list[int]) -> NDArray[np.float32]:
         """The public API gives only the top few, so this runs the backend's plans."""

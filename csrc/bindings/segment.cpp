@@ -161,9 +161,11 @@ void bind_sequence_ops(nb::class_<Self>& segment) {
           "biases"_a, "key_heads"_a, exact("blocks"))
       .def(
           "ngram_embedding",
-          [](Self& self, Rows rows, Output y, std::vector<Source> table, Numbers multipliers, Numbers sizes,
-             Numbers offsets, int64_t boundary) {
-            self.append(ops::ngram_embedding(table, {multipliers, sizes, offsets, boundary}, self.operand(y)),
+          [](Self& self, Rows rows, Output y, std::vector<std::pair<Source, std::vector<float>>> table,
+             Numbers multipliers, Numbers sizes, Numbers offsets, int64_t boundary) {
+            std::vector<ops::TablePart> parts;
+            for (auto& [source, byte_values] : table) parts.push_back({source, byte_values});
+            self.append(ops::ngram_embedding(parts, {multipliers, sizes, offsets, boundary}, self.operand(y)),
                         rows);
           },
           "rows"_a, exact("y"), "table"_a, "multipliers"_a, "sizes"_a, "offsets"_a, "boundary"_a);

@@ -65,7 +65,11 @@ struct NgramHash {
   std::vector<int64_t> multipliers, sizes, offsets;
   int64_t boundary;
 };
-Op ngram_embedding(std::vector<Source> table, NgramHash hash, Tensor y);
+struct TablePart {
+  Source source;
+  std::vector<float> byte_values;  // if there are any, each number is a byte that stands for one of these 256
+};
+Op ngram_embedding(std::vector<TablePart> table, NgramHash hash, Tensor y);
 
 Op overlay(Tensor x, Tensor rows, Tensor flags, Tensor y);
 Op concatenate(Tensor a, Tensor b, Tensor y);

@@ -55,6 +55,12 @@ InputFile::~InputFile() {
   if (descriptor_ >= 0) close(descriptor_);
 }
 
+void InputFile::expect([[maybe_unused]] uint64_t offset, [[maybe_unused]] size_t bytes) const {
+#ifdef __linux__
+  if (descriptor_ >= 0) posix_fadvise(descriptor_, offset, bytes, POSIX_FADV_WILLNEED);
+#endif
+}
+
 void InputFile::read(uint64_t offset, size_t bytes, void* out) const {
   if (descriptor_ < 0) {
     if (offset + bytes > bytes_) throw std::runtime_error("an array ends in the middle of a tensor");

@@ -37,6 +37,8 @@ class InputFile {
   ~InputFile();
 
   void read(uint64_t offset, size_t bytes, void* out) const;
+  // Starts to fetch them, if they are not in the page cache, and does not wait.
+  void expect(uint64_t offset, size_t bytes) const;
 
  private:
   std::string path_;

@@ -191,6 +191,100 @@ void test_encoder_ops(const Device& device, int width) {
   expect(std::abs(y.at(0, width - 1) - sum / (TOKENS + 1)) < 1e-5, "gelu and full attention");
 }
 
+// A prompt whole, and then in chunks whose ends fall within blocks.
+template <class Make>
+void expect_same_in_chunks(const Device& device, Values& y, const std::string& what, Make make) {
+  std::vector<int32_t> positions(y.rows), slots(y.rows), blocks{2, 0, 3, 1};
+  std::iota(positions.begin(), positions.end(), 0);
+  std::vector<float> whole;
+  for (int chunk : {y.rows, 37}) {
+    whole = y.data;
+    for (int start = 0; start < y.rows; start += chunk) {
+      Batch batch{std::min(chunk, y.rows - start),
+                  0,
+                  {},
+                  std::span(positions).subspan(start),
+                  slots,
+                  {},
+                  blocks.data(),
+                  1,
+                  4};
+      batch.recent_tables = blocks.data();
+      for (Op& op : make(start)) run(device, op, batch);
+    }
+  }
+  expect(whole == y.data, what + " in chunks");
+}
+
+struct Pool {
+  explicit Pool(size_t floats) : data(4 * floats) {}
+  operator Blocks() { return {reinterpret_cast<uint8_t*>(data.data()), data.size(), 4}; }
+  std::vector<float> data;
+};
+
+void test_cached_rows(const Device& device, Format format, int heads, int width) {
+  constexpr int TOKENS = 110, BUDGET = 60, GROUP_SIZE = 2;
+  Values q(TOKENS, heads * width), row(TOKENS, width), chosen(TOKENS, BUDGET + GROUP_SIZE - 1),
+      y(TOKENS, heads * (width - 1));
+  Pool keys(BLOCK / GROUP_SIZE * width), rows(BLOCK * width);
+  expect_same_in_chunks(device, y, "row_attention", [&](int at) {
+    return std::vector{
+        ops::choose_positions(q.from(at), row.from(at), {}, GROUP_SIZE, keys, format, chosen.from(at)),
+        ops::row_attention(q.from(at), row.from(at), chosen.from(at), {1, width, 1, width - 1}, rows, format,
+                           0.5, y.from(at))};
+  });
+  const int token = TOKENS - 2;
+  const float* query = &q.at(token, (heads - 1) * width);
+  double total = 0, sum = 0;
+  for (int i = 0; i <= BUDGET; i++) {
+    int seen = chosen.at(token, i);
+    double weight = std::exp(0.5 * std::inner_product(query, query + width, &row.at(seen, 0), 0.0));
+    total += weight;
+    sum += weight * row.at(seen, width - 1);
+  }
+  expect(chosen.at(token, BUDGET) == token && std::abs(y.at(token, y.columns - 1) - sum / total) < 1e-5,
+         "row_attention");
+}
+
+void test_states(const Device& device, int width) {
+  constexpr int TOKENS = 110, KEY = 2;
+  Values x(TOKENS, width), taps(3, width), v = x, q(TOKENS, KEY), k(TOKENS, KEY), gates(TOKENS, 1), y = x;
+  Pool past(4 * width), states(KEY * width);
+  expect_same_in_chunks(device, y, "delta_rule", [&](int at) {
+    return std::vector{ops::convolve(x.from(at), taps, 2, false, past, v.from(at)),
+                       ops::delta_rule(q.from(at), k.from(at), v.from(at), gates.from(at), gates.from(at),
+                                       {0.5}, {0}, 1, states, y.from(at))};
+  });
+  double state[KEY] = {};
+  for (int token = 0, last = width - 1; token < TOKENS; token++) {
+    double value = 0, odds = std::exp(gates.at(token, 0));
+    for (int tap = 0; tap < 3 && 2 * tap <= token; tap++)
+      value += taps.at(2 - tap, last) * x.at(token - 2 * tap, last);
+    for (double& each : state) each /= std::sqrt(1 + odds);
+    double change =
+        odds / (1 + odds) * (value - std::inner_product(state, state + KEY, &k.at(token, 0), 0.0));
+    for (int i = 0; i < KEY; i++) state[i] += k.at(token, i) * change;
+    expect(std::abs(y.at(token, last) - std::inner_product(state, state + KEY, &q.at(token, 0), 0.0)) < 1e-4,
+           "convolve and delta_rule");
+  }
+}
+
+void test_streams(const Device& device, int width) {
+  Values x(3, width), logits(3, 2), spread(3, 2 * width), mixed = x, agreed = logits;
+  run(device, ops::spread(x, logits, {}, 2, spread), {3});
+  run(device, ops::mix_streams(spread, spread, mixed), {3});
+  run(device, ops::agreement(spread, spread, agreed), {3});
+  double mean = 0;
+  for (int stream = 0; stream < 2; stream++) {
+    double value = 2 * x.at(2, width - 1) / (1 + std::exp(-logits.at(2, stream)));
+    mean += value / (1 + std::exp(-value)) / 2;
+  }
+  double squares = std::inner_product(&spread.at(2, 0), &spread.at(2, width), &spread.at(2, 0), 0.0);
+  expect(std::abs(mixed.at(2, width - 1) - mean) < 1e-5 &&
+             std::abs(agreed.at(2, 0) - std::sqrt(squares / std::sqrt(width))) < 1e-5,
+         "streams");
+}
+
 void test_sampler(const Device& device, int vocabulary) {
   constexpr int ROWS = 4;
   Values logits(ROWS, vocabulary);
@@ -261,6 +355,10 @@ int main() {
     for (int head_dim : {6, 34, 64}) {
       test_rowwise(device, head_dim);
       test_encoder_ops(device, head_dim);
+      test_states(device, head_dim);
+      test_streams(device, head_dim);
+      for (Format format : {Format::f32, Format::f16})
+        test_cached_rows(device, format, head_dim % 60, head_dim / 2);
       for (Format format : {Format::f32, Format::f16, Format::q8_0})
         for (int window : {0, 40}) test_attention(device, format, head_dim % 5, head_dim, window);
     }

@@ -4,6 +4,7 @@ import pytest
 
 from tailrace import LLM, SamplingParams
 from tailrace.checkpoint.processor import Processor
+from tests.cuda import interpreter
 from tests.images.pictures import file_of, picture, user
 from tests.images.toys import FAMILIES
 from tests.images.truth import TOLERANCE
@@ -94,3 +95,14 @@ def test_a_reply_can_be_continued_after_an_image(llm, truth):
     )
     output = llm.chat(messages, GREEDY, continue_final_message=True)
     assert output.prompt_token_ids == list(expected["input_ids"][0])
+
+
+@pytest.mark.slow
+def test_the_native_target_takes_images_on_the_gpu(toy, truth_of):
+    interpreter.install()
+    folder, options = toy("qwen4_exp"), {"max_num_tokens": 16, "max_batch_size": 2, "engine_process": False}
+    with LLM(
+        folder, device="cuda", modeling_v2="require", kv_cache_config={"max_tokens": 256}, **options
+    ) as llm:
+        for messages in [user(picture(1, 64, 96))], [user("?")]:  # The second finds the first's rows cleared.
+            check(llm.chat(messages, GREEDY), truth_of(folder), messages)

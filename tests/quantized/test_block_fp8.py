@@ -82,12 +82,13 @@ def test_a_checkpoint_answers_as_its_dequantized_weights_do(tmp_path, family):
     assert errors["float32"].max() < 1e-3 and errors["auto"].mean() < in_bfloat16.mean()
 
 
-def test_the_shards_of_an_ngram_table_share_a_scale_and_the_cpu_refuses_them(tmp_path):
+def test_the_shards_of_an_ngram_table_share_a_scale(tmp_path):
     packed, floats = save_pair(tmp_path, "qwen4_exp", with_table=True)
     shard = "model.layers.0.ple.ple_embedding.ngram_embedding.shard_3.weight"
     np.testing.assert_equal(tensors_of(packed)[shard].read(), tensors_of(floats)[shard].read())
-    with pytest.raises(CheckpointError, match=r"ngram_embedding.* is in fp8, which is not implemented"):
-        LLM(packed, skip_tokenizer_init=True, device="cpu")
+    with LLM(packed, skip_tokenizer_init=True, dtype="float32", device="cpu") as llm:
+        ids, (rows, tokens, ours) = scored(llm, PROMPT)
+    assert np.abs(ours - transformers_logprobs(floats, ids)[rows, tokens]).max() < 1e-3
 
 
 def test_any_rows_read_as_in_transformers(one_module):

@@ -11,6 +11,7 @@ import torch
 from tailrace.backends.cuda.faults import NotesFaults
 from tailrace.backends.cuda.runner import Runner
 from tailrace.backends.interface import BackendInfo, OpProfile, Step, StepResult, Work
+from tailrace.backends.pictures import Pictures
 from tailrace.backends.sizing import RecentNeed, choose_sizes, guess_cost
 from tailrace.checkpoint import Checkpoint
 from tailrace.config import LlmArgs
@@ -81,8 +82,8 @@ class CudaBackend(NotesFaults):
     def close(self) -> None:
         if not self._has_faulted:
             self._results.clear()
-            self.__dict__.pop("_sample", None)
-            self.__dict__.pop("runner", None)
+            for name in "_sample", "runner", "encode_image":
+                self.__dict__.pop(name, None)
             gc.collect()
             torch.cuda.empty_cache()
 
@@ -111,7 +112,8 @@ class CudaBackend(NotesFaults):
                 f"and the {device.name} has {format_bytes(free_bytes)} free. {MAKE_ROOM}"
             )
         store.load()
-        runner = Runner(device, model, forward, logits, dtype, args)
+        pictures = Pictures(checkpoint, model, args, str(device.place), str(dtype).removeprefix("torch."))
+        runner = Runner(device, model, forward, logits, dtype, args, pictures)
 
         kv_dtype = FP8 if args.kv_cache_config.dtype == "fp8" else dtype
         layout = runner.sequences.layout
@@ -153,4 +155,7 @@ class CudaBackend(NotesFaults):
             ),
             device="cuda",
             steps_in_flight=1 if args.disable_overlap_scheduler else 2,
+            **pictures.info,
         )
+        if self.info.image_token is not None:
+            self.encode_image = pictures.encode

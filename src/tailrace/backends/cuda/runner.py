@@ -12,6 +12,7 @@ from tailrace.backends.cuda.graphs import DecodeGraphs
 from tailrace.backends.cuda.sampler import Sampler, scores_of
 from tailrace.backends.interface import OpProfile, Step, StepResult, Work
 from tailrace.backends.meter import Meter
+from tailrace.backends.pictures import Pictures
 from tailrace.backends.scores import NO_SCORES, result_of
 from tailrace.backends.sizing import step_tokens, wanted_context
 from tailrace.backends.slots import StepRows, lay_out
@@ -43,7 +44,9 @@ class Runner:
         logits: Trace,
         dtype: torch.dtype,
         args: LlmArgs,
+        pictures: Pictures,
     ) -> None:
+        self._pictures = pictures
         context = wanted_context(args, model)
         max_rows = step_tokens(args, "cuda", context)
         slots = min(args.max_batch_size, max_rows)
@@ -111,6 +114,8 @@ class Runner:
             self._enter(self._tables.block_tables, step.new_blocks)
         if step.new_recent_blocks:
             self._enter(self._tables.recent_tables, step.new_recent_blocks)
+        if self.forward.given is not None and (given := self._pictures.given(step)) is not None:
+            self.forward.given[: len(given)].copy_(self._device.upload(given))
         rows = lay_out(step)
         self.meter.record(rows)
         return rows, self.sampler.alternatives.of(rows.slots[rows.wanted], rows.positions[rows.wanted] + 1)

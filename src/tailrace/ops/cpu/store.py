@@ -3,7 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -45,7 +45,8 @@ class CpuMatrix:
 class CpuTable:
     """Its rows stay in their files."""
 
-    sources: list[_native.Source]
+    sources: list[tuple[_native.Source, list[float]]]
+    """For FP8, each comes with what its bytes stand for."""
     inputs: int
 
 
@@ -87,13 +88,7 @@ class CpuStore:
         return CpuMatrix(matrices, [name for name, _ in runs], gated)
 
     def table(self, parts: Sequence[TensorRef]) -> CpuTable:
-        for part in parts:
-            if part.is_derived or not part.lies_in_file:
-                raise CheckpointError(
-                    f"The table {part.name!r} is in {part.dtype}, which is not implemented. "
-                    "Use the model's bfloat16 checkpoint, or a GGUF file."
-                )
-        return CpuTable([self._source(part) for part in parts], parts[0].shape[1])
+        return CpuTable([self._table_part(part) for part in parts], parts[0].shape[1])
 
     def vector(self, values: Floats) -> Floats:
         return np.ascontiguousarray(values, np.float32)
@@ -147,6 +142,17 @@ class CpuStore:
         if self._format is not None and self._format not in FLOAT_FORMATS:
             part.check_quantizable(self._format)
         return self._format or ("float16" if isinstance(part, ExpandingRef) else part.dtype)
+
+    def _table_part(self, part: TensorRef) -> tuple[_native.Source, list[float]]:
+        from tailrace.checkpoint.quantized.fp8 import Fp8Ref, scaled_values
+
+        if isinstance(part, Fp8Ref) and len(values := scaled_values(part.scales, "float32")) == 1:
+            return self._source(replace(part, dtype="float32")), values[0].tolist()
+        if part.is_derived or not part.lies_in_file:
+            raise CheckpointError(
+                f"The table {part.name!r} is in {part.dtype} with several scales, which is not implemented."
+            )
+        return self._source(part), []
 
     def _source(self, part: TensorRef) -> _native.Source:
         if not isinstance(part, ArrayRef) and part.path not in self._files:

@@ -180,7 +180,7 @@ class ReferenceOps:
     def rotary_angles(
         self, frequencies: Floats, scale: float, shifts: Array | None = None, axes: Floats | None = None
     ) -> Array:
-        positions = self._batch.positions[:, None]
+        positions = self._batch.positions[:, None].astype(np.float64)
         if shifts is not None and axes is not None:
             positions = positions + shifts[:, axes.astype(int)]
         # The angle is rounded to single precision, as it was when the model was trained.
