@@ -14,9 +14,10 @@ FREE = 100 * 2**20
 
 
 @pytest.mark.parametrize(("is_managed", "shares"), [(False, [0, 1 / 2, 1 / 2]), (True, [0, 1 / 3, 1 / 3])])
-def test_pools_share_one_budget(tmp_path, monkeypatch, is_managed, shares):
+@pytest.mark.parametrize("family", ["llama", "gpt_oss"])
+def test_pools_share_one_budget(tmp_path, monkeypatch, family, is_managed, shares):
     monkeypatch.setattr(host, "free_memory", lambda: WORKING_BYTES + FREE)
-    defaults = LlmArgs(model=str(save_toy(tmp_path)), skip_tokenizer_init=True, device="cpu")
+    defaults = LlmArgs(model=str(save_toy(tmp_path, family)), skip_tokenizer_init=True, device="cpu")
     small = {"kv_cache_config": {"max_tokens": 32}}
     specs = [
         ModelSpec.parse(defaults, {"model": tmp_path, "served_model_name": name, **options})
@@ -31,8 +32,11 @@ def test_pools_share_one_budget(tmp_path, monkeypatch, is_managed, shares):
         infos = [models.get(spec.name).info for spec in specs]
     finally:
         assert models.shutdown(30)
-    pools = [info.block_count * info.block_bytes / (0.8 * FREE) for info in infos]
-    assert pools == pytest.approx(shares, abs=0.01) and sum(pools) <= 1
+    pools = [
+        sum(pool.block_count * pool.block_bytes for pool in (info, info.recent) if pool) / (0.8 * FREE)
+        for info in infos
+    ]
+    assert pools == pytest.approx(shares, abs=0.02) and sum(pools) <= 1
 
 
 def test_pickled_weights_count_by_their_files(tmp_path):

@@ -27,6 +27,8 @@ USUAL_LENGTH = 4096
 KEYS_PER_WINDOWED_BLOCK = 4
 # The state that a chunk starts from, its snapshot and its last.
 FEWEST_STATES = 3
+# A context that nobody asked for is lowered before the recent pool gets too small for so many sequences.
+FEWEST_SEQUENCES = 16
 
 
 class Contexts(Protocol):
@@ -145,9 +147,13 @@ def _share_out(
         held, fewest, share = 2, FEWEST_STATES, min(1, whole_bytes / size) or 1
     per_recent_block = size + math.ceil(whole_bytes / share)
     reusable = reusable_blocks(args, device, per_recent_block)
+    beside_context = (budget - context_blocks * whole_bytes) // size
+    if args.max_seq_len is None:
+        batch = min(args.max_batch_size, FEWEST_SEQUENCES)
+        beside_context = max(beside_context, batch * (held + 1) + (step_blocks if window else 0))
     count = min(
         budget // per_recent_block,
-        (budget - context_blocks * whole_bytes) // size,
+        beside_context,
         args.max_batch_size * (held + 1) + step_blocks + reusable,
     )
     count = max(count, fewest)

@@ -36,7 +36,7 @@ def profile_step(model: str, args: LlmArgs, shape: StepShape, repeats: int, repo
                 _run(backend, each)
                 advance()
             # Running it again writes the same keys and values to the same places.
-            step = msgspec.structs.replace(step, admissions=[], new_blocks=[])
+            step = msgspec.structs.replace(step, admissions=[], new_blocks=[], new_recent_blocks=[])
             seconds, profiles = [], []
             for _ in range(repeats):
                 seconds.append(_run(backend, step))
@@ -78,7 +78,20 @@ def build_steps(shape: StepShape, info: BackendInfo) -> list[Step]:
         Admission(slot, draws.choices(range(info.vocab_size), k=length), length, Sampling()) for slot in slots
     ]
     steps[0].new_blocks = [(slot, 0, list(range(slot * blocks, (slot + 1) * blocks))) for slot in slots]
+    if ring := _recent_blocks(shape, info):
+        steps[0].new_recent_blocks = [
+            (slot, 0, [slot * ring + index % ring for index in range(blocks)]) for slot in slots
+        ]
     return steps
+
+
+def _recent_blocks(shape: StepShape, info: BackendInfo) -> int:
+    """Those that one sequence uses in the measured step. The earlier steps go round the same ones."""
+    if (recent := info.recent) is None:
+        return 0
+    first = max(0, shape.context + 1 - recent.window) // info.block_size if recent.window else 0
+    blocks = -(-(shape.context + shape.new_tokens) // info.block_size) - first
+    return blocks if recent.window else min(blocks, recent.per_sequence)
 
 
 def median_ops(profiles: Sequence[Sequence[OpProfile]]) -> list[OpProfile]:
@@ -112,11 +125,16 @@ def _total(ops: Sequence[OpProfile]) -> OpProfile:
 def _check_fit(shape: StepShape, info: BackendInfo, args: LlmArgs) -> None:
     length = shape.context + shape.new_tokens
     blocks = shape.batch * -(-length // info.block_size)
+    recent, recent_pool = (
+        shape.batch * _recent_blocks(shape, info),
+        info.recent.block_count if info.recent else 0,
+    )
     for what, needed, limit, most in (
         ("sequences", shape.batch, "max_batch_size", args.max_batch_size),
         ("tokens in one step", shape.batch * shape.new_tokens, "max_num_tokens", info.max_num_tokens),
         ("positions, with the token that it samples", length + 1, "max_seq_len", info.max_seq_len),
         ("KV blocks", blocks, "the pool", info.block_count),
+        ("blocks for windows or states", recent, "their pool", recent_pool),
     ):
         if needed > most:
             raise ConfigError(f"The step needs {needed} {what}, but {limit} allows {most}.")

@@ -50,6 +50,8 @@ class EngineStats(msgspec.Struct, frozen=True, kw_only=True):
     blocks_cached: int = 0
     """Held by no request, and kept for the prefix cache."""
     blocks_total: int = 0
+    bytes_filled: int = 0
+    """Of the blocks that are in use or cached, in both pools."""
     preemptions: int = 0
     steps: int = 0
 

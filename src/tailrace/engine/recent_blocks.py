@@ -17,9 +17,19 @@ class RecentBlocks:
         self.pool = BlockPool(info.block_count, info.reusable)
         self._info, self._size = info, block_size
 
+    @property
+    def bytes_filled(self) -> int:
+        return (self.pool.held + self.pool.reusable) * self._info.block_bytes
+
     def most_held(self, length: int) -> int:
         """By a sequence of this length, outside a long chunk."""
         return min(self._info.per_sequence, -(-length // self._size))
+
+    def still_to_take(self, sequence: Sequence) -> int:
+        """The most, up to its last token."""
+        return (
+            sequence.last_computed // self._size - sequence.computed // self._size + self.lacks_next(sequence)
+        )
 
     def match(self, sequence: Sequence, most_blocks: int) -> tuple[int, dict[int, int]]:
         """The longest prefix that can be resumed from, in blocks, and what it needs of this pool by index."""
@@ -52,9 +62,8 @@ class RecentBlocks:
 
     def longest_chunk(self, sequence: Sequence, start: int, count: int, room: int) -> int:
         """As much of `count` as needs no more than `room` new blocks."""
-        while count and sum(index not in sequence.recent for index in self._written(start, count)) > room:
-            count = max(0, (start + count - 1) // self._size * self._size - start)
-        return count
+        first = start // self._size
+        return max(0, min(count, (first + (first in sequence.recent) + room) * self._size - start))
 
     def provide(self, sequence: Sequence, count: int, step: Step) -> None:
         """For the sequence's next `count` tokens."""
@@ -90,7 +99,9 @@ class StateBlocks(RecentBlocks):
     def longest_chunk(self, sequence: Sequence, start: int, count: int, room: int) -> int:
         if start < sequence.fork <= start + count - self._size:
             count = sequence.fork - start
-        return super().longest_chunk(sequence, start, count, room)
+        while count and sum(index not in sequence.recent for index in self._written(start, count)) > room:
+            count = max(0, (start + count - 1) // self._size * self._size - start)
+        return count
 
     def publish(self, sequence: Sequence, index: int) -> None:
         """Only once it is settled: a state is not there yet for the other sequences of its own step."""

@@ -38,6 +38,7 @@ class Scheduler:
 
     def __init__(self, info: BackendInfo, args: LlmArgs) -> None:
         self._block_size = info.block_size
+        self._block_bytes = info.block_bytes
         self._max_tokens = info.max_num_tokens
         self._encodes = info.task != "generate"
         self._may_chunk = args.enable_chunked_prefill and not self._encodes
@@ -88,7 +89,10 @@ class Scheduler:
 
     def stats(self) -> EngineStats:
         held, recent = self._pool.held, self._recent
-        if recent:  # The fuller pool is the one that makes requests wait.
+        filled = (held + self._pool.reusable) * self._block_bytes
+        if recent:
+            filled += recent.bytes_filled
+            # The fuller pool is the one that makes requests wait.
             held = max(held, -(-recent.pool.held * self._pool.size // recent.pool.size))
         return EngineStats(
             running=len(self._running),
@@ -96,6 +100,7 @@ class Scheduler:
             blocks_in_use=held,
             blocks_cached=min(self._pool.reusable, self._pool.size - held),
             blocks_total=self._pool.size,
+            bytes_filled=filled,
             preemptions=self._preemptions,
             steps=self._steps,
         )
@@ -230,7 +235,7 @@ class Scheduler:
             sequence.fork = len(shared) * size if self._may_chunk else 0
             resumable, shared_recent = recent.match(sequence, len(shared))
             shared, recent_taken = shared[:resumable], recent.pool.count_unheld(shared_recent.values())
-            if not self._has_recent_room(recent, length):
+            if not self._has_recent_room(recent, length, -(-length // size) - len(shared) + recent_taken):
                 return False
         fresh = -(-length // size) - len(shared)
         # Leaves each running sequence a block to grow into, or the newcomer would soon be preempted.
@@ -262,11 +267,16 @@ class Scheduler:
             recent.admit(sequence, shared_recent, self._step)
         return self._prefill(sequence, count)
 
-    def _has_recent_room(self, recent: RecentBlocks, length: int) -> bool:
+    def _has_recent_room(self, recent: RecentBlocks, length: int, taken: int) -> bool:
+        """`taken` is all that the newcomer would take from the pool, if it gave nothing back."""
+        pool, running, held = recent.pool, self._running.values(), recent.most_held(length)
         if not self._reserves:
-            return recent.most_held(length) + len(self._running) <= recent.pool.available
-        promised = sum(recent.most_held(each.last_computed + 1) for each in self._running.values())
-        return recent.most_held(length) <= min(recent.pool.available, recent.pool.size - promised)
+            return min(held, taken) + len(running) <= pool.available
+        # Either bound is enough. The first counts shared blocks once, and the second counts on their return.
+        if taken + sum(map(recent.still_to_take, running)) <= pool.available:
+            return True
+        promised = sum(recent.most_held(each.last_computed + 1) for each in running)
+        return held <= min(pool.available, pool.size - promised)
 
     def _chunk_size(self, sequence: Sequence, start: int, recent_taken: int = 0) -> int:
         needed = count = sequence.length - start

@@ -42,8 +42,9 @@ def within_budget(
         info, stats = service.info, service.metrics.engine
         if info.device == args.device or args.device == "auto":
             # Free memory has already lost what is touched, which on a GPU is the whole pool.
-            touched = info.block_count if info.device == "cuda" else stats.blocks_in_use + stats.blocks_cached
-            reserved += (info.block_count / cache.free_gpu_memory_fraction - touched) * info.block_bytes
+            size = sum(pool.block_count * pool.block_bytes for pool in (info, info.recent) if pool)
+            touched = size if info.device == "cuda" else stats.bytes_filled
+            reserved += size / cache.free_gpu_memory_fraction - touched
     share = cache.free_gpu_memory_fraction / (1 + len(later_weights) + more_may_come)
     cache = replace(cache, free_gpu_memory_fraction=share, reserved_bytes=int(reserved))
     return replace(args, kv_cache_config=cache)
