@@ -242,9 +242,12 @@ void Sampler::run(const SamplingJob& job) const {
     job.tokens[index] = token;
     if (token == NO_TOKEN) return;
     require(token >= 0 && token < vocabulary_, "sampler: a token of the prompt is out of range");
-    if (!in_prompt) history[position] = token;
     if (alternatives >= 0) row.score(token, alternatives, job, index);
   });
+  // Only now, since a sequence's later rows read the guess at this position.
+  for (size_t i = 0; i < job.slots.size(); i++)
+    if (job.tokens[i] != NO_TOKEN)
+      job.history[size_t(job.slots[i]) * job.history_width + job.positions[i]] = job.tokens[i];
 }
 
 }  // namespace tailrace

@@ -9,7 +9,13 @@ from typing import TYPE_CHECKING, Any
 from tailrace.version import __version__
 
 if TYPE_CHECKING:
-    from tailrace.config import CudaGraphConfig, KvCacheConfig, SchedulerConfig
+    from tailrace.config import (
+        CudaGraphConfig,
+        DraftTargetDecodingConfig,
+        KvCacheConfig,
+        NGramDecodingConfig,
+        SchedulerConfig,
+    )
     from tailrace.errors import (
         CheckpointError,
         ConfigError,
@@ -33,11 +39,13 @@ __all__ = [
     "ContextLengthError",
     "CudaGraphConfig",
     "DeviceError",
+    "DraftTargetDecodingConfig",
     "EngineError",
     "GuidedDecodingParams",
     "InvalidRequestError",
     "KvCacheConfig",
     "Logprob",
+    "NGramDecodingConfig",
     "OverloadedError",
     "RequestOutput",
     "SamplingParams",

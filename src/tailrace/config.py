@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Mapping
 from operator import attrgetter
-from typing import Annotated, Any, Literal, NamedTuple, Self, get_args, get_origin
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypeAlias, get_args, get_origin
 
 import msgspec
 
@@ -25,6 +25,7 @@ _NOT_FOR_THE_MOCKER = (
     "dtype",
     "quantization",
     "threads",
+    "speculative_config",
     "kv_cache_config.dtype",
     "kv_cache_config.free_gpu_memory_fraction",
     "kv_cache_config.max_bytes",
@@ -91,6 +92,38 @@ class MockerConfig(Options, kw_only=True, frozen=True):
     startup_seconds: Amount = 0.0
 
 
+class _DecodingConfig(Options, kw_only=True, frozen=True, tag_field="decoding_type"):
+    max_draft_len: Annotated[int, msgspec.Meta(ge=1, le=64)] = 16
+    """The most guesses for a sequence in a step. Fewer are used where more would not pay."""
+
+
+class NGramDecodingConfig(_DecodingConfig, kw_only=True, frozen=True, tag="NGram"):
+    max_matching_ngram_size: Annotated[int, msgspec.Meta(ge=1, le=64)] = 12
+    is_use_oldest: bool = False
+    """Which of several equal matches is copied."""
+    is_keep_all: Literal[True] = True
+    is_public_pool: Literal[False] = False
+    """One request's text would show in another's speed."""
+
+
+class DraftTargetDecodingConfig(_DecodingConfig, kw_only=True, frozen=True, tag="Draft_Target"):
+    speculative_model: Annotated[str, msgspec.Meta(min_length=1)] | None = None
+    speculative_model_dir: Annotated[str, msgspec.Meta(min_length=1)] | None = None
+    """Another name for it."""
+    quantization: Literal["q8_0", "q4_0"] | None = None
+
+    def __post_init__(self) -> None:
+        if (self.speculative_model is None) == (self.speculative_model_dir is None):
+            raise ConfigError("give either speculative_model or speculative_model_dir")
+
+    @property
+    def model(self) -> str:
+        return str(self.speculative_model or self.speculative_model_dir)
+
+
+SpeculativeConfig: TypeAlias = NGramDecodingConfig | DraftTargetDecodingConfig
+
+
 class LlmArgs(Options, kw_only=True, frozen=True):
     model: Annotated[str, msgspec.Meta(min_length=1)]
     revision: str | None = None
@@ -124,7 +157,7 @@ class LlmArgs(Options, kw_only=True, frozen=True):
     tensor_parallel_size: Literal[1] = 1
     pipeline_parallel_size: Literal[1] = 1
     max_beam_width: Literal[1] = 1
-    speculative_config: None = None
+    speculative_config: SpeculativeConfig | None = None
 
     max_seq_len: Count | None = None
     max_batch_size: Annotated[int, msgspec.Meta(ge=1, le=16384)] = 128
@@ -194,6 +227,8 @@ def merge(base: dict[str, Any], override: dict[str, Any]) -> dict[str, Any]:
     merged = dict(base)
     for key, value in override.items():
         both_are_groups = isinstance(value, dict) and isinstance(base.get(key), dict)
+        if both_are_groups and "decoding_type" in value:  # Another kind of speculation has other fields.
+            both_are_groups = base[key].get("decoding_type") in (None, value["decoding_type"])
         merged[key] = merge(base[key], value) if both_are_groups else value
     return merged
 
@@ -218,7 +253,8 @@ def _refuse_options_of_other_backends(args: LlmArgs) -> None:
 def _plain(value: Any) -> Any:
     """Option groups as dicts and paths as text, so that all of them go through the same checks."""
     if isinstance(value, Options):
-        value = msgspec.structs.asdict(value)
+        form = value.__struct_config__
+        value = msgspec.structs.asdict(value) | ({form.tag_field: form.tag} if form.tag_field else {})
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, os.PathLike):
@@ -263,6 +299,8 @@ def _explain(group: type[Options], error: msgspec.ValidationError) -> str:
     choices = [each for each in (kind, *get_args(kind)) if get_origin(each) is Literal]
     if choices:
         problem += f"; supported: {', '.join(map(repr, get_args(choices[0])))}"
+    elif name == "decoding_type":
+        problem += "; supported: 'NGram', 'Draft_Target'"
     elif kind in (None, type(None)) and name in group.__struct_fields__:
         problem = "only null is supported"
     return f"Invalid option '{path}': {problem}."

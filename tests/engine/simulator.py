@@ -28,7 +28,16 @@ class Simulator:
     """The KV entry of a position is a hash of all the tokens up to it."""
 
     def __init__(
-        self, *, blocks=1000, step_tokens=512, cost=None, slowdown=1, in_flight=1, recent=None, **options
+        self,
+        *,
+        blocks=1000,
+        step_tokens=512,
+        cost=None,
+        slowdown=1,
+        in_flight=1,
+        recent=None,
+        speculator=None,
+        **options,
     ):
         self.cost, self.slowdown = cost or StepCost(1e-6, 0, 0), slowdown
         info = BackendInfo(
@@ -42,7 +51,7 @@ class Simulator:
             cost=self.cost,
             summary="",
         )
-        self.scheduler = Scheduler(info, LlmArgs.parse({"model": "simulated", **options}))
+        self.scheduler = Scheduler(info, LlmArgs.parse({"model": "simulated", **options}), speculator)
         self.step_tokens, self.cache, self.tokens, self.tables = (
             step_tokens,
             [None] * (blocks * BLOCK),
@@ -78,6 +87,9 @@ class Simulator:
             self.tables[slot] += blocks
 
         chunks = list(zip(step.slots, step.starts, step.counts, strict=True))
+        for (slot, start, _), drafts in zip(chunks, step.drafts, strict=False):
+            assert start + 1 == len(self.tokens[slot])
+            self.tokens[slot] += drafts
         rows = [(slot, position) for slot, start, count in chunks for position in range(start, start + count)]
         assert len({self.place(*row) for row in rows}) == len(rows)
         for slot, position in rows:
@@ -99,7 +111,12 @@ class Simulator:
             slot, start, count = chunks[chunk]
             assert start < first < end <= start + count + 1
             result.prompt_scores.append([score_of(self.tokens[slot][: at + 1]) for at in range(first, end)])
-        for slot, start, count in (chunks[chunk] for chunk in step.sampled):
+        for slot, start, count in chunks if step.drafts else ():
+            drawn = [token_after(self.tokens[slot][: start + 1 + row]) for row in range(count)]
+            result.tokens += drawn
+            wrong = (row for row, guess in enumerate(self.tokens[slot][start + 1 :]) if guess != drawn[row])
+            self.tokens[slot][start + 1 :] = drawn[: next(wrong, count) + 1]
+        for slot, start, count in () if step.drafts else (chunks[chunk] for chunk in step.sampled):
             assert start + count == len(self.tokens[slot])
             result.tokens.append(token_after(self.tokens[slot]))
             self.tokens[slot].append(result.tokens[-1])
@@ -138,3 +155,19 @@ class Simulator:
 
     def entry(self, slot, position):
         return hash(tuple(self.tokens[slot][: position + 1]))
+
+
+class Guesser:
+    """A speculator that always guesses, and is wrong about every fourth time."""
+
+    def propose(self, sequences, price, most_rows):
+        proposals = []
+        for sequence in sequences:
+            tokens = list(sequence.tokens)
+            for _ in range(min(6, most_rows, sequence.last_computed - sequence.computed)):
+                tokens.append(token_after(tokens) if hash((9, *tokens)) % 4 else 0)
+            proposals.append(tokens[len(sequence.tokens) :])
+            most_rows -= len(proposals[-1])
+        return proposals
+
+    learn = settle = forget = lambda *_: None

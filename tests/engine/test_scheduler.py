@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from tailrace.backends.interface import Sampling, StepCost
 from tailrace.engine import SequenceRequest
-from tests.engine.simulator import BLOCK, Simulator, recent_pool, score_of, token_after
+from tests.engine.simulator import BLOCK, Guesser, Simulator, recent_pool, score_of, token_after
 
 
 def request(id, prompt, max_tokens=1, salt=None, **sampling):
@@ -44,7 +44,7 @@ ARRIVALS = st.fixed_dictionaries(
     reuse=st.sampled_from([None, 0, 2, 1000, 1000]),
     policy=st.sampled_from(["MAX_UTILIZATION", "MAX_UTILIZATION", "GUARANTEED_NO_EVICT"]),
     token_seconds=st.sampled_from([1e-6, 1]),
-    in_flight=st.sampled_from([1, 2, 2]),
+    in_flight=st.sampled_from([1, 2, 2, "guessing"]),
     window=st.sampled_from([None, None, 0, 0, 0, 1, 5, 6, 11]),
     spare=st.sampled_from([0, 1, 4, 50]),
 )
@@ -56,7 +56,8 @@ def test_any_traffic_gets_its_solo_answers(
         blocks=blocks,
         step_tokens=step_tokens or 40,
         cost=StepCost(token_seconds, 0, 0),
-        in_flight=in_flight,
+        in_flight=1 if in_flight == "guessing" else in_flight,
+        speculator=Guesser() if in_flight == "guessing" and window != 0 else None,
         recent=None if window is None else recent_pool(window, spare, reuse or 0),
         enable_chunked_prefill=step_tokens is not None,
         max_batch_size=batch,

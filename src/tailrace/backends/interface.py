@@ -86,6 +86,9 @@ class Step(msgspec.Struct):
     """If so, `submit` stops before the logits, and `sample` follows."""
     new_recent_blocks: list[tuple[int, int, list[int]]] = []
     """Like `new_blocks`, of the `RecentPool`."""
+    drafts: list[list[int]] = []
+    """If any, by chunk: guesses at the tokens after its first, which `counts` includes. Then every row is
+    sampled, and `sampled` has each chunk once for each of its rows."""
 
 
 class StepResult(msgspec.Struct):

@@ -25,7 +25,7 @@ def lay_out(step: Step) -> StepRows:
     slots = chunk_slots.repeat(counts)
     positions = np.arange(len(slots), dtype=np.int32) - row_minus_position.repeat(counts)
 
-    wanted = end_rows[step.sampled] - 1
+    wanted = np.arange(len(slots), dtype=np.int32) if step.drafts else end_rows[step.sampled] - 1
     if step.scored:
         # A token is scored by the row before it.
         scoring = [
@@ -52,6 +52,8 @@ class SlotTable:
         if self.recent_tables is not None:
             for slot, first, blocks in step.new_recent_blocks:
                 self.recent_tables[slot, first : first + len(blocks)] = blocks
+        for slot, start, drafts in zip(step.slots, step.starts, step.drafts, strict=False):
+            self.tokens[slot, start + 1 : start + 1 + len(drafts)] = drafts
         ids = self.tokens[rows.slots, rows.positions]
         return Batch(
             ids,

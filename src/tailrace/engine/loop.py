@@ -11,6 +11,7 @@ from tailrace.config import LlmArgs
 from tailrace.engine.images import ImageEncoder
 from tailrace.engine.messages import SequenceRequest, StepReport
 from tailrace.engine.scheduler import Scheduler
+from tailrace.engine.speculation import Speculator
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +33,9 @@ class Engine:
     ) -> None:
         self.info = backend.info
         self._backend = backend
-        self._scheduler = Scheduler(backend.info, args)
+        config, draft = args.speculative_config, getattr(backend, "draft", None)
+        speculator = None if config is None else Speculator.of(config, draft, self.info.vocab_size)
+        self._scheduler = Scheduler(backend.info, args, speculator)
         self._on_report = on_report
         self._on_failure = on_failure
         # Reentrant: a finalizer may abort or shut down from inside any allocation.
@@ -107,6 +110,7 @@ class Engine:
             self._masker.shutdown(wait=False)
             if self._images is not None:
                 self._images.close()
+            self._scheduler.close()
             self._backend.close()
 
     def _take_work(self) -> bool:

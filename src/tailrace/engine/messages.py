@@ -42,6 +42,12 @@ class SequenceUpdate(msgspec.Struct, array_like=True, omit_defaults=True, gc=Fal
     error: str | None = None
     encoding: bytes | None = None
 
+    def absorb(self, later: "SequenceUpdate") -> None:
+        self.tokens += later.tokens
+        if self.scores is not None:
+            self.scores += later.scores or ()
+        self.finish_reason, self.error = later.finish_reason, later.error
+
 
 class EngineStats(msgspec.Struct, frozen=True, kw_only=True):
     running: int = 0
@@ -54,6 +60,9 @@ class EngineStats(msgspec.Struct, frozen=True, kw_only=True):
     """Of the blocks that are in use or cached, in both pools."""
     preemptions: int = 0
     steps: int = 0
+    drafted: int = 0
+    """Guessed tokens that were given a row."""
+    accepted: int = 0
 
 
 class CachedBlock(msgspec.Struct, frozen=True, array_like=True, gc=False):

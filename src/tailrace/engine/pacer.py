@@ -51,6 +51,10 @@ class Pacer:
         """Of the step just planned, if its time will say something about prompts."""
         return self._planned if self._has_prompt and self._tokens >= MIN_CHUNK else None
 
+    def expected_seconds(self) -> float:
+        """Of the arithmetic of the step planned so far."""
+        return self._planned * self._correction
+
     def learn(self, price: float | None, seconds: float) -> None:
         if price is not None and seconds > 0:
             # The geometric mean: one step that lost its processor cannot throw the estimate far.

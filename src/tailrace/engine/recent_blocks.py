@@ -53,6 +53,12 @@ class RecentBlocks:
         while held and (index := next(iter(held))) < first:
             self.pool.release([held.pop(index)])
 
+    def release_ahead(self, sequence: Sequence) -> None:
+        """Those that only rejected guesses were written to."""
+        held = sequence.recent
+        while held and (index := next(reversed(held))) * self._size >= sequence.computed:
+            self.pool.release([held.pop(index)])
+
     def retire(self, sequence: Sequence) -> None:
         self.pool.release(list(sequence.recent.values()))
         sequence.recent = {}

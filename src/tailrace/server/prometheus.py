@@ -72,6 +72,8 @@ class _ModelMetrics:
             ("generation_tokens", "Tokens generated.", metrics.generated_tokens),
             ("preemptions", "Times that a sequence gave up its KV blocks.", metrics.engine.preemptions),
             ("steps", "Engine steps.", metrics.engine.steps),
+            ("draft_tokens", "Guessed tokens that were checked.", metrics.engine.drafted),
+            ("draft_tokens_accepted", "Those that stood.", metrics.engine.accepted),
             ("requests_rejected", "Requests refused because the queue was full.", metrics.rejected),
         ):
             yield self._single(CounterMetricFamily, name, meaning, value)

@@ -4,19 +4,30 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from tailrace.backends.interface import OpProfile, Step, StepResult, Work
+from tailrace.backends.interface import BackendInfo, OpProfile, Step, StepResult, Work
+from tailrace.backends.native.drafting import check_pair, draft_args
 from tailrace.backends.native.loading import load_on_cpu
 from tailrace.backends.native.runner import Runner
 from tailrace.backends.pictures import Pictures
 from tailrace.checkpoint import Checkpoint
-from tailrace.config import LlmArgs
+from tailrace.config import DraftTargetDecodingConfig, LlmArgs
 from tailrace.models import resolve_target
 
 
 class NativeBackend:
+    info: BackendInfo
+
     def __init__(self, checkpoint: Checkpoint, args: LlmArgs) -> None:
         build = partial(resolve_target(checkpoint.config, args), checkpoint.config)
+        self.draft: NativeBackend | None = None
+        if isinstance(args.speculative_config, DraftTargetDecodingConfig):
+            own = draft_args(args.speculative_config, args)
+            self.draft = NativeBackend(Checkpoint.open(own.model), own)
+            cache, pool = args.kv_cache_config, self.draft.info.block_count * self.draft.info.block_bytes
+            args = replace(args, kv_cache_config=replace(cache, reserved_bytes=cache.reserved_bytes + pool))
         loaded = load_on_cpu(build, checkpoint, args)
+        if args.speculative_config is not None:
+            check_pair(loaded.info, self.draft.info if self.draft else None)
         pictures = Pictures(checkpoint, loaded.model, args)
         self.info = replace(loaded.info, **pictures.info)
         self.runner = Runner(loaded, args.max_batch_size, pictures)
@@ -41,5 +52,5 @@ class NativeBackend:
         return self.runner.profile(step)
 
     def close(self) -> None:
-        for name in "_finish", "runner", "encode_image":
+        for name in "_finish", "runner", "encode_image", "draft":
             self.__dict__.pop(name, None)

@@ -11,6 +11,7 @@ from tailrace.backends.slots import SlotTable, lay_out
 from tailrace.checkpoint import Checkpoint
 from tailrace.checkpoint.pooling import Mode
 from tailrace.config import LlmArgs
+from tailrace.errors import ConfigError
 from tailrace.layers.weights import Weights
 from tailrace.models import resolve_target
 from tailrace.models.target import EncoderTarget
@@ -26,6 +27,9 @@ class EncoderBackend:
         target = cast(type[EncoderTarget], resolve_target(checkpoint.config, args))
         self._pooling = pooling = checkpoint.pooling
         self._modes: tuple[Mode, ...] = pooling.modes if target.task == "embed" else ("cls",)
+
+        if args.speculative_config is not None:
+            raise ConfigError("speculative_config is for a model that generates.")
 
         def build(weights: Weights) -> EncoderTarget:
             model = target(checkpoint.config, weights)

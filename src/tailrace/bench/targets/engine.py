@@ -87,7 +87,7 @@ class EngineTarget:
 
     @contextmanager
     def measuring(self) -> Iterator[None]:
-        before = self._service.work()
+        before, self._earlier = self._service.work(), self._service.metrics.engine
         self._began = time.perf_counter()
         self._service.on_step = self._record_step if self._run.iteration_log else None
         try:
@@ -115,6 +115,15 @@ class EngineTarget:
                 "scheduling_policy": args.scheduler_config.capacity_scheduler_policy,
                 "kv_cache_percentage": 100 * args.kv_cache_config.free_gpu_memory_fraction,
             },
+        } | ({"decoding_stats": self._acceptance()} if args.speculative_config else {})
+
+    def _acceptance(self) -> dict[str, Any]:
+        now, earlier = self._service.metrics.engine, self._earlier
+        drafted, accepted = now.drafted - earlier.drafted, now.accepted - earlier.accepted
+        return {
+            "num_draft_tokens": drafted,
+            "num_accepted_draft_tokens": accepted,
+            "draft_acceptance_rate": accepted / drafted if drafted else None,
         }
 
     def compare_with_limits(self) -> dict[str, Any]:

@@ -77,7 +77,7 @@ _REFUSED = (
     ),
     refused("--custom_module_dirs", "no outside code is loaded"),
     refused("--custom_tokenizer", "no outside code is loaded; --tokenizer takes a name or a folder"),
-    refused("--medusa_choices", "there is no speculative decoding"),
+    refused("--medusa_choices", "there are no Medusa heads; see speculative_config"),
 )
 _STREAMING = click.Option(["--streaming"], is_flag=True, help="Stream, and report the times of tokens.")
 _LATENCY_DEFAULTS = {"max_batch_size": 1, "enable_chunked_prefill": False}

@@ -1,0 +1,159 @@
+"""Speculation changes the number of steps, and not a bit of the output."""
+
+import random
+
+import pytest
+
+from tailrace import (
+    LLM,
+    ConfigError,
+    DraftTargetDecodingConfig,
+    GuidedDecodingParams,
+    NGramDecodingConfig,
+    SamplingParams,
+    TailraceError,
+)
+from tailrace.config import merge
+from tailrace.engine.sequence import Sequence
+from tailrace.engine.speculation import Speculator
+from tailrace.engine.speculation.drafts import Drafts
+from tailrace.engine.speculation.lookup import Lookup
+from tests.engine.test_scheduler import request
+from tests.support.toy import save_toy
+
+NGRAM = {"decoding_type": "NGram"}
+PROMPTS = [[5, 6, 7, 8] * 9, list(range(3, 73)), [9]]
+PARAMS = [
+    SamplingParams(max_tokens=70, logprobs=2, ignore_eos=True, logit_bias={5: 9, 6: 9}),
+    SamplingParams(
+        max_tokens=70, logprobs=0, prompt_logprobs=1, temperature=0.7, top_p=0.9, seed=3, min_tokens=60
+    ),
+    SamplingParams(
+        max_tokens=99,
+        logprobs=1,
+        repetition_penalty=1.1,
+        frequency_penalty=0.1,
+        logit_bias={7: 12},
+        stop_token_ids=[11],
+    ),
+]
+
+
+@pytest.fixture
+def free_rows(monkeypatch):
+    """Every guess is worth its row, whatever this machine's clock says."""
+    monkeypatch.setattr("tailrace.engine.speculation.step_time.StepTime.computing", lambda *_: 0)
+    monkeypatch.setattr(
+        "tailrace.engine.speculation.step_time.StepTime.learn", lambda self, *_: setattr(self, "reading", 1e3)
+    )
+
+
+def outputs(llm, *arguments):
+    return [
+        (each.token_ids, each.text, each.logprobs, each.finish_reason)
+        for result in llm.generate(*arguments)
+        for each in result.outputs
+    ]
+
+
+@pytest.mark.parametrize("kind", ["NGram", "Draft_Target"])
+@pytest.mark.parametrize("family", ["llama", "gpt_oss", "glm_moe_dsa"])
+def test_the_same_bits_also_under_preemption(tmp_path, free_rows, family, kind):
+    folder, options = save_toy(tmp_path / "large", family), {"skip_tokenizer_init": True, "device": "cpu"}
+    with LLM(folder, **options) as llm:
+        expected = outputs(llm, PROMPTS, PARAMS)
+    config = NGramDecodingConfig()
+    if kind == "Draft_Target":  # Nearly the Llama, with a vocabulary that is padded less.
+        small = folder if family == "llama" else save_toy(tmp_path / "small", vocab_size=200)
+        config = DraftTargetDecodingConfig(speculative_model=small, quantization="q4_0", max_draft_len=5)
+    with LLM(folder, speculative_config=config, kv_cache_config={"max_tokens": 192}, **options) as llm:
+        assert outputs(llm, PROMPTS, PARAMS) == outputs(llm, PROMPTS, PARAMS) == expected
+        stats = llm._service.metrics.engine
+    assert 0 < stats.accepted < stats.drafted and stats.preemptions
+
+
+def test_stop_strings_and_grammars_on_a_real_model(smol, free_rows):
+    prompt = "one two three four five six. " * 3 + "one"
+    params = [
+        SamplingParams(max_tokens=16, stop="ive"),
+        SamplingParams(max_tokens=6, guided_decoding=GuidedDecodingParams(regex=" two t[a-c]+")),
+    ]
+    results = []
+    for config in None, NGRAM:
+        with LLM(smol, speculative_config=config, device="cpu") as llm:
+            results.append(outputs(llm, [prompt] * 2, params))
+            accepted = llm._service.metrics.engine.accepted
+    assert results[0] == results[1] and results[1][0][1] == " two three four f" and accepted
+
+
+@pytest.mark.parametrize("is_use_oldest", [False, True])
+def test_lookup_copies_what_followed_the_longest_ending(is_use_oldest):
+    generator = random.Random(0)
+    for _ in range(300):
+        tokens, longest = (
+            generator.choices([0, 0xD800, 200_000], k=generator.randint(1, 30)),
+            generator.randint(1, 5),
+        )
+        ends = [
+            [end for end in range(n, len(tokens)) if tokens[end - n : end] == tokens[-n:]]
+            for n in range(1, longest + 1)
+        ]
+        matches, drafts = next(filter(None, reversed(ends)), None), Drafts(Lookup.priors)
+        lookup = Lookup(NGramDecodingConfig(max_matching_ngram_size=longest, is_use_oldest=is_use_oldest))
+        lookup.draft([(Sequence(request(0, tokens)), drafts, 3)], None)
+        assert drafts.tokens == ((tokens[matches[0 if is_use_oldest else -1] :] * 3)[:3] if matches else [])
+
+
+def rows_given(streams, next_token):
+    """Guesses in each step, where reading the weights takes as long as computing five rows."""
+    speculator, counts = Speculator(Lookup(NGramDecodingConfig()), 16), []
+    sequences = [Sequence(request(id, [1, 2, 3] * 9, 9999)) for id in range(streams)]
+    for _ in range(60):
+        drafts = speculator.propose(sequences, streams * 0.02, 500)
+        rows = streams + sum(map(len, drafts))
+        speculator.learn(rows / streams, max(0.1, rows * 0.02))
+        for sequence in sequences:
+            sequence.tokens.append(next_token(sequence.tokens))
+            speculator.settle(sequence, sequence.tokens[-1:])
+        counts.append(rows - streams)
+    return counts
+
+
+def test_guesses_follow_their_success_and_the_load():
+    assert rows_given(1, lambda tokens: tokens[-3])[-1] >= 4
+    assert rows_given(32, lambda tokens: tokens[-3]) == [0] * 60
+    generator = random.Random(0)
+    assert sum(rows_given(1, lambda _: generator.randrange(12))[30:]) <= 45
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "message"),
+    [
+        ("qwen4_exp", {}, "recurrent state"),
+        ("llama", {"backend": "autodeploy"}, "cannot honour speculative_config"),
+        ("llama", {"backend": "mocker"}, "speculative_config"),
+        ("llama", {"device": "cuda"}, "for the CPU"),
+        ("llama", {"speculative_config": NGRAM | {"is_public_pool": True}}, "is_public_pool"),
+        ("llama", {"speculative_config": NGRAM | {"max_draft_length": 3}}, "max_draft_length"),
+        ("llama", {"speculative_config": {"decoding_type": "Draft_Target"}}, "speculative_model"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(tmp_path, family, options, message):
+    with pytest.raises(TailraceError, match=message):
+        LLM(save_toy(tmp_path, family), skip_tokenizer_init=True, **{"speculative_config": NGRAM} | options)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"), [({"vocab_size": 3000}, "share a tokenizer"), ({"sliding_window": 9}, "windows")]
+)
+def test_an_unfit_small_model_is_refused(tmp_path, config, message):
+    small = DraftTargetDecodingConfig(speculative_model_dir=save_toy(tmp_path / "small", "mistral", **config))
+    with pytest.raises(ConfigError, match=message):
+        LLM(save_toy(tmp_path / "large"), skip_tokenizer_init=True, speculative_config=small)
+
+
+def test_a_models_own_kind_of_speculation_replaces_the_servers():
+    shared = {"speculative_config": NGRAM | {"is_use_oldest": True}}
+    own = {"speculative_config": {"decoding_type": "Draft_Target", "speculative_model": "m"}}
+    assert merge(shared, own) == own
+    assert merge(shared, {"speculative_config": NGRAM}) == shared
