@@ -158,6 +158,7 @@ def recording(owner, name):
         yield calls
 
 
+@pytest.mark.slow
 def test_the_same_bits_with_graphs_padding_overlap_chunks_reuse_and_preemption(small):
     prompts, params = crowd(30 if ON_CARD else 4)
     plain = {

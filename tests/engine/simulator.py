@@ -3,6 +3,7 @@
 from tailrace.backends.interface import BackendInfo, RecentPool, Step, StepCost, StepResult, TokenScore
 from tailrace.config import LlmArgs
 from tailrace.engine.scheduler import Scheduler
+from tailrace.engine.speculation import SpeculatingScheduler
 
 VOCABULARY = 7
 BLOCK = 4
@@ -51,7 +52,8 @@ class Simulator:
             cost=self.cost,
             summary="",
         )
-        self.scheduler = Scheduler(info, LlmArgs.parse({"model": "simulated", **options}), speculator)
+        args = LlmArgs.parse({"model": "simulated", **options})
+        self.scheduler = SpeculatingScheduler(info, args, speculator) if speculator else Scheduler(info, args)
         self.step_tokens, self.cache, self.tokens, self.tables = (
             step_tokens,
             [None] * (blocks * BLOCK),

@@ -18,6 +18,7 @@ def ids(smol):
     return ids
 
 
+@pytest.mark.slow
 def test_as_close_to_fp32_as_transformers_in_bf16_is(smol, ids):
     with LLM(smol) as llm:
         sequence, (rows, tokens, ours) = scored(llm, ids[:1500], new_tokens=36)

@@ -11,7 +11,6 @@ from tailrace.config import LlmArgs
 from tailrace.engine.images import ImageEncoder
 from tailrace.engine.messages import SequenceRequest, StepReport
 from tailrace.engine.scheduler import Scheduler
-from tailrace.engine.speculation import Speculator
 
 logger = logging.getLogger(__name__)
 
@@ -33,9 +32,7 @@ class Engine:
     ) -> None:
         self.info = backend.info
         self._backend = backend
-        config, draft = args.speculative_config, getattr(backend, "draft", None)
-        speculator = None if config is None else Speculator.of(config, draft, self.info.vocab_size)
-        self._scheduler = Scheduler(backend.info, args, speculator)
+        self._scheduler = _scheduler_for(backend, args)
         self._on_report = on_report
         self._on_failure = on_failure
         # Reentrant: a finalizer may abort or shut down from inside any allocation.
@@ -110,7 +107,6 @@ class Engine:
             self._masker.shutdown(wait=False)
             if self._images is not None:
                 self._images.close()
-            self._scheduler.close()
             self._backend.close()
 
     def _take_work(self) -> bool:
@@ -157,3 +153,14 @@ class Engine:
         changes = scheduler.take_block_changes()
         self._on_report(StepReport(updates, scheduler.stats(), time.monotonic() - began, settled, changes))
         self._step_began = None
+
+
+def _scheduler_for(backend: Backend, args: LlmArgs) -> Scheduler:
+    if args.speculative_config is None:
+        return Scheduler(backend.info, args)
+    from tailrace.engine.speculation import SpeculatingScheduler, Speculator
+
+    speculator = Speculator.of(
+        args.speculative_config, getattr(backend, "draft", None), backend.info.vocab_size
+    )
+    return SpeculatingScheduler(backend.info, args, speculator)

@@ -10,7 +10,6 @@ while a step in flight still uses them, because a backend runs its steps in orde
 
 import math
 from collections import OrderedDict, deque
-from itertools import repeat
 
 import msgspec
 
@@ -22,7 +21,6 @@ from tailrace.engine.messages import BlockChange, EngineStats, SequenceRequest, 
 from tailrace.engine.pacer import Pacer
 from tailrace.engine.recent_blocks import RecentBlocks, StateBlocks
 from tailrace.engine.sequence import Sequence
-from tailrace.engine.speculation import Speculator
 
 
 class Flight(msgspec.Struct):
@@ -33,17 +31,12 @@ class Flight(msgspec.Struct):
     ending: list[Sequence] = []
     """They want no tokens, and their prompts end in this step."""
     price: float | None = None
-    drafts: list[list[int]] | None = None
-    """As in `Step`, if the speculator was asked."""
 
 
 class Scheduler:
     """Each step from `schedule` is later given to `complete`, in order. At most two are in flight."""
 
-    def __init__(self, info: BackendInfo, args: LlmArgs, speculator: Speculator | None = None) -> None:
-        """A `speculator` needs each step to be complete before the next is scheduled."""
-        self._speculator = speculator
-        self._drafted = self._accepted = 0
+    def __init__(self, info: BackendInfo, args: LlmArgs) -> None:
         self._block_size = info.block_size
         self._block_bytes = info.block_bytes
         self._max_tokens = info.max_num_tokens
@@ -88,10 +81,6 @@ class Scheduler:
         if sequence := self._running.get(sequence_id) or self._waiting.get(sequence_id):
             self._end(sequence)
 
-    def close(self) -> None:
-        """Lets go of the small model."""
-        self._speculator = None
-
     def watch_blocks(self) -> None:
         self._pool.watch()
 
@@ -114,8 +103,6 @@ class Scheduler:
             bytes_filled=filled,
             preemptions=self._preemptions,
             steps=self._steps,
-            drafted=self._drafted,
-            accepted=self._accepted,
         )
 
     def schedule(self) -> Step:
@@ -150,8 +137,6 @@ class Scheduler:
             self._admit_waiting()
         if self._recent:
             self._recent.settle()
-        if self._speculator and decoding and len(decoding) == len(self._step.slots):
-            self._add_drafts(self._speculator, decoding)
         if self._step.slots:
             self._flight.price = self._pacer.price()
             self._flights.append(self._flight)
@@ -180,68 +165,7 @@ class Scheduler:
             elif not sequence.has_ended:
                 updates.append(sequence.fail())
                 self._end(sequence)
-        if self._speculator:
-            return (
-                updates
-                + self._verify(self._speculator, flight, result, seconds)
-                + self._end_prompts(flight, result)
-            )
-        score_of = result.scores.get
-        for index, (sequence, token) in enumerate(zip(flight.sampled, result.tokens, strict=True)):
-            if not sequence.has_ended:
-                updates.append(update := sequence.advance(token, score_of(index)))
-                if update.finish_reason:
-                    self._end(sequence)
-        return updates + self._end_prompts(flight, result)
-
-    def _add_drafts(self, speculator: Speculator, sequences: list[Sequence]) -> None:
-        """Guesses take only blocks that are free, and count as computed only once they stand."""
-        step, size, recent = self._step, self._block_size, self._recent
-        step.drafts = self._flight.drafts = speculator.propose(
-            sequences, self._pacer.expected_seconds(), self._tokens_left
-        )
-        for chunk, (sequence, drafts) in enumerate(zip(sequences, step.drafts, strict=False)):
-            count = min(len(drafts), (len(sequence.blocks) + self._pool.available) * size - sequence.computed)
-            if recent and (
-                count := recent.longest_chunk(sequence, sequence.computed, count, recent.pool.available)
-            ):
-                recent.provide(sequence, count, step)
-            del drafts[count:]
-            while len(sequence.blocks) * size < sequence.computed + count:
-                self._add_block(sequence)
-            step.counts[chunk] += count
-        step.sampled = [chunk for chunk, count in enumerate(step.counts) for _ in range(count)]
-
-    def _verify(
-        self, speculator: Speculator, flight: Flight, result: StepResult, seconds: float
-    ) -> list[SequenceUpdate]:
-        """A row stands if each guess before it is the token that was drawn in its place."""
-        if flight.drafts is not None:
-            speculator.learn(len(result.tokens) / len(flight.sampled), seconds)
-        updates, row = [], 0
-        for sequence, drafts in zip(flight.sampled, flight.drafts or repeat([]), strict=False):
-            first, row = row, row + 1 + len(drafts)
-            if sequence.has_ended:
-                continue
-            updates.append(update := sequence.advance(result.tokens[first], result.scores.get(first)))
-            for index, guess in enumerate(drafts, first + 1):
-                if update.finish_reason or guess != sequence.tokens[-1]:
-                    break
-                self._accepted += 1
-                sequence.computed, sequence.length = sequence.length, sequence.length + 1
-                if not sequence.computed % self._block_size:
-                    self._publish(sequence, sequence.computed // self._block_size - 1)
-                update.absorb(sequence.advance(result.tokens[index], result.scores.get(index)))
-            self._drafted += len(drafts)
-            speculator.settle(sequence, update.tokens)
-            if update.finish_reason:
-                self._end(sequence)
-            elif self._recent and drafts:
-                self._recent.release_ahead(sequence)
-        return updates
-
-    def _end_prompts(self, flight: Flight, result: StepResult) -> list[SequenceUpdate]:
-        updates = []
+        updates += self._advance(flight, result, seconds)
         for index, sequence in enumerate(flight.ending):
             if not sequence.has_ended:
                 updates.append(
@@ -250,6 +174,16 @@ class Scheduler:
                     else sequence.end_without_tokens()
                 )
                 self._end(sequence)
+        return updates
+
+    def _advance(self, flight: Flight, result: StepResult, seconds: float) -> list[SequenceUpdate]:
+        updates = []
+        score_of = result.scores.get
+        for index, (sequence, token) in enumerate(zip(flight.sampled, result.tokens, strict=True)):
+            if not sequence.has_ended:
+                updates.append(update := sequence.advance(token, score_of(index)))
+                if update.finish_reason:
+                    self._end(sequence)
         return updates
 
     def _grow_running(self) -> None:
@@ -434,7 +368,5 @@ class Scheduler:
         self._pool.release(sequence.blocks)
         if self._recent:
             self._recent.retire(sequence)
-        if self._speculator:
-            self._speculator.forget(sequence)
         self._free_slots.append(sequence.slot)
         sequence.blocks = []

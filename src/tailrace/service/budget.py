@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from tailrace.backends.fallback import with_backend_settled
 from tailrace.backends.sizing import BYTES_PER_WEIGHT
 from tailrace.checkpoint import Checkpoint
+from tailrace.checkpoint.tensor import ExpandingRef, TensorRef
 from tailrace.config import LlmArgs
 from tailrace.errors import CheckpointError
 from tailrace.service.model_service import ModelService
@@ -30,7 +31,12 @@ def estimate_weights(args: LlmArgs) -> int:
         checkpoint.fetch_weights()  # That backend also reads pickles, which have no header.
         return sum(path.stat().st_size for path in checkpoint.folder.glob("pytorch_model*.bin"))
     each = BYTES_PER_WEIGHT.get(args.quantization or args.dtype)
-    return int(sum(tensor.nbytes if each is None else each * math.prod(tensor.shape) for tensor in tensors))
+    return int(sum((each or _kept_bytes(tensor)) * math.prod(tensor.shape) for tensor in tensors))
+
+
+def _kept_bytes(tensor: TensorRef) -> float:
+    """For each weight. Only a GPU keeps some FP8 as it is."""
+    return 2 if isinstance(tensor, ExpandingRef) else tensor.nbytes / max(1, math.prod(tensor.shape))
 
 
 def within_budget(

@@ -52,5 +52,7 @@ class NativeBackend:
         return self.runner.profile(step)
 
     def close(self) -> None:
-        for name in "_finish", "runner", "encode_image", "draft":
+        if self.draft is not None:
+            self.draft.close()
+        for name in "_finish", "runner", "encode_image":
             self.__dict__.pop(name, None)

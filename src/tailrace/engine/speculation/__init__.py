@@ -4,6 +4,7 @@ A draw depends only on the seed and the position, so a guess stands exactly when
 there. What is guessed, and how much of it, changes the speed and nothing else.
 """
 
+from tailrace.engine.speculation.scheduler import SpeculatingScheduler
 from tailrace.engine.speculation.speculator import Speculator
 
-__all__ = ["Speculator"]
+__all__ = ["SpeculatingScheduler", "Speculator"]
