@@ -72,6 +72,8 @@ def main() -> None:
             "--tb=short",
             "--no-header",
             *workers,
+            # Tests that are slow only in the interpreter run too. Compiling for other cards does not.
+            *("-m", "", "--ignore", "tests/cuda/test_compile.py"),
             *(["--ignore", AUTODEPLOY_TESTS] if reason else []),
             "tests/cuda",
         ]
