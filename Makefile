@@ -41,9 +41,12 @@ $(VENV)/.installed: pyproject.toml CMakeLists.txt $(NATIVE_SOURCES) | compiler $
 	$(BIN)/pip install --editable .
 	@touch $@
 
+# With the base requirements, or pip would be free to break them.
 $(VENV)/.test-tools: pyproject.toml | $(VENV)/.installed
 	$(BIN)/pip install $$($(BIN)/python -c 'import tomllib; \
-	  print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["test"])')
+	  project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+	  print(*project["dependencies"], *project["optional-dependencies"]["test"])')
+	$(BIN)/pip check
 	@touch $@
 
 .PHONY: compiler

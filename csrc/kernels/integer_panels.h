@@ -23,8 +23,11 @@ struct IntegerPanel {
                               : BYTE_PRODUCT != ByteProduct::signed_quads ? 128
                                                                           : 0;
 
+  // Scales that are powers of two take a byte: the exponent, or -127 for a scale of 0.
+  static constexpr bool HAS_EXPONENTS = FORMAT == Format::mxfp4;
+
   static constexpr int CODE_BYTES = BITS * 2 * sizeof(Words);
-  static constexpr int SCALE_BYTES = (1 + CODING.has_offset) * PANEL * sizeof(Half);
+  static constexpr int SCALE_BYTES = HAS_EXPONENTS ? PANEL : (1 + CODING.has_offset) * PANEL * sizeof(Half);
   static constexpr int HEADER_BYTES = RUN > 1 ? SCALE_BYTES : 0;
   static constexpr int OWN_BYTES = CODE_BYTES + (RUN > 1 ? 2 * PANEL : SCALE_BYTES);
   static constexpr int GROUP_BYTES = OWN_BYTES + HEADER_BYTES / RUN;  // on average
@@ -57,6 +60,7 @@ struct IntegerPanel {
   static ALWAYS_INLINE Floats scale_of(const uint8_t* panel, Place place, int kind, int vector) {
     auto* halves = reinterpret_cast<const Half*>(panel + place.scales);
     auto* steps = reinterpret_cast<const int8_t*>(panel + place.group + CODE_BYTES);
+    if (HAS_EXPONENTS) return Floats(Words(widen(steps + vector * LANES) + (ROUNDER + 127)) << 23);
     Floats scale = widen(halves + (CODING.has_offset ? kind : 0) * PANEL + vector * LANES);
     return RUN > 1 ? scale * widen(steps + kind * PANEL + vector * LANES) : scale;
   }
@@ -80,7 +84,11 @@ struct IntegerPanel {
         UNROLL for (int i = 0; i < BITS; i++)
             memcpy(panel + place.group + (i * PANEL + channel) * 4, planes + i, 4);
         auto* halves = reinterpret_cast<Half*>(panel + place.scales);
-        halves[channel] = group.scale;
+        if (HAS_EXPONENTS) {
+          panel[place.scales + channel] = (bits_of(to_float(group.scale)) >> 23) - 127;
+        } else {
+          halves[channel] = group.scale;
+        }
         if (CODING.has_offset) halves[PANEL + channel] = group.offset;
         for (int kind = 0; RUN > 1 && kind < 2; kind++)
           panel[place.group + CODE_BYTES + kind * PANEL + channel] = group.steps[kind];

@@ -52,6 +52,11 @@ def test_base_install_is_small_and_answers(tmp_path, smol, source):
     assert "Paris" in run(venv / "bin/python", "-c", SCRIPT, smol, cwd=tmp_path)
     assert "--served_model_name" in run(venv / "bin/tailrace", "serve", "--help", cwd=tmp_path)
 
+    # The client brings an older protobuf, and pip does not ask what was there before.
+    pip = sys.executable, "-m", "pip", "--python", venv / "bin/python"
+    run(*pip, "install", "--no-compile", "tritonclient[grpc]", cwd=tmp_path)
+    run(venv / "bin/python", "-c", "import tritonclient.grpc, tailrace.server.grpc_listener", cwd=tmp_path)
+
 
 @pytest.mark.parametrize("target", ["serve", "test"])
 def test_make_says_when_the_compiler_is_missing(tmp_path, target):

@@ -82,6 +82,12 @@ def test_product_and_embedding(device, normal, blocks, name, outputs, inputs):
 
 
 @pytest.mark.parametrize("name", INTEGER_FORMATS)
+def test_whole_panels_take_hardly_more_than_the_file(device, blocks, name):
+    part, _ = blocks(name, 64, 512)
+    assert packed(device, [part]).parts[0].bytes <= 1.03 * part.nbytes
+
+
+@pytest.mark.parametrize("name", INTEGER_FORMATS)
 @pytest.mark.parametrize("fill", [0x00, 0x7F, 0x80, 0xFF])
 def test_no_sum_overflows_at_the_extremes(device, blocks, name, fill):
     part, values = blocks(name, 3, 256, fill)
