@@ -18,3 +18,11 @@ settings.load_profile("tailrace")
 def smol():
     """The folder of SmolLM2-135M-Instruct."""
     return smol_folder()
+
+
+@pytest.fixture
+def free_rows(monkeypatch):
+    """Every guessed token is worth its row, whatever this machine's clock says."""
+    step_time = "tailrace.engine.speculation.step_time.StepTime"
+    monkeypatch.setattr(f"{step_time}.computing", lambda *_: 0)
+    monkeypatch.setattr(f"{step_time}.learn", lambda self, *_: setattr(self, "reading", 1e6))

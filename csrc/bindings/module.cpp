@@ -74,6 +74,7 @@ void bind_storage(nb::module_& module) {
   nb::class_<KvCache>(module, "KvCache")
       .def("__init__", [](KvCache* self, int layers, int heads, int head_dim, Format format,
                           int blocks) { new (self) KvCache({layers, heads, head_dim, format}, blocks); })
+      .def("copy_block", &KvCache::copy_block)
       .def_static("block_bytes", [](int layers, int heads, int head_dim, Format format) {
         return KvCache::Shape{layers, heads, head_dim, format}.block_bytes();
       });
@@ -106,8 +107,8 @@ void bind_sampler(nb::module_& module) {
   nb::class_<Sampler>(module, "Sampler")
       .def(nb::init<Device, int, int>(), "device"_a, "slots"_a, "vocabulary"_a)
       .def("configure", &Sampler::configure)
-      .def("restrict",
-           [](Sampler& self, int slot, Integers allowed) { self.restrict(slot, span_of(allowed)); })
+      .def("restrict", [](Sampler& self, int slot, Integers allowed,
+                          int first) { self.restrict(slot, span_of(allowed), first); })
       .def("run", run_sampler, "logits"_a, "slots"_a, "positions"_a, exact("history"), exact("tokens"),
            exact("logprobs"), exact("ranks"), exact("top_ids"), exact("top_logprobs"));
 }

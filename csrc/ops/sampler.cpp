@@ -118,8 +118,10 @@ class Row {
       });
     if (too_early)
       for (int32_t id : settings.stop_tokens) edited_[id] = -INF;
-    for (int word = 0; word < int(settings.allowed.size()); word++) {
-      uint32_t banned = ~uint32_t(settings.allowed[word]);
+    int words = ceil_div(size_, 32), masks = settings.allowed.size() / words;
+    int mask = std::min(std::max(int(history.size()) - settings.first_masked, 0), masks - 1);
+    for (int word = 0; masks && word < words; word++) {
+      uint32_t banned = ~uint32_t(settings.allowed[mask * words + word]);
       float* logits = edited_ + 32 * word;
       int count = std::min(32, size_ - 32 * word);
       if (banned == ~0u) {
@@ -214,10 +216,12 @@ void Sampler::configure(int slot, SamplingSettings settings) {
   settings_[slot] = std::move(settings);
 }
 
-void Sampler::restrict(int slot, std::span<const int32_t> allowed) {
+void Sampler::restrict(int slot, std::span<const int32_t> allowed, int first_position) {
   require(slot >= 0 && slot < slots(), "sampler: the slot is out of range");
-  require(allowed.size() == size_t(ceil_div(vocabulary_, 32)), "sampler: a mask has one bit for each token");
+  require(!allowed.empty() && allowed.size() % ceil_div(vocabulary_, 32) == 0,
+          "sampler: a mask has one bit for each token");
   settings_[slot].allowed.assign(allowed.begin(), allowed.end());
+  settings_[slot].first_masked = first_position;
 }
 
 void Sampler::run(const SamplingJob& job) const {

@@ -23,7 +23,8 @@ struct SamplingSettings {
   int min_tokens = 0;
   std::vector<int32_t> stop_tokens;
   int logprobs = -1, prompt_logprobs = -1;  // alternatives to report; below 0, no scores at all
-  std::vector<int32_t> allowed = {};        // a bit for each token; empty allows all
+  std::vector<int32_t> allowed = {};        // masks of a bit for each token; empty allows all
+  int first_masked = 0;  // the position of the first mask. The last holds for all later ones
 };
 
 // Row i of the logits predicts position positions[i] of slot slots[i]. Inside the prompt that token
@@ -49,7 +50,7 @@ class Sampler {
 
   int slots() const { return settings_.size(); }
   void configure(int slot, SamplingSettings settings);
-  void restrict(int slot, std::span<const int32_t> allowed);
+  void restrict(int slot, std::span<const int32_t> allowed, int first_position = 0);
   void run(const SamplingJob& job) const;
 
  private:

@@ -1,6 +1,8 @@
 // The memory behind the KV block pool. Which sequence owns a block is the engine's business.
 #pragma once
 
+#include <cstring>
+
 #include "runtime/device.h"
 
 namespace tailrace {
@@ -40,6 +42,11 @@ class KvCache {
   // In block 0.
   uint8_t* head(int layer, int head) const {
     return pages_.data() + (size_t(layer) * shape.heads + head) * shape.head_bytes();
+  }
+
+  void copy_block(int from, int to) const {
+    Blocks all{pages_.data(), shape.block_bytes(), blocks};
+    memmove(all.at(to), all.at(from), all.bytes);
   }
 
   const Shape shape;

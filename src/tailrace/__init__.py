@@ -13,6 +13,7 @@ if TYPE_CHECKING:
         CudaGraphConfig,
         DraftTargetDecodingConfig,
         KvCacheConfig,
+        MTPDecodingConfig,
         NGramDecodingConfig,
         SchedulerConfig,
     )
@@ -45,6 +46,7 @@ __all__ = [
     "InvalidRequestError",
     "KvCacheConfig",
     "Logprob",
+    "MTPDecodingConfig",
     "NGramDecodingConfig",
     "OverloadedError",
     "RequestOutput",

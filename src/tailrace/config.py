@@ -12,6 +12,7 @@ import msgspec
 
 from tailrace.errors import ConfigError
 
+MAX_BEAM_WIDTH = 32
 MAX_NAME_LENGTH = 4096
 _NAME = re.compile(rf"[^\x00-\x1f\x7f-\x9f\ud800-\udfff]{{1,{MAX_NAME_LENGTH}}}")
 _HOST = re.compile(r"([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:[1-9][0-9]{0,4})?")
@@ -121,7 +122,16 @@ class DraftTargetDecodingConfig(_DecodingConfig, kw_only=True, frozen=True, tag=
         return str(self.speculative_model or self.speculative_model_dir)
 
 
-SpeculativeConfig: TypeAlias = NGramDecodingConfig | DraftTargetDecodingConfig
+class MTPDecodingConfig(_DecodingConfig, kw_only=True, frozen=True, tag="MTP"):
+    num_nextn_predict_layers: Annotated[int, msgspec.Meta(ge=1, le=64)] | None = None
+    """TensorRT-LLM's name for the most guesses. The lower of the two holds."""
+
+    @property
+    def most_guesses(self) -> int:
+        return min(self.max_draft_len, self.num_nextn_predict_layers or self.max_draft_len)
+
+
+SpeculativeConfig: TypeAlias = NGramDecodingConfig | DraftTargetDecodingConfig | MTPDecodingConfig
 
 
 class LlmArgs(Options, kw_only=True, frozen=True):
@@ -156,7 +166,7 @@ class LlmArgs(Options, kw_only=True, frozen=True):
     threads: Annotated[int, msgspec.Meta(ge=1, le=1024)] | None = None
     tensor_parallel_size: Literal[1] = 1
     pipeline_parallel_size: Literal[1] = 1
-    max_beam_width: Literal[1] = 1
+    max_beam_width: Annotated[int, msgspec.Meta(ge=1, le=MAX_BEAM_WIDTH)] = MAX_BEAM_WIDTH
     speculative_config: SpeculativeConfig | None = None
 
     max_seq_len: Count | None = None
@@ -300,7 +310,7 @@ def _explain(group: type[Options], error: msgspec.ValidationError) -> str:
     if choices:
         problem += f"; supported: {', '.join(map(repr, get_args(choices[0])))}"
     elif name == "decoding_type":
-        problem += "; supported: 'NGram', 'Draft_Target'"
+        problem += "; supported: 'NGram', 'Draft_Target', 'MTP'"
     elif kind in (None, type(None)) and name in group.__struct_fields__:
         problem = "only null is supported"
     return f"Invalid option '{path}': {problem}."

@@ -378,7 +378,7 @@ class LLM:
             params = prompt.params
             prompt = prompt.prompt
         request = self._service.admission.admit(prompt, params, cache_salt)
-        if request.params.n > 1 and request.sampling.temperature == 0:
+        if request.params.n > 1 and request.sampling.temperature == 0 and not params.use_beam_search:
             raise InvalidRequestError("Greedy choices are all the same: set a temperature to use n > 1.", "n")
         self._service.check_size(request.params.n)
         return Generation([request], self._service.tokenizer, streaming=streaming)

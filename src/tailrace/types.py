@@ -89,11 +89,15 @@ class SamplingParams:
     truncate_prompt_tokens: int | None = None
     """Keeps only this many tokens from the end of the prompt."""
     guided_decoding: GuidedDecodingParams | None = None
+    use_beam_search: bool = False
+    best_of: int | None = None
+    """The beams of a search, of which the best `n` are returned. None is `n`."""
+    length_penalty: float | None = None
+    """A beam's log-probability is divided by its length to this power. None is 1."""
+    early_stopping: bool | int | Literal["never"] | None = None
+    """As in transformers. TensorRT-LLM's 0, 1 and 2 stand for false, true and "never"."""
 
     # TensorRT-LLM's, and refused unless they change nothing.
-    best_of: int | None = None
-    use_beam_search: bool = False
-    length_penalty: float | None = None
     bad: str | Sequence[str] | None = None
     bad_token_ids: Sequence[int] | None = None
     logits_processor: None = None
@@ -118,9 +122,27 @@ class SamplingParams:
             raise invalid("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
         if self.guided_decoding is not None:
             self._check_guided_decoding(self.guided_decoding)
-        require_neutral("best_of", self.best_of, self.n)
+        self._check_beams()
         for name, neutral in _NOT_SUPPORTED.items():
             require_neutral(name, getattr(self, name), *neutral)
+
+    def _check_beams(self) -> None:
+        if self.use_beam_search is None:
+            self.use_beam_search = False
+        if self.use_beam_search not in (False, True):
+            raise invalid("use_beam_search", "true or false", self.use_beam_search)
+        if self.early_stopping not in (None, 0, 1, 2, "never"):
+            raise invalid("early_stopping", 'true, false or "never"', self.early_stopping)
+        if not self.use_beam_search:
+            unused = {"best_of": (self.n,), "length_penalty": (0, 1), "early_stopping": (0,)}
+            reason = "is not supported without 'use_beam_search'"
+        elif (self.best_of or self.n) < self.n:
+            raise invalid("best_of", f"at least n ({self.n})", self.best_of)
+        else:
+            unused, reason = _NOT_FOR_BEAMS, "cannot be used with 'use_beam_search'"
+        for name, neutral in unused.items():
+            if getattr(self, name) not in (None, *neutral):
+                raise InvalidRequestError(f"'{name}' {reason}.", name)
 
     def _check_guided_decoding(self, guided: object) -> None:
         if not isinstance(guided, GuidedDecodingParams):
@@ -183,6 +205,7 @@ _INTEGER_RANGES = {
     "max_tokens": (0, MAX_COUNT),
     "min_tokens": (0, MAX_COUNT),
     "n": (1, MAX_CHOICES),
+    "best_of": (1, MAX_CHOICES),
     "top_k": (-1, 2**63 - 1),
     "seed": (-(2**63), 2**64 - 1),
     "end_id": (0, MAX_COUNT),
@@ -199,6 +222,7 @@ _NUMBER_RANGES: dict[str, tuple[float, float]] = {
     "repetition_penalty": (0.001, 1000),
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
+    "length_penalty": (-10, 10),
 }
 _SWITCHES = (
     "include_stop_str_in_output",
@@ -207,9 +231,20 @@ _SWITCHES = (
     "add_special_tokens",
     "skip_special_tokens",
 )
+# A search ranks by the model's own probabilities, and looks at no text.
+_NOT_FOR_BEAMS: dict[str, tuple[Any, ...]] = {
+    "temperature": (0, 1),
+    "top_k": (-1, 0),
+    "top_p": (1,),
+    "min_p": (0,),
+    "repetition_penalty": (1,),
+    "presence_penalty": (0,),
+    "frequency_penalty": (0,),
+    "logit_bias": ({},),
+    "stop": ([],),
+    "guided_decoding": (),
+}
 _NOT_SUPPORTED: dict[str, tuple[Any, ...]] = {
-    "use_beam_search": (False,),
-    "length_penalty": (0, 1),
     "bad": ([],),
     "bad_token_ids": ([],),
     "logits_processor": ([],),

@@ -30,7 +30,7 @@ def test_takes_keywords_only_and_none_that_it_does_not_know():
         {"logprobs": 21},
         {"detokenize": None},
         {"best_of": 2},
-        {"use_beam_search": True},
+        {"use_beam_search": "yes"},
         {"bad": "word"},
         {"bad_token_ids": [1]},
         {"logits_processor": print},

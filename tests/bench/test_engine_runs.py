@@ -59,6 +59,15 @@ def test_trtllm_benchs_flags_reach_the_engine_and_a_small_queue_drops_nothing(be
     assert report["request_info"]["num_requests"] == 3 and "streaming_metrics" not in report
 
 
+def test_a_beam_width_makes_each_request_a_search(bench, toy, dataset, saved):
+    dataset(ROWS[:1])
+    work = []
+    for width in 1, 8:
+        assert bench(f"-m {toy} throughput {RUN} --beam_width {width}").code == 0
+        work.append(saved("r.json")["roofline"]["float_ops"])
+    assert work[1] > work[0]
+
+
 def test_eos_id_and_sampler_options(bench, toy, dataset, saved, tmp_path):
     dataset(ROWS[:1])
     with LLM(toy, threads=1) as llm:

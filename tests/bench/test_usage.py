@@ -23,7 +23,7 @@ REFUSED = (
         (f"--telemetry {RUN}", "--telemetry is not supported"),
         (f"--revision a {RUN} --revision b", "--revision is given twice"),
         (f"{RUN} --tp 2", "tensor_parallel_size"),
-        (f"{RUN} --beam_width 2", "max_beam_width"),
+        (f"{RUN} --beam_width 33", "max_beam_width"),
         (f"{RUN} --backend tensorrt", "'backend'"),
         (f"{RUN} --concurrency 2 --request_rate 2", "not both"),
         (f"{RUN} --request_rate nan", "--request_rate"),

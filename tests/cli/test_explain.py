@@ -46,6 +46,12 @@ def test_the_weights_are_what_a_load_takes(smol, quantization):
         assert f"weights {size} in" in llm._service.info.summary
 
 
+def test_a_prediction_layer_is_counted(tmp_path):
+    folder = save_toy(tmp_path, "deepseek_v3")
+    plain, more = explain(folder), explain(folder, "--set", "speculative_config.decoding_type=MTP")
+    assert [each["KV cache"].split()[0] for each in (plain, more)] == [str(n * (44 + 12) * 4) for n in (2, 3)]
+
+
 def test_the_fallback_and_its_reason(tmp_path):
     edit_config(save_toy(tmp_path, vocab_size=50000), hidden_act="gelu")
     (tmp_path / "model.safetensors").unlink()

@@ -179,7 +179,7 @@ def test_a_bad_file_gets_one_line_with_the_cause(run, config, cause):
         ("m --tp_size 2", "tensor_parallel_size"),
         ("m --kv_cache_dtype nvfp4", "kv_cache_config.dtype"),
         ("m --quantization nvfp4", "'q8_0', 'q4_0'"),
-        ("m --max_beam_width 2", "max_beam_width"),
+        ("m --max_beam_width 33", "max_beam_width"),
         ("m --dtype int4", "'float32'"),
         ("m --port 70000", "port"),
         ("m --threads 0", "threads"),

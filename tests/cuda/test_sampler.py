@@ -36,6 +36,16 @@ def sample(logits, *, prompt=(0,), output=(), count=1, allowed=None, position=No
     return drawn, sampler.ranked[0].tolist(), sampler.logprobs[0].tolist()
 
 
+def test_each_guessed_row_has_its_own_mask():
+    tables, rows = StepTables(DEVICE, 1, 9, 3, 3, 1), np.arange(3, dtype=np.int32)
+    tables.write(rows + 4, rows * 0, rows, np.int32([3]))
+    sampler = Sampler(DEVICE, tables, DEVICE.upload(np.zeros((3, 40), np.float32)))
+    sampler.admit([Admission(0, [0] * 5, 5, Sampling())])
+    sampler.restrict(0, np.int32([[1 << 7, 0], [0, 1 << 2], [1 << 3, 0]]).ravel(), first_position=5)
+    run_all(sampler.launches(0, 3, scores=False))
+    assert sampler.tokens[:3].tolist() == [7, 34, 3]
+
+
 def assert_drawn_from(tokens, probabilities, order, position, seed=0):
     """Each token's share of the distribution, laid out in `order`, must hold that choice's draw."""
     ends = np.empty(len(order))

@@ -2,7 +2,7 @@
 
 from tailrace.backends.interface import BackendInfo, RecentPool, Step, StepCost, StepResult, TokenScore
 from tailrace.config import LlmArgs
-from tailrace.engine.scheduler import Scheduler
+from tailrace.engine.beams import BeamScheduler
 from tailrace.engine.speculation import SpeculatingScheduler
 
 VOCABULARY = 7
@@ -15,6 +15,11 @@ def score_of(context):
 
 def token_after(context):
     return hash(tuple(context)) % VOCABULARY
+
+
+def likeliest_after(context, count):
+    ranked = sorted((hash((token, *context)) % 1000 / 300, token) for token in range(VOCABULARY))[:count]
+    return TokenScore(-ranked[0][0], 1, [token for _, token in ranked], [-cost for cost, _ in ranked])
 
 
 def recent_pool(window, spare, reusable=1000):
@@ -38,6 +43,7 @@ class Simulator:
         in_flight=1,
         recent=None,
         speculator=None,
+        copies_blocks=True,
         **options,
     ):
         self.cost, self.slowdown = cost or StepCost(1e-6, 0, 0), slowdown
@@ -49,11 +55,14 @@ class Simulator:
             block_count=blocks,
             block_bytes=1,
             recent=recent,
+            copies_blocks=copies_blocks,
             cost=self.cost,
             summary="",
         )
         args = LlmArgs.parse({"model": "simulated", **options})
-        self.scheduler = SpeculatingScheduler(info, args, speculator) if speculator else Scheduler(info, args)
+        self.scheduler = (
+            SpeculatingScheduler(info, args, speculator) if speculator else BeamScheduler(info, args)
+        )
         self.step_tokens, self.cache, self.tokens, self.tables = (
             step_tokens,
             [None] * (blocks * BLOCK),
@@ -61,7 +70,7 @@ class Simulator:
             {},
         )
         self.recent, self.recent_cache, self.recent_tables = recent, {}, {}
-        self.updates, self.steps, self.seconds = {}, [], []
+        self.updates, self.steps, self.seconds, self.alternatives = {}, [], [], {}
         self.in_flight, self.results = in_flight, []
 
     def run(self):
@@ -84,6 +93,12 @@ class Simulator:
         assert len(set(step.slots)) == len(step.slots)
         for admission in step.admissions:
             self.tokens[admission.slot], self.tables[admission.slot] = list(admission.tokens), []
+            self.alternatives[admission.slot] = admission.sampling.logprobs
+        for source, target in step.copies:
+            self.cache[target * BLOCK : (target + 1) * BLOCK] = self.cache[source * BLOCK :][:BLOCK]
+        for source, target in step.recent_copies:
+            self.recent_cache[target] = self.recent_cache.get(source)
+            self.recent_cache |= {(target, at): self.recent_cache.get((source, at)) for at in range(BLOCK)}
         for slot, first, blocks in step.new_blocks:
             assert first == len(self.tables[slot])
             self.tables[slot] += blocks
@@ -120,6 +135,8 @@ class Simulator:
             self.tokens[slot][start + 1 :] = drawn[: next(wrong, count) + 1]
         for slot, start, count in () if step.drafts else (chunks[chunk] for chunk in step.sampled):
             assert start + count == len(self.tokens[slot])
+            if count := self.alternatives[slot]:
+                result.scores[len(result.tokens)] = likeliest_after(self.tokens[slot], count)
             result.tokens.append(token_after(self.tokens[slot]))
             self.tokens[slot].append(result.tokens[-1])
 

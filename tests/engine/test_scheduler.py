@@ -4,17 +4,39 @@ from hypothesis import strategies as st
 
 from tailrace.backends.interface import Sampling, StepCost
 from tailrace.engine import SequenceRequest
-from tests.engine.simulator import BLOCK, Guesser, Simulator, recent_pool, score_of, token_after
+from tailrace.engine.beams.search import Search
+from tailrace.engine.messages import Beams
+from tests.engine.simulator import (
+    BLOCK,
+    Guesser,
+    Simulator,
+    likeliest_after,
+    recent_pool,
+    score_of,
+    token_after,
+)
 
 
-def request(id, prompt, max_tokens=1, salt=None, **sampling):
+def request(id, prompt, max_tokens=1, salt=None, width=0, **sampling):
+    beams = Beams(width=width, ids=(id,)) if width and max_tokens else None
     return SequenceRequest(
-        id=id, prompt=prompt, max_tokens=max_tokens, cache_salt=salt, sampling=Sampling(**sampling)
+        id=id,
+        prompt=prompt,
+        max_tokens=max_tokens,
+        cache_salt=salt,
+        beams=beams,
+        sampling=Sampling(**sampling),
     )
 
 
 def alone(request):
     tokens = list(request.prompt)
+    if request.beams:
+        search = Search(request)
+        while search.running:
+            search.advance([likeliest_after([*tokens, *each.tokens], 7) for each in search.running])
+        best = list(search.finished[0].tokens)
+        return best, "stop" if best[-1] in request.sampling.stop_token_ids else "length"
     for _ in range(request.max_tokens):
         tokens.append(token_after(tokens))
         if tokens[-1] in request.sampling.stop_token_ids:
@@ -29,6 +51,7 @@ ARRIVALS = st.fixed_dictionaries(
         "max_tokens": st.integers(0, 20),
         "stop_token_ids": st.sampled_from([frozenset(), frozenset(), frozenset({3})]),
         "prompt_logprobs": st.sampled_from([None, None, 0]),
+        "width": st.sampled_from([0, 0, 0, 0, 1, 3]),
         "steps_before": st.sampled_from([0, 0, 0, 1, 5]),
         "aborts": st.none() | st.none() | st.integers(0, 12),
     }
@@ -47,9 +70,10 @@ ARRIVALS = st.fixed_dictionaries(
     in_flight=st.sampled_from([1, 2, 2, "guessing"]),
     window=st.sampled_from([None, None, 0, 0, 0, 1, 5, 6, 11]),
     spare=st.sampled_from([0, 1, 4, 50]),
+    copies=st.sampled_from([True, True, True, False]),
 )
 def test_any_traffic_gets_its_solo_answers(
-    arrivals, blocks, step_tokens, batch, reuse, policy, token_seconds, in_flight, window, spare
+    arrivals, blocks, step_tokens, batch, reuse, policy, token_seconds, in_flight, window, spare, copies
 ):
     spare += 10 if window and step_tokens is None else 0  # A whole prompt must fit.
     simulator = Simulator(
@@ -57,8 +81,9 @@ def test_any_traffic_gets_its_solo_answers(
         step_tokens=step_tokens or 40,
         cost=StepCost(token_seconds, 0, 0),
         in_flight=1 if in_flight == "guessing" else in_flight,
-        speculator=Guesser() if in_flight == "guessing" and window != 0 else None,
+        speculator=Guesser() if in_flight == "guessing" else None,
         recent=None if window is None else recent_pool(window, spare, reuse or 0),
+        copies_blocks=copies,
         enable_chunked_prefill=step_tokens is not None,
         max_batch_size=batch,
         kv_cache_config={"enable_block_reuse": reuse is not None, "max_reuse_bytes": reuse or 0},
@@ -97,6 +122,17 @@ def test_any_traffic_gets_its_solo_answers(
     if step_tokens is not None:
         simulator.run()
         assert simulator.updates[99][-1].finish_reason == "length"
+
+
+@pytest.mark.parametrize("in_flight", [1, 2])
+@pytest.mark.parametrize("window", [None, 0, 6])
+def test_beams_share_their_blocks_and_compute_one_row_for_each_token(in_flight, window):
+    simulator = Simulator(in_flight=in_flight, recent=None if window is None else recent_pool(window, 20))
+    simulator.scheduler.add(request(0, [1] * (10 * BLOCK + 1), 9, width=3))
+    while simulator.scheduler.has_work:
+        simulator.step()
+        assert window is not None or simulator.scheduler.stats().blocks_in_use <= 10 + 3 * 3
+    assert [step.counts for step in simulator.steps[1:]] == [[1, 1, 1]] * 8
 
 
 def test_a_step_is_planned_before_the_last_one_is_known_and_its_token_dropped_after_a_stop():

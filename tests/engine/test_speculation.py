@@ -19,6 +19,7 @@ from tailrace.engine.speculation import Speculator
 from tailrace.engine.speculation.drafts import Drafts
 from tailrace.engine.speculation.lookup import Lookup
 from tests.engine.test_scheduler import request
+from tests.support.speculation import outputs
 from tests.support.toy import save_toy
 
 NGRAM = {"decoding_type": "NGram"}
@@ -39,25 +40,8 @@ PARAMS = [
 ]
 
 
-@pytest.fixture
-def free_rows(monkeypatch):
-    """Every guess is worth its row, whatever this machine's clock says."""
-    monkeypatch.setattr("tailrace.engine.speculation.step_time.StepTime.computing", lambda *_: 0)
-    monkeypatch.setattr(
-        "tailrace.engine.speculation.step_time.StepTime.learn", lambda self, *_: setattr(self, "reading", 1e3)
-    )
-
-
-def outputs(llm, *arguments):
-    return [
-        (each.token_ids, each.text, each.logprobs, each.finish_reason)
-        for result in llm.generate(*arguments)
-        for each in result.outputs
-    ]
-
-
 @pytest.mark.parametrize("kind", ["NGram", "Draft_Target"])
-@pytest.mark.parametrize("family", ["llama", "gpt_oss", "glm_moe_dsa"])
+@pytest.mark.parametrize("family", ["llama", "gpt_oss", "glm_moe_dsa", "qwen4_exp"])
 def test_the_same_bits_also_under_preemption(tmp_path, free_rows, family, kind):
     folder, options = save_toy(tmp_path / "large", family), {"skip_tokenizer_init": True, "device": "cpu"}
     with LLM(folder, **options) as llm:
@@ -84,6 +68,20 @@ def test_stop_strings_and_grammars_on_a_real_model(smol, free_rows):
             results.append(outputs(llm, [prompt] * 2, params))
             accepted = llm._service.metrics.engine.accepted
     assert results[0] == results[1] and results[1][0][1] == " two three four f" and accepted
+
+
+def test_text_that_a_grammar_forces_is_guessed(smol, free_rows):
+    fields = {
+        name: {"enum": ["Paris", "France"]} for name in ("name_of_the_capital_city", "country_that_it_is_in")
+    }
+    schema = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+    params = SamplingParams(max_tokens=60, logprobs=1, guided_decoding=GuidedDecodingParams(json=schema))
+    results, steps = [], []
+    for config in None, NGRAM:
+        with LLM(smol, speculative_config=config, device="cpu") as llm:
+            results.append(outputs(llm, ["JSON:"], params))
+            steps.append(llm._service.metrics.engine.steps)
+    assert results[0] == results[1] and steps[1] <= steps[0] - 10
 
 
 @pytest.mark.parametrize("is_use_oldest", [False, True])
@@ -129,10 +127,10 @@ def test_guesses_follow_their_success_and_the_load():
 @pytest.mark.parametrize(
     ("family", "options", "message"),
     [
-        ("qwen4_exp", {}, "recurrent state"),
+        ("llama", {"speculative_config": {"decoding_type": "MTP"}}, "Llama models have none"),
+        ("deepseek_v3", {"speculative_config": {"decoding_type": "MTP"}}, "no 'model.layers.2.eh_proj"),
         ("llama", {"backend": "autodeploy"}, "cannot honour speculative_config"),
         ("llama", {"backend": "mocker"}, "speculative_config"),
-        ("llama", {"device": "cuda"}, "for the CPU"),
         ("llama", {"speculative_config": NGRAM | {"is_public_pool": True}}, "is_public_pool"),
         ("llama", {"speculative_config": NGRAM | {"max_draft_length": 3}}, "max_draft_length"),
         ("llama", {"speculative_config": {"decoding_type": "Draft_Target"}}, "speculative_model"),

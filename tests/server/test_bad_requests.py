@@ -44,7 +44,7 @@ BAD_ANYWHERE = [
     {"model": 5},
     {"user": 5},
     {"best_of": 2},
-    {"use_beam_search": True},
+    {"use_beam_search": "yes"},
     {"length_penalty": 2},
     {"guided_regex": "(a["},
     {"lora_request": {"lora_name": "a"}},

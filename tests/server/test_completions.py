@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -30,6 +31,20 @@ def test_completes_text_for_the_real_client(smol_server):
     chunks = list(smol_server.client(strict=False).completions.create(**fields, stream=True))
     assert "".join(chunk.choices[0].text for chunk in chunks) == reply.choices[0].text
     assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["length"]
+
+
+def test_beams_are_those_of_transformers_streamed_or_not(smol_server, smol):
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(smol)
+    ids = tokenizer("The best way to learn is", return_tensors="pt").input_ids
+    model = AutoModelForCausalLM.from_pretrained(smol, dtype=torch.float32)
+    rows = model.generate(ids, num_beams=3, num_return_sequences=2, max_new_tokens=6)[:, ids.shape[1] :]
+    fields = {"model": SMOL, "prompt": ids[0].tolist(), "max_tokens": 6, "n": 2, "best_of": 3}
+    create = partial(smol_server.client().completions.create, **fields, extra_body={"use_beam_search": True})
+    assert [each.text for each in create().choices] == tokenizer.batch_decode(rows)
+    assert [chunk.choices[0].text for chunk in create(stream=True)] == tokenizer.batch_decode(rows)
 
 
 def test_scores_a_prompt_without_generating(smol_server, smol, smol_tokenizer):

@@ -49,6 +49,14 @@ def test_a_feature_that_we_lack_is_refused_by_name_unless_it_is_off(stub, path):
         refuse_unsupported(request_with(path, neutral))
 
 
+def test_a_beam_width_makes_a_search(stub):
+    settings = {"beam_width": 4, "num_return_sequences": 2, "length_penalty": 0.6, "early_stopping": 2}
+    message = request(sampling_config=settings)
+    params = sampling_params(message, VOCAB_SIZE)
+    assert params.use_beam_search and (params.best_of, params.length_penalty) == (4, 0.6)
+    assert len({tuple(each.output_token_ids) for each in completes(stub, message)}) == 2
+
+
 def test_settings_are_the_decimals_that_the_client_wrote():
     settings = {
         "temperature": 0.7,

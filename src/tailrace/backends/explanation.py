@@ -10,9 +10,11 @@ from tailrace.backends.devices import on_chosen_device
 from tailrace.backends.fallback import choose_backend
 from tailrace.backends.imagined import ImaginedWeights
 from tailrace.backends.mocker import WeightlessCheckpoint
+from tailrace.backends.prediction import prediction_of
 from tailrace.backends.sizing import BYTES_PER_WEIGHT, wanted_context
 from tailrace.checkpoint import Checkpoint, ModelConfig, TensorRef
 from tailrace.config import LlmArgs
+from tailrace.layers.prediction import Prediction
 from tailrace.models import resolve_target
 from tailrace.models.target import Target
 from tailrace.ops.caches import CacheLayout
@@ -49,7 +51,8 @@ def _explain(checkpoint: Checkpoint, args: LlmArgs) -> dict[str, str]:
 def _of_target(checkpoint: Checkpoint, args: LlmArgs) -> dict[str, str]:
     config = checkpoint.config
     target, weights = resolve_target(config, args), _Scales(config, args)
-    model = target(config, ImaginedWeights(config, weights))
+    model = target(config, imagined := ImaginedWeights(config, weights))
+    prediction = prediction_of(model, imagined, args)
     is_as_stored = checkpoint.is_gguf and not args.quantization and args.dtype == "auto"
     size = (
         sum(each.nbytes for each in checkpoint.tensors().values()) - weights.table_bytes
@@ -67,14 +70,17 @@ def _of_target(checkpoint: Checkpoint, args: LlmArgs) -> dict[str, str]:
         place = "read from the files as it is needed" if args.device == "cpu" else "beside the weights"
         lines["N-gram table"] = f"about {host.format_bytes(int(weights.table_bytes))}, {place}"
     is_single = not is_as_stored and weights.each == 4
-    return lines | _of_cache(
-        model, wanted_context(args, model), _KV_BYTES.get(args.kv_cache_config.dtype, 4 if is_single else 2)
-    )
+    number_bytes = _KV_BYTES.get(args.kv_cache_config.dtype, 4 if is_single else 2)
+    return lines | _of_cache(model, prediction, wanted_context(args, model), number_bytes)
 
 
-def _of_cache(model: Target, context: int, number_bytes: float) -> dict[str, str]:
+def _of_cache(
+    model: Target, prediction: Prediction | None, context: int, number_bytes: float
+) -> dict[str, str]:
     tracer = Tracer()
     model.forward(tracer, model.embed(tracer))
+    if prediction is not None:
+        prediction.predict(tracer, tracer.given(prediction.width), model.embed(tracer))
     layout = CacheLayout.of(tracer.nodes, model.cache_shape, context)
     token = number_bytes * (2 * math.prod(layout.whole_shape) + layout.row_numbers(context) / context)
     fixed = layout.state_bytes + number_bytes * 2 * math.prod(layout.windowed_shape) * layout.window

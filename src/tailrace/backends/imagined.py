@@ -23,7 +23,8 @@ class ImaginedWeights(Weights):
         self.asked: dict[str, TensorRef] = {}
 
     def __contains__(self, name: str) -> bool:
-        return self._has_mxfp4 and name.endswith("_blocks")
+        is_of_prediction_layer = name.endswith((".eh_proj.weight", ".fc_hidden.weight"))
+        return is_of_prediction_layer or (self._has_mxfp4 and name.endswith("_blocks"))
 
     def tensor(self, name: str, *shape: int, supported: Sequence[str] = ()) -> TensorRef:
         dtype = supported[0] if supported and supported[0] in ("U8", "I64") else "bfloat16"

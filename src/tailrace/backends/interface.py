@@ -10,6 +10,9 @@ import msgspec
 
 Task = Literal["generate", "embed", "rerank"]
 
+MAX_ALTERNATIVES = 64
+"""The most that `Sampling.logprobs` may be."""
+
 
 class Sampling(msgspec.Struct, frozen=True, kw_only=True):
     """How one sequence picks tokens. Values are already checked; the defaults are greedy."""
@@ -86,6 +89,9 @@ class Step(msgspec.Struct):
     """If so, `submit` stops before the logits, and `sample` follows."""
     new_recent_blocks: list[tuple[int, int, list[int]]] = []
     """Like `new_blocks`, of the `RecentPool`."""
+    copies: list[tuple[int, int]] = []
+    """(from, to): blocks that are copied, in this order, before anything is computed."""
+    recent_copies: list[tuple[int, int]] = []
     drafts: list[list[int]] = []
     """If any, by chunk: guesses at the tokens after its first, which `counts` includes. Then every row is
     sampled, and `sampled` has each chunk once for each of its rows."""
@@ -185,11 +191,23 @@ class BackendInfo(msgspec.Struct, frozen=True, kw_only=True):
     encoding_size: int = 0
     reuses_blocks: bool = True
     """False if blocks only count memory, and hold nothing that another sequence could use."""
+    copies_blocks: bool = False
+    """Whether a step may have `copies`."""
     image_token: int | None = None
     """The placeholder, if the backend has `encode_image(inputs)`. That is safe beside a step."""
     why_no_images: str = "This model does not read images."
     keeps_images_whole: bool = False
     """If so, no chunk may end within an image, so each image must fit in `max_num_tokens`."""
+
+
+class Predictor(Protocol):
+    """The `predictor` of a backend that runs the checkpoint's prediction layer over each step's rows."""
+
+    def guess(self, slots: list[int], positions: list[int], is_first: bool) -> list[int]:
+        """The tokens two after these positions. A first guess is from sampled rows of the latest step.
+
+        A further one is from the positions after those of the guess before, which must have their blocks.
+        """
 
 
 class Backend(Protocol):
@@ -198,7 +216,10 @@ class Backend(Protocol):
     def submit(self, step: Step) -> None: ...
 
     def sample(self, masks: dict[int, bytes]) -> None:
-        """Finishes the masked step submitted last. A slot draws token i only if its mask has bit i."""
+        """Finishes the masked step submitted last. A slot draws token i only if its mask has bit i.
+
+        A slot with drafts has a mask for each of its rows, end to end.
+        """
 
     def collect(self) -> StepResult:
         """The result of the oldest step not yet collected, once it is done."""

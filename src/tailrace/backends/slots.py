@@ -17,6 +17,9 @@ class StepRows(NamedTuple):
     """This and `counts` are by chunk."""
     counts: Integers
 
+    def all_wanted(self) -> "StepRows":
+        return self._replace(wanted=np.arange(len(self.slots), dtype=np.int32))
+
 
 def lay_out(step: Step) -> StepRows:
     chunk_slots, starts, counts = np.array([step.slots, step.starts, step.counts], np.int32)
@@ -33,6 +36,12 @@ def lay_out(step: Step) -> StepRows:
         ]
         wanted = np.concatenate([wanted, *scoring], dtype=np.int32)
     return StepRows(positions, slots, wanted, starts, counts)
+
+
+def placed(masks: dict[int, bytes], step: Step) -> list[tuple[int, bytes, int]]:
+    """Each slot and its masks, with the position that the first is for if there can be several."""
+    starts = dict(zip(step.slots, step.starts, strict=True)) if step.drafts else {}
+    return [(slot, mask, starts.get(slot, 0) + 1) for slot, mask in masks.items()]
 
 
 class SlotTable:
@@ -54,6 +63,9 @@ class SlotTable:
                 self.recent_tables[slot, first : first + len(blocks)] = blocks
         for slot, start, drafts in zip(step.slots, step.starts, step.drafts, strict=False):
             self.tokens[slot, start + 1 : start + 1 + len(drafts)] = drafts
+        return self.batch_of(rows)
+
+    def batch_of(self, rows: StepRows) -> Batch:
         ids = self.tokens[rows.slots, rows.positions]
         return Batch(
             ids,

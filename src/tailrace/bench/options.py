@@ -25,6 +25,9 @@ class SamplerOptions(Options, kw_only=True, frozen=True):
     stop_token_ids: list[int] | None = None
     ignore_eos: bool | None = None
     logprobs: int | None = None
+    use_beam_search: bool | None = None
+    best_of: int | None = None
+    length_penalty: float | None = None
 
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in msgspec.structs.asdict(self).items() if value is not None}

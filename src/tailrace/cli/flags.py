@@ -54,7 +54,7 @@ MODEL_FLAGS = (
     ),
     Flag("tensor_parallel_size tp_size", "Devices that each layer is split over."),
     Flag("pipeline_parallel_size pp_size", "Stages that the layers are split into."),
-    Flag("max_beam_width", "Beams of a search."),
+    Flag("max_beam_width", "The most beams that a search may ask for."),
     Flag("max_seq_len", "Most tokens of prompt plus output. By default, the model's context."),
     Flag("max_batch_size", "Most sequences in one step."),
     Flag("max_num_tokens", "Most tokens in one step."),

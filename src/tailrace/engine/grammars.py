@@ -2,6 +2,7 @@
 
 import threading
 from collections import OrderedDict
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from types import SimpleNamespace
@@ -33,6 +34,7 @@ class Grammar(NamedTuple):
     vocabulary: Vocabulary
     start: "LLMatcher"
     """Only ever copied, so that no request's masks depend on another's."""
+    tokenizer: "LLTokenizer"
 
 
 class Grammars:
@@ -80,7 +82,7 @@ class Grammars:
         matcher.compute_bitmask()  # Some faults show only now.
         if matcher.is_error():
             raise ValueError(matcher.get_error())
-        return Grammar(source, self.vocabulary, matcher)
+        return Grammar(source, self.vocabulary, matcher, tokenizer)
 
 
 class Guide:
@@ -95,12 +97,35 @@ class Guide:
     def _matcher(self) -> "LLMatcher":
         return self._grammar.start.deep_copy()
 
-    def mask_after(self, tokens: list[int]) -> bytes:
-        """Bit i is set if token i may come next. Whole 32-bit words, and all clear after an error."""
-        matcher, size = self._matcher, -(-len(self._grammar.vocabulary.pieces) // 32) * 4
-        matcher.consume_tokens(tokens[self._consumed :])
-        self._consumed = len(tokens)
-        mask = matcher.compute_bitmask()
+    def mask_after(self, tokens: list[int], drafts: Sequence[int] = ()) -> bytes:
+        """Bit i is set if token i may come next. Whole 32-bit words, and all clear after an error.
+
+        A mask follows for what may come after each of `drafts`.
+        """
+        masks = [self._mask_of(self._after(tokens))]
+        ahead = self._matcher.deep_copy() if drafts else self._matcher
+        for token in drafts:
+            ahead.consume_token(token)
+            masks.append(self._mask_of(ahead))
+        return b"".join(masks)
+
+    def forced_after(self, tokens: list[int]) -> list[int]:
+        """The likely spelling of the text that must come next."""
+        text = self._after(tokens).deep_copy().compute_ff_bytes().decode(errors="ignore")
+        return self._grammar.tokenizer.greedy_tokenize(text) if text else []
+
+    def count_allowed(self, tokens: list[int], drafts: list[int]) -> int:
+        return self._after(tokens).deep_copy().validate_tokens(drafts) if drafts else 0
+
+    def _after(self, tokens: list[int]) -> "LLMatcher":
+        """Looking ahead is done on a copy, since it can change the matcher or break it."""
+        if self._consumed < len(tokens):
+            self._matcher.consume_tokens(tokens[self._consumed :])
+            self._consumed = len(tokens)
+        return self._matcher
+
+    def _mask_of(self, matcher: "LLMatcher") -> bytes:
+        mask, size = matcher.compute_bitmask(), -(-len(self._grammar.vocabulary.pieces) // 32) * 4
         if matcher.is_error():
             self.error = f"The grammar could not go on: {matcher.get_error():.300}"
             return bytes(size)

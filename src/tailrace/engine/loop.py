@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tailrace.backends.interface import Backend, Work
 from tailrace.config import LlmArgs
+from tailrace.engine.beams import BeamScheduler
 from tailrace.engine.images import ImageEncoder
 from tailrace.engine.messages import SequenceRequest, StepReport
 from tailrace.engine.scheduler import Scheduler
@@ -157,10 +158,7 @@ class Engine:
 
 def _scheduler_for(backend: Backend, args: LlmArgs) -> Scheduler:
     if args.speculative_config is None:
-        return Scheduler(backend.info, args)
+        return BeamScheduler(backend.info, args)
     from tailrace.engine.speculation import SpeculatingScheduler, Speculator
 
-    speculator = Speculator.of(
-        args.speculative_config, getattr(backend, "draft", None), backend.info.vocab_size
-    )
-    return SpeculatingScheduler(backend.info, args, speculator)
+    return SpeculatingScheduler(backend.info, args, Speculator.of(args.speculative_config, backend))

@@ -8,6 +8,16 @@ from tailrace.backends.interface import Image, Sampling, TokenScore
 from tailrace.engine.grammars import Grammar
 
 
+class Beams(msgspec.Struct, frozen=True, kw_only=True):
+    """Makes a request a search, which ranks by the model's raw log-probabilities."""
+
+    width: int
+    length_penalty: float = 1.0
+    early_stopping: bool | Literal["never"] = False
+    ids: tuple[int, ...] = ()
+    """Each gets one update, with one of the best beams. The first is the request's, and gets any error."""
+
+
 class SequenceRequest(msgspec.Struct, frozen=True, kw_only=True):
     """One choice of one prompt. The service has checked all of it: the engine refuses nothing.
 
@@ -23,6 +33,7 @@ class SequenceRequest(msgspec.Struct, frozen=True, kw_only=True):
     offline: bool = False
     """Its caller waits for a whole list of prompts, so steps are not kept short for its sake."""
     grammar: Grammar | None = None
+    beams: Beams | None = None
     second_text: int | None = None
     """For an encoder: where the second text of a pair begins."""
     images: tuple[Image, ...] = ()

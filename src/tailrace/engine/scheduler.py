@@ -10,6 +10,7 @@ while a step in flight still uses them, because a backend runs its steps in orde
 
 import math
 from collections import OrderedDict, deque
+from typing import NamedTuple
 
 import msgspec
 
@@ -31,6 +32,14 @@ class Flight(msgspec.Struct):
     ending: list[Sequence] = []
     """They want no tokens, and their prompts end in this step."""
     price: float | None = None
+
+
+class Start(NamedTuple):
+    """What a waiting sequence need not compute: the full blocks of each pool, and how many positions."""
+
+    blocks: list[int]
+    recent: dict[int, int]
+    computed: int
 
 
 class Scheduler:
@@ -147,8 +156,9 @@ class Scheduler:
     def masks(self) -> dict[int, bytes]:
         """By slot, for the newest step, once all before it are complete. Any thread may compute them."""
         guided, self._guided = self._guided, []
+        drafts = dict(zip(self._step.slots, self._step.drafts, strict=False))
         return {
-            each.slot: each.guide.mask_after(each.tokens)
+            each.slot: each.guide.mask_after(each.tokens, drafts.get(each.slot, ()))
             for each in guided
             if each.guide and not each.has_ended
         }
@@ -198,7 +208,7 @@ class Scheduler:
             pools = [self._pool] if (grows := sequence.length > len(sequence.blocks) * size) else []
             pools += [recent.pool] if recent and recent.lacks_next(sequence) else []
             while sequence.blocks and not all(pool.available for pool in pools):
-                self._preempt(next(reversed(running)))
+                self._make_way()
             if sequence.blocks and grows:
                 self._add_block(sequence)
             if sequence.blocks and recent:
@@ -234,15 +244,11 @@ class Scheduler:
         request, size = sequence.request, self._block_size
         if len(sequence.tokens) < sequence.length:  # Preempted just now, with a token on its way.
             return False
-        # A row must be computed to give logits: the last one, and any that scores the next token.
-        reusable = ((sequence.next_to_score or len(sequence.tokens)) - 1) // size if self._reuses else 0
-        shared = self._pool.match(sequence.block_key(index, size) for index in range(reusable))
+        shared, shared_recent, computed = self._find_start(sequence)
         length = max(len(sequence.tokens), len(request.prompt) + request.max_tokens if self._reserves else 0)
-        recent, shared_recent, recent_taken = self._recent, dict[int, int](), 0
+        recent, recent_taken = self._recent, 0
         if recent:
-            sequence.fork = len(shared) * size if self._may_chunk else 0
-            resumable, shared_recent = recent.match(sequence, len(shared))
-            shared, recent_taken = shared[:resumable], recent.pool.count_unheld(shared_recent.values())
+            recent_taken = recent.pool.count_unheld(shared_recent.values())
             if not self._has_recent_room(recent, length, -(-length // size) - len(shared) + recent_taken):
                 return False
         fresh = -(-length // size) - len(shared)
@@ -250,13 +256,13 @@ class Scheduler:
         headroom = 0 if self._reserves else len(self._running)
         if fresh + self._pool.count_unheld(shared) + headroom > self._pool.available:
             return False
-        count = self._chunk_size(sequence, len(shared) * size, recent_taken)
-        if not count or len(sequence.tokens) - len(shared) * size > most_tokens:
+        count = self._chunk_size(sequence, computed, recent_taken)
+        if not count or len(sequence.tokens) - computed > most_tokens:
             return False
 
         self._pool.acquire(shared)
         sequence.blocks = shared + [self._pool.allocate() for _ in range(fresh)]
-        sequence.computed = len(shared) * size
+        sequence.computed = computed
         sequence.slot = self._free_slots.pop()
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
@@ -274,6 +280,17 @@ class Scheduler:
         if recent:
             recent.admit(sequence, shared_recent, self._step)
         return self._prefill(sequence, count)
+
+    def _find_start(self, sequence: Sequence) -> Start:
+        size = self._block_size
+        # A row must be computed to give logits: the last one, and any that scores the next token.
+        reusable = ((sequence.next_to_score or len(sequence.tokens)) - 1) // size if self._reuses else 0
+        shared = self._pool.match(sequence.block_key(index, size) for index in range(reusable))
+        if not self._recent:
+            return Start(shared, {}, len(shared) * size)
+        sequence.fork = len(shared) * size if self._may_chunk else 0
+        resumable, shared_recent = self._recent.match(sequence, len(shared))
+        return Start(shared[:resumable], shared_recent, resumable * size)
 
     def _has_recent_room(self, recent: RecentBlocks, length: int, taken: int) -> bool:
         """`taken` is all that the newcomer would take from the pool, if it gave nothing back."""
@@ -350,6 +367,9 @@ class Scheduler:
         self._pool.publish(sequence.blocks[index], sequence.block_key(index, size), origin)
         if self._recent:
             self._recent.publish(sequence, index)
+
+    def _make_way(self) -> None:
+        self._preempt(next(reversed(self._running.values())))
 
     def _preempt(self, sequence: Sequence) -> None:
         self._retire(sequence)

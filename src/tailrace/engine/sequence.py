@@ -72,6 +72,10 @@ class Sequence:
             keys.append(next_key(b"".join([keys[-1], *images]), self.tokens[start : start + block_size]))
         return keys[index + 1]
 
+    def take_keys(self, parent: "Sequence", block_size: int) -> None:
+        """From one whose prompt begins this one's."""
+        self._keys = parent._keys[: 1 + parent.prompt_length // block_size]
+
     def has_image_before(self, position: int) -> bool:
         return any(image.rows[0] < position for image in self.request.images)
 

@@ -12,9 +12,10 @@ from tailrace.layers.decoder_spec import DecoderSpec, Size, SmallSize, read_spec
 from tailrace.layers.latent import LatentAttention, LatentShape
 from tailrace.layers.mlp import GatedMlp
 from tailrace.layers.moe import Moe, Routing
+from tailrace.layers.prediction import Prediction, require_layer
 from tailrace.layers.rope import Positive, Yarn, read_scaling
 from tailrace.layers.weights import Weights
-from tailrace.ops import Grouping
+from tailrace.ops import Grouping, Ops, Tensor
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**14)]
 
@@ -40,7 +41,7 @@ class LatentDecoder(Decoder):
         self.factor = config.value("routed_scaling_factor", Positive, 2.5)
         self.expert_size = config.value("moe_intermediate_size", Size, 2048)
         self.shared_size = self.expert_size * config.value("n_shared_experts", Count, 1)
-        self.is_dense = self.dense_layers(config, layers)
+        self.is_dense = [*self.dense_layers(config, layers)[:layers], False]
         # The layers after the last are for drafting tokens.
         self.skipped_tensors = ("*.rotary_emb.inv_freq", *(f"model.layers.{layers + i}.*" for i in range(8)))
 
@@ -52,10 +53,26 @@ class LatentDecoder(Decoder):
         if isinstance(scaling, Yarn):
             scale *= (1 + 0.1 * scaling.mscale_all_dim * math.log(max(scaling.factor, 1))) ** 2
         config = config.overridden(head_dim=rotated, num_key_value_heads=1, layer_types=None)
-        super().__init__(
-            weights,
-            read_spec(config, max_positions=context, attention_scale=scale, qkv_bias=bias, output_bias=bias),
+        self.spec = read_spec(
+            config, max_positions=context, attention_scale=scale, qkv_bias=bias, output_bias=bias
         )
+        super().__init__(weights, self.spec)
+
+    def prediction(self, weights: Weights) -> Prediction:
+        spec, layer = self.spec, len(self.layers)
+        place = _, _, module = weights, spec, f"model.layers.{layer}"
+        require_layer(weights, f"{module}.eh_proj")
+        next_norm, state_norm, last_norm = (
+            spec.norm(weights, f"{module}.{name}") for name in ("enorm", "hnorm", "shared_head.norm")
+        )
+        join = weights.matrix({f"{module}.eh_proj": spec.hidden_size}, 2 * spec.hidden_size)
+        block = self.layer_class(*place, self.make_attention(*place, layer), self.make_mlp(*place, layer))
+
+        def predict(ops: Ops, states: Tensor, following: Tensor) -> Tensor:
+            x = ops.linear(ops.concatenate(next_norm(ops, following), state_norm(ops, states)), join)
+            return last_norm(ops, block(ops, x, ops.rotary_angles(self.frequencies, self.rotary_scale)))
+
+        return Prediction(spec.hidden_size, self.forward, self.logits, predict, self.logits)
 
     def dense_layers(self, config: ModelConfig, layers: int) -> list[bool]:
         return [layer < config.value("first_k_dense_replace", Count, 3) for layer in range(layers)]

@@ -17,7 +17,12 @@ COMPLETION_DEFAULT_MAX_TOKENS = 16
 # These go to SamplingParams as they are, and it checks them.
 _SAMPLING_FIELDS = (
     *("n", "best_of", "seed", "temperature", "top_k", "top_p", "min_p", "min_tokens"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty", "use_beam_search", "length_penalty"),
+    *(
+        "repetition_penalty",
+        "presence_penalty",
+        "frequency_penalty",
+    ),
+    *("use_beam_search", "length_penalty", "early_stopping"),
     *("stop", "stop_token_ids", "include_stop_str_in_output", "ignore_eos"),
     *("skip_special_tokens", "add_special_tokens", "truncate_prompt_tokens", "prompt_logprobs"),
 )
@@ -31,7 +36,6 @@ _ACCEPTED_FIELDS = {
 }
 # Features that we lack, each with the values that turn it off.
 _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
-    "early_stopping": (False,),
     "top_p_min": (0,),
     "return_context_logits": (False,),
     "lora_request": (),

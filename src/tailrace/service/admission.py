@@ -8,8 +8,9 @@ from typing import Any, Self
 
 import msgspec
 
-from tailrace.backends.interface import Image, Sampling
+from tailrace.backends.interface import MAX_ALTERNATIVES, Image, Sampling
 from tailrace.engine.grammars import Grammar, Grammars, Vocabulary
+from tailrace.engine.messages import Beams
 from tailrace.errors import ContextLengthError, InvalidRequestError
 from tailrace.service.images.placing import after_truncation
 from tailrace.service.loading import LoadedModel
@@ -52,6 +53,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     sampling: Sampling
     cache_salt: str | None
     grammar: Grammar | None = None
+    beams: Beams | None = None
     images: list[Image] = []
     """Moved here from the prompt. Emptied once the engine has them, since their tensors are large."""
 
@@ -59,6 +61,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
 class Admission:
     def __init__(self, model: LoadedModel) -> None:
         self._info = model.backend.info
+        self._max_beam_width = model.args.max_beam_width
         self._tokenizer = model.tokenizer
         self._eos_token_ids = model.eos_token_ids
         self._harmony = model.harmony
@@ -89,19 +92,36 @@ class Admission:
         if kept < length:
             prompt = Prompt(prompt.token_ids[-kept:], None, prompt.param, prompt.is_chat)
         for name, value in defaults.items():
-            if getattr(params, name) is None:
+            if getattr(params, name) is None and (name == "min_tokens" or not params.use_beam_search):
                 setattr(params, name, value)
         grammar = self._grammar(params)
         params.min_tokens = 0 if grammar else min(params.min_tokens or 0, max_tokens)
+        sampling = self._sampling(prompt, params)
         return Request(
             prompt=prompt,
             truncated_tokens=length - kept,
             params=params,
             max_tokens=max_tokens,
-            sampling=self._sampling(prompt, params),
+            sampling=sampling,
             cache_salt=cache_salt,
             grammar=grammar,
+            beams=self._beams(params, sampling) if params.use_beam_search and max_tokens else None,
             images=images,
+        )
+
+    def _beams(self, params: SamplingParams, sampling: Sampling) -> Beams:
+        width, param = params.best_of or params.n, "best_of" if params.best_of else "n"
+        if not self._info.reuses_blocks:
+            message = "'use_beam_search' needs a KV cache that beams can share, and this model has none."
+            raise InvalidRequestError(message, "use_beam_search")
+        if width > self._max_beam_width:
+            raise invalid(param, f"at most max_beam_width ({self._max_beam_width}) in a beam search", width)
+        if width + len(sampling.stop_token_ids) > (most := min(MAX_ALTERNATIVES, self._info.vocab_size)):
+            raise InvalidRequestError(f"The beams and the stop token ids may be {most} together.", param)
+        return Beams(
+            width=width,
+            length_penalty=1.0 if params.length_penalty is None else params.length_penalty,
+            early_stopping="never" if params.early_stopping in (2, "never") else bool(params.early_stopping),
         )
 
     def _images(self, prompt: Prompt, dropped: int) -> list[Image]:

@@ -156,7 +156,7 @@ class _Encoding(Choice):
         self._item = item
         self.values = b""
 
-    def for_engine(self, offline: bool) -> SequenceRequest:
+    def for_engine(self, offline: bool, siblings: Sequence[Choice]) -> SequenceRequest:
         item = self._item
         return SequenceRequest(id=self.id, prompt=item.token_ids, max_tokens=0, second_text=item.second_text)
 

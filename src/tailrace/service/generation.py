@@ -58,7 +58,7 @@ class Choice:
             )
         self.markers: Sequence[Marker] = () if self._text is None else self._text.markers
 
-    def for_engine(self, offline: bool) -> SequenceRequest:
+    def for_engine(self, offline: bool, siblings: Sequence["Choice"]) -> SequenceRequest:
         request = self.request
         return SequenceRequest(
             id=self.id,
@@ -68,6 +68,7 @@ class Choice:
             cache_salt=request.cache_salt,
             offline=offline,
             grammar=request.grammar,
+            beams=request.beams and msgspec.structs.replace(request.beams, ids=tuple(c.id for c in siblings)),
             images=tuple(request.images),
         )
 
@@ -119,6 +120,14 @@ class Generation:
         self.finished = False
         self.changed = Signal()
         """Fires at the end and, if streaming, after each step that adds to the output."""
+
+    def for_engine(self, offline: bool) -> list[SequenceRequest]:
+        """A search is one request, whose results are all of its choices."""
+        return [
+            choice.for_engine(offline, self.choices[index : index + choice.request.params.n])
+            for index, choice in enumerate(self.choices)
+            if not (choice.number and choice.request.beams)
+        ]
 
     @property
     def cached_tokens(self) -> int:

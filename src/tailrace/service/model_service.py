@@ -113,7 +113,7 @@ class ModelService:
     def submit(self, generations: Sequence[Generation], *, offline: bool = False) -> None:
         """Queues all of them or none. If `offline`, only the time until the last one ends matters."""
         entries = {choice.id: (each, choice) for each in generations for choice in each.choices}
-        requests = [choice.for_engine(offline) for _, choice in entries.values()]
+        requests = [request for each in generations for request in each.for_engine(offline)]
         self.check_process()
         with self._lock:
             self.check_health()

@@ -10,11 +10,14 @@ import torch
 
 from tailrace.backends.cuda.faults import NotesFaults
 from tailrace.backends.cuda.runner import Runner
+from tailrace.backends.drafting import check_pair, draft_args
 from tailrace.backends.interface import BackendInfo, OpProfile, Step, StepResult, Work
 from tailrace.backends.pictures import Pictures
+from tailrace.backends.prediction import Traces, prediction_of
 from tailrace.backends.sizing import RecentNeed, choose_sizes, guess_cost
+from tailrace.backends.slots import placed
 from tailrace.checkpoint import Checkpoint
-from tailrace.config import LlmArgs
+from tailrace.config import DraftTargetDecodingConfig, LlmArgs
 from tailrace.errors import ConfigError, DeviceError
 from tailrace.host import format_bytes
 from tailrace.layers.weights import Weights
@@ -44,8 +47,14 @@ class CudaBackend(NotesFaults):
     def __init__(self, checkpoint: Checkpoint, args: LlmArgs, device: CudaDevice | None = None) -> None:
         device = device or open_device()
         self._results: deque[Callable[[], StepResult]] = deque()
+        self.draft: CudaBackend | None = None
         try:
+            if isinstance(args.speculative_config, DraftTargetDecodingConfig):
+                own = draft_args(args.speculative_config, args, "cuda")
+                self.draft = CudaBackend(Checkpoint.open(own.model), own, device)
             self._load(checkpoint, args, device)
+            if self.draft is not None:
+                check_pair(self.info, self.draft.info)
             return
         except torch.OutOfMemoryError:
             reason = f"The {device.name} ran out of memory while loading. {MAKE_ROOM}"
@@ -57,14 +66,14 @@ class CudaBackend(NotesFaults):
 
     def submit(self, step: Step) -> None:
         with self._noting_faults():
-            self._sample = self.runner.start(step)
+            self._step, self._sample = step, self.runner.start(step)
         if not step.is_masked:
             self.sample({})
 
     def sample(self, masks: dict[int, bytes]) -> None:
         with self._noting_faults():
-            for slot, mask in masks.items():
-                self.runner.sampler.restrict(slot, np.frombuffer(mask, np.int32).copy())
+            for slot, mask, first_position in placed(masks, self._step) if masks else ():
+                self.runner.sampler.restrict(slot, np.frombuffer(mask, np.int32).copy(), first_position)
             self._results.append(self.__dict__.pop("_sample")())
 
     def collect(self) -> StepResult:
@@ -82,7 +91,9 @@ class CudaBackend(NotesFaults):
     def close(self) -> None:
         if not self._has_faulted:
             self._results.clear()
-            for name in "_sample", "runner", "encode_image":
+            if self.draft is not None:
+                self.draft.close()
+            for name in "_step", "_sample", "runner", "predictor", "encode_image":
                 self.__dict__.pop(name, None)
             gc.collect()
             torch.cuda.empty_cache()
@@ -99,10 +110,13 @@ class CudaBackend(NotesFaults):
         store = CudaStore(device, None if args.dtype == "auto" else args.dtype, args.quantization)
         weights = Weights(checkpoint.tensors(), store)
         model = target(checkpoint.config, weights)
+        prediction = prediction_of(model, weights, args)
         weights.refuse_leftovers(model.skipped_tensors)
-        forward = Trace.of_step(lambda ops: model.forward(ops, model.embed(ops)))
-        logits = Trace.of_rows(model.logits, model.hidden_size)
-        dtype = store.settle(tables=forward.matrices("table") + logits.matrices(), stacks=forward.stacks())
+        traces: Traces[Trace] = Traces.of(Trace, model, prediction)
+        forward, logits, *_ = traces
+        assert logits is not None
+        stacks = [stack for trace in traces if trace for stack in trace.stacks()]
+        dtype = store.settle(tables=forward.matrices("table") + logits.matrices()[-1:], stacks=stacks)
 
         sizes_by_format, free_bytes = store.bytes_by_format(), device.free_bytes()
         formats = " + ".join(name for name, _ in sizes_by_format.most_common())
@@ -113,7 +127,7 @@ class CudaBackend(NotesFaults):
             )
         store.load()
         pictures = Pictures(checkpoint, model, args, str(device.place), str(dtype).removeprefix("torch."))
-        runner = Runner(device, model, forward, logits, dtype, args, pictures)
+        runner = Runner(device, model, traces, dtype, args, pictures)
 
         kv_dtype = FP8 if args.kv_cache_config.dtype == "fp8" else dtype
         layout = runner.sequences.layout
@@ -140,7 +154,7 @@ class CudaBackend(NotesFaults):
 
         rate = GUESSED_MULTIPLY_ADDS_PER_MULTIPROCESSOR_SECOND * device.multiprocessors
         kv_name = str(kv_dtype).removeprefix("torch.")
-        self.runner = runner
+        self.runner, self.predictor = runner, runner.predictor
         self.info = BackendInfo(
             **sizes._asdict(),
             vocab_size=model.vocab_size,
@@ -154,7 +168,8 @@ class CudaBackend(NotesFaults):
                 f"({sizes.block_count * BLOCK_SIZE} tokens), context {sizes.max_seq_len}"
             ),
             device="cuda",
-            steps_in_flight=1 if args.disable_overlap_scheduler else 2,
+            steps_in_flight=1 if args.disable_overlap_scheduler or args.speculative_config else 2,
+            copies_blocks=True,
             **pictures.info,
         )
         if self.info.image_token is not None:

@@ -1,6 +1,6 @@
 """Queues a step on the card without waiting for it, or for the step before it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain
 
@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from tailrace.backends.cuda.graphs import DecodeGraphs
+from tailrace.backends.cuda.predictor import CudaPredictor
 from tailrace.backends.cuda.sampler import Sampler, scores_of
 from tailrace.backends.interface import OpProfile, Step, StepResult, Work
 from tailrace.backends.meter import Meter
 from tailrace.backends.pictures import Pictures
+from tailrace.backends.prediction import Traces
 from tailrace.backends.scores import NO_SCORES, result_of
 from tailrace.backends.sizing import step_tokens, wanted_context
 from tailrace.backends.slots import StepRows, lay_out
@@ -40,20 +42,22 @@ class Runner:
         self,
         device: CudaDevice,
         model: Target,
-        forward: Trace,
-        logits: Trace,
+        traces: Traces[Trace],
         dtype: torch.dtype,
         args: LlmArgs,
         pictures: Pictures,
     ) -> None:
         self._pictures = pictures
+        forward, logits, predict, predicted_logits = traces
+        assert logits is not None
         context = wanted_context(args, model)
         max_rows = step_tokens(args, "cuda", context)
         slots = min(args.max_batch_size, max_rows)
-        self.graphs = DecodeGraphs(args.cuda_graph_config, slots)
+        guesses = args.speculative_config.max_draft_len if args.speculative_config else 0
+        self.graphs = DecodeGraphs(args.cuda_graph_config, min(slots * (1 + guesses), max_rows))
         self._device = device
         self.sequences = Sequences(
-            *(device, dtype, forward.nodes, model.cache_shape, model.query_width),
+            *(device, dtype, traces.caching_nodes, model.cache_shape, model.query_width),
             slots=slots,
             context=context,
             max_rows=max_rows,
@@ -64,9 +68,15 @@ class Runner:
         tile_rows = min(max(slots, FEWEST_LOGITS_ROWS), MOST_LOGITS_ROWS)
         self.logits = Plan(device, logits, dtype, tile_rows, output_dtype=torch.float32)
         self.sampler = Sampler(device, self._tables, self.logits.output)
+        self.predictor = None
+        if predict and predicted_logits:
+            layer = Plan(device, predict, dtype, max_rows, self.sequences)
+            head = Plan(device, predicted_logits, dtype, tile_rows, output_dtype=torch.float32)
+            self.predictor = CudaPredictor(device, layer, head, self._tables, self.sampler)
 
     def prepare(self, pools: Pools, kv_dtype: torch.dtype) -> None:
         """Compiles all that any step may launch, so that no request waits for the compiler."""
+        self._pools = pools
         self.sequences.attach(pools)
         position_bytes = KvCache.block_bytes(pools.whole.shape._replace(layers=1), kv_dtype) / BLOCK_SIZE
         self.meter = Meter(
@@ -78,27 +88,30 @@ class Runner:
         self.graphs.capture(self._device, self.forward)
 
     def variants(self) -> Iterator[Launch]:
-        return chain(
-            self.forward.variants(), self.logits.variants(), self.sampler.launches(0, 1, scores=True)
-        )
+        plans = [self.forward, self.logits]
+        plans += [self.predictor.layer, self.predictor.logits] if self.predictor else []
+        return chain(*(plan.variants() for plan in plans), self.sampler.launches(0, 1, scores=True))
 
     def start(self, step: Step) -> Callable[[], Callable[[], StepResult]]:
         """Queues the model. Returns the function that queues sampling, and returns one that waits for it."""
         rows, alternatives = self._begin(step)
-        graph = self.graphs.size_for(len(rows.positions)) if len(rows.counts) == len(rows.positions) else 0
-        shape = self._tables.write(rows.positions, rows.slots, rows.wanted, rows.counts, graph)
+        # Attention gives the same bits if each draft is a chunk of its own. A state must go through them all.
+        is_singles = len(rows.counts) == len(rows.positions) or (step.drafts and not self._pools.states)
+        graph = self.graphs.size_for(len(rows.positions)) if is_singles else 0
+        wanted = rows.all_wanted().wanted if self.predictor else rows.wanted
+        shape = self._tables.write(rows.positions, rows.slots, wanted, rows.counts, graph)
         if graph:
             self.graphs.replays[graph]()
         else:
             for node in self.forward.nodes:
                 run_all(self.forward.launches_of(node, shape))
-        return partial(self._sample, step, alternatives)
+        return partial(self._sample, step, rows, alternatives)
 
     def profile(self, step: Step) -> list[OpProfile]:
         before = self.meter.work_by_node()
         rows, alternatives = self._begin(step)
         shape = self._tables.write(rows.positions, rows.slots, rows.wanted, rows.counts)
-        parts = [*_parts(self.forward, shape), *self._sampling(alternatives)]
+        parts = [*_parts(self.forward, shape), *self._sampling(self.forward.output, alternatives)]
         times = self._device.time([part for _, part in parts])
         seconds = dict.fromkeys(before, 0.0)
         for (node, _), taken in zip(parts, times, strict=True):
@@ -114,38 +127,50 @@ class Runner:
             self._enter(self._tables.block_tables, step.new_blocks)
         if step.new_recent_blocks:
             self._enter(self._tables.recent_tables, step.new_recent_blocks)
+        if step.copies or step.recent_copies:
+            self._pools.copy_blocks(step.copies, step.recent_copies)
+        if step.drafts:
+            guesses = zip(step.slots, (start + 1 for start in step.starts), step.drafts, strict=True)
+            self._enter(self._tables.history, guesses)
         if self.forward.given is not None and (given := self._pictures.given(step)) is not None:
             self.forward.given[: len(given)].copy_(self._device.upload(given))
         rows = lay_out(step)
         self.meter.record(rows)
         return rows, self.sampler.alternatives.of(rows.slots[rows.wanted], rows.positions[rows.wanted] + 1)
 
-    def _enter(self, table: Tensor, new_blocks: list[tuple[int, int, list[int]]]) -> None:
+    def _enter(self, table: Tensor, runs: Iterable[tuple[int, int, list[int]]]) -> None:
+        """Each is (slot, first column, values)."""
         width = table.shape[1]
         # A dict, because the card would write two entries for one place in either order.
         changes = {
-            slot * width + index: block
-            for slot, first, blocks in new_blocks
-            for index, block in enumerate(blocks, first)
+            slot * width + index: value
+            for slot, first, values in runs
+            for index, value in enumerate(values, first)
         }
-        places, blocks = self._device.upload(np.array([list(changes), list(changes.values())], np.int64))
-        table.view(-1).index_copy_(0, places, blocks.int())
+        places, values = self._device.upload(np.array([list(changes), list(changes.values())], np.int64))
+        table.view(-1).index_copy_(0, places, values.int())
 
-    def _sample(self, step: Step, alternatives: Integers) -> Callable[[], StepResult]:
-        for _, part in self._sampling(alternatives):
+    def _sample(self, step: Step, rows: StepRows, alternatives: Integers) -> Callable[[], StepResult]:
+        hidden = self.forward.output
+        if self.predictor:  # The model has given all rows.
+            self._tables.write(rows.positions, rows.slots, rows.wanted, rows.counts)
+            hidden = hidden.index_select(0, self._tables.wanted[: len(rows.wanted)])
+        for _, part in self._sampling(hidden, alternatives):
             part()
         sampler, has_scores = self.sampler, alternatives.max(initial=NO_SCORES) != NO_SCORES
         outputs = (sampler.tokens, sampler.ranked, sampler.logprobs) if has_scores else (sampler.tokens,)
         download = self._device.download([each[: len(alternatives)] for each in outputs])
+        if self.predictor:
+            self.predictor.follow(self.forward.output[: len(rows.slots)], rows)
         return partial(_finish, step, alternatives, download)
 
-    def _sampling(self, alternatives: Integers) -> Iterator[Part]:
+    def _sampling(self, hidden: Tensor, alternatives: Integers) -> Iterator[Part]:
         for first in range(0, len(alternatives), self.logits.max_rows):
             tile = alternatives[first : first + self.logits.max_rows]
             count = len(tile)
             yield (
                 None,
-                partial(self.logits.inputs[0][:count].copy_, self.forward.output[first : first + count]),
+                partial(self.logits.inputs[0][:count].copy_, hidden[first : first + count]),
             )
             yield from _parts(self.logits, StepShape(count, count))
             yield None, partial(run_all, self.sampler.launches(first, count, scores=tile.max() != NO_SCORES))

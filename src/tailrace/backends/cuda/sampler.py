@@ -7,13 +7,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tailrace.backends.interface import Admission, TokenScore
+from tailrace.backends.interface import MAX_ALTERNATIVES, Admission, TokenScore
 from tailrace.backends.scores import Alternatives, scores_by_row
 from tailrace.ops.cuda import CudaDevice, StepTables
 from tailrace.ops.cuda.kernels import sampling
 from tailrace.ops.cuda.launch import Launch, strided
 from tailrace.ops.interface import Floats, Integers
-from tailrace.types import MAX_LOGPROBS
 
 WARPS = 16
 HOTTEST = 1e30
@@ -23,11 +22,11 @@ class Sampler:
     def __init__(self, device: CudaDevice, tables: StepTables, logits: Tensor) -> None:
         """`logits` is the buffer that each tile of wanted rows will be in."""
         slots, max_rows, self._vocab_size = tables.spare_slot + 1, len(tables.wanted), logits.shape[1]
-        self.alternatives = Alternatives(slots, min(self._vocab_size, MAX_LOGPROBS))
+        self.alternatives = Alternatives(slots, min(self._vocab_size, MAX_ALTERNATIVES))
         self.tokens = device.zeros(max_rows, dtype=torch.int32)
-        self.ranked = device.zeros(max_rows, 1 + MAX_LOGPROBS, dtype=torch.int32)
-        self.logprobs = device.zeros(max_rows, 1 + MAX_LOGPROBS, dtype=torch.float32)
-        self._device, self._tables, self._logits = device, tables, logits
+        self.ranked = device.zeros(max_rows, 1 + MAX_ALTERNATIVES, dtype=torch.int32)
+        self.logprobs = device.zeros(max_rows, 1 + MAX_ALTERNATIVES, dtype=torch.float32)
+        self._device, self._tables, self.logits = device, tables, logits
         self._history = tables.history
         self._edited = device.empty(len(logits), logits.stride(0), dtype=torch.float32)
         self._keys = device.empty(len(logits), logits.stride(0), dtype=torch.int64)
@@ -43,21 +42,27 @@ class Sampler:
             tokens = self._device.upload(np.array(each.tokens, np.int32))
             self._history[each.slot, : len(tokens)].copy_(tokens)
 
-    def restrict(self, slot: int, allowed: NDArray[np.int32]) -> None:
-        """Until the next call or admission, token i is drawn only if bit i % 32 of word i // 32 is set."""
-        if allowed.shape != (-(-self._vocab_size // 32),):
+    def restrict(self, slot: int, allowed: NDArray[np.int32], first_position: int = 0) -> None:
+        """Until the next call or admission, token i is drawn only if bit i % 32 of word i // 32 is set.
+
+        Several masks, end to end, are for the positions from the first on.
+        """
+        masks, left = divmod(len(allowed), words := -(-self._vocab_size // 32))
+        if left or not masks:
             raise ValueError("A mask has one bit for each token of the vocabulary.")
-        self._masks[slot] = self._device.upload(allowed)
-        self._settings[slot, sampling.MASK.value].fill_(self._masks[slot].data_ptr())
+        self._masks[slot], stride = self._device.upload(allowed), 4 * words * (masks > 1)
+        address = self._masks[slot].data_ptr() - first_position * stride
+        self._settings[slot, sampling.MASK.value].fill_(address)
+        self._settings[slot, sampling.MASK_STRIDE.value].fill_(stride)
 
     def launches(self, first: int, rows: int, *, scores: bool) -> list[Launch]:
         """For the tile of logits that starts at wanted row `first`."""
-        tables, logits = self._tables, (self.tokens, *strided(self._logits), self._vocab_size)
+        tables, logits = self._tables, (self.tokens, *strided(self.logits), self._vocab_size)
         where = (self._settings, tables.positions, tables.slots, tables.wanted, first)
         drawing = (*logits, self._edited, self._keys, *strided(self._history), *where)
         launches = [Launch(sampling.sample, (rows,), *drawing, num_warps=WARPS)]
         if scores:
-            scoring = (self.ranked, self.logprobs, *logits, self._keys, *where, 1 + MAX_LOGPROBS)
+            scoring = (self.ranked, self.logprobs, *logits, self._keys, *where, 1 + MAX_ALTERNATIVES)
             launches.append(Launch(sampling.score, (rows,), *scoring, num_warps=WARPS))
         return launches
 
@@ -76,7 +81,7 @@ class Sampler:
             *(admission.prompt_length, settings.min_tokens),
             settings.top_k if settings.top_k < self._vocab_size else 0,
             key - (key >> 63 << 64),
-            *(address, len(biases), len(stops), 0),
+            *(address, len(biases), len(stops), 0, 0),
             *self.alternatives.admit(admission),
             *_bits(
                 settings.temperature and 1 / min(settings.temperature, HOTTEST),

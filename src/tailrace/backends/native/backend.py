@@ -4,11 +4,12 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from tailrace.backends.drafting import check_pair, draft_args
 from tailrace.backends.interface import BackendInfo, OpProfile, Step, StepResult, Work
-from tailrace.backends.native.drafting import check_pair, draft_args
 from tailrace.backends.native.loading import load_on_cpu
 from tailrace.backends.native.runner import Runner
 from tailrace.backends.pictures import Pictures
+from tailrace.backends.slots import placed
 from tailrace.checkpoint import Checkpoint
 from tailrace.config import DraftTargetDecodingConfig, LlmArgs
 from tailrace.models import resolve_target
@@ -21,26 +22,27 @@ class NativeBackend:
         build = partial(resolve_target(checkpoint.config, args), checkpoint.config)
         self.draft: NativeBackend | None = None
         if isinstance(args.speculative_config, DraftTargetDecodingConfig):
-            own = draft_args(args.speculative_config, args)
+            own = draft_args(args.speculative_config, args, "cpu")
             self.draft = NativeBackend(Checkpoint.open(own.model), own)
             cache, pool = args.kv_cache_config, self.draft.info.block_count * self.draft.info.block_bytes
             args = replace(args, kv_cache_config=replace(cache, reserved_bytes=cache.reserved_bytes + pool))
         loaded = load_on_cpu(build, checkpoint, args)
-        if args.speculative_config is not None:
-            check_pair(loaded.info, self.draft.info if self.draft else None)
+        if self.draft is not None:
+            check_pair(loaded.info, self.draft.info)
         pictures = Pictures(checkpoint, loaded.model, args)
-        self.info = replace(loaded.info, **pictures.info)
+        self.info = replace(loaded.info, copies_blocks=True, **pictures.info)
         self.runner = Runner(loaded, args.max_batch_size, pictures)
+        self.predictor = self.runner.predictor
         if self.info.image_token is not None:
             self.encode_image = pictures.encode
 
     def submit(self, step: Step) -> None:
         # The caller's thread is one of the compute threads, so the work happens here and in `collect`.
-        self._finish = self.runner.start(step)
+        self._step, self._finish = step, self.runner.start(step)
 
     def sample(self, masks: dict[int, bytes]) -> None:
-        for slot, mask in masks.items():
-            self.runner.sampler.restrict(slot, mask)
+        for slot, mask, first_position in placed(masks, self._step):
+            self.runner.sampler.restrict(slot, mask, first_position)
 
     def collect(self) -> StepResult:
         return self._finish()
@@ -54,5 +56,5 @@ class NativeBackend:
     def close(self) -> None:
         if self.draft is not None:
             self.draft.close()
-        for name in "_finish", "runner", "encode_image":
+        for name in "_step", "_finish", "runner", "predictor", "encode_image":
             self.__dict__.pop(name, None)

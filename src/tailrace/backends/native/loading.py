@@ -5,6 +5,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from tailrace import host
 from tailrace.backends.interface import BackendInfo
+from tailrace.backends.prediction import Traces, prediction_of
 from tailrace.backends.sizing import RecentNeed, choose_sizes, guess_cost, wanted_context
 from tailrace.checkpoint import Checkpoint
 from tailrace.config import LlmArgs
@@ -25,9 +26,7 @@ AnyModel = TypeVar("AnyModel", bound=Model)
 class Loaded(NamedTuple, Generic[AnyModel]):
     device: CpuDevice
     model: AnyModel
-    forward: Trace
-    logits: Trace | None
-    """An encoder has none."""
+    traces: Traces[Trace]
     cache: CpuCache
     kv_dtype: str
     info: BackendInfo
@@ -41,6 +40,7 @@ def load_on_cpu(
     store = CpuStore(device, args.quantization or (None if args.dtype == "auto" else args.dtype))
     weights = Weights(checkpoint.tensors(), store)
     model = build(weights)
+    prediction = prediction_of(model, weights, args)
     weights.refuse_leftovers(model.skipped_tensors)
 
     formats = [name for name, _ in store.bytes_by_format.most_common()]
@@ -55,9 +55,9 @@ def load_on_cpu(
             f"The model needs {host.format_bytes(weight_bytes + WORKING_BYTES)} of memory in {dtype}, "
             f"and {host.format_bytes(free_bytes)} is free within this host's and container's limits."
         )
-    forward = Trace.of_step(lambda ops: model.forward(ops, model.embed(ops)))
-    logits = Trace.of_rows(model.logits, model.hidden_size) if hasattr(model, "logits") else None
-    layout = CacheLayout.of(forward.nodes, model.cache_shape, wanted_context(args, model))
+    traces: Traces[Trace] = Traces.of(Trace, model, prediction)
+    forward, logits, *_ = traces
+    layout = CacheLayout.of(traces.caching_nodes, model.cache_shape, wanted_context(args, model))
     block_bytes, windowed_bytes = CpuCache.block_bytes(layout, kv_dtype)
     sizes = choose_sizes(
         args,
@@ -86,4 +86,4 @@ def load_on_cpu(
         ),
     )
     cache = CpuCache(layout, kv_dtype, sizes.block_count, sizes.recent.block_count if sizes.recent else 0)
-    return Loaded(device, model, forward, logits, cache, kv_dtype, info)
+    return Loaded(device, model, traces, cache, kv_dtype, info)

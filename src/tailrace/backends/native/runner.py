@@ -9,10 +9,11 @@ import numpy as np
 from tailrace.backends.interface import OpProfile, Step, StepResult, TokenScore, Work
 from tailrace.backends.meter import Meter
 from tailrace.backends.native.loading import Loaded
+from tailrace.backends.native.predictor import CpuPredictor
 from tailrace.backends.native.sampler import Sampler
 from tailrace.backends.pictures import Pictures
 from tailrace.backends.scores import result_of
-from tailrace.backends.slots import SlotTable, lay_out
+from tailrace.backends.slots import SlotTable, StepRows, lay_out
 from tailrace.models.target import Target
 from tailrace.ops.cpu import BLOCK_SIZE, Plan
 from tailrace.ops.cpu.device import reserve
@@ -26,8 +27,9 @@ LOGITS_TILE_ROWS = 48
 class Runner:
     def __init__(self, loaded: Loaded[Target], slots: int, pictures: Pictures) -> None:
         self._pictures = pictures
-        device, model, forward, logits, cache, kv_dtype, info = loaded
+        device, model, (forward, logits, predict, predicted_logits), cache, kv_dtype, info = loaded
         assert logits is not None
+        self._cache = cache
         self.forward = Plan(device, forward, info.max_num_tokens, cache)
         self.logits = Plan(device, logits, LOGITS_TILE_ROWS)
         tables = (
@@ -35,6 +37,13 @@ class Runner:
         )
         self._table = SlotTable(reserve(slots, info.max_seq_len, np.int32), *tables)
         self.sampler = Sampler(device, self._table.tokens, model.vocab_size)
+        self.predictor = None
+        if predict and predicted_logits:
+            plans = (
+                Plan(device, predict, info.max_num_tokens, cache),
+                Plan(device, predicted_logits, LOGITS_TILE_ROWS),
+            )
+            self.predictor = CpuPredictor(*plans, self._table, self.sampler)
         layer = model.cache_shape._replace(layers=1)
         position_bytes, number_bytes = (
             device.block_bytes(layer, kv_dtype) / BLOCK_SIZE,
@@ -61,12 +70,22 @@ class Runner:
         """Runs the model. Returns the function that makes the logits and samples them."""
         for admission in step.admissions:
             self.sampler.admit(admission)
+        if step.copies or step.recent_copies:
+            self._cache.copy_blocks(step.copies, step.recent_copies)
         rows = lay_out(step)
         if self.forward.given is not None and (given := self._pictures.given(step)) is not None:
             self.forward.given[: len(given)] = given
-        hidden = self.forward.run_step(self._table.apply(step, rows))
+        hidden = self.forward.run_step(self._table.apply(step, rows.all_wanted() if self.predictor else rows))
         self.meter.record(rows)
-        return partial(self._sample, step, hidden, rows.slots[rows.wanted], rows.positions[rows.wanted] + 1)
+        return partial(self._finish, step, hidden, rows)
+
+    def _finish(self, step: Step, hidden: Floats, rows: StepRows) -> StepResult:
+        places = rows.slots[rows.wanted], rows.positions[rows.wanted] + 1
+        if self.predictor is None:
+            return self._sample(step, hidden, *places)
+        result = self._sample(step, hidden[rows.wanted], *places)
+        self.predictor.follow(hidden, rows)
+        return result
 
     def _sample(self, step: Step, hidden: Floats, slots: Integers, positions: Integers) -> StepResult:
         tokens: list[int] = []

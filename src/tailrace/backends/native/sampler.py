@@ -38,9 +38,9 @@ class Sampler:
         )
         self._native.configure(admission.slot, settings)
 
-    def restrict(self, slot: int, mask: bytes) -> None:
-        """Until the next call or admission."""
-        self._native.restrict(slot, np.frombuffer(mask, np.int32))
+    def restrict(self, slot: int, mask: bytes, first_position: int = 0) -> None:
+        """Until the next call or admission. Several masks are for the positions from the first on."""
+        self._native.restrict(slot, np.frombuffer(mask, np.int32), first_position)
 
     def sample(
         self, logits: Floats, slots: Integers, positions: Integers

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 import msgspec
 from click.core import ParameterSource
+from msgspec.structs import replace
 
 from tailrace.bench.options import Load, Run, SamplerOptions, Server
 from tailrace.cli.bench.shared import ENGINE_DEFAULTS, ENGINE_FLAGS, FILE, Model, Positive, Whole, refused
@@ -116,6 +117,9 @@ def _benchmark(
     if given["url"] is None:
         _refuse_if_given(_SERVER_OPTIONS, "needs --url")
         args = model.args(ENGINE_FLAGS, given, defaults)
+        if given["max_beam_width"] is not None and args.max_beam_width > 1:
+            width = run.sampler.best_of or args.max_beam_width
+            run = replace(run, sampler=replace(run.sampler, use_beam_search=True, best_of=width))
 
         def open_target() -> "Target":
             from tailrace.bench.targets.engine import EngineTarget

@@ -8,9 +8,8 @@ from msgspec.structs import replace
 
 from tailrace.backends.interface import NO_TOKEN, Admission, Backend, Step
 from tailrace.engine.sequence import Sequence
-from tailrace.engine.speculation.drafts import Rate, Wish
+from tailrace.engine.speculation.drafts import Rate, Wish, is_worth_a_round
 
-USUAL_CHANCE = 0.6
 # Reading a long prompt is spread over steps, so that it holds none of them up for long.
 CATCH_UP_TOKENS = 256
 
@@ -46,16 +45,7 @@ class DraftModel:
             for sequence, drafts, most in wishes
             if len(sequence.tokens) + 1 < context and self._take_lane(sequence)
         ]
-        while going:
-            chances, spent = (
-                [each for _, drafts, _ in wishes for each in drafts.chances],
-                time.perf_counter() - began,
-            )
-            hoped = [
-                (drafts.chances or [1])[-1] * drafts.usual_chance(USUAL_CHANCE) for _, drafts, _ in going
-            ]
-            if rate(chances + hoped, spent + self._round_seconds) <= rate(chances, spent):
-                break
+        while going and is_worth_a_round(wishes, going, rate, began, self._round_seconds):
             going = self._round(going)
 
     def forget(self, sequence_id: int) -> None:

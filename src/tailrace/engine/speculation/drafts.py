@@ -1,5 +1,6 @@
 """A sequence's guesses, and how often those of each kind have come true."""
 
+import time
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeAlias
 
@@ -7,6 +8,7 @@ from tailrace.engine import sequence
 
 # A prior counts as this many guesses, and each new guess of a kind leaves the earlier ones this weight.
 PRIOR_WEIGHT, MEMORY = 4, 0.97
+USUAL_CHANCE = 0.6
 
 
 class Drafts:
@@ -24,6 +26,9 @@ class Drafts:
         self.chances.append(own * (self.chances[-1] if self.chances else 1))
         self.tokens.append(token)
         self._kinds.append(kind)
+
+    def cut(self, count: int) -> None:
+        del self.tokens[count:], self.chances[count:], self._kinds[count:]
 
     def usual_chance(self, prior: float) -> float:
         """Of a guess not yet made."""
@@ -45,6 +50,13 @@ Wish: TypeAlias = tuple[sequence.Sequence, Drafts, int]
 """A sequence, where its guesses go, and the most that it can use."""
 Rate: TypeAlias = Callable[[list[float], float], float]
 """The tokens a second to expect, from guesses with these chances that took these seconds to make."""
+
+
+def is_worth_a_round(wishes: list[Wish], going: list[Wish], rate: Rate, began: float, seconds: float) -> bool:
+    """Whether one more guess for each of `going` would repay the `seconds` that it takes."""
+    chances, spent = [each for _, drafts, _ in wishes for each in drafts.chances], time.perf_counter() - began
+    hoped = [(drafts.chances or [1])[-1] * drafts.usual_chance(USUAL_CHANCE) for _, drafts, _ in going]
+    return rate(chances + hoped, spent + seconds) > rate(chances, spent)
 
 
 class Drafter(Protocol):

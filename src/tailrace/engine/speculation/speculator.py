@@ -2,17 +2,20 @@
 
 import time
 from itertools import accumulate
+from typing import Any
 
-from tailrace.backends.interface import Backend
-from tailrace.config import NGramDecodingConfig, SpeculativeConfig
+from tailrace.config import MTPDecodingConfig, NGramDecodingConfig, SpeculativeConfig
 from tailrace.engine.sequence import Sequence
 from tailrace.engine.speculation.draft_model import DraftModel
 from tailrace.engine.speculation.drafts import Drafter, Drafts
 from tailrace.engine.speculation.lookup import Lookup
+from tailrace.engine.speculation.own_layer import OwnLayer
 from tailrace.engine.speculation.step_time import StepTime
 
 # What the step's model leaves out, as a share of each further row's own time.
 ROW_OVERHEAD = 0.15
+# Two more kinds of guess: a token of text that a grammar forces, and the last one, which may run on past it.
+FORCED_PRIORS = (0.9, 0.5)
 
 
 class Speculator:
@@ -23,11 +26,12 @@ class Speculator:
         self._price = self._drafting = 0.0
 
     @classmethod
-    def of(cls, config: SpeculativeConfig, draft: Backend | None, vocab_size: int) -> "Speculator":
+    def of(cls, config: SpeculativeConfig, backend: Any) -> "Speculator":
         if isinstance(config, NGramDecodingConfig):
             return cls(Lookup(config), config.max_draft_len)
-        assert draft is not None
-        return cls(DraftModel(draft, vocab_size), config.max_draft_len)
+        if isinstance(config, MTPDecodingConfig):
+            return cls(OwnLayer(backend.predictor, backend.info), config.most_guesses)
+        return cls(DraftModel(backend.draft, backend.info.vocab_size), config.max_draft_len)
 
     def propose(self, sequences: list[Sequence], price: float, most_rows: int) -> list[list[int]]:
         """For a step in which just these decode, at the pacer's `price`. Empty if none is worth it."""
@@ -51,14 +55,18 @@ class Speculator:
 
         for sequence in sequences:
             if sequence.id not in self._drafts:
-                self._drafts[sequence.id] = Drafts(self._drafter.priors)
-        # A grammar's mask for a position needs the token before it. The last token needs no row.
+                self._drafts[sequence.id] = Drafts((*self._drafter.priors, *FORCED_PRIORS))
+        # The last token needs no row.
         wishes = [
             (each, self._drafts[each.id], min(self._most, each.last_computed - each.computed))
             for each in sequences
-            if each.guide is None and each.computed < each.last_computed
+            if each.computed < each.last_computed
         ]
-        self._drafter.draft(wishes, lambda chances, seconds: max(rates(chances, seconds)))
+        unforced = [wish for wish in wishes if not (wish[0].guide and self._add_forced(*wish))]
+        self._drafter.draft(unforced, lambda chances, seconds: max(rates(chances, seconds)))
+        for sequence, drafts, _ in wishes:
+            if sequence.guide:
+                drafts.cut(sequence.guide.count_allowed(sequence.tokens, drafts.tokens))
         self._drafting = time.perf_counter() - began
 
         made = [self._drafts[each.id] for each in sequences]
@@ -69,6 +77,12 @@ class Speculator:
         return (
             [drafts.tokens[:count] for drafts, count in zip(made, counts, strict=True)] if any(counts) else []
         )
+
+    def _add_forced(self, sequence: Sequence, drafts: Drafts, most: int) -> bool:
+        forced = sequence.guide.forced_after(sequence.tokens) if sequence.guide else []
+        for index, token in enumerate(forced[:most], 1):
+            drafts.add(token, len(self._drafter.priors) + (index == len(forced)))
+        return bool(forced)
 
     def learn(self, growth: float, seconds: float) -> None:
         """Of the step last proposed for, which had `growth` times the rows."""

@@ -22,7 +22,8 @@ class GlmMoeDsa(LatentDecoder):
             max_position_embeddings=202752,
             rms_norm_eps=1e-5,
         )
-        self.has_indexer = has_indexer(config, config.value("num_hidden_layers", SmallSize))
+        layers = config.value("num_hidden_layers", SmallSize)
+        self.has_indexer = [*has_indexer(config, layers)[:layers], True]  # The last is the prediction layer.
         self.query_rank = config.value("q_lora_rank", SmallSize, 2048)
         super().__init__(config, weights, self.query_rank, in_pairs=True)
 

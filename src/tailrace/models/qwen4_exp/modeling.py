@@ -11,11 +11,12 @@ from tailrace.layers.decoder_spec import DecoderSpec, Size, SmallSize, read_spec
 from tailrace.layers.delta_net import DeltaNet
 from tailrace.layers.mlp import GatedMlp
 from tailrace.layers.moe import Moe, Routing
+from tailrace.layers.prediction import Prediction, require_layer
 from tailrace.layers.weights import Weights
 from tailrace.models.qwen4_exp.attention import SparseAttention
 from tailrace.models.qwen4_exp.config import text_config
 from tailrace.models.qwen4_exp.ngrams import Ngrams
-from tailrace.models.qwen4_exp.streams import Connection
+from tailrace.models.qwen4_exp.streams import Connection, stream_norm
 from tailrace.models.target import IMAGE_COLUMNS
 from tailrace.ops import CacheShape, Ops, Tensor
 
@@ -80,6 +81,7 @@ class Qwen4Exp:
             rotated_share=config.value("rotated_share", Annotated[float, msgspec.Meta(gt=0, le=1)]),
             norm_offset=1,
         )
+        self.config, self.spec = config, spec
         self.vocab_size, self.hidden_size = spec.vocab_size, spec.hidden_size
         self.default_context = spec.max_positions
         self.longest_context = max(spec.max_positions, spec.rotary.reach)
@@ -106,16 +108,41 @@ class Qwen4Exp:
         return ops.embedding(self.embedding)
 
     def forward(self, ops: Ops, x: Tensor) -> Tensor:
+        return self.last.read(ops, self._streams(ops, x))[0]
+
+    def _streams(self, ops: Ops, x: Tensor) -> Tensor:
         widths = [self.hidden_size, *IMAGE_COLUMNS]
         features, is_image, shifts = ops.split(ops.given(sum(widths)), widths)
         angles = ops.rotary_angles(*self.rotary, shifts, self.axes)
         x = reduce(ops.concatenate, [ops.overlay(x, features, is_image)] * self.last.streams)
         for layer in self.layers:
             x = layer(ops, x, angles)
-        return self.last.read(ops, x)[0]
+        return x
 
     def logits(self, ops: Ops, hidden: Tensor) -> Tensor:
         return ops.linear(hidden, self.head)
+
+    def prediction(self, weights: Weights) -> Prediction:
+        spec, hidden, streams = self.spec, self.hidden_size, self.last.streams
+        require_layer(weights, "mtp.fc_hidden")
+        next_norm = spec.norm(weights, "mtp.pre_fc_norm_embedding")
+        state_norm = stream_norm(weights, "mtp.pre_fc_norm_hidden", spec, streams)
+        of_next, of_state = (weights.matrix({f"mtp.fc_{n}": hidden}, hidden) for n in ("embedding", "hidden"))
+        layer = Qwen4ExpLayer(weights, "mtp.layers.0", spec, self.config, "full_attention", has_ngrams=False)
+        last = Connection(weights, "mtp.hyper_connection_mixer", spec, *_read_streams(self.config), False)
+
+        def predict(ops: Ops, states: Tensor, following: Tensor) -> Tensor:
+            added = ops.linear(next_norm(ops, following), of_next)
+            parts = ops.split(state_norm(ops, states), [hidden] * streams)
+            x = reduce(ops.concatenate, [ops.add(ops.linear(part, of_state), added) for part in parts])
+            return layer(ops, x, ops.rotary_angles(*self.rotary))
+
+        def logits(mixer: Connection, ops: Ops, states: Tensor) -> Tensor:
+            return self.logits(ops, mixer.read(ops, states)[0])
+
+        return Prediction(
+            streams * hidden, self._streams, partial(logits, self.last), predict, partial(logits, last)
+        )
 
 
 def _read_streams(config: ModelConfig) -> tuple[int, int]:

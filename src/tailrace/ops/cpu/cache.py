@@ -1,5 +1,6 @@
 """The memory of a `CacheLayout`. It is reserved, and backed only where blocks are used."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,16 @@ class CpuCache:
 
         rows = layout.row_numbers(BLOCK_SIZE) * np.dtype(dtype).itemsize
         return of_layers(layout.whole_shape) + rows, of_layers(layout.windowed_shape)
+
+    def copy_blocks(self, whole: Iterable[tuple[int, int]], recent: Iterable[tuple[int, int]]) -> None:
+        """Each is (from, to)."""
+        pools = (whole, self._whole, self._layout.rows), (recent, self._windowed, self._layout.states)
+        for copies, kv, owners in pools:
+            for source, target in copies:
+                if kv is not None:
+                    kv.copy_block(source, target)
+                for owner in owners:
+                    self._owned[owner][target] = self._owned[owner][source]
 
     def of_layer(self, layer: int) -> dict[str, Any]:
         """This and `of_owner` are settings of the native op."""

@@ -1,5 +1,8 @@
 """The two pools on the card. See `ops.caches`."""
 
+from collections.abc import Iterable
+from itertools import product
+
 import torch
 from torch import Tensor
 
@@ -25,6 +28,7 @@ class KvCache:
             for layer in range(shape.layers)
         ]
         """Keys, values, and the scales of each."""
+        self.by_block = [each.movedim(2, 0) for each in (stored, scales) if each is not None and shape.layers]
 
     @staticmethod
     def block_bytes(shape: CacheShape, dtype: torch.dtype) -> int:
@@ -49,6 +53,17 @@ class Pools:
             owner: device.empty(recent_blocks + 1, size, dtype=torch.float32)
             for owner, size in layout.states.items()
         }
+
+    def copy_blocks(self, whole: Iterable[tuple[int, int]], recent: Iterable[tuple[int, int]]) -> None:
+        """Each is (from, to)."""
+        rows = [each.view(self.spare_block + 1, -1) for each in self.rows.values()]
+        pools = (
+            (whole, self.whole.by_block + rows),
+            (recent, [*self.windowed.by_block, *self.states.values()]),
+        )
+        for copies, tensors in pools:
+            for (source, target), tensor in product(copies, tensors):
+                tensor[target].copy_(tensor[source])
 
     @staticmethod
     def whole_block_bytes(layout: CacheLayout, dtype: torch.dtype) -> int:

@@ -92,7 +92,8 @@ class Sequences:
             case "gather":
                 return [by_pieces(rowwise.gather, y, inputs, shape.wanted, tables.wanted)]
             case "embedding":
-                return [embedding(y, settings["table"], tables.history, tables.positions, tables.slots, rows)]
+                history = tables.history[:, settings.get("ahead", 0) :]
+                return [embedding(y, settings["table"], history, tables.positions, tables.slots, rows)]
             case "ngram_embedding":
                 return [self._ngram_embedding(node, y, rows)]
             case "rotary_angles":

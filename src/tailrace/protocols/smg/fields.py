@@ -4,10 +4,10 @@ from typing import Any
 
 from tailrace.errors import InvalidRequestError
 
-SAMPLING_INTEGERS = ("top_k", "seed", "min_tokens")
+SAMPLING_INTEGERS = ("top_k", "seed", "min_tokens", "early_stopping")
 SAMPLING_FLOATS = (
     *("temperature", "top_p", "min_p"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty", "length_penalty"),
 )
 HONOURED = frozenset(
     {
@@ -16,7 +16,7 @@ HONOURED = frozenset(
         *("tokenized.input_token_ids", "guided_decoding.guide_type", "guided_decoding.guide"),
         *(
             f"sampling_config.{name}"
-            for name in ("num_return_sequences", *SAMPLING_INTEGERS, *SAMPLING_FLOATS)
+            for name in ("num_return_sequences", "beam_width", *SAMPLING_INTEGERS, *SAMPLING_FLOATS)
         ),
         *("output_config.logprobs", "output_config.prompt_logprobs", "multimodal_input.image_data"),
         # A note for people, and what we do anyway.
@@ -26,11 +26,8 @@ HONOURED = frozenset(
 # Features that we lack, each with the values that turn it off. Leaving the field out always does.
 REFUSED: dict[str, tuple[Any, ...]] = {
     "tokenized.query_token_ids": (),
-    "sampling_config.beam_width": (1,),
     "sampling_config.beam_width_array": ([1],),
     "sampling_config.beam_search_diversity_rate": (0,),
-    "sampling_config.length_penalty": (0, 1),
-    "sampling_config.early_stopping": (0,),
     "sampling_config.top_p_min": (0,),
     "sampling_config.top_p_reset_ids": (),
     "sampling_config.top_p_decay": (1,),

@@ -24,6 +24,7 @@ _IMAGES = "multimodal_input.image_data"
 _FALLBACKS = {"temperature": 1.0, "max_tokens": 16}
 _FIELD_NAMES = {
     "n": "sampling_config.num_return_sequences",
+    **dict.fromkeys(("best_of", "use_beam_search"), "sampling_config.beam_width"),
     "logit_bias": "embedding_bias",
     **{name: f"sampling_config.{name}" for name in (*SAMPLING_INTEGERS, *SAMPLING_FLOATS)},
     **{name: f"output_config.{name}" for name in ("logprobs", "prompt_logprobs")},
@@ -66,6 +67,8 @@ def sampling_params(message: proto.GenerateRequest, vocab_size: int) -> Sampling
             settings[field.name] = _as_written(value)
         elif field.name in (*SAMPLING_INTEGERS, "logprobs", "prompt_logprobs"):
             settings[field.name] = value
+    if message.sampling_config.beam_width not in (0, 1):
+        settings |= {"use_beam_search": True, "best_of": message.sampling_config.beam_width}
     return SamplingParams(
         **settings,
         # In these two, 0 cannot be told from no value.

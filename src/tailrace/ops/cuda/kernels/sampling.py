@@ -24,8 +24,8 @@ from tailrace.ops.cuda.kernels.selection import (
 )
 
 # A slot's settings are int64s, in this order. Those from SCALE on hold the bits of a float64.
-# LISTS is the address of [biased tokens | their biases | stop tokens], and MASK that of one bit for each
-# token, set if it is allowed. SCALE is 1 / temperature, or 0 for greedy.
+# LISTS is the address of [biased tokens | their biases | stop tokens], and MASK + position * MASK_STRIDE
+# that of one bit for each token, set if it is allowed. SCALE is 1 / temperature, or 0 for greedy.
 (
     (
         PROMPT_LENGTH,
@@ -36,12 +36,13 @@ from tailrace.ops.cuda.kernels.selection import (
         BIAS_COUNT,
         STOP_COUNT,
         MASK,
+        MASK_STRIDE,
         LOGPROBS,
         PROMPT_LOGPROBS,
     ),
     (SCALE, TOP_P, MIN_P, REPETITION, PRESENCE, FREQUENCY),
-) = map(tl.constexpr, range(10)), map(tl.constexpr, range(10, 16))
-SETTINGS = tl.constexpr(16)
+) = map(tl.constexpr, range(11)), map(tl.constexpr, range(11, 17))
+SETTINGS = tl.constexpr(17)
 
 NO_TOKEN = tl.constexpr(-1)
 LARGEST = tl.constexpr(1e30)  # Edited logits are held to this, so that none overflows into a NaN.
@@ -110,7 +111,7 @@ def _edit(
     is_early: Scalar,
 ) -> None:
     """The mask, the bias, the penalties, and the ban on stopping early."""
-    lane, mask = tl.arange(0, CHUNK), tl.load(settings + MASK)
+    lane, mask = tl.arange(0, CHUNK), tl.load(settings + MASK) + position * tl.load(settings + MASK_STRIDE)
     for start in range(0, size, CHUNK):
         token = start + lane
         words = tl.load(mask.to(tl.pointer_type(tl.int32)) + token // 32, (token < size) & (mask != 0), -1)
