@@ -63,11 +63,13 @@ def tailrace_server(options: dict[str, Any], log: Path) -> Server:
     return Server([sys.executable, "-m", "tailrace", "serve", options["model"], *flags], log)
 
 
-def llama_server(engines: Engines, model: str, format: str, slots: int, slot_tokens: int) -> Server:
+def llama_server(
+    engines: Engines, model: str, format: str, slots: int, slot_tokens: int, *flags: str
+) -> Server:
     peers = engines.peers
     command = [str(peers.llama_binaries() / "llama-server"), "--model", str(peers.gguf(model, format))]
     command += ["--threads", str(engines.threads), "--flash-attn", "on"]
     command += ["--parallel", str(slots), "--ctx-size", str(slots * slot_tokens)]
     # Prompts never repeat, so saving them would only cost it time.
-    command += ["--cache-ram", "0", "--offline", "--no-ui"]
+    command += ["--cache-ram", "0", "--offline", "--no-ui", *flags]
     return Server(command, peers.log("llama-server"))

@@ -60,6 +60,7 @@ def decode(llm: LLM, text: str, params: SamplingParams) -> tuple[float, list[lis
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=MODELS, default="1.7B")
+    parser.add_argument("--quantization", choices=("q8_0", "q4_0"))
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tokens", type=int, default=96, help="at most, for one stream")
@@ -70,7 +71,12 @@ def main() -> None:
         def engine(config: dict[str, Any] | None) -> LLM:
             if str(config) not in engines:
                 engines[str(config)] = stack.enter_context(
-                    LLM(MODELS[args.model], device="cpu", speculative_config=config)
+                    LLM(
+                        MODELS[args.model],
+                        device="cpu",
+                        quantization=args.quantization,
+                        speculative_config=config,
+                    )
                 )
             return engines[str(config)]
 
