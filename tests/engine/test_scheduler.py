@@ -135,6 +135,24 @@ def test_beams_share_their_blocks_and_compute_one_row_for_each_token(in_flight, 
     assert [step.counts for step in simulator.steps[1:]] == [[1, 1, 1]] * 8
 
 
+@pytest.mark.parametrize("window", [0, 6])
+def test_a_long_search_keeps_no_block_that_it_has_passed(window):
+    simulator = Simulator(recent=recent_pool(window, 200))
+    simulator.scheduler.add(request(0, [1], 30 * BLOCK, width=2))
+    while simulator.scheduler.has_work:
+        simulator.step()
+        assert simulator.scheduler._recent.pool.held <= 2 * 3
+
+
+def test_a_younger_search_does_not_hold_up_an_older_one():
+    simulator = Simulator(max_batch_size=4)
+    for id, length in enumerate([20, 200]):
+        simulator.scheduler.add(request(id, [id], length, width=4))
+    for _ in range(20):
+        simulator.step()
+    assert list(simulator.updates) == [0]
+
+
 def test_a_step_is_planned_before_the_last_one_is_known_and_its_token_dropped_after_a_stop():
     simulator = Simulator(in_flight=2)
     simulator.scheduler.add(request(0, [1], 9, stop_token_ids=frozenset({token_after([1])})))

@@ -84,6 +84,20 @@ def test_text_that_a_grammar_forces_is_guessed(smol, free_rows):
     assert results[0] == results[1] and steps[1] <= steps[0] - 10
 
 
+def test_endless_forced_text_leaves_the_grammar_whole(smol, free_rows):
+    params = SamplingParams(max_tokens=4, guided_decoding=GuidedDecodingParams(regex="a{60000}"))
+    with LLM(smol, speculative_config=NGRAM, device="cpu") as llm:
+        assert [set(llm.generate("a", params).outputs[0].text) for _ in range(2)] == [{"a"}] * 2
+
+
+def test_the_small_model_takes_no_more_context_than_the_large_one(tmp_path):
+    config = DraftTargetDecodingConfig(speculative_model=save_toy(tmp_path, max_position_embeddings=2**22))
+    with LLM(
+        tmp_path, skip_tokenizer_init=True, speculative_config=config, max_seq_len=64, device="cpu"
+    ) as llm:
+        assert llm._service._engine._backend.draft.info.block_count == 4 * 2
+
+
 @pytest.mark.parametrize("is_use_oldest", [False, True])
 def test_lookup_copies_what_followed_the_longest_ending(is_use_oldest):
     generator = random.Random(0)

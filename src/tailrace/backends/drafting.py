@@ -3,7 +3,8 @@
 from typing import Literal
 
 from tailrace.backends.interface import BackendInfo
-from tailrace.config import DraftTargetDecodingConfig, KvCacheConfig, LlmArgs
+from tailrace.checkpoint import Checkpoint
+from tailrace.config import CudaGraphConfig, DraftTargetDecodingConfig, KvCacheConfig, LlmArgs
 from tailrace.errors import ConfigError
 
 # More sequences than this leave a step no free rows to speak of.
@@ -12,14 +13,19 @@ STEP_TOKENS = 512
 MOST_VOCABULARY_PADDING = 1024
 
 
-def draft_args(config: DraftTargetDecodingConfig, args: LlmArgs, device: Literal["cpu", "cuda"]) -> LlmArgs:
-    cache = args.kv_cache_config
-    return LlmArgs(
+def open_draft(
+    config: DraftTargetDecodingConfig, args: LlmArgs, device: Literal["cpu", "cuda"]
+) -> tuple[Checkpoint, LlmArgs]:
+    checkpoint, cache = Checkpoint.open(config.model), args.kv_cache_config
+    context = checkpoint.config.value("max_position_embeddings", int | None, None)
+    return checkpoint, LlmArgs(
         model=config.model,
         quantization=config.quantization,
         device=device,
         threads=args.threads,
         skip_tokenizer_init=True,
+        cuda_graph_config=args.cuda_graph_config and CudaGraphConfig(),
+        max_seq_len=min(context, args.max_seq_len) if context and args.max_seq_len else None,
         max_num_tokens=STEP_TOKENS,
         max_batch_size=min(args.max_batch_size, DRAFTED_SEQUENCES),
         kv_cache_config=KvCacheConfig(

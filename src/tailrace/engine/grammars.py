@@ -8,6 +8,8 @@ from functools import cached_property
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
 from tailrace.errors import InvalidRequestError
 
 if TYPE_CHECKING:
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
 MAX_SOURCE_LENGTH = 2**20
 COMPILE_SECONDS = 10
 CACHED_GRAMMARS = 64
+# A mask that allows more tokens than this is taken to force nothing.
+MOST_SPELLINGS = 64
 
 # Forcing one tokenization of fixed text would take the real tokenizer. The model chooses among them instead.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
@@ -34,7 +38,6 @@ class Grammar(NamedTuple):
     vocabulary: Vocabulary
     start: "LLMatcher"
     """Only ever copied, so that no request's masks depend on another's."""
-    tokenizer: "LLTokenizer"
 
 
 class Grammars:
@@ -82,7 +85,7 @@ class Grammars:
         matcher.compute_bitmask()  # Some faults show only now.
         if matcher.is_error():
             raise ValueError(matcher.get_error())
-        return Grammar(source, self.vocabulary, matcher, tokenizer)
+        return Grammar(source, self.vocabulary, matcher)
 
 
 class Guide:
@@ -109,16 +112,34 @@ class Guide:
             masks.append(self._mask_of(ahead))
         return b"".join(masks)
 
-    def forced_after(self, tokens: list[int]) -> list[int]:
-        """The likely spelling of the text that must come next."""
-        text = self._after(tokens).deep_copy().compute_ff_bytes().decode(errors="ignore")
-        return self._grammar.tokenizer.greedy_tokenize(text) if text else []
+    def forced_after(self, tokens: list[int], most: int) -> list[int]:
+        """The text that must come next, in its longest tokens.
+
+        It is read off the masks: llguidance's own walk has no bound, and its failure spoils the grammar.
+        """
+        ahead, forced = self._after(tokens), list[int]()
+        while len(forced) < most and (token := self._forced_by(ahead.compute_bitmask())) is not None:
+            ahead = ahead if forced else ahead.deep_copy()
+            ahead.consume_token(token)
+            forced.append(token)
+        return forced
+
+    def _forced_by(self, mask: bytes) -> int | None:
+        """The longest allowed token that every other one begins, or begins with."""
+        pieces, _, end_ids = self._grammar.vocabulary
+        if int.from_bytes(mask).bit_count() > MOST_SPELLINGS:
+            return None
+        bits = np.unpackbits(np.frombuffer(mask, np.uint8), count=len(pieces), bitorder="little")
+        allowed = {pieces[token]: token for token in np.flatnonzero(bits).tolist()}
+        agreed = [a for a in allowed if all(a.startswith(b) or b.startswith(a) for b in allowed)]
+        token = allowed[max(agreed, key=len)] if agreed else None
+        return None if token in end_ids else token
 
     def count_allowed(self, tokens: list[int], drafts: list[int]) -> int:
         return self._after(tokens).deep_copy().validate_tokens(drafts) if drafts else 0
 
     def _after(self, tokens: list[int]) -> "LLMatcher":
-        """Looking ahead is done on a copy, since it can change the matcher or break it."""
+        """Guesses are consumed only by copies of it."""
         if self._consumed < len(tokens):
             self._matcher.consume_tokens(tokens[self._consumed :])
             self._consumed = len(tokens)

@@ -161,4 +161,6 @@ def _scheduler_for(backend: Backend, args: LlmArgs) -> Scheduler:
         return BeamScheduler(backend.info, args)
     from tailrace.engine.speculation import SpeculatingScheduler, Speculator
 
-    return SpeculatingScheduler(backend.info, args, Speculator.of(args.speculative_config, backend))
+    return SpeculatingScheduler(
+        backend.info, args, Speculator.of(args.speculative_config, backend, args.max_batch_size)
+    )

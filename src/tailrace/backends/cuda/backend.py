@@ -10,7 +10,7 @@ import torch
 
 from tailrace.backends.cuda.faults import NotesFaults
 from tailrace.backends.cuda.runner import Runner
-from tailrace.backends.drafting import check_pair, draft_args
+from tailrace.backends.drafting import check_pair, open_draft
 from tailrace.backends.interface import BackendInfo, OpProfile, Step, StepResult, Work
 from tailrace.backends.pictures import Pictures
 from tailrace.backends.prediction import Traces, prediction_of
@@ -50,8 +50,7 @@ class CudaBackend(NotesFaults):
         self.draft: CudaBackend | None = None
         try:
             if isinstance(args.speculative_config, DraftTargetDecodingConfig):
-                own = draft_args(args.speculative_config, args, "cuda")
-                self.draft = CudaBackend(Checkpoint.open(own.model), own, device)
+                self.draft = CudaBackend(*open_draft(args.speculative_config, args, "cuda"), device)
             self._load(checkpoint, args, device)
             if self.draft is not None:
                 check_pair(self.info, self.draft.info)

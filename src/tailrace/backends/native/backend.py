@@ -4,7 +4,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from tailrace.backends.drafting import check_pair, draft_args
+from tailrace.backends.drafting import check_pair, open_draft
 from tailrace.backends.interface import BackendInfo, OpProfile, Step, StepResult, Work
 from tailrace.backends.native.loading import load_on_cpu
 from tailrace.backends.native.runner import Runner
@@ -22,8 +22,7 @@ class NativeBackend:
         build = partial(resolve_target(checkpoint.config, args), checkpoint.config)
         self.draft: NativeBackend | None = None
         if isinstance(args.speculative_config, DraftTargetDecodingConfig):
-            own = draft_args(args.speculative_config, args, "cpu")
-            self.draft = NativeBackend(Checkpoint.open(own.model), own)
+            self.draft = NativeBackend(*open_draft(args.speculative_config, args, "cpu"))
             cache, pool = args.kv_cache_config, self.draft.info.block_count * self.draft.info.block_bytes
             args = replace(args, kv_cache_config=replace(cache, reserved_bytes=cache.reserved_bytes + pool))
         loaded = load_on_cpu(build, checkpoint, args)

@@ -98,10 +98,18 @@ class BeamScheduler(Scheduler):
             return []
         parents, owner.beams = owner.beams, []
         origins = owner.search.advance(scores)
+        # A search keeps its request's place in the queue.
+        older = list(itertools.takewhile(lambda id: self._request_of(id) < owner.request.id, self._waiting))
         for origin, hypothesis in zip(origins, owner.search.running, strict=True):
             self._start_beam(owner, hypothesis.tokens, parents[origin])
+        for id in reversed(older):
+            self._waiting.move_to_end(id, last=False)
         self._end_round(parents)
         return [] if origins else self._results(self._searches.pop(owner.request.id))
+
+    def _request_of(self, sequence_id: int) -> int:
+        """Requests' ids rise as they arrive."""
+        return self._beams[sequence_id].owner.request.id if sequence_id < 0 else sequence_id
 
     def _results(self, owner: OpenSearch) -> list[SequenceUpdate]:
         request = owner.request
@@ -193,6 +201,7 @@ class BeamScheduler(Scheduler):
         if self._copies_blocks:
             self._pool.acquire(sequence.blocks)
             if self._recent:
+                self._recent.release_passed(sequence)
                 self._recent.pool.acquire(sequence.recent.values())
             self._inherit(beam, Bequest(sequence.blocks, sequence.recent, sequence.computed))
         super()._retire(sequence)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from tailrace.backends.interface import NO_TOKEN, Admission, Backend, Step
+from tailrace.backends.interface import NO_TOKEN, Admission, Backend, BackendInfo, Step
 from tailrace.engine.sequence import Sequence
 from tailrace.engine.speculation.drafts import Rate, Wish, is_worth_a_round
 
@@ -29,17 +29,18 @@ class DraftModel:
     priors = (0.25, 0.35, 0.45, 0.5, 0.6, 0.65, 0.7, 0.8, 0.87, 0.95)
     """A guess's kind is the small model's own probability for it, in tenths."""
 
-    def __init__(self, backend: Backend, vocab_size: int) -> None:
+    def __init__(self, backend: Backend, target: BackendInfo, lanes: int) -> None:
         info = backend.info
-        self._backend, self._shared_ids = backend, min(vocab_size, info.vocab_size)
-        self._blocks = -(-info.max_seq_len // info.block_size)
-        self._idle = [Lane(slot) for slot in range(info.block_count // self._blocks)]
+        self._backend, self._shared_ids = backend, min(target.vocab_size, info.vocab_size)
+        lanes = min(lanes, info.block_count)
+        self._context = min(info.max_seq_len, target.max_seq_len, info.block_count // lanes * info.block_size)
+        self._blocks = -(-self._context // info.block_size)
+        self._idle = [Lane(slot) for slot in range(lanes)]
         self._lanes: dict[int, Lane] = {}
         self._round_seconds = 0.0
 
     def draft(self, wishes: list[Wish], rate: Rate) -> None:
-        began = time.perf_counter()
-        context = self._backend.info.max_seq_len
+        began, context = time.perf_counter(), self._context
         going = [
             (sequence, drafts, min(most, context - len(sequence.tokens) - 1))
             for sequence, drafts, most in wishes

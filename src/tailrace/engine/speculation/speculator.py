@@ -4,6 +4,7 @@ import time
 from itertools import accumulate
 from typing import Any
 
+from tailrace.backends.drafting import DRAFTED_SEQUENCES
 from tailrace.config import MTPDecodingConfig, NGramDecodingConfig, SpeculativeConfig
 from tailrace.engine.sequence import Sequence
 from tailrace.engine.speculation.draft_model import DraftModel
@@ -26,12 +27,14 @@ class Speculator:
         self._price = self._drafting = 0.0
 
     @classmethod
-    def of(cls, config: SpeculativeConfig, backend: Any) -> "Speculator":
+    def of(cls, config: SpeculativeConfig, backend: Any, slots: int) -> "Speculator":
         if isinstance(config, NGramDecodingConfig):
             return cls(Lookup(config), config.max_draft_len)
         if isinstance(config, MTPDecodingConfig):
             return cls(OwnLayer(backend.predictor, backend.info), config.most_guesses)
-        return cls(DraftModel(backend.draft, backend.info.vocab_size), config.max_draft_len)
+        return cls(
+            DraftModel(backend.draft, backend.info, min(slots, DRAFTED_SEQUENCES)), config.max_draft_len
+        )
 
     def propose(self, sequences: list[Sequence], price: float, most_rows: int) -> list[list[int]]:
         """For a step in which just these decode, at the pacer's `price`. Empty if none is worth it."""
@@ -79,8 +82,8 @@ class Speculator:
         )
 
     def _add_forced(self, sequence: Sequence, drafts: Drafts, most: int) -> bool:
-        forced = sequence.guide.forced_after(sequence.tokens) if sequence.guide else []
-        for index, token in enumerate(forced[:most], 1):
+        forced = sequence.guide.forced_after(sequence.tokens, most) if sequence.guide else []
+        for index, token in enumerate(forced, 1):
             drafts.add(token, len(self._drafter.priors) + (index == len(forced)))
         return bool(forced)
 
