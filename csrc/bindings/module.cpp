@@ -3,6 +3,7 @@
 
 #include "bindings/arrays.h"
 #include "ops/sampler.h"
+#include "runtime/adapter.h"
 #include "runtime/limits.h"
 
 using namespace nb::literals;
@@ -70,6 +71,15 @@ void bind_storage(nb::module_& module) {
     nb::gil_scoped_release released;
     Matrix::load(device, matrices);
   });
+  nb::class_<Adapter>(module, "Adapter", nb::is_weak_referenceable())
+      .def(nb::init<>())
+      .def("add", [](Adapter& self, const Matrix& base, std::shared_ptr<Matrix> down,
+                     const std::vector<std::tuple<int, int, Array<const float, 2>>>& up) {
+        std::vector<UpBlock> blocks;
+        for (const auto& [row, rank, weights] : up) blocks.push_back({row, rank, tensor_of(weights)});
+        nb::gil_scoped_release released;
+        self.add(base, down, blocks);
+      });
 
   nb::class_<KvCache>(module, "KvCache")
       .def("__init__", [](KvCache* self, int layers, int heads, int head_dim, Format format,

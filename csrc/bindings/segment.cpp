@@ -4,6 +4,7 @@
 #include <climits>
 
 #include "bindings/arrays.h"
+#include "runtime/adapter.h"
 
 using namespace nb::literals;
 
@@ -51,10 +52,14 @@ void run_segment(const BoundSegment& self, int tokens, int wanted_count, std::op
                  std::optional<Integers> positions, std::optional<Integers> slots,
                  std::optional<Integers> wanted, Tables block_tables, std::optional<Integers> types,
                  std::optional<Integers> ends, Tables recent_tables, Tables history,
-                 std::optional<Array<double, 1>> seconds) {
+                 std::optional<Array<double, 1>> seconds, const std::vector<const Adapter*>& adapters,
+                 std::optional<Integers> adapter_ids) {
   Batch batch{tokens, wanted_count, span_of(ids), span_of(positions), span_of(slots), span_of(wanted)};
   batch.types = span_of(types);
   batch.ends = span_of(ends);
+  require(std::ranges::count(adapters, nullptr) == 0, "an adapter is missing");
+  batch.adapters = adapters;
+  batch.adapter_ids = span_of(adapter_ids);
   if (block_tables) {
     batch.block_tables = block_tables->data();
     batch.table_slots = block_tables->shape(0);
@@ -190,7 +195,8 @@ void bind_segment(nb::module_& module) {
       .def("run", run_segment, "tokens"_a, "wanted_count"_a = 0, "ids"_a = nb::none(),
            "positions"_a = nb::none(), "slots"_a = nb::none(), "wanted"_a = nb::none(),
            "block_tables"_a = nb::none(), "types"_a = nb::none(), "ends"_a = nb::none(),
-           "recent_tables"_a = nb::none(), "history"_a = nb::none(), exact("seconds") = nb::none())
+           "recent_tables"_a = nb::none(), "history"_a = nb::none(), exact("seconds") = nb::none(),
+           "adapters"_a = nb::tuple(), "adapter_ids"_a = nb::none())
       .def(
           "linear",
           [](Self& self, Rows rows, Output y, Input x, std::optional<Input> residual, nb::handle matrix,

@@ -38,6 +38,20 @@ struct Gate {
   float slope = 0, cubic = 0, limit = 0, shift = 0;
 };
 
+// One panel's part of an adapter's second matrix, as [rank][channel]. Each vector starts at its own rank.
+struct RankBand {
+  const float* weights;
+  int first_ranks[2];
+  int ranks;
+};
+
+// What one adapter adds to a product.
+struct RowsUpdate {
+  const RankBand* bands;  // by panel
+  const int32_t* rows;    // those that have the adapter, in order
+  Tensor reduced;         // each of them times the adapter's first matrix
+};
+
 struct Product {
   Tensor x, y;
   Tensor residual;                  // added to y, if it has data
@@ -52,6 +66,8 @@ struct Product {
   int groups;
   RowTiles tiles;
   uint8_t* packed_x;
+  const RowsUpdate* updates = nullptr;
+  int update_count = 0;
 };
 
 // One chunk of a product: some tiles of rows, against panels `panel`, `panel + panel_step`, ...

@@ -2,6 +2,7 @@
 // broadcast, so each output is summed in input order whatever the number of rows.
 #pragma once
 
+#include "kernels/low_rank.h"
 #include "kernels/rowwise.h"
 #include "kernels/tile.h"
 
@@ -62,8 +63,9 @@ ALWAYS_INLINE void gelu_rows(Floats (*sums)[2]) {
   UNROLL for (int i = 0; i < 2 * ROWS; i++) sums[i / 2][i % 2] = values[i];
 }
 
-// Adds the bias, gates or activates, adds the residual, and stores.
+// Adds the adapters' updates and the bias, gates or activates, adds the residual, and stores.
 inline void finish_rows(const Product& product, int first_row, int rows, int panel, Floats (*sums)[2]) {
+  if (product.update_count) add_updates(product, first_row, rows, panel, sums);
   for (int row = 0; product.bias && row < rows; row++)
     for (int v = 0; v < 2; v++) sums[row][v] += load(product.bias + panel * PANEL + v * LANES);
   if (product.gated) {
@@ -161,6 +163,8 @@ void multiply(const Product& product, const ProductChunk& chunk) {
   // at an even pace, so that memory and arithmetic overlap.
   size_t distance = tiles > 1 ? panel_bytes : PREFETCH_BYTES / chunk.panels;
   tile.prefetcher = pace<F>(tile.weights + distance, F::GROUP_BYTES, tiles);
+  for (int panel = 0; product.update_count && panel < chunk.panels; panel++)
+    fetch_updates(product, chunk.panel + panel * chunk.panel_step);
   bool expanded = false;
   if constexpr (requires { typename F::Expanded; })
     if ((expanded = rows >= F::EXPANDS_FROM_ROWS)) multiply_expanded<F>(product, chunk, tile, panel_bytes);

@@ -1,17 +1,58 @@
 #include "ops/by_row.h"
 #include "ops/ops.h"
 #include "ops/product.h"
+#include "runtime/adapter.h"
 
 namespace tailrace::ops {
 namespace {
 
+// Multiplies each adapter's rows by its first matrix. The results lie in the pool's shared scratch, after
+// `kept` bytes.
+std::vector<RowsUpdate> reduce_rows(const Device& device, const Matrix& matrix, const Product& product,
+                                    std::span<const AdaptedRows> adapted, size_t kept) {
+  auto reduced_bytes = [](const Matrix& down, int rows) {
+    return round_up<size_t>(sizeof(float) * rows * down.outputs(), 64);
+  };
+  size_t bytes = kept;
+  for (const auto& [adapter, rows] : adapted)
+    if (const LowRank* update = adapter->find(matrix))
+      bytes +=
+          reduced_bytes(update->down(), rows.size()) + ProductJob::packed_bytes(update->down(), rows.size());
+  uint8_t* next = device.pool->shared.get<uint8_t>(bytes) + kept;
+  std::vector<RowsUpdate> updates;
+  std::vector<ProductJob> jobs;
+  for (const auto& [adapter, rows] : adapted) {
+    const LowRank* update = adapter->find(matrix);
+    if (!update) continue;
+    const Matrix& down = update->down();
+    require(int(update->bands().size()) == matrix.panels() && down.inputs() == matrix.inputs(),
+            "linear: the adapter is another model's");
+    const int count = rows.size();
+    Tensor reduced{reinterpret_cast<float*>(next), down.outputs(), down.outputs(), count};
+    next += reduced_bytes(down, count);
+    Product operands{.x = product.x,
+                     .y = reduced,
+                     .x_rows = rows.data(),
+                     .norm = product.norm,
+                     .epsilon = product.epsilon};
+    jobs.emplace_back(device, down, operands, count, next);
+    next += ProductJob::packed_bytes(down, count);
+    updates.push_back({update->bands().data(), rows.data(), reduced});
+  }
+  if (!jobs.empty()) ProductJob::run(device, jobs);
+  return updates;
+}
+
 Op product_with(std::shared_ptr<Matrix> matrix, Norm norm, Product operands) {
-  return [=, norm = std::move(norm)](const Device& device, const Batch&, int rows) {
+  return [=, norm = std::move(norm)](const Device& device, const Batch& batch, int rows) {
     Product product = operands;
     product.norm = norm.weight.empty() ? nullptr : norm.weight.data();
     product.epsilon = norm.epsilon;
-    const ProductJob job(device, *matrix, product, rows,
-                         device.pool->shared.get<uint8_t>(ProductJob::packed_bytes(*matrix, rows)));
+    const size_t bytes = ProductJob::packed_bytes(*matrix, rows);
+    const std::vector<RowsUpdate> updates = reduce_rows(device, *matrix, product, batch.adapted, bytes);
+    product.updates = updates.data();
+    product.update_count = updates.size();
+    const ProductJob job(device, *matrix, product, rows, device.pool->shared.get<uint8_t>(bytes));
     ProductJob::run(device, {&job, 1});
   };
 }

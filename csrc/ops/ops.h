@@ -19,6 +19,7 @@ struct Norm {
 
 // y = norm(x) @ matrices + residual, where the matrices' outputs lie side by side. An empty norm or
 // residual is left out. With `has_gelu`, the product goes through it before the residual is added.
+// A row that has an adapter gets that adapter's update to each matrix.
 Op linear(Tensor x, const std::vector<std::shared_ptr<Matrix>>& matrices, Norm norm, Tensor residual,
           Tensor y, bool has_gelu = false, Gate gate = {});
 

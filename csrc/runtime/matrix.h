@@ -30,6 +30,7 @@ class Matrix {
 
   bool is_loaded_for(const Device& device) const { return pages_ && device.kernels == isa_; }
   const MatmulKernels& kernels() const { return isa_->matmul[int(format_)]; }
+  int lanes() const { return isa_->lanes; }
   int inputs() const { return inputs_; }
   int outputs() const { return gated_ ? rows_ / 2 : rows_; }
   bool gated() const { return gated_; }
@@ -42,12 +43,14 @@ class Matrix {
 
   void read_row(int row, float* out) const;
 
- private:
   struct Rows {
     int first, count;
   };
 
+  // Those of the sources' rows that lie across the vector's lanes.
   Rows rows_of(int panel, int vector) const;
+
+ private:
   void read_rows(Rows rows, uint8_t* out, size_t stride, float* floats, uint8_t* staging) const;
   void pack_panel(int panel, Scratch& scratch);
 

@@ -9,6 +9,13 @@
 
 namespace tailrace {
 
+class Adapter;
+
+struct AdaptedRows {
+  const Adapter* adapter;
+  std::vector<int32_t> rows;  // in order
+};
+
 // A step's run-time data. `ids`, `positions` and `slots` have one entry for each token row.
 struct Batch {
   int tokens = 0;
@@ -22,6 +29,9 @@ struct Batch {
   const int32_t* recent_tables = nullptr;  // in the shape of `block_tables`
   const int32_t* history = nullptr;        // the ids, by slot and position
   int history_width = 0;
+  std::span<const Adapter* const> adapters;
+  std::span<const int32_t> adapter_ids;  // if there are adapters: each token row's, or -1
+  std::span<const AdaptedRows> adapted;  // the segment fills it in, from the rows that an op works on
 
   // That each of the rows has a slot and a position within the tables.
   void require_places(int rows) const;

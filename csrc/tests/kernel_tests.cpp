@@ -13,6 +13,7 @@
 
 #include "ops/ops.h"
 #include "ops/sampler.h"
+#include "runtime/adapter.h"
 #include "runtime/row_formats.h"
 
 using namespace tailrace;
@@ -108,6 +109,39 @@ void test_linear(const Device& device, Format format, int rows, int outputs, int
       if (gated) sum = sum / (1 + std::exp(-sum)) * dot(row, outputs + output);
       expect(std::abs(y.at(row, output) - residual.at(row, output) - sum) < 1e-4, "linear");
     }
+  }
+}
+
+// Two adapters and rows with none. Each has two modules of different ranks, and a gap between them.
+void test_adapters(const Device& device, int rows, int outputs, bool gated) {
+  constexpr int INPUTS = 45, RANKS = 19, SPLIT = 3;
+  Values weights(outputs * (1 + gated), INPUTS), x(rows, INPUTS), y(rows, outputs), alone(1, outputs);
+  auto matrix_of = [&](const Values& values, bool is_gated) {
+    return load(device, Format::f32, Format::f32, values.data.data(), values.rows, INPUTS, is_gated);
+  };
+  auto base = matrix_of(weights, gated);
+  Adapter adapters[2];
+  std::vector<std::shared_ptr<Matrix>> merged{base};
+  for (Adapter& adapter : adapters) {
+    Values down(RANKS, INPUTS), first(weights.rows / 4, SPLIT), last(weights.rows * 2 / 3, RANKS - SPLIT);
+    Values sum = weights;
+    const UpBlock up[] = {{0, 0, first}, {weights.rows - last.rows, SPLIT, last}};
+    adapter.add(*base, matrix_of(down, false), up);
+    for (const auto& [first_row, first_rank, block] : up)
+      for (int row = 0; row < block.rows; row++)
+        for (int rank = 0; rank < block.columns; rank++)
+          for (int i = 0; i < INPUTS; i++)
+            sum.at(first_row + row, i) += block.row(row)[rank] * down.at(first_rank + rank, i);
+    merged.push_back(matrix_of(sum, gated));
+  }
+  const Adapter* pointers[] = {&adapters[0], &adapters[1]};
+  std::vector<int32_t> ids(rows);
+  for (int row = 0; row < rows; row++) ids[row] = row ? int(generator() % 3) - 1 : 1;
+  run(device, ops::linear(x, {base}, {}, {}, y), {.tokens = rows, .adapters = pointers, .adapter_ids = ids});
+  // These values have so few bits that every sum is exact.
+  for (int row = 0; row < rows; row++) {
+    run(device, ops::linear(x.from(row), {merged[ids[row] + 1]}, {}, {}, alone), {1});
+    expect(std::equal(alone.data.begin(), alone.data.end(), &y.at(row, 0)), "a row with an adapter");
   }
 }
 
@@ -348,6 +382,9 @@ int main() {
         for (int size : {1, 17, 67})
           for (bool gated : {false, true})
             test_linear(device, format, rows, size, 2 * size + rows % 2, gated);
+    for (int rows : {1, 3, 16, 300})
+      for (int outputs : {5, 32, 83})
+        for (bool gated : {false, true}) test_adapters(device, rows, outputs, gated);
     for (int format = int(Format::q8_0); format < FORMATS; format++)
       for (int rows : {1, 5, 19}) test_integer_linear(device, Format(format), rows);
     for (Format format : {Format::bf16, Format::q8_0})

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
         CudaGraphConfig,
         DraftTargetDecodingConfig,
         KvCacheConfig,
+        LoraConfig,
         NGramDecodingConfig,
         SchedulerConfig,
     )
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
     )
     from tailrace.llm import LLM, RequestOutput
     from tailrace.server.lifecycle import launch_smg_server
-    from tailrace.types import CompletionOutput, GuidedDecodingParams, Logprob, SamplingParams
+    from tailrace.types import CompletionOutput, GuidedDecodingParams, Logprob, LoRARequest, SamplingParams
 
 __all__ = [
     "LLM",
@@ -44,7 +45,9 @@ __all__ = [
     "GuidedDecodingParams",
     "InvalidRequestError",
     "KvCacheConfig",
+    "LoRARequest",
     "Logprob",
+    "LoraConfig",
     "NGramDecodingConfig",
     "OverloadedError",
     "RequestOutput",

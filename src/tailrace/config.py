@@ -26,6 +26,7 @@ _NOT_FOR_THE_MOCKER = (
     "quantization",
     "threads",
     "speculative_config",
+    "lora_config",
     "kv_cache_config.dtype",
     "kv_cache_config.free_gpu_memory_fraction",
     "kv_cache_config.max_bytes",
@@ -124,6 +125,57 @@ class DraftTargetDecodingConfig(_DecodingConfig, kw_only=True, frozen=True, tag=
 SpeculativeConfig: TypeAlias = NGramDecodingConfig | DraftTargetDecodingConfig
 
 
+# TensorRT-LLM's names for the modules of transformers.
+LORA_MODULES = {
+    "attn_q": "q_proj",
+    "attn_k": "k_proj",
+    "attn_v": "v_proj",
+    "attn_qkv": "qkv_proj",
+    "attn_dense": "o_proj",
+    "mlp_h_to_4h": "gate_proj",
+    "mlp_gate": "up_proj",
+    "mlp_gate_up": "gate_up_proj",
+    "mlp_4h_to_h": "down_proj",
+}
+_Path = Annotated[str, msgspec.Meta(min_length=1)]
+
+
+class LoraConfig(Options, kw_only=True, frozen=True):
+    lora_dir: _Path | tuple[_Path, ...] | dict[str, _Path] = ()
+    """Adapters to load at the start, as folders or hub names. A map gives them names."""
+    max_lora_rank: Annotated[int, msgspec.Meta(ge=1, le=1024)] = 64
+    lora_target_modules: tuple[str, ...] = ()
+    """If there are any, an adapter may change only these."""
+    max_loras: Count | None = None
+    """The most adapters in one batch."""
+    max_cpu_loras: Count = 64
+    """The most that are loaded."""
+    check_base_model: bool = True
+
+    def __post_init__(self) -> None:
+        if unknown := [each for each in self.lora_target_modules if each not in LORA_MODULES]:
+            raise ConfigError(
+                f"lora_target_modules has {unknown[0]!r:.100}; supported: {', '.join(LORA_MODULES)}"
+            )
+        names = [checked_name(name) for name, _ in self.adapters]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ConfigError(
+                f"two adapters are called {twice[0]!r}; make lora_dir a map from names to paths"
+            )
+        if len(names) > self.max_cpu_loras:
+            raise ConfigError(
+                f"lora_dir has {len(names)} adapters, but max_cpu_loras is {self.max_cpu_loras}"
+            )
+
+    @property
+    def adapters(self) -> list[tuple[str, str]]:
+        """Each one's name and path. Unless it is given a name, it has the last part of its path."""
+        if isinstance(self.lora_dir, dict):
+            return list(self.lora_dir.items())
+        paths = [self.lora_dir] if isinstance(self.lora_dir, str) else self.lora_dir
+        return [(os.path.basename(os.path.abspath(path)), os.fspath(path)) for path in paths]
+
+
 class LlmArgs(Options, kw_only=True, frozen=True):
     model: Annotated[str, msgspec.Meta(min_length=1)]
     revision: str | None = None
@@ -158,6 +210,7 @@ class LlmArgs(Options, kw_only=True, frozen=True):
     pipeline_parallel_size: Literal[1] = 1
     max_beam_width: Literal[1] = 1
     speculative_config: SpeculativeConfig | None = None
+    lora_config: LoraConfig | None = None
 
     max_seq_len: Count | None = None
     max_batch_size: Annotated[int, msgspec.Meta(ge=1, le=16384)] = 128
@@ -214,12 +267,21 @@ class ModelSpec(NamedTuple):
         if "model" not in own:
             raise ConfigError("Each item of 'models' needs the key 'model'.")
         args = LlmArgs.parse(merge(_plain(defaults), _plain(own)))
-        name = args.model if name is None else name
-        if not (isinstance(name, str) and _NAME.fullmatch(name)):
-            raise ConfigError(
-                f"A model's name is 1 to {MAX_NAME_LENGTH} printable characters, not {name!r:.200}."
-            )
-        return cls(name, args)
+        return cls(checked_name(args.model if name is None else name), args)
+
+    @property
+    def names(self) -> list[str]:
+        """Its own, then those of the adapters that it starts with."""
+        lora = self.args.lora_config
+        return [self.name, *(name for name, _ in (lora.adapters if lora else ()))]
+
+
+def checked_name(name: object) -> str:
+    if not (isinstance(name, str) and _NAME.fullmatch(name)):
+        raise ConfigError(
+            f"A model's name is 1 to {MAX_NAME_LENGTH} printable characters, not {name!r:.200}."
+        )
+    return name
 
 
 def merge(base: dict[str, Any], override: dict[str, Any]) -> dict[str, Any]:
@@ -229,7 +291,7 @@ def merge(base: dict[str, Any], override: dict[str, Any]) -> dict[str, Any]:
         both_are_groups = isinstance(value, dict) and isinstance(base.get(key), dict)
         if both_are_groups and "decoding_type" in value:  # Another kind of speculation has other fields.
             both_are_groups = base[key].get("decoding_type") in (None, value["decoding_type"])
-        merged[key] = merge(base[key], value) if both_are_groups else value
+        merged[key] = merge(base[key], value) if both_are_groups and key != "lora_dir" else value
     return merged
 
 
@@ -257,6 +319,8 @@ def _plain(value: Any) -> Any:
         value = msgspec.structs.asdict(value) | ({form.tag_field: form.tag} if form.tag_field else {})
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, float) and math.isnan(value):

@@ -36,11 +36,13 @@ from tailrace.service.images.sources import multi_modal_sources
 from tailrace.text import Tokenizer
 from tailrace.text.output_parser import message_of
 from tailrace.text.tools.definitions import read_tool_choice, read_tools
-from tailrace.types import CompletionOutput, Logprob, SamplingParams, invalid, require_neutral
+from tailrace.types import CompletionOutput, Logprob, LoRARequest, SamplingParams, invalid
 
 PromptInput = str | Sequence[int] | Mapping[str, Any]
 """Text, token ids, `{"prompt": text}` or `{"prompt_token_ids": ids}`. A dict may add `multi_modal_data`."""
 Conversation = Sequence[Mapping[str, Any]]
+LoraRequests = LoRARequest | Sequence[LoRARequest | None] | None
+"""One for all prompts, or one for each."""
 
 # A finalizer may run while its thread holds a lock that the engine needs, so it cannot wait for ever.
 _WAIT_WHEN_DROPPED_SECONDS = 1.0
@@ -238,14 +240,13 @@ class LLM:
         inputs: PromptInput | Iterable[PromptInput],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         use_tqdm: bool = True,
-        lora_request: None = None,
+        lora_request: LoraRequests = None,
         *,
         cache_salt: str | None = None,
     ) -> Any:
         """A `RequestOutput` for one prompt, or a list of them, in order, for any number of prompts."""
-        require_neutral("lora_request", lora_request)
         items, is_batch = _as_batch(inputs)
-        outputs = self._run(items, self._prompt, sampling_params, cache_salt, use_tqdm)
+        outputs = self._run(items, self._prompt, sampling_params, lora_request, cache_salt, use_tqdm)
         return outputs if is_batch else outputs[0]
 
     def chat(
@@ -254,6 +255,7 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         use_tqdm: bool = True,
         *,
+        lora_request: LoraRequests = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
         parallel_tool_calls: bool = True,
@@ -287,7 +289,7 @@ class LLM:
 
         is_batch = bool(messages) and all(isinstance(item, list | tuple) for item in messages)
         conversations = list(messages) if is_batch else [messages]
-        outputs = self._run(conversations, make_prompt, sampling_params, cache_salt, use_tqdm)
+        outputs = self._run(conversations, make_prompt, sampling_params, lora_request, cache_salt, use_tqdm)
         for output, each in zip(outputs, prepared, strict=True):
             output._new_parser = each.new_parser
         return outputs if is_batch else outputs[0]
@@ -296,14 +298,13 @@ class LLM:
         self,
         inputs: PromptInput,
         sampling_params: SamplingParams | None = None,
-        lora_request: None = None,
+        lora_request: LoRARequest | None = None,
         *,
         streaming: bool = False,
         cache_salt: str | None = None,
     ) -> RequestOutput:
         """Queues one prompt and returns at once. Raises `OverloadedError` if the queue is full."""
-        require_neutral("lora_request", lora_request)
-        generation = self._prepare(inputs, self._prompt, sampling_params, cache_salt, streaming)
+        generation = self._prepare(inputs, self._prompt, sampling_params, lora_request, cache_salt, streaming)
         self._service.submit([generation])
         return RequestOutput(self, generation)
 
@@ -367,12 +368,15 @@ class LLM:
         item: Any,
         make_prompt: Callable[[Any, SamplingParams], Prompt | PreparedChat],
         params: object,
+        lora: object,
         cache_salt: str | None,
         streaming: bool = False,
     ) -> Generation:
         params = SamplingParams() if params is None else params
         if not isinstance(params, SamplingParams):
             raise invalid("sampling_params", "a SamplingParams", params)
+        if not isinstance(lora, LoRARequest | None):
+            raise invalid("lora_request", "a LoRARequest", lora)
         prompt = make_prompt(item, params)
         if isinstance(prompt, PreparedChat):
             params = prompt.params
@@ -381,13 +385,18 @@ class LLM:
         if request.params.n > 1 and request.sampling.temperature == 0:
             raise InvalidRequestError("Greedy choices are all the same: set a temperature to use n > 1.", "n")
         self._service.check_size(request.params.n)
-        return Generation([request], self._service.tokenizer, streaming=streaming)
+        generation = Generation([request], self._service.tokenizer, streaming=streaming)
+        if lora is not None:
+            self._service.check_health()
+            self._service.adapters.attach(generation, lora)
+        return generation
 
     def _run(
         self,
         items: list[Any],
         make_prompt: Callable[[Any, SamplingParams], Prompt | PreparedChat],
         params: SamplingParams | Sequence[SamplingParams] | None,
+        lora: LoraRequests,
         cache_salt: str | None,
         show_progress: bool,
     ) -> list[RequestOutput]:
@@ -395,10 +404,18 @@ class LLM:
         if len(each_params) != len(items):
             message = f"There are {len(items)} prompts but {len(each_params)} sampling_params."
             raise InvalidRequestError(message, "sampling_params")
+        each_lora = lora if isinstance(lora, list | tuple) else [lora] * len(items)
+        if len(each_lora) != len(items):
+            message = f"There are {len(items)} prompts but {len(each_lora)} items in lora_request."
+            raise InvalidRequestError(message, "lora_request")
         outputs = []
-        for position, (item, item_params) in enumerate(zip(items, each_params, strict=True)):
+        for position, (item, own_params, own_lora) in enumerate(
+            zip(items, each_params, each_lora, strict=True)
+        ):
             try:
-                outputs.append(RequestOutput(self, self._prepare(item, make_prompt, item_params, cache_salt)))
+                outputs.append(
+                    RequestOutput(self, self._prepare(item, make_prompt, own_params, own_lora, cache_salt))
+                )
             except InvalidRequestError as error:
                 if len(items) > 1:
                     error.args = (f"Prompt {position}: {error}",)

@@ -1,6 +1,7 @@
 """What a caller asks for and what comes back, with the checks that need no model."""
 
 import numbers
+import os
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -132,6 +133,24 @@ class SamplingParams:
             raise InvalidRequestError(
                 f"A constraint decides where output ends, so '{name}' cannot be used.", name
             )
+
+
+@dataclass(frozen=True, slots=True)
+class LoRARequest:
+    """Chooses an adapter by its name. One that is not loaded yet is loaded from `lora_path`."""
+
+    lora_name: str
+    lora_int_id: int
+    lora_path: str = ""
+    lora_ckpt_source: str = "hf"
+
+    def __post_init__(self) -> None:
+        if not checked_text("lora_name", self.lora_name):
+            raise invalid("lora_name", "a name", self.lora_name)
+        checked_integer("lora_int_id", self.lora_int_id, 0, 2**64 - 1)
+        path = os.fspath(self.lora_path) if isinstance(self.lora_path, os.PathLike) else self.lora_path
+        object.__setattr__(self, "lora_path", checked_text("lora_path", path))
+        require_neutral("lora_ckpt_source", self.lora_ckpt_source, "hf")
 
 
 @dataclass(frozen=True, slots=True)

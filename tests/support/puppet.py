@@ -58,6 +58,7 @@ class Puppet:
         self.info = backend.info
         self.close = backend.close
         self.sample = backend.sample
+        self.load_adapter = getattr(backend, "load_adapter", None)
         self._backend = backend
         self._strings = strings
         self._scripts = {}

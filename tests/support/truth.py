@@ -23,12 +23,12 @@ def transformers_logprobs(folder, ids, dtype="float32"):
         return model(torch.tensor([ids])).logits[0].float().log_softmax(-1).numpy()
 
 
-def scored(llm, ids, new_tokens=0, alternatives=5):
+def scored(llm, ids, new_tokens=0, alternatives=5, lora_request=None):
     """The whole sequence, and (rows, tokens, logprobs) for all that we report along it."""
     params = SamplingParams(
         max_tokens=new_tokens, logprobs=alternatives, prompt_logprobs=alternatives, ignore_eos=True
     )
-    (output,) = llm.generate(ids, params).outputs
+    (output,) = llm.generate(ids, params, lora_request=lora_request).outputs
     entries = [
         (row, token, entry.logprob)
         for row, entries in enumerate(output.prompt_logprobs[1:] + output.logprobs)

@@ -7,7 +7,7 @@ from tailrace.backends.fallback import with_backend_settled
 from tailrace.backends.interface import Backend, Limits
 from tailrace.checkpoint import Checkpoint
 from tailrace.config import LlmArgs
-from tailrace.errors import DeviceError, TailraceError
+from tailrace.errors import ConfigError, DeviceError, TailraceError
 from tailrace.models import resolve_target
 
 logger = logging.getLogger(__name__)
@@ -34,6 +34,8 @@ def load_backend(checkpoint: Checkpoint, args: LlmArgs) -> Backend:
 
             return AutoDeployBackend(checkpoint, args)
         if hasattr(resolve_target(checkpoint.config, args), "task"):
+            if args.lora_config is not None:
+                raise ConfigError("lora_config is for models that generate, not for an encoder.")
             from tailrace.backends.native.encoder import EncoderBackend
 
             return EncoderBackend(checkpoint, args)

@@ -49,6 +49,8 @@ def _obstacle(checkpoint: Checkpoint, args: LlmArgs) -> str | None:
         return "modeling_v2 'require' asks for a native target, so the backend cannot be autodeploy."
     if args.speculative_config is not None:
         return "The autodeploy backend cannot honour speculative_config."
+    if args.lora_config is not None:
+        return "The autodeploy backend cannot honour lora_config."
     if checkpoint.is_gguf:
         return "The autodeploy backend does not read GGUF files."
     if checkpoint.quant_method == "fp8":  # transformers misreads a matrix whose last blocks are smaller.

@@ -57,6 +57,15 @@ class Image(msgspec.Struct, frozen=True):
     """From `encode_image`. The engine fills it in."""
 
 
+class Adapter(msgspec.Struct, frozen=True, weakref=True):
+    """A LoRA adapter, from a backend's `load_adapter`. Its memory is freed once nothing refers to this."""
+
+    key: bytes
+    """A cryptographic hash of its weights."""
+    weights: Any
+    """The backend's own."""
+
+
 class Admission(msgspec.Struct):
     """A sequence takes over a slot. After a preemption, `tokens` runs past the prompt."""
 
@@ -67,6 +76,7 @@ class Admission(msgspec.Struct):
     second_text: int | None = None
     """For an encoder: where the second text of a pair begins."""
     images: tuple[Image, ...] = ()
+    adapter: Adapter | None = None
 
 
 class Step(msgspec.Struct):
@@ -190,6 +200,8 @@ class BackendInfo(msgspec.Struct, frozen=True, kw_only=True):
     why_no_images: str = "This model does not read images."
     keeps_images_whole: bool = False
     """If so, no chunk may end within an image, so each image must fit in `max_num_tokens`."""
+    adaptable: dict[str, tuple[int, int]] = {}
+    """The outputs and inputs of each module that `load_adapter` takes. That is safe beside a step."""
 
 
 class Backend(Protocol):

@@ -38,7 +38,7 @@ def other_formats(source: Source) -> str:
         return next((name for name in names if name.endswith(suffixes) and "training_args" not in name), None)
 
     if "adapter_config.json" in names:
-        return " It holds an adapter (adapter_config.json): merge that into its base model first."
+        return " It holds an adapter (adapter_config.json): give it to its base model in lora_config."
     if _SINGLE_FILE in names or _INDEX in names:
         return ""
     if models := models_among(names):

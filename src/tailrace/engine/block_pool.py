@@ -18,9 +18,10 @@ Origin = tuple[bytes | None, list[int]]
 """The key of the block before, if there is one, and the block's own tokens."""
 
 
-def root_key(salt: str | None) -> bytes:
+def root_key(salt: str | None, adapter_key: bytes | None = None) -> bytes:
     """Starts a chain of keys. A pool serves one model, so the model is no part of it."""
-    return hashlib.sha256(b"\0" if salt is None else b"\1" + salt.encode(errors="surrogatepass")).digest()
+    salted = b"\0" if salt is None else b"\1" + salt.encode(errors="surrogatepass")
+    return hashlib.sha256(salted if adapter_key is None else b"\2" + adapter_key + salted).digest()
 
 
 def next_key(previous: bytes, tokens: Sequence[int]) -> bytes:

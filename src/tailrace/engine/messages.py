@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from tailrace.backends.interface import Image, Sampling, TokenScore
+from tailrace.backends.interface import Adapter, Image, Sampling, TokenScore
 from tailrace.engine.grammars import Grammar
 
 
@@ -26,6 +26,7 @@ class SequenceRequest(msgspec.Struct, frozen=True, kw_only=True):
     second_text: int | None = None
     """For an encoder: where the second text of a pair begins."""
     images: tuple[Image, ...] = ()
+    adapter: Adapter | None = None
 
 
 class SequenceUpdate(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
@@ -84,4 +85,4 @@ class StepReport(msgspec.Struct):
     settled: int | None = None
     """If no work is left: how many requests the engine has taken in its life."""
     block_changes: list[BlockChange] | None = None
-    """From `watch_blocks` on. The first list has all that is cached. Salted blocks are left out."""
+    """From `watch_blocks` on. The first list has all that is cached. Salted and adapted ones are left out."""

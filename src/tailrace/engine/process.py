@@ -1,5 +1,6 @@
 """An engine in a process of its own, where HTTP and detokenizing cannot keep it waiting for the GIL."""
 
+import itertools
 import logging
 import os
 import queue
@@ -9,17 +10,21 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 
-from tailrace.backends.interface import BackendInfo, Work
+from tailrace.backends.interface import Adapter, BackendInfo, Work
 from tailrace.config import LlmArgs
 from tailrace.engine.channel import Channel
 from tailrace.engine.messages import SequenceRequest, StepReport
 from tailrace.errors import EngineError, UnavailableError
+
+if TYPE_CHECKING:
+    from tailrace.checkpoint.lora.adapter import Updates
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +53,7 @@ class EngineProcess:
         self._answers: queue.SimpleQueue[Work | None] = queue.SimpleQueue()
         self._counting = threading.RLock()
         self._submitted = 0
+        self._adapter_numbers = itertools.count()
         self._has_sent_vocabulary = False
         self._busy_since: float | None = None
         self._stopping = False
@@ -67,6 +73,13 @@ class EngineProcess:
         self._reader.start()
         threading.Thread(target=self._write, name="tailrace-calls", daemon=True).start()
         return self
+
+    def load_adapter(self, key: bytes, updates: "Updates") -> Adapter:
+        """Here its weights are only a number. The other end keeps the real ones for as long as this lives."""
+        adapter = Adapter(key, next(self._adapter_numbers))
+        self._calls.put(("load_adapter", adapter.weights, key, updates))
+        weakref.finalize(adapter, self._calls.put, ("drop_adapter", adapter.weights)).atexit = False
+        return adapter
 
     def submit(self, requests: Iterable[SequenceRequest]) -> None:
         if batch := list(requests):
@@ -162,5 +175,6 @@ class EngineProcess:
         try:
             while (call := self._calls.get()) is not None:
                 self._channel.send(call)
+                del call  # It may be all that keeps an adapter.
         finally:
             self._channel.hang_up()  # After an error here, open requests must fail and not wait.

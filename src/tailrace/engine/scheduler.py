@@ -45,6 +45,7 @@ class Scheduler:
         self._reuses = args.kv_cache_config.enable_block_reuse and info.reuses_blocks
         self._keeps_images_whole = info.keeps_images_whole
         self._reserves = args.scheduler_config.capacity_scheduler_policy == "GUARANTEED_NO_EVICT"
+        self._most_adapters = args.lora_config.max_loras if args.lora_config else None
         self._pool = BlockPool(
             info.block_count, reusable_blocks(args, info.device, info.block_bytes, info.recent)
         )
@@ -234,6 +235,8 @@ class Scheduler:
         request, size = sequence.request, self._block_size
         if len(sequence.tokens) < sequence.length:  # Preempted just now, with a token on its way.
             return False
+        if request.adapter is not None and not self._has_adapter_room(request.adapter.key):
+            return False
         # A row must be computed to give logits: the last one, and any that scores the next token.
         reusable = ((sequence.next_to_score or len(sequence.tokens)) - 1) // size if self._reuses else 0
         shared = self._pool.match(sequence.block_key(index, size) for index in range(reusable))
@@ -268,12 +271,19 @@ class Scheduler:
             request.sampling,
             request.second_text,
             request.images,
+            request.adapter,
         )
         self._step.admissions.append(admission)
         self._step.new_blocks.append((sequence.slot, 0, sequence.blocks.copy()))
         if recent:
             recent.admit(sequence, shared_recent, self._step)
         return self._prefill(sequence, count)
+
+    def _has_adapter_room(self, key: bytes) -> bool:
+        if self._most_adapters is None:
+            return True
+        running = {each.request.adapter.key for each in self._running.values() if each.request.adapter}
+        return len(running | {key}) <= self._most_adapters
 
     def _has_recent_room(self, recent: RecentBlocks, length: int, taken: int) -> bool:
         """`taken` is all that the newcomer would take from the pool, if it gave nothing back."""
@@ -343,8 +353,9 @@ class Scheduler:
             self._unpublished.append((sequence, index))
             return
         # A salted block is one tenant's secret, and a router would count on it for everyone.
-        # Nor can a router tell one image from another by their placeholders.
-        if sequence.request.cache_salt is None and not sequence.has_image_before((index + 1) * size):
+        # Nor can a router tell one image from another by their placeholders, or know of adapters.
+        is_public = sequence.request.cache_salt is None and sequence.request.adapter is None
+        if is_public and not sequence.has_image_before((index + 1) * size):
             parent = sequence.block_key(index - 1, size) if index else None
             origin = parent, sequence.tokens[index * size : (index + 1) * size]
         self._pool.publish(sequence.blocks[index], sequence.block_key(index, size), origin)

@@ -58,7 +58,7 @@ class Sequence:
         self.has_ended = False
         self._longest = self.length + request.max_tokens
         self._stop_tokens = request.sampling.stop_token_ids
-        self._keys = [root_key(request.cache_salt)]
+        self._keys = [root_key(request.cache_salt, request.adapter.key if request.adapter else None)]
 
     @property
     def uncomputed(self) -> int:

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 import msgspec
 
 from tailrace.backends import load_backend, open_checkpoint
-from tailrace.backends.interface import Backend
+from tailrace.backends.interface import Adapter, Backend
 from tailrace.config import LlmArgs
 from tailrace.engine.channel import Channel
 from tailrace.engine.grammars import Grammars
@@ -65,16 +65,23 @@ def main(load: Callable[[LlmArgs], Backend]) -> NoReturn:
     channel.send(backend.info)
     engine = Engine(backend, args, channel.send, fail)
     try:
-        _obey(calls, engine, channel)
+        _obey(calls, engine, channel, backend)
     except BaseException as error:
         logger.exception("The engine's process failed")
         fail(error)
 
 
-def _obey(calls: queue.SimpleQueue[Any], engine: Engine, channel: Channel) -> NoReturn:
+def _obey(calls: queue.SimpleQueue[Any], engine: Engine, channel: Channel, backend: Any) -> NoReturn:
+    adapters: dict[int, Adapter] = {}
     compiling: dict[int, bool] = {}  # by id, whether it has been aborted meanwhile
     while True:
-        match calls.get():
+        requests: list[SequenceRequest] = []  # Lets go of the last ones, and so of their adapters.
+        match _with_adapters(calls.get(), adapters):
+            case "load_adapter", number, key, updates:
+                adapters[number] = backend.load_adapter(key, updates)
+                del updates
+            case "drop_adapter", number:
+                del adapters[number]
             case "vocabulary", vocabulary:
                 grammars = Grammars(vocabulary)
             case "submit", requests, sources if not sources:
@@ -99,6 +106,15 @@ def _obey(calls: queue.SimpleQueue[Any], engine: Engine, channel: Channel) -> No
                 channel.send(engine.work())
             case "failed", error:
                 raise error
+
+
+def _with_adapters(call: Any, adapters: dict[int, Adapter]) -> Any:
+    """Requests come with only the number of their adapter."""
+    if call[0] == "submit":
+        for place, each in enumerate(call[1]):
+            if each.adapter is not None:
+                call[1][place] = msgspec.structs.replace(each, adapter=adapters[each.adapter.weights])
+    return call
 
 
 def _compile(

@@ -53,6 +53,8 @@ class DeltaNet:
         ]
         self.norm = RmsNorm(weights, f"{module}.norm", value_dim, spec.epsilon)
         self.output = weights.matrix({f"{module}.out_proj": spec.hidden_size}, heads * value_dim)
+        if take_turns:
+            weights.bar_adapters(module)
 
     def __call__(self, ops: Ops, x: Tensor, angles: Tensor) -> Tensor:
         qkv, z, a, b = ops.split(ops.linear(x, self.input), self.widths)

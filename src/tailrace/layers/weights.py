@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
-from itertools import count, takewhile
+from itertools import accumulate, count, takewhile
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,11 +17,19 @@ from tailrace.ops.interface import FLOAT_FORMATS, INTEGER_FORMATS, Floats
 NAMES_SHOWN = 5
 
 
+class ModulePlace(NamedTuple):
+    matrix: Matrix
+    first_row: int
+    rows: int
+
+
 class Weights:
     def __init__(self, tensors: Mapping[str, TensorRef], store: WeightStore) -> None:
         self._tensors = tensors
         self._store = store
         self._taken: set[str] = set()
+        self.places: dict[str, ModulePlace] = {}
+        """Of the modules that `matrix` has stacked, for adapters to find."""
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -42,7 +51,14 @@ class Weights:
             extra = self._tensors.get(f"{module}.bias") if part.is_derived and not bias else None
             if extra is not None and not extra.read().any():
                 self._taken.add(extra.name)
-        return self._store.matrix(parts, np.concatenate(biases) if bias else None, gated=gated, exact=exact)
+        matrix = self._store.matrix(parts, np.concatenate(biases) if bias else None, gated=gated, exact=exact)
+        for (module, rows), end in zip(outputs.items(), accumulate(outputs.values()), strict=True):
+            self.places[module] = ModulePlace(matrix, end - rows, rows)
+        return matrix
+
+    def bar_adapters(self, module: str) -> None:
+        """For a module whose file has its channels in another order than adapters do."""
+        self.places = {name: each for name, each in self.places.items() if not name.startswith(f"{module}.")}
 
     def matrix_of(
         self, parts: Sequence[TensorRef], bias: Floats | None = None, *, gated: bool = False

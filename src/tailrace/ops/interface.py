@@ -105,6 +105,14 @@ class NgramHash(NamedTuple):
     boundary: int
 
 
+class StackedUpdate(NamedTuple):
+    """An adapter adds x @ down.T @ up.T to a matrix's stacked rows from `first_row` on, before any gate."""
+
+    first_row: int
+    down: Floats
+    up: Floats
+
+
 class WeightStore(Protocol):
     """Turns a checkpoint's tensors into the form that one implementation computes on."""
 

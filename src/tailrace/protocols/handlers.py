@@ -11,6 +11,7 @@ from typing import cast
 import msgspec
 
 from tailrace.errors import TailraceError
+from tailrace.protocols.adapters import take_adapter
 from tailrace.protocols.http import ClientLeftError, Exchange
 from tailrace.protocols.json_fields import JsonFields
 from tailrace.protocols.offload import big_work, grammar_work, image_work, pool_for, run_on
@@ -95,7 +96,9 @@ async def answer(
 
     def work() -> bytes:
         fields = JsonFields(body)
-        return msgspec.json.encode(make_answer(models.get(fields.take("model", str)), fields))
+        model = models.find(fields.take("model", str))
+        take_adapter(model, fields)  # Only checked: an adapter has its base's tokenizer.
+        return msgspec.json.encode(make_answer(model.get(), fields))
 
     await exchange.reply(await run_on(_pool_for(body, is_heavy, _ESCAPES), work))
 
@@ -103,8 +106,10 @@ async def answer(
 def _accept(models: ModelManager, make_reply: MakeReply, body: bytes) -> tuple[ModelService, WholeReply]:
     fields = JsonFields(body)
     model = models.find(fields.take("model", str))
-    service = model.get()
-    return service, make_reply(service, model.name, fields)
+    service, adapter = model.get(), take_adapter(model, fields)
+    reply = make_reply(service, model.name, fields)
+    reply.generation.adapter = adapter
+    return service, reply
 
 
 async def _send_whole(exchange: Exchange, reply: WholeReply) -> None:

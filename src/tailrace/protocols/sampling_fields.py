@@ -34,7 +34,6 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "early_stopping": (False,),
     "top_p_min": (0,),
     "return_context_logits": (False,),
-    "lora_request": (),
     "disaggregated_params": (),
     "priority": (0, 0.5),
     "store": (False,),

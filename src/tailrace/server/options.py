@@ -66,7 +66,7 @@ class ServeArgs(LlmArgs, kw_only=True, frozen=True):
         first = [{"model": self.model, "served_model_name": self.served_model_name}] if self.model else []
         items = [{"model": each} if isinstance(each, str) else each for each in self.models]
         specs = [ModelSpec.parse(self.llm_args(), item) for item in (*first, *items)]
-        names = [spec.name for spec in specs] + ["echo"] * self.echo_model
+        names = [name for spec in specs for name in spec.names] + ["echo"] * self.echo_model
         if twice := [name for name in names if names.count(name) > 1]:
             raise ConfigError(f"Two models are called {twice[0]!r}. Give one a served_model_name.")
         return specs

@@ -14,7 +14,7 @@ from tailrace.server.api_key import ApiKey
 from tailrace.server.listen import is_loopback
 from tailrace.server.options import ServeArgs
 from tailrace.server.tls import Tls
-from tailrace.service import ModelManager, ServedModel
+from tailrace.service import ModelManager, ServedAdapter, ServedModel
 
 logger = logging.getLogger(__name__)
 
@@ -96,6 +96,9 @@ async def _wait_for_open_requests(listeners: list[Listener], grace: float) -> No
 
 
 def _announce(model: ServedModel, urls: str) -> None:
+    if isinstance(model, ServedAdapter):
+        logger.info("Serving %s on %s: an adapter of %s", model.name, urls, model.base.name)
+        return
     service = model.service
     if service is not None and (defaults := service.sampling_defaults):
         logger.info(

@@ -15,6 +15,7 @@ import msgspec
 from tailrace.backends.interface import TokenScore
 from tailrace.engine import SequenceRequest, SequenceUpdate
 from tailrace.errors import TailraceError
+from tailrace.service.adapters import LoadedAdapter
 from tailrace.service.admission import ChatParams, Request
 from tailrace.service.wakeups import Signal
 from tailrace.text import TextStream, Tokenizer
@@ -113,6 +114,8 @@ class Generation:
             Choice(each, number, tokenizer) for each in requests for number in range(each.params.n)
         ]
         self.streaming = streaming
+        self.adapter: LoadedAdapter | None = None
+        """Set before it is submitted."""
         self.arrival_time = time.monotonic()
         self.open_choices = len(self.choices)
         self.error: TailraceError | None = None

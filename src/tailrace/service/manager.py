@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from msgspec.structs import replace
 
-from tailrace.config import LlmArgs, ModelSpec
+from tailrace.config import LlmArgs, ModelSpec, Options, checked_name
 from tailrace.errors import (
     CheckpointError,
     ConfigError,
@@ -26,53 +26,30 @@ from tailrace.errors import (
 )
 from tailrace.service.budget import estimate_weights, within_budget
 from tailrace.service.model_service import ModelService
+from tailrace.service.served import ECHO, ServedAdapter, ServedModel
 
 logger = logging.getLogger(__name__)
 
-ECHO = "echo"
 MAX_WAITING_LOADS = 64
 
 _DRAIN_POLL_SECONDS = 0.02
 _PERMISSIONS = ("trust_remote_code", "allowed_image_hosts")
 _SOURCES = ("model", "revision", "tokenizer", "tokenizer_revision")
 # Right for one checkpoint, and silently wrong or unsafe for another.
-_OWN_OPTIONS = (*_SOURCES, "chat_template", "tool_parser", "reasoning_parser", "trust_remote_code")
+_OWN_OPTIONS = (
+    *_SOURCES,
+    "chat_template",
+    "tool_parser",
+    "reasoning_parser",
+    "trust_remote_code",
+    "lora_config",
+)
 
 
-class ServedModel:
-    """With no `spec` it is `echo`, which takes tensors and has no engine."""
-
-    def __init__(self, spec: ModelSpec | None) -> None:
-        self.spec = spec
-        self.name = ECHO if spec is None else spec.name
-        self.created = int(time.time())
-        self.state: Literal["loading", "ready", "unloading", "unloaded"] = "loading" if spec else "ready"
-        self.service: ModelService | None = None
-        self.is_draining = False
-        self.change: Future[None] = Future()
-        """The latest load or unload."""
-
-    @property
-    def is_echo(self) -> bool:
-        return self.spec is None
-
-    def check_ready(self) -> None:
-        if self.is_draining:
-            raise UnavailableError("The server is shutting down.")
-        if self.state != "ready":
-            raise UnavailableError(f"The model is {self.state}.")
-        if (service := self.service) is not None:
-            service.check_health()
-
-    def get(self) -> ModelService:
-        """Its service, if it can take work now."""
-        service = self.service
-        self.check_ready()
-        if self.is_echo:
-            raise InvalidRequestError(f"The model {ECHO!r} takes only tensors, over KServe.", "model")
-        if service is None:
-            raise UnavailableError("The model is loading.")
-        return service
+class _AdapterOptions(Options, kw_only=True, frozen=True):
+    lora_path: str
+    base_model: str | None = None
+    """Its served name. It may be left out if there is only one."""
 
 
 class ModelManager:
@@ -95,7 +72,8 @@ class ModelManager:
         self.first_name = specs[0].name if specs else None
         """For a protocol whose requests name no model. Once set, it never changes."""
         self._at_start = [ServedModel(spec) for spec in specs]
-        everything = [*self._at_start, *([ServedModel(None)] if has_echo else [])]
+        adapters = [adapter for model in self._at_start for adapter in ServedAdapter.those_of(model)]
+        everything = [*self._at_start, *adapters, *([ServedModel(None)] if has_echo else [])]
         self._models = {model.name: model for model in everything}  # Replaced whole, so readers need no lock.
         if managed_defaults is not None and specs:
             managed_defaults = _with_own_options(managed_defaults, LlmArgs(model=""))
@@ -119,12 +97,12 @@ class ModelManager:
         return [model for model in self._models.values() if model.state != "unloaded"]
 
     def find(self, name: str | None = None) -> ServedModel:
-        """The model of that name or, with no name, the only one beside `echo`. It may not be ready."""
+        """The model of that name or, with no name, the only one with an engine. It may not be ready."""
         model = self._models.get(name or "")
         if model is not None and model.state != "unloaded":
             return model
         served = self.served()
-        found = [each for each in served if (_answers_to(each, name) if name else not each.is_echo)]
+        found = [each for each in served if (_answers_to(each, name) if name else each.spec)]
         if len(found) == 1:
             return found[0]
         names = ", ".join(repr(each.name) for each in served) or "no model"
@@ -152,8 +130,13 @@ class ModelManager:
 
     async def load(self, name: str, options: Mapping[str, Any] | None = None) -> None:
         """`options` are those of an item of `models` in the YAML. Unless they have `model`, a name that has
-        been served stands for the same files, and any other is taken for a hub name or a path."""
+        been served stands for the same files, and any other is taken for a hub name or a path.
+
+        With `lora_path` they load an adapter instead."""
         options = options or {}
+        is_adapter_again = not options and isinstance(self._models.get(name), ServedAdapter)
+        if is_adapter_again or "lora_path" in options:
+            return await _outcome(self._begin_adapter_load(name, options))
         with self._lock:
             defaults = self._check_management()
             model = self._models.get(name) if "model" in options else self._known(name)
@@ -164,7 +147,7 @@ class ModelManager:
                 model = self._begin_load(spec, model)
             elif model.state == "unloading":
                 raise UnavailableError("The model is unloading.")
-            elif spec != earlier:
+            elif spec != earlier or isinstance(model, ServedAdapter):
                 raise InvalidRequestError(f"{name[:200]!r} is loaded with other options: unload it first.")
             change = model.change
         if not model.is_echo:
@@ -181,10 +164,14 @@ class ModelManager:
                 model.state = "unloaded"
                 return
             if model.state == "ready":
+                if any(each.state == "loading" for each in self._adapters_of(model)):
+                    raise UnavailableError("An adapter of the model is loading.")
                 model.state, model.change = "unloading", Future()
-                threading.Thread(
-                    target=self._unload, args=(model,), name="tailrace-unload", daemon=True
-                ).start()
+                for adapter in self._adapters_of(model):
+                    if adapter.state == "ready":
+                        adapter.state, adapter.change = "unloading", model.change
+                unload = self._unload_adapter if isinstance(model, ServedAdapter) else self._unload
+                threading.Thread(target=unload, args=(model,), name="tailrace-unload", daemon=True).start()
         await _outcome(model.change)
 
     def drain(self) -> None:
@@ -208,6 +195,11 @@ class ModelManager:
     def _services(self) -> list[ModelService]:
         return [service for model in self._models.values() if (service := model.service) is not None]
 
+    def _adapters_of(self, base: ServedModel) -> list[ServedAdapter]:
+        return [
+            each for each in self._models.values() if isinstance(each, ServedAdapter) and each.base is base
+        ]
+
     def _known(self, name: str) -> ServedModel | None:
         """Even if it has been unloaded."""
         found = [each for each in self._models.values() if _answers_to(each, name)]
@@ -221,13 +213,50 @@ class ModelManager:
         return self._defaults
 
     def _begin_load(self, spec: ModelSpec | None, earlier: ServedModel | None) -> ServedModel:
-        if sum(model.state == "loading" for model in self._models.values()) >= MAX_WAITING_LOADS:
-            raise UnavailableError(f"{MAX_WAITING_LOADS} models are already waiting to load.")
         model = ServedModel(spec)
-        self._models = self._models | {model.name: model}
+        self._enter(model, ServedAdapter.those_of(model))
         if spec is not None:
             self._loader.submit(self._load_on_request, model, model.change, earlier)
         return model
+
+    def _begin_adapter_load(self, name: str, options: Mapping[str, Any]) -> Future[None]:
+        with self._lock:
+            self._check_management()
+            earlier = self._models.get(name)
+            if not options and isinstance(earlier, ServedAdapter):
+                options = {"lora_path": earlier.path, "base_model": earlier.base.name}
+            try:
+                own = _AdapterOptions.parse(options)
+                adapter = ServedAdapter(checked_name(name), own.lora_path, self.find(own.base_model))
+            except ConfigError as error:
+                raise InvalidRequestError(str(error)) from None
+            if earlier is not None and earlier.state == "unloading":
+                raise UnavailableError("The model is unloading.")
+            if earlier is not None and earlier.state != "unloaded":
+                if (
+                    earlier in self._adapters_of(adapter.base)
+                    and getattr(earlier, "path", "") == adapter.path
+                ):
+                    return earlier.change
+                raise InvalidRequestError(f"{name[:200]!r} is loaded with other options: unload it first.")
+            if name == ECHO or not own.lora_path:
+                raise InvalidRequestError(f"An adapter needs a lora_path, and a name other than {ECHO!r}.")
+            if adapter.base.spec is None or adapter.base.get().args.lora_config is None:
+                raise InvalidRequestError(
+                    f"{adapter.base.name[:200]!r} was loaded without lora_config, so it takes no adapters."
+                )
+            self._enter(adapter, [])
+            self._loader.submit(self._load_on_request, adapter, adapter.change, earlier)
+            return adapter.change
+
+    def _enter(self, model: ServedModel, adapters: Sequence[ServedAdapter]) -> None:
+        waiting = {each.change for each in self._models.values() if each.state == "loading"}
+        if len(waiting) >= MAX_WAITING_LOADS:
+            raise UnavailableError(f"{MAX_WAITING_LOADS} models are already waiting to load.")
+        taken = {ECHO, model.name, *(each.name for each in self.served())}
+        if twice := [each.name for each in adapters if each.name in taken]:
+            raise InvalidRequestError(f"The name {twice[0][:200]!r} is taken: give the adapter another.")
+        self._models = self._models | {each.name: each for each in (model, *adapters)}
 
     def _load_those_at_start(self) -> None:
         changes = [model.change for model in self._at_start]  # An unload may replace one that is ready.
@@ -259,7 +288,8 @@ class ModelManager:
                 exc_info=not isinstance(error, TailraceError),
             )
             with self._lock:
-                others = {name: each for name, each in self._models.items() if each is not model}
+                gone = [model, *self._adapters_of(model)]
+                others = {name: each for name, each in self._models.items() if each not in gone}
                 self._models = others | ({model.name: earlier} if earlier else {})
             # A new error, whose traceback holds none of the model's memory.
             kind = (
@@ -284,12 +314,19 @@ class ModelManager:
             self._is_loading = False
 
     def _load(self, model: ServedModel, later_weights: Sequence[int]) -> None:
+        if isinstance(model, ServedAdapter):
+            with self._loading():
+                model.adapter = model.base.get().adapters.load(model.name, model.path)
+                model.state = "ready"
+            return
         assert model.spec is not None
         with self._loading():
             args = within_budget(model.spec.args, self._services(), later_weights, self._defaults is not None)
             service = ModelService(args, on_death=self._fail)
             with self._lock:
                 model.service, model.state, is_too_late = service, "ready", self._is_shut_down
+                for each in self._adapters_of(model):
+                    each.adapter, each.state = service.adapters.find(each.name), "ready"
             if is_too_late:
                 service.shutdown()
 
@@ -300,7 +337,18 @@ class ModelManager:
         model.service.shutdown()
         model.service = None
         gc.collect()  # The service and its engine refer to each other.
-        model.state = "unloaded"
+        self._end_unload(model)
+
+    def _unload_adapter(self, model: ServedAdapter) -> None:
+        if (service := model.base.service) is not None and model.adapter is not None:
+            service.adapters.unload(model.name)
+            while service.is_using(model.adapter):
+                time.sleep(_DRAIN_POLL_SECONDS)
+        self._end_unload(model)
+
+    def _end_unload(self, model: ServedModel) -> None:
+        for each in model, *self._adapters_of(model):
+            each.state = "unloaded"
         logger.info("Unloaded %a", model.name)
         model.change.set_result(None)
         self._on_change()

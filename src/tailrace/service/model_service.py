@@ -8,10 +8,13 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 
+from msgspec.structs import replace
+
 from tailrace.backends.interface import Work
 from tailrace.config import LlmArgs
 from tailrace.engine import Engine, EngineProcess, SequenceUpdate, StepReport
 from tailrace.errors import EngineError, InvalidRequestError, OverloadedError, TailraceError, UnavailableError
+from tailrace.service.adapters import Adapters, LoadedAdapter
 from tailrace.service.admission import Admission
 from tailrace.service.chat import ChatService
 from tailrace.service.encoding import EncoderInputs
@@ -59,6 +62,7 @@ class ModelService:
         self.prompts = PromptMaker(model.tokenizer, self.info, model.image_reader())
         self.chat = ChatService(self.prompts, model.tokenizer, args)
         self.admission = Admission(model)
+        self.adapters = Adapters(model)
         self.encoder = EncoderInputs(model)
         self.metrics = Metrics(self.info.block_count)
         self.capacity = args.max_batch_size + args.max_queue_size
@@ -78,6 +82,10 @@ class ModelService:
     @property
     def open_sequences(self) -> int:
         return len(self._open)
+
+    def is_using(self, adapter: LoadedAdapter) -> bool:
+        with self._lock:
+            return any(generation.adapter is adapter for generation, _ in list(self._open.values()))
 
     def work(self) -> Work:
         """Of all steps so far. Only while the engine lives."""
@@ -118,6 +126,9 @@ class ModelService:
         with self._lock:
             self.check_health()
             self.check_room(len(entries))
+            for place, (generation, _) in enumerate(entries.values()):
+                if generation.adapter is not None:  # Under the lock, so that `is_using` misses none.
+                    requests[place] = replace(requests[place], adapter=generation.adapter.check_loaded())
             self._open.update(entries)
             self._engine.submit(requests)
 
@@ -213,6 +224,7 @@ class ModelService:
             self._end_cause = self._end_cause or str(error)
             self._fail_open(error)
         self.kv_feed.close()
+        self.adapters.close()
         self._ended.set()
 
     def _on_failure(self, error: BaseException) -> None:

@@ -1,10 +1,11 @@
 """The backend of a native target that generates on the CPU."""
 
 from functools import partial
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from tailrace.backends.interface import BackendInfo, OpProfile, Step, StepResult, Work
+from tailrace.backends.interface import Adapter, BackendInfo, OpProfile, Step, StepResult, Work
 from tailrace.backends.native.drafting import check_pair, draft_args
 from tailrace.backends.native.loading import load_on_cpu
 from tailrace.backends.native.runner import Runner
@@ -12,6 +13,10 @@ from tailrace.backends.pictures import Pictures
 from tailrace.checkpoint import Checkpoint
 from tailrace.config import DraftTargetDecodingConfig, LlmArgs
 from tailrace.models import resolve_target
+from tailrace.ops.cpu.adapter import load_adapter
+
+if TYPE_CHECKING:
+    from tailrace.checkpoint.lora.adapter import Updates
 
 
 class NativeBackend:
@@ -29,10 +34,13 @@ class NativeBackend:
         if args.speculative_config is not None:
             check_pair(loaded.info, self.draft.info if self.draft else None)
         pictures = Pictures(checkpoint, loaded.model, args)
-        self.info = replace(loaded.info, **pictures.info)
+        self.info = replace(loaded.info, adaptable=loaded.adaptable.shapes, **pictures.info)
         self.runner = Runner(loaded, args.max_batch_size, pictures)
         if self.info.image_token is not None:
             self.encode_image = pictures.encode
+
+    def load_adapter(self, key: bytes, updates: "Updates") -> Adapter:
+        return Adapter(key, load_adapter(self.runner.device, self.runner.adaptable.by_matrix(updates)))
 
     def submit(self, step: Step) -> None:
         # The caller's thread is one of the compute threads, so the work happens here and in `collect`.

@@ -45,7 +45,7 @@ class EncoderBackend:
             max_num_tokens=args.max_num_tokens or int(max(STEP_TOKENS, longest)),
             kv_cache_config=replace(args.kv_cache_config, max_reuse_bytes=0),
         )
-        device, model, forward, _, cache, _, info = load_on_cpu(build, checkpoint, args)
+        device, model, forward, _, cache, _, info, _ = load_on_cpu(build, checkpoint, args)
         size = len(self._modes) * model.hidden_size if target.task == "embed" else 1
         self.info = replace(info, task=target.task, encoding_size=size, reuses_blocks=False)
         self._last_type = min(model.token_types - 1, 1)

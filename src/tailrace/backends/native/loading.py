@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
 from tailrace import host
+from tailrace.backends.adapters import AdaptableModules
 from tailrace.backends.interface import BackendInfo
 from tailrace.backends.sizing import RecentNeed, choose_sizes, guess_cost, wanted_context
 from tailrace.checkpoint import Checkpoint
@@ -31,6 +32,7 @@ class Loaded(NamedTuple, Generic[AnyModel]):
     cache: CpuCache
     kv_dtype: str
     info: BackendInfo
+    adaptable: AdaptableModules
 
 
 def load_on_cpu(
@@ -86,4 +88,6 @@ def load_on_cpu(
         ),
     )
     cache = CpuCache(layout, kv_dtype, sizes.block_count, sizes.recent.block_count if sizes.recent else 0)
-    return Loaded(device, model, forward, logits, cache, kv_dtype, info)
+    return Loaded(
+        device, model, forward, logits, cache, kv_dtype, info, AdaptableModules(weights.places, forward.nodes)
+    )

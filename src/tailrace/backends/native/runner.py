@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from tailrace.backends.adapters import SlotAdapters
 from tailrace.backends.interface import OpProfile, Step, StepResult, TokenScore, Work
 from tailrace.backends.meter import Meter
 from tailrace.backends.native.loading import Loaded
@@ -26,7 +27,8 @@ LOGITS_TILE_ROWS = 48
 class Runner:
     def __init__(self, loaded: Loaded[Target], slots: int, pictures: Pictures) -> None:
         self._pictures = pictures
-        device, model, forward, logits, cache, kv_dtype, info = loaded
+        device, model, forward, logits, cache, kv_dtype, info, self.adaptable = loaded
+        self.device, self._adapters = device, SlotAdapters()
         assert logits is not None
         self.forward = Plan(device, forward, info.max_num_tokens, cache)
         self.logits = Plan(device, logits, LOGITS_TILE_ROWS)
@@ -64,7 +66,7 @@ class Runner:
         rows = lay_out(step)
         if self.forward.given is not None and (given := self._pictures.given(step)) is not None:
             self.forward.given[: len(given)] = given
-        hidden = self.forward.run_step(self._table.apply(step, rows))
+        hidden = self.forward.run_step(self._table.apply(step, rows), *self._adapters.of_step(step))
         self.meter.record(rows)
         return partial(self._sample, step, hidden, rows.slots[rows.wanted], rows.positions[rows.wanted] + 1)
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_NO_ADAPTERS = "there are no LoRA adapters"
+_NO_ADAPTERS = "the benchmark cannot choose LoRA adapters"
 
 
 class _Job(NamedTuple):

@@ -58,6 +58,10 @@ class Matrix:
 
 def load_matrices(device: Device, matrices: Sequence[Matrix], /) -> None: ...
 
+class Adapter:
+    def add(self, base: Matrix, down: Matrix, up: Sequence[tuple[int, int, Floats]], /) -> None:
+        """Each block of `up` comes after its first row and its first rank."""
+
 class KvCache:
     def __init__(self, layers: int, heads: int, head_dim: int, format: Format, blocks: int, /) -> None: ...
     @staticmethod
@@ -85,6 +89,8 @@ class Segment:
         recent_tables: Integers | None = None,
         history: Integers | None = None,
         seconds: NDArray[np.float64] | None = None,
+        adapters: Sequence[Adapter] = (),
+        adapter_ids: Integers | None = None,
     ) -> None: ...
 
 class SamplingSettings:

@@ -1,6 +1,6 @@
 """A traced function over preallocated buffers, replayed by C++ without the GIL."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -12,7 +12,7 @@ from tailrace.ops.cpu.device import CpuDevice, reserve
 from tailrace.ops.cpu.fusion import fuse
 from tailrace.ops.cpu.ops import append_op
 from tailrace.ops.graph import Node, Tracer, Value, assign_buffers, keep_wanted_rows
-from tailrace.ops.interface import Batch, Floats, Ops, Tensor
+from tailrace.ops.interface import Batch, Floats, Integers, Ops, Tensor
 
 CACHE_LINE_FLOATS = 16
 
@@ -68,9 +68,18 @@ class Plan:
         self.seconds: NDArray[np.float64] | None = None
         """Set it to zeros, one for each of `nodes`, and every run adds its times."""
 
-    def run_step(self, batch: Batch) -> Floats:
-        """The function's output for the batch's wanted rows."""
-        self._segment.run(len(batch.ids), len(batch.wanted), *batch, seconds=self.seconds)
+    def run_step(
+        self, batch: Batch, adapters: Sequence[_native.Adapter] = (), adapter_ids: Integers | None = None
+    ) -> Floats:
+        """The function's output for the batch's wanted rows. A row with no adapter has the id -1."""
+        self._segment.run(
+            len(batch.ids),
+            len(batch.wanted),
+            *batch,
+            seconds=self.seconds,
+            adapters=adapters,
+            adapter_ids=adapter_ids,
+        )
         return self._output[: len(batch.wanted)]
 
     def run_rows(self, x: Floats) -> Floats:

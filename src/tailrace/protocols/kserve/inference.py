@@ -42,4 +42,6 @@ def _prepare(models: ModelManager, request: InferRequest, size: int) -> Run:
         model.check_ready()
         return EchoRun(model.name, request, size)
     service = model.get()
-    return (TextRun if service.info.task == "generate" else EncoderRun)(model.name, request, service)
+    if service.info.task == "generate":
+        return TextRun(model, request, service)
+    return EncoderRun(model.name, request, service)

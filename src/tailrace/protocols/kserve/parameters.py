@@ -12,7 +12,15 @@ from tailrace.protocols.json_fields import JsonFields, check_structure
 from tailrace.types import invalid
 
 _NEVER_STRINGS = frozenset(
-    {"stop_token_ids", "logit_bias", "guided_choice", "structured_outputs", "response_format", "metadata"}
+    {
+        "stop_token_ids",
+        "logit_bias",
+        "guided_choice",
+        "structured_outputs",
+        "response_format",
+        "metadata",
+        "lora_request",
+    }
 )
 
 

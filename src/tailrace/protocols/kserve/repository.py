@@ -34,7 +34,7 @@ async def load(models: ModelManager, name: str, parameters: Mapping[str, Any]) -
 
 async def unload(models: ModelManager, name: str, parameters: Mapping[str, Any]) -> None:
     _check_call(name, parameters, "unload_dependents")
-    # No model depends on another, so both values mean the same.
+    # An adapter cannot outlive its base, and no other model depends on one, so both values mean the same.
     if not isinstance(value := parameters.get("unload_dependents", False), bool):
         raise invalid("unload_dependents", "true or false", value)
     await models.unload(name)

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from tailrace.errors import InvalidRequestError
+from tailrace.protocols.adapters import take_adapter
 from tailrace.protocols.json_fields import JsonFields
 from tailrace.protocols.kserve.parameters import as_fields
 from tailrace.protocols.kserve.request import InferRequest
 from tailrace.protocols.kserve.signatures import check_outputs, signature_of
 from tailrace.protocols.kserve.tensors import Tensor, pack_strings, tensor_error
 from tailrace.protocols.sampling_fields import COMPLETION_DEFAULT_MAX_TOKENS, SamplingFields
-from tailrace.service import Delta, Encodings, Generation, ModelService, Reader
+from tailrace.service import Delta, Encodings, Generation, ModelService, Reader, ServedModel
 from tailrace.types import MAX_COUNT, checked_integer
 
 MAX_TEXTS = 2048
@@ -99,9 +100,10 @@ class _EngineRun(Run):
 
 
 class TextRun(_EngineRun):
-    def __init__(self, model_name: str, request: InferRequest, service: ModelService) -> None:
-        super().__init__(model_name, request, service)
+    def __init__(self, model: ServedModel, request: InferRequest, service: ModelService) -> None:
+        super().__init__(model.name, request, service)
         fields = as_fields(request.parameters)
+        adapter = take_adapter(model, fields)
         self.is_streaming = _is_streaming(request, fields)
         # No output could carry what these ask for.
         for name in "logprobs", "prompt_logprobs":
@@ -119,6 +121,7 @@ class TextRun(_EngineRun):
         (admitted,) = sampling.admit(service, [prompt], COMPLETION_DEFAULT_MAX_TOKENS)
         self.size = 0 if self.is_streaming else choices * admitted.max_tokens
         self._reader = Reader(Generation([admitted], service.tokenizer, streaming=self.is_streaming))
+        self._reader.generation.adapter = adapter
         self._shape = (choices,)
         self._reasons = [b""] * choices
         self._reason_tensor = self._strings("finish_reason", self._reasons)

@@ -10,7 +10,7 @@ from tailrace.protocols.openai.completions import CompletionReply
 from tailrace.protocols.openai.encodings import EmbeddingsReply, RerankReply
 from tailrace.protocols.openai.responses import ResponsesApi
 from tailrace.protocols.openai.tokens import detokenize, tokenize
-from tailrace.service import ModelManager, ServedModel
+from tailrace.service import ModelManager, ServedAdapter, ServedModel
 
 
 class OpenAiApi:
@@ -36,11 +36,12 @@ class OpenAiApi:
 
 
 def _model_card(model: ServedModel) -> dict[str, Any]:
-    service = model.service
+    base = model.base if isinstance(model, ServedAdapter) else None
+    service = (base or model).service
     return {
         "id": model.name,
         "object": "model",
         "created": model.created,
         "owned_by": "tailrace",
         "max_model_len": service and service.info.max_seq_len,
-    }
+    } | ({"parent": base.name} if base else {})

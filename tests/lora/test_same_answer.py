@@ -1,0 +1,110 @@
+"""An adapter changes its own requests, and nothing else changes them."""
+
+import gc
+import weakref
+
+import pytest
+
+from tailrace import LLM, InvalidRequestError, LoraConfig, LoRARequest
+from tailrace.backends.native import NativeBackend
+from tests.support.adapters import bits, exact, prompt, write_adapter
+
+NAMES = ["a", None, "b", "a", "c", "a", None, "a", "b", "a"]
+PROMPTS = [prompt(9 + 13 * (index % 7), seed=index % 7) for index in range(len(NAMES))]
+
+
+def by_name(name):
+    return name and LoRARequest(name, 0)
+
+
+def load(base, adapters=(), lora=None, **options):
+    return LLM(
+        base, skip_tokenizer_init=True, lora_config=LoraConfig(lora_dir=adapters, **lora or {}), **options
+    )
+
+
+def alone(base, adapters, **options):
+    """Those with no adapter run on a model that has never heard of one."""
+    options |= {"kv_cache_config": {"enable_block_reuse": False}, "threads": 1}
+    with load(base, adapters, **options) as llm, LLM(base, skip_tokenizer_init=True, **options) as plain:
+        pairs = zip(PROMPTS, NAMES, strict=True)
+        return [
+            bits((llm if name else plain).generate(ids, exact(), lora_request=by_name(name)))
+            for ids, name in pairs
+        ]
+
+
+@pytest.mark.parametrize(
+    ("weights", "options"),
+    [
+        ({}, {"threads": 3}),
+        ({}, {"max_num_tokens": 17}),
+        ({}, {"kv_cache_config": {"max_tokens": 192}}),
+        ({}, {"speculative_config": {"decoding_type": "NGram"}}),
+        ({}, {"engine_process": True}),
+        ({"dtype": "bfloat16"}, {"threads": 2}),
+        ({"quantization": "q4_0"}, {"threads": 2}),
+    ],
+    ids=str,
+)
+def test_a_mixed_batch_gives_each_request_the_bits_it_has_alone(base, adapters, weights, options):
+    expected = alone(base, adapters, **weights)
+    assert len({str(each) for each in expected}) == len(set(zip(NAMES, map(str, PROMPTS), strict=True)))
+    with load(base, adapters, **weights, **options) as llm:
+        for _ in "cold", "cached":
+            assert (
+                list(map(bits, llm.generate(PROMPTS, exact(), lora_request=list(map(by_name, NAMES)))))
+                == expected
+            )
+
+
+@pytest.mark.parametrize(("limit", "most"), [(None, 3), (2, 2), (1, 1)])
+def test_max_loras_bounds_the_adapters_of_a_step(base, adapters, monkeypatch, limit, most):
+    counts, in_slot, submit = [], {}, NativeBackend.submit
+
+    def counting(self, step):
+        in_slot.update((each.slot, each.adapter and each.adapter.key) for each in step.admissions)
+        counts.append(len({in_slot[slot] for slot in step.slots} - {None}))
+        submit(self, step)
+
+    monkeypatch.setattr(NativeBackend, "submit", counting)
+    with load(base, adapters, {"max_loras": limit}) as llm:
+        llm.generate(PROMPTS, exact(), lora_request=list(map(by_name, NAMES)))
+    assert max(counts) == most
+
+
+def test_the_prefix_cache_goes_by_an_adapters_content(tmp_path, base, adapters):
+    with load(base, lora={"max_cpu_loras": 1}) as llm:
+
+        def cached(name=None, path=None, salt=None):
+            lora = name and LoRARequest(name, ord(name), path)
+            return llm.generate(prompt(65), exact(1), lora_request=lora, cache_salt=salt).cached_tokens
+
+        assert (cached(), cached(salt="a"), cached("a", adapters["a"])) == (0, 0, 0)
+        assert (cached(), cached("a", adapters["a"]), cached("a", adapters["a"], "a")) == (64, 64, 0)
+        assert cached("z", write_adapter(tmp_path / "copy", base, seed=1)) == 64
+        assert cached("a", write_adapter(tmp_path / "scaled", base, seed=1, lora_alpha=5)) == 0
+
+
+def test_the_idlest_requested_adapter_makes_room_and_is_freed(base, adapters):
+    requests = {name: LoRARequest(name, ord(name), path) for name, path in adapters.items()}
+    with load(base, lora={"max_cpu_loras": 2}) as llm:
+        kept = [llm.generate([5], exact(), lora_request=requests[name]) for name in "aba"]
+        weights = weakref.ref(llm._service.adapters.find("b").for_engine.weights)
+        llm.generate([5], exact(), lora_request=requests["c"])
+        gc.collect()
+        assert weights() is None
+        with pytest.raises(
+            InvalidRequestError, match=r"No adapter named 'b' is loaded\. This model has 'a', 'c'"
+        ):
+            llm.generate([5], lora_request=by_name("b"))
+        assert bits(llm.generate_async([5], exact(), requests["b"]).result()) == bits(kept[1])
+        with pytest.raises(InvalidRequestError, match=r"Prompt 2: .*max_cpu_loras"):
+            llm.generate([[5]] * 3, lora_request=list(requests.values()))
+
+
+def test_an_engine_in_its_own_process_loads_and_drops_adapters(base, adapters):
+    requests = [LoRARequest(name, ord(name), adapters[name]) for name in "aba"]
+    with load(base, lora={"max_cpu_loras": 1}, engine_process=True) as llm:
+        first, other, again = (bits(llm.generate([5], exact(), lora_request=each)) for each in requests)
+    assert first == again != other
