@@ -81,7 +81,8 @@ def main() -> None:
     for column, name in enumerate(("with prompts", "decoding")):
         plain, ours = ([each[column] for each in side] for side in rates)
         print(
-            f"{name:12} {Spread.of(plain).text(1)} tokens/s without; {Spread.of_ratios(ours, plain).text(2, 'x')} "
+            f"{name:12} {Spread.of(plain).text(1)} tokens/s without; "
+            f"{Spread.of_ratios(ours, plain).text(2, 'x')} "
             f"with {args.adapters} adapters of rank {args.rank} over {args.streams} streams"
         )
 

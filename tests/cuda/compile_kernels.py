@@ -48,6 +48,8 @@ CASES = {
     "experts-q8_0": (SMALL_MIXTRAL, None, {"quantization": "q8_0"}),
     "experts-float32-router": (SMALL_MIXTRAL, None, {"dtype": "float16"}),
     "gelu": (TOY | {"architectures": ["Gemma3ForCausalLM"]}, None, {}),
+    "lora-1b": (LLAMA_1B, None, {"lora_config": {}}),
+    "lora-ragged-q4_0": (RAGGED, None, {"lora_config": {"max_lora_rank": 8}, "quantization": "q4_0"}),
     # The largest that the routes let through.
     "widest-rows": (WIDE_GLM | {"qk_rope_head_dim": 128}, None, {}),
     "widest-rows-float32": (WIDE_GLM | {"kv_lora_rank": 256}, None, {"dtype": "float32"}),
@@ -118,7 +120,7 @@ def compile_case(device, name):
         runner = CudaBackend(checkpoint_of(config, format, Path(folder)), args, device).runner
     ahead = {launch.compile().hash: launch for launch in filter(device.wants, runner.variants())}
     shapes = [
-        StepShape(rows, min(rows, 16 * wanted), rows % 2, 1, 1, 77 * wanted)
+        StepShape(rows, min(rows, 16 * wanted), rows % 2, 1, 1, 77 * wanted, wanted // 2)
         for rows in (1, 3, 16, 17, 64, 65, 999, 8192)
         for wanted in (1, 8)
     ]

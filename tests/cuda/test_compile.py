@@ -17,6 +17,7 @@ KERNELS |= {"embed", "gather", "rms_norm", "sample", "score"}
 KERNELS |= {"choose_experts", "list_pairs", "multiply_pairs", "sum_choices", "multiply_heads", "store_rows"}
 KERNELS |= {"attend_rows", "score_groups", "keep_best", "convolve", "delta_rule", "embed_ngrams", "agreement"}
 KERNELS |= {"layer_norm", "add", "scale", "concatenate", "overlay", "gated", "mix_streams", "spread"}
+KERNELS |= {"reduce_rows", "expand_rows"}
 PRODUCTS = ("multiply", "multiply_pairs", "multiply_heads")
 
 

@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tailrace.backends.interface import Step
-from tailrace.layers.weights import ModulePlace
 from tailrace.ops.graph import Node
-from tailrace.ops.interface import Integers, Matrix, StackedUpdate
+from tailrace.ops.interface import Integers, Matrix, ModulePlace, StackedUpdate
 
 if TYPE_CHECKING:
     from tailrace.checkpoint.lora.adapter import Updates
@@ -20,13 +19,13 @@ class AdaptableModules:
 
     def __init__(self, places: Mapping[str, ModulePlace], forward: Iterable[Node]) -> None:
         multiplied = {id(node.settings["matrix"]) for node in forward if node.op == "linear"}
-        self._places = {name: place for name, place in places.items() if id(place.matrix) in multiplied}
-        self.shapes = {name: (place.rows, place.matrix.inputs) for name, place in self._places.items()}
+        self.places = {name: place for name, place in places.items() if id(place.matrix) in multiplied}
+        self.shapes = {name: (place.rows, place.matrix.inputs) for name, place in self.places.items()}
 
     def by_matrix(self, updates: "Updates") -> list[tuple[Matrix, list[StackedUpdate]]]:
         """Each matrix's updates are in the order of their rows."""
         found: dict[int, tuple[Matrix, list[StackedUpdate]]] = {}
-        for module, (matrix, first_row, _) in self._places.items():
+        for module, (matrix, first_row, _) in self.places.items():
             if module in updates:
                 found.setdefault(id(matrix), (matrix, []))[1].append(
                     StackedUpdate(first_row, *updates[module])

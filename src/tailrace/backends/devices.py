@@ -90,8 +90,6 @@ def _require_gpu(args: LlmArgs) -> None:
         raise DeviceError("The option 'threads' is for the CPU: leave it out to run on the GPU.")
     if args.speculative_config is not None:
         raise DeviceError("The option 'speculative_config' is for the CPU: leave it out to run on the GPU.")
-    if args.lora_config is not None:
-        raise DeviceError("The option 'lora_config' is for the CPU: leave it out to run on the GPU.")
     if args.kv_cache_config.dtype == "int8":
         raise DeviceError("The int8 KV cache is for the CPU. A GPU's 8-bit cache is 'fp8'.")
     for name, oldest in OLDEST_VERSIONS.items():

@@ -50,6 +50,12 @@ class SequenceUpdate(msgspec.Struct, array_like=True, omit_defaults=True, gc=Fal
         self.finish_reason, self.error = later.finish_reason, later.error
 
 
+class AdapterOutcome(msgspec.Struct):
+    """From an engine's process, for each adapter that it was sent."""
+
+    refusal: str | None = None
+
+
 class EngineStats(msgspec.Struct, frozen=True, kw_only=True):
     running: int = 0
     waiting: int = 0

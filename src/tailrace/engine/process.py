@@ -20,8 +20,8 @@ import msgspec
 from tailrace.backends.interface import Adapter, BackendInfo, Work
 from tailrace.config import LlmArgs
 from tailrace.engine.channel import Channel
-from tailrace.engine.messages import SequenceRequest, StepReport
-from tailrace.errors import EngineError, UnavailableError
+from tailrace.engine.messages import AdapterOutcome, SequenceRequest, StepReport
+from tailrace.errors import ConfigError, EngineError, UnavailableError
 
 if TYPE_CHECKING:
     from tailrace.checkpoint.lora.adapter import Updates
@@ -51,6 +51,7 @@ class EngineProcess:
         # Reentrant, as finalizers need, and no caller waits for the socket.
         self._calls: queue.SimpleQueue[tuple[Any, ...] | None] = queue.SimpleQueue()
         self._answers: queue.SimpleQueue[Work | None] = queue.SimpleQueue()
+        self._outcomes: queue.SimpleQueue[AdapterOutcome | None] = queue.SimpleQueue()
         self._counting = threading.RLock()
         self._submitted = 0
         self._adapter_numbers = itertools.count()
@@ -75,9 +76,21 @@ class EngineProcess:
         return self
 
     def load_adapter(self, key: bytes, updates: "Updates") -> Adapter:
-        """Here its weights are only a number. The other end keeps the real ones for as long as this lives."""
+        """One at a time. Here its weights are a number;
+        the other end keeps the real ones while this lives."""
         adapter = Adapter(key, next(self._adapter_numbers))
-        self._calls.put(("load_adapter", adapter.weights, key, updates))
+        call = "load_adapter", adapter.weights, key, updates
+        if hasattr(self, "_reader"):
+            self._calls.put(call)
+            outcome = self._outcomes.get()
+        else:
+            self._channel.send(call)
+            outcome = self._receive()
+        if outcome is None:
+            self._outcomes.put(None)
+            raise UnavailableError("The engine has stopped.")
+        if outcome.refusal is not None:
+            raise ConfigError(outcome.refusal)
         weakref.finalize(adapter, self._calls.put, ("drop_adapter", adapter.weights)).atexit = False
         return adapter
 
@@ -158,6 +171,9 @@ class EngineProcess:
                 if isinstance(message, Work):
                     self._answers.put(message)
                     continue
+                if isinstance(message, AdapterOutcome):
+                    self._outcomes.put(message)
+                    continue
                 with self._counting:
                     self._busy_since = None if message.settled == self._submitted else time.monotonic()
                 on_report(message)
@@ -169,6 +185,7 @@ class EngineProcess:
             self._busy_since = None
             self._calls.put(None)
             self._answers.put(None)
+            self._outcomes.put(None)
             self.close()
 
     def _write(self) -> None:

@@ -21,7 +21,7 @@ from tailrace.config import LlmArgs
 from tailrace.engine.channel import Channel
 from tailrace.engine.grammars import Grammars
 from tailrace.engine.loop import Engine
-from tailrace.engine.messages import SequenceRequest
+from tailrace.engine.messages import AdapterOutcome, SequenceRequest
 from tailrace.errors import EngineError, TailraceError
 
 logger = logging.getLogger("tailrace.engine")
@@ -78,7 +78,11 @@ def _obey(calls: queue.SimpleQueue[Any], engine: Engine, channel: Channel, backe
         requests: list[SequenceRequest] = []  # Lets go of the last ones, and so of their adapters.
         match _with_adapters(calls.get(), adapters):
             case "load_adapter", number, key, updates:
-                adapters[number] = backend.load_adapter(key, updates)
+                try:
+                    adapters[number] = backend.load_adapter(key, updates)
+                    channel.send(AdapterOutcome())
+                except (TailraceError, MemoryError) as error:
+                    channel.send(AdapterOutcome(str(error)))
                 del updates
             case "drop_adapter", number:
                 del adapters[number]

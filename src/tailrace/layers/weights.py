@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 from itertools import accumulate, count, takewhile
-from typing import NamedTuple
 
 import numpy as np
 
@@ -12,15 +11,9 @@ from tailrace.checkpoint import TensorRef
 from tailrace.checkpoint.stacked import MXFP4_BLOCK, mxfp4_expert, transposed_expert
 from tailrace.errors import CheckpointError
 from tailrace.ops import Matrix, Vector, WeightStore
-from tailrace.ops.interface import FLOAT_FORMATS, INTEGER_FORMATS, Floats
+from tailrace.ops.interface import FLOAT_FORMATS, INTEGER_FORMATS, Floats, ModulePlace
 
 NAMES_SHOWN = 5
-
-
-class ModulePlace(NamedTuple):
-    matrix: Matrix
-    first_row: int
-    rows: int
 
 
 class Weights:

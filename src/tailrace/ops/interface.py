@@ -105,6 +105,14 @@ class NgramHash(NamedTuple):
     boundary: int
 
 
+class ModulePlace(NamedTuple):
+    """Where a checkpoint's module lies among a matrix's stacked rows."""
+
+    matrix: Matrix
+    first_row: int
+    rows: int
+
+
 class StackedUpdate(NamedTuple):
     """An adapter adds x @ down.T @ up.T to a matrix's stacked rows from `first_row` on, before any gate."""
 

@@ -4,13 +4,15 @@ import gc
 import logging
 from collections import deque
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
+from tailrace.backends.adapters import AdaptableModules
 from tailrace.backends.cuda.faults import NotesFaults
 from tailrace.backends.cuda.runner import Runner
-from tailrace.backends.interface import BackendInfo, OpProfile, Step, StepResult, Work
+from tailrace.backends.interface import Adapter, BackendInfo, OpProfile, Step, StepResult, Work
 from tailrace.backends.pictures import Pictures
 from tailrace.backends.sizing import RecentNeed, choose_sizes, guess_cost
 from tailrace.checkpoint import Checkpoint
@@ -21,6 +23,9 @@ from tailrace.layers.weights import Weights
 from tailrace.models import NoTarget, resolve_target
 from tailrace.ops.cuda import BLOCK_SIZE, CudaDevice, CudaStore, KvCache, Pools, Trace, open_device
 from tailrace.ops.cuda.cache import FP8
+
+if TYPE_CHECKING:
+    from tailrace.checkpoint.lora.adapter import Updates
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +59,15 @@ class CudaBackend(NotesFaults):
         # Only now has the traceback let go of the tensors. The CPU may go on to serve for days.
         self.close()
         raise DeviceError(reason)
+
+    def load_adapter(self, key: bytes, updates: "Updates") -> Adapter:
+        assert self.runner.adapters is not None
+        try:
+            return Adapter(key, self.runner.adapters.load(self.runner.adaptable.by_matrix(updates)))
+        except torch.OutOfMemoryError:
+            raise DeviceError(
+                "The GPU has no room for the adapter. Unload another, or lower free_gpu_memory_fraction."
+            ) from None
 
     def submit(self, step: Step) -> None:
         with self._noting_faults():
@@ -113,7 +127,8 @@ class CudaBackend(NotesFaults):
             )
         store.load()
         pictures = Pictures(checkpoint, model, args, str(device.place), str(dtype).removeprefix("torch."))
-        runner = Runner(device, model, forward, logits, dtype, args, pictures)
+        adaptable = AdaptableModules(weights.places, forward.nodes)
+        runner = Runner(device, model, forward, logits, dtype, args, pictures, adaptable)
 
         kv_dtype = FP8 if args.kv_cache_config.dtype == "fp8" else dtype
         layout = runner.sequences.layout
@@ -154,6 +169,7 @@ class CudaBackend(NotesFaults):
                 f"({sizes.block_count * BLOCK_SIZE} tokens), context {sizes.max_seq_len}"
             ),
             device="cuda",
+            adaptable=adaptable.shapes,
             steps_in_flight=1 if args.disable_overlap_scheduler else 2,
             **pictures.info,
         )

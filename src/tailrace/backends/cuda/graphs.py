@@ -3,8 +3,11 @@
 from bisect import bisect_left
 from collections.abc import Callable
 
+import numpy as np
+
 from tailrace.config import CudaGraphConfig
 from tailrace.ops.cuda import CudaDevice, Plan, StepShape
+from tailrace.ops.cuda.adapters import AdapterTables
 
 DEFAULT_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
 
@@ -22,11 +25,19 @@ class DecodeGraphs:
         self.sizes = graph_sizes(config, slots)
         self._pads = config is not None and config.enable_padding
         self.replays: dict[int, Callable[[], None]] = {}
+        self.adapted_replays: dict[int, Callable[[], None]] = {}
 
     def capture(self, device: CudaDevice, plan: Plan) -> None:
         """The step tables must hold padding rows alone, because capturing runs the launches."""
         for size in self.sizes:
             self.replays[size] = device.capture(plan.launches(StepShape(size, size, size)))
+
+    def capture_adapted(self, device: CudaDevice, plan: Plan, adapters: AdapterTables) -> None:
+        """A second set, so that steps with no adapter pay nothing."""
+        nothing = np.zeros(0, np.int32)
+        for size in self.sizes:
+            shape = StepShape(size, size, size, adapter_tiles=adapters.write([], nothing, nothing, size))
+            self.adapted_replays[size] = device.capture(plan.launches(shape))
 
     def size_for(self, rows: int) -> int:
         """0 if no graph serves."""

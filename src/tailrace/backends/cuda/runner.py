@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tailrace.backends.adapters import AdaptableModules, SlotAdapters
 from tailrace.backends.cuda.graphs import DecodeGraphs
 from tailrace.backends.cuda.sampler import Sampler, scores_of
 from tailrace.backends.interface import OpProfile, Step, StepResult, Work
@@ -19,6 +20,7 @@ from tailrace.backends.slots import StepRows, lay_out
 from tailrace.config import LlmArgs
 from tailrace.models.target import Target
 from tailrace.ops.cuda import BLOCK_SIZE, CudaDevice, KvCache, Plan, Pools, Sequences, StepShape, Trace
+from tailrace.ops.cuda.adapters import AdapterTables
 from tailrace.ops.cuda.device import Download
 from tailrace.ops.cuda.launch import Launch, run_all
 from tailrace.ops.cuda.store import CudaMatrix
@@ -45,6 +47,7 @@ class Runner:
         dtype: torch.dtype,
         args: LlmArgs,
         pictures: Pictures,
+        adaptable: AdaptableModules,
     ) -> None:
         self._pictures = pictures
         context = wanted_context(args, model)
@@ -60,7 +63,12 @@ class Runner:
             max_singles=max([min(slots, MOST_SINGLES), *self.graphs.sizes]),
         )
         self._tables = self.sequences.tables
-        self.forward = Plan(device, forward, dtype, max_rows, self.sequences)
+        self.adaptable, self._slot_adapters = adaptable, SlotAdapters()
+        self.adapters: AdapterTables | None = None
+        if (lora := args.lora_config) is not None:
+            places, most = list(adaptable.places.values()), lora.max_loras or lora.max_cpu_loras
+            self.adapters = AdapterTables(device, places, lora.max_lora_rank, max_rows, most)
+        self.forward = Plan(device, forward, dtype, max_rows, self.sequences, adapters=self.adapters)
         tile_rows = min(max(slots, FEWEST_LOGITS_ROWS), MOST_LOGITS_ROWS)
         self.logits = Plan(device, logits, dtype, tile_rows, output_dtype=torch.float32)
         self.sampler = Sampler(device, self._tables, self.logits.output)
@@ -76,6 +84,8 @@ class Runner:
         nothing = np.zeros(0, np.int32)
         self._tables.write(nothing, nothing, nothing, nothing, padded=max(self.graphs.sizes, default=1))
         self.graphs.capture(self._device, self.forward)
+        if self.adapters is not None:
+            self.graphs.capture_adapted(self._device, self.forward, self.adapters)
 
     def variants(self) -> Iterator[Launch]:
         return chain(
@@ -87,8 +97,15 @@ class Runner:
         rows, alternatives = self._begin(step)
         graph = self.graphs.size_for(len(rows.positions)) if len(rows.counts) == len(rows.positions) else 0
         shape = self._tables.write(rows.positions, rows.slots, rows.wanted, rows.counts, graph)
-        if graph:
-            self.graphs.replays[graph]()
+        adapters, ids = self._slot_adapters.of_step(step)
+        replay = self.graphs.replays.get(graph)
+        if self.adapters is not None and ids is not None:
+            shape = shape._replace(adapter_tiles=self.adapters.write(adapters, ids, rows.wanted, graph))
+            # Adapters that are draining can make for more tiles than the graph has.
+            fits = shape.adapter_tiles == self.adapters.graph_tiles(graph)
+            replay = self.graphs.adapted_replays[graph] if fits else None
+        if replay is not None:
+            replay()
         else:
             for node in self.forward.nodes:
                 run_all(self.forward.launches_of(node, shape))

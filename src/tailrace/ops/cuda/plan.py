@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tailrace.ops.cuda import rowwise
+from tailrace.ops.cuda.adapters import AdapterTables
 from tailrace.ops.cuda.attention import rope
 from tailrace.ops.cuda.device import CudaDevice
 from tailrace.ops.cuda.experts import ExpertProducts, choose_experts, head_linear
@@ -60,6 +61,7 @@ class Plan:
         max_rows: int,
         sequences: Sequences | None = None,
         output_dtype: torch.dtype | None = None,
+        adapters: AdapterTables | None = None,
     ) -> None:
         """Only ops that read ids, positions or the cache need `sequences`."""
 
@@ -83,7 +85,7 @@ class Plan:
         self._experts = ExpertProducts(
             device, [node for node in self.nodes if node.op == "experts"], dtype, max_rows
         )
-        self._device, self._sequences = device, sequences
+        self._device, self._sequences, self._adapters = device, sequences, adapters
 
     def launches(self, shape: StepShape) -> list[Launch]:
         return [launch for node in self.nodes for launch in self.launches_of(node, shape)]
@@ -98,13 +100,15 @@ class Plan:
             forms = [
                 _form_of(value) for name, value in node.settings.items() if name not in ("layer", "owner")
             ]
-            distinct[node.op, *layouts, *forms] = node
+            distinct[node.op, self._is_adaptable(node), *layouts, *forms] = node
         # A product's tiles change only at multiples of 16 rows, and a stack's at powers of two.
         doubling = [min(2**power, self.max_rows) for power in range(self.max_rows.bit_length() + 1)]
         sizes = {"linear": range(1, self.max_rows + 1, 16), "experts": doubling, "head_linear": doubling}
         for node in distinct.values():
             for rows in sizes.get(node.op, [2]):
                 yield from self.launches_of(node, StepShape(rows, rows, 1, 1, 1))
+                if self._is_adaptable(node):
+                    yield from self.launches_of(node, StepShape(rows, rows, adapter_tiles=1))
 
     def launches_of(self, node: Node, shape: StepShape) -> list[Launch]:
         rows = shape.tokens if node.rows == Rows.tokens else shape.wanted
@@ -112,6 +116,10 @@ class Plan:
             return []
         (y, *inputs), settings = self._arrays[node], node.settings
         match node.op:
+            case "linear" if shape.adapter_tiles and self._adapters and self._is_adaptable(node):
+                x, matrix, gate = inputs[0], settings["matrix"], settings.get("gate")
+                launches = self._adapters.launches(x, matrix, node.rows, shape.adapter_tiles)
+                return launches + self._products.launches(y, x, matrix, rows, gate, self._adapters.updates)
             case "linear":
                 return self._products.launches(y, inputs[0], settings["matrix"], rows, settings.get("gate"))
             case "experts":
@@ -126,6 +134,9 @@ class Plan:
             return [launch]
         assert self._sequences is not None
         return self._sequences.launches_of(node, y, inputs, shape)
+
+    def _is_adaptable(self, node: Node) -> bool:
+        return self._adapters is not None and node.settings.get("matrix") in self._adapters.places
 
 
 def _is_float32(node: Node) -> bool:

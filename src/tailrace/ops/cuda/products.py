@@ -48,7 +48,13 @@ class Products:
         self._rounded = RoundedRows(device, ((each, max_rows) for each in matrices))
 
     def launches(
-        self, y: Tensor, x: Tensor, matrix: CudaMatrix, rows: int, gate: Gate | None = None
+        self,
+        y: Tensor,
+        x: Tensor,
+        matrix: CudaMatrix,
+        rows: int,
+        gate: Gate | None = None,
+        updates: Tensor | None = None,
     ) -> list[Launch]:
         inputs, channels, segments = matrix.inputs, matrix.channels, _segments(matrix)
         spread = segments if rows <= tiles.MOST_SPREAD_ROWS else 1
@@ -59,7 +65,7 @@ class Products:
                 matmul.multiply,
                 (ceil_div(channels, tile.channels) * ceil_div(rows, tile.rows), spread),
                 *(*strided(y), *source, row_scales, *matrix.arguments, matrix.bias),
-                self._partials if spread > 1 else None,
+                *((None, self._partials) if spread > 1 else (updates, None)),
                 *(rows, inputs, channels, matrix.outputs),
                 *(ceil_div(_segment_inputs(matrix), tile.depth), segments),
                 GATE=gate_of(matrix, gate),
@@ -72,7 +78,14 @@ class Products:
                 Launch(
                     matmul.join_segments,
                     (ceil_div(channels, JOINED_CHANNELS), ceil_div(rows, JOINED_ROWS)),
-                    *(*strided(y), row_scales, matrix.packed.channel_scales, matrix.bias, self._partials),
+                    *(
+                        *strided(y),
+                        row_scales,
+                        matrix.packed.channel_scales,
+                        matrix.bias,
+                        updates,
+                        self._partials,
+                    ),
                     *(
                         rows,
                         channels,

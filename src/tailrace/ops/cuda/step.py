@@ -26,6 +26,8 @@ class StepShape(NamedTuple):
     """The chunks after the singles."""
     reach: int = 0
     """No position is this high. 0 stands for the context."""
+    adapter_tiles: int = 0
+    """0 if no row has an adapter."""
 
 
 class StepTables:

@@ -80,12 +80,21 @@ def finish(
     channel: Block,
     outputs: Scalar,
     GATE: tl.constexpr,
+    updates: Pointer = None,
+    channels: Scalar = 0,
 ) -> None:
-    """Scales, adds the bias, gates and stores [channel, row]. The first three pointers may be None."""
+    """Scales, adds the adapters' updates and the bias, gates and stores [channel, row].
+
+    All pointers but y may be None. `updates` is [row, channel].
+    """
     if channel_scales is not None:
         sums *= tl.load(channel_scales + channel)[:, None]
     if row_scales is not None:
         sums *= tl.load(row_scales + row, row < rows, 0.0)[None, :]
+    if updates is not None:
+        sums += tl.load(
+            updates + row[None, :].to(tl.int64) * channels + channel[:, None], row[None, :] < rows, 0.0
+        )
     if bias is not None:
         sums += tl.load(bias + channel)[:, None]
     COUNT: tl.constexpr = sums.shape[0] // (1 if GATE is None else 2)
@@ -112,6 +121,7 @@ def multiply(
     scale_width: Scalar,
     channel_scales: Pointer,
     bias: Pointer,
+    updates: Pointer,
     partials: Pointer,
     rows: Scalar,
     inputs: Scalar,
@@ -173,6 +183,8 @@ def multiply(
             channel,
             outputs,
             GATE,
+            updates,
+            channels,
         )
     else:
         own = channel_tile * CHANNELS + tl.arange(0, CHANNELS)[:, None]
@@ -187,6 +199,7 @@ def join_segments(
     row_scales: Pointer,
     channel_scales: Pointer,
     bias: Pointer,
+    updates: Pointer,
     partials: Pointer,
     rows: Scalar,
     channels: Scalar,
@@ -205,5 +218,18 @@ def join_segments(
         sums += tl.load(partials + (segment * rows + row[None, :]) * channels + own[:, None], present, 0.0)
     channel = tl.minimum(own, channels - 1)
     finish(
-        sums, y, y_stride, row_scales, channel_scales, bias, row, rows, channel_tile, channel, outputs, GATE
+        sums,
+        y,
+        y_stride,
+        row_scales,
+        channel_scales,
+        bias,
+        row,
+        rows,
+        channel_tile,
+        channel,
+        outputs,
+        GATE,
+        updates,
+        channels,
     )
