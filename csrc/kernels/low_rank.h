@@ -5,9 +5,9 @@
 
 namespace tailrace::TAILRACE_ISA {
 
-// Asked for before the panel's own product, which hides the wait.
-ALWAYS_INLINE void fetch_updates(const Product& product, int panel) {
-  for (int index = 0; index < product.update_count; index++) {
+// Asked for a share at a time during the panel's own product, which hides the wait.
+ALWAYS_INLINE void fetch_updates(const Product& product, int panel, int share, int shares) {
+  for (int index = share; index < product.update_count; index += shares) {
     const RankBand& band = product.updates[index].bands[panel];
     for (int at = 0; at < band.ranks * PANEL; at += 16) __builtin_prefetch(band.weights + at, 0, 2);
   }

@@ -115,6 +115,9 @@ void multiply_tiles(const Product& product, const ProductChunk& chunk, int first
     tile.x = product.packed_x + (size_t(first) * product.groups + first_group * rows) * F::ACTIVATION_BYTES;
     if (chunk.end_tile - chunk.first_tile > 1 && !first_group)
       fetch_outputs(product, first, rows, chunk.panel);
+    for (int panel = 0; product.update_count && !first_group && panel < chunk.panels; panel++)
+      fetch_updates(product, chunk.panel + panel * chunk.panel_step, index - chunk.first_tile,
+                    chunk.end_tile - chunk.first_tile);
     multiply_tile<F>(rows, tile);
     tile.prefetcher.next += tile.prefetcher.step * tile.groups * F::PREFETCHES;
     tile.sums += rows;
@@ -163,8 +166,6 @@ void multiply(const Product& product, const ProductChunk& chunk) {
   // at an even pace, so that memory and arithmetic overlap.
   size_t distance = tiles > 1 ? panel_bytes : PREFETCH_BYTES / chunk.panels;
   tile.prefetcher = pace<F>(tile.weights + distance, F::GROUP_BYTES, tiles);
-  for (int panel = 0; product.update_count && panel < chunk.panels; panel++)
-    fetch_updates(product, chunk.panel + panel * chunk.panel_step);
   bool expanded = false;
   if constexpr (requires { typename F::Expanded; })
     if ((expanded = rows >= F::EXPANDS_FROM_ROWS)) multiply_expanded<F>(product, chunk, tile, panel_bytes);

@@ -23,6 +23,7 @@ REFUSED = (
         (f"--telemetry {RUN}", "--telemetry is not supported"),
         (f"--revision a {RUN} --revision b", "--revision is given twice"),
         (f"{RUN} --tp 2", "tensor_parallel_size"),
+        (f"{RUN} --set lora_config.lora_dir=a", "cannot choose an adapter"),
         (f"{RUN} --beam_width 2", "max_beam_width"),
         (f"{RUN} --backend tensorrt", "'backend'"),
         (f"{RUN} --concurrency 2 --request_rate 2", "not both"),

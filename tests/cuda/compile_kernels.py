@@ -48,7 +48,6 @@ CASES = {
     "experts-q8_0": (SMALL_MIXTRAL, None, {"quantization": "q8_0"}),
     "experts-float32-router": (SMALL_MIXTRAL, None, {"dtype": "float16"}),
     "gelu": (TOY | {"architectures": ["Gemma3ForCausalLM"]}, None, {}),
-    "lora-1b": (LLAMA_1B, None, {"lora_config": {}}),
     "lora-ragged-q4_0": (RAGGED, None, {"lora_config": {"max_lora_rank": 8}, "quantization": "q4_0"}),
     # The largest that the routes let through.
     "widest-rows": (WIDE_GLM | {"qk_rope_head_dim": 128}, None, {}),

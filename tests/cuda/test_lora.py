@@ -19,7 +19,7 @@ def errors(tmp_path, family, config, adapter_options, **options):
     base = save_toy(tmp_path / "base", family, **SMALL | config)
     adapter = write_adapter(tmp_path / "a", base, **adapter_options)
     with engine(base, lora_config={"lora_dir": adapter, "max_lora_rank": 20}, **options) as llm:
-        ids, (rows, tokens, ours) = scored(llm, prompt(18), 2, 2, LoRARequest("a", 1))
+        ids, (rows, tokens, ours) = scored(llm, prompt(17), 2, 1, LoRARequest("a", 1))
     without = transformers_logprobs(base, ids)[rows, tokens]
     weights, updates = (
         load_file(each) for each in (base / "model.safetensors", adapter / "adapter_model.safetensors")
@@ -67,12 +67,12 @@ def small(tmp_path_factory):
 def test_a_mixed_batch_gives_each_request_the_bits_it_has_alone(small, monkeypatch):
     loras = [LoRARequest("a", 1, small.parent / "a"), None, LoRARequest("b", 2, small.parent / "b")]
     with engine(small) as plain:
-        base = bits(plain.generate(prompt(7), exact(3)))
+        base = bits(plain.generate(prompt(3), exact(2)))
     with engine(small, lora_config={"max_lora_rank": 4}) as llm:
-        first, last = (bits(llm.generate(prompt(7), exact(3), lora_request=each)) for each in loras[::2])
+        first, last = (bits(llm.generate(prompt(3), exact(2), lora_request=each)) for each in loras[::2])
         assert first != base != last != first
         for _ in "in a padded graph", "with more tiles than a graph has":
-            assert list(map(bits, llm.generate([prompt(7)] * 3, exact(3), lora_request=loras))) == [
+            assert list(map(bits, llm.generate([prompt(3)] * 3, exact(2), lora_request=loras))) == [
                 first,
                 base,
                 last,

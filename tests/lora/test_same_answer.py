@@ -108,3 +108,12 @@ def test_an_engine_in_its_own_process_loads_and_drops_adapters(base, adapters):
     with load(base, lora={"max_cpu_loras": 1}, engine_process=True) as llm:
         first, other, again = (bits(llm.generate([5], exact(), lora_request=each)) for each in requests)
     assert first == again != other
+
+
+def test_a_router_hears_of_no_block_of_an_adapter(base, adapters):
+    with load(base, adapters) as llm:
+        changes = []
+        llm._service.on_step = lambda report, _: changes.extend(report.block_changes or ())
+        llm._service._engine.watch_blocks()
+        llm.generate([prompt(33, seed=1), prompt(33)], exact(2), lora_request=[by_name("a"), None])
+    assert [block.tokens for block in changes] == [prompt(33)[:32]]

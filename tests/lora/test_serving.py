@@ -1,6 +1,8 @@
 """Adapters over HTTP and KServe, and through the model manager."""
 
 import json
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -177,3 +179,10 @@ def test_adapters_come_and_go_with_their_base(server, folder, texts):
 def test_without_the_permission_no_adapter_is_loaded(folder):
     with Server(folder / "toy", "--set", "lora_config={}") as server:
         assert load(server, "sql", lora_path=folder / "sql").status == 403
+
+
+def test_the_chat_command_talks_to_its_adapter(folder, texts):
+    command = [sys.executable, "-m", "tailrace", "chat", folder / "toy", "--temperature=0", "--max_tokens=16"]
+    lora = ["--set", f"lora_config.lora_dir={folder / 'sql'}"]
+    result = subprocess.run([*command, *lora], input="Hello", capture_output=True, text=True)
+    assert result.stdout.strip() == texts["sql"][1].strip()

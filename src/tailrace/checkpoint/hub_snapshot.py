@@ -78,7 +78,8 @@ class HubSnapshot:
             # A cache filled by an older client and carried to a machine without a network, or
             # without the token, is all that its owner has.
             if not cached or not (
-                present & {"tokenizer.json", *_WEIGHT_ENTRY_POINTS} or models_among(present)
+                present & {"tokenizer.json", "adapter_model.safetensors", *_WEIGHT_ENTRY_POINTS}
+                or models_among(present)
             ):
                 raise
             logger.warning(

@@ -11,7 +11,7 @@ from importlib import import_module
 import click
 
 from tailrace.config import LlmArgs
-from tailrace.errors import InvalidRequestError
+from tailrace.errors import ConfigError, InvalidRequestError
 from tailrace.service import ChatRequest, Generation, ModelService, Reader, Reasoning, Text
 from tailrace.types import SamplingParams
 
@@ -21,6 +21,9 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 def converse(args: LlmArgs, system: str | None, params: SamplingParams) -> int:
     """Returns 1 if input was piped in and a line of it was refused."""
+    adapters = args.lora_config.adapters if args.lora_config else []
+    if len(adapters) > 1:
+        raise ConfigError(f"A chat can use one adapter, but lora_config.lora_dir has {len(adapters)}.")
     service = ModelService(args)
     opening = [] if system is None else [{"role": "system", "content": system}]
     messages, has_failed = opening, False
@@ -61,6 +64,8 @@ def _answer(service: ModelService, messages: list[dict[str, str]], params: Sampl
     prepared = service.chat.prepare(ChatRequest(messages=messages), params)
     request = service.admission.admit(prepared.prompt, prepared.params, fallbacks={"temperature": 1.0})
     generation = Generation([request], service.tokenizer, streaming=True)
+    for name, _ in service.args.lora_config.adapters if service.args.lora_config else ():
+        generation.adapter = service.adapters.find(name)
     reader, parser = Reader(generation), prepared.parser_for(generation.choices[0])
     answer, is_reasoning, began = "", False, time.monotonic()
     try:

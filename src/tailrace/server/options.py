@@ -68,7 +68,9 @@ class ServeArgs(LlmArgs, kw_only=True, frozen=True):
         specs = [ModelSpec.parse(self.llm_args(), item) for item in (*first, *items)]
         names = [name for spec in specs for name in spec.names] + ["echo"] * self.echo_model
         if twice := [name for name in names if names.count(name) > 1]:
-            raise ConfigError(f"Two models are called {twice[0]!r}. Give one a served_model_name.")
+            raise ConfigError(
+                f"Two models are called {twice[0]!r}. Give one a served_model_name, or a name in lora_dir."
+            )
         return specs
 
     def origins(self) -> set[str]:

@@ -57,6 +57,8 @@ class EngineTarget:
         }
         if end_id is not None and self._sampling["ignore_eos"]:
             raise ConfigError("--eos_id cannot be used with the sampler option 'ignore_eos'.")
+        if args.lora_config is not None and args.lora_config.adapters:
+            raise ConfigError("The benchmark cannot choose an adapter: leave out lora_config.lora_dir.")
         SamplingParams(max_tokens=None, **self._sampling)  # Fails before the load.
         self._service = ModelService(args)
         self._args = self._service.args

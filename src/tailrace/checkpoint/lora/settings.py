@@ -119,7 +119,7 @@ def _refuse_variants(file: Settings) -> None:
         )
     # A key that we do not know may be a later variant, so it too must be off.
     for key, value in file.items():
+        if value and key in _VARIANTS:
+            raise refusal(key, f"{_VARIANTS[key]} not supported: merge the adapter into its base")
         if value and key not in _READ | _WITHOUT_EFFECT:
-            raise refusal(
-                key, f"{_VARIANTS.get(key, 'That is')} not supported: merge the adapter into its base"
-            )
+            raise refusal(key, "Merge such a variant into its base, or remove the key if it is only a note")
