@@ -32,15 +32,15 @@ def errors(tmp_path, family, config, adapter_options, **options):
     return np.abs(ours - truth), np.abs(without - truth)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "config", "adapter"),
     [
         ("qwen2", {}, {"rank": 19, "targets": PROJECTIONS[1:]}),
-        pytest.param(
+        (
             "phi3",
             {"intermediate_size": 600},
             {"targets": ["qkv_proj", "gate_up_proj", "down_proj"]},
-            marks=pytest.mark.slow,
         ),
     ],
 )

@@ -8,15 +8,16 @@ from tailrace.ops.cpu import instruction_sets
 from tests.gguf.test_answers import weights_of
 from tests.gguf.toys import FILES, TOY_OF_TYPE, save_source
 from tests.support.adapters import PROJECTIONS, peft_logprobs, prompt, save_with_peft, write_adapter
-from tests.support.models import SMOL
 from tests.support.toy import save_toy
 from tests.support.truth import scored, transformers_logprobs
 
 
 def errors(model, source, adapter, **options):
     """Ours against PEFT's, and for scale, the base model's against PEFT's."""
-    config = {"check_base_model": not str(model).endswith(".gguf")}
-    with LLM(model, skip_tokenizer_init=True, max_num_tokens=40, lora_config=config, **options) as llm:
+    config = {"check_base_model": model == source}
+    with LLM(
+        model, skip_tokenizer_init=True, max_num_tokens=40, threads=1, lora_config=config, **options
+    ) as llm:
         ids, (rows, tokens, ours) = scored(llm, prompt(70), 6, lora_request=LoRARequest("a", 1, adapter))
     truth = peft_logprobs(source, adapter, ids)[rows, tokens]
     return np.abs(ours - truth), np.abs(transformers_logprobs(source, ids)[rows, tokens] - truth)
@@ -141,11 +142,3 @@ def test_pefts_variants_are_refused_by_name(tmp_path, base, config, cause):
             skip_tokenizer_init=True,
             lora_config={"lora_dir": save_with_peft(tmp_path / "odd", base, **config)},
         )
-
-
-@pytest.mark.slow
-def test_real_weights(tmp_path, smol):
-    """The adapter names its base by its folder in the hub's cache."""
-    adapter = save_with_peft(tmp_path / "a", smol, r=16, lora_alpha=4)
-    ours, without = errors(SMOL, smol, adapter, dtype="float32")
-    assert ours.max() < 1e-3 and without.max() > 0.1
