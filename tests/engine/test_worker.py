@@ -22,7 +22,7 @@ def test_a_compilation_holds_up_no_other_call_and_loses_no_abort(monkeypatch):
 
     def obey():
         with pytest.raises(EOFError):
-            worker._obey(calls, engine, None)
+            worker._obey(calls, engine, None, None)
 
     def submit(*ids, source=None):
         requests = [SequenceRequest(id=id, prompt=[0], max_tokens=1) for id in ids]
