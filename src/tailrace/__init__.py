@@ -14,6 +14,7 @@ if TYPE_CHECKING:
         DraftTargetDecodingConfig,
         KvCacheConfig,
         LoraConfig,
+        MTPDecodingConfig,
         NGramDecodingConfig,
         SchedulerConfig,
     )
@@ -48,6 +49,7 @@ __all__ = [
     "LoRARequest",
     "Logprob",
     "LoraConfig",
+    "MTPDecodingConfig",
     "NGramDecodingConfig",
     "OverloadedError",
     "RequestOutput",

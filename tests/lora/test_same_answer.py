@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 
-from tailrace import LLM, InvalidRequestError, LoraConfig, LoRARequest
+from tailrace import LLM, InvalidRequestError, LoraConfig, LoRARequest, SamplingParams
 from tailrace.backends.native import NativeBackend
 from tests.support.adapters import bits, exact, prompt, write_adapter
 
@@ -117,3 +117,16 @@ def test_a_router_hears_of_no_block_of_an_adapter(base, adapters):
         llm._service._engine.watch_blocks()
         llm.generate([prompt(33, seed=1), prompt(33)], exact(2), lora_request=[by_name("a"), None])
     assert [block.tokens for block in changes] == [prompt(33)[:32]]
+
+
+def test_each_search_of_a_batch_has_its_own_adapter(base, adapters):
+    params = SamplingParams(max_tokens=5, n=3, use_beam_search=True, logprobs=0)
+    loras = list(map(by_name, ["a", None, "b"]))
+    with load(base, adapters, {"max_loras": 1}) as llm:
+        for lora, output in zip(
+            loras, llm.generate([PROMPTS[2]] * 3, params, lora_request=loras), strict=True
+        ):
+            for beam in output.outputs:
+                scoring = SamplingParams(max_tokens=0, prompt_logprobs=0)
+                (scored,) = llm.generate(PROMPTS[2] + beam.token_ids, scoring, lora_request=lora).outputs
+                assert scored.prompt_logprobs[len(PROMPTS[2]) :] == beam.logprobs

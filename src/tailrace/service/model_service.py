@@ -121,14 +121,14 @@ class ModelService:
     def submit(self, generations: Sequence[Generation], *, offline: bool = False) -> None:
         """Queues all of them or none. If `offline`, only the time until the last one ends matters."""
         entries = {choice.id: (each, choice) for each in generations for choice in each.choices}
-        requests = [choice.for_engine(offline) for _, choice in entries.values()]
+        requests = [request for each in generations for request in each.for_engine(offline)]
         self.check_process()
         with self._lock:
             self.check_health()
             self.check_room(len(entries))
-            for place, (generation, _) in enumerate(entries.values()):
-                if generation.adapter is not None:  # Under the lock, so that `is_using` misses none.
-                    requests[place] = replace(requests[place], adapter=generation.adapter.check_loaded())
+            for place, request in enumerate(requests):  # Under the lock, so that `is_using` misses none.
+                if (adapter := entries[request.id][0].adapter) is not None:
+                    requests[place] = replace(request, adapter=adapter.check_loaded())
             self._open.update(entries)
             self._engine.submit(requests)
 
