@@ -2,6 +2,7 @@
 // broadcast, so each output is summed in input order whatever the number of rows.
 #pragma once
 
+#include "kernels/low_rank.h"
 #include "kernels/rowwise.h"
 #include "kernels/tile.h"
 
@@ -62,8 +63,9 @@ ALWAYS_INLINE void gelu_rows(Floats (*sums)[2]) {
   UNROLL for (int i = 0; i < 2 * ROWS; i++) sums[i / 2][i % 2] = values[i];
 }
 
-// Adds the bias, gates or activates, adds the residual, and stores.
+// Adds the adapters' updates and the bias, gates or activates, adds the residual, and stores.
 inline void finish_rows(const Product& product, int first_row, int rows, int panel, Floats (*sums)[2]) {
+  if (product.update_count) add_updates(product, first_row, rows, panel, sums);
   for (int row = 0; product.bias && row < rows; row++)
     for (int v = 0; v < 2; v++) sums[row][v] += load(product.bias + panel * PANEL + v * LANES);
   if (product.gated) {
@@ -113,6 +115,9 @@ void multiply_tiles(const Product& product, const ProductChunk& chunk, int first
     tile.x = product.packed_x + (size_t(first) * product.groups + first_group * rows) * F::ACTIVATION_BYTES;
     if (chunk.end_tile - chunk.first_tile > 1 && !first_group)
       fetch_outputs(product, first, rows, chunk.panel);
+    for (int panel = 0; product.update_count && !first_group && panel < chunk.panels; panel++)
+      fetch_updates(product, chunk.panel + panel * chunk.panel_step, index - chunk.first_tile,
+                    chunk.end_tile - chunk.first_tile);
     multiply_tile<F>(rows, tile);
     tile.prefetcher.next += tile.prefetcher.step * tile.groups * F::PREFETCHES;
     tile.sums += rows;

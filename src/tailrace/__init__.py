@@ -13,6 +13,7 @@ if TYPE_CHECKING:
         CudaGraphConfig,
         DraftTargetDecodingConfig,
         KvCacheConfig,
+        LoraConfig,
         MTPDecodingConfig,
         NGramDecodingConfig,
         SchedulerConfig,
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
     )
     from tailrace.llm import LLM, RequestOutput
     from tailrace.server.lifecycle import launch_smg_server
-    from tailrace.types import CompletionOutput, GuidedDecodingParams, Logprob, SamplingParams
+    from tailrace.types import CompletionOutput, GuidedDecodingParams, Logprob, LoRARequest, SamplingParams
 
 __all__ = [
     "LLM",
@@ -45,7 +46,9 @@ __all__ = [
     "GuidedDecodingParams",
     "InvalidRequestError",
     "KvCacheConfig",
+    "LoRARequest",
     "Logprob",
+    "LoraConfig",
     "MTPDecodingConfig",
     "NGramDecodingConfig",
     "OverloadedError",

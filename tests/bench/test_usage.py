@@ -24,6 +24,7 @@ REFUSED = (
         (f"--revision a {RUN} --revision b", "--revision is given twice"),
         (f"{RUN} --tp 2", "tensor_parallel_size"),
         (f"{RUN} --beam_width 33", "max_beam_width"),
+        (f"{RUN} --set lora_config.lora_dir=a", "cannot choose an adapter"),
         (f"{RUN} --backend tensorrt", "'backend'"),
         (f"{RUN} --concurrency 2 --request_rate 2", "not both"),
         (f"{RUN} --request_rate nan", "--request_rate"),

@@ -1,5 +1,6 @@
 """An engine in a process of its own, where HTTP and detokenizing cannot keep it waiting for the GIL."""
 
+import itertools
 import logging
 import os
 import queue
@@ -9,17 +10,21 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 
-from tailrace.backends.interface import BackendInfo, Work
+from tailrace.backends.interface import Adapter, BackendInfo, Work
 from tailrace.config import LlmArgs
 from tailrace.engine.channel import Channel
-from tailrace.engine.messages import SequenceRequest, StepReport
-from tailrace.errors import EngineError, UnavailableError
+from tailrace.engine.messages import AdapterOutcome, SequenceRequest, StepReport
+from tailrace.errors import ConfigError, EngineError, UnavailableError
+
+if TYPE_CHECKING:
+    from tailrace.checkpoint.lora.adapter import Updates
 
 logger = logging.getLogger(__name__)
 
@@ -46,8 +51,10 @@ class EngineProcess:
         # Reentrant, as finalizers need, and no caller waits for the socket.
         self._calls: queue.SimpleQueue[tuple[Any, ...] | None] = queue.SimpleQueue()
         self._answers: queue.SimpleQueue[Work | None] = queue.SimpleQueue()
+        self._outcomes: queue.SimpleQueue[AdapterOutcome | None] = queue.SimpleQueue()
         self._counting = threading.RLock()
         self._submitted = 0
+        self._adapter_numbers = itertools.count()
         self._has_sent_vocabulary = False
         self._busy_since: float | None = None
         self._stopping = False
@@ -67,6 +74,25 @@ class EngineProcess:
         self._reader.start()
         threading.Thread(target=self._write, name="tailrace-calls", daemon=True).start()
         return self
+
+    def load_adapter(self, key: bytes, updates: "Updates") -> Adapter:
+        """One at a time. Here its weights are a number;
+        the other end keeps the real ones while this lives."""
+        adapter = Adapter(key, next(self._adapter_numbers))
+        call = "load_adapter", adapter.weights, key, updates
+        if hasattr(self, "_reader"):
+            self._calls.put(call)
+            outcome = self._outcomes.get()
+        else:
+            self._channel.send(call)
+            outcome = self._receive()
+        if outcome is None:
+            self._outcomes.put(None)
+            raise UnavailableError("The engine has stopped.")
+        if outcome.refusal is not None:
+            raise ConfigError(outcome.refusal)
+        weakref.finalize(adapter, self._calls.put, ("drop_adapter", adapter.weights)).atexit = False
+        return adapter
 
     def submit(self, requests: Iterable[SequenceRequest]) -> None:
         if batch := list(requests):
@@ -145,6 +171,9 @@ class EngineProcess:
                 if isinstance(message, Work):
                     self._answers.put(message)
                     continue
+                if isinstance(message, AdapterOutcome):
+                    self._outcomes.put(message)
+                    continue
                 with self._counting:
                     self._busy_since = None if message.settled == self._submitted else time.monotonic()
                 on_report(message)
@@ -156,11 +185,13 @@ class EngineProcess:
             self._busy_since = None
             self._calls.put(None)
             self._answers.put(None)
+            self._outcomes.put(None)
             self.close()
 
     def _write(self) -> None:
         try:
             while (call := self._calls.get()) is not None:
                 self._channel.send(call)
+                del call  # It may be all that keeps an adapter.
         finally:
             self._channel.hang_up()  # After an error here, open requests must fail and not wait.

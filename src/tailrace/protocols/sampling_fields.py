@@ -38,7 +38,6 @@ _ACCEPTED_FIELDS = {
 _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "top_p_min": (0,),
     "return_context_logits": (False,),
-    "lora_request": (),
     "disaggregated_params": (),
     "priority": (0, 0.5),
     "store": (False,),

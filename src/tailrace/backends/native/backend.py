@@ -1,11 +1,12 @@
 """The backend of a native target that generates on the CPU."""
 
 from functools import partial
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from tailrace.backends.drafting import check_pair, open_draft
-from tailrace.backends.interface import BackendInfo, OpProfile, Step, StepResult, Work
+from tailrace.backends.interface import Adapter, BackendInfo, OpProfile, Step, StepResult, Work
 from tailrace.backends.native.loading import load_on_cpu
 from tailrace.backends.native.runner import Runner
 from tailrace.backends.pictures import Pictures
@@ -13,6 +14,10 @@ from tailrace.backends.slots import placed
 from tailrace.checkpoint import Checkpoint
 from tailrace.config import DraftTargetDecodingConfig, LlmArgs
 from tailrace.models import resolve_target
+from tailrace.ops.cpu.adapter import load_adapter
+
+if TYPE_CHECKING:
+    from tailrace.checkpoint.lora.adapter import Updates
 
 
 class NativeBackend:
@@ -29,11 +34,16 @@ class NativeBackend:
         if self.draft is not None:
             check_pair(loaded.info, self.draft.info)
         pictures = Pictures(checkpoint, loaded.model, args)
-        self.info = replace(loaded.info, copies_blocks=True, **pictures.info)
+        self.info = replace(
+            loaded.info, copies_blocks=True, adaptable=loaded.adaptable.shapes, **pictures.info
+        )
         self.runner = Runner(loaded, args.max_batch_size, pictures)
         self.predictor = self.runner.predictor
         if self.info.image_token is not None:
             self.encode_image = pictures.encode
+
+    def load_adapter(self, key: bytes, updates: "Updates") -> Adapter:
+        return Adapter(key, load_adapter(self.runner.device, self.runner.adaptable.by_matrix(updates)))
 
     def submit(self, step: Step) -> None:
         # The caller's thread is one of the compute threads, so the work happens here and in `collect`.

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from tailrace.backends.adapters import SlotAdapters
 from tailrace.backends.interface import OpProfile, Step, StepResult, TokenScore, Work
 from tailrace.backends.meter import Meter
 from tailrace.backends.native.loading import Loaded
@@ -27,7 +28,8 @@ LOGITS_TILE_ROWS = 48
 class Runner:
     def __init__(self, loaded: Loaded[Target], slots: int, pictures: Pictures) -> None:
         self._pictures = pictures
-        device, model, (forward, logits, predict, predicted_logits), cache, kv_dtype, info = loaded
+        device, model, (forward, logits, predict, predicted_logits), cache, kv_dtype, info, _ = loaded
+        self.device, self.adaptable, self._adapters = device, loaded.adaptable, SlotAdapters()
         assert logits is not None
         self._cache = cache
         self.forward = Plan(device, forward, info.max_num_tokens, cache)
@@ -75,7 +77,8 @@ class Runner:
         rows = lay_out(step)
         if self.forward.given is not None and (given := self._pictures.given(step)) is not None:
             self.forward.given[: len(given)] = given
-        hidden = self.forward.run_step(self._table.apply(step, rows.all_wanted() if self.predictor else rows))
+        batch = self._table.apply(step, rows.all_wanted() if self.predictor else rows)
+        hidden = self.forward.run_step(batch, *self._adapters.of_step(step))
         self.meter.record(rows)
         return partial(self._finish, step, hidden, rows)
 
