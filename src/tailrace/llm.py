@@ -305,7 +305,11 @@ class LLM:
     ) -> RequestOutput:
         """Queues one prompt and returns at once. Raises `OverloadedError` if the queue is full."""
         generation = self._prepare(inputs, self._prompt, sampling_params, lora_request, cache_salt, streaming)
-        self._service.submit([generation])
+        try:
+            self._service.submit([generation])
+        except OverloadedError:
+            self._service.abort([generation])  # Or it would count as a user of its adapter.
+            raise
         return RequestOutput(self, generation)
 
     def embed(
@@ -408,19 +412,16 @@ class LLM:
         if len(each_lora) != len(items):
             message = f"There are {len(items)} prompts but {len(each_lora)} items in lora_request."
             raise InvalidRequestError(message, "lora_request")
-        outputs = []
-        for position, (item, own_params, own_lora) in enumerate(
-            zip(items, each_params, each_lora, strict=True)
-        ):
-            try:
-                outputs.append(
-                    RequestOutput(self, self._prepare(item, make_prompt, own_params, own_lora, cache_salt))
-                )
-            except InvalidRequestError as error:
-                if len(items) > 1:
-                    error.args = (f"Prompt {position}: {error}",)
-                raise
+        outputs: list[RequestOutput] = []
         try:
+            for item, own_params, own_lora in zip(items, each_params, each_lora, strict=True):
+                try:
+                    generation = self._prepare(item, make_prompt, own_params, own_lora, cache_salt)
+                except InvalidRequestError as error:
+                    if len(items) > 1:
+                        error.args = (f"Prompt {len(outputs)}: {error}",)
+                    raise
+                outputs.append(RequestOutput(self, generation))
             with _progress_bar(len(outputs), show_progress) as advance:
                 for position in self._as_finished([output._generation for output in outputs]):
                     outputs[position].result()

@@ -1,8 +1,9 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
-from tailrace.backends.interface import Sampling, StepCost
+from tailrace.backends.interface import Adapter, Sampling, StepCost
 from tailrace.engine import SequenceRequest
 from tailrace.engine.beams.search import Search
 from tailrace.engine.messages import Beams
@@ -142,6 +143,16 @@ def test_a_long_search_keeps_no_block_that_it_has_passed(window):
     while simulator.scheduler.has_work:
         simulator.step()
         assert simulator.scheduler._recent.pool.held <= 2 * 3
+
+
+def test_beams_in_flight_count_towards_max_loras():
+    simulator = Simulator(in_flight=2, lora_config={"max_loras": 1})
+    simulator.scheduler.add(replace(request(0, [1], 9, width=2), adapter=Adapter(b"a", None)))
+    simulator.scheduler.add(replace(request(1, [2], 30), adapter=Adapter(b"b", None)))
+    while 0 not in simulator.updates:
+        simulator.step()
+    admitted = {each.adapter.key for step in simulator.steps[:9] for each in step.admissions}
+    assert admitted == {b"a"} and 1 not in simulator.updates
 
 
 def test_a_younger_search_does_not_hold_up_an_older_one():

@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 
 from tailrace import LLM, CheckpointError, LoRARequest
+from tailrace.checkpoint.lora.adapter import PeftAdapter
 from tailrace.ops.cpu import instruction_sets
 from tests.gguf.test_answers import weights_of
 from tests.gguf.toys import FILES, TOY_OF_TYPE, save_source
+from tests.images.toys import save_toy as save_toy_with_tower
 from tests.support.adapters import PROJECTIONS, peft_logprobs, prompt, save_with_peft, write_adapter
 from tests.support.toy import save_toy
 from tests.support.truth import scored, transformers_logprobs
@@ -89,6 +91,14 @@ FAMILY_TARGETS = {
 def test_each_family(tmp_path, family):
     base = save_toy(tmp_path / "base", family)
     assert_matches(base, base, save_with_peft(tmp_path / "a", base, target_modules=FAMILY_TARGETS[family]))
+
+
+@pytest.mark.slow
+def test_an_adapter_of_the_language_model_alone_fits_a_checkpoint_with_a_vision_tower(tmp_path):
+    base = save_toy_with_tower(tmp_path / "base", "qwen4_exp")
+    adapter = save_with_peft(tmp_path / "a", base, target_modules=FAMILY_TARGETS["qwen4_exp"])
+    assert all(module.startswith("model.layers.") for module in PeftAdapter(str(adapter)).tensors)
+    assert_matches(base, base, adapter)
 
 
 def test_a_gguf_base_with_its_interleaved_heads(tmp_path):

@@ -75,6 +75,12 @@ def test_an_adapter_of_another_model_with_the_same_name(llm, tmp_path, config, c
     refuses(llm, write_adapter(tmp_path / "a", save_toy(tmp_path / "toy", **config)), cause)
 
 
+def test_a_pattern_that_would_take_hours(llm, tmp_path, base, monkeypatch):
+    monkeypatch.setattr("tailrace.checkpoint.lora.settings._PATTERN_SECONDS", 0.1)
+    folder = write_adapter(tmp_path, base, rank_pattern={r"(.|.|.|\w)*\1\1\1\d\d\d": 2})
+    refuses(llm, folder, "'rank_pattern' takes over 0.1 s")
+
+
 def test_missing_and_pickled_files(llm, tmp_path, base):
     refuses(llm, tmp_path / "nowhere", "There is no folder")
     refuses(llm, base, "has no adapter_config.json")
@@ -102,6 +108,8 @@ def test_lora_target_modules_limit_what_an_adapter_changes(base, adapters):
         ("bartowski/Meta-Llama-3.1-8B-Instruct-GGUF:Q4_K_M", True),
         ("/models/Llama-3.1-8B-Instruct.Q4_K_M-00001-of-00002.gguf", True),
         ("/cache/models--meta-llama--Llama-3.1-8B-Instruct/snapshots/0e9e39f", True),
+        ("someone/Llama-3.1-8B-Instruct-Q4_K_M-GGUF", True),
+        ("/models/llama-3.1-8b-instruct-q8_0", True),
         ("C:\\models\\llama-3.1-8b-instruct\\", True),
         ("meta-llama/Llama-3.1-8B", False),
         ("meta-llama/Meta-Llama-3-8B-Instruct", False),

@@ -7,6 +7,7 @@ import pytest
 
 from tailrace import LLM, InvalidRequestError, LoraConfig, LoRARequest, SamplingParams
 from tailrace.backends.native import NativeBackend
+from tailrace.engine.messages import AdapterOutcome
 from tests.support.adapters import bits, exact, prompt, write_adapter
 
 NAMES = ["a", None, "b", "a", "c", "a", None, "a", "b", "a"]
@@ -25,7 +26,7 @@ def load(base, adapters=(), lora=None, **options):
 
 def alone(base, adapters, **options):
     """Those with no adapter run on a model that has never heard of one."""
-    options |= {"kv_cache_config": {"enable_block_reuse": False}, "threads": 1}
+    options |= {"kv_cache_config": {"enable_block_reuse": False}, "threads": 1, "speculative_config": None}
     with load(base, adapters, **options) as llm, LLM(base, skip_tokenizer_init=True, **options) as plain:
         pairs = zip(PROMPTS, NAMES, strict=True)
         return [
@@ -40,7 +41,7 @@ def alone(base, adapters, **options):
         ({}, {"threads": 3}),
         ({}, {"max_num_tokens": 17}),
         ({}, {"kv_cache_config": {"max_tokens": 192}}),
-        ({}, {"speculative_config": {"decoding_type": "NGram"}}),
+        ({}, {"speculative_config": None}),
         ({}, {"engine_process": True}),
         ({"dtype": "bfloat16"}, {"threads": 2}),
         ({"quantization": "q4_0"}, {"threads": 2}),
@@ -99,8 +100,14 @@ def test_the_idlest_requested_adapter_makes_room_and_is_freed(base, adapters):
         ):
             llm.generate([5], lora_request=by_name("b"))
         assert bits(llm.generate_async([5], exact(), requests["b"]).result()) == bits(kept[1])
-        with pytest.raises(InvalidRequestError, match=r"Prompt 2: .*max_cpu_loras"):
+        with pytest.raises(InvalidRequestError, match=r"Prompt 2: .*max_cpu_loras") as refusal:
             llm.generate([[5]] * 3, lora_request=list(requests.values()))
+        # The error's frames keep the first two prompts alive, but not their adapters.
+        assert refusal.traceback and llm.generate([5], exact(), lora_request=requests["c"]).finished
+
+
+def test_lora_dir_may_be_a_path(adapters):
+    assert LoraConfig(lora_dir=adapters["a"]).adapters == [("a", str(adapters["a"]))]
 
 
 def test_an_engine_in_its_own_process_loads_and_drops_adapters(base, adapters):
@@ -108,6 +115,12 @@ def test_an_engine_in_its_own_process_loads_and_drops_adapters(base, adapters):
     with load(base, lora={"max_cpu_loras": 1}, engine_process=True) as llm:
         first, other, again = (bits(llm.generate([5], exact(), lora_request=each)) for each in requests)
     assert first == again != other
+
+
+def test_a_load_passes_over_the_outcome_of_one_that_was_interrupted(base, adapters):
+    with load(base, engine_process=True) as llm:
+        llm._service._engine._outcomes.put(AdapterOutcome(-1, "Of another adapter."))
+        assert llm.generate([5], exact(), lora_request=LoRARequest("a", 1, adapters["a"])).finished
 
 
 def test_a_router_hears_of_no_block_of_an_adapter(base, adapters):

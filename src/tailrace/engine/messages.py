@@ -64,6 +64,7 @@ class SequenceUpdate(msgspec.Struct, array_like=True, omit_defaults=True, gc=Fal
 class AdapterOutcome(msgspec.Struct):
     """From an engine's process, for each adapter that it was sent."""
 
+    number: int
     refusal: str | None = None
 
 

@@ -79,19 +79,20 @@ class EngineProcess:
         """One at a time. Here its weights are a number;
         the other end keeps the real ones while this lives."""
         adapter = Adapter(key, next(self._adapter_numbers))
-        call = "load_adapter", adapter.weights, key, updates
-        if hasattr(self, "_reader"):
-            self._calls.put(call)
-            outcome = self._outcomes.get()
-        else:
-            self._channel.send(call)
-            outcome = self._receive()
+        # Before the wait, which Ctrl-C may end. That also leaves an outcome for the next load to pass over.
+        weakref.finalize(adapter, self._calls.put, ("drop_adapter", adapter.weights)).atexit = False
+        is_started = hasattr(self, "_reader")
+        (self._calls.put if is_started else self._channel.send)(
+            ("load_adapter", adapter.weights, key, updates)
+        )
+        next_outcome = self._outcomes.get if is_started else self._receive
+        while (outcome := next_outcome()) is not None and outcome.number != adapter.weights:
+            pass
         if outcome is None:
             self._outcomes.put(None)
             raise UnavailableError("The engine has stopped.")
         if outcome.refusal is not None:
             raise ConfigError(outcome.refusal)
-        weakref.finalize(adapter, self._calls.put, ("drop_adapter", adapter.weights)).atexit = False
         return adapter
 
     def submit(self, requests: Iterable[SequenceRequest]) -> None:

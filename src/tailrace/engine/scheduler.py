@@ -299,8 +299,12 @@ class Scheduler:
     def _has_adapter_room(self, key: bytes) -> bool:
         if self._most_adapters is None:
             return True
-        running = {each.request.adapter.key for each in self._running.values() if each.request.adapter}
-        return len(running | {key}) <= self._most_adapters
+        seated = {each.request.adapter.key for each in self._seated() if each.request.adapter}
+        return len(seated | {key}) <= self._most_adapters
+
+    def _seated(self) -> list[Sequence]:
+        """Those that hold a slot."""
+        return list(self._running.values())
 
     def _has_recent_room(self, recent: RecentBlocks, length: int, taken: int) -> bool:
         """`taken` is all that the newcomer would take from the pool, if it gave nothing back."""

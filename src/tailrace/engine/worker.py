@@ -80,12 +80,12 @@ def _obey(calls: queue.SimpleQueue[Any], engine: Engine, channel: Channel, backe
             case "load_adapter", number, key, updates:
                 try:
                     adapters[number] = backend.load_adapter(key, updates)
-                    channel.send(AdapterOutcome())
+                    channel.send(AdapterOutcome(number))
                 except (TailraceError, MemoryError) as error:
-                    channel.send(AdapterOutcome(str(error)))
+                    channel.send(AdapterOutcome(number, str(error)))
                 del updates
             case "drop_adapter", number:
-                del adapters[number]
+                adapters.pop(number, None)
             case "vocabulary", vocabulary:
                 grammars = Grammars(vocabulary)
             case "submit", requests, sources if not sources:

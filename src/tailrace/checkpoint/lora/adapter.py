@@ -18,6 +18,7 @@ from tailrace.errors import CheckpointError
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 
 _TENSOR_NAME = re.compile(r"base_model\.model\.(?P<module>.+)\.lora_(?P<side>[AB])\.weight")
+_NESTED = "model.language_model."
 _TABLES = {"embed_tokens", "lm_head"}
 
 
@@ -50,9 +51,14 @@ class PeftAdapter:
         source.fetch([WEIGHTS_FILE])
         self.tensors = _pairs(read_header(source.folder / WEIGHTS_FILE))
         """By module: its lora_A and its lora_B."""
+        self._models_names: dict[str, str] = {}
 
     def check_fit(self, shapes: Mapping[str, tuple[int, int]]) -> None:
         """`shapes` has the outputs and the inputs of each module that can take an update."""
+        if not any(module.startswith(_NESTED) for module in self.tensors):
+            # transformers can load a checkpoint without its vision tower, and then names its modules so.
+            self._models_names = {name.replace(_NESTED, "model."): name for name in shapes}
+            shapes = {short: shapes[name] for short, name in self._models_names.items()}
         for module, (down, up) in self.tensors.items():
             if module not in shapes:
                 raise CheckpointError(f"It changes {module!r:.200}, {_why_not(module, shapes)}.")
@@ -76,12 +82,14 @@ class PeftAdapter:
                 )
 
     def read(self) -> Updates:
+        """After `check_fit`."""
         updates = {}
         for module, (down, up) in self.tensors.items():
             with np.errstate(over="ignore", invalid="ignore"):
-                updates[module] = Update(down.read(), up.read() * np.float32(self.settings.scale(module)))
-            if not all(np.isfinite(values).all() for values in updates[module]):
+                update = Update(down.read(), up.read() * np.float32(self.settings.scale(module)))
+            if not all(np.isfinite(values).all() for values in update):
                 raise CheckpointError(f"Its tensors for {module!r} hold values that are not finite.")
+            updates[self._models_names.get(module, module)] = update
         return updates
 
 

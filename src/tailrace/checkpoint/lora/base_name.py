@@ -8,7 +8,7 @@ from pathlib import Path
 _PACKAGING = re.compile(
     r"gguf|awq|gptq|bnb|unsloth|hf|meta|dynamic|(mx|nv)?fp\d+|b?f(16|32)|int\d|\dbit|w\da\d+"
 )
-_GGUF_ENDING = re.compile(r"([-_.](ud-)?i?q\d\w*)?(-\d{5}-of-\d{5})?\.gguf$")
+_GGUF_ENDING = re.compile(r"([-_.](ud-)?i?q\d\w*)?(-\d{5}-of-\d{5})?([-_.]gguf)?$")
 
 
 def is_same_model(first: str, second: str) -> bool:
@@ -22,5 +22,5 @@ def _words(model: str) -> list[str]:
     name = os.path.abspath(path) if os.path.exists(path) else re.sub(r":[\w.-]+$", "", model)
     parts = Path(name.replace("\\", "/").lower()).parts or ("",)
     cached = [part for part in parts if part.startswith("models--")]
-    name = cached[-1].rpartition("--")[2] if cached else _GGUF_ENDING.sub("", parts[-1])
+    name = _GGUF_ENDING.sub("", cached[-1].rpartition("--")[2] if cached else parts[-1])
     return [word for word in re.split(r"[-_. ]+", name) if not _PACKAGING.fullmatch(word)]

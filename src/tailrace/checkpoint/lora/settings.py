@@ -1,11 +1,13 @@
 """adapter_config.json: which modules an adapter changes, and each one's rank and scale."""
 
 import math
-import re
 import reprlib
+import time
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import msgspec
+import regex
 
 from tailrace.checkpoint.settings import Settings
 from tailrace.errors import CheckpointError
@@ -36,6 +38,7 @@ _VARIANTS = {
     "target_parameters": "Adapters of experts and other bare parameters are",
     "alora_invocation_tokens": "Activated LoRA is",
 }
+_PATTERN_SECONDS = 5
 _LAYER_NUMBER = r".*?\.[^.]*\.(?P<layer>\d+)\."
 
 
@@ -43,6 +46,7 @@ class LoraSettings:
     def __init__(self, file: Settings) -> None:
         _refuse_variants(file)
         self._file = file
+        self._seconds_left: float = _PATTERN_SECONDS
         self.base: str | None = file.value("base_model_name_or_path", str | None, None)
         self._rank: int = file.value("r", _Rank, 8)
         self._alpha: float = file.value("lora_alpha", _Alpha, 8)
@@ -79,26 +83,32 @@ class LoraSettings:
 
     def _layer_of(self, module: str) -> int | None:
         patterns = [rf"(?:.*?\.)??{name}\.(?P<layer>\d+)\." for name in self._layer_lists] or [_LAYER_NUMBER]
-        found = (self._compiled("layers_pattern", pattern).match(module) for pattern in patterns)
+        found = (self._match("layers_pattern", pattern, module, regex.match) for pattern in patterns)
         number = next((match["layer"] for match in found if match), None)
         return None if number is None else int(number)
 
     def _is_among(self, key: str, names: _Names, module: str) -> bool:
         if isinstance(names, str):
-            return bool(self._compiled(key, names).fullmatch(module))
+            return bool(self._match(key, names, module))
         return any(f".{module}".endswith(f".{name}") for name in names or ())
 
     def _patterned(self, key: str, values: dict[str, Any], module: str, default: float) -> Any:
-        fitting = (each for each in values if self._compiled(key, rf"(.*\.)?({each})").fullmatch(module))
+        fitting = (each for each in values if self._match(key, rf"(.*\.)?({each})", module))
         return values.get(next(fitting, module), default)
 
-    def _compiled(self, key: str, pattern: str) -> re.Pattern[str]:
+    def _match(self, key: str, pattern: str, module: str, how: Callable[..., Any] = regex.fullmatch) -> Any:
+        """`re` could hold the GIL for hours, and with it every stream."""
+        began, where = time.thread_time(), f"{self._file.origin}: '{key}'"
         try:
-            return re.compile(pattern)
-        except (re.error, RecursionError, OverflowError) as error:
-            raise CheckpointError(
-                f"{self._file.origin}: '{key}' is no regular expression: {error}."
-            ) from None
+            if self._seconds_left <= 0:
+                raise TimeoutError
+            return how(pattern, module, timeout=self._seconds_left, concurrent=True)
+        except TimeoutError:
+            raise CheckpointError(f"{where} takes over {_PATTERN_SECONDS} s to match.") from None
+        except (regex.error, RecursionError, OverflowError) as error:
+            raise CheckpointError(f"{where} is no regular expression: {error}.") from None
+        finally:
+            self._seconds_left -= time.thread_time() - began
 
 
 def _refuse_variants(file: Settings) -> None:

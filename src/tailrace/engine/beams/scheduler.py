@@ -170,6 +170,9 @@ class BeamScheduler(Scheduler):
             self._inherit(beam, None)
         return bool(heirs)
 
+    def _seated(self) -> list[Sequence]:
+        return super()._seated() + [beam.sequence for beam in self._beams.values() if beam.slot is not None]
+
     def _make_way(self) -> None:
         if not self._give_up_bequests():
             super()._make_way()
