@@ -48,7 +48,10 @@ def main() -> None:
     args = parser.parse_args()
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     runs: dict[str, Run] = {
-        backend: partial(with_tailrace, LLM(args.model, backend=backend, dtype="bfloat16", device="cpu"))
+        backend: partial(
+            with_tailrace,
+            LLM(args.model, backend=backend, dtype="bfloat16", device="cpu", speculative_config=None),
+        )
         for backend in ("autodeploy", "native")
     }
     runs["transformers"] = with_transformers(args.model)

@@ -34,7 +34,7 @@ def main() -> None:
     parser.add_argument("--quantization")
     parser.add_argument("--rounds", type=int, default=20)
     args = parser.parse_args()
-    with LLM(args.model, quantization=args.quantization) as llm:
+    with LLM(args.model, quantization=args.quantization, speculative_config=None) as llm:
         seconds(llm, [GUIDED])
         for name, pair in CASES.items():
             times: list[list[float]] = [[], []]

@@ -1,6 +1,7 @@
 """Starts and stops `tailrace serve` and llama-server, on loopback."""
 
 import http.client
+import json
 import os
 import socket
 import subprocess
@@ -59,7 +60,11 @@ class Server:
 
 
 def tailrace_server(options: dict[str, Any], log: Path) -> Server:
-    flags = [f"--{name}={value}" for name, value in options.items() if name != "model"]
+    """Speculation is off unless `options` has it."""
+    flags = [
+        f"--{name}={value}" for name, value in options.items() if name not in ("model", "speculative_config")
+    ]
+    flags.append(f"--set=speculative_config={json.dumps(options.get('speculative_config'))}")
     return Server([sys.executable, "-m", "tailrace", "serve", options["model"], *flags], log)
 
 

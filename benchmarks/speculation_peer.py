@@ -27,7 +27,7 @@ def main() -> None:
     args = parser.parse_args()
     engines, _ = options.begin(args)
     draft, ours = engines.peers.gguf("135M", "q8_0"), engines.tailrace_options(args.model, "bf16")
-    drafting = {"set": f"speculative_config={{decoding_type: Draft_Target, speculative_model: '{draft}'}}"}
+    drafting = {"speculative_config": {"decoding_type": "Draft_Target", "speculative_model": str(draft)}}
     flags = ("--spec-type", "draft-simple", "--spec-draft-model", str(draft))
     starters = {
         "llama.cpp": lambda: llama_server(engines, args.model, "bf16", 1, 1024),

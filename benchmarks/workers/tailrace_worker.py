@@ -18,7 +18,7 @@ from tailrace.ops.interface import Batch
 
 class Tailrace:
     def __init__(self, **options: Any) -> None:
-        self._options = {**options, "skip_tokenizer_init": True}
+        self._options = {**options, "skip_tokenizer_init": True, "speculative_config": None}
 
     @cached_property
     def _llm(self) -> tailrace.LLM:

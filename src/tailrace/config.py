@@ -26,7 +26,6 @@ _NOT_FOR_THE_MOCKER = (
     "dtype",
     "quantization",
     "threads",
-    "speculative_config",
     "lora_config",
     "kv_cache_config.dtype",
     "kv_cache_config.free_gpu_memory_fraction",
@@ -182,7 +181,7 @@ class LoraConfig(Options, kw_only=True, frozen=True):
         """Each one's name and path. Unless it is given a name, it has the last part of its path."""
         if isinstance(self.lora_dir, dict):
             return list(self.lora_dir.items())
-        paths = [self.lora_dir] if isinstance(self.lora_dir, str) else self.lora_dir
+        paths = [self.lora_dir] if isinstance(self.lora_dir, str | os.PathLike) else self.lora_dir
         return [(os.path.basename(os.path.abspath(path)), os.fspath(path)) for path in paths]
 
 
@@ -219,7 +218,8 @@ class LlmArgs(Options, kw_only=True, frozen=True):
     tensor_parallel_size: Literal[1] = 1
     pipeline_parallel_size: Literal[1] = 1
     max_beam_width: Annotated[int, msgspec.Meta(ge=1, le=MAX_BEAM_WIDTH)] = MAX_BEAM_WIDTH
-    speculative_config: SpeculativeConfig | None = None
+    speculative_config: SpeculativeConfig | Literal["auto"] | None = "auto"
+    """`auto` is NGram where the backend says that wrong guesses cost next to nothing, and elsewhere None."""
     lora_config: LoraConfig | None = None
 
     max_seq_len: Count | None = None
@@ -255,6 +255,10 @@ class LlmArgs(Options, kw_only=True, frozen=True):
             raise ValueError("dtype float32 keeps the KV cache in float32; leave out kv_cache_config.dtype")
         if bad := sorted(host for host in self.image_hosts if not _HOST.fullmatch(host)):
             raise ValueError(f"allowed_image_hosts takes items like example.com or host:8080, not {bad[0]!r}")
+
+    @property
+    def asked_speculation(self) -> SpeculativeConfig | None:
+        return None if isinstance(self.speculative_config, str) else self.speculative_config
 
     @property
     def image_hosts(self) -> frozenset[str]:
@@ -313,6 +317,7 @@ def _refuse_options_of_other_backends(args: LlmArgs) -> None:
         if given:
             raise ConfigError(f"The option '{given[0]}' is for the backend 'mocker', not '{args.backend}'.")
         return
+    given += ["speculative_config"] * (args.asked_speculation is not None)
     given += ["device"] * (args.device == "cuda") + ["modeling_v2"] * (args.modeling_v2 == "require")
     given += ["cuda_graph_config"] * (args.cuda_graph_config not in (None, CudaGraphConfig()))
     if given:

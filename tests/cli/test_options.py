@@ -116,13 +116,19 @@ def test_the_key_may_come_from_the_environment_but_never_empty(run, monkeypatch)
         YAML.replace(": 8", ': "8"').replace("false", "No"),
         YAML.replace(": 8", ": 008").replace("4096", "4_096"),
         YAML.replace("  max_tokens: 4096", "  <<: {max_tokens: 4096, enable_block_reuse: true}"),
-        YAML + "scheduler_config:\n  # target_step_ms: 5\nspeculative_config: ~\nmax_seq_len:\n",
+        YAML + "scheduler_config:\n  # target_step_ms: 5\nlora_config: ~\nmax_seq_len:\n",
         YAML.replace("  max_tokens: 4096\n", "") + "kv_cache_config.max_tokens: 4096",
     ],
     ids=range(14),
 )
 def test_yaml_as_people_save_it(run, config):
     assert run("m", config=config) == FROM_YAML
+
+
+@pytest.mark.parametrize(("text", "value"), [("null", None), ("~", None), ("", None), ("Auto", "auto")])
+def test_speculation_is_turned_off_by_null(run, text, value):
+    assert run("m", config=f"speculative_config: {text}").speculative_config == value
+    assert run("m", "--set", f"speculative_config={text or 'null'}").speculative_config == value
 
 
 @pytest.mark.parametrize("config", ["", "\n", "# nothing\n", "---\n", b"\xef\xbb\xbf"])

@@ -44,7 +44,7 @@ PARAMS = [
 @pytest.mark.parametrize("family", ["llama", "gpt_oss", "glm_moe_dsa", "qwen4_exp"])
 def test_the_same_bits_also_under_preemption(tmp_path, free_rows, family, kind):
     folder, options = save_toy(tmp_path / "large", family), {"skip_tokenizer_init": True, "device": "cpu"}
-    with LLM(folder, **options) as llm:
+    with LLM(folder, speculative_config=None, **options) as llm:
         expected = outputs(llm, PROMPTS, PARAMS)
     config = NGramDecodingConfig()
     if kind == "Draft_Target":  # Nearly the Llama, with a vocabulary that is padded less.
@@ -54,6 +54,20 @@ def test_the_same_bits_also_under_preemption(tmp_path, free_rows, family, kind):
         assert outputs(llm, PROMPTS, PARAMS) == outputs(llm, PROMPTS, PARAMS) == expected
         stats = llm._service.metrics.engine
     assert 0 < stats.accepted < stats.drafted and stats.preemptions
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "is_on"),
+    [
+        ("llama", {}, True),
+        ("llama", {"speculative_config": None}, False),
+        ("qwen4_exp", {}, False),
+    ],
+)
+def test_ngram_is_the_default_where_wrong_guesses_are_cheap(tmp_path, free_rows, family, options, is_on):
+    with LLM(save_toy(tmp_path, family), skip_tokenizer_init=True, device="cpu", **options) as llm:
+        llm.generate(PROMPTS[0], PARAMS[0])
+        assert bool(llm._service.metrics.engine.drafted) is is_on
 
 
 def test_stop_strings_and_grammars_on_a_real_model(smol, free_rows):

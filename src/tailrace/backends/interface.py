@@ -8,6 +8,8 @@ from typing import Any, Literal, Protocol
 
 import msgspec
 
+from tailrace.config import LlmArgs, NGramDecodingConfig, SpeculativeConfig
+
 Task = Literal["generate", "embed", "rerank"]
 
 MAX_ALTERNATIVES = 64
@@ -210,6 +212,12 @@ class BackendInfo(msgspec.Struct, frozen=True, kw_only=True):
     """If so, no chunk may end within an image, so each image must fit in `max_num_tokens`."""
     adaptable: dict[str, tuple[int, int]] = {}
     """The outputs and inputs of each module that `load_adapter` takes. That is safe beside a step."""
+    guesses_cheaply: bool = False
+    """Whether wrong guesses have been measured to cost under 2% here."""
+
+    def speculation(self, args: LlmArgs) -> SpeculativeConfig | None:
+        is_by_default = args.speculative_config == "auto" and self.guesses_cheaply
+        return NGramDecodingConfig() if is_by_default else args.asked_speculation
 
 
 class Predictor(Protocol):

@@ -33,9 +33,9 @@ def from_text(group: type[Options], path: Sequence[str], text: str) -> Any:
 
 def kinds_of(group: type[Options], path: Sequence[str]) -> set[Any]:
     """The types that an option may have. Empty if there is no such option."""
-    if choices := choices_of(group, path):
-        return set(map(type, choices))
     hint = _hint(group, path)
+    if choices := choices_of(group, path):
+        return set(map(type, choices)) | ({type(None)} & set(get_args(hint)))
     return set() if hint is None else set(get_args(hint) or [hint])
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from tailrace.cli.values import Values, from_text, is_group, kinds_of, nest
+from tailrace.cli.values import Values, choices_of, from_text, is_group, kinds_of, nest
 from tailrace.config import Options, merge
 from tailrace.errors import ConfigError
 
@@ -58,8 +58,9 @@ def _read(group: type[Options], path: list[str], text: str, source: str) -> Any:
 
 def _value(group: type[Options], path: list[str], node: yaml.Node | None) -> Any:
     if node is None or node.tag == _NULL_TAG:
-        # A heading whose lines are all commented out changes nothing.
-        is_turned_off = (node is None or node.value) and type(None) in kinds_of(group, path)
+        # A heading whose lines are all commented out changes nothing, unless it is a choice among kinds.
+        is_null = node is None or node.value or choices_of(group, path)
+        is_turned_off = is_null and type(None) in kinds_of(group, path)
         return {} if is_group(group, path) and not is_turned_off else None
     if isinstance(node, yaml.ScalarNode):
         return from_text(group, path, node.value)

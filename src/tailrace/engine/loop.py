@@ -157,10 +157,8 @@ class Engine:
 
 
 def _scheduler_for(backend: Backend, args: LlmArgs) -> Scheduler:
-    if args.speculative_config is None:
+    if (config := backend.info.speculation(args)) is None:
         return BeamScheduler(backend.info, args)
     from tailrace.engine.speculation import SpeculatingScheduler, Speculator
 
-    return SpeculatingScheduler(
-        backend.info, args, Speculator.of(args.speculative_config, backend, args.max_batch_size)
-    )
+    return SpeculatingScheduler(backend.info, args, Speculator.of(config, backend, args.max_batch_size))

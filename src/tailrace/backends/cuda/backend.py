@@ -182,7 +182,7 @@ class CudaBackend(NotesFaults):
                 f"({sizes.block_count * BLOCK_SIZE} tokens), context {sizes.max_seq_len}"
             ),
             device="cuda",
-            steps_in_flight=1 if args.disable_overlap_scheduler or args.speculative_config else 2,
+            steps_in_flight=1 if args.disable_overlap_scheduler or args.asked_speculation else 2,
             copies_blocks=True,
             adaptable=adaptable.shapes,
             **pictures.info,

@@ -56,7 +56,7 @@ class Runner:
         context = wanted_context(args, model)
         max_rows = step_tokens(args, "cuda", context)
         slots = min(args.max_batch_size, max_rows)
-        guesses = args.speculative_config.max_draft_len if args.speculative_config else 0
+        guesses = args.asked_speculation.max_draft_len if args.asked_speculation else 0
         self.graphs = DecodeGraphs(args.cuda_graph_config, min(slots * (1 + guesses), max_rows))
         self._device = device
         self.sequences = Sequences(

@@ -35,7 +35,12 @@ class NativeBackend:
             check_pair(loaded.info, self.draft.info)
         pictures = Pictures(checkpoint, loaded.model, args)
         self.info = replace(
-            loaded.info, copies_blocks=True, adaptable=loaded.adaptable.shapes, **pictures.info
+            loaded.info,
+            copies_blocks=True,
+            adaptable=loaded.adaptable.shapes,
+            # A wrong guess costs a recurrent state a whole step.
+            guesses_cheaply=loaded.info.recent is None or bool(loaded.info.recent.window),
+            **pictures.info,
         )
         self.runner = Runner(loaded, args.max_batch_size, pictures)
         self.predictor = self.runner.predictor

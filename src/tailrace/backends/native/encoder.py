@@ -28,7 +28,7 @@ class EncoderBackend:
         self._pooling = pooling = checkpoint.pooling
         self._modes: tuple[Mode, ...] = pooling.modes if target.task == "embed" else ("cls",)
 
-        if args.speculative_config is not None:
+        if args.asked_speculation is not None:
             raise ConfigError("speculative_config is for a model that generates.")
 
         def build(weights: Weights) -> EncoderTarget:

@@ -117,7 +117,7 @@ class EngineTarget:
                 "scheduling_policy": args.scheduler_config.capacity_scheduler_policy,
                 "kv_cache_percentage": 100 * args.kv_cache_config.free_gpu_memory_fraction,
             },
-        } | ({"decoding_stats": self._acceptance()} if args.speculative_config else {})
+        } | ({"decoding_stats": self._acceptance()} if info.speculation(args) else {})
 
     def _acceptance(self) -> dict[str, Any]:
         now, earlier = self._service.metrics.engine, self._earlier
