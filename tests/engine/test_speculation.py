@@ -18,6 +18,7 @@ from tailrace.engine.sequence import Sequence
 from tailrace.engine.speculation import Speculator
 from tailrace.engine.speculation.drafts import Drafts
 from tailrace.engine.speculation.lookup import Lookup
+from tailrace.engine.speculation.step_time import StepTime
 from tests.engine.test_scheduler import request
 from tests.support.speculation import outputs
 from tests.support.toy import save_toy
@@ -137,7 +138,7 @@ def rows_given(streams, next_token):
     for _ in range(60):
         drafts = speculator.propose(sequences, streams * 0.02, 500)
         rows = streams + sum(map(len, drafts))
-        speculator.learn(rows / streams, max(0.1, rows * 0.02))
+        speculator.learn(rows, max(0.1, rows * 0.02))
         for sequence in sequences:
             sequence.tokens.append(next_token(sequence.tokens))
             speculator.settle(sequence, sequence.tokens[-1:])
@@ -150,6 +151,15 @@ def test_guesses_follow_their_success_and_the_load():
     assert rows_given(32, lambda tokens: tokens[-3]) == [0] * 60
     generator = random.Random(0)
     assert sum(rows_given(1, lambda _: generator.randrange(12))[30:]) <= 45
+
+
+def test_step_times_keep_the_stairs_of_the_kernels_tiles():
+    times = StepTime()
+    for rows in [1, 6, 7, 12] * 20:
+        times.learn(rows * 0.02, rows, 0.13 * -(-rows // 6))
+    assert [times.of(rows * 0.02, rows) for rows in (1, 6, 7, 12)] == pytest.approx(
+        [0.13, 0.13, 0.26, 0.26], rel=0.1
+    )
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ class SpeculatingScheduler(BeamScheduler):
     def _advance(self, flight: Flight, result: StepResult, seconds: float) -> list[SequenceUpdate]:
         if not self._only_decodes:
             return super()._advance(flight, result, seconds)
-        self._speculator.learn(len(result.tokens) / len(flight.sampled), seconds)
+        self._speculator.learn(len(result.tokens), seconds)
         updates, row = [], 0
         for chunk, sequence in enumerate(flight.sampled):
             drafts = self._step.drafts[chunk] if self._step.drafts else []

@@ -24,7 +24,7 @@ class Speculator:
         self._drafter, self._most = drafter, max_draft_len
         self._drafts: dict[int, Drafts] = {}
         self._time = StepTime()
-        self._price = self._drafting = 0.0
+        self._row_price = self._drafting = 0.0
 
     @classmethod
     def of(cls, config: SpeculativeConfig, backend: Any, slots: int) -> "Speculator":
@@ -38,10 +38,11 @@ class Speculator:
 
     def propose(self, sequences: list[Sequence], price: float, most_rows: int) -> list[list[int]]:
         """For a step in which just these decode, at the pacer's `price`. Empty if none is worth it."""
-        self._price, self._drafting, times = price, 0.0, self._time
+        row_price = self._row_price = price / len(sequences)
+        self._drafting, times = 0.0, self._time
         if times.computing(price) >= times.reading or not most_rows:  # The rows are no longer free.
             return []
-        began, row_price = time.perf_counter(), price / len(sequences)
+        began = time.perf_counter()
 
         def rates(chances: list[float], seconds: float) -> list[float]:
             """With none of the guesses, the likeliest, the likeliest two..."""
@@ -50,7 +51,7 @@ class Speculator:
                 gain
                 / (
                     seconds
-                    + times.of(price + rows * row_price)
+                    + times.of(price + rows * row_price, len(sequences) + rows)
                     + ROW_OVERHEAD * times.computing(rows * row_price)
                 )
                 for rows, gain in enumerate(gains)
@@ -87,9 +88,9 @@ class Speculator:
             drafts.add(token, len(self._drafter.priors) + (index == len(forced)))
         return bool(forced)
 
-    def learn(self, growth: float, seconds: float) -> None:
-        """Of the step last proposed for, which had `growth` times the rows."""
-        self._time.learn(self._price * growth, max(seconds - self._drafting, 1e-6))
+    def learn(self, rows: int, seconds: float) -> None:
+        """Of the step last proposed for."""
+        self._time.learn(rows * self._row_price, rows, max(seconds - self._drafting, 1e-6))
 
     def settle(self, sequence: Sequence, drawn: list[int]) -> None:
         if (drafts := self._drafts.get(sequence.id)) is not None:
