@@ -9,6 +9,8 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+from msgspec.structs import replace
+
 
 class Strings:
     """Each string is a file in one folder, and is pulled while the file exists.
@@ -55,7 +57,7 @@ class Strings:
 
 class Puppet:
     def __init__(self, backend, strings):
-        self.info = backend.info
+        self.info = replace(backend.info, guesses_cheaply=False)  # A script goes a token to a step.
         self.close = backend.close
         self.sample = backend.sample
         self.load_adapter = getattr(backend, "load_adapter", None)
