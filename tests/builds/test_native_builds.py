@@ -23,9 +23,15 @@ def run(*command, **options):
     return result.stdout
 
 
-def build(folder, *settings):
+def build(folder, *settings, emulates=IS_X86):
     run(
-        "cmake", "-S", ROOT, "-B", folder, f"-DTAILRACE_EMULATE_AVX512={'ON' if IS_X86 else 'OFF'}", *settings
+        "cmake",
+        "-S",
+        ROOT,
+        "-B",
+        folder,
+        f"-DTAILRACE_EMULATE_AVX512={'ON' if emulates else 'OFF'}",
+        *settings,
     )
     run("cmake", "--build", folder, "--parallel", str(os.cpu_count()))
 
@@ -33,7 +39,9 @@ def build(folder, *settings):
 @pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
 def test_kernels_under_sanitizers(tmp_path, sanitizers):
     flags = f"-DCMAKE_CXX_FLAGS=-O1 -g1 -fsanitize={sanitizers} -fno-sanitize-recover=all"
-    build(tmp_path, flags, "-DCMAKE_BUILD_TYPE=None", "-DTAILRACE_PYTHON=OFF", "-DTAILRACE_TESTS=ON")
+    settings = flags, "-DCMAKE_BUILD_TYPE=None", "-DTAILRACE_PYTHON=OFF", "-DTAILRACE_TESTS=ON"
+    # Threads share work alike in every kernel set, and the emulated ones take long to build.
+    build(tmp_path, *settings, emulates=IS_X86 and sanitizers != "thread")
     # Older sanitizers cannot live with the address randomization of newer kernels.
     assert "portable: done" in run("setarch", "--addr-no-randomize", tmp_path / "kernel_tests")
 
