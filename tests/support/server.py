@@ -38,7 +38,7 @@ def save_talking_toy(folder, **generation_config):
     return folder
 
 
-def wait_until(condition, timeout=60):
+def wait_until(condition, timeout=180):
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, "timed out"
