@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from hypothesis import settings
@@ -12,6 +13,14 @@ if os.environ.get("TAILRACE_TEST_GPU") != "1":
 
 settings.register_profile("tailrace", derandomize=True, deadline=None, database=None)
 settings.load_profile("tailrace")
+
+
+def pytest_collection_finish():
+    """MKL may give a rough result if two threads share the first call of one of these: pytorch#188792."""
+    if torch := sys.modules.get("torch"):
+        for name in "cos", "sin", "exp", "log", "sqrt", "tanh", "erf":
+            for dtype in torch.float32, torch.float64:
+                getattr(torch, name)(torch.ones(1, dtype=dtype))
 
 
 @pytest.fixture(scope="session")
