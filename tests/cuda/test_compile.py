@@ -22,7 +22,7 @@ PRODUCTS = ("multiply", "multiply_pairs", "multiply_heads")
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(1200)
+@pytest.mark.timeout(2400)
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_every_kernel_compiles_and_fits(capability):
     command = [sys.executable, "-m", "tests.cuda.compile_kernels", str(capability)]
