@@ -2,7 +2,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 VENV ?= .venv
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+PYTEST := $(BIN)/pytest --numprocesses 2
 GPU_PYTHON ?= $(shell $(PYTHON) -c 'import torch, triton' 2>/dev/null && echo $(PYTHON) || echo $(BIN)/python)
 
 NATIVE_SOURCES := $(shell find csrc -name '*.h' -o -name '*.cpp')
@@ -13,10 +13,10 @@ serve: $(VENV)/.installed
 	exec $(BIN)/tailrace serve "$(MODEL)" $(ARGS)
 
 test: lint
-	$(PYTEST) $(ARGS)
+	$(PYTEST) --dist loadfile $(ARGS)
 
 test-slow: $(VENV)/.test-tools
-	$(PYTEST) -m slow $(ARGS)
+	$(PYTEST) --dist worksteal -m slow $(ARGS)
 
 # On the torch that is installed already, or else in the test environment. PART=parity|dense|families|baseline|host.
 gpu-check:

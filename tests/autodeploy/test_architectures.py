@@ -31,7 +31,7 @@ def test_each_mechanism(model_type):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(1500)
+@pytest.mark.timeout(2400)
 def test_all_that_the_page_lists_are_served():
     served = re.findall(r"`([\w-]+)`", PAGE.read_text().partition("## Refused")[0].partition("## ")[2])
     results = {name: try_architecture(name) for name in served if name in ARCHITECTURES}

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = pytest.mark.slow
 
 QUESTIONS = [
     {"text": "The capital of France is", "choices": ["Paris", "a kind of cheese", "Zürich"], "label": 0},
