@@ -74,6 +74,8 @@ class Response(NamedTuple):
 class Server:
     """With `strings`, the backend is a puppet. Leaving the `with` block kills what is left."""
 
+    subcommand = "serve"
+
     def __init__(self, model, *flags, strings=None, api_key=None, port=0, env=None, ready=True, prefix=()):
         launcher = ["tailrace"] if strings is None else ["tests.support.puppet", strings.folder]
         command = [
@@ -81,7 +83,7 @@ class Server:
             sys.executable,
             "-m",
             *launcher,
-            "serve",
+            self.subcommand,
             *filter(None, [model]),
             "--port",
             port,
