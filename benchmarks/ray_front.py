@@ -11,7 +11,15 @@ from benchmarks.servers import START_SECONDS, Server
 
 
 class RayFront(Server):
-    def __init__(self, cluster: RayCluster, model: Path, replicas: int, flags: list[str], log: Path, core: int | None = None) -> None:
+    def __init__(
+        self,
+        cluster: RayCluster,
+        model: Path,
+        replicas: int,
+        flags: list[str],
+        log: Path,
+        core: int | None = None,
+    ) -> None:
         self._replicas = replicas
         joining = ["env", *(f"{name}={value}" for name, value in cluster.env.items())]
         command = [sys.executable, "-m", "tailrace", "replicas", str(model), f"--num_replicas={replicas}"]

@@ -43,7 +43,9 @@ def tokens_per_second(ports: Sequence[int], args: argparse.Namespace) -> float:
 def independent_servers(args: argparse.Namespace, cores: Sequence[int], logs: Path) -> float:
     command = [sys.executable, "-m", "tailrace", "serve", str(checkpoint_folder(args.model)), "--threads=1"]
     with ExitStack() as cleanup:
-        servers = [cleanup.enter_context(Server([*pinned(core), *command], logs / str(core))) for core in cores]
+        servers = [
+            cleanup.enter_context(Server([*pinned(core), *command], logs / str(core))) for core in cores
+        ]
         return tokens_per_second([server.port for server in servers], args)
 
 

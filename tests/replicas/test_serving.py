@@ -25,6 +25,7 @@ PLACES = 5
 @pytest.fixture(scope="module")
 def front(ray_cluster, smol, tmp_path_factory):
     mock = {"backend": "mocker", "mocker_config": MOCKER_TIME, "max_batch_size": PLACES - 1}
+    mock |= {"engine_process": True}
     options = {
         "num_replicas": 2,
         "api_key": KEY,
@@ -137,7 +138,20 @@ def test_what_does_not_fit_waits_and_then_is_refused(front):
     front.wait_for_running(0, 0)
 
 
-def test_a_killed_replica_fails_only_its_own_requests_and_comes_back(front, ray_cluster):
+def test_a_client_that_leaves_the_queue_is_never_served(front):
+    with open_streams(front, 2 * PLACES) as streams:
+        wait_until(lambda: list(front.by_replica("requests_waiting").values()) == [1, 1], PATIENCE)
+        connection = front.begin_post(COMPLETIONS, **ENDLESS)
+        front.wait_for_running(PLACES - 1, PLACES - 1)
+        connection.close()
+        for stream in streams:
+            stream.stop_soon()
+    front.reply(COMPLETIONS, model="mock", max_tokens=2)
+    front.wait_for_running(0, 0)
+
+
+@pytest.mark.parametrize("part", ["actor", "engine"])
+def test_a_killed_replica_fails_only_its_own_requests_and_comes_back(front, ray_cluster, part):
     def short_answer():
         return front.reply(COMPLETIONS, model="mock", max_tokens=2)["choices"]
 
@@ -147,15 +161,17 @@ def test_a_killed_replica_fails_only_its_own_requests_and_comes_back(front, ray_
         front.wait_for_running(2, 2)
         wait_until(lambda: all(stream.chunks for stream in streams), PATIENCE)
         names = set(wait_until(lambda: front.by_replica("ready"), PATIENCE))
-        victim = ray_cluster.actors(REPLICA)[1][0]
+        actor = [each for node in ray_cluster.actors(REPLICA) for each in node][-1]
+        (victim,) = [actor] if part == "actor" else actor.children()
         victim.kill()
+        wait_until(lambda: sum(bool(stream.error) for stream in streams) >= 2, PATIENCE)
         while len(set(front.by_replica("ready")) - names) != 1:
             assert short_answer() == expected
 
         front.wait_for_running(0, 2)
         failed = [stream for stream in streams if stream.error]
         assert [type(stream.error) for stream in failed] == [openai.APIError] * 2
-        assert all("replica that held this request has failed" in str(stream.error) for stream in failed)
+        assert all("has failed" in str(stream.error) for stream in failed)
         counts = {stream: stream.chunks for stream in streams if not stream.error}
         wait_until(lambda: all(stream.chunks > count for stream, count in counts.items()), PATIENCE)
         with open_streams(front, 2):
@@ -170,4 +186,4 @@ def test_a_signal_drains_and_removes_the_replicas(front, ray_cluster):
         assert front.process.wait(PATIENCE) == 0
     assert "shutting down" in str(stream.error)
     wait_until(lambda: not any(ray_cluster.actors(REPLICA)), PATIENCE)
-    assert "Traceback" not in front.log
+    assert "Traceback" not in front.log and " ERROR " not in front.log, front.log

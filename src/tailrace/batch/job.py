@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from tailrace.batch.options import BatchArgs
-from tailrace.batch.results import Reply, open_results
+from tailrace.batch.results import Reply, Results, open_results
 from tailrace.batch.rows import Row, read_rows
 from tailrace.bench.terminal import progress
 
@@ -25,13 +25,7 @@ def run_job(args: BatchArgs, input_path: Path, output_path: Path) -> None:
         if done := len(rows) - len(results.open_rows):
             logger.info("Resuming: %s has %d of %d rows", output_path, done, len(rows))
         if requests := [row for row in results.open_rows.values() if row.fault is None]:
-            with progress("Requests", len(requests)) as advance:
-
-                def on_reply(reply: Reply) -> None:
-                    results.add_reply(reply)
-                    advance()
-
-                _answer(args, requests, on_reply)
+            (_answer_on_ray if args.ray else _answer_here)(args, requests, results)
         # Last, so that a job whose model does not load leaves nothing that would bind the file to it.
         for row in list(results.open_rows.values()):
             assert row.fault is not None
@@ -40,13 +34,28 @@ def run_job(args: BatchArgs, input_path: Path, output_path: Path) -> None:
     logger.log(level, "%s has all %d rows; errors among them: %d", output_path, len(rows), results.errors)
 
 
-def _answer(args: BatchArgs, rows: Sequence[Row], on_reply: Callable[[Reply], None]) -> None:
-    if args.ray:
-        from tailrace.batch.on_ray import answer_on_ray
-
-        answer_on_ray(args.spec(), args.num_replicas, rows, on_reply)
-        return
+def _answer_here(args: BatchArgs, rows: Sequence[Row], results: Results) -> None:
     from tailrace.batch.answering import Answerer
 
-    with closing(Answerer(args.spec())) as answerer:
-        asyncio.run(answerer.answer_all(rows, on_reply))
+    with closing(Answerer(args.spec())) as answerer, _recording(results, len(rows)) as record:
+        asyncio.run(answerer.answer_all(rows, record))
+
+
+def _answer_on_ray(args: BatchArgs, rows: Sequence[Row], results: Results) -> None:
+    from tailrace.batch.on_ray import plan_on_ray, replies_of
+
+    outcomes = plan_on_ray(args.spec(), args.num_replicas, rows)
+    with _recording(results, len(rows)) as record:
+        for reply in replies_of(outcomes):
+            record(reply)
+
+
+@contextmanager
+def _recording(results: Results, count: int) -> Iterator[Callable[[Reply], None]]:
+    with progress("Requests", count) as advance:
+
+        def record(reply: Reply) -> None:
+            results.add_reply(reply)
+            advance()
+
+        yield record

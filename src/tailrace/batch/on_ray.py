@@ -5,7 +5,7 @@ import logging
 import math
 import pickle
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import ray.data
@@ -23,11 +23,12 @@ logger = logging.getLogger(__name__)
 # An engine works on several blocks at once, so that one block's slowest row leaves no batch empty.
 _BLOCKS_AT_ONCE = 4
 _LEAST_BLOCKS_PER_ENGINE = 8
+# Ray Data sets no limit, so rows that kill their engine each time would be tried for ever.
+_MOST_RESTARTS = 8
 
 
-def answer_on_ray(
-    spec: ModelSpec, engines: int | None, rows: Sequence[Row], on_reply: Callable[[Reply], None]
-) -> None:
+def plan_on_ray(spec: ModelSpec, engines: int | None, rows: Sequence[Row]) -> ray.data.Dataset:
+    """Nothing runs until `replies_of` reads it."""
     ray_cluster.join()
     _configure_ray_data()
     engines = engines or ray_cluster.natural_count(spec.args)
@@ -39,7 +40,7 @@ def answer_on_ray(
     blocks = [{"rows": pickle.dumps(rows[start : start + size])} for start in range(0, len(rows), size)]
     engines = min(engines, len(blocks))
     logger.info("Engines on Ray: %d, each with %d CPUs and %d GPUs", engines, placement.cpus, placement.gpus)
-    outcomes = ray.data.from_items(blocks, override_num_blocks=len(blocks)).map(
+    return ray.data.from_items(blocks, override_num_blocks=len(blocks)).map(
         BatchEngine,
         fn_constructor_args=[placement],
         compute=ray.data.ActorPoolStrategy(
@@ -50,13 +51,16 @@ def answer_on_ray(
         ),
         num_cpus=placement.cpus,
         num_gpus=placement.gpus,
+        max_restarts=_MOST_RESTARTS,
     )
+
+
+def replies_of(outcomes: ray.data.Dataset) -> Iterator[Reply]:
     try:
         # With no prefetch, or a finished block would wait unwritten for the next.
         for batch in outcomes.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
             for outcome in batch.to_pylist():
-                for reply in pickle.loads(outcome["replies"]):
-                    on_reply(reply)
+                yield from pickle.loads(outcome["replies"])
                 if outcome["failure"]:
                     raise EngineError(outcome["failure"])
     except RayError as error:

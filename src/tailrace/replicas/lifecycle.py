@@ -5,12 +5,13 @@ import logging
 import re
 import socket
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, cast
 
 import ray
 import uvloop
 from ray import serve
+from ray.exceptions import ActorUnavailableError, RayError
 from ray.serve.handle import DeploymentHandle
 
 from tailrace import ray_cluster
@@ -88,7 +89,13 @@ async def _watch(name: str, announcement: str) -> None:
     """Logs the number of replicas as it changes. Ends only by raising."""
     count, is_announced = 0, False
     while True:
-        status = await asyncio.to_thread(application_status, name)
+        try:
+            status = await asyncio.to_thread(application_status, name)
+        except ActorUnavailableError:  # Ray is restarting its controller, and the replicas serve on.
+            await asyncio.sleep(_STATUS_SECONDS)
+            continue
+        except RayError:
+            status = None
         if status is None or status.status == "DELETING":
             raise TailraceError(f"The application {name} has been deleted from Ray Serve.")
         if status.status == "DEPLOY_FAILED":
@@ -109,8 +116,9 @@ def _cause(message: str) -> str:
 
 
 def _remove(name: str) -> None:
-    serve.delete(name)
-    status = serve.status()
-    # Left without proxies, Ray Serve would give the cluster's next application none either.
-    if not status.applications and not status.proxies:
-        serve.shutdown()
+    with suppress(RayError):  # Ray Serve has been shut down already.
+        serve.delete(name)
+        status = serve.status()
+        # Left without proxies, Ray Serve would give the cluster's next application none either.
+        if not status.applications and not status.proxies:
+            serve.shutdown()

@@ -8,7 +8,15 @@ from tailrace.config import Amount, Count, Duration, LlmArgs, Options
 from tailrace.errors import ConfigError
 from tailrace.server.options import ServeArgs
 
-OF_THE_PROCESS = ("host", "port", "ssl_certfile", "ssl_keyfile", "ssl_ca_certs", "shutdown_grace", "log_level")
+OF_THE_PROCESS = (
+    "host",
+    "port",
+    "ssl_certfile",
+    "ssl_keyfile",
+    "ssl_ca_certs",
+    "shutdown_grace",
+    "log_level",
+)
 _HONOURED = (
     *LlmArgs.__struct_fields__,
     *OF_THE_PROCESS,

@@ -82,7 +82,8 @@ class Relay:
             except BaseException as error:
                 if watcher is not None:
                     watcher.cancel()
-                lease.cancel()
+                with suppress(RayError, RayServeException):  # It raises again whatever the lease did.
+                    lease.cancel()
                 if not isinstance(error, _NotBegunError):
                     raise
         raise UnavailableError("No replica could be reached.")

@@ -20,7 +20,7 @@ _UNSENT_SECONDS = 10.0
 _TRIES_OF_THE_BEST = 5
 
 
-class PrefixRouter(RequestRouter):
+class PrefixRouter(RequestRouter):  # type: ignore[misc]
     """A request counts from the moment of its choice, or all of a burst would see the same idlest replica."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
