@@ -19,6 +19,8 @@ ROOT = Path(__file__).parents[1]
 HOSTS = ("127.0.0.2", "127.0.0.3")
 
 _START_SECONDS = 200
+# Unless it is told these, a node waits 15 s for its agents to pick them, and then dies.
+_AGENT_PORTS = ("dashboard-agent-listen", "dashboard-agent-grpc", "metrics-export", "runtime-env-agent")
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # Ray reports even that reports are off.
@@ -72,7 +74,8 @@ def ray_cluster(cpus: int = 2, cores: Sequence[int] = ()) -> Iterator[RayCluster
                 *(sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--disable-usage-stats"),
                 *([f"--address={address}"] if index else head),
                 *(f"--node-ip-address={host}", f"--num-cpus={cpus}", "--num-gpus=0"),
-                *("--object-store-memory=200000000", "--dashboard-agent-listen-port=0"),
+                "--object-store-memory=200000000",
+                *(f"--{name}-port={19000 + 10 * index + place}" for place, name in enumerate(_AGENT_PORTS)),
                 *(f"--min-worker-port={20000 + 1000 * index}", f"--max-worker-port={20999 + 1000 * index}"),
             ]
             log = Path(folder, f"node{index}.log")
