@@ -47,6 +47,9 @@ class Engine:
         self._stopping = False
         self._is_watch_due = False
         self._step_began: float | None = None
+        self._fault: BaseException | None = None
+        if hasattr(backend, "watch"):  # Its ranks can die between steps.
+            backend.watch(self._break)
         self._thread = threading.Thread(target=self._run, name="tailrace-engine", daemon=True)
         self._thread.start()
 
@@ -96,6 +99,11 @@ class Engine:
             self._aborts.extend(aborts)
             self._wake.notify()
 
+    def _break(self, fault: BaseException) -> None:
+        with self._wake:
+            self._fault = fault
+            self._wake.notify()
+
     def _run(self) -> None:
         try:
             while self._take_work():
@@ -114,12 +122,15 @@ class Engine:
         with self._wake:
             while not (
                 self._stopping
+                or self._fault
                 or self._arrivals
                 or self._aborts
                 or self._is_watch_due
                 or self._scheduler.has_work
             ):
                 self._wake.wait()
+            if self._fault:
+                raise self._fault
             is_watch_due, self._is_watch_due = self._is_watch_due, False
             arrivals, self._arrivals = self._arrivals, []
             aborts, self._aborts = self._aborts, []

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -29,6 +30,9 @@ from tailrace.ops.cuda.store import CudaMatrix
 from tailrace.ops.graph import Node
 from tailrace.ops.interface import Integers
 
+if TYPE_CHECKING:
+    from tailrace.ops.links import Links
+
 # A row of logits and its scratch take 16 bytes for each token of the vocabulary.
 FEWEST_LOGITS_ROWS, MOST_LOGITS_ROWS = 64, 256
 # More decoding rows than this fill the card without a split of their KV.
@@ -49,6 +53,7 @@ class Runner:
         args: LlmArgs,
         pictures: Pictures,
         adaptable: AdaptableModules,
+        links: "Links | None" = None,
     ) -> None:
         self._pictures = pictures
         forward, logits, predict, predicted_logits = traces
@@ -72,9 +77,11 @@ class Runner:
         if (lora := args.lora_config) is not None:
             places, most = list(adaptable.places.values()), lora.max_loras or lora.max_cpu_loras
             self.adapters = AdapterTables(device, places, lora.max_lora_rank, max_rows, most)
-        self.forward = Plan(device, forward, dtype, max_rows, self.sequences, adapters=self.adapters)
+        self.forward = Plan(
+            device, forward, dtype, max_rows, self.sequences, adapters=self.adapters, links=links
+        )
         tile_rows = min(max(slots, FEWEST_LOGITS_ROWS), MOST_LOGITS_ROWS)
-        self.logits = Plan(device, logits, dtype, tile_rows, output_dtype=torch.float32)
+        self.logits = Plan(device, logits, dtype, tile_rows, output_dtype=torch.float32, links=links)
         self.sampler = Sampler(device, self._tables, self.logits.output)
         self.predictor = None
         if predict and predicted_logits:

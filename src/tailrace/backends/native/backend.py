@@ -17,27 +17,28 @@ from tailrace.models import resolve_target
 from tailrace.ops.cpu.adapter import load_adapter
 
 if TYPE_CHECKING:
+    from tailrace.backends.ranks.peers import Peers
     from tailrace.checkpoint.lora.adapter import Updates
 
 
 class NativeBackend:
     info: BackendInfo
 
-    def __init__(self, checkpoint: Checkpoint, args: LlmArgs) -> None:
+    def __init__(self, checkpoint: Checkpoint, args: LlmArgs, peers: "Peers | None" = None) -> None:
         build = partial(resolve_target(checkpoint.config, args), checkpoint.config)
         self.draft: NativeBackend | None = None
         if isinstance(args.speculative_config, DraftTargetDecodingConfig):
             self.draft = NativeBackend(*open_draft(args.speculative_config, args, "cpu"))
             cache, pool = args.kv_cache_config, self.draft.info.block_count * self.draft.info.block_bytes
             args = replace(args, kv_cache_config=replace(cache, reserved_bytes=cache.reserved_bytes + pool))
-        loaded = load_on_cpu(build, checkpoint, args)
+        loaded = load_on_cpu(build, checkpoint, args, peers)
         if self.draft is not None:
             check_pair(loaded.info, self.draft.info)
         pictures = Pictures(checkpoint, loaded.model, args)
         self.info = replace(
             loaded.info, copies_blocks=True, adaptable=loaded.adaptable.shapes, **pictures.info
         )
-        self.runner = Runner(loaded, args.max_batch_size, pictures)
+        self.runner = Runner(loaded, args.max_batch_size, pictures, peers.links if peers else None)
         self.predictor = self.runner.predictor
         if self.info.image_token is not None:
             self.encode_image = pictures.encode
