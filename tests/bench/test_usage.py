@@ -22,7 +22,7 @@ REFUSED = (
         ("throughput", "--model is missing"),
         (f"--telemetry {RUN}", "--telemetry is not supported"),
         (f"--revision a {RUN} --revision b", "--revision is given twice"),
-        (f"{RUN} --tp 2", "tensor_parallel_size"),
+        (f"{RUN} --tp 0", "tensor_parallel_size"),
         (f"{RUN} --beam_width 33", "max_beam_width"),
         (f"{RUN} --set lora_config.lora_dir=a", "cannot choose an adapter"),
         (f"{RUN} --backend tensorrt", "'backend'"),

@@ -97,7 +97,9 @@ class _CacheBytes(NamedTuple):
     has_states: bool
 
 
-def _cache_bytes(model: Target, prediction: Prediction | None, context: int, number_bytes: float) -> _CacheBytes:
+def _cache_bytes(
+    model: Target, prediction: Prediction | None, context: int, number_bytes: float
+) -> _CacheBytes:
     tracer = Tracer()
     model.forward(tracer, model.embed(tracer))
     if prediction is not None:

@@ -26,6 +26,10 @@ def profile_step(model: str, args: LlmArgs, shape: StepShape, repeats: int, repo
     check_outputs({"--report_json": report_json})
     if args.engine_process:
         raise ConfigError("A profile runs no engine, so the option 'engine_process' cannot be used.")
+    if args.world_size > 1:
+        raise ConfigError(
+            "A profile is of one device: leave out tensor_parallel_size and pipeline_parallel_size."
+        )
     with closing(load_backend(open_checkpoint(args), args)) as backend:
         if backend.info.task != "generate":
             raise ConfigError("Only a model that generates text can be profiled.")

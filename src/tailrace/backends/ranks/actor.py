@@ -34,7 +34,9 @@ class RankActor:
 
         listener = socket.create_server((address := ray.util.get_node_ip_address(), 0))
         port = listener.getsockname()[1]
-        self._store = TCPStore(address, port, ranks, True, wait_for_workers=False, master_listen_fd=listener.detach())
+        self._store = TCPStore(
+            address, port, ranks, True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
         return address, port
 
     def become(self, number: int, address: str, port: int) -> None:
@@ -46,7 +48,9 @@ class RankActor:
         if interface := _interface_of(ray.util.get_node_ip_address()):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
-        self._rank = Rank(number, lambda ranks: self._store or TCPStore(address, port, ranks), shares_cards=False)
+        self._rank = Rank(
+            number, lambda ranks: self._store or TCPStore(address, port, ranks), shares_cards=False
+        )
 
     def obey(self, call: bytes) -> Any:
         """Nobody waits for some calls, so a failure is also the answer to all that follow."""

@@ -66,16 +66,24 @@ class Actors:
             remove_placement_group(self._group)
 
     def _place(self, needs: dict[str, float], count: int) -> None:
-        wanted = f"{count} ranks with {' and '.join(f'{number:g} {name}' for name, number in needs.items())} each"
+        wanted = (
+            f"{count} ranks with {' and '.join(f'{number:g} {name}' for name, number in needs.items())} each"
+        )
         logger.info("Waiting for Ray to place %s", wanted)
         if not self._group.wait(PLACEMENT_SECONDS):
             free = ray.available_resources()
             found = " and ".join(f"{free.get(name, 0):g} {name}" for name in needs)
-            raise ConfigError(f"Ray could not place {wanted} within {PLACEMENT_SECONDS} s. It has {found} free.")
+            raise ConfigError(
+                f"Ray could not place {wanted} within {PLACEMENT_SECONDS} s. It has {found} free."
+            )
         remote: Any = ray.remote(RankActor)
         for bundle in range(count):
             place = PlacementGroupSchedulingStrategy(self._group, bundle)
-            options = {"num_cpus": needs["CPU"], "num_gpus": needs.get("GPU", 0), "scheduling_strategy": place}
+            options = {
+                "num_cpus": needs["CPU"],
+                "num_gpus": needs.get("GPU", 0),
+                "scheduling_strategy": place,
+            }
             self._actors.append(remote.options(**options).remote())
         # A stage's ranks exchange the most, so a node's actors get consecutive numbers.
         nodes = self._answers([each.node.remote() for each in self._actors])

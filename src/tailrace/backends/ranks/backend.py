@@ -10,7 +10,7 @@ from tailrace.backends.interface import BackendInfo, OpProfile, Step, StepResult
 from tailrace.backends.ranks.crew import Crew
 from tailrace.backends.ranks.needs import require_packages
 from tailrace.config import LlmArgs
-from tailrace.errors import ConfigError, EngineError
+from tailrace.errors import EngineError
 from tailrace.host import format_bytes
 
 
@@ -63,9 +63,7 @@ class RankedBackend:
         return sum(self._ask("work"), Work())
 
     def profile(self, step: Step) -> list[OpProfile]:
-        raise ConfigError(
-            "A profile is of one device: leave out tensor_parallel_size and pipeline_parallel_size."
-        )
+        raise NotImplementedError("The ops of a split model are not timed.")
 
     def close(self) -> None:
         self._crew.close()
