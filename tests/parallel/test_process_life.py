@@ -62,7 +62,7 @@ def test_a_death_ends_an_idle_server_too(toy, flags):
 
 
 def test_a_signal_to_every_process_lets_the_requests_finish(toy):
-    with Server(toy, "--tp_size", 2, "--set", "drain_timeout=100") as server:
+    with Server(toy, "--tp_size", 2, "--set", "shutdown_grace=100") as server:
         ranks = ranks_of(server)
         pending = server.begin_post(COMPLETIONS, max_tokens=150, ignore_eos=True)
         server.wait_for_metrics(requests_running=1)
