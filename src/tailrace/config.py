@@ -29,7 +29,6 @@ _NOT_FOR_THE_MOCKER = (
     "threads",
     "tensor_parallel_size",
     "pipeline_parallel_size",
-    "speculative_config",
     "lora_config",
     "kv_cache_config.dtype",
     "kv_cache_config.free_gpu_memory_fraction",
@@ -185,7 +184,7 @@ class LoraConfig(Options, kw_only=True, frozen=True):
         """Each one's name and path. Unless it is given a name, it has the last part of its path."""
         if isinstance(self.lora_dir, dict):
             return list(self.lora_dir.items())
-        paths = [self.lora_dir] if isinstance(self.lora_dir, str) else self.lora_dir
+        paths = [self.lora_dir] if isinstance(self.lora_dir, str | os.PathLike) else self.lora_dir
         return [(os.path.basename(os.path.abspath(path)), os.fspath(path)) for path in paths]
 
 
@@ -226,7 +225,8 @@ class LlmArgs(Options, kw_only=True, frozen=True):
     orchestrator_type: Literal["ray"] | None = None
     """Ranks are local processes, unless they are Ray's actors."""
     max_beam_width: Annotated[int, msgspec.Meta(ge=1, le=MAX_BEAM_WIDTH)] = MAX_BEAM_WIDTH
-    speculative_config: SpeculativeConfig | None = None
+    speculative_config: SpeculativeConfig | Literal["auto"] | None = "auto"
+    """`auto` is NGram where the backend says that wrong guesses cost next to nothing, and elsewhere None."""
     lora_config: LoraConfig | None = None
 
     max_seq_len: Count | None = None
@@ -281,6 +281,10 @@ class LlmArgs(Options, kw_only=True, frozen=True):
     def layout(self) -> str:
         sizes = ", ".join(f"{way} {size}" for way, size in self.parallel_sizes.items() if size > 1)
         return f"{self.world_size} ranks ({sizes})"
+
+    @property
+    def asked_speculation(self) -> SpeculativeConfig | None:
+        return None if isinstance(self.speculative_config, str) else self.speculative_config
 
     @property
     def image_hosts(self) -> frozenset[str]:
@@ -339,6 +343,7 @@ def _refuse_options_of_other_backends(args: LlmArgs) -> None:
         if given:
             raise ConfigError(f"The option '{given[0]}' is for the backend 'mocker', not '{args.backend}'.")
         return
+    given += ["speculative_config"] * (args.asked_speculation is not None)
     given += ["device"] * (args.device == "cuda") + ["modeling_v2"] * (args.modeling_v2 == "require")
     given += ["cuda_graph_config"] * (args.cuda_graph_config not in (None, CudaGraphConfig()))
     if given:
@@ -360,6 +365,8 @@ def _refuse_what_ranks_lack(args: LlmArgs) -> None:
             raise ConfigError(f"The option 'orchestrator_type' places ranks, so it needs {layout}.")
     elif args.lora_config is not None:
         raise ConfigError(f"The option 'lora_config' cannot be used with {layout}.")
+    elif getattr(args, "cache_transceiver_config", None) is not None:
+        raise ConfigError(f"The option 'cache_transceiver_config' cannot be used with {layout}.")
     elif isinstance(args.speculative_config, DraftTargetDecodingConfig | MTPDecodingConfig):
         raise ConfigError(f"With {layout}, speculative_config can only be NGram.")
 

@@ -30,6 +30,8 @@ def profile_step(model: str, args: LlmArgs, shape: StepShape, repeats: int, repo
         raise ConfigError(
             "A profile is of one device: leave out tensor_parallel_size and pipeline_parallel_size."
         )
+    if args.lora_config and args.lora_config.adapters:
+        raise ConfigError("A profile runs no adapter, so the option 'lora_config.lora_dir' cannot be used.")
     with closing(load_backend(open_checkpoint(args), args)) as backend:
         if backend.info.task != "generate":
             raise ConfigError("Only a model that generates text can be profiled.")

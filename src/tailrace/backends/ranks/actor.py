@@ -60,6 +60,8 @@ class RankActor:
 
 
 def _interface_of(address: str) -> str | None:
+    if address.startswith("127."):
+        return "lo"
     with socket.socket() as probe:
         for _, name in socket.if_nameindex():
             with suppress(OSError):  # It has no IPv4 address.

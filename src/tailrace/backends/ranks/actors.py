@@ -120,13 +120,17 @@ def _connect() -> None:
     if ray.is_initialized():
         return
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    # `local` would start a cluster, and a URL would pass every step through a proxy.
+    if (address := os.environ.get("RAY_ADDRESS") or "auto") == "local" or "://" in address:
+        raise ConfigError(f"RAY_ADDRESS is {address!r}, but must be a running cluster's HOST:PORT.")
     handler = signal.getsignal(signal.SIGTERM)
     try:
-        ray.init(address="auto", configure_logging=False)
+        ray.init(address=address, logging_level=logging.WARNING)
     except ConnectionError as error:
         raise ConfigError(
-            f"orchestrator_type 'ray' needs a running cluster: run `ray start` on this machine, or set "
-            f"RAY_ADDRESS. Ray says: {error}"
+            f"orchestrator_type 'ray' needs a running cluster: run this on a node of one. Ray says: {error}"
         ) from None
+    except ray.exceptions.AuthenticationError as error:
+        raise ConfigError(f"The Ray cluster did not let us in: {error}") from None
     if signal.getsignal(signal.SIGTERM) is not handler:  # Ray's would exit with no drain.
         signal.signal(signal.SIGTERM, handler)

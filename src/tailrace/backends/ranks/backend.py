@@ -37,6 +37,7 @@ class RankedBackend:
         self.info = replace(
             first,
             adaptable={},
+            guesses_cheaply=False,
             summary=(
                 f"{args.layout} as {self._crew.kind} over {loaded[0].transport}, with "
                 f"{format_bytes(sum(self.weight_bytes))} of weights and one KV pool between them. "
