@@ -7,6 +7,7 @@ import sys
 import psutil
 import pytest
 
+from tests.support.ranks import have_ended
 from tests.support.server import COMPLETIONS, ROOT, Server, finish, save_talking_toy, wait_until
 
 pytestmark = pytest.mark.slow
@@ -20,16 +21,6 @@ def toy(tmp_path_factory):
 def ranks_of(server):
     children = psutil.Process(server.process.pid).children(recursive=True)
     return [each for each in children if "tailrace.backends.ranks.child" in each.cmdline()]
-
-
-def have_ended(processes):
-    def has_ended(process):
-        try:
-            return process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    return all(map(has_ended, processes))
 
 
 def test_ranks_stay_on_loopback_and_a_death_fails_the_requests_and_ends_the_server(toy):

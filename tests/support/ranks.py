@@ -8,6 +8,7 @@ from multiprocessing import forkserver, reduction, resource_tracker
 from unittest.mock import patch
 
 import numpy as np
+import psutil
 
 from tailrace import LLM
 from tailrace.backends.ranks import processes
@@ -27,6 +28,16 @@ def split(folder, text, **options):
 
 def prompt(length, vocabulary=70):
     return np.random.default_rng(length).integers(3, vocabulary, length).tolist()
+
+
+def have_ended(processes):
+    def has_ended(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(map(has_ended, processes))
 
 
 class _Descriptor(int):
