@@ -17,7 +17,7 @@ test: lint
 test-slow: $(VENV)/.test-tools
 	$(BIN)/pytest -m slow $(ARGS)
 
-# On the torch that is installed already, or else in the test environment. PART=parity|dense|families|baseline|host.
+# On the torch that is installed already, or else in the test environment. PART=parity|dense|families|baseline|host|nccl.
 gpu-check:
 	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(GPU_PYTHON) -u -m benchmarks.gpu $(PART)
 

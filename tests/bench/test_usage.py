@@ -10,7 +10,7 @@ RUN = "-m ./absent throughput --dataset d.jsonl"
 PREPARE = "-m ./absent prepare-dataset"
 UNIFORM = "token-unif-dist --num-requests 1 --input-min 1 --input-max 1 --output-min 2 --output-max"
 REFUSED = (
-    "engine_dir ep cluster_size target_input_len target_output_len modality max_input_len "
+    "engine_dir cluster_size target_input_len target_output_len modality max_input_len "
     "image_data_format data_device custom_module_dirs custom_tokenizer medusa_choices"
 )
 
