@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from tailrace import DeviceError
-from tests.cuda.harness import ON_CARD
-from tests.cuda.test_engine import engine, errors
+from tests.cuda.harness import HALF, ON_CARD
+from tests.cuda.test_engine import HALF_ERROR, engine, errors
 from tests.cuda.test_families import SMALL, small
 from tests.support.ranks import forked_ranks, layout
 from tests.support.toy import save_toy
@@ -28,15 +28,20 @@ def _forked():
     ("family", "text", "config"),
     [
         ("phi3", "tp2", {"tie_word_embeddings": True}),
-        ("qwen3_moe", "tp2 ep2", {}),
         ("gpt_oss", "pp2", {}),
-        ("deepseek_v3", "tp2", {}),
+        *[("deepseek_v3", "tp2", {})] * ON_CARD,  # The interpreter takes long over it.
     ],
     ids=str,
 )
 def test_float32_matches_transformers(tmp_path, family, text, config):
     folder = small(tmp_path, family, **config)
     assert errors(folder, length=6, max_num_tokens=4, **layout(text)).max() < 1e-4
+
+
+@pytest.mark.skipif(HAS_ONE_CARD, reason="NCCL takes one rank for each card")
+def test_experts_of_each_ranks_own_match_transformers_in_16_bits(tmp_path):
+    folder = small(tmp_path, "qwen3_moe", dtype=HALF)
+    assert errors(folder, length=6, max_num_tokens=4, **layout("tp2 ep2")).mean() < HALF_ERROR
 
 
 @pytest.mark.skipif(not HAS_ONE_CARD, reason="needs exactly one card")

@@ -1,9 +1,13 @@
 """Split models over gloo, against transformers and against one rank."""
 
+import pickle
+from contextlib import closing
+
 import numpy as np
 import pytest
 
 from tailrace import ConfigError, EngineError, SamplingParams
+from tailrace.backends.interface import Admission, Sampling, Step
 from tailrace.backends.ranks import RankedBackend
 from tailrace.checkpoint import Checkpoint
 from tailrace.config import LlmArgs
@@ -102,8 +106,11 @@ def test_a_pipeline_with_a_head_of_its_own_gives_the_bits_of_one_rank(tmp_path):
 def test_each_of_two_ranks_holds_about_half_of_the_weights(tmp_path, family, text, config):
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "head_dim": 32}
     folder = save_toy(tmp_path, family, dtype="bfloat16", vocab_size=512, **sizes | config)
-    stored = sum(each.nbytes for each in Checkpoint.open(str(folder)).tensors().values())
-    backend = RankedBackend(LlmArgs.parse({"model": folder, "device": "cpu", "threads": 1, **layout(text)}))
+    checkpoint = Checkpoint.open(str(folder))
+    stored = sum(each.nbytes for each in checkpoint.tensors().values())
+    backend = RankedBackend(
+        checkpoint, LlmArgs.parse({"model": folder, "device": "cpu", "threads": 1, **layout(text)})
+    )
     backend.close()
     assert len(backend.weight_bytes) == 2
     assert all(0.45 * stored < each <= 0.6 * stored for each in backend.weight_bytes), backend.weight_bytes
@@ -207,6 +214,18 @@ def test_an_error_that_only_one_rank_meets_is_the_error_of_the_load(tmp_path):
     folder = edit_config(save_toy(tmp_path, num_hidden_layers=3), num_hidden_layers=4)
     with pytest.raises(CheckpointError, match=r"lacks the tensor 'model\.layers\.3\."):
         split(folder, "pp2")
+
+
+@pytest.mark.slow
+def test_a_step_that_fails_on_one_rank_is_an_error_while_the_other_waits(tmp_path):
+    checkpoint = Checkpoint.open(str(save_toy(tmp_path)))
+    args = LlmArgs.parse({"model": tmp_path, "device": "cpu", "threads": 1, **layout("tp2")})
+    with closing(RankedBackend(checkpoint, args)) as backend:
+        for connection, token in zip(backend._crew._connections, (3, 10**6), strict=True):
+            step = Step([Admission(0, [token], 1, Sampling())], [(0, 0, [0])], [0], [0], [1], [0])
+            connection.send_bytes(pickle.dumps(("submit", step)))
+        with pytest.raises(EngineError, match=r"Rank 1 failed: .*an id is out of range"):
+            backend.collect()
 
 
 def test_when_a_rank_dies_a_request_fails_and_the_other_ranks_end(tmp_path, caplog):

@@ -8,7 +8,6 @@ from multiprocessing import forkserver, reduction, resource_tracker
 from unittest.mock import patch
 
 import numpy as np
-import psutil
 
 from tailrace import LLM
 from tailrace.backends.ranks import processes
@@ -31,6 +30,8 @@ def prompt(length, vocabulary=70):
 
 
 def have_ended(processes):
+    import psutil  # `make gpu-check` may lack it.
+
     def has_ended(process):
         try:
             return process.status() == psutil.STATUS_ZOMBIE

@@ -30,7 +30,7 @@ def load_backend(checkpoint: Checkpoint, args: LlmArgs) -> Backend:
         if args.world_size > 1:
             from tailrace.backends.ranks import RankedBackend
 
-            return RankedBackend(args)
+            return RankedBackend(checkpoint, args)
         if args.device == "cuda":
             return _load_on_gpu(checkpoint, args)
         if args.backend == "autodeploy":

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from tailrace.backends.interface import BackendInfo, OpProfile, Step, StepResult, Work
 from tailrace.backends.ranks.crew import Crew
 from tailrace.backends.ranks.needs import require_packages
+from tailrace.checkpoint import Checkpoint
 from tailrace.config import LlmArgs
 from tailrace.errors import EngineError
 from tailrace.host import format_bytes
@@ -17,8 +18,10 @@ from tailrace.host import format_bytes
 class RankedBackend:
     """Every rank gets every step and all of its logits, so each draws the same tokens by itself."""
 
-    def __init__(self, args: LlmArgs) -> None:
+    def __init__(self, checkpoint: Checkpoint, args: LlmArgs) -> None:
         require_packages(args)
+        if args.orchestrator_type is None:
+            checkpoint.tensors()  # Downloads them once, with one progress bar.
         if os.path.exists(args.model):  # A rank may have another working directory.
             args = replace(args, model=os.path.abspath(args.model))
         if args.orchestrator_type == "ray" and args.device == "cpu":  # It computes on what it has reserved.

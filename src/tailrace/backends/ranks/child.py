@@ -6,11 +6,12 @@ import pickle
 import signal
 import sys
 import threading
+import time
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
-from tailrace.backends.ranks.crew import Failure
+from tailrace.backends.ranks.crew import CAUSE_SECONDS, Failure
 from tailrace.backends.ranks.lifeline import wait_for_hang_up
 
 
@@ -32,9 +33,11 @@ def main(parent: int, descriptor: int, meeting: int, number: int) -> NoReturn:
             if answer is not None:
                 connection.send_bytes(pickle.dumps(answer))
         connection.send_bytes(pickle.dumps(answer))
-        # To end now would break the others' exchanges, and their errors could hide this one.
-        while connection.recv_bytes():
-            pass
+        # To end now would break the others' exchanges, and their errors could hide this one. But the parent
+        # may be stuck in a write to one of them, and then only this rank's end frees it.
+        time.sleep(5 * CAUSE_SECONDS)
+        logging.error("%s", answer.error)
+        os._exit(1)
     os._exit(0)
 
 

@@ -30,6 +30,7 @@ class Processes:
         self._processes: list[subprocess.Popen[bytes]] = []
         self._connections: list[Connection] = []
         self._watcher: threading.Thread | None = None
+        self._first_death: EngineError | None = None
         self._is_closing = False
         try:
             # The ranks meet in a file with no name, which no port exposes and no kill can leave behind.
@@ -62,24 +63,28 @@ class Processes:
     def watch(self, on_death: Callable[[EngineError], None]) -> None:
         def run() -> None:
             wait_for_hang_up([each.fileno() for each in self._connections])
-            death = self._death() or EngineError("A rank has hung up.")
+            self._first_death = self._death() or EngineError("A rank has hung up.")
             if not self._is_closing:
-                on_death(death)
+                on_death(self._first_death)
+            self._kill()  # The engine may be waiting for one that waits for the dead one.
 
         self._watcher = threading.Thread(target=run, name="tailrace-ranks", daemon=True)
         self._watcher.start()
 
     def close(self) -> None:
-        # A rank holds nothing that must be saved, and may be waiting in an exchange that will never end.
         self._is_closing = True
-        for process in self._processes:
-            process.kill()
+        self._kill()
         for process in self._processes:
             process.wait()
         if self._watcher is not None:
             self._watcher.join(CAUSE_SECONDS)
         for connection in self._connections:
             connection.close()
+
+    def _kill(self) -> None:
+        """A rank holds nothing that must be saved, and may be waiting in an exchange that will never end."""
+        for process in self._processes:
+            process.kill()
 
     def _spawn(self, rank: int, meeting: int) -> None:
         near, far = socket.socketpair()
@@ -100,8 +105,11 @@ class Processes:
     def _death(self) -> EngineError | None:
         deadline = time.monotonic() + CAUSE_SECONDS
         while time.monotonic() < deadline:
-            for rank, process in enumerate(self._processes):
-                if (code := process.poll()) == -signal.SIGKILL:
+            codes = [each.poll() for each in self._processes]
+            if self._first_death is not None:  # The others' are our own doing.
+                return self._first_death
+            for rank, code in enumerate(codes):
+                if code == -signal.SIGKILL:
                     return EngineError(
                         f"Rank {rank} was ended by SIGKILL. The host may have run out of memory."
                     )

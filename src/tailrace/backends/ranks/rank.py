@@ -1,9 +1,9 @@
 """One rank: a backend for its part of the model, which obeys the engine's calls."""
 
 import gc
-import logging
 import os
 import pickle
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -18,8 +18,6 @@ from tailrace.config import LlmArgs
 from tailrace.errors import DeviceError, EngineError, TailraceError
 from tailrace.layers.shard import Shard
 from tailrace.version import __version__
-
-logger = logging.getLogger(__name__)
 
 
 class Rank:
@@ -36,8 +34,9 @@ class Rank:
         except TailraceError as error:
             return Failure(error)
         except Exception as error:  # Another class might make the engine's process import torch.
-            logger.debug("The call failed", exc_info=True)
-            return Failure(EngineError(f"Rank {self._number} failed: {error!r:.2000}"))
+            ours = EngineError(f"Rank {self._number} failed: {error!r:.2000}")
+            ours.add_note(traceback.format_exc())
+            return Failure(ours)
 
     def _load(self, args: LlmArgs) -> Loaded:
         torch.set_num_threads(1)  # It only copies and adds, and its threads would spin on our kernels' cores.
