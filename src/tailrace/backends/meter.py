@@ -96,8 +96,8 @@ def _matrices_of(node: Node) -> Sequence[Matrix]:
     if node.op == "experts":
         chosen, held = node.inputs[1].width // 2, len(node.settings["down"])
         # A rank that holds some of the experts has that share of the choices.
-        chosen = chosen * held // node.settings.get("total", held)
-        return [node.settings[name][0] for name in ("gate_up", "down")] * chosen
+        own: int = chosen * held // node.settings.get("total", held)
+        return [node.settings[name][0] for name in ("gate_up", "down")] * own
     return [node.settings["matrix"]] if node.op == "linear" else node.settings.get("matrices", ())
 
 

@@ -17,7 +17,8 @@ def require_layout(target: type, config: ModelConfig, args: LlmArgs) -> None:
             raise NoTarget(f"The native target {target.__name__} cannot take {way}_parallel_size {size}.")
 
     def count(key: str) -> int | None:
-        return config.value(key, int | None, None)
+        value: int | None = config.value(key, int | None, None)
+        return value
 
     shard = Shard(0, *args.parallel_sizes.values())
     try:

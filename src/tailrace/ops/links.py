@@ -85,7 +85,7 @@ class Links:
         def run(rows: int) -> Sequence[Tensor]:
             own[:rows, : x.shape[1]].copy_(x[:rows])
             _all_gather(every[: ranks * rows], own[:rows], group.handle)
-            return every[: ranks * rows].split(rows)
+            return every[: ranks * rows].view(ranks, rows, width).unbind()
 
         return run
 

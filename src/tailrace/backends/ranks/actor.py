@@ -12,7 +12,7 @@ import ray
 from tailrace.backends.ranks.crew import Failure
 
 if TYPE_CHECKING:
-    from torch.distributed import Store
+    from torch.distributed import Store  # type: ignore[attr-defined]
 
 _GET_INTERFACE_ADDRESS = 0x8915  # SIOCGIFADDR
 
@@ -30,9 +30,9 @@ class RankActor:
 
     def host_meeting(self, ranks: int) -> tuple[str, int]:
         """Listens only on the address that Ray knows this node by. torch's own socket would take them all."""
-        from torch.distributed import TCPStore
+        from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-        listener = socket.create_server((address := ray.util.get_node_ip_address(), 0))
+        listener = socket.create_server((address := _node_address(), 0))
         port = listener.getsockname()[1]
         self._store = TCPStore(
             address, port, ranks, True, wait_for_workers=False, master_listen_fd=listener.detach()
@@ -40,12 +40,12 @@ class RankActor:
         return address, port
 
     def become(self, number: int, address: str, port: int) -> None:
-        from torch.distributed import TCPStore
+        from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
         from tailrace.backends.ranks.rank import Rank
 
         # Left alone, gloo goes by the host's name, which often stands for loopback.
-        if interface := _interface_of(ray.util.get_node_ip_address()):
+        if interface := _interface_of(_node_address()):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
         self._rank = Rank(
@@ -57,6 +57,10 @@ class RankActor:
         if self._failure is None and isinstance(answer := self._rank.obey(call), Failure):
             self._failure = answer
         return self._failure or answer
+
+
+def _node_address() -> str:
+    return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
 
 
 def _interface_of(address: str) -> str | None:

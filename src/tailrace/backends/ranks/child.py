@@ -22,7 +22,8 @@ def main(parent: int, descriptor: int, meeting: int, number: int) -> NoReturn:
     threading.Thread(target=_follow, args=(parent, descriptor), daemon=True).start()
     logging.basicConfig(format=f"Rank {number}: %(message)s")
 
-    from torch.distributed import FileStore  # It takes seconds, in which the parent may go.
+    # It takes seconds, in which the parent may go.
+    from torch.distributed import FileStore  # type: ignore[attr-defined]
 
     from tailrace.backends.ranks.rank import Rank
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed import Store  # type: ignore[attr-defined]
 
 from tailrace import host
 from tailrace.backends.sizing import RecentNeed
@@ -21,7 +22,7 @@ PATIENCE = timedelta(hours=24)
 
 
 class Peers:
-    def __init__(self, shard: Shard, store: dist.Store, transport: str) -> None:
+    def __init__(self, shard: Shard, store: Store, transport: str) -> None:
         self.shard, self.weight_bytes = shard, 0
         self._store, self._rounds = store, itertools.count()
         store.set_timeout(PATIENCE)
@@ -66,7 +67,7 @@ class Peers:
         return [json.loads(self._store.get(f"{prefix}/{rank}")) for rank in range(self.shard.world.ranks)]
 
 
-def connect(shard: Shard, store: dist.Store, transport: str) -> dict[RankGroup, Group]:
+def connect(shard: Shard, store: Store, transport: str) -> dict[RankGroup, Group]:
     ranks, width = list(range(shard.world.ranks)), shard.tensor_size
     dist.init_process_group(transport, store=store, rank=shard.rank, world_size=len(ranks), timeout=PATIENCE)
     layouts: dict[RankGroup, list[list[int]]] = {

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.distributed import Store
+from torch.distributed import Store  # type: ignore[attr-defined]
 
 from tailrace.backends.interface import Backend
 from tailrace.backends.ranks.crew import Failure, Loaded
