@@ -186,6 +186,16 @@ class LoraConfig(Options, kw_only=True, frozen=True):
         return [(os.path.basename(os.path.abspath(path)), os.fspath(path)) for path in paths]
 
 
+class CacheTransceiverConfig(Options, kw_only=True, frozen=True):
+    """Makes a server a worker of `tailrace disaggregated`."""
+
+    backend: Literal["DEFAULT", "HTTP"] = "DEFAULT"
+    kv_transfer_timeout_ms: Count = 60_000
+    """For the blocks of one prompt once they are computed, and for a peer's silence before that."""
+    max_tokens_in_buffer: Count | None = None
+    """Of one prompt's blocks that have left the pool and wait to be sent. None is 128 MiB."""
+
+
 class LlmArgs(Options, kw_only=True, frozen=True):
     model: Annotated[str, msgspec.Meta(min_length=1)]
     revision: str | None = None
@@ -221,6 +231,7 @@ class LlmArgs(Options, kw_only=True, frozen=True):
     max_beam_width: Annotated[int, msgspec.Meta(ge=1, le=MAX_BEAM_WIDTH)] = MAX_BEAM_WIDTH
     speculative_config: SpeculativeConfig | None = None
     lora_config: LoraConfig | None = None
+    cache_transceiver_config: CacheTransceiverConfig | None = None
 
     max_seq_len: Count | None = None
     max_batch_size: Annotated[int, msgspec.Meta(ge=1, le=16384)] = 128

@@ -91,6 +91,9 @@ class Server:
         self.strings = strings
         self.headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
         self._api_key = api_key or "none"
+        self._launch(command, env, ready)
+
+    def _launch(self, command, env, ready):
         self._log = tempfile.NamedTemporaryFile(mode="ab")  # noqa: SIM115
         environment = {name: value for name, value in os.environ.items() if name != "TAILRACE_API_KEY"}
         self.process = subprocess.Popen(

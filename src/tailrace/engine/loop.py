@@ -4,11 +4,13 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, cast
 
 from tailrace.backends.interface import Backend, Work
 from tailrace.config import LlmArgs
 from tailrace.engine.beams import BeamScheduler
+from tailrace.engine.errands import Errands
 from tailrace.engine.images import ImageEncoder
 from tailrace.engine.messages import SequenceRequest, StepReport
 from tailrace.engine.scheduler import Scheduler
@@ -40,6 +42,8 @@ class Engine:
         self._wake = threading.Condition(threading.RLock())
         self._arrivals: list[SequenceRequest] = []
         self._aborts: list[int] = []
+        self._errands = Errands()
+        self._due: list[tuple[int, Callable[..., object], tuple[object, ...]]] = []
         self._masker = ThreadPoolExecutor(1, "tailrace-masks")  # Works while the model runs.
         encode_image = getattr(backend, "encode_image", None)
         self._images = None if encode_image is None else ImageEncoder(encode_image, self._deliver, self._wake)
@@ -70,6 +74,14 @@ class Engine:
         with self._wake:
             self._is_watch_due = True
             self._wake.notify()
+
+    def run_errand(self, method: Callable[..., Any], *arguments: object) -> Future[Any]:
+        """Calls a method of the scheduler between two steps, after all requests and aborts so far."""
+        number, outcome = self._errands.open()
+        with self._wake:
+            self._due.append((number, method, arguments))
+            self._wake.notify()
+        return outcome
 
     def work(self) -> Work:
         """Of all steps so far. Only while the engine lives."""
@@ -105,6 +117,7 @@ class Engine:
             self._on_failure(error)
         finally:
             self._step_began = None
+            self._errands.close()
             self._masker.shutdown(wait=False)
             if self._images is not None:
                 self._images.close()
@@ -116,6 +129,7 @@ class Engine:
                 self._stopping
                 or self._arrivals
                 or self._aborts
+                or self._due
                 or self._is_watch_due
                 or self._scheduler.has_work
             ):
@@ -123,6 +137,7 @@ class Engine:
             is_watch_due, self._is_watch_due = self._is_watch_due, False
             arrivals, self._arrivals = self._arrivals, []
             aborts, self._aborts = self._aborts, []
+            due, self._due = self._due, []
         if is_watch_due:
             self._scheduler.watch_blocks()
         self._arrived += len(arrivals)
@@ -130,6 +145,8 @@ class Engine:
             self._scheduler.add(request)
         for sequence_id in aborts:
             self._scheduler.abort(sequence_id)
+        for number, method, arguments in due:
+            self._errands.settle(number, method(self._scheduler, *arguments))
         return not self._stopping
 
     def _step(self) -> None:
@@ -157,10 +174,15 @@ class Engine:
 
 
 def _scheduler_for(backend: Backend, args: LlmArgs) -> Scheduler:
-    if args.speculative_config is None:
-        return BeamScheduler(backend.info, args)
-    from tailrace.engine.speculation import SpeculatingScheduler, Speculator
+    kind: type[Scheduler] = BeamScheduler
+    arguments: list[Any] = [backend.info, args]
+    if args.speculative_config is not None:
+        from tailrace.engine.speculation import SpeculatingScheduler, Speculator
 
-    return SpeculatingScheduler(
-        backend.info, args, Speculator.of(args.speculative_config, backend, args.max_batch_size)
-    )
+        kind = SpeculatingScheduler
+        arguments.append(Speculator.of(args.speculative_config, backend, args.max_batch_size))
+    if args.cache_transceiver_config is None:
+        return kind(*arguments)
+    from tailrace.engine.handover import BlockMemory, leasing
+
+    return leasing(kind, cast(BlockMemory, backend), *arguments)

@@ -3,11 +3,12 @@
 import gc
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+import triton
 
 from tailrace.backends.adapters import AdaptableModules
 from tailrace.backends.cuda.faults import NotesFaults
@@ -94,6 +95,14 @@ class CudaBackend(NotesFaults):
             result = self._results[0]()
         self._results.popleft()
         return result
+
+    def read_blocks(self, is_recent: bool, blocks: Sequence[int]) -> bytes:
+        with self._noting_faults():
+            return self.runner.pools.read_blocks(is_recent, blocks)
+
+    def write_blocks(self, is_recent: bool, blocks: Sequence[int], data: bytes) -> None:
+        with self._noting_faults():
+            self.runner.pools.write_blocks(is_recent, blocks, data)
 
     def work(self) -> Work:
         return self.runner.meter.work()
@@ -185,6 +194,12 @@ class CudaBackend(NotesFaults):
             steps_in_flight=1 if args.disable_overlap_scheduler or args.speculative_config else 2,
             copies_blocks=True,
             adaptable=adaptable.shapes,
+            block_format={
+                "weight formats": f"{formats}, computed in {dtype}",
+                "KV type": kv_name,
+                "kernels": f"{device.name}, Triton {triton.__version__}",
+                "cache layout": repr(layout),
+            },
             **pictures.info,
         )
         if self.info.image_token is not None:

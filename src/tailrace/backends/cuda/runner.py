@@ -84,7 +84,7 @@ class Runner:
 
     def prepare(self, pools: Pools, kv_dtype: torch.dtype) -> None:
         """Compiles all that any step may launch, so that no request waits for the compiler."""
-        self._pools = pools
+        self.pools = pools
         self.sequences.attach(pools)
         position_bytes = KvCache.block_bytes(pools.whole.shape._replace(layers=1), kv_dtype) / BLOCK_SIZE
         self.meter = Meter(
@@ -106,7 +106,7 @@ class Runner:
         """Queues the model. Returns the function that queues sampling, and returns one that waits for it."""
         rows, alternatives = self._begin(step)
         # Attention gives the same bits if each draft is a chunk of its own. A state must go through them all.
-        is_singles = len(rows.counts) == len(rows.positions) or (step.drafts and not self._pools.states)
+        is_singles = len(rows.counts) == len(rows.positions) or (step.drafts and not self.pools.states)
         graph = self.graphs.size_for(len(rows.positions)) if is_singles else 0
         wanted = rows.all_wanted().wanted if self.predictor else rows.wanted
         shape = self._tables.write(rows.positions, rows.slots, wanted, rows.counts, graph)
@@ -145,7 +145,7 @@ class Runner:
         if step.new_recent_blocks:
             self._enter(self._tables.recent_tables, step.new_recent_blocks)
         if step.copies or step.recent_copies:
-            self._pools.copy_blocks(step.copies, step.recent_copies)
+            self.pools.copy_blocks(step.copies, step.recent_copies)
         if step.drafts:
             guesses = zip(step.slots, (start + 1 for start in step.starts), step.drafts, strict=True)
             self._enter(self._tables.history, guesses)

@@ -39,6 +39,7 @@ class NativeBackend:
         )
         self.runner = Runner(loaded, args.max_batch_size, pictures)
         self.predictor = self.runner.predictor
+        self.read_blocks, self.write_blocks = loaded.cache.read_blocks, loaded.cache.write_blocks
         if self.info.image_token is not None:
             self.encode_image = pictures.encode
 
@@ -65,5 +66,5 @@ class NativeBackend:
     def close(self) -> None:
         if self.draft is not None:
             self.draft.close()
-        for name in "_step", "_finish", "runner", "predictor", "encode_image":
+        for name in "_step", "_finish", "runner", "predictor", "encode_image", "read_blocks", "write_blocks":
             self.__dict__.pop(name, None)

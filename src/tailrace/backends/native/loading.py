@@ -80,6 +80,12 @@ def load_on_cpu(
         cost=guess_cost(
             forward.nodes, logits.nodes if logits else (), GUESSED_MULTIPLY_ADDS_PER_THREAD_SECOND * threads
         ),
+        block_format={
+            "weight formats": dtype,
+            "KV type": kv_dtype,
+            "kernels": device.instruction_set,
+            "cache layout": repr(layout),
+        },
         summary=(
             f"target {type(model).__name__}, {device.instruction_set}, {threads} thread{'s' * (threads > 1)} "
             f"({threads_reason}), weights {host.format_bytes(weight_bytes)} in {dtype}, "
