@@ -379,7 +379,8 @@ def _explain(group: type[Options], error: msgspec.ValidationError) -> str:
     path = where.rstrip("`")
     *parents, name = path.split(".")
     for parent in parents:
-        group = _groups(group).get(parent, group)
+        optional = {"cache_transceiver_config": CacheTransceiverConfig}  # Its `backend` is not the model's.
+        group = (_groups(group) | optional).get(parent, group)
     kind = next((field.type for field in msgspec.structs.fields(group) if field.name == name), None)
     choices = [each for each in (kind, *get_args(kind)) if get_origin(each) is Literal]
     if choices:

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from urllib.parse import quote
 
 import aiohttp
 import msgspec
@@ -88,11 +89,11 @@ class FrontApp:
             if (value := exchange.header(name.encode())) is not None
         }
         headers |= self._referral() if exchange.method == "POST" else {}
+        target = quote(exchange.path) + (f"?{exchange.query.decode('latin-1')}" if exchange.query else "")
         workers, retries = self.generation.choose(), self._config.max_retries
         failure = HttpError(503, "unavailable", "No generation server is up.")
         for worker in workers:
-            url = URL(f"http://{worker.address}").with_path(exchange.path)
-            url = URL(f"{url}?{exchange.query.decode('latin-1')}", encoded=True) if exchange.query else url
+            url = URL(f"http://{worker.address}{target}", encoded=True)  # Or "/v1/.." would be resolved.
             try:
                 async with self._session.request(
                     exchange.method, url, data=body or None, headers=headers, allow_redirects=False
