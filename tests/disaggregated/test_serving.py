@@ -341,7 +341,7 @@ def test_workers_share_the_load_and_die_one_by_one(site, toy, tmp_path):
         kill(decoders[1])
         with pytest.raises(openai.APIError, match="The generation server has failed"):
             list(chunks)
-        front.get("/health").error(503)
+        wait_until(lambda: front.get("/health").status == 503)
         front.post(COMPLETIONS).error(503)
 
 

@@ -176,11 +176,11 @@ class Engine:
 def _scheduler_for(backend: Backend, args: LlmArgs) -> Scheduler:
     kind: type[Scheduler] = BeamScheduler
     arguments: list[Any] = [backend.info, args]
-    if args.speculative_config is not None:
+    if (config := backend.info.speculation(args)) is not None:
         from tailrace.engine.speculation import SpeculatingScheduler, Speculator
 
         kind = SpeculatingScheduler
-        arguments.append(Speculator.of(args.speculative_config, backend, args.max_batch_size))
+        arguments.append(Speculator.of(config, backend, args.max_batch_size))
     if args.cache_transceiver_config is None:
         return kind(*arguments)
     from tailrace.engine.handover import BlockMemory, leasing

@@ -1,6 +1,7 @@
 """The application that clients call: it passes each request to a generation server, and its reply back."""
 
 import asyncio
+import logging
 import re
 from urllib.parse import quote
 
@@ -27,6 +28,8 @@ from tailrace.server.disaggregated.groups import Group, Worker
 from tailrace.server.disaggregated.options import Deployment
 from tailrace.server.disaggregated.wire import REFERRAL_HEADER, PeerKey, Referral
 from tailrace.server.sites import SitePolicy
+
+logger = logging.getLogger(__name__)
 
 # Metrics and model management are each worker's own, and would reach one by chance.
 _PASSED_ON = re.compile(r"/v1/.+|/(tokenize|detokenize|version)?/?", re.DOTALL)
@@ -148,7 +151,11 @@ def _failure_of(worker: Worker, error: Exception) -> HttpError:
     """The client is not told the worker's address."""
     if isinstance(error, aiohttp.SocketTimeoutError):
         return HttpError(504, "timeout", "The generation server was silent for longer than request_timeout.")
-    worker.note(cause_of(error))
+    # Any other failure may be the request's own doing, and must not take the worker from other clients.
+    if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
+        worker.note(cause_of(error))
+    else:
+        logger.warning("A request to %s failed: %.500a", worker.address, cause_of(error))
     return HttpError(502, "worker_failed", "The generation server has failed. Try again.")
 
 
