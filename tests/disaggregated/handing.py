@@ -30,7 +30,8 @@ def run(service, prompt, max_tokens, **changes):
     request = service.admission.admit(service.prompts.from_ids(prompt), params)
     generation = Generation([request], None, streaming=False)
     service.submit([generation], divert=lambda requests: service.resume([replace(requests[0], **changes)]))
-    assert (reader := Reader(generation)).wait(240)
+    reader = Reader(generation)
+    assert reader.wait(240)
     reader.read()
     return generation.choices[0]
 

@@ -25,6 +25,8 @@ from tests.support.models import SMOL
 from tests.support.puppet import Strings
 from tests.support.server import CHAT, COMPLETIONS, Server, finish, save_talking_toy, wait_until
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 API_KEY = "for clients"
 STORY = "The miller opened the gate, and the water ran down the race to the wheel. " * 5
 _seeds = itertools.count()
@@ -38,6 +40,11 @@ def answer(server, path=COMPLETIONS, **fields):
     """All that does not hang on the clock or on chance."""
     reply = server.reply(path, **{"model": "toy", "logprobs": 2 if path == COMPLETIONS else True} | fields)
     return reply["choices"], reply["usage"]
+
+
+def identity_of(server):
+    status = server.request("GET", STATUS_PATH, headers=PeerKey(KEY).headers(STATUS_PATH)).json()
+    return status["models"][0]["identity"]
 
 
 def counts(server):
@@ -66,7 +73,9 @@ def site(toy, tmp_path_factory):
         start, strings = cleanup.enter_context, [Strings(folder / name) for name in "ab"]
         plain = start(Server(toy, *own, "--threads", 1, **options))
         context = start(
-            worker(toy, "context", *flags(alias=first, unshared=third), strings=strings[0], **options)
+            worker(
+                toy, "context", *flags(alias=first, unshared=third), *patience, strings=strings[0], **options
+            )
         )
         generation = start(worker(toy, "generation", *own, *patience, strings=strings[1], **options))
         link = start(Link(context))
@@ -201,9 +210,7 @@ def test_an_adapter_of_the_same_name_and_other_weights_is_not_used(site):
 
 def test_only_peers_with_the_same_model_get_blocks(site):
     context, peer, stranger = site.context, PeerKey(KEY), PeerKey("some other long key")
-    identity = context.request("GET", STATUS_PATH, headers=peer.headers(STATUS_PATH)).json()["models"][0][
-        "identity"
-    ]
+    identity = identity_of(context)
 
     def ask(key, server=context, **changes):
         asked = BlockRequest(identity, fresh(), None, None, 0, 1, b"")
@@ -268,6 +275,17 @@ def test_the_other_refusals_at_the_start(site, toy, tmp_path):
                 assert words in front.refusal()
     with Front(tmp_path, group(other), generation, "-t", 0.2, ready=False) as front:
         assert "was not ready within 0.2 s" in front.refusal()
+
+
+@pytest.mark.slow
+def test_blocks_that_nobody_takes_are_freed_after_the_timeout(site):
+    """They are more than the sockets hold."""
+    context, before = site.context, site.context.metric("kv_sent_bytes_total")
+    body = msgspec.msgpack.encode(BlockRequest(identity_of(context), fresh(8000), None, None, 0, 1, b""))
+    connection = context.begin("POST", BLOCKS_PATH, body, PeerKey(KEY).headers(BLOCKS_PATH, body))
+    wait_until(lambda: context.metric("kv_sent_bytes_total") > before)
+    context.wait_until_idle()
+    assert finish(connection).body.endswith(b"not taken within kv_transfer_timeout_ms.")
 
 
 @pytest.mark.slow
@@ -365,7 +383,7 @@ def test_a_front_times_out_a_silent_worker_and_drains_on_a_signal(site, tmp_path
 @pytest.mark.slow
 def test_a_real_model_reads_a_prompt_that_it_never_computed(smol, tmp_path):
     """Its blocks are more than one piece."""
-    messages = [{"role": "user", "content": f"{STORY * 5} What did the miller open?"}]
+    messages = [{"role": "user", "content": f"{STORY * 4} What did the miller open?"}]
     fields = {"messages": messages, "model": SMOL}
     with (
         worker(SMOL, "context", ready=False) as context,

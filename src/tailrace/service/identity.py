@@ -44,7 +44,7 @@ def identity_of(checkpoint: Checkpoint, info: BackendInfo) -> dict[str, str]:
 def differences(first: dict[str, str], second: dict[str, str]) -> str:
     """To follow "differ in"."""
     return ", ".join(
-        f"{name} ({first.get(name)!s:.40} and {second.get(name)!s:.40})"
+        f"{name} ({first.get(name)!s:.300} and {second.get(name)!s:.300})"
         for name in first | second
         if first.get(name) != second.get(name)
     )

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-import triton
 
 from tailrace.backends.adapters import AdaptableModules
 from tailrace.backends.cuda.faults import NotesFaults
@@ -197,7 +196,7 @@ class CudaBackend(NotesFaults):
             block_format={
                 "weight formats": f"{formats}, computed in {dtype}",
                 "KV type": kv_name,
-                "kernels": f"{device.name}, Triton {triton.__version__}",
+                "kernels": device.kernel_set,
                 "cache layout": repr(layout),
             },
             **pictures.info,

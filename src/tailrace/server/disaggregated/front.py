@@ -93,13 +93,14 @@ class FrontApp:
         }
         headers |= self._referral() if exchange.method == "POST" else {}
         target = quote(exchange.path) + (f"?{exchange.query.decode('latin-1')}" if exchange.query else "")
+        method = "GET" if exchange.method == "HEAD" else exchange.method  # Our listener drops the body.
         workers, retries = self.generation.choose(), self._config.max_retries
         failure = HttpError(503, "unavailable", "No generation server is up.")
         for worker in workers:
             url = URL(f"http://{worker.address}{target}", encoded=True)  # Or "/v1/.." would be resolved.
             try:
                 async with self._session.request(
-                    exchange.method, url, data=body or None, headers=headers, allow_redirects=False
+                    method, url, data=body or None, headers=headers, allow_redirects=False
                 ) as response:
                     if response.content_type == "text/event-stream":
                         return await _relay_stream(exchange, response)
