@@ -9,6 +9,7 @@ import json
 import os
 import re
 import secrets
+import shutil
 import sys
 import tempfile
 import time
@@ -118,6 +119,7 @@ def main() -> None:
         moved = re.search(r"^tailrace_kv_transfers_total\S* (\S+)", generation.get("/metrics") or "", re.M)
         if not moved or float(moved[1]) != 1 + args.rounds * args.arrivals:
             raise SystemExit(f"Not every long prompt was handed over. The logs are in {folder}.")
+    shutil.rmtree(folder)
     print(f"| | {' | '.join(rounds)} |\n|---|---|---|")
     for figure in rounds["Two replicas"][0]:
         cells = (Spread.of([each[figure] for each in side]).text(0) for side in rounds.values())

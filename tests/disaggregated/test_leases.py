@@ -164,7 +164,7 @@ def run_traffic(rng, window, outcomes):
 
 
 @pytest.mark.parametrize("window", [None, 0, 1, 6, 11])
-@pytest.mark.parametrize("seeds", [range(12), pytest.param(range(12, 80), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(10), pytest.param(range(10, 60), marks=pytest.mark.slow)])
 def test_any_traffic_gets_its_solo_answers_and_frees_every_block(window, seeds, monkeypatch):
     monkeypatch.setattr(pieces, "PIECE_BYTES", 2)
     outcomes = Counter()

@@ -31,8 +31,8 @@ from tailrace.server.sites import SitePolicy
 
 logger = logging.getLogger(__name__)
 
-# Metrics and model management are each worker's own, and would reach one by chance.
-_PASSED_ON = re.compile(r"/v1/.+|/(tokenize|detokenize|version)?/?", re.DOTALL)
+# Metrics, which the chat page needs too, and model management are each worker's own.
+_PASSED_ON = re.compile(r"/v1/.+|/(tokenize|detokenize|version)/?", re.DOTALL)
 _RESPONSES_PATH = "/v1/responses"
 _REQUEST_HEADERS = ("authorization", "x-api-key", "content-type")
 # These describe one connection, or are set again.
