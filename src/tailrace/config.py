@@ -188,6 +188,16 @@ class LoraConfig(Options, kw_only=True, frozen=True):
         return [(os.path.basename(os.path.abspath(path)), os.fspath(path)) for path in paths]
 
 
+class CacheTransceiverConfig(Options, kw_only=True, frozen=True):
+    """Makes a server a worker of `tailrace disaggregated`."""
+
+    backend: Literal["DEFAULT", "HTTP"] = "DEFAULT"
+    kv_transfer_timeout_ms: Count = 60_000
+    """For the blocks of one prompt once they are computed, and for a peer's silence before that."""
+    max_tokens_in_buffer: Count | None = None
+    """Of one prompt's blocks that have left the pool and wait to be sent. None is 128 MiB."""
+
+
 class LlmArgs(Options, kw_only=True, frozen=True):
     model: Annotated[str, msgspec.Meta(min_length=1)]
     revision: str | None = None
@@ -228,6 +238,7 @@ class LlmArgs(Options, kw_only=True, frozen=True):
     speculative_config: SpeculativeConfig | Literal["auto"] | None = "auto"
     """`auto` is NGram where the backend says that wrong guesses cost next to nothing, and elsewhere None."""
     lora_config: LoraConfig | None = None
+    cache_transceiver_config: CacheTransceiverConfig | None = None
 
     max_seq_len: Count | None = None
     max_batch_size: Annotated[int, msgspec.Meta(ge=1, le=16384)] = 128
@@ -417,7 +428,8 @@ def _explain(group: type[Options], error: msgspec.ValidationError) -> str:
     path = where.rstrip("`")
     *parents, name = path.split(".")
     for parent in parents:
-        group = _groups(group).get(parent, group)
+        optional = {"cache_transceiver_config": CacheTransceiverConfig}  # Its `backend` is not the model's.
+        group = (_groups(group) | optional).get(parent, group)
     kind = next((field.type for field in msgspec.structs.fields(group) if field.name == name), None)
     choices = [each for each in (kind, *get_args(kind)) if get_origin(each) is Literal]
     if choices:

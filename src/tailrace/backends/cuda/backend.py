@@ -3,7 +3,7 @@
 import gc
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -103,6 +103,14 @@ class CudaBackend(NotesFaults):
         self._results.popleft()
         return result
 
+    def read_blocks(self, is_recent: bool, blocks: Sequence[int]) -> bytes:
+        with self._noting_faults():
+            return self.runner.pools.read_blocks(is_recent, blocks)
+
+    def write_blocks(self, is_recent: bool, blocks: Sequence[int], data: bytes) -> None:
+        with self._noting_faults():
+            self.runner.pools.write_blocks(is_recent, blocks, data)
+
     def work(self) -> Work:
         return self.runner.meter.work()
 
@@ -200,6 +208,12 @@ class CudaBackend(NotesFaults):
             steps_in_flight=1 if args.disable_overlap_scheduler or args.asked_speculation else 2,
             copies_blocks=True,
             adaptable=adaptable.shapes,
+            block_format={
+                "weight formats": f"{formats}, computed in {dtype}",
+                "KV type": kv_name,
+                "kernels": device.kernel_set,
+                "cache layout": repr(layout),
+            },
             **pictures.info,
         )
         if self.info.image_token is not None:
