@@ -16,7 +16,8 @@ test: lint
 	$(PYTEST) $(ARGS)
 
 test-slow: $(VENV)/.test-tools
-	$(PYTEST) -m slow $(ARGS)
+	$(PYTEST) -m 'slow and not ray' $(ARGS)
+	$(BIN)/pytest -m ray $(ARGS) || [ $$? = 5 ]  # ARGS may select none of these.
 
 # On the torch that is installed already, or else in the test environment. PART=parity|dense|families|baseline|host|nccl.
 gpu-check:

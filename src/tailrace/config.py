@@ -376,7 +376,7 @@ def _refuse_what_ranks_lack(args: LlmArgs) -> None:
             raise ConfigError(f"The option 'orchestrator_type' places ranks, so it needs {layout}.")
     elif args.lora_config is not None:
         raise ConfigError(f"The option 'lora_config' cannot be used with {layout}.")
-    elif getattr(args, "cache_transceiver_config", None) is not None:
+    elif args.cache_transceiver_config is not None:
         raise ConfigError(f"The option 'cache_transceiver_config' cannot be used with {layout}.")
     elif isinstance(args.speculative_config, DraftTargetDecodingConfig | MTPDecodingConfig):
         raise ConfigError(f"With {layout}, speculative_config can only be NGram.")

@@ -32,10 +32,16 @@ def pytest_configure(config):
         config.pluginmanager.register(_ReportSender(config, int(descriptor)))
 
 
+def pytest_itemcollected(item):
+    if "ray_cluster" in getattr(item, "fixturenames", ()):
+        item.add_marker("ray")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtestloop(session):
-    on_ray = [item for item in session.items if "ray_cluster" in getattr(item, "fixturenames", ())]
-    if not on_ray or namespace.is_inside() or session.config.option.collectonly:
+    on_ray = [item for item in session.items if item.get_closest_marker("ray")]
+    is_worker = hasattr(session.config, "workerinput")  # Of pytest-xdist: the fixture then refuses to start.
+    if not on_ray or namespace.is_inside() or is_worker or session.config.option.collectonly:
         return (yield)
     session.items = [item for item in session.items if item not in on_ray]
     result = yield
