@@ -40,13 +40,14 @@ def is_gone(child):
 
 def test_answers_and_work_are_those_of_the_thread_and_shutdown_ends_it(tmp_path):
     folder, crowd = save_toy(tmp_path), requests(211, [257, 1, 31, 100], 40)
-    with LLM(folder, skip_tokenizer_init=True) as llm:
+    options = {"skip_tokenizer_init": True, "speculative_config": None}  # Guesses follow the clock.
+    with LLM(folder, **options) as llm:
         expected = (
             bits([llm.generate(crowd[0][0], crowd[1][0])]),
             llm._service.work(),
             bits(llm.generate(*crowd)),
         )
-    with LLM(folder, skip_tokenizer_init=True, engine_process=True) as llm:
+    with LLM(folder, **options, engine_process=True) as llm:
         actual = (
             bits([llm.generate(crowd[0][0], crowd[1][0])]),
             llm._service.work(),

@@ -58,9 +58,9 @@ class Scheduler:
         self._pool = BlockPool(
             info.block_count, reusable_blocks(args, info.device, info.block_bytes, info.recent)
         )
-        self._recent = info.recent and (RecentBlocks if info.recent.window else StateBlocks)(
-            info.recent, info.block_size
-        )
+        self._recent: RecentBlocks | None = None
+        if info.recent:
+            self._recent = (RecentBlocks if info.recent.window else StateBlocks)(info.recent, info.block_size)
         self._pacer = Pacer(info.cost, args.scheduler_config.target_step_ms / 1000)
         # No more run than one step has tokens for, so that each of them decodes in every step.
         self._free_slots = list(reversed(range(min(args.max_batch_size, info.max_num_tokens))))
