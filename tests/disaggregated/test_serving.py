@@ -383,7 +383,7 @@ def test_a_front_times_out_a_silent_worker_and_drains_on_a_signal(site, tmp_path
 @pytest.mark.slow
 def test_a_real_model_reads_a_prompt_that_it_never_computed(smol, tmp_path):
     """Its blocks are more than one piece."""
-    messages = [{"role": "user", "content": f"{STORY * 4} What did the miller open?"}]
+    messages = [{"role": "user", "content": f"{STORY * 5} What did the miller open?"}]
     fields = {"messages": messages, "model": SMOL}
     with (
         worker(SMOL, "context", ready=False) as context,
