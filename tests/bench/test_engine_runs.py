@@ -9,6 +9,7 @@ from tailrace import LLM, SamplingParams
 from tailrace.backends.native import NativeBackend
 
 ROWS = [{"task_id": 10 + n, "input_ids": [100 + n] * 70, "output_tokens": 3 + n} for n in range(4)]
+NO_GUESSES = "--set speculative_config=null"  # They follow the clock, and count as work.
 RUN = "--dataset d.jsonl --threads 1 --report_json r.json"
 
 
@@ -38,7 +39,7 @@ def test_warm_up_adds_no_work_and_no_cache_hit_but_a_repeated_prompt_hits(bench,
     dataset([ROWS[0], ROWS[1], ROWS[0]])
     work = []
     for warmup in 0, 5:
-        assert bench(f"-m {toy} latency {RUN} --warmup {warmup} --request_json q.json").code == 0
+        assert bench(f"-m {toy} latency {RUN} {NO_GUESSES} --warmup {warmup} --request_json q.json").code == 0
         assert [each["cached_tokens"] for each in saved("q.json")] == [0, 0, 64]
         work.append([saved("r.json")["roofline"][name] for name in ("bytes_read", "float_ops")])
     assert work[0] == pytest.approx(work[1]) and min(work[0]) > 0
@@ -63,7 +64,7 @@ def test_a_beam_width_makes_each_request_a_search(bench, toy, dataset, saved):
     dataset(ROWS[:1])
     work = []
     for width in 1, 8:
-        assert bench(f"-m {toy} throughput {RUN} --beam_width {width}").code == 0
+        assert bench(f"-m {toy} throughput {RUN} {NO_GUESSES} --beam_width {width}").code == 0
         work.append(saved("r.json")["roofline"]["float_ops"])
     assert work[1] > work[0]
 
