@@ -19,6 +19,8 @@ ROOT = Path(__file__).parents[1]
 HOSTS = ("127.0.0.2", "127.0.0.3")
 
 _START_SECONDS = 200
+# Unless it is told these, a node waits 15 s for its agents to pick them, and then dies.
+_AGENT_PORTS = ("dashboard-agent-listen", "dashboard-agent-grpc", "metrics-export", "runtime-env-agent")
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # Ray reports even that reports are off.
@@ -31,6 +33,8 @@ _PATIENT = {
     "RAY_agent_register_timeout_ms": "180000",
     "RAY_worker_register_timeout_seconds": "180",
     "RAY_health_check_failure_threshold": "30",
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "120",
+    "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "120",
     "RAY_memory_monitor_refresh_ms": "0",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
@@ -72,7 +76,8 @@ def ray_cluster(cpus: int = 2, cores: Sequence[int] = ()) -> Iterator[RayCluster
                 *(sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--disable-usage-stats"),
                 *([f"--address={address}"] if index else head),
                 *(f"--node-ip-address={host}", f"--num-cpus={cpus}", "--num-gpus=0"),
-                *("--object-store-memory=200000000", "--dashboard-agent-listen-port=0"),
+                "--object-store-memory=200000000",
+                *(f"--{name}-port={19000 + 10 * index + place}" for place, name in enumerate(_AGENT_PORTS)),
                 *(f"--min-worker-port={20000 + 1000 * index}", f"--max-worker-port={20999 + 1000 * index}"),
             ]
             log = Path(folder, f"node{index}.log")
