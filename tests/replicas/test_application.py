@@ -39,6 +39,7 @@ def test_serve_run_scales_with_the_load(ray_cluster, smol, tmp_path):
     with subprocess.Popen(command) as process:
         try:
             wait_until(lambda: process.poll() is not None or front.is_up(), PATIENCE)
+            assert process.poll() is None
             front.wait_for_replicas(1)
             reply = front.client().chat.completions.create(
                 model="mock", messages=[{"role": "user", "content": "Hello"}], max_tokens=3
