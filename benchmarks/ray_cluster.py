@@ -99,7 +99,8 @@ def _wait_until_started(node: psutil.Popen, log: Path) -> None:
     deadline = time.monotonic() + _START_SECONDS
     while "Ray runtime started" not in log.read_text():
         if node.poll() is not None or time.monotonic() > deadline:
-            raise RuntimeError(f"A Ray node did not start:\n{log.read_text()[-3000:]}")
+            crashes = [each.read_text()[:1000] for each in log.parent.glob("ray/session_latest/logs/*.err")]
+            raise RuntimeError("\n".join(["A Ray node did not start:", log.read_text()[-3000:], *crashes]))
         time.sleep(0.1)
 
 
