@@ -90,18 +90,31 @@ def ray_cluster(cpus: int = 2, cores: Sequence[int] = ()) -> Iterator[RayCluster
                     stderr=subprocess.STDOUT,
                 )
             stop.callback(_kill_with_descendants, node)
-            _wait_until_started(node, log)
+            _wait_until_started(node, log, 19000 + 10 * index)
             nodes.append(node)
         yield RayCluster(env, nodes)
 
 
-def _wait_until_started(node: psutil.Popen, log: Path) -> None:
+def _wait_until_started(node: psutil.Popen, log: Path, agent_port: int) -> None:
     deadline = time.monotonic() + _START_SECONDS
     while "Ray runtime started" not in log.read_text():
         if node.poll() is not None or time.monotonic() > deadline:
             crashes = [each.read_text()[:1000] for each in log.parent.glob("ray/session_latest/logs/*.err")]
             raise RuntimeError("\n".join(["A Ray node did not start:", log.read_text()[-3000:], *crashes]))
+        _announce_agent_port(node, agent_port)
         time.sleep(0.1)
+
+
+def _announce_agent_port(node: psutil.Popen, port: int) -> None:
+    """Ray does not pass this one port on to its raylet, which waits for the agent to write it down."""
+    with suppress(psutil.Error):
+        for child in node.children():
+            flags = dict(flag.split("=", 1) for flag in child.cmdline() if "=" in flag)
+            if {"--node_id", "--session_dir"} <= flags.keys():
+                file = Path(flags["--session_dir"], f"dashboard_agent_listen_port_{flags['--node_id']}")
+                if not file.exists():
+                    (draft := file.with_suffix(".draft")).write_text(str(port))
+                    draft.replace(file)
 
 
 def _is(process: psutil.Process, title: str) -> bool:
