@@ -60,7 +60,7 @@ class RankActor:
 
 
 def _node_address() -> str:
-    return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
+    return str(ray.util.get_node_ip_address())
 
 
 def _interface_of(address: str) -> str | None:
