@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(2400)]
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
@@ -77,7 +77,7 @@ def test_numerical_suites_on_emulated_avx512(tmp_path):
     # Without `site`, so that the installed package cannot come first.
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
     suites = ["tests/ops", "tests/models/test_parity.py", "tests/engine/test_same_answer.py"]
-    output = run(
-        sys.executable, "-S", "-m", "pytest", "-v", "-k", "avx512", *suites, cwd=ROOT, env=environment
-    )
+    # Emulation is slow. The ops' own tests compare bits in every set, so whole engines run on one.
+    chosen = "avx512_bf16 or (avx512 and not test_same_answer.py)"
+    output = run(sys.executable, "-S", "-m", "pytest", "-v", "-k", chosen, *suites, cwd=ROOT, env=environment)
     assert "test_family[llama-avx512_bf16] PASSED" in output
