@@ -44,9 +44,10 @@ class KvCache {
     return pages_.data() + (size_t(layer) * shape.heads + head) * shape.head_bytes();
   }
 
-  uint8_t* block(int index) const { return Blocks{pages_.data(), shape.block_bytes(), blocks}.at(index); }
-
-  void copy_block(int from, int to) const { memmove(block(to), block(from), shape.block_bytes()); }
+  void copy_block(int from, int to) const {
+    Blocks all{pages_.data(), shape.block_bytes(), blocks};
+    memmove(all.at(to), all.at(from), all.bytes);
+  }
 
   const Shape shape;
   const int blocks;

@@ -25,8 +25,6 @@ def test_version():
         ("--help",),
         ("serve", "-h"),
         ("chat", "-h"),
-        ("batch", "-h"),
-        ("replicas", "-h"),
         ("bench",),
         ("bench", "latency", "-h"),
         ("bench", "prepare-dataset", "token-norm-dist", "-h"),

@@ -72,10 +72,7 @@ async def generate(
     del body
     generation = reply.generation
     generation.arrival_time = arrival_time
-    if exchange.submit is None:
-        service.submit([generation])
-    else:
-        exchange.submit(service, generation)
+    service.submit([generation])
     try:
         with exchange.on_disconnect(partial(service.abort, [generation])):
             if generation.streaming:

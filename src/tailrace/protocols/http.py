@@ -53,8 +53,6 @@ class Exchange:
         self.error_events: Callable[[TailraceError], bytes] | None = None
         """Once a stream has begun, the events that end it with an error."""
         self.client_left = False
-        self.submit: Callable[[Any, Any], None] | None = None
-        """If set, it takes the service and the generation, and is called in place of the service's own."""
         self._headers: Headers = scope["headers"]
         self._receive = receive
         self._send = send
@@ -82,7 +80,7 @@ class Exchange:
                 return bytes(body)
 
     @contextmanager
-    def on_disconnect(self, callback: Callable[[], object]) -> Iterator[None]:
+    def on_disconnect(self, callback: Callable[[], None]) -> Iterator[None]:
         """For use once the body is read. Sending cannot tell us: a queued request sends nothing."""
 
         async def watch() -> None:
@@ -107,11 +105,9 @@ class Exchange:
     async def reply_json(self, value: object, status: int = 200, headers: Headers = ()) -> None:
         await self.reply(msgspec.json.encode(value), status=status, headers=headers)
 
-    async def start_events(
-        self, error_events: Callable[[TailraceError], bytes], headers: Headers = _EVENT_STREAM_HEADERS
-    ) -> None:
+    async def start_events(self, error_events: Callable[[TailraceError], bytes]) -> None:
         self.error_events = error_events
-        await self._start(200, headers)
+        await self._start(200, _EVENT_STREAM_HEADERS)
 
     async def send_events(self, events: bytes, *, last: bool) -> None:
         """Waits while the client is not reading."""

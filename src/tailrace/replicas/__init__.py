@@ -1,1 +1,0 @@
-"""Engines as replicas of a Ray Serve deployment, behind one HTTP API."""
