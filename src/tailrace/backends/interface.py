@@ -215,6 +215,10 @@ class BackendInfo(msgspec.Struct, frozen=True, kw_only=True):
     guesses_cheaply: bool = False
     """Whether wrong guesses have been measured to cost under 2% here."""
 
+    @property
+    def has_states(self) -> bool:
+        return self.recent is not None and not self.recent.window
+
     def speculation(self, args: LlmArgs) -> SpeculativeConfig | None:
         is_by_default = args.speculative_config == "auto" and self.guesses_cheaply
         return NGramDecodingConfig() if is_by_default else args.asked_speculation

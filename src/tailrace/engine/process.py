@@ -81,11 +81,14 @@ class EngineProcess:
         adapter = Adapter(key, next(self._adapter_numbers))
         # Before the wait, which Ctrl-C may end. That also leaves an outcome for the next load to pass over.
         weakref.finalize(adapter, self._calls.put, ("drop_adapter", adapter.weights)).atexit = False
-        is_started = hasattr(self, "_reader")
-        (self._calls.put if is_started else self._channel.send)(
-            ("load_adapter", adapter.weights, key, updates)
-        )
-        next_outcome = self._outcomes.get if is_started else self._receive
+        call = "load_adapter", adapter.weights, key, updates
+        next_outcome: Callable[[], AdapterOutcome | None]
+        if hasattr(self, "_reader"):
+            self._calls.put(call)
+            next_outcome = self._outcomes.get
+        else:
+            self._channel.send(call)
+            next_outcome = self._receive
         while (outcome := next_outcome()) is not None and outcome.number != adapter.weights:
             pass
         if outcome is None:

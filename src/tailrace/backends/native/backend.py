@@ -39,7 +39,7 @@ class NativeBackend:
             copies_blocks=True,
             adaptable=loaded.adaptable.shapes,
             # A wrong guess costs a recurrent state a whole step.
-            guesses_cheaply=loaded.info.recent is None or bool(loaded.info.recent.window),
+            guesses_cheaply=not loaded.info.has_states,
             **pictures.info,
         )
         self.runner = Runner(loaded, args.max_batch_size, pictures)

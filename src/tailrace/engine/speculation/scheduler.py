@@ -18,8 +18,9 @@ class SpeculatingScheduler(BeamScheduler):
     def __init__(self, info: BackendInfo, args: LlmArgs, speculator: Speculator) -> None:
         super().__init__(info, args)
         self._speculator = speculator
-        has_states = info.recent is not None and not info.recent.window
-        self._rollback = Rollback(self._recent.pool, info.block_size) if self._recent and has_states else None
+        self._rollback = (
+            Rollback(self._recent.pool, info.block_size) if self._recent and info.has_states else None
+        )
         self._only_decodes = False
         self._drafted = self._accepted = 0
 
