@@ -16,9 +16,10 @@ test: lint
 	$(PYTEST) --dist loadfile $(ARGS)
 
 test-slow: $(VENV)/.test-tools
-	$(PYTEST) --dist worksteal -m slow $(ARGS)
+	$(PYTEST) --dist worksteal -m 'slow and not ray' $(ARGS)
+	$(BIN)/pytest -m ray $(ARGS) || [ $$? = 5 ]  # ARGS may select none of these.
 
-# On the torch that is installed already, or else in the test environment. PART=parity|dense|families|baseline|host.
+# On the torch that is installed already, or else in the test environment. PART=parity|dense|families|baseline|host|nccl.
 gpu-check:
 	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(GPU_PYTHON) -u -m benchmarks.gpu $(PART)
 

@@ -22,14 +22,18 @@ class Server:
         with socket.create_server((HOST, 0)) as probe:
             self.port: int = probe.getsockname()[1]
         self._log = log
+        command = self._with_address(command)
         with log.open("w") as output:
             self.started = time.perf_counter()
             self.process = subprocess.Popen(
-                [*command, "--host", HOST, "--port", str(self.port)],
+                command,
                 env={**os.environ, **NO_TELEMETRY},
                 stdout=output,
                 stderr=output,
             )
+
+    def _with_address(self, command: list[str]) -> list[str]:
+        return [*command, "--host", HOST, "--port", str(self.port)]
 
     def __enter__(self) -> Self:
         """Returns once the model can answer."""

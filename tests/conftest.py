@@ -6,6 +6,8 @@ from hypothesis import settings
 
 from tests.support.models import smol_folder
 
+pytest_plugins = ["tests.support.ray_plugin"]
+
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # `make gpu-check` runs tests/cuda on the card. Otherwise no test may wander onto one.
 if os.environ.get("TAILRACE_TEST_GPU") != "1":

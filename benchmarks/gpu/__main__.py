@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 REPOSITORY = Path(__file__).parents[2]
-PARTS = ("parity", "dense", "families", "baseline", "host")
+PARTS = ("parity", "dense", "families", "baseline", "host", "nccl")
 NEEDED = (
     "torch",
     "triton",

@@ -85,6 +85,13 @@ void bind_storage(nb::module_& module) {
       .def("__init__", [](KvCache* self, int layers, int heads, int head_dim, Format format,
                           int blocks) { new (self) KvCache({layers, heads, head_dim, format}, blocks); })
       .def("copy_block", &KvCache::copy_block)
+      .def(
+          "memory",
+          [](const KvCache& self) {
+            return nb::ndarray<nb::numpy, uint8_t>(self.block(0),
+                                                   {size_t(self.blocks), self.shape.block_bytes()});
+          },
+          nb::rv_policy::reference_internal)
       .def_static("block_bytes", [](int layers, int heads, int head_dim, Format format) {
         return KvCache::Shape{layers, heads, head_dim, format}.block_bytes();
       });

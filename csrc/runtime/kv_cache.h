@@ -44,10 +44,9 @@ class KvCache {
     return pages_.data() + (size_t(layer) * shape.heads + head) * shape.head_bytes();
   }
 
-  void copy_block(int from, int to) const {
-    Blocks all{pages_.data(), shape.block_bytes(), blocks};
-    memmove(all.at(to), all.at(from), all.bytes);
-  }
+  uint8_t* block(int index) const { return Blocks{pages_.data(), shape.block_bytes(), blocks}.at(index); }
+
+  void copy_block(int from, int to) const { memmove(block(to), block(from), shape.block_bytes()); }
 
   const Shape shape;
   const int blocks;

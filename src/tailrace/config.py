@@ -18,6 +18,7 @@ _NAME = re.compile(rf"[^\x00-\x1f\x7f-\x9f\ud800-\udfff]{{1,{MAX_NAME_LENGTH}}}"
 _HOST = re.compile(r"([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:[1-9][0-9]{0,4})?")
 
 Count = Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)]
+Ranks = Annotated[int, msgspec.Meta(ge=1, le=256)]
 Duration = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e6)]
 
@@ -26,6 +27,8 @@ _NOT_FOR_THE_MOCKER = (
     "dtype",
     "quantization",
     "threads",
+    "tensor_parallel_size",
+    "pipeline_parallel_size",
     "lora_config",
     "kv_cache_config.dtype",
     "kv_cache_config.free_gpu_memory_fraction",
@@ -185,6 +188,16 @@ class LoraConfig(Options, kw_only=True, frozen=True):
         return [(os.path.basename(os.path.abspath(path)), os.fspath(path)) for path in paths]
 
 
+class CacheTransceiverConfig(Options, kw_only=True, frozen=True):
+    """Makes a server a worker of `tailrace disaggregated`."""
+
+    backend: Literal["DEFAULT", "HTTP"] = "DEFAULT"
+    kv_transfer_timeout_ms: Count = 60_000
+    """For the blocks of one prompt once they are computed, and for a peer's silence before that."""
+    max_tokens_in_buffer: Count | None = None
+    """Of one prompt's blocks that have left the pool and wait to be sent. None is 128 MiB."""
+
+
 class LlmArgs(Options, kw_only=True, frozen=True):
     model: Annotated[str, msgspec.Meta(min_length=1)]
     revision: str | None = None
@@ -215,12 +228,17 @@ class LlmArgs(Options, kw_only=True, frozen=True):
     quantization: Literal["q8_0", "q4_0", "fp8"] | None = None
     """Converts every matrix at load."""
     threads: Annotated[int, msgspec.Meta(ge=1, le=1024)] | None = None
-    tensor_parallel_size: Literal[1] = 1
-    pipeline_parallel_size: Literal[1] = 1
+    tensor_parallel_size: Ranks = 1
+    pipeline_parallel_size: Ranks = 1
+    moe_expert_parallel_size: Ranks | None = None
+    """Groups of a stage's ranks, each with experts of its own. None is 1: all ranks split every expert."""
+    orchestrator_type: Literal["ray"] | None = None
+    """Ranks are local processes, unless they are Ray's actors."""
     max_beam_width: Annotated[int, msgspec.Meta(ge=1, le=MAX_BEAM_WIDTH)] = MAX_BEAM_WIDTH
     speculative_config: SpeculativeConfig | Literal["auto"] | None = "auto"
     """`auto` is NGram where the backend says that wrong guesses cost next to nothing, and elsewhere None."""
     lora_config: LoraConfig | None = None
+    cache_transceiver_config: CacheTransceiverConfig | None = None
 
     max_seq_len: Count | None = None
     max_batch_size: Annotated[int, msgspec.Meta(ge=1, le=16384)] = 128
@@ -246,6 +264,7 @@ class LlmArgs(Options, kw_only=True, frozen=True):
         args = super().parse(values)
         # Not in `__post_init__`: a server goes on to fill in each model's share of the memory.
         _refuse_options_of_other_backends(args)
+        _refuse_what_ranks_lack(args)
         return args
 
     def __post_init__(self) -> None:
@@ -255,6 +274,24 @@ class LlmArgs(Options, kw_only=True, frozen=True):
             raise ValueError("dtype float32 keeps the KV cache in float32; leave out kv_cache_config.dtype")
         if bad := sorted(host for host in self.image_hosts if not _HOST.fullmatch(host)):
             raise ValueError(f"allowed_image_hosts takes items like example.com or host:8080, not {bad[0]!r}")
+
+    @property
+    def world_size(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def parallel_sizes(self) -> dict[str, int]:
+        """By what comes before `_parallel_size` in each option's name."""
+        return {
+            "tensor": self.tensor_parallel_size,
+            "pipeline": self.pipeline_parallel_size,
+            "moe_expert": self.moe_expert_parallel_size or 1,
+        }
+
+    @property
+    def layout(self) -> str:
+        sizes = ", ".join(f"{way} {size}" for way, size in self.parallel_sizes.items() if size > 1)
+        return f"{self.world_size} ranks ({sizes})"
 
     @property
     def asked_speculation(self) -> SpeculativeConfig | None:
@@ -327,6 +364,24 @@ def _refuse_options_of_other_backends(args: LlmArgs) -> None:
         )
 
 
+def _refuse_what_ranks_lack(args: LlmArgs) -> None:
+    if args.tensor_parallel_size % (groups := args.moe_expert_parallel_size or 1):
+        raise ConfigError(
+            f"moe_expert_parallel_size ({groups}) shares the experts out among the tensor-parallel ranks, "
+            f"so tensor_parallel_size ({args.tensor_parallel_size}) must be a multiple of it."
+        )
+    layout = "a tensor_parallel_size or pipeline_parallel_size above 1"
+    if args.world_size == 1:
+        if args.orchestrator_type is not None:
+            raise ConfigError(f"The option 'orchestrator_type' places ranks, so it needs {layout}.")
+    elif args.lora_config is not None:
+        raise ConfigError(f"The option 'lora_config' cannot be used with {layout}.")
+    elif args.cache_transceiver_config is not None:
+        raise ConfigError(f"The option 'cache_transceiver_config' cannot be used with {layout}.")
+    elif isinstance(args.speculative_config, DraftTargetDecodingConfig | MTPDecodingConfig):
+        raise ConfigError(f"With {layout}, speculative_config can only be NGram.")
+
+
 def _plain(value: Any) -> Any:
     """Option groups as dicts and paths as text, so that all of them go through the same checks."""
     if isinstance(value, Options):
@@ -373,7 +428,8 @@ def _explain(group: type[Options], error: msgspec.ValidationError) -> str:
     path = where.rstrip("`")
     *parents, name = path.split(".")
     for parent in parents:
-        group = _groups(group).get(parent, group)
+        optional = {"cache_transceiver_config": CacheTransceiverConfig}  # Its `backend` is not the model's.
+        group = (_groups(group) | optional).get(parent, group)
     kind = next((field.type for field in msgspec.structs.fields(group) if field.name == name), None)
     choices = [each for each in (kind, *get_args(kind)) if get_origin(each) is Literal]
     if choices:

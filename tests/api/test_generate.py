@@ -222,7 +222,7 @@ def test_the_files_sampling_defaults_apply_only_on_request(tmp_path):
     "options",
     [
         {"enable_lora": True},
-        {"tensor_parallel_size": 2},
+        {"tensor_parallel_size": 0},
         {"chat_template": "{{ 1 }}", "skip_tokenizer_init": True},
     ],
     ids=str,

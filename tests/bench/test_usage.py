@@ -10,7 +10,7 @@ RUN = "-m ./absent throughput --dataset d.jsonl"
 PREPARE = "-m ./absent prepare-dataset"
 UNIFORM = "token-unif-dist --num-requests 1 --input-min 1 --input-max 1 --output-min 2 --output-max"
 REFUSED = (
-    "engine_dir ep cluster_size target_input_len target_output_len modality max_input_len "
+    "engine_dir cluster_size target_input_len target_output_len modality max_input_len "
     "image_data_format data_device custom_module_dirs custom_tokenizer medusa_choices"
 )
 
@@ -22,7 +22,7 @@ REFUSED = (
         ("throughput", "--model is missing"),
         (f"--telemetry {RUN}", "--telemetry is not supported"),
         (f"--revision a {RUN} --revision b", "--revision is given twice"),
-        (f"{RUN} --tp 2", "tensor_parallel_size"),
+        (f"{RUN} --tp 0", "tensor_parallel_size"),
         (f"{RUN} --beam_width 33", "max_beam_width"),
         (f"{RUN} --set lora_config.lora_dir=a", "cannot choose an adapter"),
         (f"{RUN} --backend tensorrt", "'backend'"),

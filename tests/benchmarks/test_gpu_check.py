@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
-    ("part", "rows"), [("dense", 7 + 2 * 5), ("families", 9), ("baseline", 4), ("host", 2)]
+    ("part", "rows"), [("dense", 7 + 2 * 5), ("families", 9), ("baseline", 4), ("host", 2), ("nccl", 3)]
 )
 def test_each_part_prints_its_rows(part, rows):
     command = ["make", "gpu-check", f"PART={part}", f"GPU_PYTHON={sys.executable}"]

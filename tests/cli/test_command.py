@@ -25,6 +25,8 @@ def test_version():
         ("--help",),
         ("serve", "-h"),
         ("chat", "-h"),
+        ("batch", "-h"),
+        ("replicas", "-h"),
         ("bench",),
         ("bench", "latency", "-h"),
         ("bench", "prepare-dataset", "token-norm-dist", "-h"),

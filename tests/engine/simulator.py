@@ -60,6 +60,7 @@ class Simulator:
             summary="",
         )
         args = LlmArgs.parse({"model": "simulated", **options})
+        self.info, self.args = info, args
         self.scheduler = (
             SpeculatingScheduler(info, args, speculator) if speculator else BeamScheduler(info, args)
         )

@@ -148,7 +148,7 @@ def test_pool_takes_the_smallest_limit_and_lowers_the_context(original, monkeypa
         ({"kv_cache_config": {"max_tokens": 31}}, "kv_cache_config.max_tokens"),
         ({"kv_cache_config": {"tokens_per_block": 16}}, "tokens_per_block.*32"),
         ({"kv_cache_config": {"dtype": "fp8"}}, "kv_cache_config.dtype"),
-        ({"tensor_parallel_size": 2}, "tensor_parallel_size"),
+        ({"tensor_parallel_size": 0}, "tensor_parallel_size"),
         ({"speculative_config": {"decoding_type": "Medusa"}}, "speculative_config"),
         ({"scheduler_config": {"target_step_ms": float("nan")}}, "target_step_ms"),
         ({"threads": 0}, "threads"),

@@ -61,6 +61,8 @@ class Puppet:
         self.close = backend.close
         self.sample = backend.sample
         self.load_adapter = getattr(backend, "load_adapter", None)
+        self.read_blocks = getattr(backend, "read_blocks", None)
+        self.write_blocks = getattr(backend, "write_blocks", None)
         self._backend = backend
         self._strings = strings
         self._scripts = {}

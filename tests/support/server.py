@@ -74,6 +74,8 @@ class Response(NamedTuple):
 class Server:
     """With `strings`, the backend is a puppet. Leaving the `with` block kills what is left."""
 
+    subcommand = "serve"
+
     def __init__(self, model, *flags, strings=None, api_key=None, port=0, env=None, ready=True, prefix=()):
         launcher = ["tailrace"] if strings is None else ["tests.support.puppet", strings.folder]
         command = [
@@ -81,7 +83,7 @@ class Server:
             sys.executable,
             "-m",
             *launcher,
-            "serve",
+            self.subcommand,
             *filter(None, [model]),
             "--port",
             port,
@@ -91,6 +93,9 @@ class Server:
         self.strings = strings
         self.headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
         self._api_key = api_key or "none"
+        self._launch(command, env, ready)
+
+    def _launch(self, command, env, ready):
         self._log = tempfile.NamedTemporaryFile(mode="ab")  # noqa: SIM115
         environment = {name: value for name, value in os.environ.items() if name != "TAILRACE_API_KEY"}
         self.process = subprocess.Popen(

@@ -27,6 +27,10 @@ def load_backend(checkpoint: Checkpoint, args: LlmArgs) -> Backend:
             from tailrace.backends.mocker import MockerBackend
 
             return MockerBackend(checkpoint, args)
+        if args.world_size > 1:
+            from tailrace.backends.ranks import RankedBackend
+
+            return RankedBackend(checkpoint, args)
         if args.device == "cuda":
             return _load_on_gpu(checkpoint, args)
         if args.backend == "autodeploy":

@@ -15,6 +15,7 @@ from tailrace.backends.sizing import BYTES_PER_WEIGHT, wanted_context
 from tailrace.checkpoint import Checkpoint, ModelConfig, TensorRef
 from tailrace.config import LlmArgs
 from tailrace.layers.prediction import Prediction
+from tailrace.layers.shard import Shard
 from tailrace.models import resolve_target
 from tailrace.models.target import Target
 from tailrace.ops.caches import CacheLayout
@@ -45,7 +46,8 @@ def _explain(checkpoint: Checkpoint, args: LlmArgs) -> dict[str, str]:
         }
     else:
         lines |= _of_target(checkpoint, args)
-    return lines | ({"Free memory": host.format_bytes(host.free_memory())} if args.device == "cpu" else {})
+    is_here = args.device == "cpu" and args.orchestrator_type is None
+    return lines | ({"Free memory": host.format_bytes(host.free_memory())} if is_here else {})
 
 
 def _of_target(checkpoint: Checkpoint, args: LlmArgs) -> dict[str, str]:
@@ -71,12 +73,33 @@ def _of_target(checkpoint: Checkpoint, args: LlmArgs) -> dict[str, str]:
         lines["N-gram table"] = f"about {host.format_bytes(int(weights.table_bytes))}, {place}"
     is_single = not is_as_stored and weights.each == 4
     number_bytes = _KV_BYTES.get(args.kv_cache_config.dtype, 4 if is_single else 2)
-    return lines | _of_cache(model, prediction, wanted_context(args, model), number_bytes)
+    context = wanted_context(args, model)
+    if args.world_size == 1:
+        return lines | _of_cache([_cache_bytes(model, prediction, context, number_bytes)], context)
+    # Within a stage the first rank has the most, and every rank's pool is counted like the largest.
+    parts, caches = [], []
+    for rank in range(0, args.world_size, args.tensor_parallel_size):
+        own = _Scales(config, args)
+        model = target(config, ImaginedWeights(config, own, Shard(rank, *args.parallel_sizes.values())))
+        parts.append(size * own.bytes / weights.bytes)
+        caches += [_cache_bytes(model, None, context, number_bytes)] * args.tensor_parallel_size
+    lines["Ranks"] = (
+        f"{args.layout}, as {'Ray actors' if args.orchestrator_type else 'local processes'} over "
+        f"{'NCCL' if args.device == 'cuda' else 'gloo'}; the largest holds about "
+        f"{host.format_bytes(int(max(parts)))} of the weights, and each an equal part of the KV cache"
+    )
+    return lines | _of_cache(caches, context)
 
 
-def _of_cache(
+class _CacheBytes(NamedTuple):
+    token: float
+    fixed: float
+    has_states: bool
+
+
+def _cache_bytes(
     model: Target, prediction: Prediction | None, context: int, number_bytes: float
-) -> dict[str, str]:
+) -> _CacheBytes:
     tracer = Tracer()
     model.forward(tracer, model.embed(tracer))
     if prediction is not None:
@@ -84,7 +107,12 @@ def _of_cache(
     layout = CacheLayout.of(tracer.nodes, model.cache_shape, context)
     token = number_bytes * (2 * math.prod(layout.whole_shape) + layout.row_numbers(context) / context)
     fixed = layout.state_bytes + number_bytes * 2 * math.prod(layout.windowed_shape) * layout.window
-    kind = "recurrent state" if layout.states else "windows"
+    return _CacheBytes(token, fixed, bool(layout.states))
+
+
+def _of_cache(ranks: Sequence[_CacheBytes], context: int) -> dict[str, str]:
+    token, fixed = (len(ranks) * max(sizes) for sizes in zip(*(each[:2] for each in ranks), strict=True))
+    kind = "recurrent state" if ranks[0].has_states else "windows"
     also = f", and {host.format_bytes(int(fixed))} of {kind} for each sequence" if fixed else ""
     total = host.format_bytes(int(token * context + fixed))
     return {"KV cache": f"{token:,.0f} bytes a token{also}; {total} for one context of {context:,} tokens"}

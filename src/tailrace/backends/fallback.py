@@ -47,6 +47,8 @@ def choose_backend(checkpoint: Checkpoint, args: LlmArgs) -> tuple[LlmArgs, str 
 def _obstacle(checkpoint: Checkpoint, args: LlmArgs) -> str | None:
     if args.modeling_v2 == "require":
         return "modeling_v2 'require' asks for a native target, so the backend cannot be autodeploy."
+    if args.world_size > 1:
+        return "The autodeploy backend cannot honour tensor_parallel_size or pipeline_parallel_size."
     if args.asked_speculation is not None:
         return "The autodeploy backend cannot honour speculative_config."
     if args.lora_config is not None:

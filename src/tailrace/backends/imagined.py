@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tailrace.checkpoint import ModelConfig, TensorRef
+from tailrace.layers.shard import WHOLE, Shard
 from tailrace.layers.weights import Weights
 from tailrace.ops import Matrix, WeightStore
 from tailrace.ops.interface import Floats
@@ -16,8 +17,8 @@ from tailrace.ops.interface import Floats
 class ImaginedWeights(Weights):
     """Has whatever tensor is asked for, in the published form, and notes it in `asked`. None can be read."""
 
-    def __init__(self, config: ModelConfig, store: WeightStore) -> None:
-        super().__init__({}, store)
+    def __init__(self, config: ModelConfig, store: WeightStore, shard: Shard = WHOLE) -> None:
+        super().__init__({}, store, shard)
         quantization = config.value("quantization_config", dict[str, Any] | None, None) or {}
         self._has_mxfp4 = quantization.get("quant_method") == "mxfp4"
         self.asked: dict[str, TensorRef] = {}

@@ -212,6 +212,8 @@ class BackendInfo(msgspec.Struct, frozen=True, kw_only=True):
     """If so, no chunk may end within an image, so each image must fit in `max_num_tokens`."""
     adaptable: dict[str, tuple[int, int]] = {}
     """The outputs and inputs of each module that `load_adapter` takes. That is safe beside a step."""
+    block_format: dict[str, str] = {}
+    """All but the checkpoint that decides a block's bytes, if it has `read_blocks` and `write_blocks`."""
     guesses_cheaply: bool = False
     """Whether wrong guesses have been measured to cost under 2% here."""
 

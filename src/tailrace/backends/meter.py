@@ -94,7 +94,10 @@ def multiply_adds(node: Node) -> tuple[int, float]:
 def _matrices_of(node: Node) -> Sequence[Matrix]:
     """Those that one row goes through. At the least, all of a step's rows choose the same experts."""
     if node.op == "experts":
-        return [node.settings[name][0] for name in ("gate_up", "down")] * (node.inputs[1].width // 2)
+        chosen, held = node.inputs[1].width // 2, len(node.settings["down"])
+        # A rank that holds some of the experts has that share of the choices.
+        own: int = chosen * held // node.settings.get("total", held)
+        return [node.settings[name][0] for name in ("gate_up", "down")] * own
     return [node.settings["matrix"]] if node.op == "linear" else node.settings.get("matrices", ())
 
 

@@ -26,6 +26,10 @@ def profile_step(model: str, args: LlmArgs, shape: StepShape, repeats: int, repo
     check_outputs({"--report_json": report_json})
     if args.engine_process:
         raise ConfigError("A profile runs no engine, so the option 'engine_process' cannot be used.")
+    if args.world_size > 1:
+        raise ConfigError(
+            "A profile is of one device: leave out tensor_parallel_size and pipeline_parallel_size."
+        )
     if args.lora_config and args.lora_config.adapters:
         raise ConfigError("A profile runs no adapter, so the option 'lora_config.lora_dir' cannot be used.")
     with closing(load_backend(open_checkpoint(args), args)) as backend:

@@ -81,6 +81,13 @@ class Checkpoint:
         else:
             find_tensors(self._source)
 
+    def weight_files(self) -> list[Path]:
+        """All that `tensors` are made from, in an order that does not depend on where they lie."""
+        if self.is_gguf:
+            return sorted({tensor.path for tensor in self.tensors().values() if tensor.path.is_file()})
+        shards = sorted({tensor.path for tensor in find_tensors(self._source).values()})
+        return shards + [path for name in _QUANTIZATION_FILES if (path := self.folder / name).exists()]
+
     @cached_property
     def pooling(self) -> Pooling:
         """Of an encoder."""

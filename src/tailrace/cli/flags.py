@@ -50,10 +50,16 @@ MODEL_FLAGS = (
     Flag("dtype", "Precision; auto keeps the checkpoint's."),
     Flag("quantization", "Convert the weights to this format at load."),
     Flag(
-        "threads", "Compute threads on the CPU. By default, the cores that affinity and the container allow."
+        "threads",
+        "Each rank's threads on the CPU. By default, the cores that affinity and the container allow.",
     ),
     Flag("tensor_parallel_size tp_size", "Devices that each layer is split over."),
     Flag("pipeline_parallel_size pp_size", "Stages that the layers are split into."),
+    Flag(
+        "moe_expert_parallel_size ep_size",
+        "Groups of the tensor-parallel devices that share out the experts.",
+    ),
+    Flag("orchestrator_type", "ray places the ranks on a running Ray cluster. By default they are local."),
     Flag("max_beam_width", "The most beams that a search may ask for."),
     Flag("max_seq_len", "Most tokens of prompt plus output. By default, the model's context."),
     Flag("max_batch_size", "Most sequences in one step."),

@@ -4,10 +4,11 @@ import os
 from typing import Any
 
 import click
+from msgspec.structs import asdict
 
 from tailrace.cli.flags import MODEL_FLAGS, NO_MODEL, NO_TELEMETRY, Flag, gather, parameters
 from tailrace.cli.logs import log_to_stderr
-from tailrace.server.options import ServeArgs
+from tailrace.server.options import PEER_KEY_VARIABLE, ServeArgs
 
 API_KEY_VARIABLE = "TAILRACE_API_KEY"
 
@@ -26,6 +27,9 @@ FLAGS = (
     Flag("allowed_origins", "Origins whose web pages may call the server, separated by commas, or *."),
     Flag("allowed_hosts", "Host names that the server answers to besides localhost, as behind a proxy."),
     Flag("allowed_image_hosts", "Hosts that image URLs may be fetched from, separated by commas."),
+    Flag(
+        "server_role", "Makes this a worker of `tailrace disaggregated`, which computes prompts or decodes."
+    ),
     Flag("shutdown_grace", "Seconds that open requests may run on after SIGTERM or SIGINT."),
     Flag("log_level", "Least level to log."),
     *MODEL_FLAGS,
@@ -45,6 +49,10 @@ def serve(models: tuple[str, ...], **given: Any) -> int:
     args = gather(ServeArgs, FLAGS, given, defaults={"api_key": os.environ.get(API_KEY_VARIABLE)})
     if args.needs_model or "" in models:
         raise click.UsageError(NO_MODEL)
+    if args.is_worker and args.internal_request_auth_key is None:
+        args = ServeArgs.parse(
+            asdict(args) | {"internal_request_auth_key": os.environ.get(PEER_KEY_VARIABLE)}
+        )
     log_to_stderr(args.log_level)
 
     from tailrace.server import lifecycle

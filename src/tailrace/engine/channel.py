@@ -1,6 +1,5 @@
 """The socket between a service and an engine in a process of its own. Both ends are our own code."""
 
-import io
 import pickle
 import socket
 import struct
@@ -10,24 +9,10 @@ from typing import Any
 
 import msgspec
 
+from tailrace.backends.plain_pickle import pickled
 from tailrace.engine.messages import StepReport
 
 _HEADER = struct.Struct("<?Q")  # whether it is a report, and its size
-
-
-class _PlainPickler(pickle.Pickler):
-    """A caller's own kind of string or number, such as an enum, is unknown at the other end."""
-
-    def reducer_override(self, value: Any) -> Any:
-        for kind, plain in (str, str.__str__), (int, int.__int__), (float, float.__float__):
-            if isinstance(value, kind):
-                return kind, (plain(value),)  # type: ignore[arg-type]
-        return NotImplemented
-
-
-def _pickled(message: object) -> bytes:
-    _PlainPickler(data := io.BytesIO()).dump(message)
-    return data.getvalue()
 
 
 class Channel:
@@ -42,7 +27,7 @@ class Channel:
     def send(self, message: object) -> None:
         """To a closed end it is dropped: `receive` tells of that."""
         is_report = isinstance(message, StepReport)
-        data = msgspec.msgpack.encode(message) if is_report else _pickled(message)
+        data = msgspec.msgpack.encode(message) if is_report else pickled(message)
         with self._sending, suppress(OSError):
             self._connection.sendall(_HEADER.pack(is_report, len(data)) + data, socket.MSG_NOSIGNAL)
 

@@ -4,11 +4,13 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, cast
 
 from tailrace.backends.interface import Backend, Work
 from tailrace.config import LlmArgs
 from tailrace.engine.beams import BeamScheduler
+from tailrace.engine.errands import Errands
 from tailrace.engine.images import ImageEncoder
 from tailrace.engine.messages import SequenceRequest, StepReport
 from tailrace.engine.scheduler import Scheduler
@@ -40,6 +42,8 @@ class Engine:
         self._wake = threading.Condition(threading.RLock())
         self._arrivals: list[SequenceRequest] = []
         self._aborts: list[int] = []
+        self._errands = Errands()
+        self._due: list[tuple[int, Callable[..., object], tuple[object, ...]]] = []
         self._masker = ThreadPoolExecutor(1, "tailrace-masks")  # Works while the model runs.
         encode_image = getattr(backend, "encode_image", None)
         self._images = None if encode_image is None else ImageEncoder(encode_image, self._deliver, self._wake)
@@ -47,6 +51,9 @@ class Engine:
         self._stopping = False
         self._is_watch_due = False
         self._step_began: float | None = None
+        self._fault: BaseException | None = None
+        if hasattr(backend, "watch"):  # Its ranks can die between steps.
+            backend.watch(self._break)
         self._thread = threading.Thread(target=self._run, name="tailrace-engine", daemon=True)
         self._thread.start()
 
@@ -70,6 +77,14 @@ class Engine:
         with self._wake:
             self._is_watch_due = True
             self._wake.notify()
+
+    def run_errand(self, method: Callable[..., Any], *arguments: object) -> Future[Any]:
+        """Calls a method of the scheduler between two steps, after all requests and aborts so far."""
+        number, outcome = self._errands.open()
+        with self._wake:
+            self._due.append((number, method, arguments))
+            self._wake.notify()
+        return outcome
 
     def work(self) -> Work:
         """Of all steps so far. Only while the engine lives."""
@@ -96,6 +111,11 @@ class Engine:
             self._aborts.extend(aborts)
             self._wake.notify()
 
+    def _break(self, fault: BaseException) -> None:
+        with self._wake:
+            self._fault = fault
+            self._wake.notify()
+
     def _run(self) -> None:
         try:
             while self._take_work():
@@ -105,6 +125,7 @@ class Engine:
             self._on_failure(error)
         finally:
             self._step_began = None
+            self._errands.close()
             self._masker.shutdown(wait=False)
             if self._images is not None:
                 self._images.close()
@@ -114,15 +135,20 @@ class Engine:
         with self._wake:
             while not (
                 self._stopping
+                or self._fault
                 or self._arrivals
                 or self._aborts
+                or self._due
                 or self._is_watch_due
                 or self._scheduler.has_work
             ):
                 self._wake.wait()
+            if self._fault:
+                raise self._fault
             is_watch_due, self._is_watch_due = self._is_watch_due, False
             arrivals, self._arrivals = self._arrivals, []
             aborts, self._aborts = self._aborts, []
+            due, self._due = self._due, []
         if is_watch_due:
             self._scheduler.watch_blocks()
         self._arrived += len(arrivals)
@@ -130,6 +156,8 @@ class Engine:
             self._scheduler.add(request)
         for sequence_id in aborts:
             self._scheduler.abort(sequence_id)
+        for number, method, arguments in due:
+            self._errands.settle(number, method(self._scheduler, *arguments))
         return not self._stopping
 
     def _step(self) -> None:
@@ -157,8 +185,15 @@ class Engine:
 
 
 def _scheduler_for(backend: Backend, args: LlmArgs) -> Scheduler:
-    if (config := backend.info.speculation(args)) is None:
-        return BeamScheduler(backend.info, args)
-    from tailrace.engine.speculation import SpeculatingScheduler, Speculator
+    kind: type[Scheduler] = BeamScheduler
+    arguments: list[Any] = [backend.info, args]
+    if (config := backend.info.speculation(args)) is not None:
+        from tailrace.engine.speculation import SpeculatingScheduler, Speculator
 
-    return SpeculatingScheduler(backend.info, args, Speculator.of(config, backend, args.max_batch_size))
+        kind = SpeculatingScheduler
+        arguments.append(Speculator.of(config, backend, args.max_batch_size))
+    if args.cache_transceiver_config is None:
+        return kind(*arguments)
+    from tailrace.engine.handover import BlockMemory, leasing
+
+    return leasing(kind, cast(BlockMemory, backend), *arguments)

@@ -38,6 +38,10 @@ class SequenceRequest(msgspec.Struct, frozen=True, kw_only=True):
     """For an encoder: where the second text of a pair begins."""
     images: tuple[Image, ...] = ()
     adapter: Adapter | None = None
+    lease: int | None = None
+    """Holds the KV of its prompt, from another engine. See `engine.handover`."""
+    handed_positions: int = 0
+    """Once it has been computed, the KV of so many positions is kept for another engine."""
 
 
 class SequenceUpdate(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
@@ -66,6 +70,13 @@ class AdapterOutcome(msgspec.Struct):
 
     number: int
     refusal: str | None = None
+
+
+class ErrandOutcome(msgspec.Struct):
+    """From an engine's process, for each errand."""
+
+    number: int
+    value: object
 
 
 class EngineStats(msgspec.Struct, frozen=True, kw_only=True):

@@ -12,6 +12,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self
 
@@ -20,7 +21,8 @@ import msgspec
 from tailrace.backends.interface import Adapter, BackendInfo, Work
 from tailrace.config import LlmArgs
 from tailrace.engine.channel import Channel
-from tailrace.engine.messages import AdapterOutcome, SequenceRequest, StepReport
+from tailrace.engine.errands import Errands
+from tailrace.engine.messages import AdapterOutcome, ErrandOutcome, SequenceRequest, StepReport
 from tailrace.errors import ConfigError, EngineError, UnavailableError
 
 if TYPE_CHECKING:
@@ -52,6 +54,7 @@ class EngineProcess:
         self._calls: queue.SimpleQueue[tuple[Any, ...] | None] = queue.SimpleQueue()
         self._answers: queue.SimpleQueue[Work | None] = queue.SimpleQueue()
         self._outcomes: queue.SimpleQueue[AdapterOutcome | None] = queue.SimpleQueue()
+        self._errands = Errands()
         self._counting = threading.RLock()
         self._submitted = 0
         self._adapter_numbers = itertools.count()
@@ -121,6 +124,11 @@ class EngineProcess:
     def watch_blocks(self) -> None:
         self._calls.put(("watch_blocks",))
 
+    def run_errand(self, method: Callable[..., Any], *arguments: object) -> Future[Any]:
+        number, outcome = self._errands.open()
+        self._calls.put(("errand", number, method, arguments))
+        return outcome
+
     def work(self) -> Work:
         self._calls.put(("work",))
         if (work := self._answers.get()) is None:
@@ -178,6 +186,9 @@ class EngineProcess:
                 if isinstance(message, AdapterOutcome):
                     self._outcomes.put(message)
                     continue
+                if isinstance(message, ErrandOutcome):
+                    self._errands.settle(message.number, message.value)
+                    continue
                 with self._counting:
                     self._busy_since = None if message.settled == self._submitted else time.monotonic()
                 on_report(message)
@@ -190,6 +201,7 @@ class EngineProcess:
             self._calls.put(None)
             self._answers.put(None)
             self._outcomes.put(None)
+            self._errands.close()
             self.close()
 
     def _write(self) -> None:

@@ -58,9 +58,9 @@ class Scheduler:
         self._pool = BlockPool(
             info.block_count, reusable_blocks(args, info.device, info.block_bytes, info.recent)
         )
-        self._recent = info.recent and (RecentBlocks if info.recent.window else StateBlocks)(
-            info.recent, info.block_size
-        )
+        self._recent: RecentBlocks | None = None
+        if info.recent:
+            self._recent = (RecentBlocks if info.recent.window else StateBlocks)(info.recent, info.block_size)
         self._pacer = Pacer(info.cost, args.scheduler_config.target_step_ms / 1000)
         # No more run than one step has tokens for, so that each of them decodes in every step.
         self._free_slots = list(reversed(range(min(args.max_batch_size, info.max_num_tokens))))
@@ -135,8 +135,7 @@ class Scheduler:
             is_decoding = sequence.prompt_length <= sequence.computed == sequence.length - 1
             (decoding if is_decoding else prefilling).append(sequence)
         self._decode(decoding)
-        is_watched = not all(sequence.request.offline for sequence in decoding)
-        self._pacer.begin_step(len(decoding), sum(self._step.starts), is_watched)
+        self._pacer.begin_step(len(decoding), sum(self._step.starts), self._is_watched(decoding))
 
         # Every other step, short prompts go first, or they would wait out the whole of a long one.
         if prefilling and self._steps % 2:
@@ -196,6 +195,10 @@ class Scheduler:
                 if update.finish_reason:
                     self._end(sequence)
         return updates
+
+    def _is_watched(self, decoding: list[Sequence]) -> bool:
+        """Whether somebody waits for this step's end, so that it must be short."""
+        return not all(sequence.request.offline for sequence in decoding)
 
     def _grow_running(self) -> None:
         """Finds room for each sequence's next token, at the cost of the youngest sequences."""

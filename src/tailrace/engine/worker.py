@@ -10,6 +10,8 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
 from logging.handlers import QueueHandler
 from typing import Any, NoReturn
 
@@ -21,7 +23,7 @@ from tailrace.config import LlmArgs
 from tailrace.engine.channel import Channel
 from tailrace.engine.grammars import Grammars
 from tailrace.engine.loop import Engine
-from tailrace.engine.messages import AdapterOutcome, SequenceRequest
+from tailrace.engine.messages import AdapterOutcome, ErrandOutcome, SequenceRequest
 from tailrace.errors import EngineError, TailraceError
 
 logger = logging.getLogger("tailrace.engine")
@@ -106,10 +108,18 @@ def _obey(calls: queue.SimpleQueue[Any], engine: Engine, channel: Channel, backe
                 engine.abort(ids)
             case ("watch_blocks",):
                 engine.watch_blocks()
+            case "errand", number, method, arguments:
+                engine.run_errand(method, *arguments).add_done_callback(partial(_tell, channel, number))
+                del arguments
             case ("work",):
                 channel.send(engine.work())
             case "failed", error:
                 raise error
+
+
+def _tell(channel: Channel, number: int, outcome: Future[Any]) -> None:
+    if outcome.exception() is None:  # Or the engine has ended, and this process with it.
+        channel.send(ErrandOutcome(number, outcome.result()))
 
 
 def _with_adapters(call: Any, adapters: dict[int, Adapter]) -> Any:

@@ -1,24 +1,34 @@
 from tailrace.layers.decoder_spec import DecoderSpec
-from tailrace.layers.weights import Weights
+from tailrace.layers.shard import scaled
+from tailrace.layers.weights import Cut, Weights
 from tailrace.ops import Ops, Tensor
 
 
 class Attention:
-    """Grouped-query attention with rotary positions."""
+    """Grouped-query attention with rotary positions. Ranks share out the heads."""
 
     def __init__(self, weights: Weights, module: str, spec: DecoderSpec, layer: int) -> None:
         self.layer = layer
         self.window = spec.windows[layer]
         self.head_dim = spec.head_dim
         self.scale = spec.attention_scale or spec.head_dim**-0.5
-        self.sinks = weights.vector(f"{module}.sinks", spec.heads) if spec.sinks else None
-        self.widths = [heads * spec.head_dim for heads in (spec.heads, spec.kv_heads, spec.kv_heads)]
-        projections = {f"{module}.{name}_proj": width for name, width in zip("qkv", self.widths, strict=True)}
+        self.ranks = weights.shard.tensor
+        own, own_kv = weights.shard.heads(spec.heads, spec.kv_heads)
+        self.sinks = None
+        if spec.sinks:
+            self.sinks = weights.constant(weights.values(f"{module}.sinks", spec.heads)[own.start : own.stop])
+        widths = [heads * spec.head_dim for heads in (spec.heads, spec.kv_heads, spec.kv_heads)]
+        projections = {f"{module}.{name}_proj": width for name, width in zip("qkv", widths, strict=True)}
         if spec.fused_qkv:
-            projections = {f"{module}.qkv_proj": sum(self.widths)}
-        self.qkv = weights.matrix(projections, spec.hidden_size, bias=spec.qkv_bias)
+            projections = {f"{module}.qkv_proj": sum(widths)}
+        runs = [
+            scaled(heads, spec.head_dim, sum(widths[:place]))
+            for place, heads in enumerate((own, own_kv, own_kv))
+        ]
+        self.widths = list(map(len, runs))
+        self.qkv = weights.matrix(projections, spec.hidden_size, bias=spec.qkv_bias, cut=Cut(runs))
         self.output = weights.matrix(
-            {f"{module}.o_proj": spec.hidden_size}, self.widths[0], bias=spec.output_bias
+            {f"{module}.o_proj": spec.hidden_size}, widths[0], bias=spec.output_bias, cut=Cut(columns=runs[0])
         )
         self.head_norms = [
             spec.norm(weights, f"{module}.{name}_norm", spec.head_dim) for name in "qk" if spec.head_norms
@@ -30,4 +40,4 @@ class Attention:
             q, k = self.head_norms[0](ops, q), self.head_norms[1](ops, k)
         q, k = ops.rope(q, angles, self.head_dim), ops.rope(k, angles, self.head_dim)
         attended = ops.paged_attention(q, k, v, self.layer, self.scale, self.window, self.sinks)
-        return ops.linear(attended, self.output)
+        return self.ranks.sum(ops, ops.linear(attended, self.output))

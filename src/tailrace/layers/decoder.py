@@ -5,11 +5,9 @@ from collections.abc import Callable
 from tailrace.layers.attention import Attention
 from tailrace.layers.decoder_spec import DecoderSpec
 from tailrace.layers.mlp import GatedMlp
+from tailrace.layers.tables import Tables
 from tailrace.layers.weights import Weights
-from tailrace.ops import CacheShape, Matrix, Ops, Tensor
-
-EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
-
+from tailrace.ops import CacheShape, Ops, Tensor
 
 Mlp = Callable[[Ops, Tensor], Tensor]
 Mixer = Callable[[Ops, Tensor, Tensor], Tensor]
@@ -27,35 +25,36 @@ class DecoderLayer:
         return ops.add(x, self.mlp(ops, self.mlp_norm(ops, x)))
 
 
-def read_tables(weights: Weights, spec: DecoderSpec, embedding: str = EMBEDDING) -> tuple[Matrix, Matrix]:
-    """The embedding and the head. A tied checkpoint may hold either, or both; then each is used as it is."""
-    names = [embedding, HEAD]
-    if spec.tied_head:
-        names = [name for name in names if f"{name}.weight" in weights] or [embedding]
-    tables = [weights.matrix({name: spec.vocab_size}, spec.hidden_size) for name in names]
-    return tables[0], tables[-1]
-
-
 class Decoder:
     layer_class = DecoderLayer
+    split_by: tuple[str, ...] = ("tensor", "pipeline")
+    """The `<name>_parallel_size` options that it takes."""
 
     def __init__(self, weights: Weights, spec: DecoderSpec) -> None:
         self.vocab_size = spec.vocab_size
         self.hidden_size = spec.hidden_size
         self.default_context = spec.max_positions
         self.longest_context = max(spec.max_positions, spec.rotary.reach)
-        self.cache_shape = CacheShape(spec.layers, spec.kv_heads, spec.head_dim)
-        self.query_width = spec.heads * spec.head_dim
+        heads, kv_heads = map(len, weights.shard.heads(spec.heads, spec.kv_heads))
+        self.cache_shape = CacheShape(spec.layers, kv_heads, spec.head_dim)
+        self.query_width = heads * spec.head_dim
 
         self.frequencies = weights.constant(spec.rotary.frequencies)
         self.rotary_scale = spec.rotary.scale
-        self.layers = []
-        for layer in range(spec.layers):
+
+        def build(layer: int) -> Mixer:
             place = weights, spec, f"model.layers.{layer}"
             parts = self.make_attention(*place, layer), self.make_mlp(*place, layer)
-            self.layers.append(self.layer_class(*place, *parts))
+            return self.layer_class(*place, *parts)
+
+        if weights.shard.stage_count == 1:
+            self.layers = [build(layer) for layer in range(spec.layers)]
+        else:
+            from tailrace.layers.stages import staged
+
+            self.layers = staged(weights, "model.layers", spec.layers, build)
         self.norm = spec.norm(weights, "model.norm")
-        self.embedding, self.head = read_tables(weights, spec)
+        self.tables = Tables(weights, spec)
 
     def make_attention(self, weights: Weights, spec: DecoderSpec, module: str, layer: int) -> Mixer:
         return Attention(weights, f"{module}.self_attn", spec, layer)
@@ -66,7 +65,7 @@ class Decoder:
         )
 
     def embed(self, ops: Ops) -> Tensor:
-        return ops.embedding(self.embedding)
+        return self.tables.embed(ops)
 
     def forward(self, ops: Ops, x: Tensor) -> Tensor:
         angles = ops.rotary_angles(self.frequencies, self.rotary_scale)
@@ -75,4 +74,4 @@ class Decoder:
         return self.norm(ops, x)
 
     def logits(self, ops: Ops, hidden: Tensor) -> Tensor:
-        return ops.linear(hidden, self.head)
+        return self.tables.logits(ops, hidden)

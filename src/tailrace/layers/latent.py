@@ -7,7 +7,8 @@ from tailrace.checkpoint import TensorRef
 from tailrace.checkpoint.stacked import transposed
 from tailrace.layers.decoder_spec import DecoderSpec
 from tailrace.layers.norm import RmsNorm
-from tailrace.layers.weights import Weights
+from tailrace.layers.shard import scaled
+from tailrace.layers.weights import UNCUT, Cut, Weights
 from tailrace.ops import Matrix, Ops, RowLayout, Tensor
 
 EPSILON = 1e-6
@@ -27,7 +28,10 @@ class LatentShape(NamedTuple):
 
 
 class LatentAttention:
-    """Keys and values are never expanded. Queries are moved into the latent's space, and results out."""
+    """Keys and values are never expanded. Queries are moved into the latent's space, and results out.
+
+    Ranks share out the heads, and each caches the whole row.
+    """
 
     def __init__(
         self,
@@ -41,19 +45,31 @@ class LatentAttention:
         self.scale = spec.attention_scale or (shape.plain_dim + spec.head_dim) ** -0.5
         self.layout = RowLayout(1, shape.rank + spec.head_dim, 0, shape.rank)
         query_width = spec.heads * (shape.plain_dim + spec.head_dim)
-        self.widths = [shape.query_rank or query_width, shape.rank, spec.head_dim]
+        self.ranks, (own, _) = weights.shard.tensor, weights.shard.heads(spec.heads, 1)
+        queries = scaled(own, shape.plain_dim + spec.head_dim)
+        self.widths = [shape.query_rank or len(queries), shape.rank, spec.head_dim]
         modules = {
-            f"{module}.{'q_a_proj' if shape.query_rank else 'q_proj'}": self.widths[0],
+            f"{module}.{'q_a_proj' if shape.query_rank else 'q_proj'}": shape.query_rank or query_width,
             f"{module}.kv_a_proj_with_mqa": self.layout.key_width,
         }
-        self.down = weights.matrix(modules, spec.hidden_size, bias=spec.qkv_bias)
+        cut = (
+            UNCUT
+            if shape.query_rank
+            else Cut([queries, scaled(range(self.layout.key_width), plus=query_width)])
+        )
+        self.down = weights.matrix(modules, spec.hidden_size, bias=spec.qkv_bias, cut=cut)
         if shape.query_rank:
             self.query_norm = RmsNorm(weights, f"{module}.q_a_layernorm", shape.query_rank, EPSILON)
-            self.query_up = weights.matrix({f"{module}.q_b_proj": query_width}, shape.query_rank)
+            self.query_up = weights.matrix(
+                {f"{module}.q_b_proj": query_width}, shape.query_rank, cut=Cut([queries])
+            )
         self.norm = RmsNorm(weights, f"{module}.kv_a_layernorm", shape.rank, EPSILON)
-        self.into_latent, self.out_of_latent = _heads(weights, module, spec.heads, shape)
+        self.into_latent, self.out_of_latent = _heads(weights, module, spec.heads, own, shape)
         self.output = weights.matrix(
-            {f"{module}.o_proj": spec.hidden_size}, spec.heads * shape.value_dim, bias=spec.output_bias
+            {f"{module}.o_proj": spec.hidden_size},
+            spec.heads * shape.value_dim,
+            bias=spec.output_bias,
+            cut=Cut(columns=scaled(own, shape.value_dim)),
         )
 
     def __call__(self, ops: Ops, x: Tensor, angles: Tensor) -> Tensor:
@@ -71,11 +87,11 @@ class LatentAttention:
             )
         )
         attended = ops.row_attention(q, row, self.layout, self.owner, self.scale, chosen)
-        return ops.linear(ops.head_linear(attended, self.out_of_latent), self.output)
+        return self.ranks.sum(ops, ops.linear(ops.head_linear(attended, self.out_of_latent), self.output))
 
 
 def _heads(
-    weights: Weights, module: str, heads: int, shape: LatentShape
+    weights: Weights, module: str, heads: int, own: range, shape: LatentShape
 ) -> tuple[list[Matrix], list[Matrix]]:
     plain, size = shape.plain_dim, shape.plain_dim + shape.value_dim
     if f"{module}.k_b_proj.weight" in weights:  # GGUF has them apart, and the keys' already transposed.
@@ -88,7 +104,9 @@ def _heads(
         both = _cut(weights.tensor(f"{module}.kv_b_proj.weight", heads * size, shape.rank), size)
         keys = [transposed(head.rows(0, plain)) for head in both]
         values = [head.rows(plain, size) for head in both]
-    return [weights.matrix_of([each]) for each in keys], [weights.matrix_of([each]) for each in values]
+    return [weights.matrix_of([keys[head]]) for head in own], [
+        weights.matrix_of([values[head]]) for head in own
+    ]
 
 
 def _cut(matrix: TensorRef, rows: int) -> list[TensorRef]:

@@ -23,6 +23,8 @@ Count = Annotated[int, msgspec.Meta(ge=0, le=2**14)]
 class LatentDecoder(Decoder):
     """A family first gives the config its defaults for the keys that have none here."""
 
+    split_by = (*Decoder.split_by, "moe_expert")
+
     def __init__(self, config: ModelConfig, weights: Weights, query_rank: int | None, in_pairs: bool) -> None:
         rotated, layers = (
             config.value("qk_rope_head_dim", SmallSize, 64),

@@ -1,12 +1,13 @@
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from tailrace.checkpoint import ModelConfig
 from tailrace.errors import CheckpointError
 from tailrace.layers.decoder_spec import SmallSize
-from tailrace.layers.mlp import GatedMlp
+from tailrace.layers.mlp import GatedMlp, inner_cuts
 from tailrace.layers.weights import Weights
 from tailrace.ops import Experts, Grouping, Matrix, Ops, Tensor
+from tailrace.ops.interface import RankOps
 
 
 class Routing(NamedTuple):
@@ -28,10 +29,35 @@ class Routing(NamedTuple):
         return cls(experts, chosen, renormalizes)
 
 
-class Moe:
-    """Each token goes through the few gated MLPs that a router likes best."""
+def expert_modules(
+    weights: Weights,
+    module: str,
+    count: int,
+    hidden: int,
+    inner: int,
+    *,
+    bias: bool,
+    names: Sequence[str] = GatedMlp.NAMES,
+) -> Experts:
+    """This rank's, of `<module>.0` and so on."""
+    shard = weights.shard
+    own = shard.experts.part(count, "experts")
+    for other in set(range(count)).difference(own):
+        weights.leave_to_others(f"{module}.{other}")
+    mlps = [
+        GatedMlp(
+            weights, f"{module}.{expert}", hidden, inner, bias=bias, names=names, ranks=shard.within_expert
+        )
+        for expert in own
+    ]
+    return Experts([each.gate_up for each in mlps], [each.down for each in mlps])
 
-    def __init__(self, router: Matrix, routing: Routing, experts: Experts) -> None:
+
+class Moe:
+    """Each token goes through the few gated MLPs that a router likes best. Every rank has the router."""
+
+    def __init__(self, weights: Weights, router: Matrix, routing: Routing, experts: Experts) -> None:
+        self.ranks, self.own = weights.shard.tensor, weights.shard.experts.part(routing.experts, "experts")
         self.router, self.routing, self.experts = router, routing, experts
 
     @classmethod
@@ -49,18 +75,23 @@ class Moe:
         if (name := f"{module}.experts.gate_up_proj") in weights:
             gate_up = weights.tensor(name, routing.experts, 2 * inner, hidden).matrices()
             down = weights.tensor(f"{module}.experts.down_proj", routing.experts, hidden, inner).matrices()
+            own = weights.shard.experts.part(routing.experts, "experts")
+            rows, columns = inner_cuts(weights, weights.shard.within_expert, inner, down[0].name)
             experts = Experts(
-                [weights.matrix_of([each], gated=True) for each in gate_up],
-                [weights.matrix_of([each]) for each in down],
+                [weights.matrix_of([gate_up[each]], gated=True, cut=rows) for each in own],
+                [weights.matrix_of([down[each]], cut=columns) for each in own],
             )
-            return cls(router, routing, experts)
-        mlps = [
-            GatedMlp(weights, f"{module}.experts.{expert}", hidden, inner, bias=False, names=names)
-            for expert in range(routing.experts)
-        ]
-        return cls(router, routing, Experts([each.gate_up for each in mlps], [each.down for each in mlps]))
+        else:
+            experts = expert_modules(
+                weights, f"{module}.experts", routing.experts, hidden, inner, bias=False, names=names
+            )
+        return cls(weights, router, routing, experts)
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
-        _, chosen, renormalizes, grouping = self.routing
+        count, chosen, renormalizes, grouping = self.routing
         choices = ops.choose_experts(ops.linear(x, self.router), chosen, renormalizes, grouping)
-        return ops.experts(x, choices, self.experts)
+        if len(self.own) == count:
+            return self.ranks.sum(ops, ops.experts(x, choices, self.experts))
+        return self.ranks.sum(
+            ops, cast(RankOps, ops).own_experts(x, choices, self.experts, self.own.start, count)
+        )

@@ -4,20 +4,37 @@ from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 from itertools import accumulate, count, takewhile
+from typing import NamedTuple
 
 import numpy as np
 
 from tailrace.checkpoint import TensorRef
+from tailrace.checkpoint.gguf.tensor_types import BY_DTYPE
 from tailrace.checkpoint.stacked import MXFP4_BLOCK, mxfp4_expert, transposed_expert
 from tailrace.errors import CheckpointError
+from tailrace.layers.shard import WHOLE, Shard
 from tailrace.ops import Matrix, Vector, WeightStore
 from tailrace.ops.interface import FLOAT_FORMATS, INTEGER_FORMATS, Floats, ModulePlace
 
 NAMES_SHOWN = 5
 
 
+class Cut(NamedTuple):
+    """What one rank holds of a matrix. None is all."""
+
+    rows: Sequence[range] | None = None
+    """Runs of the stacked rows."""
+    columns: range | None = None
+    """The ranks' products are then summed, so only the first columns come with the bias."""
+
+
+UNCUT = Cut()
+
+
 class Weights:
-    def __init__(self, tensors: Mapping[str, TensorRef], store: WeightStore) -> None:
+    def __init__(self, tensors: Mapping[str, TensorRef], store: WeightStore, shard: Shard = WHOLE) -> None:
+        self.shard = shard
+        self._others_modules: set[str] = set()
         self._tensors = tensors
         self._store = store
         self._taken: set[str] = set()
@@ -35,6 +52,7 @@ class Weights:
         bias: bool = False,
         gated: bool = False,
         exact: bool = False,
+        cut: Cut = UNCUT,
     ) -> Matrix:
         """Stacks `<module>.weight` of each module in `outputs`, so that one product serves them all."""
         parts = [self.tensor(f"{module}.weight", rows, inputs) for module, rows in outputs.items()]
@@ -44,7 +62,9 @@ class Weights:
             extra = self._tensors.get(f"{module}.bias") if part.is_derived and not bias else None
             if extra is not None and not extra.read().any():
                 self._taken.add(extra.name)
-        matrix = self._store.matrix(parts, np.concatenate(biases) if bias else None, gated=gated, exact=exact)
+        matrix = self.matrix_of(
+            parts, np.concatenate(biases) if bias else None, gated=gated, exact=exact, cut=cut
+        )
         for (module, rows), end in zip(outputs.items(), accumulate(outputs.values()), strict=True):
             self.places[module] = ModulePlace(matrix, end - rows, rows)
         return matrix
@@ -54,10 +74,37 @@ class Weights:
         self.places = {name: each for name, each in self.places.items() if not name.startswith(f"{module}.")}
 
     def matrix_of(
-        self, parts: Sequence[TensorRef], bias: Floats | None = None, *, gated: bool = False
+        self,
+        parts: Sequence[TensorRef],
+        bias: Floats | None = None,
+        *,
+        gated: bool = False,
+        exact: bool = False,
+        cut: Cut = UNCUT,
     ) -> Matrix:
         """For a layer that cuts or reorders what `tensor` gives."""
-        return self._store.matrix(parts, bias, gated=gated)
+        if self.shard != WHOLE:
+            from tailrace.checkpoint.pieces import cut_columns, cut_rows
+
+            if cut.rows is not None:
+                parts = cut_rows(parts, cut.rows)
+                if bias is not None:
+                    bias = np.concatenate([bias[run.start : run.stop] for run in cut.rows])
+            if cut.columns is not None:
+                parts = [cut_columns(part, cut.columns) for part in parts]
+                bias = None if cut.columns.start else bias
+        return self._store.matrix(parts, bias, gated=gated, exact=exact)
+
+    def block_of(self, name: str) -> int:
+        """How many of a matrix's inputs are stored together, so that no cut may part them."""
+        if f"{name}_blocks" in self:
+            return MXFP4_BLOCK
+        kind = BY_DTYPE.get(self._tensors[name].dtype) if name in self._tensors else None
+        return kind.block_values if kind else 1
+
+    def leave_to_others(self, module: str) -> None:
+        """Another rank takes this module's tensors, and checks them."""
+        self._others_modules.add(f"{module}.")
 
     def table(self, module: str, least_rows: int, width: int) -> Matrix:
         """`<module>.weight`, or `<module>.shard_<i>.weight` for i from 0."""
@@ -72,8 +119,10 @@ class Weights:
         numbers: list[int] = self.tensor(name, size, supported=["I64"]).stored().view("<i8").ravel().tolist()
         return numbers
 
-    def stacked(self, name: str, experts: int, outputs: int, inputs: int, *, gated: bool) -> list[Matrix]:
-        """All experts' matrices from one tensor, transposed or in MXFP4. A gated one's outputs alternate."""
+    def stacked(
+        self, name: str, experts: int, outputs: int, inputs: int, *, gated: bool, cut: Cut = UNCUT
+    ) -> list[Matrix]:
+        """The experts' matrices from one tensor, transposed or in MXFP4. A gated one's outputs alternate."""
         if f"{name}_blocks" in self:
             if inputs % MXFP4_BLOCK:
                 raise CheckpointError(f"MXFP4 has blocks of {MXFP4_BLOCK}, but {name!r} has {inputs} inputs.")
@@ -84,7 +133,10 @@ class Weights:
             part = partial(transposed_expert, self.tensor(name, experts, inputs, outputs))
         biases = self.values(f"{name}_bias", experts, outputs)
         biases = np.hstack([biases[:, 0::2], biases[:, 1::2]]) if gated else biases
-        return [self._store.matrix([part(each, gated)], biases[each], gated=gated) for each in range(experts)]
+        return [
+            self.matrix_of([part(each, gated)], biases[each], gated=gated, cut=cut)
+            for each in self.shard.experts.part(experts, "experts")
+        ]
 
     def vector(self, name: str, *shape: int, plus: float = 0) -> Vector:
         """Kept in float32, whatever the matrices become."""
@@ -96,7 +148,11 @@ class Weights:
 
     def refuse_leftovers(self, skipped: Iterable[str]) -> None:
         """A tensor that nothing took may be a part of the model that we would leave out."""
-        left = set(self._tensors) - self._taken
+        left = {
+            name
+            for name in set(self._tensors) - self._taken
+            if self._others_modules.isdisjoint(accumulate(f"{word}." for word in name.split(".")))
+        }
         unexpected = sorted(
             name for name in left if not any(fnmatchcase(name, pattern) for pattern in skipped)
         )

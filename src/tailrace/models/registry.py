@@ -55,4 +55,13 @@ def resolve_target(
         raise NoTarget(
             f"No route serves the architecture {architecture!r}. Registered: {', '.join(sorted(_routes))}."
         )
-    return _routes[architecture](model_config, llm_args, compute_capability)
+    target = _routes[architecture](model_config, llm_args, compute_capability)
+    if llm_args.world_size > 1:
+        from tailrace.models.layouts import require_layout
+
+        if not _routes[architecture].__module__.startswith("tailrace."):
+            raise NoTarget(
+                "Ranks are other processes, which would not know a route that you have registered."
+            )
+        require_layout(target, model_config, llm_args)
+    return target

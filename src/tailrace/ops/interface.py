@@ -5,7 +5,7 @@ blocks, is run-time data that the ops hold: a model never sees it, so it cannot 
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,9 @@ INTEGER_FORMATS = ("q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k
 Tensor: TypeAlias = Any
 Matrix: TypeAlias = Any
 Vector: TypeAlias = Any
+
+RankGroup: TypeAlias = Literal["world", "tensor", "stages"]
+"""All ranks, those of one stage, or one from each stage."""
 
 
 class Batch(NamedTuple):
@@ -277,3 +280,19 @@ class Ops(Protocol):
         self, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, rule: DeltaRule, owner: str
     ) -> Tensor:
         """Each value head's state S, [key, value], decays, gains sigmoid(b) * kᵀ(v - kS), and gives qS."""
+
+
+class RankOps(Protocol):
+    """What a model that is split over ranks needs as well. All ranks of a group call them in one order."""
+
+    def sum_ranks(self, x: Tensor, group: RankGroup) -> Tensor:
+        """Added in the order of the ranks."""
+
+    def join_ranks(self, x: Tensor, widths: Sequence[int], group: RankGroup) -> Tensor:
+        """Each rank's columns, side by side."""
+
+    def hand_over(self, x: Tensor, stage: int, is_last: bool) -> Tensor:
+        """That stage's x, on every stage."""
+
+    def own_experts(self, x: Tensor, choices: Tensor, experts: Experts, first: int, total: int) -> Tensor:
+        """Like `experts`, for those from number `first` on. A choice of any other adds nothing."""

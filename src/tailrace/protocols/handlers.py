@@ -72,7 +72,10 @@ async def generate(
     del body
     generation = reply.generation
     generation.arrival_time = arrival_time
-    service.submit([generation])
+    if exchange.submit is None:
+        service.submit([generation])
+    else:
+        exchange.submit(service, generation)
     try:
         with exchange.on_disconnect(partial(service.abort, [generation])):
             if generation.streaming:

@@ -53,6 +53,8 @@ class Exchange:
         self.error_events: Callable[[TailraceError], bytes] | None = None
         """Once a stream has begun, the events that end it with an error."""
         self.client_left = False
+        self.submit: Callable[[Any, Any], None] | None = None
+        """If set, it takes the service and the generation, and is called in place of the service's own."""
         self._headers: Headers = scope["headers"]
         self._receive = receive
         self._send = send
@@ -80,7 +82,7 @@ class Exchange:
                 return bytes(body)
 
     @contextmanager
-    def on_disconnect(self, callback: Callable[[], None]) -> Iterator[None]:
+    def on_disconnect(self, callback: Callable[[], object]) -> Iterator[None]:
         """For use once the body is read. Sending cannot tell us: a queued request sends nothing."""
 
         async def watch() -> None:
@@ -105,9 +107,11 @@ class Exchange:
     async def reply_json(self, value: object, status: int = 200, headers: Headers = ()) -> None:
         await self.reply(msgspec.json.encode(value), status=status, headers=headers)
 
-    async def start_events(self, error_events: Callable[[TailraceError], bytes]) -> None:
+    async def start_events(
+        self, error_events: Callable[[TailraceError], bytes], headers: Headers = _EVENT_STREAM_HEADERS
+    ) -> None:
         self.error_events = error_events
-        await self._start(200, _EVENT_STREAM_HEADERS)
+        await self._start(200, headers)
 
     async def send_events(self, events: bytes, *, last: bool) -> None:
         """Waits while the client is not reading."""

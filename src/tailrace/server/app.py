@@ -44,7 +44,7 @@ class App:
         except ClientLeftError:
             pass
         except Exception as error:
-            await _send_error(exchange, as_told(error))
+            await send_error(exchange, as_told(error))
         finally:
             self.open_exchanges -= 1
 
@@ -98,7 +98,7 @@ class App:
         return render(self._models)
 
 
-async def _send_error(exchange: Exchange, error: TailraceError) -> None:
+async def send_error(exchange: Exchange, error: TailraceError) -> None:
     if exchange.error_events is not None:
         await exchange.send_events(exchange.error_events(error), last=True)
         return

@@ -5,10 +5,11 @@ import socket
 import ssl
 from collections.abc import Generator
 from contextlib import contextmanager
+from typing import Protocol
 
 import uvicorn
 
-from tailrace.server.app import App
+from tailrace.protocols.http import Message, Receive, Send
 from tailrace.server.http_connection import HttpConnection
 from tailrace.server.listen import BACKLOG
 from tailrace.server.tls import Tls
@@ -16,6 +17,12 @@ from tailrace.server.tls import Tls
 # Longer than clients and load balancers keep an idle connection, so that it is they who close it.
 _KEEP_ALIVE_SECONDS = 75
 _LAST_WRITES_SECONDS = 1.0
+
+
+class App(Protocol):
+    open_exchanges: int
+
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None: ...
 
 
 class _Server(uvicorn.Server):

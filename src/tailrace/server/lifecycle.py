@@ -68,7 +68,13 @@ def _run(args: ServeArgs, on_stuck: Callable[[BaseException | None], None]) -> N
         from tailrace.service import ModelManager
 
         defaults: LlmArgs | None = args.llm_args() if args.allow_model_management else None
-        models = ModelManager(specs, alarm.ring, has_echo=args.echo_model, managed_defaults=defaults)
+        models = ModelManager(
+            specs,
+            alarm.ring,
+            has_echo=args.echo_model,
+            managed_defaults=defaults,
+            has_peers=args.internal_request_auth_key is not None,
+        )
         try:
             if not grpc:  # gRPC must bind its port again first.
                 models.start()

@@ -16,7 +16,7 @@ _OPEN_FILES_WANTED = 65536
 _NOT_ON_THIS_MACHINE = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
 
 
-def listen(host: str, port: int, flag: str = "--port") -> list[socket.socket]:
+def listen(host: str, port: int, flag: str = "--port", host_flag: str = "--host") -> list[socket.socket]:
     """One socket for each address of `host`, all on one port. Early clients wait in the backlog."""
     _allow_many_connections()
     try:
@@ -24,7 +24,7 @@ def listen(host: str, port: int, flag: str = "--port") -> list[socket.socket]:
     except (OSError, UnicodeError) as error:
         code = getattr(error, "errno", None) or 0
         cause = os.strerror(code).lower() if code > 0 else "no such host"
-        raise ConfigError(f"Cannot listen on {host}:{port}: {cause}. See --host and {flag}.") from None
+        raise ConfigError(f"Cannot listen on {host}:{port}: {cause}. See {host_flag} and {flag}.") from None
 
 
 def address_of(listener: socket.socket) -> str:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from tailrace.config import LlmArgs, ModelSpec
+from tailrace.config import CacheTransceiverConfig, LlmArgs, ModelSpec
 from tailrace.errors import ConfigError
 
 Name = Annotated[str, msgspec.Meta(min_length=1)]
@@ -13,6 +13,14 @@ Names = str | tuple[str, ...] | None
 """A list, or its items with commas between them."""
 Port = Annotated[int, msgspec.Meta(ge=0, le=65535)]
 """0 takes any free one."""
+PeerSecret = Annotated[str, msgspec.Meta(min_length=16)]
+"""Anyone who sees a signature can try keys against it, so it must be long."""
+
+PEER_KEY_VARIABLE = "TAILRACE_PEER_KEY"
+NO_PEER_KEY = (
+    "internal_request_auth_key is missing. Give `tailrace disaggregated` and every worker the same one, "
+    f"of 16 characters or more, in their files or in ${PEER_KEY_VARIABLE}."
+)
 
 _HOST = r"([a-z0-9_.-]+|\[[0-9a-f:.]+\])"
 _ORIGIN = rf"[a-z][a-z0-9+.-]*://{_HOST}(:[0-9]+)?/?"
@@ -40,6 +48,10 @@ class ServeArgs(LlmArgs, kw_only=True, frozen=True):
     log_level: Literal["trace", "debug", "verbose", "info", "warning", "error", "internal_error"] = "info"
     allowed_origins: Names = None
     allowed_hosts: Names = None
+    internal_request_auth_key: PeerSecret | None = None
+    """Shared by the workers and the front of a disaggregated deployment."""
+    server_role: Literal["CONTEXT", "GENERATION"] | None = None
+    """None can be either."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -50,6 +62,18 @@ class ServeArgs(LlmArgs, kw_only=True, frozen=True):
                 raise ConfigError(f"grpc serves gRPC alone, on port, so {name} cannot be used with it")
         if (self.ssl_keyfile or self.ssl_ca_certs) and not self.ssl_certfile:
             raise ConfigError("ssl_keyfile and ssl_ca_certs need ssl_certfile")
+        if self.internal_request_auth_key and not self.is_worker:
+            raise ConfigError("internal_request_auth_key needs server_role or cache_transceiver_config")
+        for name in "grpc", "ssl_certfile":
+            if self.is_worker and getattr(self, name):
+                raise ConfigError(
+                    f"a disaggregated worker speaks plain HTTP to its peers, so {name} cannot be used"
+                )
+
+    @property
+    def is_worker(self) -> bool:
+        """Of a disaggregated deployment."""
+        return self.server_role is not None or self.cache_transceiver_config is not None
 
     @property
     def needs_model(self) -> bool:
@@ -59,6 +83,8 @@ class ServeArgs(LlmArgs, kw_only=True, frozen=True):
         """The models to start with."""
         if self.needs_model:
             raise ConfigError("The option 'model' is missing: give a Hugging Face name or a folder.")
+        if self.is_worker and self.internal_request_auth_key is None:
+            raise ConfigError(NO_PEER_KEY)
         if self.served_model_name and not self.model:
             raise ConfigError(
                 "served_model_name names MODEL, but there is none. Each of 'models' takes its own."
@@ -83,7 +109,10 @@ class ServeArgs(LlmArgs, kw_only=True, frozen=True):
 
     def llm_args(self) -> LlmArgs:
         """Without the server's options, so that the key goes no further."""
-        return LlmArgs(**{name: getattr(self, name) for name in LlmArgs.__struct_fields__})
+        values = {name: getattr(self, name) for name in LlmArgs.__struct_fields__}
+        if self.is_worker:
+            values["cache_transceiver_config"] = self.cache_transceiver_config or CacheTransceiverConfig()
+        return LlmArgs(**values)
 
 
 def _listed(option: str, names: Names, pattern: str, example: str) -> list[str]:

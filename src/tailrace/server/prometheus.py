@@ -42,6 +42,8 @@ class _ModelMetrics:
             yield from self._gauges(service)
             yield from self._counters(service)
             yield from self._histograms(service)
+            if service.identity:
+                yield from self._transfers(service)
 
     def _is_ready(self) -> bool:
         try:
@@ -82,6 +84,20 @@ class _ModelMetrics:
         for reason, count in metrics.finished.items():
             finished.add_metric([self._model.name, reason], count)
         yield finished
+
+    def _transfers(self, service: ModelService) -> Iterator[Metric]:
+        metrics = service.metrics
+        for name, meaning, value in (
+            ("kv_transfers", "Prompts whose KV came from a context server.", metrics.transfers["done"]),
+            (
+                "kv_transfers_failed",
+                "Prompts that were computed here instead.",
+                metrics.transfers["recomputed"],
+            ),
+            ("kv_sent_bytes", "Of KV blocks, to generation servers.", metrics.sent_bytes),
+            ("kv_received_bytes", "Of KV blocks, from context servers.", metrics.received_bytes),
+        ):
+            yield self._single(CounterMetricFamily, name, meaning, value)
 
     def _histograms(self, service: ModelService) -> Iterator[Metric]:
         metrics = service.metrics

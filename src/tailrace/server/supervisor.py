@@ -66,7 +66,7 @@ async def _supervise(args: ServeArgs, ports: Ports, models: ModelManager, alarm:
         # The listeners stay open while we drain, so that probes and new requests are told why they fail.
         models.drain()
         if not models.failure:
-            await _wait_for_open_requests(listeners, args.shutdown_grace)
+            await wait_for_open_requests(listeners, args.shutdown_grace)
     finally:
         await asyncio.to_thread(models.shutdown, _LAST_STEP_SECONDS)
         await asyncio.gather(*(listener.close() for listener in listeners), return_exceptions=True)
@@ -85,10 +85,16 @@ def _listen(args: ServeArgs, ports: Ports, models: ModelManager, listeners: list
         from tailrace.server.sites import SitePolicy
 
         sites = SitePolicy(args.origins(), args.hosts(), args.host, all(map(is_loopback, ports.http)))
-        listeners.append(HttpListener(App(models, key, sites), ports.http, ports.tls))
+        if args.internal_request_auth_key is None:
+            app = App(models, key, sites)
+        else:
+            from tailrace.server.disaggregated.worker import WorkerApp
+
+            app = WorkerApp(models, key, sites, args.internal_request_auth_key, args.server_role)
+        listeners.append(HttpListener(app, ports.http, ports.tls))
 
 
-async def _wait_for_open_requests(listeners: list[Listener], grace: float) -> None:
+async def wait_for_open_requests(listeners: list[Listener], grace: float) -> None:
     logger.info("Shutting down. Open requests have %g s to finish; a second signal ends at once", grace)
     deadline = time.monotonic() + grace
     while any(listener.is_busy for listener in listeners) and time.monotonic() < deadline:

@@ -41,6 +41,8 @@ class LoadedModel(msgspec.Struct, frozen=True):
     """With the backend settled."""
     folder: Path
     harmony: Harmony | None = None
+    identity: dict[str, str] = {}
+    """Only with `cache_transceiver_config`."""
 
     def image_reader(self) -> "ImageReader | None":
         if self.backend.info.image_token is None:
@@ -62,7 +64,20 @@ class LoadedModel(msgspec.Struct, frozen=True):
 
 def load_model(args: LlmArgs) -> LoadedModel:
     _refuse_options_without_effect(args)
-    return on_chosen_device(args, partial(_load_on_device, open_checkpoint(args)))
+    load = _load_on_device if args.cache_transceiver_config is None else _load_with_identity
+    return on_chosen_device(args, partial(load, open_checkpoint(args)))
+
+
+def _load_with_identity(checkpoint: Checkpoint, args: LlmArgs) -> LoadedModel:
+    from tailrace.service.identity import identity_of, refuse_what_keeps_its_blocks
+
+    refuse_what_keeps_its_blocks(args := with_backend_settled(checkpoint, args))
+    model = _load_on_device(checkpoint, args)
+    try:
+        return msgspec.structs.replace(model, identity=identity_of(checkpoint, model.backend.info))
+    except BaseException:
+        model.backend.close()
+        raise
 
 
 def _load_on_device(checkpoint: Checkpoint, args: LlmArgs) -> LoadedModel:

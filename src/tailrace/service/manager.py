@@ -65,6 +65,7 @@ class ModelManager:
         *,
         has_echo: bool = False,
         managed_defaults: LlmArgs | None = None,
+        has_peers: bool = False,
     ) -> None:
         """Requests may load and unload models only if there are `managed_defaults` to load them with."""
         self.failure: BaseException | None = None
@@ -78,6 +79,7 @@ class ModelManager:
         if managed_defaults is not None and specs:
             managed_defaults = _with_own_options(managed_defaults, LlmArgs(model=""))
         self._defaults = managed_defaults
+        self._has_peers = has_peers
         self._on_change = on_change
         self._is_starting = bool(specs)
         self._is_draining = False
@@ -322,7 +324,7 @@ class ModelManager:
         assert model.spec is not None
         with self._loading():
             args = within_budget(model.spec.args, self._services(), later_weights, self._defaults is not None)
-            service = ModelService(args, on_death=self._fail)
+            service = ModelService(args, on_death=self._fail, has_peers=self._has_peers)
             with self._lock:
                 model.service, model.state, is_too_late = service, "ready", self._is_shut_down
                 for each in self._adapters_of(model):

@@ -33,6 +33,9 @@ class Metrics:
         self.generated_tokens = 0
         self.rejected = 0
         self.finished = dict.fromkeys(("stop", "length", "cancelled", "error"), 0)
+        self.transfers = dict.fromkeys(("done", "recomputed"), 0)
+        """Prompts whose KV was wanted from a context server."""
+        self.sent_bytes = self.received_bytes = 0
         self.first_token = Histogram()
         self.inter_token = Histogram()
         self.request = Histogram()

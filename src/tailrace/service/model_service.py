@@ -7,13 +7,22 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from typing import Any
 
 from msgspec.structs import replace
 
 from tailrace.backends.interface import Work
 from tailrace.config import LlmArgs
-from tailrace.engine import Engine, EngineProcess, SequenceUpdate, StepReport
-from tailrace.errors import EngineError, InvalidRequestError, OverloadedError, TailraceError, UnavailableError
+from tailrace.engine import Engine, EngineProcess, SequenceRequest, SequenceUpdate, StepReport
+from tailrace.errors import (
+    ConfigError,
+    EngineError,
+    InvalidRequestError,
+    OverloadedError,
+    TailraceError,
+    UnavailableError,
+)
 from tailrace.service.adapters import Adapters, LoadedAdapter
 from tailrace.service.admission import Admission
 from tailrace.service.chat import ChatService
@@ -39,7 +48,13 @@ class ModelService:
     Every method is safe from any thread. Every submitted generation finishes, with an error if need be.
     """
 
-    def __init__(self, args: LlmArgs, on_death: Callable[[EngineError], None] | None = None) -> None:
+    def __init__(
+        self, args: LlmArgs, on_death: Callable[[EngineError], None] | None = None, *, has_peers: bool = False
+    ) -> None:
+        if args.cache_transceiver_config is not None and not has_peers:
+            raise ConfigError(
+                "cache_transceiver_config is for `tailrace serve` with internal_request_auth_key."
+            )
         model = load_model(args)
         try:
             self._start(model, args, on_death)
@@ -56,6 +71,7 @@ class ModelService:
         self.args = model.args
         self.info = model.backend.info
         self.config = model.config
+        self.identity = model.identity
         self.tokenizer = model.tokenizer
         self.eos_token_ids = model.eos_token_ids
         self.sampling_defaults = model.sampling_defaults
@@ -91,6 +107,15 @@ class ModelService:
         """Of all steps so far. Only while the engine lives."""
         return self._engine.work()
 
+    @property
+    def transfer_seconds(self) -> float:
+        """Only with an `identity`."""
+        assert self.args.cache_transceiver_config is not None
+        return self.args.cache_transceiver_config.kv_transfer_timeout_ms / 1000
+
+    def run_errand(self, method: Callable[..., Any], *arguments: object) -> Future[Any]:
+        return self._engine.run_errand(method, *arguments)
+
     def check_process(self) -> None:
         """Comes before any lock or wait: in a forked child, no thread is left to end them."""
         if os.getpid() != self._process_id:
@@ -118,8 +143,17 @@ class ModelService:
             self.metrics.rejected += 1
             raise OverloadedError("The queue is full (max_queue_size). Try again shortly.")
 
-    def submit(self, generations: Sequence[Generation], *, offline: bool = False) -> None:
-        """Queues all of them or none. If `offline`, only the time until the last one ends matters."""
+    def submit(
+        self,
+        generations: Sequence[Generation],
+        *,
+        offline: bool = False,
+        divert: Callable[[list[SequenceRequest]], None] | None = None,
+    ) -> None:
+        """Queues all of them or none. If `offline`, only the time until the last one ends matters.
+
+        `divert` gets the requests in the engine's place, and must see that each comes to `resume`.
+        """
         entries = {choice.id: (each, choice) for each in generations for choice in each.choices}
         requests = [request for each in generations for request in each.for_engine(offline)]
         self.check_process()
@@ -130,7 +164,13 @@ class ModelService:
                 if (adapter := entries[request.id][0].adapter) is not None:
                     requests[place] = replace(request, adapter=adapter.check_loaded())
             self._open.update(entries)
-            self._engine.submit(requests)
+            (divert or self._engine.submit)(requests)
+
+    def resume(self, requests: Sequence[SequenceRequest]) -> bool:
+        """False if all of them have ended meanwhile."""
+        with self._lock:
+            self._engine.submit(still_open := [each for each in requests if each.id in self._open])
+        return bool(still_open)
 
     def abort(self, generations: Iterable[Generation]) -> None:
         """Ends their open choices as `cancelled`. Harmless for one that is finished or was never queued."""

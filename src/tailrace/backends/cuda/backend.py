@@ -3,7 +3,7 @@
 import gc
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -22,12 +22,14 @@ from tailrace.checkpoint import Checkpoint
 from tailrace.config import DraftTargetDecodingConfig, LlmArgs
 from tailrace.errors import ConfigError, DeviceError
 from tailrace.host import format_bytes
+from tailrace.layers.shard import WHOLE
 from tailrace.layers.weights import Weights
 from tailrace.models import NoTarget, resolve_target
 from tailrace.ops.cuda import BLOCK_SIZE, CudaDevice, CudaStore, KvCache, Pools, Trace, open_device
 from tailrace.ops.cuda.cache import FP8
 
 if TYPE_CHECKING:
+    from tailrace.backends.ranks.peers import Peers
     from tailrace.checkpoint.lora.adapter import Updates
 
 logger = logging.getLogger(__name__)
@@ -49,14 +51,20 @@ def check_fp8(args: LlmArgs, device: CudaDevice) -> None:
 
 
 class CudaBackend(NotesFaults):
-    def __init__(self, checkpoint: Checkpoint, args: LlmArgs, device: CudaDevice | None = None) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        args: LlmArgs,
+        device: CudaDevice | None = None,
+        peers: "Peers | None" = None,
+    ) -> None:
         device = device or open_device()
         self._results: deque[Callable[[], StepResult]] = deque()
         self.draft: CudaBackend | None = None
         try:
             if isinstance(args.speculative_config, DraftTargetDecodingConfig):
                 self.draft = CudaBackend(*open_draft(args.speculative_config, args, "cuda"), device)
-            self._load(checkpoint, args, device)
+            self._load(checkpoint, args, device, peers)
             if self.draft is not None:
                 check_pair(self.info, self.draft.info)
             return
@@ -95,6 +103,14 @@ class CudaBackend(NotesFaults):
         self._results.popleft()
         return result
 
+    def read_blocks(self, is_recent: bool, blocks: Sequence[int]) -> bytes:
+        with self._noting_faults():
+            return self.runner.pools.read_blocks(is_recent, blocks)
+
+    def write_blocks(self, is_recent: bool, blocks: Sequence[int], data: bytes) -> None:
+        with self._noting_faults():
+            self.runner.pools.write_blocks(is_recent, blocks, data)
+
     def work(self) -> Work:
         return self.runner.meter.work()
 
@@ -111,7 +127,7 @@ class CudaBackend(NotesFaults):
             gc.collect()
             torch.cuda.empty_cache()
 
-    def _load(self, checkpoint: Checkpoint, args: LlmArgs, device: CudaDevice) -> None:
+    def _load(self, checkpoint: Checkpoint, args: LlmArgs, device: CudaDevice, peers: "Peers | None") -> None:
         check_fp8(args, device)
         try:
             target = resolve_target(checkpoint.config, args, device.capability)
@@ -121,7 +137,7 @@ class CudaBackend(NotesFaults):
             )  # If the CPU has none either, the device is not the cause.
             raise DeviceError(str(error)) from None
         store = CudaStore(device, None if args.dtype == "auto" else args.dtype, args.quantization)
-        weights = Weights(checkpoint.tensors(), store)
+        weights = Weights(checkpoint.tensors(), store, peers.shard if peers else WHOLE)
         model = target(checkpoint.config, weights)
         prediction = prediction_of(model, weights, args)
         weights.refuse_leftovers(model.skipped_tensors)
@@ -133,6 +149,9 @@ class CudaBackend(NotesFaults):
 
         sizes_by_format, free_bytes = store.bytes_by_format(), device.free_bytes()
         formats = " + ".join(name for name, _ in sizes_by_format.most_common())
+        if peers is not None:
+            peers.require_same("card and type of activations", f"{device.name} with {dtype}")
+            peers.weight_bytes = sizes_by_format.total()
         if (needed := sizes_by_format.total() + WORKING_BYTES) > free_bytes:
             raise DeviceError(
                 f"The model needs {format_bytes(needed)} of memory in {formats}, "
@@ -141,7 +160,9 @@ class CudaBackend(NotesFaults):
         store.load()
         pictures = Pictures(checkpoint, model, args, str(device.place), str(dtype).removeprefix("torch."))
         adaptable = AdaptableModules(weights.places, forward.nodes)
-        runner = Runner(device, model, traces, dtype, args, pictures, adaptable)
+        runner = Runner(
+            device, model, traces, dtype, args, pictures, adaptable, peers.links if peers else None
+        )
 
         kv_dtype = FP8 if args.kv_cache_config.dtype == "fp8" else dtype
         layout = runner.sequences.layout
@@ -150,6 +171,8 @@ class CudaBackend(NotesFaults):
         spare_bytes = block_bytes + (recent.block_bytes if recent else 0)
         if (free_bytes := device.free_bytes() - WORKING_BYTES - spare_bytes) < 2 * spare_bytes:
             raise DeviceError(f"The model leaves the {device.name} no room for a KV cache. {MAKE_ROOM}")
+        if peers is not None:
+            block_bytes, recent, free_bytes = peers.one_pool(block_bytes, recent, free_bytes)
         try:
             sizes = choose_sizes(
                 args,
@@ -185,6 +208,12 @@ class CudaBackend(NotesFaults):
             steps_in_flight=1 if args.disable_overlap_scheduler or args.asked_speculation else 2,
             copies_blocks=True,
             adaptable=adaptable.shapes,
+            block_format={
+                "weight formats": f"{formats}, computed in {dtype}",
+                "KV type": kv_name,
+                "kernels": device.kernel_set,
+                "cache layout": repr(layout),
+            },
             **pictures.info,
         )
         if self.info.image_token is not None:

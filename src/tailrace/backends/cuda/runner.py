@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -29,6 +30,9 @@ from tailrace.ops.cuda.store import CudaMatrix
 from tailrace.ops.graph import Node
 from tailrace.ops.interface import Integers
 
+if TYPE_CHECKING:
+    from tailrace.ops.links import Links
+
 # A row of logits and its scratch take 16 bytes for each token of the vocabulary.
 FEWEST_LOGITS_ROWS, MOST_LOGITS_ROWS = 64, 256
 # More decoding rows than this fill the card without a split of their KV.
@@ -49,6 +53,7 @@ class Runner:
         args: LlmArgs,
         pictures: Pictures,
         adaptable: AdaptableModules,
+        links: "Links | None" = None,
     ) -> None:
         self._pictures = pictures
         forward, logits, predict, predicted_logits = traces
@@ -72,9 +77,11 @@ class Runner:
         if (lora := args.lora_config) is not None:
             places, most = list(adaptable.places.values()), lora.max_loras or lora.max_cpu_loras
             self.adapters = AdapterTables(device, places, lora.max_lora_rank, max_rows, most)
-        self.forward = Plan(device, forward, dtype, max_rows, self.sequences, adapters=self.adapters)
+        self.forward = Plan(
+            device, forward, dtype, max_rows, self.sequences, adapters=self.adapters, links=links
+        )
         tile_rows = min(max(slots, FEWEST_LOGITS_ROWS), MOST_LOGITS_ROWS)
-        self.logits = Plan(device, logits, dtype, tile_rows, output_dtype=torch.float32)
+        self.logits = Plan(device, logits, dtype, tile_rows, output_dtype=torch.float32, links=links)
         self.sampler = Sampler(device, self._tables, self.logits.output)
         self.predictor = None
         if predict and predicted_logits:
@@ -84,7 +91,7 @@ class Runner:
 
     def prepare(self, pools: Pools, kv_dtype: torch.dtype) -> None:
         """Compiles all that any step may launch, so that no request waits for the compiler."""
-        self._pools = pools
+        self.pools = pools
         self.sequences.attach(pools)
         position_bytes = KvCache.block_bytes(pools.whole.shape._replace(layers=1), kv_dtype) / BLOCK_SIZE
         self.meter = Meter(
@@ -106,7 +113,7 @@ class Runner:
         """Queues the model. Returns the function that queues sampling, and returns one that waits for it."""
         rows, alternatives = self._begin(step)
         # Attention gives the same bits if each draft is a chunk of its own. A state must go through them all.
-        is_singles = len(rows.counts) == len(rows.positions) or (step.drafts and not self._pools.states)
+        is_singles = len(rows.counts) == len(rows.positions) or (step.drafts and not self.pools.states)
         graph = self.graphs.size_for(len(rows.positions)) if is_singles else 0
         wanted = rows.all_wanted().wanted if self.predictor else rows.wanted
         shape = self._tables.write(rows.positions, rows.slots, wanted, rows.counts, graph)
@@ -145,7 +152,7 @@ class Runner:
         if step.new_recent_blocks:
             self._enter(self._tables.recent_tables, step.new_recent_blocks)
         if step.copies or step.recent_copies:
-            self._pools.copy_blocks(step.copies, step.recent_copies)
+            self.pools.copy_blocks(step.copies, step.recent_copies)
         if step.drafts:
             guesses = zip(step.slots, (start + 1 for start in step.starts), step.drafts, strict=True)
             self._enter(self._tables.history, guesses)

@@ -1,7 +1,7 @@
 """Loads a checkpoint's native target onto the CPU, and sizes the memory around it."""
 
 from collections.abc import Callable
-from typing import Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 from tailrace import host
 from tailrace.backends.adapters import AdaptableModules
@@ -11,10 +11,14 @@ from tailrace.backends.sizing import RecentNeed, choose_sizes, guess_cost, wante
 from tailrace.checkpoint import Checkpoint
 from tailrace.config import LlmArgs
 from tailrace.errors import ConfigError
+from tailrace.layers.shard import WHOLE
 from tailrace.layers.weights import Weights
 from tailrace.models.target import Model
 from tailrace.ops.caches import CacheLayout
 from tailrace.ops.cpu import BLOCK_SIZE, CpuCache, CpuDevice, CpuStore, Trace
+
+if TYPE_CHECKING:
+    from tailrace.backends.ranks.peers import Peers
 
 # Kept out of the KV pool: activations, logits, the tokenizer, and requests being read.
 WORKING_BYTES = 256 * 2**20
@@ -35,12 +39,14 @@ class Loaded(NamedTuple, Generic[AnyModel]):
 
 
 def load_on_cpu(
-    build: Callable[[Weights], AnyModel], checkpoint: Checkpoint, args: LlmArgs
+    build: Callable[[Weights], AnyModel], checkpoint: Checkpoint, args: LlmArgs, peers: "Peers | None" = None
 ) -> Loaded[AnyModel]:
-    threads, threads_reason = (args.threads, "as asked") if args.threads else host.default_threads()
+    threads, threads_reason = (
+        (args.threads, "as asked") if args.threads else (peers or host).default_threads()
+    )
     device = CpuDevice(threads)
     store = CpuStore(device, args.quantization or (None if args.dtype == "auto" else args.dtype))
-    weights = Weights(checkpoint.tensors(), store)
+    weights = Weights(checkpoint.tensors(), store, peers.shard if peers else WHOLE)
     model = build(weights)
     prediction = prediction_of(model, weights, args)
     weights.refuse_leftovers(model.skipped_tensors)
@@ -52,23 +58,31 @@ def load_on_cpu(
         # float16 has three more bits than bfloat16, and keys and values do not need the range.
         kv_dtype = "float32" if formats == ["float32"] else "float16"
     weight_bytes, free_bytes = store.bytes_by_format.total(), host.free_memory()
-    if weight_bytes + WORKING_BYTES > free_bytes:
+    needed_bytes, sharers = weight_bytes + WORKING_BYTES, 1
+    if peers is not None:
+        peers.require_same("kernels and KV type", f"{device.instruction_set} with {kv_dtype}")
+        peers.weight_bytes = weight_bytes
+        needed_bytes, free_bytes, sharers = peers.host_room(needed_bytes, free_bytes)
+    if needed_bytes > free_bytes:
         raise ConfigError(
-            f"The model needs {host.format_bytes(weight_bytes + WORKING_BYTES)} of memory in {dtype}, "
+            f"The model needs {host.format_bytes(needed_bytes)} of memory in {dtype}, "
             f"and {host.format_bytes(free_bytes)} is free within this host's and container's limits."
         )
     traces: Traces[Trace] = Traces.of(Trace, model, prediction)
     forward, logits, *_ = traces
     layout = CacheLayout.of(traces.caching_nodes, model.cache_shape, wanted_context(args, model))
     block_bytes, windowed_bytes = CpuCache.block_bytes(layout, kv_dtype)
+    recent, free_bytes = RecentNeed.of(layout, windowed_bytes), (free_bytes - needed_bytes) // sharers
+    if peers is not None:
+        block_bytes, recent, free_bytes = peers.one_pool(block_bytes, recent, free_bytes)
     sizes = choose_sizes(
         args,
         model,
         device="cpu",
         block_size=BLOCK_SIZE,
         block_bytes=block_bytes,
-        free_bytes=free_bytes - weight_bytes - WORKING_BYTES,
-        recent=RecentNeed.of(layout, windowed_bytes),
+        free_bytes=free_bytes,
+        recent=recent,
     )
     store.load()
 
@@ -80,6 +94,12 @@ def load_on_cpu(
         cost=guess_cost(
             forward.nodes, logits.nodes if logits else (), GUESSED_MULTIPLY_ADDS_PER_THREAD_SECOND * threads
         ),
+        block_format={
+            "weight formats": dtype,
+            "KV type": kv_dtype,
+            "kernels": device.instruction_set,
+            "cache layout": repr(layout),
+        },
         summary=(
             f"target {type(model).__name__}, {device.instruction_set}, {threads} thread{'s' * (threads > 1)} "
             f"({threads_reason}), weights {host.format_bytes(weight_bytes)} in {dtype}, "

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -21,19 +22,24 @@ from tailrace.ops.cpu.device import reserve
 from tailrace.ops.cpu.store import CpuMatrix
 from tailrace.ops.interface import FLOAT_FORMATS, Floats, Integers
 
+if TYPE_CHECKING:
+    from tailrace.ops.links import Links
+
 # Enough rows that reading the head's weights once for each tile costs little beside the arithmetic.
 LOGITS_TILE_ROWS = 48
 
 
 class Runner:
-    def __init__(self, loaded: Loaded[Target], slots: int, pictures: Pictures) -> None:
+    def __init__(
+        self, loaded: Loaded[Target], slots: int, pictures: Pictures, links: "Links | None" = None
+    ) -> None:
         self._pictures = pictures
         device, model, (forward, logits, predict, predicted_logits), cache, kv_dtype, info, _ = loaded
         self.device, self.adaptable, self._adapters = device, loaded.adaptable, SlotAdapters()
         assert logits is not None
         self._cache = cache
-        self.forward = Plan(device, forward, info.max_num_tokens, cache)
-        self.logits = Plan(device, logits, LOGITS_TILE_ROWS)
+        self.forward = Plan(device, forward, info.max_num_tokens, cache, links)
+        self.logits = Plan(device, logits, LOGITS_TILE_ROWS, links=links)
         tables = (
             reserve(slots, -(-info.max_seq_len // BLOCK_SIZE), np.int32) for _ in range(1 + bool(info.recent))
         )

@@ -110,8 +110,8 @@ class EngineTarget:
             "world_info": {
                 "tp_size": args.tensor_parallel_size,
                 "pp_size": args.pipeline_parallel_size,
-                "ep_size": None,
-                "world_size": args.tensor_parallel_size * args.pipeline_parallel_size,
+                "ep_size": args.moe_expert_parallel_size,
+                "world_size": args.world_size,
                 "max_batch_size": args.max_batch_size,
                 "max_num_tokens": info.max_num_tokens,
                 "scheduling_policy": args.scheduler_config.capacity_scheduler_policy,
@@ -129,7 +129,7 @@ class EngineTarget:
         }
 
     def compare_with_limits(self) -> dict[str, Any]:
-        if self._args.backend == "mocker":
+        if self._args.backend == "mocker" or self._args.world_size > 1:  # The limits are one device's.
             return {}
         logger.info("Measuring this machine's limits. Ctrl-C reports without them")
         limits = measure_limits(self._args.threads, self._service.info.device)

@@ -67,7 +67,7 @@ _ENGINE_OPTIONS = (
 )
 _REFUSED = (
     refused("--engine_dir", "there are no TensorRT engines, and --model loads as it is"),
-    *(refused(name, "experts are not split", unless="1") for name in ("--ep", "--cluster_size")),
+    refused("--cluster_size", "experts are split only by --ep", unless="1"),
     *(
         refused(name, "nothing is tuned from lengths; set --max_batch_size and --max_num_tokens")
         for name in ("--target_input_len", "--target_output_len")

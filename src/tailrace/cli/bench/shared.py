@@ -20,6 +20,7 @@ ENGINE_DEFAULTS = {"generation_config": "trtllm"}
 _TRTLLM_BENCH_NAMES = {
     "tensor_parallel_size": "tp",
     "pipeline_parallel_size": "pp",
+    "moe_expert_parallel_size": "ep",
     "max_beam_width": "beam_width",
     "free_gpu_memory_fraction": "kv_cache_free_gpu_mem_fraction",
     "enable_chunked_prefill": "enable_chunked_context/disable_chunked_context",

@@ -13,6 +13,9 @@ from tailrace.models.glm_moe_dsa.indexer import Indexer, has_indexer
 class GlmMoeDsa(LatentDecoder):
     """Latent attention over the positions that an indexer chooses."""
 
+    # No pipeline: a layer may use the positions that an earlier one chose.
+    split_by = ("tensor", "moe_expert")
+
     def __init__(self, config: ModelConfig, weights: Weights) -> None:
         self.config = config = config.with_defaults(
             qk_nope_head_dim=192,

@@ -1,8 +1,8 @@
 from tailrace.checkpoint import ModelConfig
 from tailrace.layers.decoder import Decoder
 from tailrace.layers.decoder_spec import DecoderSpec, Size, SmallSize, read_spec
-from tailrace.layers.mlp import GatedMlp
-from tailrace.layers.moe import Moe, Routing
+from tailrace.layers.mlp import inner_cuts
+from tailrace.layers.moe import Moe, Routing, expert_modules
 from tailrace.layers.rope import Positive
 from tailrace.layers.weights import Weights
 from tailrace.ops import Experts, Gate
@@ -14,6 +14,7 @@ class GptOss(Decoder):
     """Experts with a clamped gate, attention sinks, and a window in every other layer."""
 
     skipped_tensors = ()
+    split_by = (*Decoder.split_by, "moe_expert")
 
     def __init__(self, config: ModelConfig, weights: Weights) -> None:
         layers = range(config.value("num_hidden_layers", SmallSize))
@@ -40,11 +41,10 @@ class GptOss(Decoder):
         count, hidden, inner = self.routing.experts, spec.hidden_size, spec.intermediate_size
         router = weights.matrix({f"{module}.mlp.router": count}, hidden, bias=True, exact=True)
         if f"{module}.mlp.experts.0.up_proj.weight" in weights:  # As GGUF has them.
-            mlps = [
-                GatedMlp(weights, f"{module}.mlp.experts.{i}", hidden, inner, bias=True) for i in range(count)
-            ]
-            experts = Experts([each.gate_up for each in mlps], [each.down for each in mlps], self.gate)
-            return Moe(router, self.routing, experts)
-        gate_up = weights.stacked(f"{module}.mlp.experts.gate_up_proj", count, 2 * inner, hidden, gated=True)
-        down = weights.stacked(f"{module}.mlp.experts.down_proj", count, hidden, inner, gated=False)
-        return Moe(router, self.routing, Experts(gate_up, down, self.gate))
+            experts = expert_modules(weights, f"{module}.mlp.experts", count, hidden, inner, bias=True)
+            return Moe(weights, router, self.routing, experts._replace(gate=self.gate))
+        first, second = f"{module}.mlp.experts.gate_up_proj", f"{module}.mlp.experts.down_proj"
+        rows, columns = inner_cuts(weights, weights.shard.within_expert, inner, second)
+        gate_up = weights.stacked(first, count, 2 * inner, hidden, gated=True, cut=rows)
+        down = weights.stacked(second, count, hidden, inner, gated=False, cut=columns)
+        return Moe(weights, router, self.routing, Experts(gate_up, down, self.gate))

@@ -9,6 +9,7 @@ class Mixtral(Decoder):
     """Mistral with experts."""
 
     skipped_tensors = ()
+    split_by = (*Decoder.split_by, "moe_expert")
 
     def __init__(self, config: ModelConfig, weights: Weights) -> None:
         config = config.with_defaults(rms_norm_eps=1e-5, rope_theta=1e6)

@@ -9,6 +9,7 @@ class Qwen3Moe(Decoder):
     """Qwen3 with experts, in all layers or in some."""
 
     skipped_tensors = ()
+    split_by = (*Decoder.split_by, "moe_expert")
 
     def __init__(self, config: ModelConfig, weights: Weights) -> None:
         self.routing = Routing.read(config, 128, 8, renormalizes=config.value("norm_topk_prob", bool, False))

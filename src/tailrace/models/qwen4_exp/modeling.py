@@ -6,12 +6,13 @@ import numpy as np
 
 from tailrace.checkpoint import ModelConfig
 from tailrace.errors import CheckpointError
-from tailrace.layers.decoder import Mixer, read_tables
+from tailrace.layers.decoder import Mixer
 from tailrace.layers.decoder_spec import DecoderSpec, Size, SmallSize, read_spec
 from tailrace.layers.delta_net import DeltaNet
 from tailrace.layers.mlp import GatedMlp
 from tailrace.layers.moe import Moe, Routing
 from tailrace.layers.prediction import Prediction, require_layer
+from tailrace.layers.tables import Tables
 from tailrace.layers.weights import Weights
 from tailrace.models.qwen4_exp.attention import SparseAttention
 from tailrace.models.qwen4_exp.config import text_config
@@ -102,7 +103,8 @@ class Qwen4Exp:
         self.last = Connection(
             weights, f"{prefix}.hyper_connection_mixer", spec, *_read_streams(config), adds=False
         )
-        self.embedding, self.head = read_tables(weights, spec, f"{prefix}.embed_tokens")
+        tables = Tables(weights, spec, f"{prefix}.embed_tokens")
+        self.embedding, self.head = tables.embedding, tables.head
 
     def embed(self, ops: Ops) -> Tensor:
         return ops.embedding(self.embedding)

@@ -1,9 +1,10 @@
 """The memory of a `CacheLayout`. It is reserved, and backed only where blocks are used."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tailrace.ops.caches import CacheLayout
 from tailrace.ops.cpu.device import BLOCK_SIZE, KV_FORMATS, CpuDevice, reserve
@@ -41,6 +42,22 @@ class CpuCache:
                     kv.copy_block(source, target)
                 for owner in owners:
                     self._owned[owner][target] = self._owned[owner][source]
+
+    def read_blocks(self, is_recent: bool, blocks: Sequence[int]) -> bytes:
+        parts = self._parts(is_recent)
+        return b"".join(part[block].data for block in blocks for part in parts)
+
+    def write_blocks(self, is_recent: bool, blocks: Sequence[int], data: bytes) -> None:
+        """What `read_blocks` gave for as many blocks of the same layout."""
+        rows, start = np.frombuffer(data, np.uint8).reshape(len(blocks), -1), 0
+        for part in self._parts(is_recent):
+            part[list(blocks)] = rows[:, start : start + part.shape[1]]
+            start += part.shape[1]
+
+    def _parts(self, is_recent: bool) -> list[NDArray[np.uint8]]:
+        """All of a pool's memory. Each has a row for each block."""
+        kv, owners = (self._windowed, self._layout.states) if is_recent else (self._whole, self._layout.rows)
+        return ([] if kv is None else [kv.memory()]) + [self._owned[owner] for owner in owners]
 
     def of_layer(self, layer: int) -> dict[str, Any]:
         """This and `of_owner` are settings of the native op."""

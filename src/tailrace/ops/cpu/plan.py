@@ -1,7 +1,7 @@
 """A traced function over preallocated buffers, replayed by C++ without the GIL."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,10 @@ from tailrace.ops.cpu.fusion import fuse
 from tailrace.ops.cpu.ops import append_op
 from tailrace.ops.graph import Node, Tracer, Value, assign_buffers, keep_wanted_rows
 from tailrace.ops.interface import Batch, Floats, Integers, Ops, Tensor
+
+if TYPE_CHECKING:
+    from tailrace.ops.cpu.segments import Segments
+    from tailrace.ops.links import Links
 
 CACHE_LINE_FLOATS = 16
 
@@ -45,6 +49,7 @@ class Plan:
         trace: Trace,
         max_rows: int,
         cache: CpuCache | None = None,
+        links: "Links | None" = None,
     ) -> None:
         def allocate(width: int) -> Floats:
             # An odd number of cache lines to a row, so that a column's values spread over the cache's sets.
@@ -61,10 +66,16 @@ class Plan:
         self.given = next((array(node.value) for node in nodes if node.op == "given"), None)
         self._inputs = [array(node.value) for node in nodes if node.op == "input"]
         self._output = array(output)
-        self._segment = _native.Segment(device.native)
-        for node in self.nodes:
-            arrays = [array(value) for value in (node.value, *node.inputs)]
-            append_op(self._segment, node.op, node.rows, arrays, node.settings, cache)
+        placed = [(node, [array(value) for value in (node.value, *node.inputs)]) for node in self.nodes]
+        self._segment: _native.Segment | Segments
+        if links is None:
+            self._segment = _native.Segment(device.native)
+            for node, arrays in placed:
+                append_op(self._segment, node.op, node.rows, arrays, node.settings, cache)
+        else:
+            from tailrace.ops.cpu import segments
+
+            self._segment = segments.Segments(device, placed, cache, links)
         self.seconds: NDArray[np.float64] | None = None
         """Set it to zeros, one for each of `nodes`, and every run adds its times."""
 

@@ -1,8 +1,9 @@
 """The two pools on the card. See `ops.caches`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import product
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -42,6 +43,7 @@ class Pools:
     def __init__(
         self, device: CudaDevice, layout: CacheLayout, dtype: torch.dtype, blocks: int, recent_blocks: int
     ) -> None:
+        self._device = device
         self.spare_block, self.spare_recent_block = blocks, recent_blocks
         self.whole = KvCache(device, layout.whole_shape, dtype, blocks)
         self.windowed = KvCache(device, layout.windowed_shape, dtype, recent_blocks)
@@ -56,14 +58,31 @@ class Pools:
 
     def copy_blocks(self, whole: Iterable[tuple[int, int]], recent: Iterable[tuple[int, int]]) -> None:
         """Each is (from, to)."""
-        rows = [each.view(self.spare_block + 1, -1) for each in self.rows.values()]
-        pools = (
-            (whole, self.whole.by_block + rows),
-            (recent, [*self.windowed.by_block, *self.states.values()]),
-        )
-        for copies, tensors in pools:
-            for (source, target), tensor in product(copies, tensors):
+        for copies, is_recent in (whole, False), (recent, True):
+            for (source, target), tensor in product(copies, self._parts(is_recent)):
                 tensor[target].copy_(tensor[source])
+
+    def read_blocks(self, is_recent: bool, blocks: Sequence[int]) -> bytes:
+        """Waits for the steps that are queued."""
+        ids = self._device.upload(np.array(blocks, np.int64))
+        parts = [each.view(torch.uint8).index_select(0, ids).flatten(1) for each in self._parts(is_recent)]
+        return self._device.download([torch.cat(parts, 1)]).wait()[0].tobytes()
+
+    def write_blocks(self, is_recent: bool, blocks: Sequence[int], data: bytes) -> None:
+        """What `read_blocks` gave for as many blocks of the same layout."""
+        ids = self._device.upload(np.array(blocks, np.int64))
+        rows = self._device.upload(np.frombuffer(bytearray(data), np.uint8)).view(len(blocks), -1)
+        parts = [each.view(torch.uint8) for each in self._parts(is_recent)]
+        for part, values in zip(
+            parts, torch.split(rows, [each[0].numel() for each in parts], 1), strict=True
+        ):
+            part.index_copy_(0, ids, values.reshape(-1, *part.shape[1:]))
+
+    def _parts(self, is_recent: bool) -> list[Tensor]:
+        """All of a pool's memory, with the block as each one's first axis."""
+        if is_recent:
+            return [*self.windowed.by_block, *self.states.values()]
+        return self.whole.by_block + [each.view(self.spare_block + 1, -1) for each in self.rows.values()]
 
     @staticmethod
     def whole_block_bytes(layout: CacheLayout, dtype: torch.dtype) -> int:

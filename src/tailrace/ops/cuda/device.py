@@ -41,6 +41,10 @@ class CudaDevice:
         self.multiprocessors = multiprocessors
 
     @property
+    def kernel_set(self) -> str:
+        return f"{self.name}, Triton {triton.__version__}"
+
+    @property
     def has_fp8(self) -> bool:
         return self.capability >= (9, 0)
 

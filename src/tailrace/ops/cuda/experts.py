@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tailrace.ops.cuda.device import CudaDevice
 from tailrace.ops.cuda.kernels import experts, pointwise
-from tailrace.ops.cuda.launch import Launch, ceil_div, power_of_two, strided
+from tailrace.ops.cuda.launch import Launch, TorchCall, ceil_div, power_of_two, strided
 from tailrace.ops.cuda.products import RoundedRows, gate_of, row_warps, tile_of, tile_options
 from tailrace.ops.cuda.rowwise import by_pieces
 from tailrace.ops.cuda.store import CudaMatrix
@@ -35,6 +35,10 @@ class ExpertProducts:
             use for stack, down, count in layers for use in ((stack[0], max_rows), (down, max_rows * count))
         ]
         self._rounded = RoundedRows(device, uses)
+        self._own_choices = {
+            width: device.empty(max_rows, width, dtype=torch.float32)
+            for width in {node.inputs[1].width for node in nodes if "first" in node.settings}
+        }
 
     def launches(
         self,
@@ -45,13 +49,16 @@ class ExpertProducts:
         gate_up: Sequence[CudaMatrix],
         down: Sequence[CudaMatrix],
         gate: Gate | None,
+        first: int = 0,
+        total: int | None = None,
     ) -> list[Launch]:
+        """With a `total`, the stacks have only some of the experts, from number `first` on."""
         count, stacked = choices.shape[1] // 2, len(down)
-        pairs, lists = rows * count, self._lists if rows > 1 else None
+        pairs, lists = rows * count, self._lists if rows > 1 or total else None
         inner = self._inner[: pairs * down[0].inputs].view(pairs, -1)
         outer = self._outer[: pairs * down[0].outputs].view(pairs, -1)
         # Tiles are chosen for an even routing, and change only at powers of two.
-        nominal = power_of_two(rows) * count
+        nominal = ceil_div(power_of_two(rows) * count * stacked, total or stacked)
         busy = min(stacked, nominal)
         # A list's last tile is half empty, so the tallest tiles are only for lists that fill several.
         length = ceil_div(nominal, busy)
@@ -79,10 +86,18 @@ class ExpertProducts:
             )
             return [*before, product]
 
-        launches = []
+        launches: list[Launch] = []
+        listed = choices
+        if total:
+            # Another rank's expert gets a number outside the stack. So no list has its pairs, which stay 0.
+            listed = self._own_choices[choices.shape[1]]
+            launches += [
+                TorchCall(torch.sub, choices[:rows], first, out=listed[:rows]),
+                TorchCall(outer.zero_),
+            ]
         if lists is not None:
             padded = power_of_two(count)
-            arguments = (*strided(lists), self._lengths, *strided(choices), rows, count, padded)
+            arguments = (*strided(lists), self._lengths, *strided(listed), rows, count, padded)
             launches.append(
                 Launch(experts.list_pairs, (stacked,), *arguments, LISTED_PAIRS // padded, num_warps=8)
             )

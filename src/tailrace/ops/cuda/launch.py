@@ -1,6 +1,6 @@
 """A kernel call held as data, so that it can be compiled ahead, run, or captured."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import triton
@@ -22,6 +22,18 @@ class Launch:
 
     def compile(self) -> Any:
         return self.kernel.warmup(*self.arguments, grid=self.grid, **self.options)
+
+
+class TorchCall(Launch):
+    """A call into torch among the kernels. It is captured like them, and has nothing to compile."""
+
+    __slots__ = ()
+
+    def __init__(self, function: Callable[..., object], *arguments: Any, **options: Any) -> None:
+        self.kernel, self.grid, self.arguments, self.options = function, (), arguments, options
+
+    def __call__(self) -> None:
+        self.kernel(*self.arguments, **self.options)
 
 
 def strided(*tensors: Tensor | None) -> list[Tensor | int | None]:

@@ -1,7 +1,7 @@
 """A traced function over preallocated buffers. It allocates nothing when it runs, and so can be captured."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -12,13 +12,16 @@ from tailrace.ops.cuda.attention import rope
 from tailrace.ops.cuda.device import CudaDevice
 from tailrace.ops.cuda.experts import ExpertProducts, choose_experts, head_linear
 from tailrace.ops.cuda.fusion import fuse
-from tailrace.ops.cuda.launch import Launch
+from tailrace.ops.cuda.launch import Launch, TorchCall
 from tailrace.ops.cuda.products import Products
 from tailrace.ops.cuda.sequences import Sequences
 from tailrace.ops.cuda.step import StepShape
 from tailrace.ops.cuda.store import CudaMatrix
-from tailrace.ops.graph import Node, Rows, Tracer, Value, assign_buffers, keep_wanted_rows
+from tailrace.ops.graph import EXCHANGES, Node, Rows, Tracer, Value, assign_buffers, keep_wanted_rows
 from tailrace.ops.interface import Ops
+
+if TYPE_CHECKING:
+    from tailrace.ops.links import Links
 
 _FLOAT32_OPS = {"given", "rotary_angles", "choose_experts", "choose_positions", "agreement"}
 
@@ -62,11 +65,14 @@ class Plan:
         sequences: Sequences | None = None,
         output_dtype: torch.dtype | None = None,
         adapters: AdapterTables | None = None,
+        links: "Links | None" = None,
     ) -> None:
         """Only ops that read ids, positions or the cache need `sequences`."""
+        last = trace.output.node
+        outputs = (last, last.inputs[0].node) if last.op in EXCHANGES else (last,)
 
         def kind_of(node: Node) -> tuple[int, torch.dtype]:
-            own = (output_dtype or dtype) if node is trace.output.node else dtype
+            own = (output_dtype or dtype) if node in outputs else dtype
             return node.width, torch.float32 if _is_float32(node) else own
 
         buffers = assign_buffers(*trace, kind_of, lambda kind: device.empty(max_rows, kind[0], dtype=kind[1]))
@@ -85,6 +91,11 @@ class Plan:
         self._experts = ExpertProducts(
             device, [node for node in self.nodes if node.op == "experts"], dtype, max_rows
         )
+        self._exchanges = {
+            node: links.exchange(node, *arrays)
+            for node, arrays in self._arrays.items()
+            if links and node.op in EXCHANGES
+        }
         self._device, self._sequences, self._adapters = device, sequences, adapters
 
     def launches(self, shape: StepShape) -> list[Launch]:
@@ -106,7 +117,8 @@ class Plan:
         sizes = {"linear": range(1, self.max_rows + 1, 16), "experts": doubling, "head_linear": doubling}
         for node in distinct.values():
             for rows in sizes.get(node.op, [2]):
-                yield from self.launches_of(node, StepShape(rows, rows, 1, 1, 1))
+                launches = self.launches_of(node, StepShape(rows, rows, 1, 1, 1))
+                yield from (each for each in launches if not isinstance(each, TorchCall))
                 if self._is_adaptable(node):
                     yield from self.launches_of(node, StepShape(rows, rows, adapter_tiles=1))
 
@@ -130,6 +142,8 @@ class Plan:
                 return [head_linear(self._device, y, inputs[0], rows, **settings)]
             case "rope":
                 return [rope(y, inputs[0], inputs[1], rows, **settings)]
+        if node in self._exchanges:
+            return [TorchCall(self._exchanges[node], rows)]
         if launch := rowwise.launch_of(node.op, y, inputs, rows, settings):
             return [launch]
         assert self._sequences is not None

@@ -22,7 +22,7 @@ def smg_service(models: ModelManager) -> GrpcService:
             "Abort": calls.abort,
             "HealthCheck": partial(health_check, models),
             "GetModelInfo": partial(model_info, models),
-            "GetServerInfo": server_info,
+            "GetServerInfo": partial(server_info, models),
             "GetTokenizer": partial(send_tokenizer, models),
             "SubscribeKvEvents": partial(send_kv_events, models),
         },

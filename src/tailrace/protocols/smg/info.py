@@ -1,5 +1,7 @@
 """What the gateway asks of a worker as it registers and watches it."""
 
+from contextlib import suppress
+
 from smg_grpc_proto.generated import trtllm_service_pb2 as proto
 
 from tailrace.errors import UnavailableError
@@ -37,14 +39,18 @@ async def model_info(models: ModelManager, message: object, context: Context) ->
     )
 
 
-async def server_info(message: object, context: Context) -> proto.GetServerInfoResponse:
+async def server_info(models: ModelManager, message: object, context: Context) -> proto.GetServerInfoResponse:
+    tensor = pipeline = 1
+    with suppress(UnavailableError):
+        args = loaded_model(models).args
+        tensor, pipeline = args.tensor_parallel_size, args.pipeline_parallel_size
     return proto.GetServerInfoResponse(
         version=__version__,
         backend="tailrace",
-        tensor_parallel_size=1,
-        pipeline_parallel_size=1,
+        tensor_parallel_size=tensor,
+        pipeline_parallel_size=pipeline,
         context_parallel_size=1,
-        world_size=1,
+        world_size=tensor * pipeline,
     )
 
 

@@ -1,0 +1,46 @@
+"""The ranks' exchanges, eager and in a graph, in a group of one: all that NCCL allows on one card."""
+
+import os
+import statistics
+
+import torch
+import torch.distributed as dist
+
+from benchmarks.gpu import cells
+from tailrace.backends.ranks.peers import connect
+from tailrace.layers.shard import WHOLE
+from tailrace.ops.cuda import Plan, StepShape, Trace, open_device
+from tailrace.ops.cuda.launch import IS_INTERPRETED, run_all
+from tailrace.ops.links import Links
+
+ROWS, WIDTH = (4, 64) if IS_INTERPRETED else (64, 4096)
+EXCHANGES = {
+    "Sum": lambda ops, x: ops.sum_ranks(x, "tensor"),
+    "Join": lambda ops, x: ops.join_ranks(x, [WIDTH], "world"),
+    "Hand-over": lambda ops, x: ops.hand_over(x, 0, False),
+}
+
+
+def main() -> None:
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    device, transport = open_device(), "gloo" if IS_INTERPRETED else "nccl"
+    links = Links(connect(WHOLE, dist.HashStore(), transport))
+    cells.print_heading(f"One rank over {transport}, {ROWS} rows of {WIDTH}, µs", "Eager", "In a graph")
+    for name, exchange in EXCHANGES.items():
+        # Between two kernels, so that an exchange out of order with them would show.
+        trace = Trace.of_rows(
+            lambda ops, x, exchange=exchange: ops.scale(exchange(ops, ops.scale(x, 2)), 4), WIDTH
+        )
+        plan = Plan(device, trace, torch.float16, ROWS, links=links)
+        launches = plan.launches(StepShape(ROWS, ROWS))
+        times = []
+        for run in (lambda launches=launches: run_all(launches)), device.capture(launches):
+            x = torch.randn(ROWS, WIDTH, device=device.place).half()
+            plan.inputs[0].copy_(x)
+            run()
+            if not torch.equal(plan.output, 8 * x):
+                raise SystemExit(f"{name} over {transport} changed its values.")
+            times.append(1e6 * statistics.median(device.time([run] * 9)))
+        cells.print_row(name, *(f"{each:.1f}" for each in times))
+    del run  # NCCL does not end while a graph holds its calls.
+    dist.destroy_process_group()

@@ -1,0 +1,91 @@
+"""The other ranks, as one of them sees them while it loads: all must settle on the same sizes."""
+
+import itertools
+import json
+import socket
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import Store  # type: ignore[attr-defined]
+
+from tailrace import host
+from tailrace.backends.sizing import RecentNeed
+from tailrace.errors import ConfigError
+from tailrace.layers.shard import Shard
+from tailrace.ops.interface import RankGroup
+from tailrace.ops.links import Group, Links
+
+# One rank may download and load for far longer than another. Deaths and stalls are the engine's to notice.
+PATIENCE = timedelta(hours=24)
+
+
+class Peers:
+    def __init__(self, shard: Shard, store: Store, transport: str) -> None:
+        self.shard, self.weight_bytes = shard, 0
+        self._store, self._rounds = store, itertools.count()
+        store.set_timeout(PATIENCE)
+        hosts = self._gather(socket.gethostname())
+        self._neighbours = [rank for rank, name in enumerate(hosts) if name == hosts[shard.rank]]
+        self.links = Links(connect(shard, store, transport))
+
+    def default_threads(self) -> tuple[int, str]:
+        threads, reason = host.default_threads()
+        return max(1, threads // len(self._neighbours)), f"its share by {reason}"
+
+    def require_same(self, what: str, value: str) -> None:
+        values = self._gather(value)
+        if other := next((rank for rank, each in enumerate(values) if each != values[0]), None):
+            raise ConfigError(
+                f"Every rank must have the same {what}, but rank 0 has {values[0]} and rank {other} has "
+                f"{values[other]}."
+            )
+
+    def host_room(self, needed: int, free: int) -> tuple[int, int, int]:
+        """What the ranks on this host need together, what it had free before any loaded, and their number."""
+        every = self._gather([needed, free])
+        needs, frees = zip(*(every[rank] for rank in self._neighbours), strict=True)
+        return sum(needs), min(frees), len(needs)
+
+    def one_pool(
+        self, block_bytes: int, recent: RecentNeed | None, free_bytes: int
+    ) -> tuple[int, RecentNeed | None, int]:
+        """The same three for all ranks together, as if each had the largest blocks and the least room.
+
+        A block's id means the same on every rank, so one scheduler serves them all.
+        """
+        blocks, recents, frees = zip(*self._gather([block_bytes, recent, free_bytes]), strict=True)
+        if needs := [each for each in recents if each]:
+            window, size = map(max, zip(*needs, strict=True))
+            recent = RecentNeed(window, size * len(blocks))
+        return max(blocks) * len(blocks), recent, min(frees) * len(blocks)
+
+    def _gather(self, value: Any) -> list[Any]:
+        prefix = f"tailrace/{next(self._rounds)}"
+        self._store.set(f"{prefix}/{self.shard.rank}", json.dumps(value))
+        return [json.loads(self._store.get(f"{prefix}/{rank}")) for rank in range(self.shard.world.ranks)]
+
+
+def connect(shard: Shard, store: Store, transport: str) -> dict[RankGroup, Group]:
+    ranks, width = list(range(shard.world.ranks)), shard.tensor_size
+    dist.init_process_group(transport, store=store, rank=shard.rank, world_size=len(ranks), timeout=PATIENCE)
+    layouts: dict[RankGroup, list[list[int]]] = {
+        "world": [ranks],
+        "tensor": [ranks[first : first + width] for first in ranks[::width]],
+        "stages": [ranks[first::width] for first in range(width)],
+    }
+    groups = {}
+    for name, layout in layouts.items():
+        for members in layout:
+            if members != ranks and len(members) == 1:
+                continue
+            # Every rank takes part in making every group, its own or not.
+            handle = dist.group.WORLD if members == ranks else dist.new_group(members, PATIENCE)
+            if shard.rank in members:
+                groups[name] = Group(handle, members)
+    if transport == "nccl":
+        # A group takes its memory on first use, which must come before the KV pool is sized.
+        for group in groups.values():
+            dist.all_reduce(torch.zeros(1, device="cuda"), group=group.handle)
+    return groups

@@ -1,0 +1,61 @@
+"""A batch from its input file to its last result."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from tailrace.batch.options import BatchArgs
+from tailrace.batch.results import Reply, Results, open_results
+from tailrace.batch.rows import Row, read_rows
+from tailrace.bench.terminal import progress
+
+logger = logging.getLogger(__name__)
+
+
+def run_job(args: BatchArgs, input_path: Path, output_path: Path) -> None:
+    spec = args.spec()
+    if args.ray:
+        from tailrace.ray_cluster import require_ray
+
+        require_ray("pyarrow", [spec])
+    rows = read_rows(input_path)
+    with open_results(output_path, input_path, rows, spec) as results:
+        if done := len(rows) - len(results.open_rows):
+            logger.info("Resuming: %s has %d of %d rows", output_path, done, len(rows))
+        if requests := [row for row in results.open_rows.values() if row.fault is None]:
+            (_answer_on_ray if args.ray else _answer_here)(args, requests, results)
+        # Last, so that a job whose model does not load leaves nothing that would bind the file to it.
+        for row in list(results.open_rows.values()):
+            assert row.fault is not None
+            results.add_fault(row)
+    level = logging.WARNING if results.errors else logging.INFO
+    logger.log(level, "%s has all %d rows; errors among them: %d", output_path, len(rows), results.errors)
+
+
+def _answer_here(args: BatchArgs, rows: Sequence[Row], results: Results) -> None:
+    from tailrace.batch.answering import Answerer
+
+    with closing(Answerer(args.spec())) as answerer, _recording(results, len(rows)) as record:
+        asyncio.run(answerer.answer_all(rows, record))
+
+
+def _answer_on_ray(args: BatchArgs, rows: Sequence[Row], results: Results) -> None:
+    from tailrace.batch.on_ray import plan_on_ray, replies_of
+
+    outcomes = plan_on_ray(args.spec(), args.num_replicas, rows)
+    with _recording(results, len(rows)) as record:
+        for reply in replies_of(outcomes):
+            record(reply)
+
+
+@contextmanager
+def _recording(results: Results, count: int) -> Iterator[Callable[[Reply], None]]:
+    with progress("Requests", count) as advance:
+
+        def record(reply: Reply) -> None:
+            results.add_reply(reply)
+            advance()
+
+        yield record

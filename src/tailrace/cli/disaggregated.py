@@ -1,0 +1,64 @@
+"""`tailrace disaggregated`."""
+
+import os
+
+import click
+
+from tailrace.cli.flags import NO_TELEMETRY
+from tailrace.cli.logs import LEVELS, log_to_stderr
+from tailrace.server.options import PEER_KEY_VARIABLE
+
+_SECONDS = click.FloatRange(0, 1e9, min_open=True)
+
+
+def _finite(context: click.Context, parameter: click.Parameter, seconds: float) -> float:
+    if seconds != seconds:  # A range lets NaN through.
+        raise click.BadParameter("it is not a number")
+    return seconds
+
+
+@click.command(params=[NO_TELEMETRY], context_settings={"show_default": True})
+@click.option(
+    *("-c", "--config", "--config_file", "path"),
+    metavar="FILE",
+    required=True,
+    help="A YAML file with context_servers and generation_servers, as trtllm-serve takes.",
+)
+@click.option(
+    *("-t", "--server_start_timeout"),
+    type=_SECONDS,
+    callback=_finite,
+    default=180,
+    help="Seconds to wait for every worker to be ready.",
+)
+@click.option(
+    *("-r", "--request_timeout"),
+    type=_SECONDS,
+    callback=_finite,
+    default=180,
+    help="Seconds that a generation server may be silent on a request.",
+)
+@click.option(
+    "--shutdown_grace",
+    type=click.FloatRange(0, 1e9),
+    callback=_finite,
+    default=5,
+    help="Seconds that open requests may run on after SIGTERM or SIGINT.",
+)
+@click.option(
+    "-l", "--log_level", type=click.Choice(list(LEVELS)), default="info", help="Least level to log."
+)
+def disaggregated(
+    path: str, server_start_timeout: float, request_timeout: float, shutdown_grace: float, log_level: str
+) -> int:
+    """Serve one API from workers that compute prompts and workers that decode."""
+    from tailrace.cli.yaml_options import read_file
+    from tailrace.server.disaggregated.options import Deployment, DisaggregatedConfig
+
+    values = {"internal_request_auth_key": os.environ.get(PEER_KEY_VARIABLE)}
+    deployment = Deployment.parse(values | read_file(DisaggregatedConfig, path))
+    log_to_stderr(log_level)
+
+    from tailrace.server.disaggregated import lifecycle
+
+    return lifecycle.serve(deployment, server_start_timeout, request_timeout, shutdown_grace)

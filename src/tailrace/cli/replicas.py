@@ -1,0 +1,36 @@
+"""`tailrace replicas`."""
+
+import os
+from typing import Any
+
+import click
+
+from tailrace.cli import serve
+from tailrace.cli.flags import NO_MODEL, NO_TELEMETRY, Flag, gather, parameters
+from tailrace.cli.logs import log_to_stderr
+from tailrace.replicas.options import ONLY_FOR_ONE_SERVER, ReplicasArgs
+
+FLAGS = (
+    Flag("num_replicas", "Engines on the cluster. By default, one for each GPU, or else for each node."),
+    *(flag for flag in serve.FLAGS if flag.key not in ONLY_FOR_ONE_SERVER),
+)
+
+
+@click.command(
+    params=[click.Argument(["model"], required=False), *parameters(ReplicasArgs, FLAGS), NO_TELEMETRY]
+)
+def replicas(**given: Any) -> int:
+    """Serve MODEL from several engines on Ray Serve, on the cluster that this machine is a node of."""
+    args = gather(ReplicasArgs, FLAGS, given, defaults={"api_key": os.environ.get(serve.API_KEY_VARIABLE)})
+    if args.needs_model:
+        raise click.UsageError(NO_MODEL)
+    log_to_stderr(args.log_level)
+
+    from tailrace.ray_cluster import require_ray
+
+    require_ray("starlette", args.specs())
+
+    from tailrace.replicas.lifecycle import serve_replicas
+
+    serve_replicas(args)
+    return 0

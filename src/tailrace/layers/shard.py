@@ -1,0 +1,89 @@
+"""Which part of a model one rank holds. On one device every split has one part, and adds no op."""
+
+from itertools import pairwise
+from typing import NamedTuple, cast
+
+from tailrace.errors import ConfigError
+from tailrace.ops import Ops, Tensor
+from tailrace.ops.interface import RankGroup, RankOps
+
+
+class Split(NamedTuple):
+    """One of some ranks that share something out."""
+
+    own: int
+    ranks: int
+    group: RankGroup
+
+    def parts(self, size: int, what: str, unit: int = 1) -> list[range]:
+        """Each rank's run, in whole units. The first is the longest."""
+        units = -(-size // unit)
+        if units < self.ranks:
+            blocks = f" in blocks of {unit}" * (unit > 1)
+            raise ConfigError(f"{self.ranks} ranks cannot share the {size} {what}{blocks}.")
+        edges = (min(size, -(-units * rank // self.ranks) * unit) for rank in range(self.ranks + 1))
+        return [range(*pair) for pair in pairwise(edges)]
+
+    def part(self, size: int, what: str, unit: int = 1) -> range:
+        return self.parts(size, what, unit)[self.own]
+
+    def sum(self, ops: Ops, x: Tensor) -> Tensor:
+        return x if self.ranks == 1 else cast(RankOps, ops).sum_ranks(x, self.group)
+
+    def join(self, ops: Ops, x: Tensor, parts: list[range]) -> Tensor:
+        """x has this rank's run of the columns."""
+        return x if self.ranks == 1 else cast(RankOps, ops).join_ranks(x, list(map(len, parts)), self.group)
+
+
+class Shard(NamedTuple):
+    """A stage's ranks are consecutive, and within it so are those that hold the same experts."""
+
+    rank: int = 0
+    tensor_size: int = 1
+    stage_count: int = 1
+    expert_size: int = 1
+
+    @property
+    def world(self) -> Split:
+        return Split(self.rank, self.tensor_size * self.stage_count, "world")
+
+    @property
+    def tensor(self) -> Split:
+        return Split(self.rank % self.tensor_size, self.tensor_size, "tensor")
+
+    @property
+    def stages(self) -> Split:
+        return Split(self.rank // self.tensor_size, self.stage_count, "stages")
+
+    @property
+    def experts(self) -> Split:
+        """Its sums, and those of `within_expert`, are together the stage's."""
+        return Split(self.tensor.own // self.within_expert.ranks, self.expert_size, "tensor")
+
+    @property
+    def within_expert(self) -> Split:
+        ranks = self.tensor_size // self.expert_size
+        return Split(self.rank % ranks, ranks, "tensor")
+
+    def heads(self, heads: int, kv_heads: int) -> tuple[range, range]:
+        """This rank's of each kind. With more ranks than KV heads, neighbours hold the same one."""
+        own, ranks, _ = self.tensor
+        if heads % ranks or (kv_heads % ranks and ranks % kv_heads):
+            fitting = [
+                str(size)
+                for size in range(1, heads + 1)
+                if not (heads % size or (kv_heads % size and size % kv_heads))
+            ]
+            raise ConfigError(
+                f"tensor_parallel_size {ranks} cannot split {heads} attention heads with {kv_heads} KV "
+                f"heads. These sizes can: {', '.join(fitting)}."
+            )
+        first = own * kv_heads // ranks
+        return self.tensor.part(heads, "heads"), range(first, first + max(1, kv_heads // ranks))
+
+
+WHOLE = Shard()
+
+
+def scaled(run: range, factor: int = 1, plus: int = 0) -> range:
+    return range(run.start * factor + plus, run.stop * factor + plus)

@@ -1,0 +1,97 @@
+"""One rank's plan: native segments, with an exchange between each two."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tailrace.ops.cpu import _native
+from tailrace.ops.cpu.cache import CpuCache
+from tailrace.ops.cpu.device import CpuDevice, reserve
+from tailrace.ops.cpu.ops import append_op
+from tailrace.ops.graph import EXCHANGES, Node, Rows
+from tailrace.ops.interface import Floats
+
+if TYPE_CHECKING:
+    from tailrace.ops.links import Links
+
+Placed = tuple[Node, list[Floats]]
+"""A node with its output, then its inputs."""
+
+
+class Segments:
+    """Runs as one `Segment` does, but takes no timers and no adapters."""
+
+    def __init__(
+        self, device: CpuDevice, nodes: Sequence[Placed], cache: CpuCache | None, links: "Links"
+    ) -> None:
+        self._parts: list[Callable[..., None]] = []
+        scratches: dict[tuple[int, ...], list[Floats]] = {}
+        for is_native, run in groupby(nodes, lambda each: _is_native(each[0])):
+            if is_native:
+                segment = _native.Segment(device.native)
+                for node, arrays in run:
+                    append_op(segment, node.op, node.rows, arrays, node.settings, cache)
+                self._parts.append(segment.run)
+                continue
+            for node, arrays in run:
+                if node.op in EXCHANGES:
+                    call = links.exchange(node, *arrays)
+                else:
+                    call = _OwnExperts(device, node, arrays, scratches).run
+                self._parts.append(partial(_on_rows, call, node.rows))
+
+    def run(self, tokens: int, wanted: int = 0, *batch: Any, **timers_and_adapters: Any) -> None:
+        assert all(each is None or not len(each) for each in timers_and_adapters.values())
+        for part in self._parts:
+            part(tokens, wanted, *batch)
+
+
+def _is_native(node: Node) -> bool:
+    return node.op not in EXCHANGES and not (node.op == "experts" and "first" in node.settings)
+
+
+def _on_rows(call: Callable[[int], None], kind: Rows, tokens: int, wanted: int, *batch: Any) -> None:
+    if rows := tokens if kind == Rows.tokens else wanted:
+        call(rows)
+
+
+class _OwnExperts:
+    """The kernel has no choice that it skips, so each choice of this rank's becomes a row of its own."""
+
+    def __init__(
+        self,
+        device: CpuDevice,
+        node: Node,
+        arrays: list[Floats],
+        scratches: dict[tuple[int, ...], list[Floats]],
+    ) -> None:
+        self._y, self._x, self._choices = arrays
+        self._first, self._held = node.settings["first"], len(node.settings["down"])
+        self._chosen = self._choices.shape[1] // 2
+        most_pairs, width = shape = len(self._x) * self._chosen, node.width
+        if shape not in scratches:
+            scratches[shape] = [reserve(most_pairs, each, np.float32) for each in (width, width, 2)]
+        self._pairs = scratches[shape]
+        self._segment = _native.Segment(device.native)
+        settings = {name: node.settings[name] for name in ("gate_up", "down", "gate")}
+        append_op(self._segment, "experts", Rows.tokens, self._pairs, settings, None)
+
+    def run(self, rows: int) -> None:
+        outputs, inputs, choices = self._pairs
+        experts = self._choices[:rows, : self._chosen] - self._first
+        places, tokens = np.nonzero(((experts >= 0) & (experts < self._held)).T)
+        self._y[:rows] = 0
+        if not (count := len(tokens)):
+            return
+        inputs[:count] = self._x[tokens]
+        choices[:count, 0] = experts[tokens, places]
+        choices[:count, 1] = self._choices[tokens, self._chosen + places]
+        self._segment.run(count)
+        # In the order of each token's own choices, which no other token can change.
+        edges = np.searchsorted(places, np.arange(self._chosen + 1))
+        with np.errstate(all="ignore"):
+            for pairs in map(slice, edges[:-1], edges[1:]):
+                self._y[tokens[pairs]] += outputs[pairs]

@@ -1,0 +1,1 @@
+"""Engines as replicas of a Ray Serve deployment, behind one HTTP API."""

@@ -1,0 +1,124 @@
+"""The life of `tailrace replicas`: deploy, be the front end, drain, and take the replicas away."""
+
+import asyncio
+import logging
+import re
+import socket
+import time
+from contextlib import ExitStack, suppress
+from typing import Any, cast
+
+import ray
+import uvloop
+from ray import serve
+from ray.exceptions import ActorUnavailableError, RayError
+from ray.serve.handle import DeploymentHandle
+
+from tailrace import ray_cluster
+from tailrace.errors import TailraceError
+from tailrace.replicas.application import bind_replicas
+from tailrace.replicas.front import Front
+from tailrace.replicas.options import ReplicasArgs
+from tailrace.replicas.status import application_status, running_replicas
+from tailrace.server.alarm import Alarm
+from tailrace.server.app import App
+from tailrace.server.http_listener import HttpListener
+from tailrace.server.listen import address_of, is_loopback, listen
+from tailrace.server.sites import SitePolicy
+from tailrace.server.tls import Tls, read_tls
+
+logger = logging.getLogger(__name__)
+
+_STATUS_SECONDS = 1.0
+_DRAIN_POLL_SECONDS = 0.02
+
+
+def serve_replicas(args: ReplicasArgs) -> None:
+    """Runs until a signal, or raises what ended it."""
+    tls = read_tls(args)
+    with ExitStack() as cleanup:
+        sockets = [cleanup.enter_context(each) for each in listen(args.host, args.port)]
+        url = f"http{'s' * bool(tls)}://{address_of(sockets[0])}"
+        logger.info("Listening on %s, and starting the replicas", url)
+        ray_cluster.join()
+        alarm = cleanup.enter_context(Alarm())  # After Ray has set its own signal handlers.
+        logging.getLogger("ray.serve").setLevel(logging.ERROR)
+        # Nobody else can have this port, so an application of this name was left by a killed front end.
+        name = f"tailrace-{ray.util.get_node_ip_address()}-{address_of(sockets[0])}"
+        application = bind_replicas(args, logger.getEffectiveLevel())
+        serve.start(proxy_location="Disabled")
+        cleanup.callback(_remove, name)
+        target = serve.RunTarget(application, name=name, route_prefix=None)
+        (replicas,) = serve.run_many([target], wait_for_applications_running=False)
+        uvloop.run(_be_the_front(args, replicas, sockets, tls, url, alarm))
+
+
+async def _be_the_front(
+    args: ReplicasArgs,
+    replicas: DeploymentHandle[Any],
+    sockets: list[socket.socket],
+    tls: Tls | None,
+    url: str,
+    alarm: Alarm,
+) -> None:
+    sites = SitePolicy(args.origins(), args.hosts(), args.host, all(map(is_loopback, sockets)))
+    front = Front(replicas, args.api_key, sites)
+    listener = HttpListener(cast(App, front), sockets, tls)
+    names = ", ".join(spec.name for spec in args.specs())
+    watching = asyncio.create_task(_watch(replicas.app_name, f"Serving {names} on {url}"))
+    loop = asyncio.get_running_loop()
+    alarm.on_ring = lambda: loop.call_soon_threadsafe(watching.cancel)
+    try:
+        if not alarm.signalled:
+            done, _ = await asyncio.wait([watching, listener.task], return_when=asyncio.FIRST_COMPLETED)
+        if not alarm.signalled:
+            raise done.pop().exception() or TailraceError("The listener has stopped.")
+        front.is_draining = True
+        grace = args.shutdown_grace
+        logger.info("Shutting down. Open requests have %g s to finish; a second signal ends at once", grace)
+        deadline = time.monotonic() + grace
+        while listener.is_busy and time.monotonic() < deadline:
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)
+    finally:
+        front.is_draining = True
+        await front.relay.close()
+        await listener.close()
+
+
+async def _watch(name: str, announcement: str) -> None:
+    """Logs the number of replicas as it changes. Ends only by raising."""
+    count, is_announced = 0, False
+    while True:
+        try:
+            status = await asyncio.to_thread(application_status, name)
+        except ActorUnavailableError:  # Ray is restarting its controller, and the replicas serve on.
+            await asyncio.sleep(_STATUS_SECONDS)
+            continue
+        except RayError:
+            status = None
+        if status is None or status.status == "DELETING":
+            raise TailraceError(f"The application {name} has been deleted from Ray Serve.")
+        if status.status == "DEPLOY_FAILED":
+            messages = [each.message for each in status.deployments.values()]
+            raise TailraceError(f"The replicas did not start: {_cause(' '.join(messages) or status.message)}")
+        if count != (count := running_replicas(status)):
+            logger.info("Replicas running: %d", count)
+        if status.status == "RUNNING" and not is_announced:
+            logger.info("%s", announcement)
+            is_announced = True
+        await asyncio.sleep(_STATUS_SECONDS)
+
+
+def _cause(message: str) -> str:
+    """Our own error's words, if Ray's traceback has any."""
+    ours = re.findall(r"^tailrace\.errors\.\w+: (.*)", message, re.MULTILINE)
+    return str(ours[-1]) if ours else message
+
+
+def _remove(name: str) -> None:
+    with suppress(RayError):  # Ray Serve has been shut down already.
+        serve.delete(name)
+        status = serve.status()
+        # Left without proxies, Ray Serve would give the cluster's next application none either.
+        if not status.applications and not status.proxies:
+            serve.shutdown()

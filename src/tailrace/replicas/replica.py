@@ -1,0 +1,91 @@
+"""One replica: a server's engines and handlers in an actor of Ray Serve.
+
+Tokens do not pass through Ray, which would make a call for each. A request is a Ray call, the lease, and an
+HTTP exchange with this actor. The two end together, so Ray can route, scale and drain by its leases.
+"""
+
+import asyncio
+import logging
+import os
+import secrets
+from collections.abc import AsyncIterator
+from typing import NamedTuple, cast
+
+import ray
+from ray import serve
+
+from tailrace.protocols.http import Exchange, Message, Receive, Send
+from tailrace.ray_cluster import Placement
+from tailrace.server.app import App
+from tailrace.server.embedded import EmbeddedServer
+from tailrace.server.http_listener import HttpListener
+from tailrace.server.listen import address_of, listen
+from tailrace.server.prometheus import render
+
+logger = logging.getLogger(__name__)
+
+TICKET_HEADER = "x-tailrace-ticket"
+NO_TICKET = 421
+
+_CLAIM_SECONDS = 30.0
+
+
+class Ticket(NamedTuple):
+    """Good for one exchange. The port takes nothing else, so the front end's key cannot be gone around."""
+
+    address: str
+    secret: str
+
+
+class Replica:
+    async def __init__(self, placement: Placement, log_level: int) -> None:  # type: ignore[misc]
+        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+        logging.getLogger("tailrace").setLevel(log_level)
+        placement.enter_folder()
+        self._server = await asyncio.to_thread(EmbeddedServer, placement.specs, _exit)
+        self._unclaimed: dict[bytes, asyncio.Event] = {}
+        sockets = listen(ray.util.get_node_ip_address(), 0)
+        self._address = address_of(sockets[0])
+        self._listener = HttpListener(cast(App, self._admit), sockets)
+        logger.info("The replica takes requests on %s", self._address)
+
+    async def lease(self, marks: list[bytes]) -> AsyncIterator[Ticket]:
+        """`marks` are for the router."""
+        ticket, ended = Ticket(self._address, secrets.token_hex(16)), asyncio.Event()
+        self._unclaimed[ticket.secret.encode()] = ended
+
+        def expire() -> None:
+            if self._unclaimed.pop(ticket.secret.encode(), None):
+                ended.set()
+
+        timer = asyncio.get_running_loop().call_later(_CLAIM_SECONDS, expire)
+        try:
+            yield ticket
+            await ended.wait()
+        finally:
+            timer.cancel()
+            expire()
+
+    async def metrics(self) -> tuple[str, str]:
+        text = await asyncio.to_thread(render, self._server.models)
+        return serve.get_replica_context().replica_id.unique_id, text.decode()
+
+    async def check_health(self) -> None:
+        """Ray Serve replaces a replica that keeps raising here, as one with a stalled engine does."""
+        self._server.models.check_ready()
+
+    async def _admit(self, scope: Message, receive: Receive, send: Send) -> None:
+        exchange = Exchange(scope, receive, send)
+        if (ended := self._unclaimed.pop(exchange.header(TICKET_HEADER.encode()) or b"", None)) is None:
+            await exchange.reply(b"This is a replica. Call its front end.\n", b"text/plain", NO_TICKET)
+            return
+        try:
+            await self._server.app(scope, receive, send)
+        finally:
+            ended.set()
+
+
+def _exit(error: BaseException) -> None:
+    """A dead engine answers at once, so its replica would look the idlest and draw every request."""
+    logger.error("Exiting: %s", error)
+    os._exit(1)

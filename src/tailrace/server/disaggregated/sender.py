@@ -1,0 +1,130 @@
+"""A context server's part: computes a prompt for a peer, and sends its blocks."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Iterator
+from functools import partial
+from itertools import islice
+
+import msgspec
+from msgspec.structs import replace
+
+from tailrace.engine import SequenceRequest
+from tailrace.engine.handover import LeasingScheduler, Piece, pieces_of
+from tailrace.errors import InvalidRequestError, TailraceError, UnavailableError
+from tailrace.protocols.http import ClientLeftError, Exchange, HttpError
+from tailrace.protocols.offload import pool_for, run_on
+from tailrace.server.disaggregated.wire import (
+    BLOCKS_PATH,
+    MAX_NOTE_BYTES,
+    BlockRequest,
+    Frame,
+    FrameSigner,
+    PeerKey,
+)
+from tailrace.service import Generation, LoadedAdapter, ModelManager, ModelService, Reader, ServedAdapter
+from tailrace.service.identity import differences
+from tailrace.types import SamplingParams
+
+# Each read waits for the step under way, so many are asked for at once.
+DEFAULT_BUFFER_BYTES = 128 * 2**20
+MAX_OPEN_BUFFERS = 8
+
+
+class BlockSender:
+    def __init__(self, models: ModelManager, key: PeerKey) -> None:
+        self._models, self._key = models, key
+        self._buffers = asyncio.Semaphore(MAX_OPEN_BUFFERS)
+
+    async def answer(self, exchange: Exchange) -> None:
+        body = await exchange.read_body()
+        asked, service, generation = await run_on(pool_for(len(body)), partial(self._accept, exchange, body))
+        signer, positions, lease = (
+            FrameSigner(self._key, body),
+            len(asked.prompt) - 1,
+            generation.choices[0].id,
+        )
+
+        def keep_blocks(requests: list[SequenceRequest]) -> None:
+            service.resume([replace(each, handed_positions=positions) for each in requests])
+
+        async def send(kind: Frame, payload: bytes = b"") -> None:
+            head = await run_on(pool_for(len(payload)), partial(signer.next_head, kind, payload))
+            if exchange.client_left:
+                raise ClientLeftError
+            await exchange.send_events(head + payload, last=False)
+
+        def failure(error: TailraceError) -> bytes:
+            reason = str(error).encode(errors="replace")[:MAX_NOTE_BYTES]
+            return signer.next_head(Frame.FAILED, reason) + reason
+
+        service.submit([generation], divert=keep_blocks)
+        try:
+            with exchange.on_disconnect(partial(service.abort, [generation])):
+                await exchange.start_events(failure, [(b"content-type", b"application/octet-stream")])
+                reader = Reader(generation)
+                while not generation.finished:
+                    try:
+                        await asyncio.wait_for(reader.wait_async(), asked.beat_seconds)
+                    except TimeoutError:
+                        await send(Frame.WORKING)
+                reader.read()  # Raises its error.
+                await send(Frame.COMPUTED, b"%d" % generation.cached_tokens)
+                pieces = pieces_of(service.info, positions, asked.first_block)
+                async with asyncio.timeout(service.transfer_seconds), self._buffers:
+                    for read in _reads(service, lease, pieces):
+                        if (data := await read) is None:
+                            raise UnavailableError("The blocks made way for running requests.")
+                        await send(Frame.PIECE, data)
+                        service.metrics.sent_bytes += len(data)
+                    await exchange.send_events(b"", last=True)
+        except TimeoutError:
+            raise UnavailableError("The blocks were not taken within kv_transfer_timeout_ms.") from None
+        finally:
+            service.abort([generation])
+            service.run_errand(LeasingScheduler.release, lease)
+
+    def _accept(self, exchange: Exchange, body: bytes) -> tuple[BlockRequest, ModelService, Generation]:
+        self._key.check(exchange, BLOCKS_PATH, body)
+        try:
+            asked = msgspec.msgpack.decode(body, type=BlockRequest)
+            salt = None if asked.cache_salt is None else asked.cache_salt.decode(errors="surrogatepass")
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise InvalidRequestError(f"This is no request for blocks: {error}.") from None
+        service, adapter = self._model_for(asked)
+        # The last token is the asker's to compute. If it begins a block it is computed here as well,
+        # since a prompt's last row never comes from the prefix cache, and the block before it then can.
+        is_at_edge = (len(asked.prompt) - 1) % service.info.block_size == 0
+        prompt = service.prompts.from_ids(asked.prompt if is_at_edge else asked.prompt[:-1])
+        request = service.admission.admit(prompt, SamplingParams(max_tokens=0, detokenize=False), salt)
+        generation = Generation([request], None, streaming=False)
+        generation.adapter = adapter
+        return asked, service, generation
+
+    def _model_for(self, asked: BlockRequest) -> tuple[ModelService, LoadedAdapter | None]:
+        """By what it is, not by what it is called."""
+        reason = "No model here hands over blocks."
+        for model in self._models.served():
+            service = (model.base if isinstance(model, ServedAdapter) else model).service
+            if service is None or not service.identity:
+                continue
+            adapter = model.adapter and model.adapter.for_engine
+            if service.identity != asked.identity:
+                reason = f"The models differ in {differences(asked.identity, service.identity)}."
+            elif (adapter and adapter.key) == asked.adapter_key and (adapter or model.spec):
+                return model.get(), model.adapter
+        if any(model.service and model.service.identity == asked.identity for model in self._models.served()):
+            reason = "No adapter with those weights is loaded here."
+        raise HttpError(409, "other_model", reason)
+
+
+def _reads(service: ModelService, lease: int, pieces: list[Piece]) -> Iterator[Awaitable[bytes | None]]:
+    """In order. The engine is asked for each a buffer's length before it is wanted."""
+    info, config = service.info, service.args.cache_transceiver_config
+    tokens = config and config.max_tokens_in_buffer
+    buffer_bytes = tokens // info.block_size * info.block_bytes if tokens else DEFAULT_BUFFER_BYTES
+    reads = (service.run_errand(LeasingScheduler.read, lease, each) for each in pieces)
+    asked = deque(islice(reads, max(1, buffer_bytes // max((each.size for each in pieces), default=1))))
+    while asked:
+        yield asyncio.wrap_future(asked.popleft())
+        asked.extend(islice(reads, 1))

@@ -1,0 +1,98 @@
+"""What peers send each other. All of it is signed with their shared key, which itself is never sent."""
+
+import hashlib
+import hmac
+import struct
+from enum import IntEnum
+from typing import Annotated, Any
+
+import msgspec
+
+from tailrace.protocols.http import Exchange, HttpError
+
+BLOCKS_PATH = "/kv/blocks"
+STATUS_PATH = "/kv/status"
+REFERRAL_HEADER = "x-tailrace-context-servers"
+SIGNATURE_HEADER = "x-tailrace-signature"
+
+FRAME_HEAD = struct.Struct("<BQ32s")
+"""A frame's kind, the size of what follows, and its signature."""
+MAX_NOTE_BYTES = 4096
+"""Of a frame that is no piece."""
+
+
+class Frame(IntEnum):
+    """A reply to a `BlockRequest` is any number of WORKING, then COMPUTED, then each PIECE in order."""
+
+    WORKING = 0
+    COMPUTED = 1
+    """Has the number of tokens that the sender's prefix cache had, in decimal."""
+    PIECE = 2
+    FAILED = 3
+    """Has the reason, and ends the reply at any point."""
+
+
+class Referral(msgspec.Struct, forbid_unknown_fields=True):
+    """From the front to a generation server."""
+
+    servers: list[str]
+    """To be tried in this order."""
+    max_local_prefill_length: int
+
+
+class BlockRequest(msgspec.Struct, forbid_unknown_fields=True):
+    """For the KV of all of a prompt but its last token."""
+
+    identity: dict[str, str]
+    prompt: Annotated[list[int], msgspec.Meta(min_length=2)]
+    cache_salt: bytes | None
+    adapter_key: bytes | None
+    first_block: Annotated[int, msgspec.Meta(ge=0)]
+    """The asker has those before it."""
+    beat_seconds: Annotated[float, msgspec.Meta(gt=0, le=1e9)]
+    """How often it wants to hear that the work goes on."""
+    nonce: bytes
+
+
+class ModelStatus(msgspec.Struct):
+    name: str
+    identity: dict[str, str]
+    options: dict[str, Any]
+
+
+class WorkerStatus(msgspec.Struct):
+    role: str | None
+    open_sequences: int
+    models: list[ModelStatus]
+
+
+class PeerKey:
+    def __init__(self, key: str) -> None:
+        self._key = key.encode(errors="surrogateescape")
+
+    def sign(self, purpose: str, *parts: bytes) -> bytes:
+        """Only the last part may vary in length."""
+        signature = hmac.new(self._key, purpose.encode() + b"\0", hashlib.sha256)
+        for part in parts:
+            signature.update(part)
+        return signature.digest()
+
+    def headers(self, purpose: str, content: bytes = b"") -> dict[str, str]:
+        return {SIGNATURE_HEADER: self.sign(purpose, content).hex()}
+
+    def check(self, exchange: Exchange, purpose: str, content: bytes = b"") -> None:
+        given = exchange.header(SIGNATURE_HEADER.encode()) or b""
+        if not hmac.compare_digest(given, self.sign(purpose, content).hex().encode()):
+            raise HttpError(403, "not_a_peer", "This is only for peers with our internal_request_auth_key.")
+
+
+class FrameSigner:
+    """For one reply. A frame is good only for its request, and so for that model and prompt, in its place."""
+
+    def __init__(self, key: PeerKey, request: bytes) -> None:
+        self._key, self._request, self._count = key, hashlib.sha256(request).digest(), 0
+
+    def next_head(self, kind: int, payload: bytes) -> bytes:
+        signature = self._key.sign("frame", self._request, struct.pack("<QB", self._count, kind), payload)
+        self._count += 1
+        return FRAME_HEAD.pack(kind, len(payload), signature)

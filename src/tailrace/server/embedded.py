@@ -1,0 +1,39 @@
+"""The models and the HTTP handlers of a server, inside a process that somebody else runs."""
+
+import threading
+from collections.abc import Callable, Sequence
+
+from tailrace.config import ModelSpec
+from tailrace.errors import UnavailableError
+from tailrace.server.app import App
+from tailrace.server.sites import SitePolicy
+from tailrace.service import ModelManager
+
+
+class EmbeddedServer:
+    """Making one waits for the load. `app` has no key and no port: its owner decides who may call it."""
+
+    def __init__(
+        self, specs: Sequence[ModelSpec], on_death: Callable[[BaseException], None] = lambda _: None
+    ) -> None:
+        self._on_death = on_death
+        self._settled = threading.Event()
+        self._has_loaded = False
+        self.models = ModelManager(specs, self._on_change)
+        self.models.start()
+        self._settled.wait()
+        if self.models.failure is not None:
+            self.models.shutdown(timeout=None)
+            raise self.models.failure
+        self.app = App(self.models, None, SitePolicy(set(), set(), "", is_loopback=False))
+
+    def _on_change(self) -> None:
+        if (failure := self.models.failure) is None:
+            try:
+                self.models.check_ready()
+            except UnavailableError:
+                return
+            self._has_loaded = True
+        elif self._has_loaded:
+            self._on_death(failure)
+        self._settled.set()

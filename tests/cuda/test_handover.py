@@ -1,0 +1,52 @@
+"""Blocks that leave one engine's pools and enter another's give the same bits."""
+
+import pytest
+import torch
+
+from tailrace.ops.caches import CacheLayout, RowShape
+from tailrace.ops.cuda.cache import FP8, Pools
+from tailrace.ops.interface import CacheShape
+from tests.cuda.harness import DEVICE, HALF
+from tests.cuda.test_engine import SMALL
+from tests.cuda.test_families import small
+from tests.disaggregated.handing import check_handover
+from tests.support.toy import save_toy
+
+OPTIONS = {"device": "cuda", "engine_process": False, "max_batch_size": 2, "max_num_tokens": 64}
+
+
+@pytest.mark.parametrize("dtype", [getattr(torch, HALF), FP8])
+def test_a_block_moves_whole_to_its_new_place_and_touches_no_other(dtype):
+    layout = CacheLayout(CacheShape(3, 2, 16), [0, 2], [1], 5, {"rows": RowShape(6, 3)}, {"state": 7})
+    source, target = (Pools(DEVICE, layout, dtype, 4, 4) for _ in range(2))
+
+    def by_block(pools):
+        """As the kernels see them."""
+        layers = [each for cache in (pools.whole, pools.windowed) for layer in cache.layers for each in layer]
+        tensors = [*layers, pools.rows["rows"].view(5, -1), pools.states["state"]]
+        return [each.view(torch.uint8) for each in tensors if each is not None]
+
+    for ours, theirs in zip(by_block(source), by_block(target), strict=True):
+        ours.random_(1, 256)
+        theirs.zero_()
+    for is_recent in False, True:
+        target.write_blocks(is_recent, [0, 2], source.read_blocks(is_recent, [3, 1]))
+    for ours, theirs in zip(by_block(source), by_block(target), strict=True):
+        assert torch.equal(theirs[[0, 2]], ours[[3, 1]])
+        assert not theirs[[1, 3, 4]].any()
+
+
+@pytest.mark.slow
+def test_two_blocks_of_plain_kv(tmp_path):
+    check_handover(save_toy(tmp_path, dtype=HALF, **SMALL), [35], 2, spoils=False, **OPTIONS)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not DEVICE.has_fp8, reason="needs Hopper")
+def test_both_pools_in_fp8_with_their_scales(tmp_path):
+    check_handover(small(tmp_path, "gemma3", dtype=HALF), [4], 1, False, kv={"dtype": "fp8"}, **OPTIONS)
+
+
+@pytest.mark.slow
+def test_cached_rows_and_states(tmp_path):
+    check_handover(small(tmp_path, "qwen4_exp"), [3], 1, spoils=False, **OPTIONS)
