@@ -5,6 +5,9 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses 2
 GPU_PYTHON ?= $(shell $(PYTHON) -c 'import torch, triton' 2>/dev/null && echo $(PYTHON) || echo $(BIN)/python)
 
+# Tests start hundreds of processes, and without cached bytecode each would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
 NATIVE_SOURCES := $(shell find csrc -name '*.h' -o -name '*.cpp')
 
 .PHONY: serve test test-slow gpu-check lint format
@@ -45,7 +48,7 @@ $(VENV)/.installed: pyproject.toml CMakeLists.txt $(NATIVE_SOURCES) | compiler $
 
 # With the base requirements, or pip would be free to break them.
 $(VENV)/.test-tools: pyproject.toml | $(VENV)/.installed
-	$(BIN)/pip install $$($(BIN)/python -c 'import tomllib; \
+	$(BIN)/pip install --no-compile $$($(BIN)/python -c 'import tomllib; \
 	  project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
 	  print(*project["dependencies"], *project["optional-dependencies"]["test"])')
 	$(BIN)/pip check

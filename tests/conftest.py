@@ -12,6 +12,9 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # `make gpu-check` runs tests/cuda on the card. Otherwise no test may wander onto one.
 if os.environ.get("TAILRACE_TEST_GPU") != "1":
     os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+# Each worker of pytest-xdist has about one core, where a second thread of BLAS would only spin.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="PASSIVE")
 
 settings.register_profile("tailrace", derandomize=True, deadline=None, database=None)
 settings.load_profile("tailrace")

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import pty
 import signal
@@ -190,7 +191,10 @@ def test_the_progress_bar_is_drawn_only_on_a_terminal(llm, monkeypatch, capsys):
         patch.setattr(sys, "stderr", stderr)
         llm.generate(["a"] * 3, use_tqdm=False)
         llm.generate(["a", "b"])
-        drawn = os.read(screen, 65536)
+    drawn = b""
+    with contextlib.suppress(OSError):  # How Linux ends the output of a closed terminal.
+        while part := os.read(screen, 65536):
+            drawn += part
     os.close(screen)
     assert b"2/2" in drawn
     assert b"3/3" not in drawn

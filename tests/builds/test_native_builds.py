@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from tailrace.ops.cpu import instruction_sets
+
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(2400)]
 
 ROOT = Path(__file__).parents[2]
@@ -23,27 +25,29 @@ def run(*command, **options):
     return result.stdout
 
 
-def build(folder, *settings, emulates=IS_X86):
-    run(
-        "cmake",
-        "-S",
-        ROOT,
-        "-B",
-        folder,
-        f"-DTAILRACE_EMULATE_AVX512={'ON' if emulates else 'OFF'}",
-        *settings,
-    )
+def build(folder, sets, *settings):
+    choice = f"-DTAILRACE_KERNEL_SETS={'|'.join(sets)}", "-DTAILRACE_EMULATE_AVX512=ON"
+    run("cmake", "-S", ROOT, "-B", folder, *choice, *settings)
     run("cmake", "--build", folder, "--parallel", str(os.cpu_count()))
 
 
-@pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
-def test_kernels_under_sanitizers(tmp_path, sanitizers):
+@pytest.mark.parametrize(
+    ("sanitizers", "sets"),
+    [
+        # One for each vector width: the AVX-512 sets differ in their products, and index memory alike.
+        ("address,undefined", ["avx512_bf16", "avx2", "portable"] if IS_X86 else ["portable"]),
+        # Threads share work alike in every set.
+        ("thread", ["avx2" if IS_X86 else "portable"]),
+    ],
+    ids=["memory", "threads"],
+)
+def test_kernels_under_sanitizers(tmp_path, sanitizers, sets):
     flags = f"-DCMAKE_CXX_FLAGS=-O1 -g1 -fsanitize={sanitizers} -fno-sanitize-recover=all"
     settings = flags, "-DCMAKE_BUILD_TYPE=None", "-DTAILRACE_PYTHON=OFF", "-DTAILRACE_TESTS=ON"
-    # Threads share work alike in every kernel set, and the emulated ones take long to build.
-    build(tmp_path, *settings, emulates=IS_X86 and sanitizers != "thread")
+    build(tmp_path, sets, *settings)
     # Older sanitizers cannot live with the address randomization of newer kernels.
-    assert "portable: done" in run("setarch", "--addr-no-randomize", tmp_path / "kernel_tests")
+    output = run("setarch", "--addr-no-randomize", tmp_path / "kernel_tests")
+    assert output.splitlines() == [f"{name}: done" for name in sets]
 
 
 def test_neon_kernels_under_qemu(tmp_path):
@@ -54,6 +58,7 @@ def test_neon_kernels_under_qemu(tmp_path):
     ]
     build(
         tmp_path,
+        ["neon", "portable"],
         *target,
         "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
         "-DTAILRACE_PYTHON=OFF",
@@ -68,7 +73,9 @@ def test_neon_kernels_under_qemu(tmp_path):
 @pytest.mark.skipif(not IS_X86, reason="AVX-512 is emulated with AVX2")
 def test_numerical_suites_on_emulated_avx512(tmp_path):
     nanobind = run(sys.executable, "-m", "nanobind", "--cmake_dir").strip()
-    build(tmp_path / "build", f"-Dnanobind_DIR={nanobind}", f"-DPython_EXECUTABLE={sys.executable}")
+    # avx512_vnni has the float kernels of avx512 and the integer kernels of avx512_bf16.
+    sets = ["avx512_bf16", "portable", *{"avx512"} - set(instruction_sets())]
+    build(tmp_path / "build", sets, f"-Dnanobind_DIR={nanobind}", f"-DPython_EXECUTABLE={sys.executable}")
     package = shutil.copytree(
         ROOT / "src/tailrace", tmp_path / "tailrace", ignore=shutil.ignore_patterns("*.so")
     )

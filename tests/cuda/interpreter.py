@@ -1,4 +1,7 @@
-"""Makes Triton's interpreter behave as a card does, in the two places where these tests need it."""
+"""Makes Triton's interpreter round as a card does, and spares it work that changes no result."""
+
+from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import torch
@@ -27,6 +30,21 @@ def dot(_, a, b, sums, *options):
     return interpreter.TensorHandle(result, tl.float32)
 
 
+@cache
+def prepared(helper):
+    interpreter._patch_lang(helper.fn)
+    return helper.rewrite()
+
+
+def call_helper(helper, *arguments, **options):
+    """Its own patches the language again for each call, though the launch has done so."""
+    return prepared(helper)(*arguments, **options)
+
+
 def install():
+    interpreter.InterpretedFunction.__call__ = call_helper
+    # It computes these checks, and then drops them unless it debugs.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
     interpreter.InterpreterBuilder.create_fp_to_fp = convert
     interpreter.InterpreterBuilder.create_dot = dot
