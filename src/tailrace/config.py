@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Mapping
 from operator import attrgetter
+from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self, TypeAlias, get_args, get_origin
 
 import msgspec
@@ -319,6 +320,12 @@ class ModelSpec(NamedTuple):
             raise ConfigError("Each item of 'models' needs the key 'model'.")
         args = LlmArgs.parse(merge(_plain(defaults), _plain(own)))
         return cls(checked_name(args.model if name is None else name), args)
+
+    @property
+    def short_name(self) -> str | None:
+        """trtllm-serve calls a local model by its last name, so its clients do too."""
+        is_unnamed_path = self.name == self.args.model and os.path.exists(self.name)
+        return Path(self.name).absolute().name if is_unnamed_path else None
 
     @property
     def names(self) -> list[str]:

@@ -6,6 +6,7 @@ No cluster is ever started from here: a starting head calls addresses outside th
 import logging
 import math
 import os
+import signal
 from contextlib import suppress
 from importlib.util import find_spec
 from typing import NamedTuple
@@ -36,27 +37,32 @@ class Placement(NamedTuple):
 def require_ray(part: str, specs: list[ModelSpec]) -> None:
     """`part` is a package that only Ray's extra of that name brings."""
     for spec in specs:
-        if spec.args.tensor_parallel_size * spec.args.pipeline_parallel_size > 1:
+        if spec.args.world_size > 1:
             raise ConfigError("Each of these engines runs on one device: leave out tp_size and pp_size.")
     if not (find_spec("ray") and find_spec(part)):
         raise ConfigError("This needs Ray: pip install 'tailrace[distributed]'.")
 
 
-def join() -> None:
+def join(*, shows_actors_logs: bool = False) -> None:
     """The cluster that RAY_ADDRESS names, or else the one that this machine is a node of."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     import ray
 
+    if ray.is_initialized():
+        return
+    handler = signal.getsignal(signal.SIGTERM)
     address = os.environ.get("RAY_ADDRESS") or "auto"
     advice = "Run this on a node of one, which `ray start` makes."
     if address == "local" or "://" in address:
         raise ConfigError(f"RAY_ADDRESS is {address!r}, but must be a running cluster's HOST:PORT. {advice}")
     try:
-        ray.init(address=address, logging_level=logging.WARNING, log_to_driver=False)
+        ray.init(address=address, logging_level=logging.WARNING, log_to_driver=shows_actors_logs)
     except ConnectionError:
         raise ConfigError(f"No Ray cluster was found (address {address}). {advice}") from None
     except ray.exceptions.AuthenticationError as error:
         raise ConfigError(f"The Ray cluster did not let us in: {error}") from None
+    if signal.getsignal(signal.SIGTERM) is not handler:  # Ray's would exit with no drain.
+        signal.signal(signal.SIGTERM, handler)
 
 
 def natural_count(args: LlmArgs) -> int:

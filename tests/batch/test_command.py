@@ -74,7 +74,9 @@ def test_a_job_that_was_stopped_resumes(toy, undisturbed, tmp_path, end, code):
             strings.pull("crash")
         else:
             job.send_signal(signal.SIGKILL if end == "kill" else signal.SIGINT)
+        log = job.communicate()[1]
     assert job.returncode == code
+    assert ("crashed by the test" in log) == (end == "crash")
     kept = out.read_bytes()
     assert count_lines(out) < len(ROWS)
     out.write_bytes(kept + kept[:70])  # A torn line.
@@ -93,3 +95,10 @@ def test_a_model_that_does_not_load_leaves_the_file_free(tmp_path):
 
 def test_replicas_need_ray(tmp_path):
     assert "needs --ray" in run_batch("m", tmp_path / "in", tmp_path / "out", "--num_replicas=2", code=1)
+
+
+def test_a_file_for_another_model_is_refused_before_it_binds_the_results(toy, tmp_path):
+    requests = write_rows(tmp_path / "in", [row("a", model="gpt-4o-mini")])
+    assert "--served_model_name" in run_batch(toy, requests, tmp_path / "out", code=1)
+    run_batch(toy, requests, tmp_path / "out", "--served_model_name=gpt-4o-mini")
+    assert len(answers(tmp_path / "out")) == 1

@@ -29,10 +29,13 @@ def test_a_killed_engine_and_a_killed_job_lose_no_row(ray_cluster, smol, tmp_pat
     wait_until(lambda: not any(ray_cluster.actors(ENGINE)), PATIENCE)
     kept, done = out.read_bytes(), count_lines(out)
 
-    with start_batch(smol, requests, out, "--ray", mocker, "--max_batch_size=4", "--num_replicas=1") as job:
+    as_on_a_gpu = "--max_batch_size=4", "--num_replicas=1", "--set=engine_process=true"
+    with start_batch(smol, requests, out, "--ray", mocker, *as_on_a_gpu) as job:
         try:
             wait_until(lambda: job.poll() is not None or count_lines(out) > done, PATIENCE)
-            (engine,) = (each for node in ray_cluster.actors(ENGINE) for each in node)
+            (engine,) = (
+                child for node in ray_cluster.actors(ENGINE) for each in node for child in each.children()
+            )
             engine.kill()
             assert count_lines(out) < 300
             log = job.communicate()[1]

@@ -54,7 +54,7 @@ def test_a_line_in_a_legacy_encoding_is_never_guessed_at(tmp_path):
         (row("x") | {"body": "text"}, "x", "body must be an object"),
         (row("x", "/v1/models"), "x", "/v1/chat/completions"),
         (row("x", stream=True), "x", "cannot stream"),
-        (row("good"), "good", "line 1 has the same custom_id"),
+        (row("good"), None, "line 1 has the same custom_id, 'good'"),
     ],
     ids=range(11),
 )

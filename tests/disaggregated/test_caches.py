@@ -72,6 +72,14 @@ def test_the_identity_follows_all_that_changes_a_block_and_nothing_else(tmp_path
         assert changes(folder) == {"kernels"}
 
 
+def test_the_identity_tells_the_two_rotations_of_longrope_apart():
+    with (
+        services(FILES / "phi3.gguf", 1, max_seq_len=128) as (short,),
+        services(FILES / "phi3.gguf", 1, max_seq_len=129) as (long,),
+    ):
+        assert differences(short.identity, long.identity) == "target (Phi3 and LongPhi3)"
+
+
 def test_an_errand_fails_once_the_engine_has_ended():
     with services(FILES / "llama.gguf", 1) as (service,):
         assert service.run_errand(LeasingScheduler.seal, 0).result(60) is False
@@ -83,6 +91,7 @@ def test_what_cannot_hand_over_blocks_is_refused_by_name(smol):
     for model, options, words in (
         (smol, {"backend": "autodeploy"}, "the backend 'autodeploy'"),
         (smol, {"backend": "mocker", "kv_cache_config": {}}, "the backend 'mocker'"),
+        (smol, {"tensor_parallel_size": 3}, "cannot be used with a tensor_parallel_size"),
         (EMBEDDER, {"kv_cache_config": {}}, "does not generate text"),
     ):
         with pytest.raises(ConfigError, match=words), services(model, 1, **options):

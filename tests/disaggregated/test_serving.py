@@ -3,7 +3,7 @@
 import itertools
 import json
 import signal
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, contextmanager
 from types import SimpleNamespace
 
 import anthropic
@@ -12,11 +12,14 @@ import numpy as np
 import openai
 import pytest
 
+from tailrace.server.disaggregated.sender import MAX_OPEN_BUFFERS
 from tailrace.server.disaggregated.wire import (
     BLOCKS_PATH,
+    FRAME_HEAD,
     REFERRAL_HEADER,
     STATUS_PATH,
     BlockRequest,
+    Frame,
     PeerKey,
 )
 from tests.disaggregated.deployment import KEY, Front, Link, group, worker
@@ -56,10 +59,9 @@ def toy(tmp_path_factory):
     return save_talking_toy(tmp_path_factory.mktemp("toy"))
 
 
-@pytest.fixture(scope="module")
-def site(toy, tmp_path_factory):
+@contextmanager
+def running_site(toy, folder, timeout_ms):
     """The adapter `shared` is on both workers under other names, and `unshared` has other weights on each."""
-    folder = tmp_path_factory.mktemp("site")
     first, second, third = (str(write_adapter(folder / str(seed), toy, seed)) for seed in range(3))
 
     def flags(**adapters):
@@ -67,7 +69,7 @@ def site(toy, tmp_path_factory):
         return "--served_model_name", "toy", "--api_key", API_KEY, "--set", f"lora_config={lora}"
 
     own = flags(shared=first, unshared=second)
-    patience = "--set", "cache_transceiver_config.kv_transfer_timeout_ms=2000"
+    patience = "--set", f"cache_transceiver_config.kv_transfer_timeout_ms={timeout_ms}"
     options = {"api_key": API_KEY, "ready": False}
     with ExitStack() as cleanup:
         start, strings = cleanup.enter_context, [Strings(folder / name) for name in "ab"]
@@ -84,6 +86,18 @@ def site(toy, tmp_path_factory):
         )
         plain.wait_for_log("Serving ")
         yield SimpleNamespace(plain=plain, context=context, generation=generation, link=link, front=front)
+
+
+@pytest.fixture(scope="module")
+def site(toy, tmp_path_factory):
+    with running_site(toy, tmp_path_factory.mktemp("site"), 60_000) as site:
+        yield site
+
+
+@pytest.fixture(scope="module")
+def hasty(toy, tmp_path_factory):
+    with running_site(toy, tmp_path_factory.mktemp("hasty"), 4000) as site:
+        yield site
 
 
 @pytest.fixture(autouse=True)
@@ -173,6 +187,15 @@ def test_errors_are_those_of_one_server(site):
         site.front.get(path).error(404)
 
 
+def test_a_front_answers_to_its_listed_names_and_origins(site, tmp_path):
+    lists = {"allowed_hosts": "llm.example", "allowed_origins": ["https://app.example"]}
+    with Front(tmp_path, group(site.context), group(site.generation), api_key=API_KEY, **lists) as front:
+        headers = front.headers | {"host": "llm.example", "origin": "https://app.example"}
+        reply = front.request("GET", "/v1/models", headers=headers)
+        assert (reply.status, reply.headers["access-control-allow-origin"]) == (200, "https://app.example")
+        front.request("GET", "/v1/models", headers=headers | {"host": "other.example"}).error(403)
+
+
 def flip_a_bit(reply):
     return reply[:-99] + bytes([reply[-99] ^ 1]) + reply[-98:]
 
@@ -183,7 +206,6 @@ def flip_a_bit(reply):
         (flip_a_bit, "its reply is damaged"),
         (lambda reply: reply[: len(reply) // 2], "its reply broke off"),
         (lambda _: b"HTTP/1.1 200 OK\r\ncontent-length: 99\r\n\r\n" + b"\2" * 99, "does not fit the request"),
-        pytest.param(lambda _: None, "it timed out", marks=pytest.mark.slow),
     ],
 )
 def test_after_a_failed_transfer_the_prompt_is_computed_again(site, spoil, cause):
@@ -191,6 +213,32 @@ def test_after_a_failed_transfer_the_prompt_is_computed_again(site, spoil, cause
     assert answer(site.front, prompt=prompt) == answer(site.plain, prompt=prompt)
     assert (counts(site.generation) - before).tolist() == [0, 1]
     assert cause in site.generation.log.splitlines()[-1]
+
+
+@pytest.mark.slow
+def test_a_silent_context_server_is_given_up(hasty, monkeypatch):
+    prompt = fresh()
+    monkeypatch.setattr(hasty.link, "spoil", lambda _: None)
+    assert answer(hasty.front, prompt=prompt) == answer(hasty.plain, prompt=prompt)
+    assert "it timed out" in hasty.generation.log.splitlines()[-1]
+
+
+@pytest.mark.slow
+def test_an_asker_is_told_to_make_room_only_once_it_has_a_buffer(site):
+    """The blocks are more than the sockets hold, so an asker that reads no further keeps its buffer."""
+    body = msgspec.msgpack.encode(
+        BlockRequest(identity_of(site.context), fresh(8000), None, None, 0, 0.1, b"")
+    )
+
+    def ask():
+        connection = site.context.begin("POST", BLOCKS_PATH, body, PeerKey(KEY).headers(BLOCKS_PATH, body))
+        reply = cleanup.enter_context(cleanup.enter_context(closing(connection)).getresponse())
+        return iter(lambda: reply.read(FRAME_HEAD.size)[0], None)
+
+    with ExitStack() as cleanup:
+        for _ in range(MAX_OPEN_BUFFERS):
+            assert Frame.COMPUTED in ask()
+        assert set(itertools.islice(ask(), 10)) == {Frame.WORKING}
 
 
 def test_the_reply_to_another_request_is_not_taken(site):
@@ -278,9 +326,9 @@ def test_the_other_refusals_at_the_start(site, toy, tmp_path):
 
 
 @pytest.mark.slow
-def test_blocks_that_nobody_takes_are_freed_after_the_timeout(site):
+def test_blocks_that_nobody_takes_are_freed_after_the_timeout(hasty):
     """They are more than the sockets hold."""
-    context, before = site.context, site.context.metric("kv_sent_bytes_total")
+    context, before = hasty.context, hasty.context.metric("kv_sent_bytes_total")
     body = msgspec.msgpack.encode(BlockRequest(identity_of(context), fresh(8000), None, None, 0, 1, b""))
     connection = context.begin("POST", BLOCKS_PATH, body, PeerKey(KEY).headers(BLOCKS_PATH, body))
     wait_until(lambda: context.metric("kv_sent_bytes_total") > before)
@@ -289,16 +337,16 @@ def test_blocks_that_nobody_takes_are_freed_after_the_timeout(site):
 
 
 @pytest.mark.slow
-def test_a_prompt_that_outlasts_the_timeout_is_waited_for(site):
-    before, prompt = counts(site.generation), fresh()
-    with site.context.strings.pulled("hold"):
-        connection = site.front.begin_post(COMPLETIONS, model="toy", prompt=prompt)
-        connection.sock.settimeout(3)
+def test_a_prompt_that_outlasts_the_timeout_is_waited_for(hasty):
+    before, prompt = counts(hasty.generation), fresh()
+    with hasty.context.strings.pulled("hold"):
+        connection = hasty.front.begin_post(COMPLETIONS, model="toy", prompt=prompt)
+        connection.sock.settimeout(5)
         with pytest.raises(TimeoutError):
             connection.sock.recv(1)
         connection.sock.settimeout(60)
     assert finish(connection).status == 200
-    assert (counts(site.generation) - before).tolist() == [1, 0]
+    assert (counts(hasty.generation) - before).tolist() == [1, 0]
 
 
 @pytest.mark.slow
@@ -366,10 +414,10 @@ def test_workers_share_the_load_and_die_one_by_one(site, toy, tmp_path):
 @pytest.mark.slow
 def test_a_front_times_out_a_silent_worker_and_drains_on_a_signal(site, tmp_path):
     groups, strings = (group(site.context), group(site.generation)), site.generation.strings
-    with Front(tmp_path, *groups, "-r", 2, "--shutdown_grace", 60, api_key=API_KEY) as front:
-        with strings.pulled("hold"):
-            assert front.post(COMPLETIONS, model="toy").error(504)["code"] == "timeout"
-        site.generation.wait_until_idle()
+    with Front(tmp_path, *groups, "-r", 2, api_key=API_KEY) as front, strings.pulled("hold"):
+        assert front.post(COMPLETIONS, model="toy").error(504)["code"] == "timeout"
+    site.generation.wait_until_idle()
+    with Front(tmp_path, *groups, "--shutdown_grace", 60, api_key=API_KEY) as front:
         with strings.pulled("slow"):
             fields = {"prompt": fresh(), "max_tokens": 100, "ignore_eos": True, "stream": True}
             connection = front.begin_post(COMPLETIONS, model="toy", **fields)

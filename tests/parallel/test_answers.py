@@ -1,6 +1,7 @@
 """Split models over gloo, against transformers and against one rank."""
 
 import pickle
+import shutil
 from contextlib import closing
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from tailrace import ConfigError, EngineError, SamplingParams
 from tailrace.backends.interface import Admission, Sampling, Step
 from tailrace.backends.ranks import RankedBackend
+from tailrace.backends.ranks.rank import _fingerprint
 from tailrace.checkpoint import Checkpoint
 from tailrace.config import LlmArgs
 from tailrace.engine.scheduler import Scheduler
@@ -203,6 +205,23 @@ def test_quantizing_at_load_gives_the_blocks_of_one_rank(tmp_path):
     folder = save_toy(tmp_path, **sizes)
     ours, whole = (answer(folder, text, quantization="q4_0") for text in ("tp2", ""))
     assert np.abs(ours - whole).mean() < 0.1 * np.abs(whole - answer(folder, "")).mean()
+
+
+@pytest.mark.slow
+def test_a_pipeline_quantized_at_load_has_the_bits_of_one_rank(tmp_path):
+    """Half of its columns are no whole number of blocks."""
+    folder = save_toy(tmp_path, hidden_size=96, intermediate_size=128, num_attention_heads=4, head_dim=16)
+    assert np.array_equal(*(answer(folder, text, quantization="q8_0") for text in ("pp2", "")))
+
+
+def test_a_copy_with_other_weights_has_another_fingerprint(tmp_path):
+    first, same = (save_toy(tmp_path / name) for name in ("first", "same"))
+    other = shutil.copytree(first, tmp_path / "other")
+    data = (other / "model.safetensors").read_bytes()
+    (other / "model.safetensors").write_bytes(data[: len(data) // 2] + data[len(data) // 2 :][::-1])
+    edited = edit_config(shutil.copytree(first, tmp_path / "edited"), rms_norm_eps=1e-3)
+    prints = [_fingerprint(Checkpoint.open(str(each))) for each in (first, same, other, edited)]
+    assert prints[0] == prints[1] and len(set(prints)) == 3
 
 
 def test_a_cut_through_a_stored_block_is_refused_by_name():

@@ -55,11 +55,10 @@ def test_a_death_ends_an_idle_server_too(toy, flags):
 def test_a_signal_to_every_process_lets_the_requests_finish(toy):
     with Server(toy, "--tp_size", 2, "--set", "shutdown_grace=100") as server:
         ranks = ranks_of(server)
-        pending = server.begin_post(COMPLETIONS, max_tokens=150, ignore_eos=True)
-        server.wait_for_metrics(requests_running=1)
+        pending = server.begin_post(COMPLETIONS, max_tokens=150, ignore_eos=True, stream=True).getresponse()
         for each in *ranks, server.process:
             each.send_signal(signal.SIGTERM)
-        assert finish(pending).json()["usage"]["completion_tokens"] == 150
+        assert b'"finish_reason":"length"' in pending.read()
         assert server.process.wait(60) == 0
         assert have_ended(ranks)
 

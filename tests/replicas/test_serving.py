@@ -1,16 +1,20 @@
 """`tailrace replicas` on two nodes. The tests share one front end, and the last one ends it."""
 
+import re
+import signal
 import urllib.error
 import urllib.request
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import anthropic
 import openai
+import psutil
 import pytest
 import yaml
 
 from benchmarks.ray_cluster import HOSTS
 from tests.replicas.clients import ENDLESS, MOCKER_TIME, PATIENCE, REPLICA, Front, OpenStream
+from tests.support.ranks import have_ended
 from tests.support.server import CHAT, COMPLETIONS, Server, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -25,19 +29,20 @@ PLACES = 5
 @pytest.fixture(scope="module")
 def front(ray_cluster, smol, tmp_path_factory):
     mock = {"backend": "mocker", "mocker_config": MOCKER_TIME, "max_batch_size": PLACES - 1}
-    mock |= {"engine_process": True}
+    mock |= {"engine_process": True, "stall_timeout": 10}
     options = {
-        "num_replicas": 2,
+        "num_replicas": 3,  # One finds no room, so that Ray never calls the deployment finished.
         "api_key": KEY,
         "max_queue_size": QUEUE,
-        "shutdown_grace": 1,
+        "shutdown_grace": 2 * PATIENCE,
         "models": [
-            {"model": str(smol), "served_model_name": "smol", "max_batch_size": 1},
+            {"model": str(smol), "served_model_name": "smol", "max_batch_size": 1, "threads": 2},
             {"model": str(smol), "served_model_name": "mock", **mock},
         ],
     }
     (file := tmp_path_factory.mktemp("replicas") / "replicas.yaml").write_text(yaml.safe_dump(options))
     with Front(None, "--config", file, api_key=KEY) as front:
+        front.wait_for_replicas(2)
         yield front
         front.process.terminate()
         front.process.wait(PATIENCE)
@@ -139,18 +144,28 @@ def test_what_does_not_fit_waits_and_then_is_refused(front):
 
 
 def test_a_client_that_leaves_the_queue_is_never_served(front):
-    with open_streams(front, 2 * PLACES) as streams:
-        wait_until(lambda: list(front.by_replica("requests_waiting").values()) == [1, 1], PATIENCE)
-        connection = front.begin_post(COMPLETIONS, **ENDLESS)
-        front.wait_for_running(PLACES - 1, PLACES - 1)
-        connection.close()
-        for stream in streams:
-            stream.stop_soon()
+    before = wait_until(lambda: front.by_replica("requests_finished_total"), PATIENCE).total()
+    with open_streams(front, PLACES) as first:  # In two waves, which the queue holds.
+        wait_until(lambda: front.by_replica("requests_running").total() == PLACES, PATIENCE)
+        with open_streams(front, PLACES) as second:
+            wait_until(lambda: list(front.by_replica("requests_waiting").values()) == [1, 1], PATIENCE)
+            connection = front.begin_post(COMPLETIONS, **ENDLESS)
+            connection.sock.settimeout(1)
+            with pytest.raises(TimeoutError):
+                connection.getresponse()
+            connection.close()
+            front.wait_for_running(PLACES - 1, PLACES - 1)
+            for stream in first + second:
+                stream.stop_soon()
     front.reply(COMPLETIONS, model="mock", max_tokens=2)
     front.wait_for_running(0, 0)
+    assert (
+        wait_until(lambda: front.by_replica("requests_finished_total"), PATIENCE).total()
+        == before + 2 * PLACES + 1
+    )
 
 
-@pytest.mark.parametrize("part", ["actor", "engine"])
+@pytest.mark.parametrize("part", ["actor", "engine", "stall"])
 def test_a_killed_replica_fails_only_its_own_requests_and_comes_back(front, ray_cluster, part):
     def short_answer():
         return front.reply(COMPLETIONS, model="mock", max_tokens=2)["choices"]
@@ -163,15 +178,18 @@ def test_a_killed_replica_fails_only_its_own_requests_and_comes_back(front, ray_
         names = set(wait_until(lambda: front.by_replica("ready"), PATIENCE))
         actor = [each for node in ray_cluster.actors(REPLICA) for each in node][-1]
         (victim,) = [actor] if part == "actor" else actor.children()
-        victim.kill()
+        victim.suspend() if part == "stall" else victim.kill()
         wait_until(lambda: sum(bool(stream.error) for stream in streams) >= 2, PATIENCE)
+        wait_until(lambda: have_ended([actor]), PATIENCE)
+        with suppress(psutil.NoSuchProcess):
+            victim.kill()
         while len(set(front.by_replica("ready")) - names) != 1:
             assert short_answer() == expected
 
         front.wait_for_running(0, 2)
         failed = [stream for stream in streams if stream.error]
         assert [type(stream.error) for stream in failed] == [openai.APIError] * 2
-        assert all("has failed" in str(stream.error) for stream in failed)
+        assert all(re.search("has failed|stall", str(stream.error)) for stream in failed)
         counts = {stream: stream.chunks for stream in streams if not stream.error}
         wait_until(lambda: all(stream.chunks > count for stream, count in counts.items()), PATIENCE)
         with open_streams(front, 2):
@@ -179,10 +197,14 @@ def test_a_killed_replica_fails_only_its_own_requests_and_comes_back(front, ray_
     front.wait_for_running(0, 0)
 
 
-def test_a_signal_drains_and_removes_the_replicas(front, ray_cluster):
+def test_a_signal_drains_and_a_second_still_removes_the_replicas(front, ray_cluster):
     with open_streams(front, 1) as (stream,):
         wait_until(lambda: stream.chunks, PATIENCE)
         front.process.terminate()
+        front.wait_for_log("Shutting down")
+        seen = stream.chunks
+        wait_until(lambda: stream.chunks > seen + 2, PATIENCE)
+        front.process.send_signal(signal.SIGINT)
         assert front.process.wait(PATIENCE) == 0
     assert "shutting down" in str(stream.error)
     wait_until(lambda: not any(ray_cluster.actors(REPLICA)), PATIENCE)

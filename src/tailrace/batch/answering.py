@@ -17,7 +17,7 @@ _FULL_QUEUE_SECONDS = 0.05
 
 class Answerer:
     def __init__(self, spec: ModelSpec) -> None:
-        self._server = EmbeddedServer([spec])
+        self._server = EmbeddedServer([spec], is_offline=True)
         # A second batch waits, so that no place in the first stays empty.
         self._width = 2 * spec.args.max_batch_size
 

@@ -10,6 +10,8 @@ from tailrace.batch.options import BatchArgs
 from tailrace.batch.results import Reply, Results, open_results
 from tailrace.batch.rows import Row, read_rows
 from tailrace.bench.terminal import progress
+from tailrace.config import ModelSpec
+from tailrace.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
@@ -21,6 +23,7 @@ def run_job(args: BatchArgs, input_path: Path, output_path: Path) -> None:
 
         require_ray("pyarrow", [spec])
     rows = read_rows(input_path)
+    _refuse_other_model(spec, rows)
     with open_results(output_path, input_path, rows, spec) as results:
         if done := len(rows) - len(results.open_rows):
             logger.info("Resuming: %s has %d of %d rows", output_path, done, len(rows))
@@ -32,6 +35,17 @@ def run_job(args: BatchArgs, input_path: Path, output_path: Path) -> None:
             results.add_fault(row)
     level = logging.WARNING if results.errors else logging.INFO
     logger.log(level, "%s has all %d rows; errors among them: %d", output_path, len(rows), results.errors)
+
+
+def _refuse_other_model(spec: ModelSpec, rows: Sequence[Row]) -> None:
+    """Otherwise every row would get its 404, and the results would bind the file to this name."""
+    names = None, "", spec.short_name, *spec.names
+    asked = [row.model for row in rows if row.fault is None]
+    if not any(each in names for each in asked):
+        raise ConfigError(
+            f"The rows ask for the model {asked[0]!r:.200}, and this one is called {spec.name!r}. "
+            "To answer them with it, give their name to --served_model_name."
+        )
 
 
 def _answer_here(args: BatchArgs, rows: Sequence[Row], results: Results) -> None:

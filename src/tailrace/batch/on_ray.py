@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import os
 import pickle
 import threading
 from collections.abc import Iterator, Sequence
@@ -68,7 +69,7 @@ def replies_of(outcomes: ray.data.Dataset) -> Iterator[Reply]:
 
 
 class BatchEngine:
-    """Ray Data's actor. Our own errors go back as data, since Ray would bury them in its tracebacks."""
+    """Ray Data's actor. A failed load goes back as data, since Ray would bury it in its tracebacks."""
 
     def __init__(self, placement: ray_cluster.Placement) -> None:
         self._failure = ""
@@ -86,8 +87,9 @@ class BatchEngine:
             work = self._answerer.answer_all(pickle.loads(block["rows"]), replies.append)
             try:
                 asyncio.run_coroutine_threadsafe(work, self._loop).result()
-            except TailraceError as error:
-                self._failure = str(error)
+            except TailraceError as error:  # The engine has died or stalled, and Ray is to start another.
+                logger.error("Exiting: %s", error)
+                os._exit(1)
         return {"replies": pickle.dumps(replies), "failure": self._failure}
 
 

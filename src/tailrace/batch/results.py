@@ -4,6 +4,7 @@ A result's id names the job's model and the row that it answers. Lines are only 
 leaves at worst a part of the last one.
 """
 
+import codecs
 import fcntl
 import hashlib
 import os
@@ -86,7 +87,7 @@ class Results:
                 self._file.truncate(whole_bytes)
                 return
             whole_bytes += len(line)
-            if line.strip():
+            if (line := line.removeprefix(codecs.BOM_UTF8)).strip():  # An editor may have added one.
                 self._count(number, line)
 
     def _is_torn(self, line: bytes) -> bool:

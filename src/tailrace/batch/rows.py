@@ -25,6 +25,7 @@ class Row(NamedTuple):
     custom_id: str | None
     url: str = ""
     body: bytes = b""
+    model: object = None
     fault: str | None = None
     """Why the line is no request."""
 
@@ -43,6 +44,7 @@ class _Named(msgspec.Struct):
 
 class _Body(msgspec.Struct):
     stream: Any = None
+    model: Any = None
 
 
 def read_rows(path: Path) -> list[Row]:
@@ -51,7 +53,10 @@ def read_rows(path: Path) -> list[Row]:
     for number, text in _lines(path):
         row = _parse(number, text)
         if row.fault is None and (first := first_lines.setdefault(str(row.custom_id), number)) != number:
-            row = row._replace(fault=f"line {first} has the same custom_id")
+            # Without the id, or a reader that looks results up by it would lose the first row's.
+            row = row._replace(
+                custom_id=None, fault=f"line {first} has the same custom_id, {row.custom_id!r:.200}"
+            )
         rows.append(row)
     if not rows:
         raise ConfigError(f"{path} has no requests.")
@@ -88,10 +93,10 @@ def _parse(number: int, text: str) -> Row:
             fault = f"url is {request.url!r:.100}, but must be one of {', '.join(URLS)}"
         elif bytes(request.body)[:1] != b"{":
             fault = "body must be an object"
-        elif msgspec.json.decode(request.body, type=_Body).stream:
+        elif (body := msgspec.json.decode(request.body, type=_Body)).stream:
             fault = "a batch cannot stream, so leave out body.stream"
         else:
-            return Row(number, key, request.custom_id, request.url, bytes(request.body))
+            return Row(number, key, request.custom_id, request.url, bytes(request.body), body.model)
     except UnicodeEncodeError:
         fault = "the text is not UTF-8. Save the file as UTF-8"
     except _NOT_A_REQUEST as error:

@@ -32,8 +32,16 @@ UNCUT = Cut()
 
 
 class Weights:
-    def __init__(self, tensors: Mapping[str, TensorRef], store: WeightStore, shard: Shard = WHOLE) -> None:
+    def __init__(
+        self,
+        tensors: Mapping[str, TensorRef],
+        store: WeightStore,
+        shard: Shard = WHOLE,
+        quantization: str | None = None,
+    ) -> None:
+        """`quantization` is what the store converts matrices to."""
         self.shard = shard
+        self._quantization = quantization
         self._others_modules: set[str] = set()
         self._tensors = tensors
         self._store = store
@@ -99,8 +107,8 @@ class Weights:
         """How many of a matrix's inputs are stored together, so that no cut may part them."""
         if f"{name}_blocks" in self:
             return MXFP4_BLOCK
-        kind = BY_DTYPE.get(self._tensors[name].dtype) if name in self._tensors else None
-        return kind.block_values if kind else 1
+        formats = self._tensors[name].dtype if name in self._tensors else None, self._quantization
+        return max((BY_DTYPE[each].block_values for each in formats if each in BY_DTYPE), default=1)
 
     def leave_to_others(self, module: str) -> None:
         """Another rank takes this module's tensors, and checks them."""

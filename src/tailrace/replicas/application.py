@@ -5,7 +5,6 @@ import os
 from typing import Any
 
 import msgspec
-import ray
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 from ray.serve.handle import DeploymentHandle
@@ -32,8 +31,7 @@ def build(options: dict[str, Any]) -> serve.Application:
         raise ConfigError(f"'{given[0]}' is for the command tailrace replicas. Here Ray Serve sets that.")
     args = ReplicasArgs.parse({"api_key": os.environ.get("TAILRACE_API_KEY"), **options})
     ray_cluster.require_ray("starlette", args.specs())
-    if not ray.is_initialized():
-        ray_cluster.join()
+    ray_cluster.join()
     ingress = serve.deployment(
         name="front",
         ray_actor_options={"num_cpus": 0},

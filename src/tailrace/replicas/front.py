@@ -1,4 +1,4 @@
-"""The ASGI application in front of the replicas: who may call, and what goes on to one of them."""
+"""The ASGI application in front of the replicas: what goes on to one of them."""
 
 import asyncio
 import time
@@ -9,16 +9,16 @@ import msgspec
 from ray.serve.handle import DeploymentHandle
 
 from tailrace.errors import InvalidRequestError, UnavailableError
-from tailrace.protocols.faults import as_told
-from tailrace.protocols.http import ClientLeftError, Exchange, HttpError, Message, Receive, Route, Send
+from tailrace.protocols.http import Exchange, HttpError, Route
 from tailrace.protocols.offload import big_work, pool_for, run_on
 from tailrace.replicas import status
 from tailrace.replicas.prefixes import prefix_marks
 from tailrace.replicas.relay import Relay
-from tailrace.server.api_key import WRONG_KEY, ApiKey
-from tailrace.server.app import send_error
+from tailrace.server.api_key import ApiKey
 from tailrace.server.page import send_page
-from tailrace.server.sites import SitePolicy, answer_preflight, is_preflight
+from tailrace.server.relayed_events import RESPONSES_PATH
+from tailrace.server.routed_app import RoutedApp
+from tailrace.server.sites import SitePolicy
 
 _POSTS = (
     "/v1/(chat/completions|completions|embeddings|responses(/input_tokens)?|messages(/count_tokens)?)"
@@ -28,16 +28,13 @@ _STATUS_SECONDS = 1.0
 _NO_STORE = "Replicas store no responses, since the next request may reach another. Send the whole input."
 
 
-class Front:
+class Front(RoutedApp):
     def __init__(self, replicas: DeploymentHandle[Any], api_key: str | None, sites: SitePolicy) -> None:
-        self.open_exchanges = 0
         self.is_draining = False
         self.relay = Relay(replicas)
         self._replicas = replicas
-        self._key = None if api_key is None else ApiKey(api_key)
-        self._sites = sites
         self._status: tuple[float, asyncio.Future[Any]] | None = None
-        self._routes = [
+        routes = [
             Route("POST", _POSTS, self._forward),
             Route("GET", "/version|/v1/models(/.+)?", self._forward),
             Route("GET", "", send_page, needs_key=False),
@@ -45,34 +42,7 @@ class Front:
             Route("GET", "(/prometheus)?/metrics", self._metrics),
             *(Route(method, "/v1/responses/resp_[^/]*", _refuse_stored) for method in ("GET", "DELETE")),
         ]
-
-    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
-        exchange = Exchange(scope, receive, send)
-        self.open_exchanges += 1
-        try:
-            self._sites.check(exchange)
-            await (answer_preflight if is_preflight(exchange) else self._route(exchange).handle)(exchange)
-        except ClientLeftError:
-            pass
-        except Exception as error:
-            await send_error(exchange, as_told(error))
-        finally:
-            self.open_exchanges -= 1
-
-    def _route(self, exchange: Exchange) -> Route:
-        routes = [route for route in self._routes if route.match(exchange.path.removesuffix("/"))]
-        keys = exchange.header(b"authorization"), exchange.header(b"x-api-key")
-        if self._key and (not routes or routes[0].needs_key) and not self._key.admits(*keys):
-            raise HttpError(401, "invalid_api_key", WRONG_KEY, [(b"www-authenticate", b"Bearer")])
-        if not routes:
-            raise HttpError(404, "not_found", f"Replicas have no route {exchange.path[:200]!r}.")
-        for route in routes:
-            if route.method == ("GET" if exchange.method == "HEAD" else exchange.method):
-                return route
-        allowed = ", ".join(route.method for route in routes)
-        raise HttpError(
-            405, "method_not_allowed", f"This route takes {allowed}.", [(b"allow", allowed.encode())]
-        )
+        super().__init__(routes, None if api_key is None else ApiKey(api_key), sites)
 
     async def _forward(self, exchange: Exchange) -> None:
         self._check_not_draining()
@@ -106,7 +76,7 @@ def _prepare(path: str, body: bytes) -> tuple[bytes, list[bytes]]:
         fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
     except (msgspec.MsgspecError, UnicodeError, RecursionError):
         return body, []  # The replica says what is wrong with it.
-    if path.startswith("/v1/responses"):
+    if path.startswith(RESPONSES_PATH):
         for name, off in ("store", b"false"), ("previous_response_id", b"null"):
             if bytes(fields.get(name, off)) not in (off, b"null"):
                 raise InvalidRequestError(f"'{name}' cannot be used. {_NO_STORE}", name)

@@ -3,10 +3,11 @@
 import asyncio
 import logging
 import re
+import signal
 import socket
 import time
 from contextlib import ExitStack, suppress
-from typing import Any, cast
+from typing import Any
 
 import ray
 import uvloop
@@ -21,7 +22,6 @@ from tailrace.replicas.front import Front
 from tailrace.replicas.options import ReplicasArgs
 from tailrace.replicas.status import application_status, running_replicas
 from tailrace.server.alarm import Alarm
-from tailrace.server.app import App
 from tailrace.server.http_listener import HttpListener
 from tailrace.server.listen import address_of, is_loopback, listen
 from tailrace.server.sites import SitePolicy
@@ -41,12 +41,17 @@ def serve_replicas(args: ReplicasArgs) -> None:
         url = f"http{'s' * bool(tls)}://{address_of(sockets[0])}"
         logger.info("Listening on %s, and starting the replicas", url)
         ray_cluster.join()
-        alarm = cleanup.enter_context(Alarm())  # After Ray has set its own signal handlers.
+        # Replicas outlive this process, so neither a closed terminal nor a second signal may just end it.
+        hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+        alarm = cleanup.enter_context(Alarm(fatal=3, also=hang_up))
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
-        # Nobody else can have this port, so an application of this name was left by a killed front end.
         name = f"tailrace-{ray.util.get_node_ip_address()}-{address_of(sockets[0])}"
         application = bind_replicas(args, logger.getEffectiveLevel())
         serve.start(proxy_location="Disabled")
+        # Nobody else can have this port, so an application of this name was left by a killed front end.
+        if application_status(name) is not None:
+            logger.info("Removing the replicas that an earlier command left")
+            _delete(name)
         cleanup.callback(_remove, name)
         target = serve.RunTarget(application, name=name, route_prefix=None)
         (replicas,) = serve.run_many([target], wait_for_applications_running=False)
@@ -63,7 +68,7 @@ async def _be_the_front(
 ) -> None:
     sites = SitePolicy(args.origins(), args.hosts(), args.host, all(map(is_loopback, sockets)))
     front = Front(replicas, args.api_key, sites)
-    listener = HttpListener(cast(App, front), sockets, tls)
+    listener = HttpListener(front, sockets, tls)
     names = ", ".join(spec.name for spec in args.specs())
     watching = asyncio.create_task(_watch(replicas.app_name, f"Serving {names} on {url}"))
     loop = asyncio.get_running_loop()
@@ -75,9 +80,9 @@ async def _be_the_front(
             raise done.pop().exception() or TailraceError("The listener has stopped.")
         front.is_draining = True
         grace = args.shutdown_grace
-        logger.info("Shutting down. Open requests have %g s to finish; a second signal ends at once", grace)
+        logger.info("Shutting down. Open requests have %g s to finish; a second signal ends them", grace)
         deadline = time.monotonic() + grace
-        while listener.is_busy and time.monotonic() < deadline:
+        while listener.is_busy and alarm.signals == 1 and time.monotonic() < deadline:
             await asyncio.sleep(_DRAIN_POLL_SECONDS)
     finally:
         front.is_draining = True
@@ -98,12 +103,13 @@ async def _watch(name: str, announcement: str) -> None:
             status = None
         if status is None or status.status == "DELETING":
             raise TailraceError(f"The application {name} has been deleted from Ray Serve.")
-        if status.status == "DEPLOY_FAILED":
+        # Until all replicas have run at once, Ray gives this status for the death of any, and goes on.
+        if status.status == "DEPLOY_FAILED" and not (is_announced or running_replicas(status)):
             messages = [each.message for each in status.deployments.values()]
             raise TailraceError(f"The replicas did not start: {_cause(' '.join(messages) or status.message)}")
         if count != (count := running_replicas(status)):
             logger.info("Replicas running: %d", count)
-        if status.status == "RUNNING" and not is_announced:
+        if count and not is_announced:
             logger.info("%s", announcement)
             is_announced = True
         await asyncio.sleep(_STATUS_SECONDS)
@@ -115,9 +121,16 @@ def _cause(message: str) -> str:
     return str(ours[-1]) if ours else message
 
 
+def _delete(name: str) -> None:
+    try:
+        serve.delete(name)
+    except TimeoutError:
+        logger.warning("Ray Serve is still stopping the replicas of %s", name)
+
+
 def _remove(name: str) -> None:
     with suppress(RayError):  # Ray Serve has been shut down already.
-        serve.delete(name)
+        _delete(name)
         status = serve.status()
         # Left without proxies, Ray Serve would give the cluster's next application none either.
         if not status.applications and not status.proxies:

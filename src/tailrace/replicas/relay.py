@@ -12,15 +12,14 @@ from ray.exceptions import RayActorError, RayError
 from ray.serve.exceptions import BackPressureError, RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from tailrace.errors import OverloadedError, TailraceError, UnavailableError
-from tailrace.protocols import anthropic, openai
-from tailrace.protocols.http import ClientLeftError, Exchange, json_event, named_event
+from tailrace.errors import OverloadedError, UnavailableError
+from tailrace.protocols.http import ClientLeftError, Exchange
 from tailrace.replicas.replica import NO_TICKET, TICKET_HEADER, Ticket
+from tailrace.server.relayed_events import relay_events
 
 _TRIES = 4
 _CONNECT_SECONDS = 10
 _REPLICA_LOST = "The replica that held this request has failed. Send it again."
-_END_OF_EVENT = b"\n\n"
 
 Cut = Callable[[Exception], None]
 """Ends a request from outside, with this error."""
@@ -112,7 +111,7 @@ class Relay:
                 if reply.status == NO_TICKET:
                     raise _NotBegunError
                 if reply.content_type == "text/event-stream":
-                    await _pass_events(reply, exchange)
+                    await relay_events(exchange, reply.content.iter_any())
                 else:
                     retry = [pair for pair in reply.raw_headers if pair[0] == b"retry-after"]
                     await exchange.reply(await reply.read(), status=reply.status, headers=retry)
@@ -132,23 +131,3 @@ async def _ticket_of(lease: Any) -> Ticket:
     except RayServeException as error:
         raise UnavailableError(f"No replica takes requests: {error}") from None
     return ticket
-
-
-async def _pass_events(reply: aiohttp.ClientResponse, exchange: Exchange) -> None:
-    """Only whole events, so that one with an error can follow wherever the replica's stream breaks off."""
-    await exchange.start_events(lambda error: _error_events(exchange.path, error))
-    unfinished = b""
-    while data := await reply.content.readany():
-        events, end, unfinished = (unfinished + data).rpartition(_END_OF_EVENT)
-        if end:
-            await exchange.send_events(events + end, last=False)
-    await exchange.send_events(unfinished, last=True)
-
-
-def _error_events(path: str, error: TailraceError) -> bytes:
-    if path.startswith(anthropic.PATH):
-        return named_event(anthropic.error_body(error))
-    body = openai.error_body(error)
-    if path.startswith("/v1/responses"):
-        return named_event({**body["error"], "type": "error", **body})
-    return json_event(body) + b"data: [DONE]\n\n"

@@ -14,6 +14,7 @@ from typing import NamedTuple, cast
 import ray
 from ray import serve
 
+from tailrace.errors import UnavailableError
 from tailrace.protocols.http import Exchange, Message, Receive, Send
 from tailrace.ray_cluster import Placement
 from tailrace.server.app import App
@@ -71,8 +72,10 @@ class Replica:
         return serve.get_replica_context().replica_id.unique_id, text.decode()
 
     async def check_health(self) -> None:
-        """Ray Serve replaces a replica that keeps raising here, as one with a stalled engine does."""
-        self._server.models.check_ready()
+        try:
+            self._server.models.check_ready()
+        except UnavailableError as stall:
+            _exit(stall)
 
     async def _admit(self, scope: Message, receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, receive, send)
@@ -86,6 +89,6 @@ class Replica:
 
 
 def _exit(error: BaseException) -> None:
-    """A dead engine answers at once, so its replica would look the idlest and draw every request."""
+    """A dead or stalled engine refuses at once, so it would look the idlest and draw every request."""
     logger.error("Exiting: %s", error)
     os._exit(1)

@@ -3,24 +3,28 @@
 import os
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Self
 
 
 class Alarm:
-    """Within its block, the first SIGINT or SIGTERM sets `signalled`, and the second ends the process.
+    """Within its block, SIGINT or SIGTERM sets `signalled`, and the `fatal`th signal ends the process.
 
     Only the main thread can have signals.
     """
 
-    def __init__(self) -> None:
-        self.signalled = False
+    def __init__(self, fatal: int = 2, also: Sequence[signal.Signals] = ()) -> None:
+        self.signals = 0
         self.on_ring: Callable[[], object] = lambda: None
+        self._fatal, self._numbers = fatal, (signal.SIGINT, signal.SIGTERM, *also)
+
+    @property
+    def signalled(self) -> bool:
+        return self.signals > 0
 
     def __enter__(self) -> Self:
-        is_main = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+        numbers = self._numbers if threading.current_thread() is threading.main_thread() else ()
         self._earlier = {number: signal.signal(number, self._on_signal) for number in numbers}
         return self
 
@@ -33,7 +37,7 @@ class Alarm:
             self.on_ring()
 
     def _on_signal(self, number: int, _: object) -> None:
-        if self.signalled:
+        self.signals += 1
+        if self.signals == self._fatal:
             os._exit(128 + number)
-        self.signalled = True
         self.ring()

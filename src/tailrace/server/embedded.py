@@ -5,16 +5,29 @@ from collections.abc import Callable, Sequence
 
 from tailrace.config import ModelSpec
 from tailrace.errors import UnavailableError
+from tailrace.protocols.http import Exchange, Route
 from tailrace.server.app import App
 from tailrace.server.sites import SitePolicy
 from tailrace.service import ModelManager
+
+
+class _OfflineApp(App):
+    """Nobody watches the tokens come, so steps need not be short."""
+
+    def _route(self, exchange: Exchange) -> Route:
+        exchange.submit = lambda service, generation: service.submit([generation], offline=True)
+        return super()._route(exchange)
 
 
 class EmbeddedServer:
     """Making one waits for the load. `app` has no key and no port: its owner decides who may call it."""
 
     def __init__(
-        self, specs: Sequence[ModelSpec], on_death: Callable[[BaseException], None] = lambda _: None
+        self,
+        specs: Sequence[ModelSpec],
+        on_death: Callable[[BaseException], None] = lambda _: None,
+        *,
+        is_offline: bool = False,
     ) -> None:
         self._on_death = on_death
         self._settled = threading.Event()
@@ -25,7 +38,9 @@ class EmbeddedServer:
         if self.models.failure is not None:
             self.models.shutdown(timeout=None)
             raise self.models.failure
-        self.app = App(self.models, None, SitePolicy(set(), set(), "", is_loopback=False))
+        self.app = (_OfflineApp if is_offline else App)(
+            self.models, None, SitePolicy(set(), set(), "", is_loopback=False)
+        )
 
     def _on_change(self) -> None:
         if (failure := self.models.failure) is None:

@@ -100,12 +100,10 @@ class ServeArgs(LlmArgs, kw_only=True, frozen=True):
         return specs
 
     def origins(self) -> set[str]:
-        """As browsers write them: in lower case, with no default port and no slash."""
-        listed = _listed("allowed_origins", self.allowed_origins, _ORIGIN, "https://app.example:8443")
-        return {re.sub(r"^(http:.*):80$|^(https:.*):443$", r"\1\2", each.rstrip("/")) for each in listed}
+        return listed_origins(self.allowed_origins)
 
     def hosts(self) -> set[str]:
-        return set(_listed("allowed_hosts", self.allowed_hosts, _HOST, "llm.example, with no port"))
+        return listed_hosts(self.allowed_hosts)
 
     def llm_args(self) -> LlmArgs:
         """Without the server's options, so that the key goes no further."""
@@ -113,6 +111,16 @@ class ServeArgs(LlmArgs, kw_only=True, frozen=True):
         if self.is_worker:
             values["cache_transceiver_config"] = self.cache_transceiver_config or CacheTransceiverConfig()
         return LlmArgs(**values)
+
+
+def listed_origins(names: Names) -> set[str]:
+    """As browsers write them: in lower case, with no default port and no slash."""
+    listed = _listed("allowed_origins", names, _ORIGIN, "https://app.example:8443")
+    return {re.sub(r"^(http:.*):80$|^(https:.*):443$", r"\1\2", each.rstrip("/")) for each in listed}
+
+
+def listed_hosts(names: Names) -> set[str]:
+    return set(_listed("allowed_hosts", names, _HOST, "llm.example, with no port"))
 
 
 def _listed(option: str, names: Names, pattern: str, example: str) -> list[str]:

@@ -23,9 +23,6 @@ def refuse_what_keeps_its_blocks(args: LlmArgs) -> None:
     """Before the weights load, with the backend settled."""
     if args.backend in ("autodeploy", "mocker"):
         raise ConfigError(f"{_REFUSAL} the backend '{args.backend}': only native targets hand over blocks.")
-    for name in args.__struct_fields__:
-        if name.endswith("_parallel_size") and (getattr(args, name) or 1) > 1:
-            raise ConfigError(f"{_REFUSAL} {name} above 1: the blocks would lie on several ranks.")
 
 
 def identity_of(checkpoint: Checkpoint, info: BackendInfo) -> dict[str, str]:

@@ -3,13 +3,11 @@
 import asyncio
 import gc
 import logging
-import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -104,7 +102,7 @@ class ModelManager:
         if model is not None and model.state != "unloaded":
             return model
         served = self.served()
-        found = [each for each in served if (_answers_to(each, name) if name else each.spec)]
+        found = [each for each in served if each.spec and (not name or name == each.spec.short_name)]
         if len(found) == 1:
             return found[0]
         names = ", ".join(repr(each.name) for each in served) or "no model"
@@ -204,7 +202,7 @@ class ModelManager:
 
     def _known(self, name: str) -> ServedModel | None:
         """Even if it has been unloaded."""
-        found = [each for each in self._models.values() if _answers_to(each, name)]
+        found = [each for each in self._models.values() if each.spec and name == each.spec.short_name]
         return self._models.get(name) or (found[0] if len(found) == 1 else None)
 
     def _check_management(self) -> LlmArgs:
@@ -358,13 +356,6 @@ class ModelManager:
     def _fail(self, error: BaseException) -> None:
         self.failure = self.failure or error
         self._on_change()
-
-
-def _answers_to(model: ServedModel, name: str) -> bool:
-    """trtllm-serve calls a local model by its last name, so its clients do too."""
-    spec = model.spec
-    is_unnamed_path = spec is not None and spec.name == spec.args.model and os.path.exists(spec.name)
-    return is_unnamed_path and Path(model.name).absolute().name == name
 
 
 def _with_own_options(args: LlmArgs, owner: LlmArgs) -> LlmArgs:

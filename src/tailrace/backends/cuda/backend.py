@@ -137,7 +137,7 @@ class CudaBackend(NotesFaults):
             )  # If the CPU has none either, the device is not the cause.
             raise DeviceError(str(error)) from None
         store = CudaStore(device, None if args.dtype == "auto" else args.dtype, args.quantization)
-        weights = Weights(checkpoint.tensors(), store, peers.shard if peers else WHOLE)
+        weights = Weights(checkpoint.tensors(), store, peers.shard if peers else WHOLE, args.quantization)
         model = target(checkpoint.config, weights)
         prediction = prediction_of(model, weights, args)
         weights.refuse_leftovers(model.skipped_tensors)
@@ -209,6 +209,7 @@ class CudaBackend(NotesFaults):
             copies_blocks=True,
             adaptable=adaptable.shapes,
             block_format={
+                "target": target.__qualname__,
                 "weight formats": f"{formats}, computed in {dtype}",
                 "KV type": kv_name,
                 "kernels": device.kernel_set,

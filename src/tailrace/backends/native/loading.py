@@ -46,7 +46,7 @@ def load_on_cpu(
     )
     device = CpuDevice(threads)
     store = CpuStore(device, args.quantization or (None if args.dtype == "auto" else args.dtype))
-    weights = Weights(checkpoint.tensors(), store, peers.shard if peers else WHOLE)
+    weights = Weights(checkpoint.tensors(), store, peers.shard if peers else WHOLE, args.quantization)
     model = build(weights)
     prediction = prediction_of(model, weights, args)
     weights.refuse_leftovers(model.skipped_tensors)
@@ -95,6 +95,7 @@ def load_on_cpu(
             forward.nodes, logits.nodes if logits else (), GUESSED_MULTIPLY_ADDS_PER_THREAD_SECOND * threads
         ),
         block_format={
+            "target": type(model).__qualname__,
             "weight formats": dtype,
             "KV type": kv_dtype,
             "kernels": device.instruction_set,

@@ -1,8 +1,6 @@
 """Ranks as Ray actors in a placement group, on a cluster that is already running."""
 
 import logging
-import os
-import signal
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +10,7 @@ from ray.exceptions import RayError
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from tailrace import ray_cluster
 from tailrace.backends.plain_pickle import pickled
 from tailrace.backends.ranks.actor import RankActor
 from tailrace.backends.ranks.crew import CAUSE_SECONDS, Failure
@@ -30,7 +29,7 @@ class Actors:
     kind = "Ray actors"
 
     def __init__(self, args: LlmArgs) -> None:
-        _connect()
+        ray_cluster.join(shows_actors_logs=True)
         self._closing = threading.Event()
         self._actors: list[Any] = []
         needs = {"CPU": float(args.threads or 1)} | ({"GPU": 1.0} if args.device == "cuda" else {})
@@ -114,23 +113,3 @@ def _get(future: Any, rank: int) -> Any:
         return ray.get(future)
     except RayError as error:
         raise EngineError(f"Rank {rank} is lost. Ray says: {error!s:.1000}") from None
-
-
-def _connect() -> None:
-    if ray.is_initialized():
-        return
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    # `local` would start a cluster, and a URL would pass every step through a proxy.
-    if (address := os.environ.get("RAY_ADDRESS") or "auto") == "local" or "://" in address:
-        raise ConfigError(f"RAY_ADDRESS is {address!r}, but must be a running cluster's HOST:PORT.")
-    handler = signal.getsignal(signal.SIGTERM)
-    try:
-        ray.init(address=address, logging_level=logging.WARNING)
-    except ConnectionError as error:
-        raise ConfigError(
-            f"orchestrator_type 'ray' needs a running cluster: run this on a node of one. Ray says: {error}"
-        ) from None
-    except ray.exceptions.AuthenticationError as error:
-        raise ConfigError(f"The Ray cluster did not let us in: {error}") from None
-    if signal.getsignal(signal.SIGTERM) is not handler:  # Ray's would exit with no drain.
-        signal.signal(signal.SIGTERM, handler)

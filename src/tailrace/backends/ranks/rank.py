@@ -1,6 +1,8 @@
 """One rank: a backend for its part of the model, which obeys the engine's calls."""
 
 import gc
+import hashlib
+import json
 import os
 import pickle
 import traceback
@@ -18,6 +20,8 @@ from tailrace.config import LlmArgs
 from tailrace.errors import DeviceError, EngineError, TailraceError
 from tailrace.layers.shard import Shard
 from tailrace.version import __version__
+
+_SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 
 class Rank:
@@ -49,7 +53,7 @@ class Rank:
         shard = Shard(self._number, *args.parallel_sizes.values())
         peers = Peers(shard, self._open_store(args.world_size), transport)
         peers.require_same("version of Tailrace", __version__)
-        peers.require_same("snapshot of the model", checkpoint.folder.name)
+        peers.require_same("copy of the model", _fingerprint(checkpoint))
         if args.device == "cuda":
             from tailrace.backends.cuda import CudaBackend
 
@@ -60,6 +64,17 @@ class Rank:
             self._backend = NativeBackend(checkpoint, args, peers)
         gc.freeze()  # A full collection would walk all of torch, while every other rank waits.
         return Loaded(self._backend.info, peers.weight_bytes, transport)
+
+
+def _fingerprint(checkpoint: Checkpoint) -> str:
+    """Of the config and of samples of the weights: a rank must not read them all."""
+    digest = hashlib.sha256(json.dumps(dict(checkpoint.config), sort_keys=True, default=repr).encode())
+    for path in checkpoint.weight_files():
+        with path.open("rb") as file:
+            size = path.stat().st_size
+            for sample in range(_SAMPLES):
+                digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, size * sample // _SAMPLES))
+    return digest.hexdigest()[:16]
 
 
 def _put_own_card_first(number: int, ranks: int) -> None:

@@ -7,6 +7,7 @@ import os
 from functools import partial
 from itertools import groupby
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import aiohttp
 import msgspec
@@ -42,10 +43,15 @@ class TransferError(TailraceError):
     pass
 
 
+class NoRoomError(TransferError):
+    """The fault is our pool's, so another context server would fare no better."""
+
+
 class BlockFetcher:
     def __init__(self, key: PeerKey) -> None:
         self._key = key
         self._tasks: set[asyncio.Task[None]] = set()
+        self._queues_for_room = WeakKeyDictionary[ModelService, asyncio.Lock]()
 
     def submit(self, referral: Referral, service: ModelService, generation: Generation) -> None:
         """In place of the service's own. The request counts as waiting until its blocks are here."""
@@ -107,6 +113,8 @@ class BlockFetcher:
                     return request.id
             except Exception as error:  # Whatever it is, the request can still be answered.
                 logger.warning("No KV blocks came from %s: %.500a", server, cause_of(error))
+                if isinstance(error, NoRoomError):
+                    break
             finally:
                 if not is_done:
                     service.run_errand(LeasingScheduler.release, request.id)
@@ -136,15 +144,24 @@ class BlockFetcher:
                 raise TransferError(await refusal_in(response))
             receive = partial(_receive, response.content, FrameSigner(self._key, body))
             cached_tokens = max(found.positions, int(await receive(Frame.COMPUTED)))
-            async with asyncio.timeout(seconds):
-                await _reserve(service, request, found.blocks, cached_tokens)
+            deadline = asyncio.get_running_loop().time() + seconds
+            try:
+                # In turn, or short prompts would take all the room that comes free.
+                async with (
+                    asyncio.timeout_at(deadline),
+                    self._queues_for_room.setdefault(service, asyncio.Lock()),
+                ):
+                    await _reserve(service, request, found.blocks, cached_tokens)
+            except TimeoutError:
+                raise NoRoomError("the KV pool here had no room within kv_transfer_timeout_ms") from None
+            async with asyncio.timeout_at(deadline):
                 for piece in pieces_of(service.info, len(request.prompt) - 1, found.blocks):
                     data = await receive(Frame.PIECE, piece.size)
                     if not await _ask(service, LeasingScheduler.write, request.id, piece, data):
                         break
                     service.metrics.received_bytes += piece.size
                 if not await _ask(service, LeasingScheduler.seal, request.id):
-                    raise TransferError("their room here was needed by running requests")
+                    raise NoRoomError("their room here was needed by running requests")
 
 
 def _bare(request: SequenceRequest) -> SequenceRequest:

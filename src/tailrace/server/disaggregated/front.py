@@ -2,79 +2,70 @@
 
 import asyncio
 import logging
-import re
 from urllib.parse import quote
 
 import aiohttp
 import msgspec
 from yarl import URL
 
-from tailrace.errors import TailraceError, UnavailableError
-from tailrace.protocols import anthropic, openai
-from tailrace.protocols.faults import as_told
+from tailrace.errors import UnavailableError
 from tailrace.protocols.http import (
     ClientLeftError,
     Exchange,
     HttpError,
-    Message,
-    Receive,
-    Send,
-    json_event,
-    named_event,
+    Route,
 )
-from tailrace.server.app import send_error
 from tailrace.server.disaggregated.calls import cause_of
 from tailrace.server.disaggregated.groups import Group, Worker
 from tailrace.server.disaggregated.options import Deployment
 from tailrace.server.disaggregated.wire import REFERRAL_HEADER, PeerKey, Referral
+from tailrace.server.relayed_events import RESPONSES_PATH, relay_events
+from tailrace.server.routed_app import RoutedApp
 from tailrace.server.sites import SitePolicy
 
 logger = logging.getLogger(__name__)
 
 # Metrics, which the chat page needs too, and model management are each worker's own.
-_PASSED_ON = re.compile(r"/v1/.+|/(tokenize|detokenize|version)/?", re.DOTALL)
-_RESPONSES_PATH = "/v1/responses"
+_PASSED_ON = "/v1/.+|/(tokenize|detokenize|version)"
 _REQUEST_HEADERS = ("authorization", "x-api-key", "content-type")
 # These describe one connection, or are set again.
-_OWN_REPLY_HEADERS = (b"content-length", b"content-type", b"transfer-encoding", b"connection", b"date")
+_OWN_REPLY_HEADERS = (
+    b"vary",
+    b"content-length",
+    b"content-type",
+    b"transfer-encoding",
+    b"connection",
+    b"date",
+)
 
 
-class FrontApp:
+class FrontApp(RoutedApp):
+    _no_route_advice = " A worker may have it."
+
     def __init__(self, deployment: Deployment, session: aiohttp.ClientSession, sites: SitePolicy) -> None:
-        self.open_exchanges = 0
+        routes = [Route(method, _PASSED_ON, self._answer) for method in ("GET", "POST", "DELETE")]
+        super().__init__([*routes, Route("GET", "/health", self._health)], None, sites)
         self.why_closed: str | None = "The workers are starting."
         self.context, self.generation = Group(deployment.context), Group(deployment.generation)
         self.key = PeerKey(deployment.key)
         self._relays: set[asyncio.Task[None]] = set()
-        self._config, self._session, self._sites = deployment.config, session, sites
-
-    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
-        exchange = Exchange(scope, receive, send)
-        self.open_exchanges += 1
-        try:
-            self._sites.check(exchange)
-            await self._answer(exchange)
-        except ClientLeftError:
-            pass
-        except Exception as error:
-            await send_error(exchange, as_told(error))
-        finally:
-            self.open_exchanges -= 1
+        self._config, self._session = deployment.config, session
 
     def fail_open_requests(self) -> None:
         for relay in self._relays:
             relay.cancel()
 
-    async def _answer(self, exchange: Exchange) -> None:
-        is_probe = exchange.path.removesuffix("/") == "/health"
-        if not (is_probe or _PASSED_ON.fullmatch(exchange.path)):
-            message = f"There is no route {exchange.path[:200]!r} here. A worker may have it."
-            raise HttpError(404, "not_found", message)
+    def _check_open(self) -> None:
         if self.why_closed or not self.generation.up:
             raise UnavailableError(self.why_closed or "No generation server is up.")
-        if is_probe:
-            counts = {group.plan.name: len(group.up) for group in (self.context, self.generation)}
-            return await exchange.reply_json({"status": "ok", **counts})
+
+    async def _health(self, exchange: Exchange) -> None:
+        self._check_open()
+        counts = {group.plan.name: len(group.up) for group in (self.context, self.generation)}
+        await exchange.reply_json({"status": "ok", **counts})
+
+    async def _answer(self, exchange: Exchange) -> None:
+        self._check_open()
         relay = asyncio.create_task(self._pass_on(exchange, await exchange.read_body()))
         self._relays.add(relay)
         relay.add_done_callback(self._relays.discard)
@@ -103,7 +94,7 @@ class FrontApp:
                     method, url, data=body or None, headers=headers, allow_redirects=False
                 ) as response:
                     if response.content_type == "text/event-stream":
-                        return await _relay_stream(exchange, response)
+                        return await relay_events(exchange, response.content.iter_any())
                     reply = await response.read()
             except (aiohttp.ClientError, OSError) as error:
                 failure = _failure_of(worker, error)
@@ -128,26 +119,6 @@ class FrontApp:
         return {REFERRAL_HEADER: note.decode(), **self.key.headers(REFERRAL_HEADER, note)}
 
 
-async def _relay_stream(exchange: Exchange, response: aiohttp.ClientResponse) -> None:
-    """Whole events only, so that an error can follow any of them."""
-
-    def error_events(error: TailraceError) -> bytes:
-        if exchange.path.startswith(anthropic.PATH):
-            return named_event(anthropic.error_body(error))
-        body = openai.error_body(error)
-        if exchange.path.startswith(_RESPONSES_PATH):
-            return named_event({**body["error"], "type": "error", **body})
-        return json_event(body) + b"data: [DONE]\n\n"
-
-    await exchange.start_events(error_events)
-    unfinished = b""
-    async for data in response.content.iter_any():
-        events, end, unfinished = (unfinished + data).rpartition(b"\n\n")
-        if end:
-            await exchange.send_events(events + end, last=False)
-    await exchange.send_events(unfinished, last=True)
-
-
 def _failure_of(worker: Worker, error: Exception) -> HttpError:
     """The client is not told the worker's address."""
     if isinstance(error, aiohttp.SocketTimeoutError):
@@ -163,7 +134,7 @@ def _failure_of(worker: Worker, error: Exception) -> HttpError:
 def _is_stored_elsewhere(exchange: Exchange, status: int, reply: bytes) -> bool:
     """A response is kept by the worker that made it."""
     is_missing = status == 404 or (status == 400 and b'"previous_response_not_found"' in reply)
-    return is_missing and exchange.path.startswith(_RESPONSES_PATH)
+    return is_missing and exchange.path.startswith(RESPONSES_PATH)
 
 
 def _passed_headers(response: aiohttp.ClientResponse) -> list[tuple[bytes, bytes]]:

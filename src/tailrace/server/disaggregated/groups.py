@@ -15,6 +15,8 @@ logger = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.5
 
+_PATIENCE = aiohttp.ClientTimeout(total=CONNECT_SECONDS)
+
 
 @dataclass(eq=False)
 class Worker:
@@ -31,8 +33,7 @@ class Worker:
     async def watch(self, session: aiohttp.ClientSession, key: PeerKey) -> None:
         while True:
             try:
-                async with asyncio.timeout(CONNECT_SECONDS):
-                    await self._ask(session, key)
+                await self._ask(session, key)
             except (aiohttp.ClientError, OSError, msgspec.DecodeError) as error:
                 self.note(cause_of(error))
             await asyncio.sleep(POLL_SECONDS)
@@ -46,7 +47,7 @@ class Worker:
 
     async def _ask(self, session: aiohttp.ClientSession, key: PeerKey) -> None:
         url, headers = f"http://{self.address}{STATUS_PATH}", key.headers(STATUS_PATH)
-        async with session.get(url, headers=headers, allow_redirects=False) as response:
+        async with session.get(url, headers=headers, allow_redirects=False, timeout=_PATIENCE) as response:
             self.is_refusing = response.status in (401, 403, 404)
             if response.status in (401, 404):
                 return self.note("it was started with neither server_role nor cache_transceiver_config")

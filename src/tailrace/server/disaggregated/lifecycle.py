@@ -16,6 +16,7 @@ from tailrace.server.disaggregated.front import FrontApp
 from tailrace.server.disaggregated.options import Deployment
 from tailrace.server.http_listener import HttpListener
 from tailrace.server.listen import address_of, is_loopback, listen
+from tailrace.server.options import listed_hosts, listed_origins
 from tailrace.server.sites import SitePolicy
 from tailrace.server.supervisor import wait_for_open_requests
 
@@ -31,15 +32,18 @@ def serve(deployment: Deployment, start_seconds: float, silence_seconds: float, 
         sockets = [
             cleanup.enter_context(each) for each in listen(config.hostname, config.port, "port", "hostname")
         ]
+        origins, hosts = listed_origins(config.allowed_origins), listed_hosts(config.allowed_hosts)
+        sites = SitePolicy(origins, hosts, config.hostname, all(map(is_loopback, sockets)))
         alarm = cleanup.enter_context(Alarm())
         logger.info("Listening on http://%s, and waiting for the workers", address_of(sockets[0]))
-        uvloop.run(_supervise(deployment, sockets, alarm, start_seconds, silence_seconds, grace))
+        uvloop.run(_supervise(deployment, sockets, sites, alarm, start_seconds, silence_seconds, grace))
     return 0
 
 
 async def _supervise(
     deployment: Deployment,
     sockets: list[socket.socket],
+    sites: SitePolicy,
     alarm: Alarm,
     start_seconds: float,
     silence_seconds: float,
@@ -47,7 +51,6 @@ async def _supervise(
 ) -> None:
     woken, loop = asyncio.Event(), asyncio.get_running_loop()
     alarm.on_ring = lambda: loop.call_soon_threadsafe(woken.set)
-    sites = SitePolicy(set(), set(), deployment.config.hostname, all(map(is_loopback, sockets)))
     async with open_session(silence_seconds) as session:
         app = FrontApp(deployment, session, sites)
         listener = HttpListener(app, sockets)

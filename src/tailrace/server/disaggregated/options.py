@@ -8,7 +8,7 @@ import msgspec
 
 from tailrace.config import Count, LlmArgs, Options, merge
 from tailrace.errors import ConfigError
-from tailrace.server.options import NO_PEER_KEY, Name, PeerSecret, Port
+from tailrace.server.options import NO_PEER_KEY, Name, Names, PeerSecret, Port
 
 GROUPS = ("context_servers", "generation_servers")
 
@@ -53,6 +53,8 @@ class GroupConfig(_WorkerOptions, kw_only=True, frozen=True):
 class DisaggregatedConfig(_WorkerOptions, kw_only=True, frozen=True):
     hostname: Name = "localhost"
     port: Port = 8000
+    allowed_origins: Names = None
+    allowed_hosts: Names = None
     max_retries: Annotated[int, msgspec.Meta(ge=0, le=64)] = 1
     """How many more servers of a group are tried after one has failed."""
     internal_request_auth_key: PeerSecret | None = None

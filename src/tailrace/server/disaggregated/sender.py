@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from itertools import islice
 
@@ -17,6 +18,7 @@ from tailrace.protocols.offload import pool_for, run_on
 from tailrace.server.disaggregated.wire import (
     BLOCKS_PATH,
     MAX_NOTE_BYTES,
+    SIGNATURE_HEADER,
     BlockRequest,
     Frame,
     FrameSigner,
@@ -37,6 +39,8 @@ class BlockSender:
         self._buffers = asyncio.Semaphore(MAX_OPEN_BUFFERS)
 
     async def answer(self, exchange: Exchange) -> None:
+        if exchange.header(SIGNATURE_HEADER.encode()) is None:  # A stranger's body is not even read.
+            self._key.check(exchange, BLOCKS_PATH)
         body = await exchange.read_body()
         asked, service, generation = await run_on(pool_for(len(body)), partial(self._accept, exchange, body))
         signer, positions, lease = (
@@ -54,24 +58,33 @@ class BlockSender:
                 raise ClientLeftError
             await exchange.send_events(head + payload, last=False)
 
+        async def with_beats(work: Awaitable[object]) -> None:
+            task = asyncio.ensure_future(work)
+            try:
+                while not (await asyncio.wait([task], timeout=asked.beat_seconds))[0]:
+                    await send(Frame.WORKING)
+            finally:
+                task.cancel()
+            task.result()
+
         def failure(error: TailraceError) -> bytes:
             reason = str(error).encode(errors="replace")[:MAX_NOTE_BYTES]
             return signer.next_head(Frame.FAILED, reason) + reason
 
         service.submit([generation], divert=keep_blocks)
         try:
-            with exchange.on_disconnect(partial(service.abort, [generation])):
+            with exchange.on_disconnect(partial(service.abort, [generation])), ExitStack() as held:
                 await exchange.start_events(failure, [(b"content-type", b"application/octet-stream")])
                 reader = Reader(generation)
                 while not generation.finished:
-                    try:
-                        await asyncio.wait_for(reader.wait_async(), asked.beat_seconds)
-                    except TimeoutError:
-                        await send(Frame.WORKING)
+                    await with_beats(reader.wait_async())
                 reader.read()  # Raises its error.
+                # Before COMPUTED, on which the asker takes room in its pool: if askers with room waited for
+                # a buffer here, and those with a buffer for room there, none would move.
+                await with_beats(self._take_buffer(held))
                 await send(Frame.COMPUTED, b"%d" % generation.cached_tokens)
                 pieces = pieces_of(service.info, positions, asked.first_block)
-                async with asyncio.timeout(service.transfer_seconds), self._buffers:
+                async with asyncio.timeout(service.transfer_seconds):
                     for read in _reads(service, lease, pieces):
                         if (data := await read) is None:
                             raise UnavailableError("The blocks made way for running requests.")
@@ -83,6 +96,10 @@ class BlockSender:
         finally:
             service.abort([generation])
             service.run_errand(LeasingScheduler.release, lease)
+
+    async def _take_buffer(self, held: ExitStack) -> None:
+        await self._buffers.acquire()
+        held.callback(self._buffers.release)
 
     def _accept(self, exchange: Exchange, body: bytes) -> tuple[BlockRequest, ModelService, Generation]:
         self._key.check(exchange, BLOCKS_PATH, body)

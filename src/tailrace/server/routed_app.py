@@ -1,0 +1,83 @@
+"""What every ASGI application of ours does around its routes: who may call, routing, and errors."""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+
+from tailrace.errors import TailraceError
+from tailrace.protocols import anthropic, openai
+from tailrace.protocols.faults import as_told
+from tailrace.protocols.http import ClientLeftError, Exchange, HttpError, Message, Receive, Route, Send
+from tailrace.protocols.statuses import as_http_error
+from tailrace.server.api_key import WRONG_KEY, ApiKey
+from tailrace.server.sites import SitePolicy, answer_preflight, is_preflight
+
+_REMEMBERED_PATH_LENGTH = 256
+
+
+class RoutedApp:
+    _no_route_advice = ""
+
+    def __init__(self, routes: list[Route], key: ApiKey | None, sites: SitePolicy) -> None:
+        self.open_exchanges = 0
+        self._routes = routes
+        self._sites = sites
+        self._key = key
+        self._known_matches = lru_cache(256)(self._matches)
+
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        exchange = Exchange(scope, receive, send)
+        self.open_exchanges += 1
+        try:
+            self._sites.check(exchange)
+            # A browser sends no key with a preflight.
+            await (answer_preflight if is_preflight(exchange) else self._route(exchange).handle)(exchange)
+        except ClientLeftError:
+            pass
+        except Exception as error:
+            await _send_error(exchange, as_told(error))
+        finally:
+            self.open_exchanges -= 1
+
+    def _routes_for(self, path: str) -> Sequence[Route]:
+        return self._routes
+
+    def _matches(self, path: str) -> list[tuple[Route, re.Match[str]]]:
+        return [(route, match) for route in self._routes_for(path) if (match := route.match(path))]
+
+    def _route(self, exchange: Exchange) -> Route:
+        path = exchange.path.removesuffix("/")
+        matches = (self._known_matches if len(path) < _REMEMBERED_PATH_LENGTH else self._matches)(path)
+        if not matches or any(route.needs_key for route, _ in matches):
+            self._check_key(exchange)
+        if not matches:
+            message = f"There is no route {exchange.path[:200]!r}.{self._no_route_advice}"
+            raise HttpError(404, "not_found", message)
+        for route, match in matches:
+            if route.method == ("GET" if exchange.method == "HEAD" else exchange.method):
+                exchange.path_params = match.groupdict()
+                return route
+        allowed = ", ".join(route.method for route, _ in matches)
+        raise HttpError(
+            405, "method_not_allowed", f"This route takes {allowed}.", [(b"allow", allowed.encode())]
+        )
+
+    def _check_key(self, exchange: Exchange) -> None:
+        if self._key and not self._key.admits(
+            exchange.header(b"authorization"), exchange.header(b"x-api-key")
+        ):
+            raise HttpError(401, "invalid_api_key", WRONG_KEY, [(b"www-authenticate", b"Bearer")])
+
+
+def is_kserve(path: str) -> bool:
+    return (path == "/v2" or path.startswith("/v2/")) and not path.startswith("/v2/rerank")
+
+
+async def _send_error(exchange: Exchange, error: TailraceError) -> None:
+    if exchange.error_events is not None:
+        await exchange.send_events(exchange.error_events(error), last=True)
+        return
+    error = as_http_error(error)
+    error_body = anthropic.error_body if exchange.path.startswith(anthropic.PATH) else openai.error_body
+    body = {"error": str(error)} if is_kserve(exchange.path) else error_body(error)
+    await exchange.reply_json(body, error.status, error.headers)
