@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 NATIVE_SOURCES := $(shell find csrc -name '*.h' -o -name '*.cpp')
 
-.PHONY: serve test test-slow gpu-check lint format
+.PHONY: serve test test-slow clients gpu-check lint format
 
 serve: $(VENV)/.installed
 	exec $(BIN)/tailrace serve "$(MODEL)" $(ARGS)
@@ -18,9 +18,12 @@ serve: $(VENV)/.installed
 test: lint
 	$(PYTEST) --dist loadfile $(ARGS)
 
-test-slow: $(VENV)/.test-tools
+test-slow: $(VENV)/.test-tools clients
 	$(PYTEST) --dist worksteal -m 'slow and not ray' $(ARGS)
 	$(BIN)/pytest -m ray $(ARGS) || [ $$? = 5 ]  # ARGS may select none of these.
+
+# aiperf and lm-eval, where `tailrace stress` looks for them. Their pins do not fit beside ours.
+clients: $(VENV)/clients/.installed
 
 # On the torch that is installed already, or else in the test environment. PART=parity|dense|families|baseline|host|nccl.
 gpu-check:
@@ -52,6 +55,11 @@ $(VENV)/.test-tools: pyproject.toml | $(VENV)/.installed
 	  project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
 	  print(*project["dependencies"], *project["optional-dependencies"]["test"])')
 	$(BIN)/pip check
+	@touch $@
+
+$(VENV)/clients/.installed: | $(BIN)/pip
+	$(BIN)/python -m venv --without-pip $(@D)
+	$(BIN)/pip --python $(@D)/bin/python install --no-compile aiperf==0.13.0 'lm-eval[api]==0.4.13' transformers
 	@touch $@
 
 .PHONY: compiler

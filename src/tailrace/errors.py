@@ -1,5 +1,7 @@
 """Every error that Tailrace raises on purpose. Each protocol maps them once to its own codes."""
 
+QUEUE_IS_FULL = "The queue is full (max_queue_size). Try again shortly."
+
 
 class TailraceError(Exception):
     """The message is written for the user: it names the cause, and the fix where there is one."""
@@ -39,6 +41,9 @@ class NotAllowedError(TailraceError):
 
 class OverloadedError(TailraceError):
     """The queue is full; the same request may succeed later."""
+
+    def __init__(self, message: str = QUEUE_IS_FULL) -> None:
+        super().__init__(message)
 
 
 class UnavailableError(TailraceError, RuntimeError):

@@ -3,11 +3,12 @@
 import json
 import os
 import subprocess
-import sys
 
 import pytest
 import torch
 import transformers
+
+from tailrace.bench.stress.children import find_tool
 
 pytestmark = pytest.mark.slow
 
@@ -40,17 +41,7 @@ def run(*command, **options):
 
 
 @pytest.fixture(scope="module")
-def python(tmp_path_factory):
-    venv = tmp_path_factory.mktemp("lm-eval")
-    run(sys.executable, "-m", "venv", "--without-pip", venv)
-    # transformers is for the client's tokenizer. Neither brings torch.
-    packages = "lm-eval[api]==0.4.13", f"transformers=={transformers.__version__}"
-    run(sys.executable, "-m", "pip", "--python", venv / "bin/python", "install", "--no-compile", *packages)
-    return venv / "bin/python"
-
-
-@pytest.fixture(scope="module")
-def samples(python, smol, smol_server, tmp_path_factory):
+def samples(smol, smol_server, tmp_path_factory):
     """By task, what lm-eval logged for each question."""
     folder = tmp_path_factory.mktemp("tasks")
     (data := folder / "questions.jsonl").write_text("\n".join(map(json.dumps, QUESTIONS)))
@@ -62,7 +53,7 @@ def samples(python, smol, smol_server, tmp_path_factory):
     client = f"model={smol_server.model},base_url={url},tokenizer_backend=huggingface,tokenizer={smol}"
     offline = dict.fromkeys(("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "HF_HUB_DISABLE_TELEMETRY"), "1")
     run(
-        *(python, "-m", "lm_eval", "--model", "local-completions", "--model_args", client),
+        *(find_tool("lm_eval", None), "--model", "local-completions", "--model_args", client),
         *("--include_path", folder, "--tasks", ",".join(TASKS), "--batch_size", "3"),
         *("--log_samples", "--output_path", folder / "out"),
         cwd=folder,

@@ -38,6 +38,11 @@ def write_json(path: Path, value: object) -> None:
         file.write(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
 
 
+def write_text(path: Path, text: str) -> None:
+    with _naming(path), _open(path) as file:
+        file.write(text.encode())
+
+
 def write_json_lines(path: Path, values: Iterable[object]) -> None:
     with _naming(path), _open(path) as file:
         file.writelines(msgspec.json.encode(value) + b"\n" for value in values)

@@ -52,7 +52,7 @@ def show(parts: Iterable[RenderableType]) -> None:
 
 
 @contextmanager
-def progress(title: str, total: int) -> Iterator[Callable[[], None]]:
+def progress(title: str, total: int | None) -> Iterator[Callable[[], None]]:
     """Yields the function that advances it. A terminal gets a bar, and a log a line now and then."""
     if sys.stderr.isatty():
         columns = title, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
@@ -66,7 +66,8 @@ def progress(title: str, total: int) -> Iterator[Callable[[], None]]:
         done += 1
         if time.monotonic() - logged_at >= _SECONDS_BETWEEN_LOG_LINES:
             logged_at = time.monotonic()
-            logger.info("%s: %d of %d", title, done, total)
+            logger.info("%s: %d%s", title, done, of_total)
 
-    logger.info("%s: 0 of %d", title, total)
+    of_total = "" if total is None else f" of {total}"
+    logger.info("%s: 0%s", title, of_total)
     yield advance

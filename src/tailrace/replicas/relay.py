@@ -125,7 +125,7 @@ async def _ticket_of(lease: Any) -> Ticket:
     try:
         ticket: Ticket = await anext(lease)
     except BackPressureError:
-        raise OverloadedError("The queue is full (max_queue_size). Try again shortly.") from None
+        raise OverloadedError from None
     except RayActorError:
         raise _NotBegunError from None
     except RayServeException as error:

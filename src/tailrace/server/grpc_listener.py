@@ -28,6 +28,9 @@ from tailrace.service.wakeups import make_way
 _LAST_WRITES_SECONDS = 1.0
 # Clients drop a status whose text, once escaped, is over 8 KiB.
 _STATUS_BYTES = 2048
+_PASSING = (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.UNAVAILABLE)
+# gRPC's own retries obey the first, and proxies pass the second on as HTTP's.
+_RETRY_HINT = (("grpc-retry-pushback-ms", "1000"), ("retry-after", "1"))
 _OPTIONS = {
     "grpc.max_send_message_length": MAX_MESSAGE_BYTES,
     "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
@@ -116,7 +119,8 @@ class GrpcListener:
             except Exception as error:
                 told = as_told(error)
                 status, text = status_of(told), str(told)
-            await context.abort(status, text.encode(errors="replace")[:_STATUS_BYTES].decode(errors="ignore"))
+            text = text.encode(errors="replace")[:_STATUS_BYTES].decode(errors="ignore")
+            await context.abort(status, text, _RETRY_HINT if status in _PASSING else ())
 
         make: Callable[..., grpc.RpcMethodHandler] = _HANDLER_KINDS[
             method.client_streaming, method.server_streaming

@@ -141,7 +141,7 @@ class ModelService:
         self.check_size(sequences, param)
         if len(self._open) + sequences > self.capacity:
             self.metrics.rejected += 1
-            raise OverloadedError("The queue is full (max_queue_size). Try again shortly.")
+            raise OverloadedError
 
     def submit(
         self,

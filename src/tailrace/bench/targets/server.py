@@ -1,11 +1,10 @@
-"""Any OpenAI-compatible server. Only the given address is contacted: no proxy, redirect or probe."""
+"""Any OpenAI-compatible server."""
 
 import itertools
-import resource
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
@@ -17,15 +16,13 @@ from tailrace.bench.datasets.rows import Row
 from tailrace.bench.errors import RequestFailedError
 from tailrace.bench.load import Reply, Send
 from tailrace.bench.options import SamplerOptions, Server
-from tailrace.bench.targets.openai_replies import EventStream, error_message, read_whole
+from tailrace.bench.targets.http_calls import failures_named, open_session, refusal_in
+from tailrace.bench.targets.openai_replies import EventStream, read_whole
 from tailrace.errors import ConfigError
 from tailrace.version import __version__
 
 _ROUTES = {"completions": "/completions", "chat": "/chat/completions"}
 _CONNECT_SECONDS = 60
-# Shorter than any server's, so that a request is never sent on a connection that is being closed.
-_KEEP_ALIVE_SECONDS = 1
-_LONGEST_ERROR_BODY = 2**16
 
 
 def route_url(server: Server) -> str:
@@ -80,16 +77,8 @@ class ServerTarget:
 
     @asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
-        _allow_many_sockets()
-        headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
-        if self._server.api_key:
-            headers["Authorization"] = f"Bearer {self._server.api_key}"
-        async with aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS),
-            headers=headers,
-            cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=aiohttp.ClientTimeout(total=self._server.timeout, sock_connect=_CONNECT_SECONDS),
-        ) as self._session:
+        timeout = aiohttp.ClientTimeout(total=self._server.timeout, sock_connect=_CONNECT_SECONDS)
+        async with open_session(self._server.api_key, timeout) as self._session:
             yield
 
     @contextmanager
@@ -130,21 +119,20 @@ class ServerTarget:
 
     async def _send(self, body: bytes) -> Reply:
         try:
-            async with self._session.post(self._url, data=body, allow_redirects=False) as response:
-                if response.status != 200:
-                    message = error_message(await response.content.read(_LONGEST_ERROR_BODY))
-                    raise RequestFailedError(f"HTTP {response.status}: {message or response.reason}")
-                if not self._streaming:
-                    return read_whole(await response.read())
-                if response.content_type != "text/event-stream":
-                    raise RequestFailedError(f"A stream was asked for, and {response.content_type} came.")
-                return await _follow(response.content)
-        except aiohttp.ClientResponseError as error:  # Its own text would show the URL's query.
-            raise RequestFailedError(f"The reply is not HTTP: {error.message[:100]}") from None
-        except aiohttp.ClientError as error:
-            raise RequestFailedError(f"{type(error).__name__}: {error}") from None
+            with failures_named():
+                async with self._session.post(self._url, data=body, allow_redirects=False) as response:
+                    return await self._read(response)
         except TimeoutError:
             raise RequestFailedError(f"Not done in {self._server.timeout:g} s (--request_timeout).") from None
+
+    async def _read(self, response: aiohttp.ClientResponse) -> Reply:
+        if response.status != 200:
+            raise await refusal_in(response)
+        if not self._streaming:
+            return read_whole(await response.read())
+        if response.content_type != "text/event-stream":
+            raise RequestFailedError(f"A stream was asked for, and {response.content_type} came.")
+        return await _follow(response.content)
 
 
 async def _follow(content: aiohttp.StreamReader) -> Reply:
@@ -152,9 +140,3 @@ async def _follow(content: aiohttp.StreamReader) -> Reply:
     async for piece in content.iter_any():
         events.feed(piece, time.perf_counter())
     return events.reply()
-
-
-def _allow_many_sockets() -> None:
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

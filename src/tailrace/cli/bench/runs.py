@@ -11,7 +11,16 @@ from click.core import ParameterSource
 from msgspec.structs import replace
 
 from tailrace.bench.options import Load, Run, SamplerOptions, Server
-from tailrace.cli.bench.shared import ENGINE_DEFAULTS, ENGINE_FLAGS, FILE, Model, Positive, Whole, refused
+from tailrace.cli.bench.shared import (
+    API_KEY_VARIABLE,
+    ENGINE_DEFAULTS,
+    ENGINE_FLAGS,
+    FILE,
+    Model,
+    Positive,
+    Whole,
+    refused,
+)
 from tailrace.cli.flags import parameters
 from tailrace.cli.values import Values
 from tailrace.config import LlmArgs
@@ -23,7 +32,6 @@ if TYPE_CHECKING:
     from tailrace.text import Tokenizer
 
 # Not the server's variable, or its key would go to whichever server is measured.
-API_KEY_VARIABLE = "TAILRACE_BENCH_API_KEY"
 
 _FIELDS_OF_THE_RUN = ("prompt", "messages", "stream", "n")
 

@@ -1,0 +1,117 @@
+"""Load from NVIDIA's aiperf. It exits with 0 when requests fail, so its export is what counts."""
+
+import zlib
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from tailrace.bench.errors import StageError
+from tailrace.bench.stress.children import run_tool
+from tailrace.bench.stress.deployment import Deployment
+from tailrace.bench.stress.figures import RANKS, Figures, Percentiles
+from tailrace.bench.stress.options import Round, Stress
+
+# It repeats its prompts once it has sent this many, and they then come from the prefix cache.
+_SOAK_PROMPTS = 4096
+
+
+class _Details(msgspec.Struct):
+    message: str = ""
+    code: int | None = None
+
+
+class _Error(msgspec.Struct):
+    error_details: _Details
+    count: int
+
+
+class _Export(msgspec.Struct):
+    """A metric with nothing to count is left out."""
+
+    error_summary: list[_Error] = []
+    request_count: dict[str, Any] = {}
+    benchmark_duration: dict[str, Any] = {}
+    output_token_throughput: dict[str, Any] = {}
+    request_latency: dict[str, Any] = {}
+    time_to_first_token: dict[str, Any] = {}
+    inter_token_latency: dict[str, Any] = {}
+
+
+class _ServerMetrics(msgspec.Struct):
+    metrics: dict[str, Any] = {}
+
+
+class AiperfLoad:
+    def __init__(
+        self, program: str, options: Stress, deployment: Deployment, tokenizer: Path, folder: Path
+    ) -> None:
+        self._options, self._folder, mix = options, folder, options.mix
+        self._command: list[object] = [
+            program,
+            "profile",
+            "--model",
+            deployment.model,
+            "--url",
+            deployment.root,
+        ]
+        self._command += ["--endpoint-type", "completions", "--streaming", "--tokenizer", tokenizer]
+        self._command += ["--isl", mix.input_mean, "--isl-stddev", mix.input_stdev]
+        self._command += ["--osl", mix.output_mean, "--osl-stddev", mix.output_stdev]
+        self._command += ["--extra-inputs", "ignore_eos:true", "--use-server-token-count", "--ui", "none"]
+        self._command += ["--no-gpu-telemetry"]  # Or it looks for exporters on other ports.
+        self._command += ["--no-server-metrics"] * options.no_server_metrics
+        self._command += ["--api-key", deployment.api_key] if deployment.api_key else []
+
+    async def run(self, round: Round, _advance: Callable[[], None]) -> Figures:
+        folder = self._folder / round.name.replace(" ", "_")
+        seed = zlib.crc32(f"{self._options.mix.seed} {round.name}".encode())
+        command = [*self._command, "--concurrency", round.concurrency, "--artifact-dir", folder]
+        command += ["--random-seed", seed, "--num-dataset-entries", round.requests or _SOAK_PROMPTS]
+        if round.requests:
+            command += ["--request-count", round.requests]
+        else:
+            command += ["--benchmark-duration", round.seconds]
+            command += ["--benchmark-grace-period", self._options.stage_timeout]
+        await run_tool(command, folder, {})
+        export = _read(folder / "profile_export_aiperf.json", _Export)
+        if not self._options.no_server_metrics:
+            path = folder / "server_metrics_export.json"
+            if not (path.exists() and _read(path, _ServerMetrics).metrics):
+                raise StageError(
+                    "aiperf got no server metrics. To run without them, give --no_server_metrics."
+                )
+        errors, refused = Counter[str](), 0
+        for each in export.error_summary:
+            if each.error_details.code == 429:
+                refused += each.count
+            else:
+                errors[f"aiperf: {each.error_details.code or ''} {each.error_details.message:.300}"] += (
+                    each.count
+                )
+        return Figures(
+            name=round.name,
+            concurrency=round.concurrency,
+            seconds=export.benchmark_duration.get("avg", 0),
+            answered=int(export.request_count.get("avg", 0)),
+            refused=refused,
+            disconnected=0,
+            errors=dict(errors.most_common()),
+            tokens_per_second=export.output_token_throughput.get("avg", 0),
+            latency_ms=_ranked(export.request_latency),
+            first_token_ms=_ranked(export.time_to_first_token),
+            later_token_ms=_ranked(export.inter_token_latency),
+        )
+
+
+def _read(path: Path, kind: Any) -> Any:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=kind)
+    except (OSError, msgspec.MsgspecError) as error:
+        raise StageError(f"aiperf's {path.name} cannot be read: {error}.") from None
+
+
+def _ranked(metric: dict[str, Any]) -> Percentiles:
+    return {rank: metric[rank] for rank in RANKS} if metric.keys() >= set(RANKS) else None

@@ -1,0 +1,65 @@
+"""A stress run from its options to its reports and its exit code."""
+
+import logging
+import shutil
+import tempfile
+from pathlib import Path
+
+import uvloop
+from rich.text import Text
+
+from tailrace.bench.output_files import check_outputs, write_json, write_text
+from tailrace.bench.run import INTERRUPTED
+from tailrace.bench.stress import page, summary
+from tailrace.bench.stress.children import find_tool
+from tailrace.bench.stress.deployment import at_url
+from tailrace.bench.stress.options import Stress
+from tailrace.bench.stress.outcome import Outcome
+from tailrace.bench.stress.stages import Stages, Tools
+from tailrace.bench.terminal import facts, printable, show, table
+from tailrace.errors import ConfigError
+from tailrace.version import __version__
+
+logger = logging.getLogger(__name__)
+
+
+def run_stress(options: Stress) -> int:
+    check_outputs({"--report_json": options.report_json, "--report_html": options.report_html})
+    if options.url is not None:
+        at_url(options, options.url)
+    tools, folder = _find_tools(options), Path(tempfile.mkdtemp(prefix="tailrace-stress-"))
+    outcome = Outcome(version=__version__, model=printable(options.model), load=options.load, mix=options.mix)
+    try:
+        uvloop.run(Stages(options, tools, outcome, folder).run())
+        outcome.passed = all(check.result != "failed" for check in outcome.checks.values())
+        code = int(not outcome.passed)
+    except KeyboardInterrupt:
+        code = INTERRUPTED
+    if code == 1 and any(folder.iterdir()):
+        logger.warning("The logs are in %s", folder)
+    else:
+        shutil.rmtree(folder, ignore_errors=True)
+    try:
+        if options.report_json:
+            write_json(options.report_json, outcome)
+        if options.report_html:
+            write_text(options.report_html, page.render(outcome))
+    finally:
+        rounds = [table(summary.ROUND_HEADERS, summary.round_rows(outcome)), Text(summary.TIMES_NOTE)]
+        checks = facts((name, f"{each.result}: {each.detail}") for name, each in outcome.checks.items())
+        show([*(rounds if outcome.rounds else []), checks, Text(summary.verdict(outcome), "bold")])
+    return code
+
+
+def _find_tools(options: Stress) -> Tools:
+    aiperf = find_tool("aiperf", options.aiperf) if options.load == "aiperf" else None
+    lm_eval = find_tool("lm_eval", options.lm_eval) if options.lm_eval_task else None
+    if not (aiperf or lm_eval):
+        return Tools(None, None, None)
+    from tailrace.checkpoint import resolve_tokenizer
+
+    if not isinstance(folder := resolve_tokenizer(options.tokenizer or options.model), Path):
+        raise ConfigError(
+            "aiperf and lm-eval cannot read a GGUF file's tokenizer. Name one with --tokenizer."
+        )
+    return Tools(aiperf, lm_eval, folder.absolute())

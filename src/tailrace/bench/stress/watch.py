@@ -1,0 +1,105 @@
+"""Polls a server's health and metrics, and judges its memory and its KV pool by them."""
+
+import asyncio
+import statistics
+import time
+from collections.abc import Sequence
+
+import msgspec
+from prometheus_client.parser import text_string_to_metric_families
+
+from tailrace.bench.errors import RefusedError, RequestFailedError, StageError
+from tailrace.bench.stress.http_client import HttpClient
+
+POLL_SECONDS = 0.5
+
+_LEAST_READINGS = 8
+_FULL = 0.99
+_GAUGES = {
+    "process_resident_memory_bytes": "memory_bytes",
+    "tailrace_kv_cache_blocks_in_use": "blocks_in_use",
+    "tailrace_kv_cache_blocks_cached": "blocks_cached",
+    "tailrace_requests_running": "open_requests",
+    "tailrace_requests_waiting": "open_requests",
+    "tailrace_requests_finished_total error": "failed_requests",
+}
+
+
+class HealthError(StageError):
+    pass
+
+
+class Reading(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Each is summed over models and replicas, or is None if the server does not report it."""
+
+    seconds: float
+    memory_bytes: float | None = None
+    blocks_in_use: float | None = None
+    blocks_cached: float | None = None
+    open_requests: float | None = None
+    failed_requests: float | None = None
+
+
+class Watch:
+    def __init__(self, client: HttpClient, health_timeout: float) -> None:
+        self.readings: list[Reading] = []
+        self.health_seconds: list[float] = []
+        self._client, self._health_timeout = client, health_timeout
+        self._began = time.perf_counter()
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self._began
+
+    async def poll_health(self) -> None:
+        began = time.perf_counter()
+        await self._get("/health", HealthError)
+        self.health_seconds.append(time.perf_counter() - began)
+
+    async def read(self) -> Reading:
+        text, values = await self._get("/metrics", StageError), dict[str, float]()
+        try:
+            samples = [
+                each for family in text_string_to_metric_families(text.decode()) for each in family.samples
+            ]
+        except (ValueError, LookupError):
+            samples = []
+        if not samples:
+            raise StageError("/metrics is not Prometheus text. To run without it, give --no_server_metrics.")
+        for each in samples:
+            if name := _GAUGES.get(f"{each.name} {each.labels.get('finish_reason', '')}".strip()):
+                values[name] = values.get(name, 0) + each.value
+        self.readings.append(Reading(self.seconds, **values))
+        return self.readings[-1]
+
+    async def _get(self, path: str, kind: type[StageError]) -> bytes:
+        try:
+            async with asyncio.timeout(self._health_timeout):
+                return await self._client.fetch(path)
+        except TimeoutError:
+            cause = f"No answer came in {self._health_timeout:g} s (--health_timeout)."
+        except (RequestFailedError, RefusedError) as error:
+            cause = str(error)
+        raise kind(f"A poll of {path} failed. {cause}")
+
+
+def memory_growth(soak: Sequence[Reading]) -> float | None:
+    """From the first quarter to the last of the time in which the prefix cache was full.
+
+    None if that was under a third of the soak: until then, a pool in host memory grows by design.
+    """
+    readings = [each for each in soak if each.memory_bytes]
+    cached = [each.blocks_cached or 0 for each in readings]
+    held = [(each.blocks_cached or 0) + (each.blocks_in_use or 0) for each in readings]
+    # The cache is full at its own cap, or when the pool is.
+    full = readings[min(_first_near_peak(cached), _first_near_peak(held)) :]
+    if len(full) < max(_LEAST_READINGS, len(readings) / 3):
+        return None
+    sizes = [each.memory_bytes or 0 for each in full]
+    quarter = len(sizes) // 4
+    return statistics.median(sizes[-quarter:]) / statistics.median(sizes[:quarter]) - 1
+
+
+def _first_near_peak(values: Sequence[float]) -> int:
+    least = _FULL * max(values, default=0)
+    return next((place for place, value in enumerate(values) if value >= least), 0)
