@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 import uvloop
+from rich.console import RenderableType
 from rich.text import Text
 
 from tailrace.bench.output_files import check_outputs, write_json, write_text
@@ -45,7 +46,10 @@ def run_stress(options: Stress) -> int:
         if options.report_html:
             write_text(options.report_html, page.render(outcome))
     finally:
-        rounds = [table(summary.ROUND_HEADERS, summary.round_rows(outcome)), Text(summary.TIMES_NOTE)]
+        rounds: list[RenderableType] = [
+            table(summary.ROUND_HEADERS, summary.round_rows(outcome)),
+            Text(summary.TIMES_NOTE),
+        ]
         checks = facts((name, f"{each.result}: {each.detail}") for name, each in outcome.checks.items())
         show([*(rounds if outcome.rounds else []), checks, Text(summary.verdict(outcome), "bold")])
     return code

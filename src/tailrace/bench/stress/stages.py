@@ -246,7 +246,7 @@ async def _with_progress(load: OwnLoad | AiperfLoad, round: Round) -> Figures:
     if isinstance(load, OwnLoad) and round.requests:
         with progress("Requests", round.requests) as advance:
             return await load.run(round, advance)
-    with progress("Seconds", round.seconds and int(round.seconds)) as advance:
+    with progress("Seconds", None if round.seconds is None else int(round.seconds)) as advance:
         clock = asyncio.create_task(_tick(advance))
         try:
             return await load.run(round, lambda: None)
