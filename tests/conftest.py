@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 
 import pytest
@@ -15,6 +16,9 @@ if os.environ.get("TAILRACE_TEST_GPU") != "1":
 # Each worker of pytest-xdist has about one core, where a second thread of BLAS would only spin.
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="PASSIVE")
+# A shell's background job ignores Ctrl-C, and so would the commands that tests send it to.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("tailrace", derandomize=True, deadline=None, database=None)
 settings.load_profile("tailrace")

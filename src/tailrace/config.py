@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self, TypeAlias, get_arg
 
 import msgspec
 
+from tailrace.conversion import convert
 from tailrace.errors import ConfigError
 
 MAX_BEAM_WIDTH = 32
@@ -47,7 +48,7 @@ class Options(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fields=T
         plain = _plain(values)
         _refuse_unknown_keys(cls, plain, prefix="")
         try:
-            return msgspec.convert(plain, cls)
+            return convert(plain, cls)
         except msgspec.ValidationError as error:
             raise ConfigError(_explain(cls, error)) from None
 

@@ -45,9 +45,8 @@ def test_a_file_cut_at_any_byte_ends_up_whole(requests, tmp_path, monkeypatch):
 def test_added_rows_and_deleted_results_are_run(requests, tmp_path):
     out = tmp_path / "out"
     finish(requests, out)
-    out.write_bytes(
-        codecs.BOM_UTF8 + b"\r\n".join(out.read_bytes().splitlines()[1:]) + b"\r\n"
-    )  # As Notepad saves it.
+    kept = out.read_bytes().partition(b"\n")[2]
+    out.write_bytes(codecs.BOM_UTF8 + kept.replace(b"\n", b"\r\n"))  # As Notepad saves it.
     write_rows(requests, [row("a", prompt="mended"), row("ü"), row("c"), row("d")])
     assert finish(requests, out, threads=3, max_batch_size=2) == ["a", "d"]
     assert [each["custom_id"] for each in read_results(out)] == ["a", "ü", "c", "d"]

@@ -61,7 +61,8 @@ def test_serve_run_scales_with_the_load(ray_cluster, smol, tmp_path):
                 stream.close()
             wait_until(lambda: sum(map(len, ray_cluster.actors(REPLICA))) == 1, PATIENCE)
         finally:
-            process.terminate()
+            process.kill()
+            subprocess.run([sys.executable, "-c", "from ray import serve; serve.shutdown()"], check=True)
 
 
 def test_a_model_that_does_not_load_is_one_line(ray_cluster, tmp_path):

@@ -1,6 +1,9 @@
+import http.client
 import os
 import select
 import signal
+import subprocess
+import sys
 import time
 
 import openai
@@ -140,3 +143,40 @@ def test_sigterm_waits_for_a_big_reply_to_be_read(talking_toy):
         time.sleep(2)
         assert len(finish(connection).json()["choices"]) == 100
         assert server.process.wait(30) == 0
+
+
+@pytest.mark.parametrize(
+    "redirection", [">/dev/full 2>&1", "<&- >&- 2>&-", "2>&1"], ids=["full", "closed", "unread"]
+)
+@pytest.mark.parametrize("flags", [(), ("--set=engine_process=true",)], ids=["thread", "process"])
+def test_a_log_that_cannot_be_written_harms_nothing(smol, redirection, flags):
+    def port():
+        assert process.poll() is None
+        return next((each.laddr.port for each in process.net_connections() if each.status == "LISTEN"), None)
+
+    def status():
+        connection = http.client.HTTPConnection("127.0.0.1", wait_until(port), timeout=60)
+        connection.request("POST", COMPLETIONS, '{"prompt": "Hello"}')
+        return finish(connection).status
+
+    command = [
+        sys.executable,
+        "-m",
+        "tailrace",
+        "serve",
+        smol,
+        "--backend=mocker",
+        "--host=127.0.0.1",
+        "--port=0",
+    ]
+    buffered = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
+    shell = ["sh", "-c", f'exec "$@" {redirection}', "sh"]
+    with psutil.Popen([*shell, *command, *flags], stdout=subprocess.PIPE, env=buffered) as process:
+        process.stdout.close()
+        try:
+            wait_until(lambda: status() == 200)
+            process.terminate()
+            assert process.wait(60) == 0
+        finally:
+            if process.poll() is None:
+                process.kill()

@@ -71,8 +71,6 @@ class _Handler(BaseHTTPRequestHandler):
         }
         self.reply("".join(f"{name} {value}\n" for name, value in values.items()), kind="text/plain")
 
-    do_HEAD = do_GET
-
     def do_POST(self):
         asked = json.loads(self.rfile.read(int(self.headers["content-length"])))
         if not asked.get("stream"):

@@ -10,6 +10,7 @@ import msgspec
 
 from tailrace.checkpoint.files import cut_short, refuse_lfs_pointer, unreadable
 from tailrace.checkpoint.tensor import TensorRef
+from tailrace.conversion import convert
 from tailrace.errors import CheckpointError
 
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
@@ -88,7 +89,7 @@ def _entries(path: Path, header: bytes) -> dict[str, Any]:
 
 def _tensor(path: Path, name: str, fields: Any, data_start: int) -> TensorRef:
     try:
-        entry = msgspec.convert(fields, _Entry)
+        entry = convert(fields, _Entry)
     except msgspec.ValidationError as error:
         raise CheckpointError(f"{path} has a damaged header at tensor '{name}': {error}.") from None
     if entry.dtype not in _BITS:

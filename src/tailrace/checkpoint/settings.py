@@ -8,6 +8,7 @@ from typing import Any, Self
 import msgspec
 
 from tailrace.checkpoint.files import is_present, read_json
+from tailrace.conversion import convert
 from tailrace.errors import CheckpointError
 
 _REQUIRED: Any = object()
@@ -35,7 +36,7 @@ class Settings(Mapping[str, Any]):
                 raise CheckpointError(f"{self.origin} lacks the key '{key}'.")
             return default
         try:
-            return msgspec.convert(self._values[key], kind)
+            return convert(self._values[key], kind)
         except msgspec.ValidationError as error:
             found = reprlib.repr(self._values[key])
             raise CheckpointError(f"{self.origin}: '{key}' cannot be {found}. {error}.") from None

@@ -40,6 +40,7 @@ def tailrace() -> None:
 def main(arguments: list[str] | None = None) -> NoReturn:
     # We use no BLAS, and its idle threads would slow the start and take cores from ours.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    _fill_closed_streams()
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
         sys.exit(tailrace.main(arguments or ["--help"], prog_name="tailrace", standalone_mode=False))
@@ -49,6 +50,25 @@ def main(arguments: list[str] | None = None) -> NoReturn:
         _fail(str(error), 1)
     except click.Abort:
         sys.exit(130)
+    finally:
+        _drop_unwritable_log()
+
+
+def _fill_closed_streams() -> None:
+    """Or a socket or a file would get a standard stream's number, and all that is printed there."""
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            nothing = open(os.devnull, "w" if number else "r")  # noqa: SIM115
+            os.set_inheritable(nothing.fileno(), True)
+            setattr(sys, name, nothing)
+
+
+def _drop_unwritable_log() -> None:
+    """Or Python would replace the exit code with 120."""
+    try:
+        sys.stderr.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
 def _fail(message: str, code: int) -> NoReturn:

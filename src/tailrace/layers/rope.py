@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tailrace.checkpoint import ModelConfig
+from tailrace.conversion import convert
 from tailrace.errors import CheckpointError
 from tailrace.ops.interface import Floats
 
@@ -161,7 +162,7 @@ def read_scaling(config: ModelConfig, max_positions: int) -> Plain:
     ):
         settings.setdefault("factor", max_positions / settings[original])
     try:
-        return msgspec.convert(settings, SCALINGS[kind])
+        return convert(settings, SCALINGS[kind])
     except msgspec.ValidationError as error:
         raise CheckpointError(f"config.json: {group} of type {kind!r}: {error}.") from None
 

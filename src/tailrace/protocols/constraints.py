@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from tailrace.conversion import convert
 from tailrace.errors import InvalidRequestError
 from tailrace.protocols.json_fields import JsonFields
 from tailrace.types import GuidedDecodingParams, invalid
@@ -57,7 +58,7 @@ def _format_settings(format: dict[str, Any]) -> dict[str, Any]:
             settings = {"json": rest.pop("schema")} if "schema" in rest else {"json_object": True}
         case "json_schema":
             try:
-                settings = {"json": msgspec.convert(rest.pop("json_schema", None), _JsonSchema).schema}
+                settings = {"json": convert(rest.pop("json_schema", None), _JsonSchema).schema}
             except msgspec.ValidationError as error:
                 message = f"Invalid 'response_format.json_schema': {error!s:.300}."
                 raise InvalidRequestError(message, "response_format") from None

@@ -70,6 +70,7 @@ async def generate(
     pool = _pool_for(body, is_heavy, _GRAMMAR_MARKS)
     service, reply = await run_on(pool, partial(_accept, models, make_reply, body))
     del body
+    exchange.release_body()
     generation = reply.generation
     generation.arrival_time = arrival_time
     if exchange.submit is None:

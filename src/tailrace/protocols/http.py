@@ -8,10 +8,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from tailrace.errors import TailraceError
+from tailrace.errors import OverloadedError, TailraceError
 
 MAX_BODY_BYTES = 16 * 2**20
 BODY_SILENCE_SECONDS = 60
+MAX_HELD_BODY_BYTES = 256 * 2**20
+# Of each body, so that big or slow ones can never keep an ordinary request out.
+UNCOUNTED_BODY_BYTES = 2**16
 
 Message = Mapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
@@ -42,8 +45,14 @@ class ClientLeftError(Exception):
     """There is nobody to answer."""
 
 
+class HeldBodies:
+    """The bytes of all the bodies that one application is receiving or parsing."""
+
+    size = 0
+
+
 class Exchange:
-    def __init__(self, scope: Message, receive: Receive, send: Send) -> None:
+    def __init__(self, scope: Message, receive: Receive, send: Send, held: HeldBodies | None = None) -> None:
         self.method: str = scope["method"]
         self.path: str = scope["path"]
         self.path_params: dict[str, str] = {}
@@ -56,6 +65,7 @@ class Exchange:
         self.submit: Callable[[Any, Any], None] | None = None
         """If set, it takes the service and the generation, and is called in place of the service's own."""
         self._headers: Headers = scope["headers"]
+        self._held, self._held_size = held or HeldBodies(), 0
         self._receive = receive
         self._send = send
 
@@ -78,8 +88,21 @@ class Exchange:
                 raise ClientLeftError
             body += message.get("body", b"")
             _check_body_size(len(body))
+            if len(body) > UNCOUNTED_BODY_BYTES:
+                self._hold(len(body) - UNCOUNTED_BODY_BYTES)
+                if self._held.size > MAX_HELD_BODY_BYTES:
+                    self.release_body()
+                    raise OverloadedError("Too many large requests are arriving at once. Try again shortly.")
             if not message.get("more_body"):
                 return bytes(body)
+
+    def release_body(self) -> None:
+        """The body no longer takes memory."""
+        self._hold(0)
+
+    def _hold(self, size: int) -> None:
+        self._held.size += size - self._held_size
+        self._held_size = size
 
     @contextmanager
     def on_disconnect(self, callback: Callable[[], object]) -> Iterator[None]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from tailrace.conversion import convert
 from tailrace.errors import InvalidRequestError
 from tailrace.types import invalid, require_neutral
 
@@ -31,7 +32,7 @@ class JsonObject:
         if (value := self._unread.pop(name, None)) is None:
             return default
         try:
-            return msgspec.convert(value, kind)
+            return convert(value, kind)
         except msgspec.ValidationError as error:
             path = self.path(name)
             problem = str(error).replace("`$", f"`{path}")[:300]

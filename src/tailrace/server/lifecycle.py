@@ -93,5 +93,4 @@ def _exit_now(error: BaseException | None) -> None:
     if error is not None:
         logger.error("Exiting: %s", error)
     logging.shutdown()
-    sys.stdout.flush()
     os._exit(int(error is not None))

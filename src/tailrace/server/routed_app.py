@@ -7,7 +7,16 @@ from functools import lru_cache
 from tailrace.errors import TailraceError
 from tailrace.protocols import anthropic, openai
 from tailrace.protocols.faults import as_told
-from tailrace.protocols.http import ClientLeftError, Exchange, HttpError, Message, Receive, Route, Send
+from tailrace.protocols.http import (
+    ClientLeftError,
+    Exchange,
+    HeldBodies,
+    HttpError,
+    Message,
+    Receive,
+    Route,
+    Send,
+)
 from tailrace.protocols.statuses import as_http_error
 from tailrace.server.api_key import WRONG_KEY, ApiKey
 from tailrace.server.sites import SitePolicy, answer_preflight, is_preflight
@@ -23,10 +32,11 @@ class RoutedApp:
         self._routes = routes
         self._sites = sites
         self._key = key
+        self._bodies = HeldBodies()
         self._known_matches = lru_cache(256)(self._matches)
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
-        exchange = Exchange(scope, receive, send)
+        exchange = Exchange(scope, receive, send, self._bodies)
         self.open_exchanges += 1
         try:
             self._sites.check(exchange)
@@ -37,6 +47,7 @@ class RoutedApp:
         except Exception as error:
             await _send_error(exchange, as_told(error))
         finally:
+            exchange.release_body()
             self.open_exchanges -= 1
 
     def _routes_for(self, path: str) -> Sequence[Route]:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from tailrace.conversion import convert
 from tailrace.errors import InvalidRequestError
 from tailrace.types import GuidedDecodingParams
 
@@ -85,7 +86,7 @@ def _schema_text(schema: Any) -> str:
 def _structural_lark(given: str | dict[str, Any]) -> str:
     from llguidance import StructTag
 
-    spec = msgspec.convert(json.loads(given) if isinstance(given, str) else given, _StructuralTag)
+    spec = convert(json.loads(given) if isinstance(given, str) else given, _StructuralTag)
     structures, triggers = spec.structures, spec.triggers
     if spec.format is not None:
         structures += [_Structure(tag.begin, tag.content.json_schema, tag.end) for tag in spec.format.tags]

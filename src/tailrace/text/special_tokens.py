@@ -9,6 +9,7 @@ from tokenizers import AddedToken
 from tokenizers.processors import TemplateProcessing
 
 from tailrace.checkpoint import Settings
+from tailrace.conversion import convert
 from tailrace.errors import CheckpointError
 from tailrace.text.pipeline import Pipeline
 
@@ -93,7 +94,7 @@ def _read_numbered(folder: Path, pipeline: Pipeline, special: set[str]) -> dict[
     listed = Settings.read_if_present(folder / "added_tokens.json")
     numbered = {listed.value(text, _TokenId): _Token(text, special=text in special) for text in listed}
     try:
-        file_tokens = msgspec.convert(pipeline.file_tokens, list[_FileToken])
+        file_tokens = convert(pipeline.file_tokens, list[_FileToken])
     except msgspec.ValidationError as error:
         raise CheckpointError(f"{pipeline.origin} has invalid added_tokens: {error}.") from None
     return numbered | {token.id: token for token in file_tokens}

@@ -12,6 +12,7 @@ from tailrace.bench.errors import StageError
 from tailrace.bench.stress.children import run_tool
 from tailrace.bench.stress.deployment import Deployment
 from tailrace.bench.stress.options import Stress
+from tailrace.conversion import convert
 
 MOST_LOSS = 0.05
 
@@ -47,7 +48,7 @@ async def scores_of(
     await run_tool([*command, *shlex.split(options.lm_eval_args or "")], folder, key)
     scores = {}
     for path in folder.rglob("results*.json"):
-        found = msgspec.convert(json.loads(path.read_bytes()), _Results)  # It may hold NaN.
+        found = convert(json.loads(path.read_bytes()), _Results)  # It may hold NaN.
         for task, metrics in found.results.items():
             for name, value in metrics.items():
                 is_higher_better = found.higher_is_better.get(task, {}).get(name.partition(",")[0])

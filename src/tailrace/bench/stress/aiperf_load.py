@@ -75,7 +75,8 @@ class AiperfLoad:
         else:
             command += ["--benchmark-duration", round.seconds]
             command += ["--benchmark-grace-period", self._options.stage_timeout]
-        await run_tool(command, folder, {})
+        # Offline, it takes a tokenizer's folder for a hub name. With a folder it asks the hub nothing.
+        await run_tool(command, folder, {"HF_HUB_OFFLINE": "", "TRANSFORMERS_OFFLINE": ""})
         export = _read(folder / "profile_export_aiperf.json", _Export)
         if not self._options.no_server_metrics:
             path = folder / "server_metrics_export.json"

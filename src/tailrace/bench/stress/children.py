@@ -17,7 +17,7 @@ POLL_SECONDS = 0.05
 
 # A subshell kills the whole group once our end of its input closes, as it does when we are killed.
 _TETHER = 'exec 3<&0; (read -r _ <&3; kill -KILL 0) & exec "$@" </dev/null 3<&-'
-_TAIL_CHARACTERS = 600
+_LONGEST_QUOTE = 600
 
 
 class Child:
@@ -29,9 +29,11 @@ class Child:
             await asyncio.sleep(POLL_SECONDS)
         return code
 
-    def last_words(self) -> str:
+    def complaint(self) -> str:
+        """Its first logged error, or else its last line."""
         lines = self.log.read_text(errors="replace").strip().splitlines()
-        return " ".join(" ".join(lines[-3:]).split())[-_TAIL_CHARACTERS:]
+        telling = [line for line in lines if " ERROR " in line][:1] or lines[-1:]
+        return " ".join("".join(telling).split())[:_LONGEST_QUOTE]
 
 
 @contextmanager
@@ -58,7 +60,7 @@ async def run_tool(command: Sequence[object], folder: Path, env: Mapping[str, st
     folder.mkdir()
     with started(command, folder / "log", {"HF_HUB_DISABLE_TELEMETRY": "1", **os.environ, **env}) as tool:
         if code := await tool.wait():
-            raise StageError(f"{Path(str(command[0])).name} exited with {code}: {tool.last_words()}")
+            raise StageError(f"{Path(str(command[0])).name} exited with {code}: {tool.complaint()}")
 
 
 def find_tool(name: str, given: str | None) -> str:

@@ -53,7 +53,7 @@ def launched(options: Stress, folder: Path) -> Iterator[Child]:
 async def once_serving(server: Child, options: Stress) -> Deployment:
     while "INFO Serving " not in (log := server.log.read_text(errors="replace")):
         if server.process.poll() is not None:
-            raise StageError(f"The server did not start: {server.last_words()}")
+            raise StageError(f"The server did not start: {server.complaint()}")
         await asyncio.sleep(POLL_SECONDS)
     if not (found := re.search(r"Listening on (http://[^\s,]+)(?: and grpc://([^\s,]+))?", log)):
         raise StageError("The server must speak plain HTTP. For any other, start it yourself and give --url.")
@@ -63,4 +63,4 @@ async def once_serving(server: Child, options: Stress) -> Deployment:
 async def stop(server: Child) -> None:
     server.process.terminate()
     if code := await server.wait():
-        raise StageError(f"After SIGTERM the server exited with {code}: {server.last_words()}")
+        raise StageError(f"After SIGTERM the server exited with {code}: {server.complaint()}")
