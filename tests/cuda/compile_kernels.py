@@ -56,13 +56,17 @@ CASES = {
 # Compiling is slow, so these cases leave out the kernels that others cover.
 DENSE = {"multiply", "join_segments", "sample", "score"}
 WANTED = {
-    **dict.fromkeys(["deepseek-v3", "glm-5", "qwen4-exp"], lambda name: name not in DENSE),
+    **dict.fromkeys(
+        ["deepseek-v3", "glm-5", "qwen4-exp", "head-256", "lora-ragged-q4_0"], lambda name: name not in DENSE
+    ),
     **dict.fromkeys(["experts-float32-router", "gelu"], lambda name: name == "multiply"),
     **dict.fromkeys(
         ["widest-rows", "widest-rows-float32"], lambda name: name in ("attend_rows", "score_groups")
     ),
     **dict.fromkeys(["experts-fp8", "experts-q8_0"], lambda name: name == "multiply_pairs"),
 }
+# These take the tiles of other cases, and differ only in what does not depend on the card.
+ON_ONE_CARD = {"1b-float16", "ragged-bias", "ragged-q4_0", "experts-float32-router", "gelu"}
 
 
 class AbsentCard(CudaDevice):
@@ -157,6 +161,7 @@ if __name__ == "__main__":
     triton.runtime.driver.set_active(driver)
     CudaStore._load_piece = lambda *_: None
     card = AbsentCard("meta", f"sm_{capability}", divmod(capability, 10), {80: 108, 90: 132}[capability])
-    for case in sys.argv[2:] or [name for name in CASES if card.has_fp8 or "fp8" not in name]:
+    cases = [name for name in CASES if card.has_fp8 or not ("fp8" in name or name in ON_ONE_CARD)]
+    for case in sys.argv[2:] or cases:
         for facts in compile_case(card, case):
             print(json.dumps(facts), flush=True)

@@ -26,7 +26,7 @@ PRODUCTS = ("multiply", "multiply_pairs", "multiply_heads")
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_every_kernel_compiles_and_fits(capability):
     command = [sys.executable, "-m", "tests.cuda.compile_kernels", str(capability)]
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
     kernels = list(map(json.loads, result.stdout.splitlines()))
