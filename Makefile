@@ -59,7 +59,7 @@ $(VENV)/.test-tools: pyproject.toml | $(VENV)/.installed
 
 $(VENV)/clients/.installed: | $(BIN)/pip
 	$(BIN)/python -m venv --without-pip $(@D)
-	$(BIN)/pip --python $(@D)/bin/python install --no-compile aiperf==0.13.0 'lm-eval[api]==0.4.13' transformers
+	$(BIN)/pip --python $(@D)/bin/python install --no-compile aiperf==0.13.0 'lm-eval[api]==0.4.13' transformers==5.24.1
 	@touch $@
 
 .PHONY: compiler

@@ -103,8 +103,8 @@ def hasty(toy, tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _no_block_stays_held(request):
     yield
-    if "site" in request.fixturenames:
-        site = request.getfixturevalue("site")
+    for name in {"site", "hasty"}.intersection(request.fixturenames):
+        site = request.getfixturevalue(name)
         site.link.spoil = None
         site.context.wait_until_idle()
         site.generation.wait_until_idle()

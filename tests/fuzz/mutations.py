@@ -23,7 +23,7 @@ def damaged_bytes(data, count):
 
 
 def damaged_trees(tree, count):
-    draws = random.Random(repr(tree))
+    draws = random.Random(0)
     for _ in range(count):
         damaged = copy.deepcopy(tree)
         owner, key = draws.choice(list(_places(damaged)))

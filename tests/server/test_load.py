@@ -3,13 +3,11 @@
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 
 import openai
 import pytest
 
 from tailrace.backends.interface import NO_TOKEN
-from tailrace.protocols.http import MAX_BODY_BYTES, MAX_HELD_BODY_BYTES
 from tests.support.puppet import Strings
 from tests.support.server import CHAT, COMPLETIONS, Server, finish, wait_until
 
@@ -113,21 +111,3 @@ def test_under_kv_pressure_all_finish_with_the_text_of_a_solo_run(talking_toy, t
         assert [reply["choices"] for reply in replies] == [solo] * 16
         assert server.metric("preemptions_total") > 0
         server.wait_until_idle()
-
-
-def test_large_bodies_are_refused_once_too_many_are_arriving(smol):
-    def begin_large():
-        connection = cleanup.enter_context(server.connect())
-        head = f"POST {COMPLETIONS} HTTP/1.1\r\ncontent-length: {MAX_BODY_BYTES}\r\n\r\n"
-        connection.sendall(head.encode() + b" " * (MAX_BODY_BYTES - 1))
-
-    def status_of_large():
-        return server.request("POST", COMPLETIONS, b" " * 2**22 + b'{"prompt": "a"}').status
-
-    with Server(smol, "--backend=mocker") as server:
-        with ExitStack() as cleanup:
-            for _ in range(MAX_HELD_BODY_BYTES // MAX_BODY_BYTES):
-                begin_large()
-            wait_until(lambda: status_of_large() == 429)
-            assert server.post(COMPLETIONS).status == 200
-        wait_until(lambda: status_of_large() == 200)

@@ -11,7 +11,7 @@ import pytest
 
 from tailrace.cli import main
 
-SHORT = ("--concurrency=1,2", "--num_requests=4", "--duration=0.3", "--output_mean=4", "--output_stdev=0")
+SHORT = ("--concurrency=2,3", "--num_requests=4", "--duration=0.3", "--output_mean=4", "--output_stdev=0")
 
 
 def stress(folder, *arguments):
@@ -31,6 +31,7 @@ def faulty(fault=None):
     """The fault begins with the fifth streamed request."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.fault, server.streams, server.scrapes, server.closing = fault, 0, 0, threading.Event()
+        server.counting = threading.Lock()
         server.url = f"--url=127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
@@ -73,15 +74,19 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         asked = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        if self.server.fault == "full at the start":
+            return self.reply("{}", 429)
         if not asked.get("stream"):
             score = float(np.nextafter(np.float32(-1), 0)) if self.has("probe") else -1.0
             return self.reply(
                 json.dumps({"choices": [{"text": "a", "logprobs": {"token_logprobs": [score]}}]})
             )
-        self.server.streams += 1
-        is_due = self.server.streams % 2
+        with self.server.counting:
+            self.server.streams += 1
+            # Never the first four, and of any two that start together only one.
+            is_due = self.server.streams > 4 and self.server.streams % 2
         time.sleep(0.005)
-        if self.has("hang"):
+        if self.has("hang") and is_due:
             self.server.closing.wait()
         for fault, status in ("error", 500), ("full", 429):
             if self.has(fault) and is_due:

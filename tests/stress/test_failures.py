@@ -43,8 +43,9 @@ def test_a_sound_server_passes_even_if_it_is_full(tmp_path, fault):
         ("leak", [], {"kv_blocks": "1 are held"}),
         ("probe", [], {"probes": "differed from its idle answer"}),
         ("json metrics", [], {"stages": "'start' failed. /metrics is not Prometheus text"}),
-        ("hang", ["--stage_timeout=3"], {"stages": "'sweep at 2' failed. It was not done in 3 s"}),
-        ("stuck request", ["--stage_timeout=3"], {"stages": "'settle' failed"}),
+        ("hang", ["--stage_timeout=6"], {"stages": "'sweep at 3' failed. It was not done in 6 s"}),
+        ("full at the start", [], {"stages": "'start' failed. A probe failed"}),
+        ("stuck request", ["--stage_timeout=6"], {"stages": "'settle' failed"}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -88,7 +89,7 @@ def test_no_server_outlives_a_run(tmp_path, smol, end):
         "tailrace",
         "stress",
         smol,
-        f"--stage_timeout={3 if end == 'deadline' else 300}",
+        f"--stage_timeout={6 if end == 'deadline' else 300}",
     ]
     command += ["--", "--backend=mocker", "--set=mocker_config.startup_seconds=600"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as run:

@@ -40,7 +40,7 @@ class Probes:
     async def learn(self) -> None:
         try:
             self._idle = [await self._ask(prompt, is_salted=False) for prompt in self._prompts]
-        except RequestFailedError as error:
+        except (RequestFailedError, RefusedError) as error:
             raise StageError(
                 f"A probe failed on the idle server. {error} --no_probes leaves them out."
             ) from None

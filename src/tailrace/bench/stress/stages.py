@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from tailrace.bench.errors import RequestFailedError, StageError
+from tailrace.bench.errors import RefusedError, RequestFailedError, StageError
 from tailrace.bench.stress import accuracy, deployment
 from tailrace.bench.stress.aiperf_load import AiperfLoad
 from tailrace.bench.stress.children import Child
@@ -163,9 +163,10 @@ class Stages:
                 value = await work
                 for task in beside:
                     task.cancel()
-        except* StageError as errors:
-            # A dead server fails both polls, and whichever is first, it is the health that has failed.
-            raise max(errors.exceptions, key=lambda each: isinstance(each, HealthError)) from None
+        except ExceptionGroup as errors:
+            if not isinstance(first := errors.exceptions[0], HealthError):
+                await self._watch.poll_health()  # A server's death may have reached another task first.
+            raise first from None
         return value
 
     def _require_answers(self, figures: Figures) -> None:
@@ -226,7 +227,8 @@ class Stages:
             if counts and (failed := int(counts[-1] - counts[0])) > errors.total():
                 errors["The server counted a request as failed."] = failed - errors.total()
             answered = sum(each.answered for each in outcome.rounds)
-            outcome.judge("errors", _commonest(errors), f"None, in {answered} answered requests.")
+            if errors or outcome.soak:
+                outcome.judge("errors", _commonest(errors), f"None, in {answered} answered requests.")
         if self._options.no_probes:
             outcome.skip("probes", "--no_probes was given.")
         elif self._probes and self._probes.asked:
@@ -237,7 +239,7 @@ class Stages:
 async def _learn_model_name(client: HttpClient) -> None:
     try:
         name = msgspec.json.decode(await client.fetch("/v1/models"))["data"][0]["id"]
-    except RequestFailedError as error:
+    except (RequestFailedError, RefusedError) as error:
         raise StageError(f"The server does not list its models. {error}") from None
     client.deployment = client.deployment._replace(model=name)
 

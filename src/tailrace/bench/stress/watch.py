@@ -14,6 +14,7 @@ from tailrace.bench.stress.http_client import HttpClient
 POLL_SECONDS = 0.5
 
 _LEAST_READINGS = 8
+_WITHOUT_METRICS = "To run without it, give --no_server_metrics."
 _FULL = 0.99
 _GAUGES = {
     "process_resident_memory_bytes": "memory_bytes",
@@ -65,7 +66,7 @@ class Watch:
         except (ValueError, LookupError):
             samples = []
         if not samples:
-            raise StageError("/metrics is not Prometheus text. To run without it, give --no_server_metrics.")
+            raise StageError(f"/metrics is not Prometheus text. {_WITHOUT_METRICS}")
         for each in samples:
             if name := _GAUGES.get(f"{each.name} {each.labels.get('finish_reason', '')}".strip()):
                 values[name] = values.get(name, 0) + each.value
@@ -80,7 +81,7 @@ class Watch:
             cause = f"No answer came in {self._health_timeout:g} s (--health_timeout)."
         except (RequestFailedError, RefusedError) as error:
             cause = str(error)
-        raise kind(f"A poll of {path} failed. {cause}")
+        raise kind(f"A poll of {path} failed. {cause} {_WITHOUT_METRICS * (kind is not HealthError)}".strip())
 
 
 def memory_growth(soak: Sequence[Reading]) -> float | None:

@@ -31,7 +31,6 @@ if TYPE_CHECKING:
     from tailrace.bench.targets import Target
     from tailrace.text import Tokenizer
 
-# Not the server's variable, or its key would go to whichever server is measured.
 
 _FIELDS_OF_THE_RUN = ("prompt", "messages", "stream", "n")
 

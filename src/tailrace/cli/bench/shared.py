@@ -14,6 +14,7 @@ from tailrace.config import LlmArgs
 if TYPE_CHECKING:
     from tailrace.text import Tokenizer
 
+# Not the server's variable, or its key would go to whichever server is measured.
 API_KEY_VARIABLE = "TAILRACE_BENCH_API_KEY"
 FILE = click.Path(path_type=Path, readable=False)
 ENGINE_DEFAULTS = {"generation_config": "trtllm"}
