@@ -17,6 +17,7 @@ from typing import Any, BinaryIO, NamedTuple
 import msgspec
 
 from tailrace.batch.rows import Row
+from tailrace.bench.output_files import writing_to
 from tailrace.config import LlmArgs, ModelSpec
 from tailrace.errors import ConfigError
 
@@ -73,7 +74,7 @@ class Results:
             "error": error and {"code": error[0], "message": error[1]},
         }
         line = memoryview(msgspec.json.encode(result) + b"\n")
-        with _naming(self._path):
+        with writing_to(self._path):
             while line:
                 line = line[os.write(self._file.fileno(), line) :]
         self.errors += error is not None
@@ -119,21 +120,21 @@ class Results:
 
 @contextmanager
 def open_results(path: Path, input_path: Path, rows: Sequence[Row], spec: ModelSpec) -> Iterator[Results]:
-    with _naming(path):
+    with writing_to(path):
         if path.exists() and path.samefile(input_path):
             raise ConfigError(f"--input and --output are the same file, {path}.")
         if path.exists() and not path.is_file():
             raise ConfigError(f"--output must be a plain file, for the job to resume from. {path} is not.")
         file = path.open("a+b")
     with file:
-        with _naming(path):
+        with writing_to(path):
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise ConfigError(f"Another job is writing {path}.") from None
             results = Results(path, file, rows, spec)
         yield results
-        with _naming(path):
+        with writing_to(path):
             os.fsync(file.fileno())
 
 
@@ -147,11 +148,3 @@ def _model_key(spec: ModelSpec) -> str:
     if spec.name != spec.args.model:
         given["served_model_name"] = spec.name
     return hashlib.sha256(msgspec.json.encode(given, order="sorted")).hexdigest()[:12]
-
-
-@contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ConfigError(f"Cannot write {path}: {error.strerror}.") from None

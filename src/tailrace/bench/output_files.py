@@ -22,7 +22,7 @@ def check_outputs(
         if path is None or path == STDOUT:
             continue
         real_path = os.path.realpath(path)
-        with _naming(path):
+        with writing_to(path):
             if path.is_fifo() or path.is_char_device():  # Opening and closing a pipe would end its reader.
                 continue
             if flags.setdefault(real_path, flag) != flag:
@@ -34,17 +34,17 @@ def check_outputs(
 
 
 def write_json(path: Path, value: object) -> None:
-    with _naming(path), _open(path) as file:
+    with writing_to(path), _open(path) as file:
         file.write(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
 
 
 def write_text(path: Path, text: str) -> None:
-    with _naming(path), _open(path) as file:
+    with writing_to(path), _open(path) as file:
         file.write(text.encode())
 
 
 def write_json_lines(path: Path, values: Iterable[object]) -> None:
-    with _naming(path), _open(path) as file:
+    with writing_to(path), _open(path) as file:
         file.writelines(msgspec.json.encode(value) + b"\n" for value in values)
 
 
@@ -54,7 +54,7 @@ def _open(path: Path) -> BinaryIO:
 
 
 @contextmanager
-def _naming(path: Path) -> Iterator[None]:
+def writing_to(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
