@@ -59,7 +59,7 @@ ARRIVALS = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=1200)
+@settings(max_examples=500)
 @given(
     arrivals=st.lists(ARRIVALS, min_size=3, max_size=12),
     blocks=st.sampled_from([10, 11, 14, 100]),

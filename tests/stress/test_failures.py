@@ -9,8 +9,9 @@ import psutil
 import pytest
 
 from tailrace.bench.stress.accuracy import Score, losses
+from tailrace.bench.stress.checks import memory_growth
 from tailrace.bench.stress.figures import Figures, knee_of
-from tailrace.bench.stress.watch import Reading, memory_growth
+from tailrace.bench.stress.watch import Reading
 from tests.stress.faulty import faulty, results, stress
 from tests.support.ranks import have_ended
 from tests.support.server import wait_until

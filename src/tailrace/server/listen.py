@@ -12,6 +12,8 @@ from tailrace.errors import ConfigError
 BACKLOG = 4096
 
 _OPEN_FILES_WANTED = 65536
+# Or the kernel takes megabytes for each client that does not read, and we encode every token for it.
+_MOST_UNSENT_BYTES = 2**15
 # "localhost" often names ::1 in containers that have no IPv6.
 _NOT_ON_THIS_MACHINE = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
 
@@ -51,6 +53,9 @@ def _bind_all(host: str, port: int) -> list[socket.socket]:
                     continue
                 raise
             listeners.append(close_on_error.enter_context(listener))
+            if hasattr(socket, "TCP_NOTSENT_LOWAT"):  # Connections inherit it.
+                with suppress(OSError):
+                    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MOST_UNSENT_BYTES)
             port = listener.getsockname()[1]
         close_on_error.pop_all()
     return listeners

@@ -1,8 +1,7 @@
-"""The stages of a run in their order, each under a deadline, and the checks between them."""
+"""The stages of a run in their order, each under a deadline."""
 
 import asyncio
 import logging
-from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -11,8 +10,9 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 
 from tailrace.bench.errors import RefusedError, RequestFailedError, StageError
-from tailrace.bench.stress import accuracy, deployment
+from tailrace.bench.stress import accuracy, checks, deployment
 from tailrace.bench.stress.aiperf_load import AiperfLoad
+from tailrace.bench.stress.checks import Check
 from tailrace.bench.stress.children import Child
 from tailrace.bench.stress.figures import Figures, knee_of
 from tailrace.bench.stress.http_client import HttpClient
@@ -20,14 +20,13 @@ from tailrace.bench.stress.options import Round, Stress
 from tailrace.bench.stress.outcome import Outcome
 from tailrace.bench.stress.own_load import Generate, OwnLoad
 from tailrace.bench.stress.probes import Probes
-from tailrace.bench.stress.watch import POLL_SECONDS, HealthError, Reading, Watch, memory_growth
-from tailrace.bench.terminal import printable, progress
+from tailrace.bench.stress.watch import POLL_SECONDS, HealthError, Reading, Watch
+from tailrace.bench.terminal import progress
 
 logger = logging.getLogger(__name__)
 
 Value = TypeVar("Value")
 
-_MOST_FAULTS_SHOWN = 3
 # An engine's counts are a step old, so they may lag behind the last request's end.
 _IDLE_READINGS = 6
 
@@ -50,16 +49,17 @@ class Stages:
 
     async def run(self) -> None:
         """Fills in the outcome, even if it is cancelled."""
+        found = self._outcome.checks
         try:
             async with AsyncExitStack() as self._cleanup:
                 await self._run_all()
-            self._outcome.judge("stages", [], "All ended in time.")
+            found["stages"] = Check("passed", "All ended in time.")
         except StageError as error:
-            self._outcome.judge("stages", [f"'{self._stage}' failed. {error}"], "")
+            found["stages"] = Check("failed", f"'{self._stage}' failed. {error}")
             if isinstance(error, HealthError):
-                self._outcome.judge("health", [str(error)], "")
+                found["health"] = Check("failed", str(error))
         except asyncio.CancelledError:
-            self._outcome.judge("stages", [f"'{self._stage}' was interrupted."], "")
+            found["stages"] = Check("failed", f"'{self._stage}' was interrupted.")
             raise
         finally:
             self._judge_what_was_seen()
@@ -78,15 +78,11 @@ class Stages:
         self._require_answers(outcome.soak)
         await self._within("settle", self._settle(watch, began, watch.seconds))
         if scores is None:
-            outcome.skip("accuracy", "No --lm_eval_task was given.")
+            outcome.checks["accuracy"] = Check("not checked", "No --lm_eval_task was given.")
         else:
-            later = await self._score("lm-eval after", client) or {}
-            listed = ", ".join(
-                f"{name} {scores[name].value:.4g}, then {each.value:.4g}"
-                for name, each in later.items()
-                if name in scores
+            outcome.checks["accuracy"] = checks.of_accuracy(
+                scores, await self._score("lm-eval after", client) or {}
             )
-            outcome.judge("accuracy", accuracy.losses(scores, later), f"{listed}.")
         if self._server:
             await self._within("stop", deployment.stop(self._server))
 
@@ -140,15 +136,10 @@ class Stages:
         return await self._within(stage, self._watched(work))
 
     async def _under_load(self, load: OwnLoad | AiperfLoad, round: Round) -> Figures:
-        figures = await self._within(
-            round.name, self._watched(_with_progress(load, round)), round.seconds or 0
-        )
-        logger.info(
-            "%.1f tokens/s, %d answered, %d errors",
-            figures.tokens_per_second,
-            figures.answered,
-            sum(figures.errors.values()),
-        )
+        work = self._watched(_with_progress(load, round))
+        figures = await self._within(round.name, work, round.seconds or 0)
+        counts = figures.answered, sum(figures.errors.values())
+        logger.info("%.1f tokens/s, %d answered, %d errors", figures.tokens_per_second, *counts)
         return figures
 
     async def _watched(self, work: Coroutine[Any, Any, Value]) -> Value:
@@ -174,66 +165,41 @@ class Stages:
             raise StageError(f"No request was answered. {next(iter(figures.errors), '')}")
 
     async def _settle(self, watch: Watch, soak_began: float, soak_ended: float) -> None:
-        outcome = self._outcome
+        found = self._outcome.checks
         await watch.poll_health()
         if self._probes:
             await self._probes.ask_all()
         if self._options.no_server_metrics:
-            for name in "memory", "kv_blocks":
-                outcome.skip(name, "--no_server_metrics was given.")
+            found["memory"] = found["kv_blocks"] = Check("not checked", "--no_server_metrics was given.")
             return
-        self._judge_memory([each for each in watch.readings if soak_began <= each.seconds <= soak_ended])
-        before, idle_readings = watch.readings[0].blocks_in_use, 0
-        if before is None:
-            return outcome.skip("kv_blocks", "The server does not report them as Tailrace does.")
-        while (
-            leaked := ((last := await watch.read()).blocks_in_use or 0) - before
-        ) > 0 or last.open_requests:
-            if (idle_readings := 0 if last.open_requests else idle_readings + 1) == _IDLE_READINGS:
-                break
-            await asyncio.sleep(POLL_SECONDS)
-        outcome.judge(
-            "kv_blocks", [f"{leaked:.0f} are held, with no request open."] * (leaked > 0), "All came back."
-        )
-
-    def _judge_memory(self, soak: list[Reading]) -> None:
-        if not any(each.memory_bytes for each in soak):
-            self._outcome.skip("memory", "The server does not report process_resident_memory_bytes.")
-        elif (growth := memory_growth(soak)) is None:
-            self._outcome.skip("memory", "The prefix cache was not full for long enough. Raise --duration.")
-        else:
-            change, most = (
-                f"It changed by {growth:+.2%} once the prefix cache was full.",
-                self._options.max_memory_growth,
-            )
-            self._outcome.judge(
-                "memory", [f"{change} The limit is {most:g}%."] * (100 * growth > most), change
-            )
+        soak = [each for each in watch.readings if soak_began <= each.seconds <= soak_ended]
+        found["memory"] = checks.of_memory(soak, self._options.max_memory_growth)
+        found["kv_blocks"] = checks.of_blocks(watch.readings[0], await _once_idle(watch))
 
     def _judge_what_was_seen(self) -> None:
-        outcome, watch = self._outcome, self._watch
-        if watch is None:
+        outcome, found = self._outcome, self._outcome.checks
+        if self._watch is None:
             return
-        outcome.readings = watch.readings
-        if watch.health_seconds and outcome.checks["health"].result != "failed":
-            slowest = 1000 * max(watch.health_seconds)
-            outcome.judge(
-                "health", [], f"{len(watch.health_seconds)} polls; the slowest took {slowest:.0f} ms."
-            )
-        if outcome.rounds:
-            errors = sum((Counter(each.errors) for each in outcome.rounds), Counter[str]())
-            # aiperf takes an error within a stream for a success, so the server's own count is asked too.
-            counts = [each.failed_requests for each in watch.readings if each.failed_requests is not None]
-            if counts and (failed := int(counts[-1] - counts[0])) > errors.total():
-                errors["The server counted a request as failed."] = failed - errors.total()
-            answered = sum(each.answered for each in outcome.rounds)
-            if errors or outcome.soak:
-                outcome.judge("errors", _commonest(errors), f"None, in {answered} answered requests.")
+        outcome.readings = self._watch.readings
+        found["errors"] = checks.of_errors(
+            outcome.rounds, outcome.readings, is_whole=outcome.soak is not None
+        )
+        if found["health"].result != "failed":
+            found["health"] = checks.of_health(self._watch.health_seconds)
         if self._options.no_probes:
-            outcome.skip("probes", "--no_probes was given.")
-        elif self._probes and self._probes.asked:
-            same = f"All {self._probes.asked} had the idle answer's bits."
-            outcome.judge("probes", _commonest(Counter(self._probes.faults)), same)
+            found["probes"] = Check("not checked", "--no_probes was given.")
+        elif self._probes:
+            found["probes"] = checks.of_probes(self._probes)
+
+
+async def _once_idle(watch: Watch) -> Reading:
+    idle_readings = 0
+    while True:
+        reading = await watch.read()
+        idle_readings = 0 if reading.open_requests else idle_readings + 1
+        if idle_readings >= (_IDLE_READINGS if reading.blocks_in_use else 1):
+            return reading
+        await asyncio.sleep(POLL_SECONDS)
 
 
 async def _learn_model_name(client: HttpClient) -> None:
@@ -266,7 +232,3 @@ async def _repeat(poll: Callable[[], Awaitable[object]]) -> None:
     while True:
         await poll()
         await asyncio.sleep(POLL_SECONDS)
-
-
-def _commonest(faults: Counter[str]) -> list[str]:
-    return [f"{count} times: {printable(fault)}" for fault, count in faults.most_common(_MOST_FAULTS_SHOWN)]

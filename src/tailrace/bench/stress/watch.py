@@ -1,9 +1,7 @@
-"""Polls a server's health and metrics, and judges its memory and its KV pool by them."""
+"""Polls a server's health and metrics."""
 
 import asyncio
-import statistics
 import time
-from collections.abc import Sequence
 
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
@@ -13,9 +11,7 @@ from tailrace.bench.stress.http_client import HttpClient
 
 POLL_SECONDS = 0.5
 
-_LEAST_READINGS = 8
 _WITHOUT_METRICS = "To run without it, give --no_server_metrics."
-_FULL = 0.99
 _GAUGES = {
     "process_resident_memory_bytes": "memory_bytes",
     "tailrace_kv_cache_blocks_in_use": "blocks_in_use",
@@ -82,25 +78,3 @@ class Watch:
         except (RequestFailedError, RefusedError) as error:
             cause = str(error)
         raise kind(f"A poll of {path} failed. {cause} {_WITHOUT_METRICS * (kind is not HealthError)}".strip())
-
-
-def memory_growth(soak: Sequence[Reading]) -> float | None:
-    """From the first quarter to the last of the time in which the prefix cache was full.
-
-    None if that was under a third of the soak: until then, a pool in host memory grows by design.
-    """
-    readings = [each for each in soak if each.memory_bytes]
-    cached = [each.blocks_cached or 0 for each in readings]
-    held = [(each.blocks_cached or 0) + (each.blocks_in_use or 0) for each in readings]
-    # The cache is full at its own cap, or when the pool is.
-    full = readings[min(_first_near_peak(cached), _first_near_peak(held)) :]
-    if len(full) < max(_LEAST_READINGS, len(readings) / 3):
-        return None
-    sizes = [each.memory_bytes or 0 for each in full]
-    quarter = len(sizes) // 4
-    return statistics.median(sizes[-quarter:]) / statistics.median(sizes[:quarter]) - 1
-
-
-def _first_near_peak(values: Sequence[float]) -> int:
-    least = _FULL * max(values, default=0)
-    return next((place for place, value in enumerate(values) if value >= least), 0)
