@@ -49,9 +49,8 @@ class GuidedDecodingParams:
     @property
     def kinds(self) -> list[str]:
         others = ("json", "regex", "grammar", "choice", "structural_tag")
-        return [name for name in others if getattr(self, name) is not None] + [
-            "json_object"
-        ] * self.json_object
+        given = [name for name in others if getattr(self, name) is not None]
+        return [*given, "json_object"] if self.json_object else given
 
 
 @dataclass(kw_only=True, slots=True)

@@ -150,13 +150,9 @@ class _Scales:
         exact: bool = False,
     ) -> _Shape:
         for part in parts:
-            each = (
-                self._each_mxfp4
-                if part.dtype == "mxfp4"
-                else self._each_in_layers
-                if ".layers." in part.name
-                else self.each
-            )
+            each = self._each_in_layers if ".layers." in part.name else self.each
+            if part.dtype == "mxfp4":
+                each = self._each_mxfp4
             self.bytes += math.prod(part.shape) * (4 if exact else each)
         return _Shape(parts[0].shape[1], sum(part.shape[0] for part in parts) // (1 + gated))
 

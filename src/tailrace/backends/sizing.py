@@ -134,10 +134,8 @@ def _share_out(
 ) -> tuple[RecentPool, int]:
     """The recent pool, and the blocks of the whole one that the rest of the budget holds."""
     window, size = need
-    context_blocks, step_blocks = (
-        -(-context // block_size),
-        -(-step_tokens(args, device, context) // block_size),
-    )
+    context_blocks = -(-context // block_size)
+    step_blocks = -(-step_tokens(args, device, context) // block_size)
     if window:
         held = -(-(window - 1) // block_size) + 1
         fewest = held + (1 if args.enable_chunked_prefill else step_blocks)

@@ -73,8 +73,6 @@ class SlotTable:
             rows.slots,
             rows.wanted,
             self.block_tables,
-            None,
-            None,
-            self.recent_tables,
-            self.tokens,
+            recent_tables=self.recent_tables,
+            history=self.tokens,
         )

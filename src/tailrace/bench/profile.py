@@ -131,10 +131,8 @@ def _total(ops: Sequence[OpProfile]) -> OpProfile:
 def _check_fit(shape: StepShape, info: BackendInfo, args: LlmArgs) -> None:
     length = shape.context + shape.new_tokens
     blocks = shape.batch * -(-length // info.block_size)
-    recent, recent_pool = (
-        shape.batch * _recent_blocks(shape, info),
-        info.recent.block_count if info.recent else 0,
-    )
+    recent = shape.batch * _recent_blocks(shape, info)
+    recent_pool = info.recent.block_count if info.recent else 0
     for what, needed, limit, most in (
         ("sequences", shape.batch, "max_batch_size", args.max_batch_size),
         ("tokens in one step", shape.batch * shape.new_tokens, "max_num_tokens", info.max_num_tokens),

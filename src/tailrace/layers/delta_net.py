@@ -23,10 +23,8 @@ class DeltaNet:
     def __init__(
         self, weights: Weights, module: str, spec: DecoderSpec, config: ModelConfig, is_silu: bool
     ) -> None:
-        key_heads, heads = (
-            config.value("linear_num_key_heads", SmallSize, 16),
-            config.value("linear_num_value_heads", SmallSize, 32),
-        )
+        key_heads = config.value("linear_num_key_heads", SmallSize, 16)
+        heads = config.value("linear_num_value_heads", SmallSize, 32)
         if heads % key_heads:
             raise CheckpointError(
                 f"linear_num_value_heads ({heads}) is no multiple of linear_num_key_heads ({key_heads})."

@@ -104,9 +104,8 @@ def _heads(
         both = _cut(weights.tensor(f"{module}.kv_b_proj.weight", heads * size, shape.rank), size)
         keys = [transposed(head.rows(0, plain)) for head in both]
         values = [head.rows(plain, size) for head in both]
-    return [weights.matrix_of([keys[head]]) for head in own], [
-        weights.matrix_of([values[head]]) for head in own
-    ]
+    into_latent = [weights.matrix_of([keys[head]]) for head in own]
+    return into_latent, [weights.matrix_of([values[head]]) for head in own]
 
 
 def _cut(matrix: TensorRef, rows: int) -> list[TensorRef]:

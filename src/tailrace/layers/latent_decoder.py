@@ -26,10 +26,8 @@ class LatentDecoder(Decoder):
     split_by = (*Decoder.split_by, "moe_expert")
 
     def __init__(self, config: ModelConfig, weights: Weights, query_rank: int | None, in_pairs: bool) -> None:
-        rotated, layers = (
-            config.value("qk_rope_head_dim", SmallSize, 64),
-            config.value("num_hidden_layers", SmallSize),
-        )
+        rotated = config.value("qk_rope_head_dim", SmallSize, 64)
+        layers = config.value("num_hidden_layers", SmallSize)
         plain = config.value("qk_nope_head_dim", SmallSize)
         self.shape = LatentShape(
             query_rank,
@@ -47,10 +45,8 @@ class LatentDecoder(Decoder):
         # The layers after the last are for drafting tokens.
         self.skipped_tensors = ("*.rotary_emb.inv_freq", *(f"model.layers.{layers + i}.*" for i in range(8)))
 
-        context, bias = (
-            config.value("max_position_embeddings", Size),
-            config.value("attention_bias", bool, False),
-        )
+        context = config.value("max_position_embeddings", Size)
+        bias = config.value("attention_bias", bool, False)
         scale, scaling = (plain + rotated) ** -0.5, read_scaling(config, context)
         if isinstance(scaling, Yarn):
             scale *= (1 + 0.1 * scaling.mscale_all_dim * math.log(max(scaling.factor, 1))) ** 2

@@ -20,10 +20,8 @@ class Routing(NamedTuple):
     def read(cls, config: ModelConfig, experts: int, chosen: int, renormalizes: bool = True) -> "Routing":
         """With the family's defaults. transformers has several names for the number of experts."""
         key = next((key for key in ("num_experts", "num_local_experts") if key in config), "n_routed_experts")
-        experts, chosen = (
-            config.value(key, SmallSize, experts),
-            config.value("num_experts_per_tok", SmallSize, chosen),
-        )
+        experts = config.value(key, SmallSize, experts)
+        chosen = config.value("num_experts_per_tok", SmallSize, chosen)
         if chosen > experts:
             raise CheckpointError(f"num_experts_per_tok is {chosen}, but there are {experts} experts.")
         return cls(experts, chosen, renormalizes)

@@ -63,11 +63,8 @@ def require_gpu_sizes(
         return config.value(key, int | None, None) or 0
 
     stored = None if config.get("quantization_config") else config.get("dtype", config.get("torch_dtype"))
-    is_float32 = args.dtype == "float32" or (args.dtype, stored, args.quantization) == (
-        "auto",
-        "float32",
-        None,
-    )
+    stays_float32 = args.dtype == "auto" and stored == "float32" and args.quantization is None
+    is_float32 = args.dtype == "float32" or stays_float32
     limits = _GPU_LIMITS | {key: most // (1 + is_float32) for key, most in _GPU_WIDTHS.items()}
     sizes = {key: size(key) for key in limits}
     if latent_rank:

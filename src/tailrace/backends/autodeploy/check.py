@@ -49,12 +49,8 @@ class Probe:
     def of_text(cls, model: Model, context: int) -> "Probe":
         special = {
             value
-            for key, value in model.module.config.to_dict().items()
-            if "token" in key and isinstance(value, int)
-        }
-        special |= {
-            value
-            for key, value in model.config.to_dict().items()
+            for config in (model.module.config, model.config)
+            for key, value in config.to_dict().items()
             if "token" in key and isinstance(value, int)
         }
         plain = [

@@ -34,10 +34,8 @@ def _product(module: nn.Module, kernels: CpuKernels) -> Callable[[Tensor], Tenso
 @torch.inference_mode()
 def _rms_norm(module: nn.Module, kernels: CpuKernels) -> Callable[[Tensor], Tensor] | None:
     """Families store the weights in their own ways, so they are read from what the module does."""
-    weight, epsilon = (
-        getattr(module, "weight", None),
-        getattr(module, "variance_epsilon", getattr(module, "eps", None)),
-    )
+    weight = getattr(module, "weight", None)
+    epsilon = getattr(module, "variance_epsilon", getattr(module, "eps", None))
     is_likely = (
         type(module).__name__.endswith("RMSNorm") and len(inspect.signature(module.forward).parameters) == 1
     )

@@ -105,11 +105,7 @@ def state_bytes(state: object, seen: set[int] | None = None) -> int:
     seen.add(id(state))
     if isinstance(state, Tensor):
         return state.nbytes
-    inner = (
-        state.values()
-        if isinstance(state, dict)
-        else state
-        if isinstance(state, list | tuple)
-        else getattr(state, "__dict__", {}).values()
-    )
+    if isinstance(state, dict):
+        state = list(state.values())
+    inner = state if isinstance(state, list | tuple) else getattr(state, "__dict__", {}).values()
     return sum(state_bytes(each, seen) for each in inner)

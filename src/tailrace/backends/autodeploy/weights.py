@@ -229,11 +229,9 @@ def pack(model: nn.Module, weights: list[Stored], kernels: Kernels) -> None:
         refs = [list(_refs(stored)) for stored in group]
         packed = iter(kernels.pack([ref for each in refs for ref in each]))
         for stored, each in zip(group, refs, strict=True):
-            stored.packed, stored.kernels, stored.tensor = (
-                [next(packed) for _ in each],
-                kernels,
-                torch.empty(0),
-            )
+            stored.packed = [next(packed) for _ in each]
+            stored.kernels = kernels
+            stored.tensor = torch.empty(0)
             _install(stored, Weight(stored))
 
 

@@ -132,9 +132,8 @@ class CudaBackend(NotesFaults):
         try:
             target = resolve_target(checkpoint.config, args, device.capability)
         except NoTarget as error:
-            resolve_target(
-                checkpoint.config, args
-            )  # If the CPU has none either, the device is not the cause.
+            # If the CPU has none either, the device is not the cause.
+            resolve_target(checkpoint.config, args)
             raise DeviceError(str(error)) from None
         store = CudaStore(device, None if args.dtype == "auto" else args.dtype, args.quantization)
         weights = Weights(checkpoint.tensors(), store, peers.shard if peers else WHOLE, args.quantization)

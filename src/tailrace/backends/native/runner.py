@@ -53,10 +53,8 @@ class Runner:
             )
             self.predictor = CpuPredictor(*plans, self._table, self.sampler)
         layer = model.cache_shape._replace(layers=1)
-        position_bytes, number_bytes = (
-            device.block_bytes(layer, kv_dtype) / BLOCK_SIZE,
-            np.dtype(kv_dtype).itemsize,
-        )
+        position_bytes = device.block_bytes(layer, kv_dtype) / BLOCK_SIZE
+        number_bytes = np.dtype(kv_dtype).itemsize
         self.meter = Meter(self.forward.nodes, self.logits.nodes, position_bytes, _work_per_row, number_bytes)
 
     def profile(self, step: Step) -> list[OpProfile]:

@@ -48,11 +48,9 @@ class Sampler:
         """Each row's token, drawn or from its prompt, and by row the scores that were asked for."""
         alternatives = self._alternatives.of(slots, positions)
         rows, most = len(slots), int(alternatives.max())
-        tokens, ranks, logprobs = (
-            np.empty(rows, np.int32),
-            np.empty(rows, np.int32),
-            np.empty(rows, np.float32),
-        )
+        tokens = np.empty(rows, np.int32)
+        ranks = np.empty(rows, np.int32)
+        logprobs = np.empty(rows, np.float32)
         top_ids = np.empty((rows, max(most, 1)), np.int32)
         top_logprobs = np.empty(top_ids.shape, np.float32)
         self._native.run(

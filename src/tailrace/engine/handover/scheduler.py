@@ -141,10 +141,8 @@ class LeasingScheduler(Scheduler):
         return lease if lease and sequence.id in lease.heirs else None
 
     def _blocks_to_start(self, sequence: Sequence) -> int:
-        lease, length = (
-            self._lease_of(sequence),
-            sequence.last_computed if self._reserves else sequence.length,
-        )
+        lease = self._lease_of(sequence)
+        length = sequence.last_computed if self._reserves else sequence.length
         return -(-length // self._block_size) - (lease.holder.computed // self._block_size if lease else 0)
 
     def _is_watched(self, decoding: list[Sequence]) -> bool:

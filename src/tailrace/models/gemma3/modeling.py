@@ -33,10 +33,8 @@ class Gemma3(Decoder):
     layer_class = Gemma3Layer
 
     def __init__(self, config: ModelConfig, weights: Weights) -> None:
-        period, layers = (
-            config.value("sliding_window_pattern", Size, 6),
-            config.value("num_hidden_layers", SmallSize),
-        )
+        period = config.value("sliding_window_pattern", Size, 6)
+        layers = config.value("num_hidden_layers", SmallSize)
         kinds = ["sliding_attention" if (layer + 1) % period else "full_attention" for layer in range(layers)]
         config = config.with_defaults(layer_types=kinds, tie_word_embeddings=True)
         bias = config.value("attention_bias", bool, False)
@@ -66,10 +64,8 @@ class Gemma3(Decoder):
         return ops.scale(super().embed(ops), self.hidden_size**0.5)
 
     def forward(self, ops: Ops, x: Tensor) -> Tensor:
-        whole, local = (
-            ops.rotary_angles(self.frequencies, self.rotary_scale),
-            ops.rotary_angles(*self.local_rotary),
-        )
+        whole = ops.rotary_angles(self.frequencies, self.rotary_scale)
+        local = ops.rotary_angles(*self.local_rotary)
         for layer, window in zip(self.layers, self.windows, strict=True):
             x = layer(ops, x, local if window else whole)
         return self.norm(ops, x)

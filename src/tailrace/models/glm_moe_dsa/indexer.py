@@ -16,18 +16,14 @@ class Indexer:
     def __init__(
         self, weights: Weights, module: str, spec: DecoderSpec, config: ModelConfig, query_rank: int
     ) -> None:
-        heads, self.head_dim = (
-            config.value("index_n_heads", SmallSize, 32),
-            config.value("index_head_dim", SmallSize, 128),
-        )
+        heads = config.value("index_n_heads", SmallSize, 32)
+        self.head_dim = config.value("index_head_dim", SmallSize, 128)
         if self.head_dim < spec.head_dim:
             raise CheckpointError(
                 f"index_head_dim ({self.head_dim}) is below qk_rope_head_dim ({spec.head_dim})."
             )
-        self.owner, self.budget = (
-            module,
-            config.value("index_topk", Annotated[int, msgspec.Meta(ge=1, le=2**16)], 2048),
-        )
+        self.owner = module
+        self.budget = config.value("index_topk", Annotated[int, msgspec.Meta(ge=1, le=2**16)], 2048)
         self.query = weights.matrix({f"{module}.wq_b": heads * self.head_dim}, query_rank)
         self.key = weights.matrix({f"{module}.wk": self.head_dim}, spec.hidden_size)
         self.key_norm = LayerNorm(weights, f"{module}.k_norm", self.head_dim, 1e-6)
@@ -54,10 +50,8 @@ def has_indexer(config: ModelConfig, layers: int) -> list[bool]:
         "index_topk_pattern", Kinds | Annotated[str, msgspec.Meta(pattern="^[FS]*$")] | None, None
     )
     if kinds is None:
-        period, offset = (
-            config.value("index_topk_freq", Size, 1),
-            config.value("index_skip_topk_offset", int, 2),
-        )
+        period = config.value("index_topk_freq", Size, 1)
+        offset = config.value("index_skip_topk_offset", int, 2)
         return [max(layer - offset + 1, 0) % period == 0 or not layer for layer in range(layers)]
     if len(kinds) < layers or kinds[0] not in ("full", "F"):
         raise CheckpointError(

@@ -23,15 +23,11 @@ class GptOss(Decoder):
         if not config.get("rope_scaling"):
             config = config.with_defaults(rope_parameters=_YARN)
         self.routing = Routing.read(config, experts=128, chosen=4)
-        slope, limit = (
-            config.value("swiglu_alpha", Positive, 1.702),
-            config.value("swiglu_limit", Positive, 7),
-        )
+        slope = config.value("swiglu_alpha", Positive, 1.702)
+        limit = config.value("swiglu_limit", Positive, 7)
         self.gate = Gate(slope, limit=limit, shift=1)
-        bias, window = (
-            config.value("attention_bias", bool, True),
-            config.value("sliding_window", Size | None, 128),
-        )
+        bias = config.value("attention_bias", bool, True)
+        window = config.value("sliding_window", Size | None, 128)
         features = {"qkv_bias": bias, "output_bias": bias, "sinks": True, "window": window}
         super().__init__(
             weights, read_spec(config, max_positions=131072, kv_heads=8, head_dim=64, **features)

@@ -148,9 +148,8 @@ class Qwen4Exp:
 
 
 def _read_streams(config: ModelConfig) -> tuple[int, int]:
-    return config.value("hc_count", Annotated[int, msgspec.Meta(ge=2, le=64)], 4), config.value(
-        "hc_lowrank", SmallSize, 320
-    )
+    streams = config.value("hc_count", Annotated[int, msgspec.Meta(ge=2, le=64)], 4)
+    return streams, config.value("hc_lowrank", SmallSize, 320)
 
 
 def _read_layer_types(config: ModelConfig, layers: int) -> list[_LayerType]:

@@ -141,10 +141,8 @@ class CudaStore:
             # Tensor cores multiply 16-bit values exactly, so those that are stored so need no widening.
             is_widened = stack[0].exact and any(part.dtype != dtype for part in parts)
             for matrix in stack:
-                matrix.format, matrix.rounds_inputs = (
-                    "float32" if is_widened else format or dtype,
-                    rounds_inputs,
-                )
+                matrix.format = "float32" if is_widened else format or dtype
+                matrix.rounds_inputs = rounds_inputs
         activations: torch.dtype = getattr(torch, dtype)
         return activations
 
