@@ -32,8 +32,11 @@ FEWEST_SEQUENCES = 16
 
 
 class Contexts(Protocol):
-    default_context: int
-    longest_context: int
+    @property
+    def default_context(self) -> int: ...
+
+    @property
+    def longest_context(self) -> int: ...
 
 
 class Sizes(NamedTuple):

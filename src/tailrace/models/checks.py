@@ -34,7 +34,7 @@ def require_neutral(config: ModelConfig, values: dict[str, tuple[Any, ...]]) -> 
             raise NoTarget(f"config.json sets {key} to {config[key]!r:.200}, which is not implemented.")
 
 
-def require_plain_decoder(config: ModelConfig, compute_capability: ComputeCapability) -> None:
+def require_plain_decoder(config: ModelConfig) -> None:
     """Raises NoTarget unless `layers.decoder` computes what this config describes, on any device."""
     require_neutral(config, NEUTRAL_VALUES)
     require_rope(config)

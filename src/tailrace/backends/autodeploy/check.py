@@ -26,7 +26,6 @@ class Probe:
     def __init__(self, model: Model, ids: list[int], image_inputs: dict[str, Any] | None = None) -> None:
         self.ids = ids
         self._model = model
-        self._image_inputs = image_inputs
         tensors = {name: torch.as_tensor(array) for name, array in (image_inputs or {}).items()}
         with torch.inference_mode():
             logits = model.module(

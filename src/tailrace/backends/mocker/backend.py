@@ -2,7 +2,6 @@
 
 import time
 from collections import deque
-from typing import TYPE_CHECKING, cast
 
 from msgspec.structs import replace
 
@@ -14,9 +13,6 @@ from tailrace.backends.sizing import choose_sizes
 from tailrace.checkpoint import Checkpoint, resolve_tokenizer
 from tailrace.config import KvCacheConfig, LlmArgs
 from tailrace.errors import ConfigError
-
-if TYPE_CHECKING:
-    from tailrace.models.target import Model
 
 DEFAULT_POOL_TOKENS = 2**20
 
@@ -46,7 +42,7 @@ class MockerBackend:
         )
         sizes = choose_sizes(
             replace(args, kv_cache_config=KvCacheConfig(max_tokens=pool_tokens)),
-            cast("Model", shape),
+            shape,
             device="cuda",  # for its size of step
             block_size=block_size,
             block_bytes=_BLOCK_BYTES,

@@ -6,7 +6,7 @@ from tailrace.models.registry import ComputeCapability, routes
 
 @routes("GptOssForCausalLM")
 def route(model_config: ModelConfig, llm_args: LlmArgs, compute_capability: ComputeCapability) -> type:
-    require_plain_decoder(model_config, compute_capability)
+    require_plain_decoder(model_config)
     require_gpu_sizes(model_config, llm_args, compute_capability)
     from tailrace.models.gpt_oss.modeling import GptOss
 

@@ -6,7 +6,7 @@ from tailrace.models.registry import ComputeCapability, NoTarget, routes
 
 @routes("LlamaForCausalLM")
 def route(model_config: ModelConfig, llm_args: LlmArgs, compute_capability: ComputeCapability) -> type:
-    require_plain_decoder(model_config, compute_capability)
+    require_plain_decoder(model_config)
     # transformers applies it while generating but not while scoring, so there is no one right answer.
     window = model_config.value("sliding_window", int | None, None)
     if window is not None and window < model_config.value("max_position_embeddings", int, 2048):

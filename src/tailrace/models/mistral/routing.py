@@ -6,7 +6,7 @@ from tailrace.models.registry import ComputeCapability, routes
 
 @routes("MistralForCausalLM")
 def route(model_config: ModelConfig, llm_args: LlmArgs, compute_capability: ComputeCapability) -> type:
-    require_plain_decoder(model_config, compute_capability)
+    require_plain_decoder(model_config)
     from tailrace.models.mistral.modeling import Mistral
 
     return Mistral

@@ -8,7 +8,7 @@ from tailrace.models.registry import ComputeCapability, routes
 def route(model_config: ModelConfig, llm_args: LlmArgs, compute_capability: ComputeCapability) -> type:
     from tailrace.models.phi3.config import short_context, with_plain_rope
 
-    require_plain_decoder(with_plain_rope(model_config, is_long=False), compute_capability)
+    require_plain_decoder(with_plain_rope(model_config, is_long=False))
     require_gpu_sizes(model_config, llm_args, compute_capability)
     from tailrace.models.phi3.modeling import LongPhi3, Phi3
 

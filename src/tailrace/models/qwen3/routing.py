@@ -6,7 +6,7 @@ from tailrace.models.registry import ComputeCapability, routes
 
 @routes("Qwen3ForCausalLM")
 def route(model_config: ModelConfig, llm_args: LlmArgs, compute_capability: ComputeCapability) -> type:
-    require_plain_decoder(model_config, compute_capability)
+    require_plain_decoder(model_config)
     from tailrace.models.qwen3.modeling import Qwen3
 
     return Qwen3

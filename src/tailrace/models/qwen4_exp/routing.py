@@ -13,7 +13,7 @@ from tailrace.models.registry import ComputeCapability, routes
 @routes("Qwen4ExpForConditionalGeneration", "Qwen4ExpForCausalLM")
 def route(model_config: ModelConfig, llm_args: LlmArgs, compute_capability: ComputeCapability) -> type:
     text = text_config(model_config)
-    require_plain_decoder(text, compute_capability)
+    require_plain_decoder(text)
     neutral = {"attention_bias": (False,), "indexer_kv_heads": (1,), "mrope_interleaved": (True,)}
     require_neutral(text, {**neutral, "output_gate_type": (None, "silu", "sigmoid")})
     require_float_cache(model_config, llm_args)
