@@ -10,7 +10,7 @@ while a step in flight still uses them, because a backend runs its steps in orde
 
 import math
 from collections import OrderedDict, deque
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import msgspec
 
@@ -32,6 +32,14 @@ class Flight(msgspec.Struct):
     ending: list[Sequence] = []
     """They want no tokens, and their prompts end in this step."""
     price: float | None = None
+
+
+class Holder(Protocol):
+    """Has the blocks of `computed` positions, for other sequences to go on from."""
+
+    blocks: list[int]
+    recent: dict[int, int]
+    computed: int
 
 
 class Start(NamedTuple):
@@ -298,6 +306,20 @@ class Scheduler:
         sequence.fork = len(shared) * size if self._may_chunk else 0
         resumable, shared_recent = self._recent.match(sequence, len(shared))
         return Start(shared[:resumable], shared_recent, resumable * size)
+
+    def _start_after(self, holder: Holder) -> Start:
+        """Shares the full blocks. Once the sequence is admitted, `_copy_unfilled_block` gives it the rest."""
+        full = holder.computed // self._block_size
+        recent = {index: block for index, block in holder.recent.items() if index < full}
+        return Start(holder.blocks[:full], recent, holder.computed)
+
+    def _copy_unfilled_block(self, holder: Holder, sequence: Sequence) -> None:
+        """Each heir goes on to write into it, so it cannot be shared."""
+        last, filled = divmod(holder.computed, self._block_size)
+        if filled:
+            self._step.copies.append((holder.blocks[last], sequence.blocks[last]))
+        if filled and self._recent:
+            self._step.recent_copies.append((holder.recent[last], sequence.recent[last]))
 
     def _has_adapter_room(self, key: bytes) -> bool:
         if self._most_adapters is None:

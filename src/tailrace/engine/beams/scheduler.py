@@ -181,19 +181,13 @@ class BeamScheduler(Scheduler):
         beam = self._beams.get(sequence.id)
         if beam is None or (bequest := beam.bequest) is None:
             return super()._find_start(sequence)
-        full = bequest.computed // self._block_size
-        recent = {index: block for index, block in bequest.recent.items() if index < full}
-        return Start(bequest.blocks[:full], recent, bequest.computed)
+        return self._start_after(bequest)
 
     def _admit(self, sequence: Sequence, most_tokens: float) -> bool:
         may_take_more = super()._admit(sequence, most_tokens)
         beam = self._beams.get(sequence.id)
         if beam and (bequest := beam.bequest) and sequence.blocks:
-            last, filled = divmod(bequest.computed, self._block_size)
-            if filled:
-                self._step.copies.append((bequest.blocks[last], sequence.blocks[last]))
-            if filled and self._recent:
-                self._step.recent_copies.append((bequest.recent[last], sequence.recent[last]))
+            self._copy_unfilled_block(bequest, sequence)
             self._inherit(beam, None)
         return may_take_more
 

@@ -151,22 +151,13 @@ class LeasingScheduler(Scheduler):
     def _find_start(self, sequence: Sequence) -> Start:
         if (lease := self._lease_of(sequence)) is None:
             return super()._find_start(sequence)
-        holder = lease.holder
-        full = holder.computed // self._block_size
-        recent = {index: block for index, block in holder.recent.items() if index < full}
-        return Start(holder.blocks[:full], recent, holder.computed)
+        return self._start_after(lease.holder)
 
     def _admit(self, sequence: Sequence, most_tokens: float) -> bool:
         may_take_more = super()._admit(sequence, most_tokens)
         if sequence.blocks and (lease := self._lease_of(sequence)):
-            holder = lease.holder
-            sequence.cached_tokens = holder.cached_tokens
-            # Each choice goes on to write into a last block that is not full, so each gets a copy.
-            last, filled = divmod(holder.computed, self._block_size)
-            if filled:
-                self._step.copies.append((holder.blocks[last], sequence.blocks[last]))
-            if filled and self._recent:
-                self._step.recent_copies.append((holder.recent[last], sequence.recent[last]))
+            sequence.cached_tokens = lease.holder.cached_tokens
+            self._copy_unfilled_block(lease.holder, sequence)
             self._disinherit(sequence)
         return may_take_more
 
