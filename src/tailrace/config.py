@@ -300,6 +300,11 @@ class LlmArgs(Options, kw_only=True, frozen=True):
         return None if isinstance(self.speculative_config, str) else self.speculative_config
 
     @property
+    def asks_for_graphs(self) -> bool:
+        """With settings of its own. The default ones ask for nothing where there are no graphs."""
+        return self.cuda_graph_config not in (None, CudaGraphConfig())
+
+    @property
     def image_hosts(self) -> frozenset[str]:
         hosts = self.allowed_image_hosts or ()
         items = hosts.split(",") if isinstance(hosts, str) else hosts
@@ -362,9 +367,13 @@ def _refuse_options_of_other_backends(args: LlmArgs) -> None:
         if given:
             raise ConfigError(f"The option '{given[0]}' is for the backend 'mocker', not '{args.backend}'.")
         return
-    given += ["speculative_config"] * (args.asked_speculation is not None)
-    given += ["device"] * (args.device == "cuda") + ["modeling_v2"] * (args.modeling_v2 == "require")
-    given += ["cuda_graph_config"] * (args.cuda_graph_config not in (None, CudaGraphConfig()))
+    asked = {
+        "speculative_config": args.asked_speculation is not None,
+        "device": args.device == "cuda",
+        "modeling_v2": args.modeling_v2 == "require",
+        "cuda_graph_config": args.asks_for_graphs,
+    }
+    given += [name for name, is_asked in asked.items() if is_asked]
     if given:
         raise ConfigError(
             f"The mocker cannot honour the option '{given[0]}': it computes nothing, on no device, and its "

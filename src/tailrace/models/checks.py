@@ -16,10 +16,11 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "per_layer_config": (None, {}),
 }
 
+EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
 _GROUP = "num_attention_heads / num_key_value_heads"
 _GPU_LIMITS = {
     _GROUP: 64,
-    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 1024),
+    **dict.fromkeys(EXPERT_COUNT_KEYS, 1024),
     **dict.fromkeys(("num_experts_per_tok", "n_group", "index_n_heads", "indexer_n_heads"), 64),
     **dict.fromkeys(("index_head_dim", "indexer_head_dim"), 256),
     "linear_key_head_dim": 512,

@@ -4,9 +4,8 @@ from tailrace.checkpoint import ModelConfig
 from tailrace.config import LlmArgs
 from tailrace.errors import ConfigError
 from tailrace.layers.shard import Shard
+from tailrace.models.checks import EXPERT_COUNT_KEYS
 from tailrace.models.registry import NoTarget
-
-_EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 def require_layout(target: type, config: ModelConfig, args: LlmArgs) -> None:
@@ -26,7 +25,7 @@ def require_layout(target: type, config: ModelConfig, args: LlmArgs) -> None:
             shard.heads(heads, kv_heads)
         if layers := count("num_hidden_layers"):
             shard.stages.parts(layers, "layers")
-        if experts := next(filter(None, map(count, _EXPERT_KEYS)), None):
+        if experts := next(filter(None, map(count, EXPERT_COUNT_KEYS)), None):
             shard.experts.parts(experts, "experts")
     except ConfigError as error:
         raise NoTarget(str(error)) from None

@@ -45,6 +45,11 @@ def registered_routes() -> Mapping[str, Route]:
     return MappingProxyType(_routes)
 
 
+def has_callers_route(architecture: str) -> bool:
+    """Whether its route was registered from outside Tailrace, so that no other process would know it."""
+    return architecture in _routes and not _routes[architecture].__module__.startswith("tailrace.")
+
+
 def resolve_target(
     model_config: ModelConfig, llm_args: LlmArgs, compute_capability: ComputeCapability = None
 ) -> "type[Target]":
@@ -59,7 +64,7 @@ def resolve_target(
     if llm_args.world_size > 1:
         from tailrace.models.layouts import require_layout
 
-        if not _routes[architecture].__module__.startswith("tailrace."):
+        if has_callers_route(architecture):
             raise NoTarget(
                 "Ranks are other processes, which would not know a route that you have registered."
             )

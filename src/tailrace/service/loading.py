@@ -17,7 +17,7 @@ from tailrace.checkpoint.pooling import Pooling
 from tailrace.config import LlmArgs
 from tailrace.engine import Engine, EngineProcess, StepReport
 from tailrace.errors import CheckpointError, ConfigError, InvalidRequestError
-from tailrace.models import registered_routes
+from tailrace.models.registry import has_callers_route
 from tailrace.text import Tokenizer
 from tailrace.text.harmony.tokens import Harmony, choose_harmony
 from tailrace.types import SamplingParams
@@ -120,12 +120,14 @@ def _load_on_device(checkpoint: Checkpoint, args: LlmArgs) -> LoadedModel:
 
 
 def _load_weights(checkpoint: Checkpoint, args: LlmArgs) -> Backend | EngineProcess:
-    # Another process would not know a route that the caller has registered.
-    route = registered_routes().get(checkpoint.config.architecture)
-    may_be_apart = route is None or route.__module__.startswith("tailrace.")
-    if args.engine_process and not may_be_apart:
-        raise ConfigError("The option 'engine_process' cannot be used with a route that you have registered.")
-    is_apart = may_be_apart and args.device == "cuda" if args.engine_process is None else args.engine_process
+    is_apart = args.engine_process
+    if has_callers_route(checkpoint.config.architecture):
+        if is_apart:
+            raise ConfigError(
+                "The option 'engine_process' cannot be used with a route that you have registered."
+            )
+    elif is_apart is None:
+        is_apart = args.device == "cuda"
     return EngineProcess(args) if is_apart else load_backend(checkpoint, args)
 
 

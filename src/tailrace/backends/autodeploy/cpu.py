@@ -11,11 +11,16 @@ from tailrace import host
 from tailrace.backends.autodeploy.kernels import AttentionSpec
 from tailrace.backends.interface import TokenScore
 from tailrace.backends.native import sampler
-from tailrace.backends.native.loading import GUESSED_MULTIPLY_ADDS_PER_THREAD_SECOND, WORKING_BYTES
+from tailrace.backends.native.loading import (
+    GUESSED_MULTIPLY_ADDS_PER_THREAD_SECOND,
+    WORKING_BYTES,
+    choose_kv_dtype,
+    open_store,
+)
 from tailrace.checkpoint.tensor import ArrayRef
 from tailrace.config import LlmArgs
 from tailrace.ops import Batch, CacheShape
-from tailrace.ops.cpu import CpuDevice, CpuStore, _native
+from tailrace.ops.cpu import CpuDevice, _native
 from tailrace.ops.cpu.store import CpuMatrix
 from tailrace.ops.interface import Floats, Integers
 
@@ -31,17 +36,14 @@ class CpuKernels:
         threads, reason = (args.threads, "as asked") if args.threads else host.default_threads()
         self.threads = threads
         self._cpu = CpuDevice(threads)
-        self._store = CpuStore(self._cpu, args.quantization or (None if args.dtype == "auto" else args.dtype))
-        self._kv_option = args.kv_cache_config.dtype
+        self._args, self._store = args, open_store(self._cpu, args)
         self.bytes_by_format = self._store.bytes_by_format
         self.summary = f"{self._cpu.instruction_set}, {threads} thread{'s' * (threads > 1)} ({reason})"
         self.multiply_adds_per_s = GUESSED_MULTIPLY_ADDS_PER_THREAD_SECOND * threads
 
     @property
     def _kv_dtype(self) -> str:
-        if self._kv_option != "auto":
-            return self._kv_option
-        return "float32" if self.bytes_by_format.keys() <= {"float32"} else "float16"
+        return choose_kv_dtype(self._args, self._store)
 
     def settle(self, stored_bytes: Counter[str], tables: Collection[str], context: int) -> None:
         """Activations are always float32."""

@@ -9,7 +9,7 @@ from tailrace.backends.cuda.backend import MAKE_ROOM, check_fp8
 from tailrace.backends.cuda.faults import NotesFaults
 from tailrace.backends.interface import Step, StepResult
 from tailrace.checkpoint import Checkpoint
-from tailrace.config import CudaGraphConfig, LlmArgs
+from tailrace.config import LlmArgs
 from tailrace.errors import ConfigError, DeviceError, TailraceError
 from tailrace.ops.cuda import CudaDevice, open_device
 
@@ -19,7 +19,7 @@ DEFAULT_STEP_TOKENS = 2048
 
 class CudaAutoDeployBackend(NotesFaults, AutoDeployBackend):
     def __init__(self, checkpoint: Checkpoint, args: LlmArgs, device: CudaDevice | None = None) -> None:
-        if args.cuda_graph_config not in (None, CudaGraphConfig()):
+        if args.asks_for_graphs:
             raise ConfigError("cuda_graph_config cannot be used: the autodeploy backend captures no graphs.")
         device = device or open_device()
         check_fp8(args, device)

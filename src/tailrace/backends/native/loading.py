@@ -38,6 +38,18 @@ class Loaded(NamedTuple, Generic[AnyModel]):
     adaptable: AdaptableModules
 
 
+def open_store(device: CpuDevice, args: LlmArgs) -> CpuStore:
+    return CpuStore(device, args.quantization or (None if args.dtype == "auto" else args.dtype))
+
+
+def choose_kv_dtype(args: LlmArgs, store: CpuStore) -> str:
+    """Once the store has been given the weights."""
+    if args.kv_cache_config.dtype != "auto":
+        return args.kv_cache_config.dtype
+    # float16 has three more bits than bfloat16, and keys and values do not need the range.
+    return "float32" if store.bytes_by_format.keys() <= {"float32"} else "float16"
+
+
 def load_on_cpu(
     build: Callable[[Weights], AnyModel], checkpoint: Checkpoint, args: LlmArgs, peers: "Peers | None" = None
 ) -> Loaded[AnyModel]:
@@ -45,18 +57,14 @@ def load_on_cpu(
         (args.threads, "as asked") if args.threads else (peers or host).default_threads()
     )
     device = CpuDevice(threads)
-    store = CpuStore(device, args.quantization or (None if args.dtype == "auto" else args.dtype))
+    store = open_store(device, args)
     weights = Weights(checkpoint.tensors(), store, peers.shard if peers else WHOLE, args.quantization)
     model = build(weights)
     prediction = prediction_of(model, weights, args)
     weights.refuse_leftovers(model.skipped_tensors)
 
-    formats = [name for name, _ in store.bytes_by_format.most_common()]
-    dtype = " + ".join(formats)
-    kv_dtype: str = args.kv_cache_config.dtype
-    if kv_dtype == "auto":
-        # float16 has three more bits than bfloat16, and keys and values do not need the range.
-        kv_dtype = "float32" if formats == ["float32"] else "float16"
+    dtype = " + ".join(name for name, _ in store.bytes_by_format.most_common())
+    kv_dtype = choose_kv_dtype(args, store)
     weight_bytes, free_bytes = store.bytes_by_format.total(), host.free_memory()
     needed_bytes, sharers = weight_bytes + WORKING_BYTES, 1
     if peers is not None:
