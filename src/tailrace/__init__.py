@@ -29,7 +29,8 @@ if TYPE_CHECKING:
         TailraceError,
         UnavailableError,
     )
-    from tailrace.llm import LLM, RequestOutput
+    from tailrace.llm import LLM
+    from tailrace.request_output import RequestOutput
     from tailrace.server.lifecycle import launch_smg_server
     from tailrace.types import CompletionOutput, GuidedDecodingParams, Logprob, LoRARequest, SamplingParams
 

@@ -1,14 +1,9 @@
 """The Python API."""
 
-import itertools
-import queue
 import sys
-import threading
-import time
 import weakref
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from os import PathLike
 from typing import Any, Self
@@ -16,13 +11,12 @@ from typing import Any, Self
 import msgspec
 import numpy as np
 
-from tailrace.backends.interface import TokenScore
 from tailrace.config import LlmArgs
 from tailrace.errors import InvalidRequestError, OverloadedError
 from tailrace.ops.interface import Floats
+from tailrace.request_output import RequestOutput
 from tailrace.service import (
     ChatRequest,
-    Delta,
     EncoderInput,
     Encodings,
     Generation,
@@ -32,11 +26,11 @@ from tailrace.service import (
     Prompt,
     Reader,
 )
+from tailrace.service.feeding import as_finished
 from tailrace.service.images.sources import multi_modal_sources
 from tailrace.text import Tokenizer
-from tailrace.text.output_parser import message_of
 from tailrace.text.tools.definitions import read_tool_choice, read_tools
-from tailrace.types import CompletionOutput, Logprob, LoRARequest, SamplingParams, invalid
+from tailrace.types import LoRARequest, SamplingParams, invalid
 
 PromptInput = str | Sequence[int] | Mapping[str, Any]
 """Text, token ids, `{"prompt": text}` or `{"prompt_token_ids": ids}`. A dict may add `multi_modal_data`."""
@@ -46,174 +40,7 @@ LoraRequests = LoRARequest | Sequence[LoRARequest | None] | None
 
 # A finalizer may run while its thread holds a lock that the engine needs, so it cannot wait for ever.
 _WAIT_WHEN_DROPPED_SECONDS = 1.0
-# Other callers may fill the queue, and nothing tells us when their requests end.
-_RETRY_FULL_QUEUE_SECONDS = 0.05
 _ENCODED_TOGETHER = 256
-
-_request_ids = itertools.count()
-
-
-class RequestOutput:
-    """One prompt's output, and while it runs, the handle to it.
-
-    Iterating, with `for` or `async for`, yields this same object each time that it has grown.
-    """
-
-    def __init__(self, llm: "LLM", generation: Generation) -> None:
-        (request,) = generation.requests
-        self.request_id = next(_request_ids)
-        self.prompt = request.prompt.text
-        self.prompt_token_ids = list(request.prompt.token_ids)
-        self.truncated_tokens = request.truncated_tokens
-        self._outputs = [CompletionOutput(index) for index in range(request.params.n)]
-        self._llm: LLM | None = llm
-        """Keeps the engine running for us, even if the caller has let go of the LLM."""
-        self._generation = generation
-        self._reader = Reader(generation)
-        self._lock = threading.Lock()
-        self._yielded: list[tuple[int, int]] | None = None
-        """Each output's text length and token count at the latest turn of the iteration."""
-        self._yielded_the_end = False
-        self._is_iterating = False
-        self._new_parser: Callable[[], OutputParser] = OutputParser
-        self._messages: list[dict[str, Any]] | None = None
-
-    @property
-    def messages(self) -> list[dict[str, Any]]:
-        """Each choice as an assistant's message, with a chat's reasoning and calls split out. Waits."""
-        if self._messages is None:
-            pairs = zip(self._generation.choices, self.result().outputs, strict=True)
-            parsers = [(self._new_parser().watching(choice.markers), each.text) for choice, each in pairs]
-            self._messages = [message_of(parser.feed(text) + parser.finish()) for parser, text in parsers]
-        return self._messages
-
-    @property
-    def outputs(self) -> list[CompletionOutput]:
-        self._catch_up_unless_iterating()
-        return self._outputs
-
-    @property
-    def finished(self) -> bool:
-        if self._generation.error is not None:
-            return True
-        self._catch_up_unless_iterating()
-        return self._reader.done
-
-    @property
-    def cached_tokens(self) -> int:
-        """Prompt tokens that came from the prefix cache."""
-        return self._generation.cached_tokens
-
-    def result(self, timeout: float | None = None) -> Self:
-        """Waits for the end. After a `TimeoutError` the request runs on."""
-        self._check_process()
-        deadline = None if timeout is None else time.monotonic() + timeout
-        while not self._reader.done:
-            if not self._reader.wait(None if deadline is None else max(0, deadline - time.monotonic())):
-                raise TimeoutError(f"Request {self.request_id} did not finish within {timeout} s.")
-            self._catch_up()
-        return self
-
-    async def aresult(self) -> Self:
-        self._check_process()
-        while not self._reader.done:
-            await self._reader.wait_async()
-            self._catch_up()
-        return self
-
-    def abort(self) -> None:
-        """Keeps the output so far. Open choices finish as `cancelled`."""
-        if (llm := self._llm) is not None:
-            llm._service.abort([self._generation])
-
-    def aborted(self) -> bool:
-        return any(choice.finish_reason == "cancelled" for choice in self._generation.choices)
-
-    def __await__(self) -> Generator[Any, None, Self]:
-        return self.aresult().__await__()
-
-    def __iter__(self) -> "_Loop":
-        return _Loop(self)
-
-    def __next__(self) -> Self:
-        if self._yielded_the_end:
-            raise StopIteration
-        while not self._take_turn():
-            self._reader.wait()
-        return self
-
-    def __aiter__(self) -> "_Loop":
-        return _Loop(self)
-
-    async def __anext__(self) -> Self:
-        if self._yielded_the_end:
-            raise StopAsyncIteration
-        while not self._take_turn():
-            await self._reader.wait_async()
-        return self
-
-    def __repr__(self) -> str:
-        finished = self.finished
-        return (
-            f"RequestOutput(request_id={self.request_id}, prompt={self.prompt!r}, "
-            f"prompt_token_ids={self.prompt_token_ids}, outputs={self._outputs}, finished={finished})"
-        )
-
-    def _check_process(self) -> None:
-        if (llm := self._llm) is not None and not self._generation.finished:
-            llm._service.check_process()
-
-    def _take_turn(self) -> bool:
-        """True if there is something to yield."""
-        self._check_process()
-        if not (self._generation.streaming or self._generation.finished):
-            return False
-        self._catch_up()
-        if not self._reader.done and not any(output.token_ids_diff for output in self._outputs):
-            return False
-        self._yielded = [(len(output.text), output.length) for output in self._outputs]
-        self._yielded_the_end = self._reader.done
-        self._is_iterating = True
-        return True
-
-    def _catch_up_unless_iterating(self) -> None:
-        """The body of a loop must see one still picture."""
-        if self._generation.finished and not (self._is_iterating or self._reader.done):
-            self._catch_up()
-
-    def _catch_up(self) -> None:
-        with self._lock:
-            try:
-                deltas = self._reader.read()
-            finally:
-                if self._reader.done or self._generation.error is not None:
-                    self._llm = None
-            for output, seen in zip(self._outputs, self._yielded or (), strict=False):
-                output._text_seen, output._tokens_seen = seen
-            for delta in deltas:
-                _extend(self._outputs[delta.index], delta)
-
-
-class _Loop:
-    """Lives as long as one `for` or `async for`, so that leaving it early lets the output move on."""
-
-    def __init__(self, output: RequestOutput) -> None:
-        self._output = output
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> RequestOutput:
-        return next(self._output)
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> RequestOutput:
-        return await anext(self._output)
-
-    def __del__(self) -> None:
-        self._output._is_iterating = False
 
 
 class LLM:
@@ -268,10 +95,8 @@ class LLM:
         """As `generate`, for one conversation or a list of them. The template adds the special tokens."""
         if not isinstance(messages, list | tuple):
             raise invalid("messages", "a list of messages, or a list of such lists", messages)
-
         if not isinstance(parallel_tool_calls, bool):
             raise invalid("parallel_tool_calls", "true or false", parallel_tool_calls)
-        prepared: list[PreparedChat] = []
 
         def make_prompt(conversation: Conversation, params: SamplingParams) -> PreparedChat:
             chat = ChatRequest(
@@ -284,14 +109,11 @@ class LLM:
                 documents=documents,
                 chat_template_kwargs=chat_template_kwargs,
             )
-            prepared.append(self._service.chat.prepare(chat, params))
-            return prepared[-1]
+            return self._service.chat.prepare(chat, params)
 
         is_batch = bool(messages) and all(isinstance(item, list | tuple) for item in messages)
         conversations = list(messages) if is_batch else [messages]
         outputs = self._run(conversations, make_prompt, sampling_params, lora_request, cache_salt, use_tqdm)
-        for output, each in zip(outputs, prepared, strict=True):
-            output._new_parser = each.new_parser
         return outputs if is_batch else outputs[0]
 
     def generate_async(
@@ -304,13 +126,15 @@ class LLM:
         cache_salt: str | None = None,
     ) -> RequestOutput:
         """Queues one prompt and returns at once. Raises `OverloadedError` if the queue is full."""
-        generation = self._prepare(inputs, self._prompt, sampling_params, lora_request, cache_salt, streaming)
+        generation, new_parser = self._prepare(
+            inputs, self._prompt, sampling_params, lora_request, cache_salt, streaming
+        )
         try:
             self._service.submit([generation])
         except OverloadedError:
             self._service.abort([generation])  # Or it would count as a user of its adapter.
             raise
-        return RequestOutput(self, generation)
+        return RequestOutput(self, self._service, generation, new_parser)
 
     def embed(
         self, inputs: PromptInput | Iterable[PromptInput], *, truncate_prompt_tokens: int | None = None
@@ -343,7 +167,7 @@ class LLM:
         size = min(_ENCODED_TOGETHER, self._service.capacity)
         groups = [Encodings(inputs[start : start + size]) for start in range(0, len(inputs), size)]
         try:
-            for position in self._as_finished(groups):
+            for position in as_finished(self._service, groups):
                 Reader(groups[position]).read()  # Raises its error.
         except BaseException:
             self._service.abort(groups)
@@ -375,15 +199,16 @@ class LLM:
         lora: object,
         cache_salt: str | None,
         streaming: bool = False,
-    ) -> Generation:
+    ) -> tuple[Generation, Callable[[], OutputParser]]:
         params = SamplingParams() if params is None else params
         if not isinstance(params, SamplingParams):
             raise invalid("sampling_params", "a SamplingParams", params)
         if not isinstance(lora, LoRARequest | None):
             raise invalid("lora_request", "a LoRARequest", lora)
         prompt = make_prompt(item, params)
+        new_parser: Callable[[], OutputParser] = OutputParser
         if isinstance(prompt, PreparedChat):
-            params = prompt.params
+            params, new_parser = prompt.params, prompt.new_parser
             prompt = prompt.prompt
         request = self._service.admission.admit(prompt, params, cache_salt)
         if request.params.n > 1 and request.sampling.temperature == 0 and not params.use_beam_search:
@@ -393,7 +218,7 @@ class LLM:
         if lora is not None:
             self._service.check_health()
             self._service.adapters.attach(generation, lora)
-        return generation
+        return generation, new_parser
 
     def _run(
         self,
@@ -412,48 +237,28 @@ class LLM:
         if len(each_lora) != len(items):
             message = f"There are {len(items)} prompts but {len(each_lora)} items in lora_request."
             raise InvalidRequestError(message, "lora_request")
+        generations: list[Generation] = []
         outputs: list[RequestOutput] = []
         try:
             for item, own_params, own_lora in zip(items, each_params, each_lora, strict=True):
                 try:
-                    generation = self._prepare(item, make_prompt, own_params, own_lora, cache_salt)
+                    generation, new_parser = self._prepare(
+                        item, make_prompt, own_params, own_lora, cache_salt
+                    )
                 except InvalidRequestError as error:
                     if len(items) > 1:
                         error.args = (f"Prompt {len(outputs)}: {error}",)
                     raise
-                outputs.append(RequestOutput(self, generation))
+                generations.append(generation)
+                outputs.append(RequestOutput(self, self._service, generation, new_parser))
             with _progress_bar(len(outputs), show_progress) as advance:
-                for position in self._as_finished([output._generation for output in outputs]):
+                for position in as_finished(self._service, generations):
                     outputs[position].result()
                     advance()
         except BaseException:
-            self._service.abort(output._generation for output in outputs)
+            self._service.abort(generations)
             raise
         return outputs
-
-    def _as_finished(self, generations: Sequence[Generation]) -> Iterator[int]:
-        finished: queue.SimpleQueue[int] = queue.SimpleQueue()
-        unqueued = deque(generations)
-        for position, generation in enumerate(unqueued):
-            generation.changed.waiters.append(partial(finished.put, position))
-        for _ in generations:
-            while True:
-                self._queue_what_fits(unqueued, offline=len(generations) > 1)
-                with suppress(queue.Empty):
-                    position = finished.get(timeout=_RETRY_FULL_QUEUE_SECONDS if unqueued else None)
-                    break
-            yield position
-
-    def _queue_what_fits(self, unqueued: deque[Generation], offline: bool) -> None:
-        room = self._service.capacity - self._service.open_sequences
-        batch = []
-        while unqueued and (room := room - len(unqueued[0].choices)) >= 0:
-            batch.append(unqueued.popleft())
-        try:
-            if batch:
-                self._service.submit(batch, offline=offline)
-        except OverloadedError:  # Another thread took the room first.
-            unqueued.extendleft(reversed(batch))
 
 
 def _unwrap_array(value: Any) -> Any:
@@ -467,31 +272,6 @@ def _as_batch(inputs: Any) -> tuple[list[Any], bool]:
     items = list(inputs)
     is_token_ids = bool(items) and not isinstance(_unwrap_array(items[0]), Iterable)
     return ([items], False) if is_token_ids else (items, True)
-
-
-def _extend(output: CompletionOutput, delta: Delta) -> None:
-    choice = delta.choice
-    if delta.is_first and choice.request.params.prompt_logprobs is not None:
-        scored = zip(choice.request.prompt.token_ids[1:], choice.prompt_scores or (), strict=False)
-        output.prompt_logprobs = [None, *itertools.starmap(_logprobs, scored)]
-    output.text += delta.text
-    output.token_ids += delta.token_ids
-    if choice.request.params.logprobs is not None:
-        output.logprobs += map(_logprobs, delta.token_ids, delta.scores)
-        # Added one by one, so that the sum does not depend on how the stream was cut.
-        total = output.cumulative_logprob or 0.0
-        for score in delta.scores:
-            total += score.logprob
-        output.cumulative_logprob = total
-    if delta.finish_reason is not None:
-        output.finish_reason, output.stop_reason = delta.finish_reason, choice.stop_reason
-
-
-def _logprobs(token: int, score: TokenScore) -> dict[int, Logprob]:
-    entries = {token: Logprob(score.logprob, score.rank)}
-    for rank, (other, logprob) in enumerate(zip(score.top_ids, score.top_logprobs, strict=True), start=1):
-        entries.setdefault(other, Logprob(logprob, rank))
-    return entries
 
 
 @contextmanager
