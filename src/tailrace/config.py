@@ -1,18 +1,18 @@
 """The options of one model: `LLM(...)` keywords, YAML keys and `--set` paths are all these."""
 
-import difflib
-import math
 import os
 import re
 from collections.abc import Mapping
 from operator import attrgetter
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, Self, TypeAlias, get_args, get_origin
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypeAlias
 
 import msgspec
 
-from tailrace.conversion import convert
 from tailrace.errors import ConfigError
+from tailrace.option_groups import Options as Options
+from tailrace.option_groups import as_plain
+from tailrace.option_groups import merge as merge
 
 MAX_BEAM_WIDTH = 32
 MAX_NAME_LENGTH = 4096
@@ -38,19 +38,6 @@ _NOT_FOR_THE_MOCKER = (
     "kv_cache_config.max_reuse_bytes",
     "kv_cache_config.reserved_bytes",
 )
-
-
-class Options(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
-    """A group of options. `parse` is the checked way to make one."""
-
-    @classmethod
-    def parse(cls, values: Mapping[str, Any]) -> Self:
-        plain = _plain(values)
-        _refuse_unknown_keys(cls, plain, prefix="")
-        try:
-            return convert(plain, cls)
-        except msgspec.ValidationError as error:
-            raise ConfigError(_explain(cls, error)) from None
 
 
 class KvCacheConfig(Options, kw_only=True, frozen=True):
@@ -324,7 +311,7 @@ class ModelSpec(NamedTuple):
         name = own.pop("served_model_name", None)
         if "model" not in own:
             raise ConfigError("Each item of 'models' needs the key 'model'.")
-        args = LlmArgs.parse(merge(_plain(defaults), _plain(own)))
+        args = LlmArgs.parse(merge(as_plain(defaults), as_plain(own)))
         return cls(checked_name(args.model if name is None else name), args)
 
     @property
@@ -346,17 +333,6 @@ def checked_name(name: object) -> str:
             f"A model's name is 1 to {MAX_NAME_LENGTH} printable characters, not {name!r:.200}."
         )
     return name
-
-
-def merge(base: dict[str, Any], override: dict[str, Any]) -> dict[str, Any]:
-    """Groups merge field by field."""
-    merged = dict(base)
-    for key, value in override.items():
-        both_are_groups = isinstance(value, dict) and isinstance(base.get(key), dict)
-        if both_are_groups and "decoding_type" in value:  # Another kind of speculation has other fields.
-            both_are_groups = base[key].get("decoding_type") in (None, value["decoding_type"])
-        merged[key] = merge(base[key], value) if both_are_groups and key != "lora_dir" else value
-    return merged
 
 
 def _refuse_options_of_other_backends(args: LlmArgs) -> None:
@@ -397,62 +373,3 @@ def _refuse_what_ranks_lack(args: LlmArgs) -> None:
         raise ConfigError(f"The option 'cache_transceiver_config' cannot be used with {layout}.")
     elif isinstance(args.speculative_config, DraftTargetDecodingConfig | MTPDecodingConfig):
         raise ConfigError(f"With {layout}, speculative_config can only be NGram.")
-
-
-def _plain(value: Any) -> Any:
-    """Option groups as dicts and paths as text, so that all of them go through the same checks."""
-    if isinstance(value, Options):
-        form = value.__struct_config__
-        value = msgspec.structs.asdict(value) | ({form.tag_field: form.tag} if form.tag_field else {})
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, float) and math.isnan(value):
-        return str(value)
-    return value
-
-
-def _groups(group: type[Options]) -> dict[str, type[Options]]:
-    fields = msgspec.structs.fields(group)
-    return {field.name: type(field.default) for field in fields if isinstance(field.default, Options)}
-
-
-def _paths(group: type[Options]) -> list[str]:
-    nested = [f"{name}.{path}" for name, inner in _groups(group).items() for path in _paths(inner)]
-    return [*group.__struct_fields__, *nested]
-
-
-def _refuse_unknown_keys(group: type[Options], values: Mapping[Any, Any], prefix: str) -> None:
-    groups = _groups(group)
-    for key, value in values.items():
-        if key not in group.__struct_fields__:
-            # Matched on the last name, so that a key put at the wrong depth finds its place.
-            by_name = {path.rpartition(".")[2]: path for path in reversed(_paths(group))}
-            nearest = difflib.get_close_matches(str(key), by_name, n=1, cutoff=0.0)[0]
-            raise ConfigError(f"Unknown option '{prefix}{key}'. The nearest is '{prefix}{by_name[nearest]}'.")
-        if key in groups and isinstance(value, Mapping):
-            _refuse_unknown_keys(groups[key], value, f"{prefix}{key}.")
-
-
-def _explain(group: type[Options], error: msgspec.ValidationError) -> str:
-    """msgspec's message, with the option's name first and the allowed values of a choice."""
-    problem, _, where = str(error).partition(" - at `$.")
-    if not where:
-        return f"Invalid options: {problem}."
-    path = where.rstrip("`")
-    *parents, name = path.split(".")
-    for parent in parents:
-        optional = {"cache_transceiver_config": CacheTransceiverConfig}  # Its `backend` is not the model's.
-        group = (_groups(group) | optional).get(parent, group)
-    kind = next((field.type for field in msgspec.structs.fields(group) if field.name == name), None)
-    choices = [each for each in (kind, *get_args(kind)) if get_origin(each) is Literal]
-    if choices:
-        problem += f"; supported: {', '.join(map(repr, get_args(choices[0])))}"
-    elif name == "decoding_type":
-        problem += "; supported: 'NGram', 'Draft_Target', 'MTP'"
-    elif kind in (None, type(None)) and name in group.__struct_fields__:
-        problem = "only null is supported"
-    return f"Invalid option '{path}': {problem}."

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from tailrace.config import Options
+from tailrace.option_groups import Options
 
 
 class SamplerOptions(Options, kw_only=True, frozen=True):

@@ -1,0 +1,102 @@
+"""Groups of options: how they are checked and merged, and how a mistake in one is explained."""
+
+import difflib
+import math
+import os
+from collections.abc import Mapping
+from typing import Any, Literal, Self, get_args, get_origin
+
+import msgspec
+
+from tailrace.conversion import convert
+from tailrace.errors import ConfigError
+
+
+class Options(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
+    """A group of options. `parse` is the checked way to make one."""
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        plain = as_plain(values)
+        _refuse_unknown_keys(cls, plain, prefix="")
+        try:
+            return convert(plain, cls)
+        except msgspec.ValidationError as error:
+            raise ConfigError(_explain(cls, error)) from None
+
+
+def merge(base: dict[str, Any], override: dict[str, Any]) -> dict[str, Any]:
+    """Groups merge field by field."""
+    merged = dict(base)
+    for key, value in override.items():
+        both_are_groups = isinstance(value, dict) and isinstance(base.get(key), dict)
+        if both_are_groups and "decoding_type" in value:  # Another kind of speculation has other fields.
+            both_are_groups = base[key].get("decoding_type") in (None, value["decoding_type"])
+        merged[key] = merge(base[key], value) if both_are_groups and key != "lora_dir" else value
+    return merged
+
+
+def as_plain(value: Any) -> Any:
+    """Option groups as dicts and paths as text, so that all of them go through the same checks."""
+    if isinstance(value, Options):
+        form = value.__struct_config__
+        value = msgspec.structs.asdict(value) | ({form.tag_field: form.tag} if form.tag_field else {})
+    if isinstance(value, Mapping):
+        return {key: as_plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_plain(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, float) and math.isnan(value):
+        return str(value)
+    return value
+
+
+def _groups(group: type[Options]) -> dict[str, type[Options]]:
+    fields = msgspec.structs.fields(group)
+    return {field.name: type(field.default) for field in fields if isinstance(field.default, Options)}
+
+
+def _paths(group: type[Options]) -> list[str]:
+    nested = [f"{name}.{path}" for name, inner in _groups(group).items() for path in _paths(inner)]
+    return [*group.__struct_fields__, *nested]
+
+
+def _refuse_unknown_keys(group: type[Options], values: Mapping[Any, Any], prefix: str) -> None:
+    groups = _groups(group)
+    for key, value in values.items():
+        if key not in group.__struct_fields__:
+            # Matched on the last name, so that a key put at the wrong depth finds its place.
+            by_name = {path.rpartition(".")[2]: path for path in reversed(_paths(group))}
+            nearest = difflib.get_close_matches(str(key), by_name, n=1, cutoff=0.0)[0]
+            raise ConfigError(f"Unknown option '{prefix}{key}'. The nearest is '{prefix}{by_name[nearest]}'.")
+        if key in groups and isinstance(value, Mapping):
+            _refuse_unknown_keys(groups[key], value, f"{prefix}{key}.")
+
+
+def _type_of(group: type[Options], name: str) -> Any:
+    return next((field.type for field in msgspec.structs.fields(group) if field.name == name), None)
+
+
+def _group_in(kind: Any) -> type[Options] | None:
+    """The group that a field of this type holds, if there is just one that it may."""
+    found = [each for each in (kind, *get_args(kind)) if isinstance(each, type) and issubclass(each, Options)]
+    return found[0] if len(found) == 1 else None
+
+
+def _explain(group: type[Options], error: msgspec.ValidationError) -> str:
+    """msgspec's message, with the option's name first and the allowed values of a choice."""
+    problem, _, where = str(error).partition(" - at `$.")
+    if not where:
+        return f"Invalid options: {problem}."
+    path = where.rstrip("`")
+    *parents, name = path.split(".")
+    for parent in parents:
+        group = _group_in(_type_of(group, parent)) or group
+    kind = _type_of(group, name)
+    choices = [each for each in (kind, *get_args(kind)) if get_origin(each) is Literal]
+    if choices:
+        problem += f"; supported: {', '.join(map(repr, get_args(choices[0])))}"
+    elif name == "decoding_type":
+        problem += "; supported: 'NGram', 'Draft_Target', 'MTP'"
+    return f"Invalid option '{path}': {problem}."
