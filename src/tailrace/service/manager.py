@@ -10,9 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
-from msgspec.structs import replace
-
-from tailrace.config import LlmArgs, ModelSpec, Options, checked_name
+from tailrace.config import LlmArgs, ModelSpec, checked_name
 from tailrace.errors import (
     CheckpointError,
     ConfigError,
@@ -23,6 +21,7 @@ from tailrace.errors import (
     UnavailableError,
 )
 from tailrace.service.budget import estimate_weights, within_budget
+from tailrace.service.load_options import AdapterOptions, requested_spec, shared_options
 from tailrace.service.model_service import ModelService
 from tailrace.service.served import ECHO, ServedAdapter, ServedModel
 
@@ -31,23 +30,6 @@ logger = logging.getLogger(__name__)
 MAX_WAITING_LOADS = 64
 
 _DRAIN_POLL_SECONDS = 0.02
-_PERMISSIONS = ("trust_remote_code", "allowed_image_hosts")
-_SOURCES = ("model", "revision", "tokenizer", "tokenizer_revision")
-# Right for one checkpoint, and silently wrong or unsafe for another.
-_OWN_OPTIONS = (
-    *_SOURCES,
-    "chat_template",
-    "tool_parser",
-    "reasoning_parser",
-    "trust_remote_code",
-    "lora_config",
-)
-
-
-class _AdapterOptions(Options, kw_only=True, frozen=True):
-    lora_path: str
-    base_model: str | None = None
-    """Its served name. It may be left out if there is only one."""
 
 
 class ModelManager:
@@ -75,7 +57,7 @@ class ModelManager:
         everything = [*self._at_start, *adapters, *([ServedModel(None)] if has_echo else [])]
         self._models = {model.name: model for model in everything}  # Replaced whole, so readers need no lock.
         if managed_defaults is not None and specs:
-            managed_defaults = _with_own_options(managed_defaults, LlmArgs(model=""))
+            managed_defaults = shared_options(managed_defaults)
         self._defaults = managed_defaults
         self._has_peers = has_peers
         self._on_change = on_change
@@ -117,8 +99,7 @@ class ModelManager:
 
     def check_ready(self) -> None:
         """A model that a request loads or unloads does not make the others' server unready."""
-        if self._is_draining:
-            raise UnavailableError("The server is shutting down.")
+        self._check_not_draining()
         if self._is_starting:
             raise UnavailableError("The model is loading.")
         ready = [model for model in self._models.values() if model.state == "ready"]
@@ -142,13 +123,11 @@ class ModelManager:
             model = self._models.get(name) if "model" in options else self._known(name)
             earlier = model.spec if model else None
             name = model.name if model else name
-            spec = earlier if model and not options else _requested_spec(defaults, name, options, earlier)
+            spec = earlier if model and not options else requested_spec(defaults, name, options, earlier)
             if model is None or model.state == "unloaded":
                 model = self._begin_load(spec, model)
-            elif model.state == "unloading":
-                raise UnavailableError("The model is unloading.")
-            elif spec != earlier or isinstance(model, ServedAdapter):
-                raise InvalidRequestError(f"{name[:200]!r} is loaded with other options: unload it first.")
+            else:
+                _check_repeated_load(model, is_same=spec == earlier and not isinstance(model, ServedAdapter))
             change = model.change
         if not model.is_echo:
             await _outcome(change)
@@ -205,11 +184,14 @@ class ModelManager:
         found = [each for each in self._models.values() if each.spec and name == each.spec.short_name]
         return self._models.get(name) or (found[0] if len(found) == 1 else None)
 
+    def _check_not_draining(self) -> None:
+        if self._is_draining:
+            raise UnavailableError("The server is shutting down.")
+
     def _check_management(self) -> LlmArgs:
         if self._defaults is None:
             raise NotAllowedError("This server was started without --allow_model_management.")
-        if self._is_draining:
-            raise UnavailableError("The server is shutting down.")
+        self._check_not_draining()
         return self._defaults
 
     def _begin_load(self, spec: ModelSpec | None, earlier: ServedModel | None) -> ServedModel:
@@ -226,19 +208,14 @@ class ModelManager:
             if not options and isinstance(earlier, ServedAdapter):
                 options = {"lora_path": earlier.path, "base_model": earlier.base.name}
             try:
-                own = _AdapterOptions.parse(options)
+                own = AdapterOptions.parse(options)
                 adapter = ServedAdapter(checked_name(name), own.lora_path, self.find(own.base_model))
             except ConfigError as error:
                 raise InvalidRequestError(str(error)) from None
-            if earlier is not None and earlier.state == "unloading":
-                raise UnavailableError("The model is unloading.")
             if earlier is not None and earlier.state != "unloaded":
-                if (
-                    earlier in self._adapters_of(adapter.base)
-                    and getattr(earlier, "path", "") == adapter.path
-                ):
-                    return earlier.change
-                raise InvalidRequestError(f"{name[:200]!r} is loaded with other options: unload it first.")
+                same_files = [each for each in self._adapters_of(adapter.base) if each.path == adapter.path]
+                _check_repeated_load(earlier, is_same=earlier in same_files)
+                return earlier.change
             if name == ECHO or not own.lora_path:
                 raise InvalidRequestError(f"An adapter needs a lora_path, and a name other than {ECHO!r}.")
             if adapter.base.spec is None or adapter.base.get().args.lora_config is None:
@@ -305,8 +282,7 @@ class ModelManager:
     def _loading(self) -> Iterator[None]:
         """Around work that cannot be called off, so that the process knows not to wait for it."""
         with self._lock:
-            if self._is_draining:
-                raise UnavailableError("The server is shutting down.")
+            self._check_not_draining()
             self._is_loading = True
         try:
             yield
@@ -358,27 +334,12 @@ class ModelManager:
         self._on_change()
 
 
-def _with_own_options(args: LlmArgs, owner: LlmArgs) -> LlmArgs:
-    return replace(args, **{name: getattr(owner, name) for name in _OWN_OPTIONS})
-
-
-def _requested_spec(
-    defaults: LlmArgs, name: str, options: Mapping[str, Any], earlier: ModelSpec | None
-) -> ModelSpec:
-    for permission in _PERMISSIONS:
-        if permission in options:
-            raise NotAllowedError(f"A request cannot set {permission!r}.")
-    if options.get("served_model_name", name) != name or (name == ECHO and earlier is None):
-        raise InvalidRequestError(f"This model cannot be loaded under the name {name[:200]!r}.")
-    base = replace(defaults, model=name)
-    if earlier is not None and options.get("model", earlier.args.model) == earlier.args.model:
-        base = _with_own_options(base, earlier.args)
-        if any(options.get(key, getattr(base, key)) != getattr(base, key) for key in _SOURCES):
-            base = replace(base, trust_remote_code=defaults.trust_remote_code)
-    try:
-        return ModelSpec.parse(base, {"model": base.model, **options, "served_model_name": name})
-    except ConfigError as error:
-        raise InvalidRequestError(str(error)) from None
+def _check_repeated_load(model: ServedModel, is_same: bool) -> None:
+    """A request for a name that is in use is harmless only if it asks for what is there."""
+    if model.state == "unloading":
+        raise UnavailableError("The model is unloading.")
+    if not is_same:
+        raise InvalidRequestError(f"{model.name[:200]!r} is loaded with other options: unload it first.")
 
 
 async def _outcome(change: Future[None]) -> None:
