@@ -1,6 +1,7 @@
 """The stages of a run in their order, each under a deadline."""
 
 import asyncio
+import itertools
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack
@@ -214,16 +215,17 @@ async def _with_progress(load: OwnLoad | AiperfLoad, round: Round) -> Figures:
     if isinstance(load, OwnLoad) and round.requests:
         with progress("Requests", round.requests) as advance:
             return await load.run(round, advance)
-    with progress("Seconds", None if round.seconds is None else int(round.seconds)) as advance:
-        clock = asyncio.create_task(_tick(advance))
+    seconds = None if round.seconds is None else int(round.seconds)
+    with progress("Seconds", seconds) as advance:
+        clock = asyncio.create_task(_tick(advance, seconds))
         try:
             return await load.run(round, lambda: None)
         finally:
             clock.cancel()
 
 
-async def _tick(advance: Callable[[], None]) -> None:
-    while True:
+async def _tick(advance: Callable[[], None], seconds: int | None) -> None:
+    for _ in itertools.count() if seconds is None else range(seconds):
         await asyncio.sleep(1)
         advance()
 
