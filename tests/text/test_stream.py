@@ -124,3 +124,9 @@ def test_a_token_costs_no_more_late_in_a_long_run(tokenizer, text):
             stream.push(token_id)
         seconds.append(time.thread_time() - start)
     assert min(seconds[-10:]) <= 3 * max(seconds[:2])
+
+
+def test_outputs_share_the_text_of_a_token(real):
+    (word,) = real.encode(" water")
+    _, second, third, _ = run(TextStream(real, [word]), [word] * 3)
+    assert second == " water" and second is third

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 
 from tailrace.errors import CheckpointError
 from tailrace.text.pipeline import Pipeline
@@ -26,6 +27,8 @@ class PieceTable(dict[int, bytes]):
 
     def __init__(self, pipeline: Pipeline, skip_special_tokens: bool) -> None:
         self._backend = backend = pipeline.backend
+        self.texts: dict[int, str] = {}
+        """Of those filled on demand that are whole characters. Outputs share these strings."""
         self._to_bytes, self.at_start = _decoding_rules(pipeline)
         """`at_start` gives the form of a text's first piece: SentencePiece drops the space it added."""
         if pipeline.added_tokens_are_plain_text:
@@ -42,6 +45,8 @@ class PieceTable(dict[int, bytes]):
         if token is None:
             return b""
         piece = self[token_id] = self._to_bytes(token)
+        with suppress(UnicodeDecodeError):
+            self.texts[token_id] = piece.decode()
         return piece
 
 

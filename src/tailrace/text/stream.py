@@ -61,6 +61,9 @@ class TextStream:
         if self._scanner.match is not None:
             return ""
         self._token_count += 1
+        text = self._pieces.texts.get(token_id)
+        if text is not None and not (self._unfinished or self._at_start or token_id in self._markers):
+            return self._release(text)
         piece = self._pieces[token_id] or self._markers.get(token_id, b"")
         if self._at_start and piece:
             piece, self._at_start = self._pieces.at_start(piece), False
@@ -85,6 +88,9 @@ class TextStream:
             # A character that the prompt began and the output did not finish is the prompt's own flaw.
             if not data.startswith(_REPLACEMENT.encode()):
                 text = text.removeprefix(_REPLACEMENT)
+        return self._release(text)
+
+    def _release(self, text: str) -> str:
         self.decoded_length += len(text)
         return self._scanner.feed(text, may_stop=self._token_count > self._min_tokens)
 
