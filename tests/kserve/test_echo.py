@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import psutil
 import pytest
 from tritonclient.grpc import service_pb2
 from tritonclient.utils import triton_to_np_dtype
@@ -173,3 +174,15 @@ def test_a_false_json_length(server, length):
 def test_a_long_tensor_comes_back_whole_as_json(server):
     sent = {"name": "x", "datatype": "INT64", "shape": [20000], "data": list(range(20000))}
     assert post(server, "/v2/models/echo/infer", {"inputs": [sent]}).json()["outputs"] == [sent]
+
+
+def test_refused_messages_do_not_pile_up(server, stub):
+    request = service_pb2.ModelInferRequest(
+        model_name="echo", inputs=[tensor()], raw_input_contents=[bytes(2**23)]
+    )
+    process, sizes = psutil.Process(server.process.pid), []
+    for _ in range(40):
+        with refused("INVALID_ARGUMENT", "needs 8 bytes"):
+            stub.ModelInfer(request)
+        sizes.append(process.memory_info().rss)
+    assert sizes[-1] - sizes[0] < 20 * 2**23

@@ -3,7 +3,7 @@
 import asyncio
 import socket
 from collections.abc import AsyncIterator, Callable
-from typing import Any
+from typing import Any, NamedTuple, Self, cast
 
 import grpc
 from google.protobuf.descriptor import FileDescriptor, MethodDescriptor
@@ -12,7 +12,7 @@ from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from tailrace.errors import ConfigError
+from tailrace.errors import ConfigError, TailraceError
 from tailrace.protocols.faults import as_told
 from tailrace.protocols.grpc import MAX_MESSAGE_BYTES, Context, GrpcService, status_of
 from tailrace.protocols.kserve.grpc import kserve_service
@@ -51,6 +51,16 @@ _HANDLER_KINDS = {
     (True, False): grpc.stream_unary_rpc_method_handler,
     (True, True): grpc.stream_stream_rpc_method_handler,
 }
+
+
+class _Refusal(NamedTuple):
+    status: grpc.StatusCode
+    text: str
+
+    @classmethod
+    def of(cls, error: TailraceError) -> Self:
+        text = str(error).encode(errors="replace")[:_STATUS_BYTES].decode(errors="ignore")
+        return cls(status_of(error), text)
 
 
 class GrpcListener:
@@ -104,23 +114,28 @@ class GrpcListener:
         is_counted = method.name not in service.endless
         is_stream = method.client_streaming
 
-        async def guarded(request: Any, context: Context) -> Any:
+        async def answer(request: Any, context: Context) -> Any:
             if key is not None and not _is_admitted(key, context):
-                await context.abort(grpc.StatusCode.UNAUTHENTICATED, WRONG_KEY)
+                return _Refusal(grpc.StatusCode.UNAUTHENTICATED, WRONG_KEY)
             make_way()
-            if is_counted:  # Until its reply has gone out, which is after the handler returns.
+            if is_counted:
                 self._open_calls += 1
-                context.add_done_callback(self._count_end)
+                # The task goes on until the reply is out. The context's own callbacks make a cycle.
+                cast(asyncio.Task[None], asyncio.current_task()).add_done_callback(self._count_end)
             try:
                 given = _parse_each(kind, request) if is_stream else await parse(kind, request, is_probe)
                 return await handle(given, context)
             except (grpc.aio.BaseError, asyncio.InvalidStateError):  # The call has already ended.
                 raise asyncio.CancelledError from None
             except Exception as error:
-                told = as_told(error)
-                status, text = status_of(told), str(told)
-            text = text.encode(errors="replace")[:_STATUS_BYTES].decode(errors="ignore")
-            await context.abort(status, text, _RETRY_HINT if status in _PASSING else ())
+                return _Refusal.of(as_told(error))
+
+        async def guarded(request: Any, context: Context) -> Any:
+            reply = await answer(request, context)
+            if not isinstance(reply, _Refusal):
+                return reply
+            del request  # An abort leaves this frame in a cycle, until the next collection.
+            await context.abort(reply.status, reply.text, _RETRY_HINT if reply.status in _PASSING else ())
 
         make: Callable[..., grpc.RpcMethodHandler] = _HANDLER_KINDS[
             method.client_streaming, method.server_streaming

@@ -4,6 +4,7 @@ The order of the start matters. The ports are bound first, so that a clash is fo
 models start loading next, and only then is the HTTP stack imported, so that the two overlap.
 """
 
+import gc
 import logging
 import os
 import socket
@@ -21,9 +22,14 @@ from tailrace.server.tls import read_tls
 
 logger = logging.getLogger(__name__)
 
+# More than a step of thousands of streams makes and frees. At Python's 700, those objects are taken for
+# long-lived, and a full collection stops every request for a fifth of a second, every few seconds.
+_NEW_OBJECTS_BEFORE_COLLECTING = 20_000
+
 
 def serve(args: ServeArgs) -> int:
     """For the command. Runs until a signal, or raises what ended the server."""
+    gc.set_threshold(_NEW_OBJECTS_BEFORE_COLLECTING)
     _run(args, on_stuck=_exit_now)
     return 0
 
