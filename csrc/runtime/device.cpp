@@ -1,6 +1,7 @@
 #include "runtime/device.h"
 
 #include <stdexcept>
+#include <utility>
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -40,6 +41,11 @@ std::vector<const Kernels*> usable_kernels() {
 #define KERNEL_SET(isa) \
   if (has_##isa) usable.push_back(&isa::kernels);
 #include "kernel_sets.inc"
+#if defined(__x86_64__)
+  // Intel's BF16 product does half the multiply-adds a second that its float32 one does.
+  if (std::string(usable[0]->name) == "avx512_bf16" && __builtin_cpu_is("intel"))
+    std::swap(usable[0], usable[1]);
+#endif
   return usable;
 }
 
