@@ -1,6 +1,7 @@
 """Options written in YAML: `--config` files and `--set` values."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from tailrace.config import Options, merge
 from tailrace.errors import ConfigError
 
 _NULL_TAG = "tag:yaml.org,2002:null"
+# Text copied from a web page has no-break spaces, which YAML takes for letters.
+_ODD_SPACE = re.compile(r"(?m)^ *(?:-|[\w.-]+:)?[^\S \n\r]")
 
 
 def read_file(group: type[Options], path: str) -> Values:
@@ -26,7 +29,7 @@ def read_file(group: type[Options], path: str) -> Values:
     # Old Windows tools end a file with Ctrl-Z.
     values = _read(group, [], text.rstrip("\x1a"), path)
     if not isinstance(values, dict):
-        raise ConfigError(f"{path} must hold options as 'name: value' lines.")
+        raise ConfigError(f"{path} must hold options as 'name: value' lines.{_odd_space_note(text)}")
     return values
 
 
@@ -49,7 +52,8 @@ def _read(group: type[Options], path: list[str], text: str, source: str) -> Any:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         problem = ", ".join(filter(None, (error.context, error.problem)))
-        raise ConfigError(f"{source}, line {mark.line + 1 if mark else 1}: {problem}.") from None
+        line = mark.line + 1 if mark else 1
+        raise ConfigError(f"{source}, line {line}: {problem}.{_odd_space_note(text)}") from None
     except yaml.YAMLError as error:
         raise ConfigError(f"{source} is not YAML: {str(error).splitlines()[0]}.") from None
     except RecursionError:
@@ -90,11 +94,22 @@ def _group(group: type[Options], path: list[str], node: yaml.MappingNode) -> Val
 def _key(node: yaml.Node) -> list[str]:
     if not isinstance(node, yaml.ScalarNode):
         raise _fault("an option's name must be plain text", node)
+    # Indented with no-break spaces, a group's `dtype` would set the top level's.
+    if node.style is None and node.value[:1].isspace():
+        raise _fault("the indentation is not made of plain spaces", node)
     return _path(node.value)
 
 
 def _path(name: str) -> list[str]:
     return name.strip().replace("-", "_").split(".")
+
+
+def _odd_space_note(text: str) -> str:
+    if not (found := _ODD_SPACE.search(text)):
+        return ""
+    line = text.count("\n", 0, found.start()) + 1
+    kind = "a tab" if found[0].endswith("\t") else f"the space U+{ord(found[0][-1]):04X}"
+    return f" Line {line} has {kind}, where YAML needs plain spaces."
 
 
 def _fault(problem: str, node: yaml.Node) -> yaml.MarkedYAMLError:
