@@ -108,6 +108,13 @@ def test_an_override_file_without_a_template_is_refused(load, tmp_path):
         load(str(tmp_path / "empty.jinja"))
 
 
+def test_an_empty_template_file_is_named_by_a_chat(load):
+    tokenizer = load(files={"chat_template.jinja": "\n"})
+    tokenizer.warm_up()
+    with pytest.raises(InvalidRequestError, match=r"in chat_template\.jinja is empty"):
+        tokenizer.render_chat(HELLO)
+
+
 def test_a_model_without_a_template_says_what_to_do(load):
     tokenizer = load(chat_template=None)
     tokenizer.warm_up()

@@ -211,6 +211,14 @@ def test_files_saved_on_windows_give_the_same_ids(tmp_path, encoding):
     assert Tokenizer.load(tmp_path).encode(CORPUS[1]) == expected
 
 
+def test_stray_spaces_in_merges_change_nothing(tmp_path):
+    files = vocab_and_merges() | {"tokenizer.json": None}
+    write_tokenizer(tmp_path, byte_level_document(), files=files, tokenizer_class="GPT2Tokenizer")
+    expected = Tokenizer.load(tmp_path).encode(CORPUS[1])
+    (tmp_path / "merges.txt").write_text(files["merges.txt"].replace("\n", " \r\n\t\r\n"), "utf-8-sig")
+    assert Tokenizer.load(tmp_path).encode(CORPUS[1]) == expected
+
+
 def test_files_that_disagree_on_an_id_are_reported(tmp_path, caplog):
     write_tokenizer(tmp_path, byte_level_document(), added_tokens_decoder={"5": added("<renamed>")})
     Tokenizer.load(tmp_path)
@@ -231,7 +239,9 @@ def test_files_that_disagree_on_an_id_are_reported(tmp_path, caplog):
             "tokenizer.json is not a valid tokenizer",
         ),
         ({"files": {"tokenizer.json": "version https://git-lfs.github.com/spec/v1"}}, "Git LFS"),
-        ({"files": {"tokenizer.json": None, "vocab.json": {}, "merges.txt": ""}}, "no tokenizer_class"),
+        ({"files": {"tokenizer.json": None, "vocab.json": {}, "merges.txt": "a b"}}, "no tokenizer_class"),
+        ({"files": {"tokenizer.json": None, "vocab.json": {}, "merges.txt": ""}}, "merges.txt is empty"),
+        ({"files": {"tokenizer.json": None, "vocab.json": {}, "merges.txt": "a b\nc"}}, "merges.txt, line 2"),
         ({"tokenizer_class": "OddTokenizer"}, "'OddTokenizer' is not implemented"),
         ({"tokenizer_class": 3}, "'tokenizer_class' cannot be 3"),
         ({"eos_token": 2}, "'eos_token' cannot be 2"),

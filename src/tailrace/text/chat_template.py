@@ -33,6 +33,8 @@ class _Template:
         return compile_template(self.source, self._origin)
 
     def run(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+        if not self.source.strip():  # Not at load, since plain prompts need no template.
+            raise InvalidRequestError(f"The chat template in {Path(self._origin).name} is empty.", "messages")
         return _run(self.compiled, [with_parts(each, self._needs_parts) for each in messages], variables)
 
     @cached_property
@@ -123,11 +125,14 @@ def _run(template: "jinja2.Template", messages: list[dict[str, Any]], variables:
         raise InvalidRequestError(f"The chat template refused the messages: {error}", "messages") from None
 
 
+def template_files(folder: Path) -> dict[str, Path]:
+    files = {"default": path} if is_present(path := folder / "chat_template.jinja") else {}
+    return files | {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
+
+
 def _find(folder: Path, settings: Settings) -> dict[str, _Template]:
     """Template files win over tokenizer_config.json."""
-    files = {"default": path} if is_present(path := folder / "chat_template.jinja") else {}
-    files |= {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
-    if files:
+    if files := template_files(folder):
         return {name: _Template(read_text(path), path) for name, path in files.items()}
     found = settings.value("chat_template", str | list[_NamedTemplate] | dict[str, str] | None, None)
     if isinstance(found, list):

@@ -105,6 +105,20 @@ def build_backend(origin: Path, document: object) -> tokenizers.Tokenizer:
         raise CheckpointError(f"{origin} is not a valid tokenizer: {reason}.") from None
 
 
+def read_merges(path: Path) -> list[str]:
+    text = read_text(path)
+    if not text.strip():  # It would load, and spell every word letter by letter.
+        raise CheckpointError(f"{path} is empty.")
+    merges = []
+    for number, line in enumerate(text.split("\n"), start=1):
+        merge = line.strip(" \t")
+        if merge and not merge.startswith("#version"):
+            if merge.count(" ") != 1:
+                raise CheckpointError(f"{path}, line {number}: a merge is two tokens with one space between.")
+            merges.append(merge)
+    return merges
+
+
 def _read_document(folder: Path) -> tuple[Path, _Document]:
     path, vocab, merges = folder / "tokenizer.json", folder / "vocab.json", folder / "merges.txt"
     if is_present(path):
@@ -114,8 +128,7 @@ def _read_document(folder: Path) -> tuple[Path, _Document]:
             read_json(path)  # For bad syntax, its error gives the line.
             raise CheckpointError(f"{path} is not a valid tokenizer: {error}.") from None
     if is_present(vocab) and is_present(merges):
-        lines = [line for line in read_text(merges).split("\n") if line and not line.startswith("#version")]
-        return vocab, _Document(_raw(vocab=read_json(vocab), merges=lines))
+        return vocab, _Document(_raw(vocab=read_json(vocab), merges=read_merges(merges)))
     raise CheckpointError(
         f"{folder} has no tokenizer.json, nor vocab.json with merges.txt (tokenizer.model and tekken.json "
         f"are not read). {SKIP_ADVICE}"
