@@ -6,6 +6,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self
 
+from tailrace.checkpoint.files import check_for_transformers
 from tailrace.checkpoint.generation import GenerationDefaults
 from tailrace.checkpoint.gguf.file_names import choose_model, models_among
 from tailrace.checkpoint.model_config import ModelConfig
@@ -70,6 +71,7 @@ class Checkpoint:
         suffixes = _SMALL_SUFFIXES + (".py",) * with_code
         names = self._source.all_file_names()
         self._source.fetch([name for name in names if name.endswith(suffixes) and "/" not in name])
+        check_for_transformers(self.folder / "config.json")
         return self.folder
 
     def fetch_weights(self) -> None:
@@ -80,6 +82,8 @@ class Checkpoint:
             self._source.fetch(pickled)
         else:
             find_tensors(self._source)
+            if "model.safetensors" not in names:
+                check_for_transformers(self.folder / "model.safetensors.index.json")
 
     def weight_files(self) -> list[Path]:
         """All that `tensors` are made from, in an order that does not depend on where they lie."""

@@ -7,6 +7,21 @@ from typing import Any
 
 from tailrace.errors import CheckpointError
 
+_TEXT_FILES = (
+    "config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "*processor_config.json",
+    "chat_template.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+)
+
 
 def read_text(path: Path) -> str:
     """The text of a UTF-8, UTF-16 or UTF-32 file, with every line ending as a newline."""
@@ -52,6 +67,26 @@ def is_present(path: Path) -> bool:
 def refuse_lfs_pointer(path: Path, start: bytes) -> None:
     if start.startswith(b"version https://git-lfs."):
         raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` there.")
+
+
+def check_for_transformers(path: Path) -> None:
+    """transformers reads only plain UTF-8, and its errors name either the file or the cause."""
+    if not path.is_file():
+        return
+    (read_json if path.suffix == ".json" else read_text)(path)
+    with path.open("rb") as file:
+        start = file.read(4)
+    if start.startswith(codecs.BOM_UTF8) or _encoding_of(start) != "utf-8-sig":
+        raise CheckpointError(
+            f"{path} is read by transformers, so it must be saved as UTF-8 without a byte order mark."
+        ) from None
+
+
+def check_text_files(folder: Path) -> None:
+    """Looks for the file at fault, once transformers has failed to load a tokenizer or a processor."""
+    for pattern in _TEXT_FILES:
+        for path in sorted(folder.glob(pattern)):
+            check_for_transformers(path)
 
 
 def unreadable(path: Path, error: OSError) -> CheckpointError:

@@ -7,12 +7,18 @@ import numpy as np
 import PIL.Image
 import transformers
 
+from tailrace.checkpoint.files import check_text_files
+
 _TEXT_OUTPUTS = ("input_ids", "attention_mask")
 
 
 class Processor:
     def __init__(self, folder: Path, trusts_code: bool) -> None:
-        self._processor = _load(folder, trusts_code)
+        try:
+            self._processor = _load(folder, trusts_code)
+        except (OSError, ValueError):
+            check_text_files(folder)
+            raise
         self.bos_token: str | None = self._processor.tokenizer.bos_token
         self.placeholder = str(self._processor.image_token)
         """What the chat template writes for an image."""

@@ -6,9 +6,11 @@ from pathlib import Path
 
 import transformers
 
-from tailrace.checkpoint import Settings
+from tailrace.checkpoint import Settings, is_present, read_text
+from tailrace.checkpoint.files import check_text_files
 from tailrace.errors import CheckpointError
-from tailrace.text.pipeline import SKIP_ADVICE
+from tailrace.text.chat_template import template_files
+from tailrace.text.pipeline import SKIP_ADVICE, read_merges
 from tailrace.text.tokenizer import Tokenizer
 
 
@@ -16,6 +18,7 @@ def load_through_transformers(folder: Path, chat_template: str | None, trusts_co
     try:
         theirs = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trusts_code)
     except Exception as error:  # Hundreds of classes have no errors in common.
+        check_text_files(folder)
         raise CheckpointError(
             f"transformers cannot load the tokenizer in {folder}: {error!s:.300} {SKIP_ADVICE}"
         ) from None
@@ -23,6 +26,8 @@ def load_through_transformers(folder: Path, chat_template: str | None, trusts_co
         raise CheckpointError(
             f"{type(theirs).__name__} is written in Python, which is not supported. {SKIP_ADVICE}"
         )
+    if not is_present(folder / "tokenizer.json") and is_present(folder / "merges.txt"):
+        read_merges(folder / "merges.txt")  # transformers accepts an empty one.
     if len(theirs) <= len(theirs.all_special_ids) + 1:  # Built from its defaults, for lack of any file.
         raise CheckpointError(f"{folder} has no tokenizer files. {SKIP_ADVICE}")
     # A processor's template is the one that knows of images.
@@ -39,6 +44,11 @@ def load_through_transformers(folder: Path, chat_template: str | None, trusts_co
     with tempfile.TemporaryDirectory() as scratch:
         theirs.backend_tokenizer.save(f"{scratch}/tokenizer.json", pretty=False)
         Path(scratch, "tokenizer_config.json").write_text(json.dumps(settings))
+        # Read again by us, because transformers would leave a byte order mark in every prompt.
+        for path in template_files(folder).values():
+            copy = scratch / path.relative_to(folder)
+            copy.parent.mkdir(exist_ok=True)
+            copy.write_text(read_text(path), "utf-8")
         try:
             return Tokenizer.load(Path(scratch), chat_template)
         except CheckpointError as error:
