@@ -126,6 +126,7 @@ def test_a_client_that_leaves_stops_the_work(server, stub, call):
         server.wait_for_metrics(requests_running=2)
         leave()
         wait_until(lambda: server.metric("requests_running") == 0, timeout=10)
+        server.wait_until_idle()
     assert "Traceback" not in server.log and "ERROR" not in server.log
 
 

@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 
+from tailrace.text import Tokenizer
 from tests.kserve.clients import (
     TOY,
     complete,
@@ -69,6 +70,18 @@ def test_streamed_pieces_are_whole_characters_and_join_to_the_unary_text(smol_se
                 reason = result.as_numpy("finish_reason")[0]
             assert ([text], reason) == (complete(client, SMOL, prompt, **parameters), b"length")
     assert "🦀" in text
+
+
+def test_a_stream_that_is_cut_inside_a_character_joins_to_the_unary_text(server, stub, toy):
+    tokenizer = Tokenizer.load(toy)
+    script = tokenizer.encode("🦀 щука 🦀")
+    with server.strings.pulled("script", script), server.strings.pulled("slow"):
+        for count in range(1, 7):
+            whole = stub.ModelInfer(typed_request(TOY, "a", streaming=False, max_tokens=count))
+            stream = stub.ModelStreamInfer(iter([typed_request(TOY, "a", streaming=True, max_tokens=count)]))
+            responses = whole, *(each.infer_response for each in stream)
+            text, *pieces = (each.outputs[0].contents.bytes_contents[0].decode() for each in responses)
+            assert "".join(pieces) == text == tokenizer.decode(script[:count])
 
 
 def test_token_ids_come_on_request_and_are_padded(server, client):

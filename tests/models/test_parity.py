@@ -83,6 +83,17 @@ def test_rope_as_old_and_new_configs_write_it(tmp_path, written):
     assert largest_error(edit_config(save_toy(tmp_path), drop=["rope_parameters"], **written)) < 1e-3
 
 
+def test_rope_under_its_new_key_gives_the_same_bits(tmp_path):
+    def logprobs(**written):
+        edit_config(tmp_path, drop=["rope_parameters", "rope_theta"], **written)
+        with LLM(tmp_path, skip_tokenizer_init=True) as llm:
+            return scored(llm, (PROMPT * 4)[:1000])[1][2].tolist()
+
+    save_toy(tmp_path)
+    new = logprobs(rope_parameters={"rope_type": "default", "rope_theta": 100000})
+    assert new == logprobs(rope_theta=100000) != logprobs()
+
+
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name not in LARGE_FAMILIES])
 def test_sparse_config_takes_the_defaults_of_transformers(tmp_path, family):
     kv_heads, head_dim = {

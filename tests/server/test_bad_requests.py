@@ -32,6 +32,8 @@ BAD_ANYWHERE = [
     *({"stop": value} for value in (5, [None], [["a"]], ["a"] * 65, "a" * 1025)),
     *({"cache_salt": value} for value in (5, "a" * 1025)),
     *({"stream_options": value} for value in (True, {"include_usage": 1}, {"nope": True})),
+    {"stop_token_ids": [VOCAB_SIZE], "min_tokens": 4},
+    {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": {"type": "nope"}}}},
     {"min_p": 2},
     {"min_tokens": 17},
     {"seed": 2**64},
@@ -126,6 +128,7 @@ def test_is_a_400_that_names_the_field_before_any_stream(server, path, fields, p
 
 def test_errors_state_the_limit_or_the_fix(server):
     assert "20" in server.post(COMPLETIONS, logprobs=1000000).error(400)["message"]
+    assert "20" in server.post(CHAT, logprobs=True, top_logprobs=1000000).error(400)["message"]
     assert "49151" in server.post(COMPLETIONS, logit_bias={49152: 5}).error(400)["message"]
     assert "'temperature'?" in server.post(CHAT, temprature=1).error(400)["message"]
 
@@ -154,6 +157,18 @@ def test_errors_state_the_limit_or_the_fix(server):
 )
 def test_bodies_that_cannot_be_read(server, body, cause):
     assert re.search(cause, server.request("POST", COMPLETIONS, body).error(400)["message"])
+
+
+def test_requests_at_the_edge_of_what_is_allowed_are_served(server):
+    last = VOCAB_SIZE - 1
+    for fields in (
+        {"logit_bias": {last: 5}, "stop_token_ids": [last], "min_tokens": 1},
+        {"logprobs": 20},
+        {"prompt": "The sky is blue", "echo": True, "logprobs": 1, "max_tokens": 0},
+        {"temperature": 1e-40},
+        {"temperature": 1, "top_k": 9999999},
+    ):
+        assert server.post(COMPLETIONS, **{"max_tokens": 2} | fields).status == 200, fields
 
 
 def test_brackets_in_text_are_not_nesting(server):

@@ -97,6 +97,12 @@ def test_text_parts_equal_the_string(toy_server, smol_tokenizer):
     assert "again" in smol_tokenizer.decode(with_parts("Hello", "again"))
 
 
+def test_an_image_for_a_text_model_is_refused_as_an_image(toy_server):
+    part = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    error = toy_server.post(CHAT, messages=[{"role": "user", "content": [part]}]).error(400)
+    assert "does not read images" in error["message"]
+
+
 def test_developer_is_the_system_role(toy_server):
     as_system, as_developer = (
         prompt_ids(toy_server, messages=[{"role": role, "content": "Be brief."}, *QUESTION])

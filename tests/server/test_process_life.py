@@ -115,7 +115,8 @@ def test_a_stalled_engine_is_unhealthy_until_it_moves(talking_toy, strings):
             assert server.get("/health").status == 503
             assert server.post(COMPLETIONS).status == 503
         server.wait_until_idle()
-        assert server.post(COMPLETIONS).status == 200
+        time.sleep(1.1)  # No step for longer than the timeout, but none is owed.
+        assert server.get("/health").status == server.post(COMPLETIONS).status == 200
 
 
 @pytest.mark.parametrize("is_loading", [True, False])
@@ -132,7 +133,8 @@ def test_sigkill_leaves_nothing_behind_and_the_port_is_free(talking_toy, strings
 
 def test_threads_follow_the_affinity(talking_toy):
     with Server(talking_toy, prefix=["taskset", "-c", min(os.sched_getaffinity(0))]) as server:
-        assert server.wait_for_log(r"Serving .*\b(\d+) thread")[1] == "1"
+        threads, reason = server.wait_for_log(r"Serving .*\b(\d+) threads? \((.*?)\)").groups()
+        assert threads == "1" and "affinity" in reason
 
 
 def test_sigterm_waits_for_a_big_reply_to_be_read(talking_toy):

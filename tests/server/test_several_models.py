@@ -67,11 +67,12 @@ def test_it_is_ready_only_when_all_are_and_one_death_ends_all(talking_toy, strin
         assert (server.get("/health").status, server.get("/v2/health/live").status) == (503, 200)
         strings.release("hold_load")
         wait_until(lambda: server.get("/health").status == 200)
-        assert (
-            server.post(COMPLETIONS, model=SMOL).status
-            == server.post(COMPLETIONS, model=talking_toy.name).status
-            == 200
+        # The two have one vocabulary, and neither may use the other's blocks.
+        usages = (
+            server.reply(COMPLETIONS, model=name, prompt=[30] * 33, max_tokens=1)["usage"]
+            for name in (SMOL, talking_toy.name, talking_toy.name)
         )
+        assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [0, 0, 32]
         strings.pull("crash")
         assert server.post(COMPLETIONS, model=SMOL).error(500)
         assert server.process.wait(30) == 1
