@@ -100,7 +100,7 @@ def test_a_dead_engine_is_an_error(bench, toy, dataset, monkeypatch):
 def test_a_profile_runs_the_step_that_was_asked_for(bench, toy, saved):
     def attention_ops(batch, new_tokens, context):
         shape = f"--batch {batch} --new_tokens {new_tokens} --context {context}"
-        outcome = bench(f"-m {toy} profile {shape} --threads 1 --repeats 2 --report_json p.json")
+        outcome = bench(f"-m {toy} profile {shape} --device cpu --threads 1 --repeats 2 --report_json p.json")
         assert outcome.code == 0 and "Gop/s" in outcome.out and "paged_attention" in outcome.out
         ops = {op["name"]: op for op in saved("p.json")["ops"]}
         assert sum(op["share"] for op in ops.values()) == pytest.approx(1)

@@ -40,6 +40,11 @@ def test_help_imports_nothing_heavy(arguments):
     assert not imported & {"numpy", "uvicorn", "asyncio", "yaml", "rich", "tokenizers", "huggingface_hub"}
 
 
+def test_help_cuts_no_summary_short():
+    summaries = tailrace("--help").stdout.partition("Commands:")[2]
+    assert "stress" in summaries and "..." not in summaries
+
+
 def test_serve_imports_nothing_of_bench():
     result = tailrace("serve", "-h", python_flags=["-v"])
     assert "import 'tailrace.cli.serve'" in result.stderr and "tailrace.cli.bench" not in result.stderr

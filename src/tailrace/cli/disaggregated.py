@@ -17,7 +17,11 @@ def _finite(context: click.Context, parameter: click.Parameter, seconds: float) 
     return seconds
 
 
-@click.command(params=[NO_TELEMETRY], context_settings={"show_default": True})
+@click.command(
+    params=[NO_TELEMETRY],
+    context_settings={"show_default": True},
+    short_help="Serve from separate prefill and decode workers.",
+)
 @click.option(
     *("-c", "--config", "--config_file", "path"),
     metavar="FILE",

@@ -9,7 +9,8 @@ from tailrace.config import LlmArgs
 
 
 @click.command(
-    params=[click.Argument(["model"], required=False), *parameters(LlmArgs, MODEL_FLAGS), NO_TELEMETRY]
+    params=[click.Argument(["model"], required=False), *parameters(LlmArgs, MODEL_FLAGS), NO_TELEMETRY],
+    short_help="Say how a model would be served, and in how much memory.",
 )
 def explain(**given: Any) -> int:
     """Say how MODEL would be served with these options, why, and in how much memory. Fetches no weights."""

@@ -11,7 +11,7 @@ from tailrace.config import Options, merge
 
 Group = TypeVar("Group", bound=Options)
 
-NO_MODEL = "MODEL is missing: give a Hugging Face name or a folder."
+NO_MODEL = "MODEL is missing: give a Hugging Face name, a folder or a GGUF file."
 
 
 class Flag(NamedTuple):
@@ -20,6 +20,7 @@ class Flag(NamedTuple):
     help: str
     path: str | None = None
     """The option, if it is not called by the flag's first name."""
+    shows_default: bool = True
 
     @property
     def key(self) -> str:
@@ -134,5 +135,6 @@ def _click_option(unset: Options, flag: Flag) -> click.Option:
         return click.Option([*declarations, flag.key], default=None, help=help_text)
     kinds, choices = kinds_of(group, flag.option), choices_of(group, flag.option)
     metavar = "|".join(map(str, choices)) or ("TEXT" if str in kinds else "N")
-    help_text = flag.help if default is None else f"{flag.help}  [default: {default}]"
+    shows_default = flag.shows_default and default is not None
+    help_text = f"{flag.help}  [default: {default}]" if shows_default else flag.help
     return click.Option([*declarations, flag.key], metavar=metavar, help=help_text)

@@ -17,7 +17,8 @@ FLAGS = (
 
 
 @click.command(
-    params=[click.Argument(["model"], required=False), *parameters(ReplicasArgs, FLAGS), NO_TELEMETRY]
+    params=[click.Argument(["model"], required=False), *parameters(ReplicasArgs, FLAGS), NO_TELEMETRY],
+    short_help="Serve a model from several engines on Ray Serve.",
 )
 def replicas(**given: Any) -> int:
     """Serve MODEL from several engines on Ray Serve, on the cluster that this machine is a node of."""

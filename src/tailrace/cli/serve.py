@@ -41,10 +41,11 @@ FLAGS = (
         click.Argument(["models"], nargs=-1, metavar="[MODEL]..."),
         *parameters(ServeArgs, FLAGS),
         NO_TELEMETRY,
-    ]
+    ],
+    short_help="Serve models over HTTP and gRPC.",
 )
 def serve(models: tuple[str, ...], **given: Any) -> int:
-    """Serve each MODEL, a Hugging Face name or a folder, over HTTP and, if asked, gRPC."""
+    """Serve each MODEL, a Hugging Face name, a folder or a GGUF file, over HTTP and, if asked, gRPC."""
     given |= {"model": models[0], "models": list(models[1:])} if models else {"model": None}
     args = gather(ServeArgs, FLAGS, given, defaults={"api_key": os.environ.get(API_KEY_VARIABLE)})
     if args.needs_model or "" in models:

@@ -82,7 +82,8 @@ _OPTIONS = (
         click.Argument(["serve_flags"], nargs=-1, metavar="[-- SERVE_FLAGS]"),
         *_OPTIONS,
         NO_TELEMETRY,
-    ]
+    ],
+    short_help="Find how much load a server takes, and if it stays right.",
 )
 def stress(**given: Any) -> int:
     """Find how much load a server of MODEL takes, soak it there, and check that it stays right.

@@ -16,8 +16,8 @@ _FLAGS = tuple(
     for flag in ENGINE_FLAGS
     if flag.key
     in (
-        *("revision", "trust_remote_code", "backend", "modeling_v2", "dtype", "quantization", "threads"),
-        *("tensor_parallel_size", "pipeline_parallel_size"),
+        *("revision", "trust_remote_code", "backend", "modeling_v2", "device", "dtype", "quantization"),
+        *("threads", "tensor_parallel_size", "pipeline_parallel_size"),
         *("max_seq_len", "free_gpu_memory_fraction", "kv_cache_dtype"),
     )
 )

@@ -23,7 +23,6 @@ _TRTLLM_BENCH_NAMES = {
     "tensor_parallel_size": "tp",
     "pipeline_parallel_size": "pp",
     "moe_expert_parallel_size": "ep",
-    "max_beam_width": "beam_width",
     "free_gpu_memory_fraction": "kv_cache_free_gpu_mem_fraction",
     "enable_chunked_prefill": "enable_chunked_context/disable_chunked_context",
 }
@@ -32,7 +31,13 @@ ENGINE_FLAGS = (
     *(
         flag._replace(names=f"{flag.names} {_TRTLLM_BENCH_NAMES.get(flag.key, '')}")
         for flag in MODEL_FLAGS
-        if flag.key != "chat_template"  # Datasets hold no conversations.
+        # Datasets hold no conversations, and the width has another meaning here.
+        if flag.key not in ("chat_template", "max_beam_width")
+    ),
+    Flag(
+        "max_beam_width beam_width",
+        "Above 1, makes each request a beam search of this width. By default there is none.",
+        shows_default=False,
     ),
     Flag(
         "scheduler_policy",
