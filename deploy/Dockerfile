@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f deploy/Dockerfile -t tailrace .
+# From the repository's root: docker build -f deploy/Dockerfile -t tailrace:local .
 ARG PYTHON_IMAGE=python:3.11-slim-bookworm
 
 FROM ${PYTHON_IMAGE} AS build
