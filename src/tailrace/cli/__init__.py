@@ -40,6 +40,8 @@ def tailrace() -> None:
 def main(arguments: list[str] | None = None) -> NoReturn:
     # We use no BLAS, and its idle threads would slow the start and take cores from ours.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    # On a busy machine, torch's threads would spend minutes of a load spinning for each other.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     _fill_closed_streams()
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
