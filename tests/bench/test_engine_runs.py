@@ -64,7 +64,8 @@ def test_a_beam_width_makes_each_request_a_search(bench, toy, dataset, saved):
     dataset(ROWS[:1])
     work = []
     for width in 1, 8:
-        assert bench(f"-m {toy} throughput {RUN} {NO_GUESSES} --beam_width {width}").code == 0
+        assert bench(f"-m {toy} throughput {RUN} {NO_GUESSES} --beam_width {width} --streaming").code == 0
+        assert ("streaming_metrics" in saved("r.json")) == (width == 1)
         work.append(saved("r.json")["roofline"]["float_ops"])
     assert work[1] > work[0]
 

@@ -58,6 +58,11 @@ class Run(msgspec.Struct, kw_only=True, frozen=True):
     request_json: Path | None = None
     iteration_log: Path | None = None
 
+    @property
+    def times_tokens(self) -> bool:
+        """A search gives all of its tokens at the end."""
+        return self.streaming and not self.sampler.use_beam_search
+
 
 class Server(msgspec.Struct, kw_only=True, frozen=True):
     """An OpenAI-compatible server, and how to ask it."""

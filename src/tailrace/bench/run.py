@@ -93,7 +93,7 @@ def _name_failed_rows(rows: Sequence[Row], results: Sequence[Result]) -> None:
 def _report(
     run: Run, target: Target, rows: Sequence[Row], results: Sequence[Result], interrupted: bool
 ) -> dict[str, Any]:
-    sections = target.describe() | report.summarize(results, streaming=run.streaming)
+    sections = target.describe() | report.summarize(results, streaming=run.times_tokens)
     answered = [(rows[result.index], result.reply) for result in results if result.reply is not None]
     sections["world_info"]["issue_rate"] = report.issue_rate(results)
     sections["request_info"]["num_short_requests"] = sum(
@@ -124,7 +124,7 @@ def _save(
         records = [
             {
                 "task_id": rows[each.index].task_id,
-                **report.request_record(each, origin, streaming=run.streaming),
+                **report.request_record(each, origin, streaming=run.times_tokens),
             }
             for each in results
         ]
