@@ -93,7 +93,7 @@ def page(results):
         ("paged", "On paged attention"),
         ("own cache", "With a cache for each sequence"),
         ("refused", "Refused"),
-        ("not built", "Not run by transformers at toy size, and so untested"),
+        ("not built", "Not run by transformers at toy size, and so untested on autodeploy"),
     ]:
         names = [name for name, result in results.items() if result.outcome == outcome]
         lines += ["", f"## {title} ({len(names)})", ""] if names else []

@@ -17,7 +17,7 @@ EXPECTED = {
     "llama4_text": "own cache",  # chunked attention
     "bloom": "own cache",
     "bart": "own cache",  # runs paged without an error, but counts positions itself
-    "mamba": "own cache",  # a token at a time
+    "falcon_mamba": "own cache",  # a token at a time, and norms whose weights are dummies
     "qwen3_next": "own cache",
     "openai-gpt": "own cache",  # has no cache
     "xlnet": "refused",

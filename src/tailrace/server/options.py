@@ -82,7 +82,9 @@ class ServeArgs(LlmArgs, kw_only=True, frozen=True):
     def specs(self) -> list[ModelSpec]:
         """The models to start with."""
         if self.needs_model:
-            raise ConfigError("The option 'model' is missing: give a Hugging Face name or a folder.")
+            raise ConfigError(
+                "The option 'model' is missing: give a Hugging Face name, a folder or a GGUF file."
+            )
         if self.is_worker and self.internal_request_auth_key is None:
             raise ConfigError(NO_PEER_KEY)
         if self.served_model_name and not self.model:

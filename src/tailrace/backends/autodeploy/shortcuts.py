@@ -39,7 +39,10 @@ def _rms_norm(module: nn.Module, kernels: CpuKernels) -> Callable[[Tensor], Tens
     is_likely = (
         type(module).__name__.endswith("RMSNorm") and len(inspect.signature(module.forward).parameters) == 1
     )
-    if not is_likely or not isinstance(epsilon, float) or weight is None or weight.ndim != 1:
+    # A buffer of that name may be a dummy, of another width than the input.
+    if not (
+        is_likely and isinstance(epsilon, float) and isinstance(weight, nn.Parameter) and weight.ndim == 1
+    ):
         return None
     x = (
         torch.randn(1, len(_TRIED_SIZES), len(weight), generator=torch.Generator().manual_seed(0))
