@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from tailrace.cli import main
+from tests.support.server import wait_until
 
 SHORT = ("--concurrency=2,3", "--num_requests=4", "--duration=0.3", "--output_mean=4", "--output_stdev=0")
 
@@ -29,7 +30,7 @@ def results(report, result):
 @contextmanager
 def faulty(fault=None):
     """The fault begins with the fifth streamed request."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+    with _Server(("127.0.0.1", 0), _Handler) as server:
         server.fault, server.streams, server.scrapes, server.closing = fault, 0, 0, threading.Event()
         server.counting = threading.Lock()
         server.url = f"--url=127.0.0.1:{server.server_port}"
@@ -39,6 +40,10 @@ def faulty(fault=None):
         finally:
             server.closing.set()
             server.shutdown()
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 64
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -61,6 +66,8 @@ class _Handler(BaseHTTPRequestHandler):
             if self.has("silent health"):
                 self.server.closing.wait()
             return self.reply("{}", 503 if self.has("health") else 200)
+        if self.path == "/v1/models":
+            return self.reply('{"data": [{"id": "m"}]}')
         self.server.scrapes += 1
         if self.server.fault == "json metrics":
             return self.reply('[{"gpuMemUsage": 1}]')
@@ -85,7 +92,11 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.streams += 1
             # Never the first four, and of any two that start together only one.
             is_due = self.server.streams > 4 and self.server.streams % 2
+            is_soaking = self.server.streams > 8
         time.sleep(0.005)
+        if self.has("memory") and is_soaking:  # The soak lasts for enough readings, however slow they are.
+            enough = self.server.scrapes + 20
+            wait_until(lambda: self.server.scrapes > enough)
         if self.has("hang") and is_due:
             self.server.closing.wait()
         for fault, status in ("error", 500), ("full", 429):

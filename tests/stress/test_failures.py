@@ -12,19 +12,32 @@ from tailrace.bench.stress.accuracy import Score, losses
 from tailrace.bench.stress.checks import memory_growth
 from tailrace.bench.stress.figures import Figures, knee_of
 from tailrace.bench.stress.watch import Reading
+from tailrace.cli import main
 from tests.stress.faulty import faulty, results, stress
 from tests.support.ranks import have_ended
 from tests.support.server import wait_until
 
 
 @pytest.mark.parametrize("fault", [None, "full"])
-def test_a_sound_server_passes_even_if_it_is_full(tmp_path, fault):
+def test_a_sound_server_passes_even_if_it_is_full(tmp_path, caplog, fault):
+    caplog.set_level("INFO", "tailrace")
     with faulty(fault) as server:
         code, report = stress(tmp_path, "m", server.url)
     assert (code, report["passed"], results(report, "failed")) == (0, True, {})
     assert results(report, "passed").keys() >= {"stages", "errors", "health", "probes", "kv_blocks"}
     assert [each["answered"] + each["refused"] for each in report["sweep"]] == [4, 4]
     assert (report["soak"]["refused"] > 0) == (fault == "full")
+    assert report["soak"]["concurrency"] == report["knee"]
+    assert {"Stage: sweep at 2", "Requests: 0 of 4", "Stage: soak"} <= set(caplog.messages)
+
+
+def test_the_default_sweep_is_that_of_tensorrt_llm(monkeypatch):
+    runs = []
+    monkeypatch.setattr("tailrace.bench.stress.run.run_stress", runs.append)
+    with pytest.raises(SystemExit):
+        main(["stress", "m"])
+    levels = [(each.concurrency, each.requests) for each in runs[0].sweep()]
+    assert levels == [(8, 128), (16, 128), (32, 128), (64, 128), (128, 256), (256, 512)]
 
 
 @pytest.mark.parametrize(
@@ -40,7 +53,7 @@ def test_a_sound_server_passes_even_if_it_is_full(tmp_path, fault):
             ["--health_timeout=2", "--duration=100"],
             {"health": "No answer", "stages": "/health"},
         ),
-        ("memory", ["--duration=3"], {"memory": "The limit is 2%"}),
+        ("memory", [], {"memory": "The limit is 2%"}),
         ("leak", [], {"kv_blocks": "1 are held"}),
         ("probe", [], {"probes": "differed from its idle answer"}),
         ("json metrics", [], {"stages": "'start' failed. /metrics is not Prometheus text"}),

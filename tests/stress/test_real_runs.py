@@ -24,6 +24,7 @@ def test_a_model_stays_right_with_every_protocol_grammars_leavers_and_a_small_po
 @pytest.mark.parametrize("protocol", ["http", "kserve", "smg"])
 def test_a_full_server_refuses_and_goes_on(tmp_path, smol, protocol):
     serving = "--backend=mocker", "--max_batch_size=2", "--max_queue_size=2", "--set=mocker_config.step_ms=50"
+    serving += ("--echo_model", "--set=mocker_config.startup_seconds=0.2")  # Echo is served first.
     load = "--concurrency=16", "--num_requests=16", "--no_probes", "--max_memory_growth=100"
     code, report = stress(tmp_path, smol, f"--protocols={protocol}", *load, "--", *serving)
     assert (code, results(report, "failed")) == (0, {})

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -104,6 +104,7 @@ class Stages:
             client = HttpClient(deployment.at_url(options, options.url))
         self._cleanup.push_async_callback(client.close)
         if self._server:
+            await _once_ready(self._server, client)
             await _learn_model_name(client)
         self._watch = watch = Watch(client, options.health_timeout)
         await watch.poll_health()
@@ -201,6 +202,16 @@ async def _once_idle(watch: Watch) -> Reading:
         if idle_readings >= (_IDLE_READINGS if reading.blocks_in_use else 1):
             return reading
         await asyncio.sleep(POLL_SECONDS)
+
+
+async def _once_ready(server: Child, client: HttpClient) -> None:
+    """The first model to be served may not be the only one."""
+    while server.process.poll() is None:
+        with suppress(RequestFailedError, RefusedError):
+            await client.fetch("/health")
+            return
+        await asyncio.sleep(POLL_SECONDS)
+    raise StageError(f"The server did not start: {server.complaint()}")
 
 
 async def _learn_model_name(client: HttpClient) -> None:
