@@ -95,7 +95,7 @@ def test_a_server_that_does_not_start_is_quoted(tmp_path):
     assert code == 1 and "max_batch_size" in results(report, "failed")["stages"]
 
 
-@pytest.mark.parametrize("end", ["deadline", signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("end", ["deadline", signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_server_outlives_a_run(tmp_path, smol, end):
     command = [
         sys.executable,
@@ -115,7 +115,7 @@ def test_no_server_outlives_a_run(tmp_path, smol, end):
             output = run.communicate(timeout=120)[0]
         finally:
             run.kill()
-    assert run.returncode == {"deadline": 1, signal.SIGINT: 130, signal.SIGKILL: -9}[end]
+    assert run.returncode == {"deadline": 1, signal.SIGINT: 130, signal.SIGTERM: 143, signal.SIGKILL: -9}[end]
     assert ("'start'" in output) == (end != signal.SIGKILL)
     wait_until(lambda: have_ended(children))
 

@@ -1,7 +1,9 @@
 """A stress run from its options to its reports and its exit code."""
 
+import asyncio
 import logging
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
@@ -31,11 +33,13 @@ def run_stress(options: Stress) -> int:
     tools, folder = _find_tools(options), Path(tempfile.mkdtemp(prefix="tailrace-stress-"))
     outcome = Outcome(version=__version__, model=printable(options.model), load=options.load, mix=options.mix)
     try:
-        uvloop.run(Stages(options, tools, outcome, folder).run())
+        uvloop.run(_until_sigterm(Stages(options, tools, outcome, folder)))
         outcome.passed = all(check.result != "failed" for check in outcome.checks.values())
         code = int(not outcome.passed)
     except KeyboardInterrupt:
         code = INTERRUPTED
+    except asyncio.CancelledError:
+        code = 128 + signal.SIGTERM
     if code == 1 and any(folder.iterdir()):
         logger.warning("The logs are in %s", folder)
     else:
@@ -53,6 +57,12 @@ def run_stress(options: Stress) -> int:
         checks = facts((name, f"{each.result}: {each.detail}") for name, each in outcome.checks.items())
         show([*(rounds if outcome.rounds else []), checks, Text(summary.verdict(outcome), "bold")])
     return code
+
+
+async def _until_sigterm(stages: Stages) -> None:
+    run = asyncio.create_task(stages.run())
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, run.cancel)
+    await run
 
 
 def _find_tools(options: Stress) -> Tools:
