@@ -1,5 +1,6 @@
 import json
 import os
+import resource
 import shutil
 import subprocess
 import sys
@@ -193,6 +194,26 @@ def test_an_unreachable_hub_is_named(hub):
     hub.stop()
     with pytest.raises(CheckpointError, match=f"{hub.url} cannot be reached"):
         Checkpoint.open(REPO)
+
+
+def test_a_cache_that_cannot_be_checked_is_used_while_the_hub_is_unreachable(hub, caplog):
+    cache_with_another_tool(hub, "config.json", "tokenizer.json", *WEIGHTS)
+    shutil.rmtree(cache_root() / "models--owner--model" / "trees", ignore_errors=True)
+    hub.stop()
+    assert set(Checkpoint.open(REPO).tensors()) == {"a", "b"}
+    assert "cannot be reached" in caplog.text
+
+
+def test_a_download_that_finds_no_room_says_so_and_is_completed_later(hub):
+    hub.publish(SMALL | {"model.safetensors": save({"a": np.ones(2**20, np.float32)})})
+    checkpoint, limits = Checkpoint.open(REPO), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**21, limits[1]))
+    try:
+        with pytest.raises(CheckpointError, match=r"download model\.safetensors.*too large"):
+            checkpoint.tensors()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert Checkpoint.open(REPO).tensors()["a"].read().all()
 
 
 def test_offline_a_file_known_to_be_missing_stops_the_load(hub, monkeypatch):

@@ -3,9 +3,11 @@
 import json
 import struct
 from collections import Counter
+from contextlib import suppress
 
 import grpc
 import pytest
+from google.protobuf.message import DecodeError
 from smg_grpc_proto.generated import trtllm_service_pb2 as smg
 from tritonclient.grpc import service_pb2 as kserve
 
@@ -73,6 +75,7 @@ BODIES = {
     },
 }
 INFER = "/inference.GRPCInferenceService/ModelInfer"
+STREAM = "/inference.GRPCInferenceService/ModelStreamInfer"
 MESSAGES = {
     "raw": kserve.ModelInferRequest(
         model_name="echo",
@@ -120,6 +123,34 @@ def test_http(server, path):
         assert reply.status in (200, 400, 404), (damaged, reply.body, server.log[-2000:])
         statuses[reply.status] += 1
     assert statuses[200] and statuses[400]
+
+
+def test_a_kserve_stream(server):
+    sound = MESSAGES["raw"].SerializeToString()
+    with server.channel() as channel:
+        call = channel.stream_stream(STREAM, response_deserializer=kserve.ModelStreamInferResponse.FromString)
+        messages = []
+        for damaged in damaged_bytes(sound, 400):
+            with suppress(DecodeError):  # That would end the stream.
+                kserve.ModelInferRequest.FromString(damaged)
+                messages.append(damaged)
+        errors = [each.error_message for each in call(iter(messages), timeout=60)]
+    assert len(errors) == len(messages) and any(errors) and not all(errors)
+    assert "Traceback" not in server.log
+
+
+def test_binary_tensors_over_rest(server):
+    inputs = [TEXT | {"shape": [2]}, {"name": "b", "datatype": "INT64", "shape": [1, 2]}]
+    tensors = MESSAGES["raw"].raw_input_contents
+    sizes = [{"parameters": {"binary_data_size": len(each)}} for each in tensors]
+    tree, data = {"inputs": list(map(dict.__or__, inputs, sizes))}, b"".join(tensors)
+    bodies = [(each, data) for each in damaged_trees(tree, 100)]
+    statuses = set()
+    for fields, tail in (tree, data), *bodies, *((tree, each) for each in damaged_bytes(data, 100)):
+        head = json.dumps(fields).encode()
+        headers = {"Inference-Header-Content-Length": str(len(head))}
+        statuses.add(server.request("POST", "/v2/models/echo/infer", head + tail, headers).status)
+    assert statuses == {200, 400}
 
 
 @pytest.mark.parametrize("name", MESSAGES)
