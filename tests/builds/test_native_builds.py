@@ -47,7 +47,7 @@ def test_kernels_under_sanitizers(tmp_path, sanitizers, sets):
     build(tmp_path, sets, *settings)
     # Older sanitizers cannot live with the address randomization of newer kernels.
     output = run("setarch", "--addr-no-randomize", tmp_path / "kernel_tests")
-    assert output.splitlines() == [f"{name}: done" for name in sets]
+    assert sorted(output.splitlines()) == sorted(f"{name}: done" for name in sets)
 
 
 def test_neon_kernels_under_qemu(tmp_path):

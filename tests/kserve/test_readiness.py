@@ -63,7 +63,7 @@ def test_probes_and_requests_through_a_servers_life(toy, tmp_path):
             check("stalled")
         wait_until(over_grpc.is_server_ready)
 
-        with strings.pulled("slow"):
+        with strings.pulled("slow", 10):
             responses = stream(max_tokens=300)
             next(responses)
             server.process.send_signal(signal.SIGTERM)

@@ -31,9 +31,9 @@ def echo_request(id, size=1):
 
 @pytest.mark.parametrize("empty_final", [False, True])
 def test_requests_share_a_stream_and_each_has_one_final_response(server, empty_final):
-    results, parameters = defaultdict(list), {"seed": 1, "n": 2, "max_tokens": 12}
+    results, parameters = defaultdict(list), {"seed": 1, "n": 2, "max_tokens": 100}
     with grpc_client(server) as client, open_stream(client) as receive:
-        with server.strings.pulled("slow"):
+        with server.strings.pulled("slow", 10):
             for id, streaming in ("a", True), ("b", True), ("whole", False):
                 client.async_stream_infer(
                     TOY,
@@ -47,6 +47,8 @@ def test_requests_share_a_stream_and_each_has_one_final_response(server, empty_f
                 result, _ = receive()
                 results[result.get_response().id].append(result)
                 finals += is_final(result.get_response())
+                if "a" in results:
+                    server.strings.release("slow")
         assert len(results["a"]) > 1 and len(results["whole"]) == 1
         for id, own in results.items():
             assert [is_final(each.get_response()) for each in own] == [False] * (len(own) - 1) + [True]
@@ -57,14 +59,15 @@ def test_requests_share_a_stream_and_each_has_one_final_response(server, empty_f
 
 def test_streamed_token_ids_join_to_the_whole(server, stub):
     def token_ids(streaming):
-        request = typed_request(TOY, "Hello", streaming=streaming, seed=1, max_tokens=6, detokenize=False)
+        request = typed_request(TOY, "Hello", streaming=streaming, seed=1, max_tokens=100, detokenize=False)
         request.outputs.add(name="token_ids")
         responses = stub.ModelStreamInfer(iter([request]))
-        return [list(each.infer_response.outputs[0].contents.int_contents) for each in responses]
+        return (list(each.infer_response.outputs[0].contents.int_contents) for each in responses)
 
-    with server.strings.pulled("slow"):
-        pieces = token_ids(True)
-    assert len(pieces) > 1 and [[token for piece in pieces for token in piece]] == token_ids(False)
+    with server.strings.pulled("slow", 10):
+        first = next(stream := token_ids(True))
+    pieces = [first, *stream]
+    assert len(pieces) > 1 and [[token for piece in pieces for token in piece]] == list(token_ids(False))
 
 
 def test_an_error_names_its_request_and_spares_the_stream(server):
@@ -125,25 +128,30 @@ def test_a_client_that_leaves_stops_the_work(server, stub, call):
             leave = server.begin("POST", f"/v2/models/{TOY}/{call}", json.dumps(body)).close
         server.wait_for_metrics(requests_running=2)
         leave()
-        wait_until(lambda: server.metric("requests_running") == 0, timeout=10)
+        wait_until(lambda: server.metric("requests_running") == 0, timeout=60)  # They would run for 80 s.
         server.wait_until_idle()
     assert "Traceback" not in server.log and "ERROR" not in server.log
 
 
-def test_sigterm_waits_for_a_streams_answers_to_be_read():
+def test_sigterm_waits_for_a_streams_answers_to_be_read(toy):
     # Without probing, the client's window stays smaller than an answer.
     options = [("grpc.enable_http_proxy", 0), ("grpc.http2.bdp_probe", 0)]
+    flags = "--served_model_name", TOY, "--echo_model", "--grpc_port", 0
     with (
-        Server(None, "--echo_model", "--grpc", "--shutdown_grace", 60) as server,
+        Server(toy, *flags, "--shutdown_grace", 60) as server,
         grpc.insecure_channel(server.grpc_address, options) as channel,
     ):
+        server.wait_for_log(f"Serving {TOY} ")
         stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
-        requests = iter([echo_request(id, 2**21) for id in "abcd"])
-        responses = stub.ModelStreamInfer(requests, timeout=60, wait_for_ready=True)
+        requests = [echo_request(id, 2**21) for id in "abcd"]
+        # Requests are read in order, so this one's token shows that the others have arrived.
+        requests.append(typed_request(TOY, "a", "e", streaming=False, max_tokens=1))
+        responses = stub.ModelStreamInfer(iter(requests), timeout=120, wait_for_ready=True)
         first = next(responses)
-        time.sleep(0.3)  # For the others to arrive.
+        server.wait_for_metrics(generation_tokens_total=1)
+        time.sleep(0.3)  # For their decoding, on other threads.
         server.process.terminate()
         time.sleep(1.5)
         answers = [each.infer_response for each in (first, *responses)]
-        assert sorted(each.id for each in answers if each.outputs) == list("abcd")
+        assert sorted(each.id for each in answers if each.outputs) == list("abcde")
         assert server.process.wait(30) == 0

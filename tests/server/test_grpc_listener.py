@@ -52,7 +52,7 @@ def test_health_from_load_to_drain(talking_toy, strings):
         assert code_of(health.Check, HealthCheckRequest(service="other")) == "NOT_FOUND"
         strings.release("hold_load")
         assert next(watch).status == SERVING
-        strings.pull("slow")
+        strings.pull("slow", 10)
         stream = long_generation(channel)
         with strings.pulled("hold"):
             server.process.terminate()
@@ -67,7 +67,7 @@ def test_health_from_load_to_drain(talking_toy, strings):
     ("cause", "status", "exit_code"), [("crash", "INTERNAL", 1), ("grace", "UNAVAILABLE", 0)]
 )
 def test_open_calls_are_told_why_they_end(talking_toy, strings, cause, status, exit_code):
-    strings.pull("slow")
+    strings.pull("slow", 10)
     with (
         Server(talking_toy, "--grpc_port", 0, "--shutdown_grace", 0, strings=strings) as server,
         server.channel() as channel,

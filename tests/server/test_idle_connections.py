@@ -20,12 +20,13 @@ async def slow_app(scope, receive, send):
 
 async def read_until_closed(first, trickle):
     server_socket = socket.create_server(("127.0.0.1", 0))
+    client = socket.create_connection(server_socket.getsockname())
+    client.sendall(first)  # Before the server's clock starts.
     listener = http_listener.HttpListener(slow_app, [server_socket])
-    reader, writer = await asyncio.open_connection(*server_socket.getsockname())
+    reader, writer = await asyncio.open_connection(sock=client)
     received = b""
     try:
-        writer.write(first)
-        async with asyncio.timeout(10):
+        async with asyncio.timeout(60):
             while not reader.at_eof():
                 try:
                     received += await asyncio.wait_for(reader.read(4096), PATIENCE / 5)

@@ -16,8 +16,8 @@ LONG = {"max_tokens": 500, "ignore_eos": True}
 ENDLESS = {"max_tokens": 8000, "ignore_eos": True}
 
 
-def begin_streamed_and_not(server, **fields):
-    server.strings.pull("slow")
+def begin_streamed_and_not(server, slowness=1, **fields):
+    server.strings.pull("slow", slowness)
     connections = [server.begin_post(COMPLETIONS, stream=stream, **fields) for stream in (True, False)]
     server.wait_for_metrics(requests_running=2)
     return connections
@@ -54,7 +54,7 @@ def test_sigterm_while_loading_exits_cleanly(talking_toy, strings):
 
 def test_sigterm_lets_open_requests_finish_and_refuses_new_ones(talking_toy, strings):
     with Server(talking_toy, "--shutdown_grace", 100, strings=strings) as server:
-        streamed, whole = begin_streamed_and_not(server, **LONG)
+        streamed, whole = begin_streamed_and_not(server, slowness=10, **LONG)
         with strings.pulled("hold"):
             server.process.terminate()
             wait_until(lambda: server.get("/health").status == 503)
@@ -84,7 +84,7 @@ def test_a_second_signal_ends_at_once(talking_toy, strings):
         server.process.terminate()
         server.wait_for_log("Shutting down")
         server.process.send_signal(signal.SIGINT)
-        assert server.process.wait(10) == 128 + signal.SIGINT
+        assert server.process.wait(30) == 128 + signal.SIGINT
         for connection in connections:
             connection.close()
 

@@ -120,7 +120,7 @@ class Gateway:
                 return False
             return response.status == 200 and response.json()["healthy_workers"] == count
 
-        wait_until(is_ready, timeout=30)
+        wait_until(is_ready)
 
     def metric(self, name, worker=None, **labels):
         """The sum of the samples that match."""

@@ -97,10 +97,10 @@ def test_a_client_that_leaves_stops_the_work(gateway, worker):
 
 
 def test_the_gateway_indexes_our_blocks(gateway, worker, stub):
-    wait_until(lambda: gateway.metric("kv_event_batches_total", worker), timeout=20)
+    wait_until(lambda: gateway.metric("kv_event_batches_total", worker))
     before = gateway.metric("kv_event_blocks_total", worker, op="stored")
     completes(stub, request([901] * 65, max_tokens=1))
-    wait_until(lambda: gateway.metric("kv_event_blocks_total", worker, op="stored") >= before + 2, timeout=20)
+    wait_until(lambda: gateway.metric("kv_event_blocks_total", worker, op="stored") >= before + 2)
     assert gateway.metric("kv_event_parentless_blocks_total") == gateway.metric("kv_event_gaps_total") == 0
 
 
@@ -118,10 +118,10 @@ def test_prompts_go_to_the_worker_that_has_them_cached(worker, smol):
 
         cache(range(3))
         with Gateway([worker, other], smol, "--policy", "cache_aware", "--worker-warmup-secs", 0) as gateway:
-            wait_until(lambda: all(gateway.metric("kv_index_blocks", each) for each in (worker, other)), 20)
+            wait_until(lambda: all(gateway.metric("kv_index_blocks", each) for each in (worker, other)))
             before = gateway.metric("kv_index_blocks")
             cache(range(3, 6))
-            wait_until(lambda: gateway.metric("kv_index_blocks") >= before + 6, timeout=20)
+            wait_until(lambda: gateway.metric("kv_index_blocks") >= before + 6)
             for owner, prompt in zip(owners, prompts, strict=True):
                 count = finished(owner, "length")
                 gateway.client.completions.create(model=SMOL, prompt=prompt, max_tokens=1, temperature=0)
@@ -132,12 +132,12 @@ def test_prompts_go_to_the_worker_that_has_them_cached(worker, smol):
 def test_a_restarted_worker_replaces_what_the_gateway_knew_of_it(smol):
     with Server(SMOL, "--grpc") as first, Gateway([first], smol) as gateway:
         completes(stub_of(first), request([902] * 97, max_tokens=1))
-        wait_until(lambda: gateway.metric("kv_index_blocks", first) == 3, timeout=20)
+        wait_until(lambda: gateway.metric("kv_index_blocks", first) == 3)
         first.process.kill()
         first.process.wait()
         with Server(SMOL, "--grpc", port=first.grpc_port) as second:
             completes(stub_of(second), request([903] * 33, max_tokens=1))
-            wait_until(lambda: gateway.metric("kv_index_blocks", second) == 1, timeout=40)
+            wait_until(lambda: gateway.metric("kv_index_blocks", second) == 1)
 
 
 @pytest.mark.slow

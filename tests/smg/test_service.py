@@ -115,7 +115,7 @@ def test_health_and_open_calls_follow_the_load_and_a_crash(tmp_path):
         assert health(stub) == "OK"
         assert json.loads(bundle_of(stub).read("tokenizer_config.json"))["chat_template"] == TEMPLATE
 
-        strings.pull("slow")
+        strings.pull("slow", 20)
         events = stub.SubscribeKvEvents(common.SubscribeKvEventsRequest())
         stream = stub.Generate(request([5], streaming=True, **ENDLESS))
         next(events), next(stream)
@@ -128,12 +128,13 @@ def test_health_and_open_calls_follow_the_load_and_a_crash(tmp_path):
 def test_a_draining_server_says_so_and_finishes_its_streams(tmp_path):
     with Server(GGUF, "--grpc", "--shutdown_grace", 60, strings=Strings(tmp_path)) as server:
         stub = stub_of(server)
-        server.strings.pull("slow")
+        server.strings.pull("slow", 20)
         next(stream := stub.Generate(request([5], streaming=True, max_tokens=100, ignore_eos=True)))
         with server.strings.pulled("hold"):
             server.process.send_signal(signal.SIGTERM)
             wait_until(lambda: health(stub) == "The server is shutting down.")
             failure("UNAVAILABLE", lambda: completes(stub, request([5])))
+            server.strings.release("slow")
         assert list(stream)[-1].complete.finish_reason == "length"
         assert server.process.wait(30) == 0
 

@@ -15,8 +15,8 @@ from msgspec.structs import replace
 class Strings:
     """Each string is a file in one folder, and is pulled while the file exists.
 
-    hold_load, hold: the load or the step waits. slow: a step takes 10 ms more. crash: the step raises.
-    script: each sequence admitted from now on generates these tokens first.
+    hold_load, hold: the load or the step waits. slow: a step takes 10 ms more, times the value.
+    crash: the step raises. script: each sequence admitted from now on generates these tokens first.
     """
 
     def __init__(self, folder):
@@ -76,8 +76,8 @@ class Puppet:
     def collect(self):
         result = self._backend.collect()
         self._strings.wait_while("hold")
-        if self._strings.get("slow"):
-            time.sleep(0.01)
+        if slowness := self._strings.get("slow"):
+            time.sleep(0.01 * slowness)
         if self._strings.get("crash"):
             raise RuntimeError("crashed by the test")
         pairs = zip(self._sampled_slots, result.tokens, strict=True)
