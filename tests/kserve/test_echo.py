@@ -186,3 +186,16 @@ def test_refused_messages_do_not_pile_up(server, stub):
             stub.ModelInfer(request)
         sizes.append(process.memory_info().rss)
     assert sizes[-1] - sizes[0] < 20 * 2**23
+
+
+def test_the_messages_of_cancelled_streams_do_not_pile_up(server, stub):
+    inputs = [{"name": "x", "datatype": "UINT8", "shape": [2**21]}]
+    request = service_pb2.ModelInferRequest(
+        model_name="echo", inputs=inputs, raw_input_contents=[bytes(2**21)]
+    )
+    process, sizes = psutil.Process(server.process.pid), []
+    for _ in range(120):
+        next(call := stub.ModelStreamInfer(iter([request] * 2)))
+        call.cancel()
+        sizes.append(process.memory_info().rss)
+    assert max(sizes) - sizes[20] < 70 * 2**21

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import traceback
 from collections.abc import AsyncIterator, Callable
 from typing import Any, NamedTuple, Self, cast
 
@@ -31,6 +32,7 @@ _STATUS_BYTES = 2048
 _PASSING = (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.UNAVAILABLE)
 # gRPC's own retries obey the first, and proxies pass the second on as HTTP's.
 _RETRY_HINT = (("grpc-retry-pushback-ms", "1000"), ("retry-after", "1"))
+_CALL_HAS_ENDED = (asyncio.CancelledError, grpc.aio.BaseError, asyncio.InvalidStateError)
 _OPTIONS = {
     "grpc.max_send_message_length": MAX_MESSAGE_BYTES,
     "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
@@ -125,7 +127,8 @@ class GrpcListener:
             try:
                 given = _parse_each(kind, request) if is_stream else await parse(kind, request, is_probe)
                 return await handle(given, context)
-            except (grpc.aio.BaseError, asyncio.InvalidStateError):  # The call has already ended.
+            except _CALL_HAS_ENDED as error:
+                _drop_frames(error)
                 raise asyncio.CancelledError from None
             except Exception as error:
                 return _Refusal.of(as_told(error))
@@ -141,6 +144,14 @@ class GrpcListener:
             method.client_streaming, method.server_streaming
         ]
         return make(guarded, response_serializer=_serialize)
+
+
+def _drop_frames(error: BaseException) -> None:
+    """A TaskGroup leaves its errors in cycles, where their frames would keep the call's messages."""
+    group = error.__context__
+    for each in (group, *group.exceptions) if isinstance(group, ExceptionGroup) else (error,):
+        traceback.clear_frames(each.__traceback__)
+        each.__traceback__ = None
 
 
 def _is_admitted(key: ApiKey, context: Context) -> bool:
