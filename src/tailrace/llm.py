@@ -30,6 +30,8 @@ from tailrace.service.feeding import as_finished
 from tailrace.service.images.sources import multi_modal_sources
 from tailrace.text import Tokenizer
 from tailrace.text.tools.definitions import read_tool_choice, read_tools
+from tailrace.types import CompletionOutput as CompletionOutput
+from tailrace.types import Logprob as Logprob
 from tailrace.types import LoRARequest, SamplingParams, invalid
 
 PromptInput = str | Sequence[int] | Mapping[str, Any]

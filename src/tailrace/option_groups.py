@@ -78,10 +78,12 @@ def _type_of(group: type[Options], name: str) -> Any:
     return next((field.type for field in msgspec.structs.fields(group) if field.name == name), None)
 
 
-def _group_in(kind: Any) -> type[Options] | None:
-    """The group that a field of this type holds, if there is just one that it may."""
-    found = [each for each in (kind, *get_args(kind)) if isinstance(each, type) and issubclass(each, Options)]
-    return found[0] if len(found) == 1 else None
+def _group_in(kind: Any, name: str) -> type[Options] | None:
+    """Of the groups that a field of this type may hold, the first with an option of this name."""
+    groups = (
+        each for each in (kind, *get_args(kind)) if isinstance(each, type) and issubclass(each, Options)
+    )
+    return next((each for each in groups if name in each.__struct_fields__), None)
 
 
 def _explain(group: type[Options], error: msgspec.ValidationError) -> str:
@@ -90,9 +92,9 @@ def _explain(group: type[Options], error: msgspec.ValidationError) -> str:
     if not where:
         return f"Invalid options: {problem}."
     path = where.rstrip("`")
-    *parents, name = path.split(".")
-    for parent in parents:
-        group = _group_in(_type_of(group, parent)) or group
+    name, *inner_names = path.split(".")
+    for inner in inner_names:
+        group, name = _group_in(_type_of(group, name), inner) or group, inner
     kind = _type_of(group, name)
     choices = [each for each in (kind, *get_args(kind)) if get_origin(each) is Literal]
     if choices:
