@@ -32,6 +32,17 @@ def test_a_big_message_of_every_wire_type_is_read():
     assert parse(message.SerializeToString() + unknown_field).inputs == message.inputs
 
 
+@pytest.mark.parametrize("longest", [0, 127, 128])
+def test_strings_are_counted_exactly(longest):
+    def strings(count):
+        return with_contents(bytes_contents=[b"B" * (at % (longest + 1)) for at in range(count)])
+
+    most = BIG - 2  # The input and its contents count too.
+    assert len(parse(strings(most)).inputs[0].contents.bytes_contents) == most
+    with pytest.raises(InvalidRequestError, match="values"):
+        parse(strings(most + 1))
+
+
 @pytest.mark.parametrize(
     ("data", "problem"),
     [

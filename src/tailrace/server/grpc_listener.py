@@ -3,8 +3,8 @@
 import asyncio
 import socket
 import traceback
-from collections.abc import AsyncIterator, Callable
-from typing import Any, NamedTuple, Self, cast
+from collections.abc import AsyncIterator
+from typing import Any, cast
 
 import grpc
 from google.protobuf.descriptor import FileDescriptor, MethodDescriptor
@@ -13,9 +13,9 @@ from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from tailrace.errors import ConfigError, TailraceError
+from tailrace.errors import ConfigError, InvalidRequestError, TailraceError
 from tailrace.protocols.faults import as_told
-from tailrace.protocols.grpc import MAX_MESSAGE_BYTES, Context, GrpcService, status_of
+from tailrace.protocols.grpc import MAX_MESSAGE_BYTES, Context, GrpcService, HeldMessages, status_of
 from tailrace.protocols.kserve.grpc import kserve_service
 from tailrace.protocols.smg import smg_service
 from tailrace.server.api_key import WRONG_KEY, ApiKey
@@ -47,22 +47,6 @@ _OPTIONS = {
     "grpc.server.max_pending_requests": 2**16,
     "grpc.server.max_pending_requests_hard_limit": 2**16,
 }
-_HANDLER_KINDS = {
-    (False, False): grpc.unary_unary_rpc_method_handler,
-    (False, True): grpc.unary_stream_rpc_method_handler,
-    (True, False): grpc.stream_unary_rpc_method_handler,
-    (True, True): grpc.stream_stream_rpc_method_handler,
-}
-
-
-class _Refusal(NamedTuple):
-    status: grpc.StatusCode
-    text: str
-
-    @classmethod
-    def of(cls, error: TailraceError) -> Self:
-        text = str(error).encode(errors="replace")[:_STATUS_BYTES].decode(errors="ignore")
-        return cls(status_of(error), text)
 
 
 class GrpcListener:
@@ -74,8 +58,9 @@ class GrpcListener:
         """gRPC cannot adopt `sockets`, so it closes them and takes their addresses."""
         self._key = key
         self._open_calls = 0
+        self._held = HeldMessages()
         self._server = server = grpc.aio.server(options=list(_OPTIONS.items()))
-        self._services = services = [kserve_service(models), smg_service(models)]
+        self._services = services = [kserve_service(models, self._held), smg_service(models)]
         services.append(health_service(models, [each.descriptor.full_name for each in services]))
         for service in *services, _reflection_service(services):
             methods = service.descriptor.methods_by_name
@@ -116,34 +101,57 @@ class GrpcListener:
         is_counted = method.name not in service.endless
         is_stream = method.client_streaming
 
-        async def answer(request: Any, context: Context) -> Any:
-            if key is not None and not _is_admitted(key, context):
-                return _Refusal(grpc.StatusCode.UNAUTHENTICATED, WRONG_KEY)
+        async def answer(context: Context) -> Any:
+            data = b"" if is_stream else await context.read()
+            if data is grpc.aio.EOF:
+                raise InvalidRequestError("The call has no message.")
             make_way()
             if is_counted:
                 self._open_calls += 1
                 # The task goes on until the reply is out. The context's own callbacks make a cycle.
                 cast(asyncio.Task[None], asyncio.current_task()).add_done_callback(self._count_end)
+            if is_stream:
+                return await handle(_Messages(kind, context), context)
+            with self._held.holding(len(data)):
+                message = await parse(kind, data, is_probe)
+                del data
+                return await handle(message, context)
+
+        async def guarded(_: object, context: Context) -> Any:
+            if key is not None and not _is_admitted(key, context):
+                await context.abort(grpc.StatusCode.UNAUTHENTICATED, WRONG_KEY)
             try:
-                given = _parse_each(kind, request) if is_stream else await parse(kind, request, is_probe)
-                return await handle(given, context)
+                return await answer(context)
             except _CALL_HAS_ENDED as error:
                 _drop_frames(error)
                 raise asyncio.CancelledError from None
             except Exception as error:
-                return _Refusal.of(as_told(error))
+                status, text = _ending(as_told(error))
+            # An abort leaves this frame in a cycle, so by now it must refer to no message and no error.
+            await context.abort(status, text, _RETRY_HINT if status in _PASSING else ())
 
-        async def guarded(request: Any, context: Context) -> Any:
-            reply = await answer(request, context)
-            if not isinstance(reply, _Refusal):
-                return reply
-            del request  # An abort leaves this frame in a cycle, until the next collection.
-            await context.abort(reply.status, reply.text, _RETRY_HINT if reply.status in _PASSING else ())
+        # A lone message is read as a stream's is. gRPC would take it in before the key is checked, and
+        # keep its bytes for as long as the call lasts.
+        if method.server_streaming:
+            return grpc.stream_stream_rpc_method_handler(guarded, response_serializer=_serialize)
+        return grpc.stream_unary_rpc_method_handler(guarded, response_serializer=_serialize)
 
-        make: Callable[..., grpc.RpcMethodHandler] = _HANDLER_KINDS[
-            method.client_streaming, method.server_streaming
-        ]
-        return make(guarded, response_serializer=_serialize)
+
+class _Messages(AsyncIterator[Message]):
+    """Unlike a generator, it does not keep one message while it waits for the next."""
+
+    def __init__(self, kind: type[Message], context: Context) -> None:
+        self._kind = kind
+        self._context = context
+
+    async def __anext__(self) -> Message:
+        if (data := await self._context.read()) is grpc.aio.EOF:
+            raise StopAsyncIteration
+        return await parse(self._kind, data)
+
+
+def _ending(error: TailraceError) -> tuple[grpc.StatusCode, str]:
+    return status_of(error), str(error).encode(errors="replace")[:_STATUS_BYTES].decode(errors="ignore")
 
 
 def _drop_frames(error: BaseException) -> None:
@@ -157,11 +165,6 @@ def _drop_frames(error: BaseException) -> None:
 def _is_admitted(key: ApiKey, context: Context) -> bool:
     metadata = dict(context.invocation_metadata() or ())
     return key.admits(*(str(metadata.get(name, "")).encode() for name in ("authorization", "x-api-key")))
-
-
-async def _parse_each(kind: type[Message], stream: AsyncIterator[bytes]) -> AsyncIterator[Message]:
-    async for data in stream:
-        yield await parse(kind, data)
 
 
 def _serialize(message: Message | bytes) -> bytes:

@@ -1,6 +1,7 @@
 """Bytes into a protobuf message, without letting one message take the server's memory or its event loop."""
 
-from functools import partial
+import re
+from functools import cache, partial
 
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 from google.protobuf.message import DecodeError, Message
@@ -16,6 +17,7 @@ _INLINE_BYTES = 2 * MAX_NESTED_MESSAGES
 _VARINT, _LENGTH_DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
 _CONTINUATION_BYTES = bytes(range(128, 256))
+_RUN = 256
 # Once parsed, these are no bigger than on the wire.
 _UNCOUNTED_CONTENTS = frozenset(
     {
@@ -44,20 +46,23 @@ def _check_counts(descriptor: Descriptor, data: bytes) -> None:
     unread = [(descriptor, 0, len(data))]
     while unread:
         descriptor, at, end = unread.pop()
-        fields = dict(descriptor.fields_by_number)
+        nested, packed = _fields_to_count(descriptor)
         while at < end:
-            tag, at = _varint(data, at)
+            began = at
+            # Both are nearly always one byte, and calls would take most of the time.
+            tag, at = (data[at], at + 1) if data[at] < 128 else _varint(data, at)
             values += 1
-            if tag & 7 == _VARINT:
-                _, at = _varint(data, at)
-            elif tag & 7 == _LENGTH_DELIMITED:
-                length, start = _varint(data, at)
-                at, field = start + length, fields.get(tag >> 3)
-                if field is not None and field.message_type is not None:
-                    messages += 1
-                    unread.append((field.message_type, start, at))
-                elif field is not None and field.type not in _UNCOUNTED_CONTENTS:
-                    values += len(data[start:at].translate(None, _CONTINUATION_BYTES))
+            if tag & 7 in (_VARINT, _LENGTH_DELIMITED):
+                number, at = (data[at], at + 1) if data[at] < 128 else _varint(data, at)
+                if tag & 7 == _LENGTH_DELIMITED:
+                    start, at = at, at + number
+                    if tag >> 3 in nested:
+                        messages += 1
+                        unread.append((nested[tag >> 3], start, at))
+                    elif tag >> 3 in packed:
+                        values += len(data[start:at].translate(None, _CONTINUATION_BYTES))
+                    elif values % _RUN == 0 and (run := _run_of_strings().match(data, began, end)):
+                        at, values = run.end(), values + _RUN - 1
             elif tag & 7 in _FIXED_BYTES:
                 at += _FIXED_BYTES[tag & 7]
             else:
@@ -70,10 +75,22 @@ def _check_counts(descriptor: Descriptor, data: bytes) -> None:
             raise DecodeError
 
 
+@cache
+def _fields_to_count(descriptor: Descriptor) -> tuple[dict[int, Descriptor], set[int]]:
+    """By number: the types of its messages, and the fields that may be packed integers."""
+    nested = {each.number: each.message_type for each in descriptor.fields if each.message_type is not None}
+    return nested, {each.number for each in descriptor.fields if each.type not in _UNCOUNTED_CONTENTS}
+
+
+@cache
+def _run_of_strings() -> re.Pattern[bytes]:
+    """`_RUN` short strings of one field. A long list is counted so at many times the speed of the loop."""
+    string = b"(?>%b)" % b"|".join(rb"\x%02x.{%d}" % (length, length) for length in range(128))
+    return re.compile(rb"([\x80-\xff]?[\0-\x7f])%b(?:\1%b){%d}" % (string, string, _RUN - 1), re.DOTALL)
+
+
 def _varint(data: bytes, at: int) -> tuple[int, int]:
     """Its value, and where it ends."""
-    if (value := data[at]) < 128:
-        return value, at + 1
     value = 0
     for position in range(10):
         value |= (data[at + position] & 127) << 7 * position

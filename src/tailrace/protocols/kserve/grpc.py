@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any
 
-from tailrace.protocols.grpc import Context, GrpcService, Handler
+from tailrace.protocols.grpc import Context, GrpcService, Handler, HeldMessages
 from tailrace.protocols.kserve import catalog, repository
 from tailrace.protocols.kserve.grpc_messages import ResponseEncoder, read_parameters, read_request
 from tailrace.protocols.kserve.grpc_stream import InferStream
@@ -15,8 +15,8 @@ from tailrace.service import ModelManager
 from tailrace.types import require_neutral
 
 
-def kserve_service(models: ModelManager) -> GrpcService:
-    methods = _Methods(models)
+def kserve_service(models: ModelManager, held: HeldMessages) -> GrpcService:
+    methods = _Methods(models, held)
     probes: dict[str, Handler] = {
         "ServerLive": methods.server_live,
         "ServerReady": methods.server_ready,
@@ -42,8 +42,9 @@ def kserve_service(models: ModelManager) -> GrpcService:
 
 
 class _Methods:
-    def __init__(self, models: ModelManager) -> None:
+    def __init__(self, models: ModelManager, held: HeldMessages) -> None:
         self._models = models
+        self._held = held
         self._streams: set[InferStream] = set()
 
     def is_streaming(self) -> bool:
@@ -80,7 +81,7 @@ class _Methods:
             run.stop()
 
     async def stream_infer(self, requests: AsyncIterator[Any], context: Context) -> None:
-        self._streams.add(stream := InferStream(self._models, context))
+        self._streams.add(stream := InferStream(self._models, self._held, context))
         try:
             await stream.serve(requests)
         finally:

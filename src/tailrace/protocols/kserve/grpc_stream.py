@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 
 from tailrace.protocols.faults import as_told
-from tailrace.protocols.grpc import MAX_MESSAGE_BYTES, Context
+from tailrace.protocols.grpc import MAX_MESSAGE_BYTES, Context, HeldMessages
 from tailrace.protocols.kserve.grpc_messages import ResponseEncoder, error_response, read_request
 from tailrace.protocols.kserve.inference import start_run
 from tailrace.protocols.kserve.request import MAX_ID_LENGTH
@@ -21,8 +21,9 @@ MAX_OPEN_BYTES = MAX_MESSAGE_BYTES
 
 
 class InferStream:
-    def __init__(self, models: ModelManager, context: Context) -> None:
+    def __init__(self, models: ModelManager, held: HeldMessages, context: Context) -> None:
         self._models = models
+        self._held = held
         self._context = context
         self._writing = asyncio.Lock()  # gRPC takes one write at a time.
         self._open_requests = 0
@@ -42,6 +43,7 @@ class InferStream:
                     self._open_requests += 1
                     self._open_bytes += size
                     tasks.create_task(self._answer(message, size))
+                    del message  # Or an idle stream would keep its last one.
                     while self._open_requests >= MAX_OPEN_REQUESTS or self._open_bytes >= MAX_OPEN_BYTES:
                         self._one_has_ended.clear()
                         await self._one_has_ended.wait()
@@ -61,7 +63,8 @@ class InferStream:
     async def _try(self, message: Any, size: int) -> str | None:
         """What went wrong, if the fault is this request's and not the stream's."""
         try:
-            await self._send_responses(message, size)
+            with self._held.holding(size):
+                await self._send_responses(message, size)
         except (grpc.aio.BaseError, asyncio.InvalidStateError):
             raise
         except Exception as error:
