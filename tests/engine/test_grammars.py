@@ -39,6 +39,14 @@ def test_the_latest_grammars_are_cached(monkeypatch):
     assert b is not compile('start: "b"')
 
 
+def test_long_grammars_take_more_of_the_cache(monkeypatch):
+    monkeypatch.setattr(grammars, "CACHED_CHARACTERS", 100)
+    cache, sources = Grammars(LETTERS), [f'start: "{letter * 40}"' for letter in "ab"] + ['start: "a"']
+    for source in sources:
+        cache.compile(source)
+    assert list(map(cache.has, sources)) == [False, True, True]
+
+
 def test_a_slow_compilation_is_refused_and_holds_up_no_other(monkeypatch):
     build, release = Grammars._build, threading.Event()
     monkeypatch.setattr(

@@ -1,9 +1,11 @@
 """Grammars compiled by llguidance, and the masks that they put on a sequence's next token."""
 
+import json
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, NamedTuple
@@ -11,6 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from tailrace.errors import InvalidRequestError
+from tailrace.types import GuidedDecodingParams
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -18,6 +21,8 @@ if TYPE_CHECKING:
 MAX_SOURCE_LENGTH = 2**20
 COMPILE_SECONDS = 10
 CACHED_GRAMMARS = 64
+# Compiled, a schema takes about fifty times its text.
+CACHED_CHARACTERS = 2**22
 # A mask that allows more tokens than this is taken to force nothing.
 MOST_SPELLINGS = 64
 
@@ -51,12 +56,11 @@ class Grammars:
 
     def compile(self, source: str, timeout: float | None = COMPILE_SECONDS) -> Grammar:
         """A compilation that runs out of time cannot be interrupted, but llguidance bounds its work."""
-        if len(source) > MAX_SOURCE_LENGTH:
-            raise _refusal(f"it is over {MAX_SOURCE_LENGTH} characters long")
+        _check_length(len(source))
         with self._lock:
             if source not in self._cache:
                 self._cache[source] = self._compilers.submit(self._build, source, self._tokenizer)
-                if len(self._cache) > CACHED_GRAMMARS:
+                while len(self._cache) > CACHED_GRAMMARS or sum(map(len, self._cache)) > CACHED_CHARACTERS:
                     self._cache.popitem(last=False)
             self._cache.move_to_end(source)
             future = self._cache[source]
@@ -165,6 +169,27 @@ class _Pieces(SimpleNamespace):
 
     def __call__(self, text: bytes) -> list[int]:
         return [self._single_bytes[byte] for byte in text if byte in self._single_bytes]
+
+
+def check_given_length(guided: GuidedDecodingParams | None) -> None:
+    """Comes before the translation to Lark, which takes seconds for each megabyte of some kinds."""
+    if guided is None:
+        return
+    for given in guided.json, guided.regex, guided.grammar, guided.structural_tag:
+        if isinstance(given, str):
+            _check_length(len(given))
+    if guided.choice is not None:
+        _check_length(sum(map(len, guided.choice)) + len('"",') * len(guided.choice))
+    if isinstance(guided.structural_tag, dict):
+        length = 0
+        with suppress(TypeError, ValueError, RecursionError):  # The translation explains these.
+            length = len(json.dumps(guided.structural_tag, ensure_ascii=False, separators=(",", ":")))
+        _check_length(length)
+
+
+def _check_length(length: int) -> None:
+    if length > MAX_SOURCE_LENGTH:
+        raise _refusal(f"it is over {MAX_SOURCE_LENGTH} characters long")
 
 
 def _refusal(reason: str) -> InvalidRequestError:

@@ -49,7 +49,7 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
 class SamplingFields:
     """`settings` are the route's own contribution to `SamplingParams`, `max_tokens` among them."""
 
-    def __init__(self, fields: JsonFields, **settings: Any) -> None:
+    def __init__(self, fields: JsonFields, vocab_size: int, **settings: Any) -> None:
         for name, kind in _ACCEPTED_FIELDS.items():
             fields.take(name, kind)
         for name, neutral in _NEUTRAL_VALUES.items():
@@ -59,7 +59,7 @@ class SamplingFields:
         self.names = {"guided_decoding": constraint_field}
         """What this request calls the settings that the service's errors may name."""
         self.params = SamplingParams(
-            **settings | given, logit_bias=_logit_bias(fields), guided_decoding=guided
+            **settings | given, logit_bias=_logit_bias(fields, vocab_size), guided_decoding=guided
         )
         self.cache_salt: str | None = fields.take("cache_salt", str)
 
@@ -77,9 +77,7 @@ class SamplingFields:
             )
         fallbacks = {"temperature": 1.0, "max_tokens": default_max_tokens}
         with field_names(self.names):
-            requests = [
-                service.admission.admit(prompt, params, self.cache_salt, fallbacks) for prompt in prompts
-            ]
+            requests = service.admission.admit_all(prompts, params, self.cache_salt, fallbacks)
         if (count := sum(map(_most_logprobs, requests))) > MAX_REPORTED_LOGPROBS:
             raise InvalidRequestError(
                 f"The reply could hold {count} logprobs, over the limit of {MAX_REPORTED_LOGPROBS}. "
@@ -89,8 +87,11 @@ class SamplingFields:
         return requests
 
 
-def _logit_bias(fields: JsonFields) -> dict[int, Any] | None:
+def _logit_bias(fields: JsonFields, vocab_size: int) -> dict[int, Any] | None:
     bias = fields.take("logit_bias", dict[str, Any])
+    if bias and len(bias) > vocab_size:
+        message = f"'logit_bias' has {len(bias)} entries, but the model has only {vocab_size} tokens."
+        raise InvalidRequestError(message, "logit_bias")
     for key in bias or ():
         if not (key.isascii() and key.isdigit() and len(key) <= 10):
             raise invalid("logit_bias", "keyed by token ids", key)

@@ -1,15 +1,16 @@
 """Checks a prompt and its settings against the model, so that the engine need refuse nothing."""
 
+import copy
 import dataclasses
 import os
 import threading
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Iterable, Mapping
+from typing import Any, Self, cast
 
 import msgspec
 
 from tailrace.backends.interface import MAX_ALTERNATIVES, Image, Sampling
-from tailrace.engine.grammars import Grammar, Grammars, Vocabulary
+from tailrace.engine.grammars import Grammar, Grammars, Vocabulary, check_given_length
 from tailrace.engine.messages import Beams
 from tailrace.errors import ContextLengthError, InvalidRequestError
 from tailrace.service.images.placing import after_truncation
@@ -77,11 +78,37 @@ class Admission:
         fallbacks: Mapping[str, Any] | None = None,
     ) -> Request:
         """What `params` leaves as None comes from generation_config.json, then from `fallbacks`."""
+        return self.admit_all([prompt], params, cache_salt, fallbacks)[0]
+
+    def admit_all(
+        self,
+        prompts: Iterable[Prompt],
+        params: SamplingParams,
+        cache_salt: str | None = None,
+        fallbacks: Mapping[str, Any] | None = None,
+    ) -> list[Request]:
+        """The settings are checked once and shared: biases and grammars can be far larger than a prompt."""
         params = dataclasses.replace(params)  # Checks it again, and shields us from later changes.
         self._check_against_model(params)
         if cache_salt is not None and len(checked_text("cache_salt", cache_salt)) > MAX_CACHE_SALT_LENGTH:
             raise invalid("cache_salt", f"at most {MAX_CACHE_SALT_LENGTH} characters", cache_salt)
+        requests: list[Request] = []
+        min_tokens = params.min_tokens
+        for prompt in prompts:
+            if (sibling := requests[0] if requests else None) is not None:
+                params = copy.copy(params)
+                params.min_tokens = min_tokens  # The only setting that is changed to suit a prompt.
+            requests.append(self._request(prompt, params, cache_salt, fallbacks, sibling))
+        return requests
 
+    def _request(
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        cache_salt: str | None,
+        fallbacks: Mapping[str, Any] | None,
+        sibling: Request | None,
+    ) -> Request:
         length = prompt.omitted_tokens + len(prompt.token_ids)
         kept = min(length, params.truncate_prompt_tokens or length)
         defaults = {**(fallbacks or {}), **self._file_defaults}
@@ -94,9 +121,9 @@ class Admission:
         for name, value in defaults.items():
             if getattr(params, name) is None and (name == "min_tokens" or not params.use_beam_search):
                 setattr(params, name, value)
-        grammar = self._grammar(params)
+        grammar = self._grammar(params) if sibling is None else sibling.grammar
         params.min_tokens = 0 if grammar else min(params.min_tokens or 0, max_tokens)
-        sampling = self._sampling(prompt, params)
+        sampling = self._sampling(prompt, params, sibling)
         return Request(
             prompt=prompt,
             truncated_tokens=length - kept,
@@ -148,6 +175,7 @@ class Admission:
             raise InvalidRequestError(str(error).replace("guided_decoding", "tools", 1), "tools") from None
 
     def _compile(self, guided: GuidedDecodingParams) -> Grammar:
+        check_given_length(guided)
         source = lark_of(guided)
         with self._making_grammars:
             self._grammars = grammars = self._grammars or Grammars(self._vocabulary())
@@ -198,7 +226,7 @@ class Admission:
             return params.max_tokens
         return max(needed, min(default or context, context - length))
 
-    def _sampling(self, prompt: Prompt, params: SamplingParams) -> Sampling:
+    def _sampling(self, prompt: Prompt, params: SamplingParams, sibling: Request | None) -> Sampling:
         vocab_size = self._info.vocab_size
         top_k = params.top_k if params.top_k is not None and 0 < params.top_k < vocab_size else 0
         top_p = 1.0 if params.top_p is None else params.top_p
@@ -208,7 +236,10 @@ class Admission:
         # The likeliest token always has at least 1 / vocab_size of the mass.
         is_greedy = temperature < _LEAST_TEMPERATURE or top_k == 1 or top_p * vocab_size <= 1
 
-        stop_token_ids = frozenset((*self._end_ids(prompt, params), *(params.stop_token_ids or ())))
+        if sibling is not None and sibling.prompt.is_chat == prompt.is_chat:
+            stop_token_ids = sibling.sampling.stop_token_ids
+        else:
+            stop_token_ids = frozenset((*self._end_ids(prompt, params), *(params.stop_token_ids or ())))
         if params.min_tokens and len(stop_token_ids) == vocab_size:
             message = "'stop_token_ids' leaves no token to generate before 'min_tokens'."
             raise InvalidRequestError(message, "stop_token_ids")
@@ -220,7 +251,7 @@ class Admission:
             repetition_penalty=params.repetition_penalty or 1.0,
             presence_penalty=params.presence_penalty or 0.0,
             frequency_penalty=params.frequency_penalty or 0.0,
-            logit_bias=dict(params.logit_bias or {}),
+            logit_bias=cast(dict[int, float], params.logit_bias or {}),  # The check made it our own.
             seed=int.from_bytes(os.urandom(8)) if params.seed is None else params.seed % 2**64,
             min_tokens=params.min_tokens or 0,
             stop_token_ids=stop_token_ids,

@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 
 from tailrace.config import LlmArgs
+from tailrace.engine.grammars import check_given_length
 from tailrace.errors import ContextLengthError, InvalidRequestError
 from tailrace.service.admission import ChatParams
 from tailrace.service.generation import Choice
@@ -85,6 +86,7 @@ class ChatService:
     def prepare(self, chat: ChatRequest, params: SamplingParams) -> PreparedChat:
         """Raises InvalidRequestError, naming `messages`, `tools`, `tool_choice` or a template option."""
         check_tools(chat.tools, chat.tool_choice)
+        check_given_length(params.guided_decoding)
         messages, sources = take_images(chat.messages)
         if images := self._prompts.read_images(sources, "messages"):
             chat = msgspec.structs.replace(chat, messages=messages)

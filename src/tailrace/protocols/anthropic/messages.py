@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tailrace.protocols.conversation import Conversation, Json, Piece, unpack_reasoning
+from tailrace.protocols.conversation import MAX_MESSAGES, Conversation, Json, Piece, counted, unpack_reasoning
 from tailrace.protocols.json_object import JsonObject, objects
 from tailrace.service import ImageSource
 from tailrace.types import invalid
@@ -22,7 +22,7 @@ def template_messages(system: Any, messages: Any) -> list[Json]:
     if not messages:
         raise invalid("messages", "a list of one or more messages", messages)
     conversation = Conversation()
-    for message in objects("messages", messages):
+    for message in objects("messages", counted("messages", messages, MAX_MESSAGES)):
         role = message.choose("role", *_BLOCK_TYPES)
         if (content := message.require("content")) == []:
             content = ""  # Still a turn, or the assistant's before it would be continued.

@@ -6,13 +6,14 @@ import msgspec
 
 from tailrace.errors import InvalidRequestError
 from tailrace.protocols.anthropic.messages import template_messages
-from tailrace.protocols.conversation import Json
+from tailrace.protocols.conversation import Json, counted
 from tailrace.protocols.effort import effort_within
 from tailrace.protocols.json_fields import JsonFields
 from tailrace.protocols.json_object import JsonObject, objects
 from tailrace.protocols.probes import has_reasoning_switch, reasoning_switch
 from tailrace.protocols.turn import field_names, placed_for_template, take_sampling
 from tailrace.service import ChatRequest, ModelService, NamedTool, Tool
+from tailrace.text.tools.definitions import MAX_TOOLS
 from tailrace.types import MAX_COUNT, GuidedDecodingParams, SamplingParams, checked_integer
 
 # Features that we lack, each with the values that turn it off.
@@ -66,9 +67,10 @@ class MessageRequest:
         messages = template_messages(fields.take("system", default=""), fields.require("messages"))
         if messages[-1:] == [{"role": "assistant", "content": ""}]:
             messages.pop()
+        tools = counted("tools", fields.take("tools", default=[]), MAX_TOOLS)
         self.chat = ChatRequest(
             messages=placed_for_template(service, messages),
-            tools=list(map(_tool, objects("tools", fields.take("tools", default=[])))),
+            tools=list(map(_tool, objects("tools", tools))),
             continue_final_message=bool(messages) and _is_prefill(messages[-1]),
             chat_template_kwargs=template_variables,
             **_tool_choice(JsonObject("tool_choice", fields.take("tool_choice", default={"type": "auto"}))),

@@ -11,6 +11,8 @@ from tailrace.errors import InvalidRequestError
 from tailrace.protocols.json_fields import JsonFields, check_structure
 from tailrace.types import invalid
 
+# More than any list of stop strings within their limits takes, even with every character escaped.
+_LONGEST_STOP_LIST = 2**20
 _NEVER_STRINGS = frozenset(
     {
         "stop_token_ids",
@@ -32,11 +34,11 @@ def has_grammar(parameters: Mapping[str, Any]) -> bool:
     return any(name.startswith(("guided_", "structured_outputs", "response_format")) for name in parameters)
 
 
-def parse_json(name: str, text: str) -> Any:
+def parse_json(name: str, text: str, kind: Any = Any) -> Any:
     data = text.encode()
     check_structure(data)
     try:
-        return msgspec.json.decode(data)
+        return msgspec.json.decode(data, type=kind)
     except msgspec.DecodeError as error:
         raise InvalidRequestError(f"'{name}' is a string, so it must hold JSON: {error}.", name) from None
 
@@ -46,7 +48,8 @@ def _value(name: str, value: Any) -> Any:
         raise invalid(name[:100], "a finite number", value)
     if not isinstance(value, str):
         return value
-    if name == "stop":
+    if name == "stop" and len(value) <= _LONGEST_STOP_LIST:
         with suppress(msgspec.DecodeError):
             return msgspec.json.decode(value, type=list[str])
-    return parse_json(name, value) if name in _NEVER_STRINGS else value
+    # Left as text, so that the limits of JSON hold for all of them together before any is built.
+    return parse_json(name, value, msgspec.Raw) if name in _NEVER_STRINGS else value

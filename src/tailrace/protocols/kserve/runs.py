@@ -111,7 +111,10 @@ class TextRun(_EngineRun):
         fields.require_neutral("echo", False)
         fields.require_neutral("suffix", "")
         sampling = SamplingFields(
-            fields, max_tokens=fields.take("max_tokens"), detokenize=fields.take("detokenize", default=True)
+            fields,
+            service.info.vocab_size,
+            max_tokens=fields.take("max_tokens"),
+            detokenize=fields.take("detokenize", default=True),
         )
         fields.finish()
         choices = sampling.params.n

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 from tailrace.errors import InvalidRequestError
+from tailrace.protocols.conversation import counted
 from tailrace.protocols.effort import EFFORTS, require_effort
 from tailrace.protocols.json_fields import JsonFields
 from tailrace.protocols.openai.messages import template_messages
@@ -23,7 +24,7 @@ from tailrace.service import (
 )
 from tailrace.service.images.sources import take_images
 from tailrace.text.output_parser import message_of
-from tailrace.text.tools.definitions import read_tool_choice, read_tools
+from tailrace.text.tools.definitions import MAX_TOOLS, read_tool_choice, read_tools
 from tailrace.types import MAX_COUNT, MAX_LOGPROBS, checked_integer
 
 # Features that we lack, each with the values that turn it off.
@@ -54,7 +55,7 @@ class ChatReply(Reply):
         token_ids = fields.take("prompt_token_ids")
         messages = template_messages(fields.take("messages", list[Any], []))
         options = {
-            "tools": read_tools(fields.take("tools", default=[])),
+            "tools": read_tools(counted("tools", fields.take("tools", default=[]), MAX_TOOLS)),
             "tool_choice": read_tool_choice(fields.take("tool_choice")),
             "parallel_tool_calls": fields.take("parallel_tool_calls", bool, True),
             "add_generation_prompt": fields.take("add_generation_prompt", bool),
@@ -70,7 +71,11 @@ class ChatReply(Reply):
         limit_name, limit = _max_tokens(fields)
         adds_special = fields.take("add_special_tokens", bool)
         common = CommonFields(
-            fields, max_tokens=limit, logprobs=_logprobs(fields), add_special_tokens=bool(adds_special)
+            fields,
+            service.info.vocab_size,
+            max_tokens=limit,
+            logprobs=_logprobs(fields),
+            add_special_tokens=bool(adds_special),
         )
         common.names["max_tokens"] = limit_name
         fields.finish()

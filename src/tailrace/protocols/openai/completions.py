@@ -26,6 +26,7 @@ class CompletionReply(Reply):
         fields.require_neutral("suffix", "")
         common = CommonFields(
             fields,
+            service.info.vocab_size,
             max_tokens=fields.take("max_tokens"),
             logprobs=fields.take("logprobs"),
             detokenize=fields.take("detokenize", default=True),

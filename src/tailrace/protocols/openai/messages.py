@@ -3,6 +3,7 @@
 from typing import Any
 
 from tailrace.errors import InvalidRequestError
+from tailrace.protocols.conversation import MAX_MESSAGES, counted
 from tailrace.protocols.json_object import JsonObject
 from tailrace.service.images.sources import DETAILS, ImageSource
 from tailrace.text.tools.definitions import function_of
@@ -17,6 +18,7 @@ _CACHE_HINTS = ("cache_control", "prompt_cache_breakpoint")
 
 
 def template_messages(messages: list[Any]) -> list[dict[str, Any]]:
+    counted("messages", messages, MAX_MESSAGES)
     checked = [_message(f"messages[{index}]", message) for index, message in enumerate(messages)]
     call_ids: set[str] = set()
     for index, message in enumerate(checked):

@@ -17,8 +17,8 @@ class StreamOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class CommonFields(SamplingFields):
-    def __init__(self, fields: JsonFields, **settings: Any) -> None:
-        super().__init__(fields, **settings)
+    def __init__(self, fields: JsonFields, vocab_size: int, **settings: Any) -> None:
+        super().__init__(fields, vocab_size, **settings)
         self.stream: bool = fields.take("stream", bool, False)
         self.stream_options: StreamOptions = fields.take("stream_options", StreamOptions, StreamOptions())
         require_neutral("stream_options.include_obfuscation", self.stream_options.include_obfuscation, False)

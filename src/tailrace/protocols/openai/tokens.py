@@ -3,11 +3,12 @@
 from typing import Any
 
 from tailrace.errors import InvalidRequestError
+from tailrace.protocols.conversation import counted
 from tailrace.protocols.json_fields import JsonFields
 from tailrace.protocols.openai.messages import template_messages
 from tailrace.service import ChatRequest, ModelService
 from tailrace.text import Tokenizer
-from tailrace.text.tools.definitions import read_tool_choice, read_tools
+from tailrace.text.tools.definitions import MAX_TOOLS, read_tool_choice, read_tools
 from tailrace.types import SamplingParams, checked_token_ids
 
 # The tokenizer takes hundreds of bytes for each token, so an input far beyond the context is refused.
@@ -54,7 +55,7 @@ def _chat_ids(service: ModelService, messages: list[Any], fields: JsonFields) ->
         raise InvalidRequestError("Give only one of 'prompt' and 'messages'.", "prompt")
     chat = ChatRequest(
         messages=template_messages(messages),
-        tools=read_tools(fields.take("tools", default=[])),
+        tools=read_tools(counted("tools", fields.take("tools", default=[]), MAX_TOOLS)),
         tool_choice=read_tool_choice(fields.take("tool_choice")),
         add_generation_prompt=fields.take("add_generation_prompt", bool),
         continue_final_message=fields.take("continue_final_message", bool, False),

@@ -13,7 +13,14 @@ from tailrace.protocols.turn import field_names
 from tailrace.service import Encodings, Generation, ImageSource, ModelService, Prompt, Request
 from tailrace.service.images.limits import MAX_IMAGES
 from tailrace.service.prompts import require_task
-from tailrace.types import MAX_COUNT, GuidedDecodingParams, SamplingParams, invalid
+from tailrace.types import (
+    MAX_COUNT,
+    MAX_STOP_STRINGS,
+    MAX_STOP_TOKEN_IDS,
+    GuidedDecodingParams,
+    SamplingParams,
+    invalid,
+)
 
 # So many fit in one message, at up to 15 bytes each.
 MAX_REPORTED_LOGPROBS = 2**21
@@ -69,17 +76,19 @@ def sampling_params(message: proto.GenerateRequest, vocab_size: int) -> Sampling
             settings[field.name] = value
     if message.sampling_config.beam_width not in (0, 1):
         settings |= {"use_beam_search": True, "best_of": message.sampling_config.beam_width}
+    # One more than a limit is enough to be refused.
+    stop = message.stop[: MAX_STOP_STRINGS + 1]
     return SamplingParams(
         **settings,
         # In these two, 0 cannot be told from no value.
         max_tokens=min(message.max_tokens, MAX_COUNT) or None,
         n=message.sampling_config.num_return_sequences or 1,
         logit_bias=_logit_bias(message, vocab_size),
-        stop=list(message.stop),
-        stop_token_ids=message.stop_token_ids,
+        stop=stop,
+        stop_token_ids=message.stop_token_ids[: MAX_STOP_TOKEN_IDS + 1],
         ignore_eos=message.ignore_eos,
         guided_decoding=_constraint(message.guided_decoding),
-        detokenize=any(message.stop),  # The client makes the text. We need it only to find a stop.
+        detokenize=any(stop),  # The client makes the text. We need it only to find a stop.
     )
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from tailrace.errors import InvalidRequestError
-from tailrace.protocols.conversation import Conversation, Json
+from tailrace.protocols.conversation import MAX_MESSAGES, Conversation, Json, counted
 from tailrace.protocols.effort import EFFORTS, Effort, require_effort
 from tailrace.protocols.http import MAX_BODY_BYTES, HttpError
 from tailrace.protocols.json_fields import JsonFields
@@ -15,6 +15,7 @@ from tailrace.protocols.openai.responses.store import ResponseStore, not_stored
 from tailrace.protocols.openai.responses.tools import Tools, tool_choice
 from tailrace.protocols.turn import placed_for_template, take_sampling
 from tailrace.service import ChatRequest, ModelService
+from tailrace.text.tools.definitions import MAX_TOOLS
 from tailrace.types import MAX_COUNT, GuidedDecodingParams, SamplingParams, checked_integer, require_neutral
 
 # The response repeats these. Each has its type and its default.
@@ -81,8 +82,8 @@ class ResponseRequest:
         items = fields.require("input") if previous_id is None else fields.take("input", default=[])
         fields.finish()
         self.conversation = Conversation() if previous_id is None else _continued(store, previous_id)
-        add_items(self.conversation, items, store)
-        self.tools = Tools(echo["tools"])
+        add_items(self.conversation, counted("input", items, MAX_MESSAGES), store)
+        self.tools = Tools(counted("tools", echo["tools"], MAX_TOOLS))
         if effort := _effort(service, JsonObject("reasoning", echo["reasoning"])):
             echo["reasoning"] = echo["reasoning"] | {"effort": effort.level}
         messages = self.conversation.messages("\n".join(filter(None, [echo["instructions"], purpose])))

@@ -1,0 +1,201 @@
+"""Large requests cost no more than their size, and those past a limit are refused before the costly work."""
+
+import asyncio
+import gc
+import json
+import socket
+import weakref
+from contextlib import asynccontextmanager
+
+import grpc
+import msgspec
+import pytest
+from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelStreamInferResponse
+
+from tailrace import GuidedDecodingParams, InvalidRequestError, SamplingParams
+from tailrace.config import LlmArgs
+from tailrace.engine import grammars
+from tailrace.protocols import grpc as grpc_protocol
+from tailrace.protocols.anthropic.requests import MessageRequest
+from tailrace.protocols.json_fields import JsonFields
+from tailrace.protocols.kserve import grpc as kserve
+from tailrace.protocols.kserve import grpc_stream
+from tailrace.protocols.kserve.parameters import as_fields
+from tailrace.protocols.openai.chat import ChatReply
+from tailrace.protocols.openai.completions import CompletionReply
+from tailrace.protocols.openai.responses.requests import ResponseRequest
+from tailrace.server import grpc_listener
+from tailrace.server.listen import address_of
+from tailrace.service import ChatRequest, ModelService, Tool, admission, chat
+
+KSERVE = "/inference.GRPCInferenceService"
+LONG = "a" * (grammars.MAX_SOURCE_LENGTH + 1)
+
+
+@pytest.fixture(scope="module")
+def service(talking_toy):
+    service = ModelService(LlmArgs(model=str(talking_toy), backend="mocker"))
+    yield service
+    service.shutdown()
+
+
+def fields(**given):
+    return JsonFields(json.dumps(given).encode())
+
+
+def test_the_prompts_of_a_batch_share_their_settings(service, monkeypatch):
+    translated, translate = [], admission.lark_of
+    monkeypatch.setattr(admission, "lark_of", lambda guided: translated.append(guided) or translate(guided))
+    given = fields(prompt=["a", "b", "c"], logit_bias={5: 1}, stop_token_ids=[7], guided_regex="x")
+    first, *others = CompletionReply(service, "toy", given).generation.requests
+    assert len(translated) == 1 and first.sampling.logit_bias == {5: 1}
+    for each in others:
+        assert each.grammar is first.grammar
+        assert each.sampling.logit_bias is each.params.logit_bias is first.sampling.logit_bias
+        assert each.sampling.stop_token_ids is first.sampling.stop_token_ids
+        assert each.sampling.seed != first.sampling.seed
+
+
+def test_each_prompt_of_a_batch_has_its_own_room(service):
+    prompts = [service.prompts.from_ids([5] * length) for length in (service.info.max_seq_len - 2, 1)]
+    requests = service.admission.admit_all(prompts, SamplingParams(max_tokens=None), None, {"min_tokens": 9})
+    assert [(each.params.min_tokens, each.sampling.min_tokens) for each in requests] == [(2, 2), (9, 9)]
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        *({kind: LONG} for kind in ("json", "regex", "grammar", "structural_tag")),
+        {"choice": [""] * (len(LONG) // 2)},
+        {"structural_tag": {"triggers": [LONG]}},
+    ],
+    ids=lambda constraint: next(iter(constraint)),
+)
+def test_a_long_constraint_is_not_translated(service, monkeypatch, constraint):
+    monkeypatch.delattr(admission, "lark_of")
+    monkeypatch.delattr(chat, "output_grammar")
+    params = SamplingParams(guided_decoding=GuidedDecodingParams(**constraint))
+    with pytest.raises(InvalidRequestError, match="over 1048576 characters"):
+        service.admission.admit(service.prompts.from_ids([5]), params)
+    with pytest.raises(InvalidRequestError, match="over 1048576 characters"):
+        service.chat.prepare(ChatRequest(messages=[{"role": "user"}], tools=[Tool("f")]), params)
+
+
+@pytest.mark.parametrize(
+    ("read", "name"),
+    [
+        (lambda service, given: ChatReply(service, "toy", given), "messages"),
+        (MessageRequest, "messages"),
+        (lambda service, given: ResponseRequest(service, given, None), "input"),
+    ],
+    ids=["chat", "anthropic", "responses"],
+)
+def test_messages_and_tools_are_counted_before_they_are_read(service, read, name):
+    with pytest.raises(InvalidRequestError, match="100001 items, over the limit of 100000"):
+        read(service, fields(**{name: [0] * 100_001}))
+    with pytest.raises(InvalidRequestError, match="1025 items, over the limit of 1024"):
+        read(service, fields(**{name: [{"role": "user", "content": "Hello"}]}, tools=[0] * 1025))
+
+
+def test_biases_are_counted_before_they_are_read(service):
+    bias = dict.fromkeys(range(-1, service.info.vocab_size))
+    with pytest.raises(InvalidRequestError, match=f"has {len(bias)} entries"):
+        CompletionReply(service, "toy", fields(prompt="a", logit_bias=bias))
+
+
+def test_json_in_kserve_parameters_is_not_built_early(monkeypatch):
+    encoded, encode = [], msgspec.json.encode
+    monkeypatch.setattr(msgspec.json, "encode", lambda value: encoded.append(value) or encode(value))
+    longest, longer = ["\U0001f30a" * 1024] * 64, json.dumps(["a"] * 2**18)
+    assert as_fields({"stop": json.dumps(longest)}).take("stop") == longest
+    given = as_fields({"stop": longer, "stop_token_ids": " [5] "})
+    assert (given.take("stop"), given.take("stop_token_ids")) == (longer, [5])
+    assert isinstance(encoded[-1]["stop_token_ids"], msgspec.Raw)
+
+
+@asynccontextmanager
+async def listening():
+    """A channel to a listener with no models, on this event loop."""
+    bound = socket.create_server(("127.0.0.1", 0))
+    address = address_of(bound)
+    listener = grpc_listener.GrpcListener(None, None, None, [bound])
+    try:
+        async with grpc.aio.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+            yield channel
+    finally:
+        await listener.close()
+
+
+def test_large_grpc_requests_are_refused_while_too_many_are_open(monkeypatch):
+    small = grpc_protocol.UNCOUNTED_MESSAGE_BYTES // 2
+    large = 8 * small
+    monkeypatch.setattr(grpc_protocol, "MAX_HELD_MESSAGE_BYTES", 2 * large)
+    started, released = asyncio.Semaphore(0), asyncio.Event()
+
+    async def start_run(models, decode, size):
+        if decode().id == "slow":
+            started.release()
+            await released.wait()
+        raise InvalidRequestError("Taken.")
+
+    for module in kserve, grpc_stream:
+        monkeypatch.setattr(module, "start_run", start_run)
+
+    def message(size, id=""):
+        return ModelInferRequest(id=id, model_name="m" * size).SerializeToString()
+
+    async def scenario():
+        async def streamed(*request):
+            await stream.write(message(*request))
+            return ModelStreamInferResponse.FromString(await stream.read()).error_message
+
+        async with listening() as channel:
+            infer = channel.unary_unary(f"{KSERVE}/ModelInfer")
+            stream = channel.stream_stream(f"{KSERVE}/ModelStreamInfer")(timeout=60)
+            slow = infer(message(large, "slow"), timeout=60)
+            await stream.write(message(large, "slow"))
+            for _ in range(2):
+                await asyncio.wait_for(started.acquire(), 60)
+            assert await infer(message(large)).code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+            assert "Too many large requests" in await streamed(large)
+            assert await infer(message(small)).details() == "Taken."
+            assert "Taken." in await streamed(small)
+            released.set()
+            await asyncio.gather(slow.code(), stream.read())
+            assert await infer(message(2 * large)).details() == "Taken."
+            stream.cancel()
+
+    asyncio.run(scenario())
+
+
+def test_an_answered_grpc_message_is_freed_without_the_collector(monkeypatch):
+    class Message:
+        id, ByteSize = "", int
+
+    messages = []
+
+    async def parse(*_):
+        messages.append(weakref.ref(message := Message()))
+        return message
+
+    async def start_run(*_):
+        raise InvalidRequestError("Refused.")
+
+    monkeypatch.setattr(grpc_listener, "parse", parse)
+    for module in kserve, grpc_stream:
+        monkeypatch.setattr(module, "start_run", start_run)
+
+    async def scenario():
+        async with listening() as channel:
+            stream = channel.stream_stream(f"{KSERVE}/ModelStreamInfer")(timeout=60)
+            await stream.write(b"a")
+            assert b"Refused." in await stream.read()
+            assert await channel.unary_unary(f"{KSERVE}/ModelInfer")(b"a", timeout=60).details() == "Refused."
+            assert [each() for each in messages] == [None, None]
+            stream.cancel()
+
+    gc.disable()
+    try:
+        asyncio.run(scenario())
+    finally:
+        gc.enable()
