@@ -6,6 +6,7 @@ import pytest
 from tailrace import LLM, EngineError, GuidedDecodingParams, InvalidRequestError, SamplingParams
 from tailrace.engine import grammars
 from tailrace.engine.grammars import Grammars, Guide, Vocabulary
+from tailrace.text.grammar import lark_of
 from tests.engine.test_same_answer import bits
 from tests.support.server import save_talking_toy
 from tests.support.toy import save_toy
@@ -29,6 +30,17 @@ def test_masks_allow_every_spelling_and_then_every_end():
     guide = Guide(Grammars(LETTERS).compile('start: "ab"'), prompt_length=1)
     masks = [guide.mask_after(tokens) for tokens in ([1], [1, 0], [1, 0, 1])]
     assert masks == [bytes([bits, 0, 0, 0]) for bits in (0b101, 0b010, 0b101000)]
+
+
+def test_a_grammar_is_lark_or_gbnf_of_bounded_size():
+    def translated(text):
+        return lark_of(GuidedDecodingParams(grammar=text))
+
+    lark = '// a comment\n\n \tstart : "a"'
+    assert translated(lark) == lark
+    assert translated("\n" * 200_000 + 'root ::= "a"') == translated('root ::= "a"') != 'root ::= "a"'
+    with pytest.raises(InvalidRequestError, match="10001 rules"):
+        translated("".join(f"r{at} ::= r{at + 1}\n" for at in range(10_001)))
 
 
 def test_the_latest_grammars_are_cached(monkeypatch):

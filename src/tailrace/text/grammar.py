@@ -1,6 +1,7 @@
 """Every kind of constraint as one kind of text: llguidance's Lark, with a `start` rule."""
 
 import json
+import re
 from typing import Any, Literal
 
 import msgspec
@@ -11,6 +12,11 @@ from tailrace.types import GuidedDecodingParams
 
 # Left free, white space lets a small model run on for ever without breaking the schema.
 JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# Translating a chain of them takes the square of its length.
+MAX_GBNF_RULES = 10_000
+
+# llguidance's own test takes the square of a run of blank lines.
+_LARK_MARK = re.compile(r"(?m)^[^\S\n]*(%llguidance\b|start\s*:)")
 
 
 class _Structure(msgspec.Struct, forbid_unknown_fields=True):
@@ -48,7 +54,6 @@ class _StructuralTag(msgspec.Struct, forbid_unknown_fields=True):
 
 def lark_of(guided: GuidedDecodingParams) -> str:
     import llguidance
-    from llguidance.gbnf_to_lark import any_to_lark
 
     try:
         if guided.json is not None or guided.json_object:
@@ -61,7 +66,7 @@ def lark_of(guided: GuidedDecodingParams) -> str:
             return f"start: {' | '.join(map(quoted, guided.choice))}\n"
         if guided.structural_tag is not None:
             return _structural_lark(guided.structural_tag)
-        return any_to_lark(guided.grammar or "")
+        return _as_lark(guided.grammar or "")
     except Exception as error:  # The GBNF reader raises plain ones.
         raise InvalidRequestError(
             f"'guided_decoding' is malformed: {error!s:.500}", "guided_decoding"
@@ -71,6 +76,16 @@ def lark_of(guided: GuidedDecodingParams) -> str:
 def quoted(text: str) -> str:
     """Lark's strings are JSON's, but take no bare DEL."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def _as_lark(grammar: str) -> str:
+    from llguidance.gbnf_to_lark import gbnf_to_lark
+
+    if _LARK_MARK.search(grammar):
+        return grammar
+    if (rules := grammar.count("::=")) > MAX_GBNF_RULES:
+        raise ValueError(f"it has {rules} rules, and the limit for GBNF is {MAX_GBNF_RULES}")
+    return gbnf_to_lark(grammar)
 
 
 def _schema_text(schema: Any) -> str:
