@@ -32,6 +32,14 @@ def free_memory(root: Path = ROOT) -> int:
     return max(0, min([host, *_cgroup_headrooms(root)]))
 
 
+def return_free_memory() -> None:
+    """glibc keeps freed pages that lie below any block in use."""
+    import ctypes
+
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
+
+
 def format_bytes(count: int) -> str:
     return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from tailrace import host
 from tailrace.backends.interface import Image
 from tailrace.engine.messages import SequenceRequest
 
@@ -73,6 +74,7 @@ class ImageEncoder:
                 logger.error("An image could not be encoded: %.300a", error)
                 # Under its own key, its spoilt blocks would fail each retry from the prefix cache.
                 return replace(image, key=os.urandom(len(image.key)))
+            host.return_free_memory()  # What is kept lies among hundreds of megabytes of working tensors.
         cache.move_to_end(image.key)
         _, encoded = cache[image.key]
         while len(cache) > 1 and sum(size for size, _ in cache.values()) > CACHED_PLACEHOLDERS:
