@@ -58,11 +58,19 @@ def test_a_damaged_file_is_named_with_the_cause(folder, name, content, cause):
         load_through_transformers(folder, None, False)
 
 
-def test_empty_merges_are_refused(tmp_path):
-    files = vocab_and_merges() | {"tokenizer.json": None, "merges.txt": ""}
+def test_merges_are_read_whole_or_refused(tmp_path):
+    def ids(merges):
+        (tmp_path / "merges.txt").write_bytes(merges.encode())
+        return load_through_transformers(tmp_path, None, False).encode("the water turns the wheel")
+
+    files = vocab_and_merges() | {"tokenizer.json": None}
     write_tokenizer(tmp_path, byte_level_document(), files=files, tokenizer_class="GPT2Tokenizer")
+    merges = files["merges.txt"]
+    assert ids(merges.replace("\n", "\r\n")) == ids(merges)
     with pytest.raises(CheckpointError, match=r"merges\.txt is empty"):
-        load_through_transformers(tmp_path, None, False)
+        ids("")
+    with pytest.raises(CheckpointError, match=r"merges\.txt .* not CR"):
+        ids(merges.replace("\n", "\r"))
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)

@@ -27,7 +27,7 @@ def load_through_transformers(folder: Path, chat_template: str | None, trusts_co
             f"{type(theirs).__name__} is written in Python, which is not supported. {SKIP_ADVICE}"
         )
     if not is_present(folder / "tokenizer.json") and is_present(folder / "merges.txt"):
-        read_merges(folder / "merges.txt")  # transformers accepts an empty one.
+        _check_merges(folder / "merges.txt")
     if len(theirs) <= len(theirs.all_special_ids) + 1:  # Built from its defaults, for lack of any file.
         raise CheckpointError(f"{folder} has no tokenizer files. {SKIP_ADVICE}")
     # A processor's template is the one that knows of images.
@@ -53,3 +53,9 @@ def load_through_transformers(folder: Path, chat_template: str | None, trusts_co
             return Tokenizer.load(Path(scratch), chat_template)
         except CheckpointError as error:
             raise CheckpointError(str(error).replace(scratch, str(folder))) from None
+
+
+def _check_merges(path: Path) -> None:
+    """Where transformers finds no merges it says nothing, and spells every word letter by letter."""
+    if read_merges(path) and b"\r" in path.read_bytes().replace(b"\r\n", b"").rstrip():
+        raise CheckpointError(f"{path} is read by transformers, so its lines must end in LF or CRLF, not CR.")
