@@ -12,6 +12,7 @@ from smg_grpc_proto.generated import trtllm_service_pb2 as smg
 from tritonclient.grpc import service_pb2 as kserve
 
 from tests.fuzz.mutations import damaged_bytes, damaged_trees
+from tests.support.models import EMBEDDER, RERANKER
 from tests.support.server import Server
 
 TOOL = {
@@ -73,6 +74,23 @@ BODIES = {
             {"name": "c", "datatype": "BOOL", "shape": [], "data": [True]},
         ],
     },
+    "/v2/models/m/generate": {"text_input": "a", "n": 2, "parameters": {"max_tokens": 2, "stop": ["x"]}},
+    "/tokenize": {
+        "messages": [{"role": "user", "content": "a"}],
+        "tools": [{"type": "function", "function": TOOL}],
+        "return_token_strs": True,
+    },
+    "/detokenize": {"tokens": [5, 600], "skip_special_tokens": True},
+}
+ENCODER_BODIES = {
+    "/v1/embeddings": (
+        EMBEDDER,
+        {"input": [[101, 7], [8]], "encoding_format": "base64", "truncate_prompt_tokens": 4},
+    ),
+    "/v1/rerank": (
+        RERANKER,
+        {"query": "a", "documents": ["b", {"text": "c"}], "top_n": 1, "max_tokens_per_doc": 4},
+    ),
 }
 INFER = "/inference.GRPCInferenceService/ModelInfer"
 STREAM = "/inference.GRPCInferenceService/ModelStreamInfer"
@@ -113,16 +131,26 @@ def server(smol):
         assert "Traceback" not in server.log, server.log
 
 
-@pytest.mark.parametrize("path", BODIES)
-def test_http(server, path):
-    body, statuses = BODIES[path] | ({} if "/v2/" in path else {"model": "m"}), Counter()
-    sound = json.dumps(body).encode()
+def check_damaged(server, path, body):
+    sound, statuses = json.dumps(body).encode(), Counter()
     assert server.request("POST", path, sound).status == 200
     for damaged in *damaged_bytes(sound, 150), *map(json.dumps, damaged_trees(body, 250)):
         reply = server.request("POST", path, damaged)
         assert reply.status in (200, 400, 404), (damaged, reply.body, server.log[-2000:])
         statuses[reply.status] += 1
     assert statuses[200] and statuses[400]
+
+
+@pytest.mark.parametrize("path", BODIES)
+def test_http(server, path):
+    check_damaged(server, path, BODIES[path] | ({} if "/v2/" in path else {"model": "m"}))
+
+
+@pytest.mark.parametrize("path", ENCODER_BODIES)
+def test_encoders(path):
+    model, body = ENCODER_BODIES[path]
+    with Server(model, "--served_model_name=m", "--set=threads=1") as server:
+        check_damaged(server, path, body | {"model": "m"})
 
 
 def test_a_kserve_stream(server):
