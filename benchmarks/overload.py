@@ -5,10 +5,8 @@ The server is the mocker, on one core, and the clients have another.
 
 import argparse
 import asyncio
-import json
 import os
 import re
-import socket
 import sys
 import tempfile
 import time
@@ -19,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.idlers import IDLE_CLIENTS, IDLERS
 from benchmarks.models import MODELS
 from tailrace.bench.errors import RefusedError
 from tailrace.bench.load import Result, generate_load
@@ -33,8 +32,6 @@ from tailrace.bench.stress.requests import requests_of
 from tailrace.bench.stress.watch import Watch
 
 BATCH, QUEUE, STEP_MS = 32, 64, 20
-IDLE_CLIENTS = 1000
-"""Of each kind."""
 
 
 @asynccontextmanager
@@ -110,38 +107,23 @@ async def overload(core: int, seconds: float) -> None:
 
 
 async def idlers(core: int, seconds: float) -> None:
-    """Half never read their streams, and half send their requests a byte a second."""
-
-    async def trickle(connections: list[socket.socket]) -> None:
-        for byte in body:
-            for connection in connections:
-                connection.send(bytes([byte]))
-            await asyncio.sleep(1)
-
-    async def row(name: str) -> None:
+    async def row(protocol: str, name: str) -> None:
         watch = Watch(client, 10)
-        answered, _ = await run(client.generate, Load(concurrency=8, duration=seconds), watch)
+        answered, _ = await run(protocols[protocol], Load(concurrency=8, duration=seconds), watch)
         last = await watch.read()
         print(
-            f"| {name} | {last.open_requests:.0f} | {steady_rate(answered, seconds):.0f} "
+            f"| {protocol}, {name} | {last.open_requests:.0f} | {steady_rate(answered, seconds):.0f} "
             f"| {1000 * max(watch.health_seconds):.0f} ms | {(last.memory_bytes or 0) / 1e6:.0f} MB |"
         )
 
-    body = json.dumps({"prompt": "Hello " * 100, "max_tokens": 8000, "stream": True}).encode()
-    head = b"POST /v1/completions HTTP/1.1\r\ncontent-length: %d\r\n\r\n" % len(body)
     print("\n| | Open requests | Tokens/s of 8 other clients | Slowest health poll | Server's memory |")
     print("|---" * 5 + "|")
-    async with serving(core, 2 * IDLE_CLIENTS) as (client, _), AsyncExitStack() as cleanup:
-        await row("Alone")
-        host, port = client.deployment.root.removeprefix("http://").rsplit(":", 1)
-        connections = []
-        for number in range(2 * IDLE_CLIENTS):
-            connections.append(cleanup.enter_context(socket.create_connection((host.strip("[]"), int(port)))))
-            connections[-1].sendall(head + body * (number < IDLE_CLIENTS))
-        sending = asyncio.create_task(trickle(connections[IDLE_CLIENTS:]))
-        for turn in range(1, 4):
-            await row(f"With them, round {turn}")
-        sending.cancel()
+    for protocol, holding_on in IDLERS.items():
+        async with serving(core, 2 * IDLE_CLIENTS) as (client, protocols):
+            await row(protocol, "alone")
+            async with holding_on(client.deployment):
+                for turn in range(1, 4):
+                    await row(protocol, f"with them, round {turn}")
 
 
 def main() -> None:
