@@ -16,6 +16,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 from tailrace.errors import ConfigError, InvalidRequestError, TailraceError
 from tailrace.protocols.faults import as_told
 from tailrace.protocols.grpc import MAX_MESSAGE_BYTES, Context, GrpcService, HeldMessages, status_of
+from tailrace.protocols.grpc_turns import WriteTurns
 from tailrace.protocols.kserve.grpc import kserve_service
 from tailrace.protocols.smg import smg_service
 from tailrace.server.api_key import WRONG_KEY, ApiKey
@@ -24,7 +25,6 @@ from tailrace.server.grpc_parsing import parse
 from tailrace.server.listen import address_of
 from tailrace.server.tls import Tls
 from tailrace.service import ModelManager
-from tailrace.service.wakeups import make_way
 
 _LAST_WRITES_SECONDS = 1.0
 # Clients drop a status whose text, once escaped, is over 8 KiB.
@@ -60,7 +60,8 @@ class GrpcListener:
         self._open_calls = 0
         self._held = HeldMessages()
         self._server = server = grpc.aio.server(options=list(_OPTIONS.items()))
-        self._services = services = [kserve_service(models, self._held), smg_service(models)]
+        self._turns = turns = WriteTurns()
+        self._services = services = [kserve_service(models, self._held, turns), smg_service(models, turns)]
         services.append(health_service(models, [each.descriptor.full_name for each in services]))
         for service in *services, _reflection_service(services):
             methods = service.descriptor.methods_by_name
@@ -102,10 +103,10 @@ class GrpcListener:
         is_stream = method.client_streaming
 
         async def answer(context: Context) -> Any:
+            self._turns.make_way()
             data = b"" if is_stream else await context.read()
             if data is grpc.aio.EOF:
                 raise InvalidRequestError("The call has no message.")
-            make_way()
             if is_counted:
                 self._open_calls += 1
                 # The task goes on until the reply is out. The context's own callbacks make a cycle.

@@ -2,22 +2,14 @@
 
 import asyncio
 import threading
-import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import repeat
 
 Waiter = asyncio.Future[None] | Callable[[], object]
 
 _WOKEN_IN_A_TURN = 8
-_CROWD = 32
-_NEXT_CALL_SECONDS = 0.003
-_LONGEST_DELAY_SECONDS = 0.04
-
-_due: dict[asyncio.AbstractEventLoop, deque[tuple[asyncio.Future[None], float]]] = {}
-"""Each with the time after which it no longer makes way."""
-_way_made_until = 0.0
+_due: dict[asyncio.AbstractEventLoop, deque[asyncio.Future[None]]] = {}
 
 
 class Signal:
@@ -73,34 +65,20 @@ def fire(signals: Iterable[Signal]) -> None:
             loop.call_soon_threadsafe(_resolve, waiting)
 
 
-def make_way() -> None:
-    """A gRPC call has been accepted, and more may be behind it.
-
-    gRPC accepts one call at a time, and each waits its turn behind every write under way. So for a moment
-    a crowd of streams is left asleep: their tokens then share a message.
-    """
-    global _way_made_until
-    _way_made_until = time.monotonic() + _NEXT_CALL_SECONDS
-
-
 def _resolve(futures: list[asyncio.Future[None]]) -> None:
     loop = futures[0].get_loop()
-    entries = zip(futures, repeat(time.monotonic() + _LONGEST_DELAY_SECONDS))
     if (due := _due.get(loop)) is not None:
-        due.extend(entries)
+        due.extend(futures)
     else:
-        _due[loop] = deque(entries)
+        _due[loop] = deque(futures)
         _resolve_some(loop)
 
 
 def _resolve_some(loop: asyncio.AbstractEventLoop) -> None:
     """A few in each turn of the loop: gRPC takes several turns to accept a call, so they must be short."""
     due = _due[loop]
-    if len(due) > _CROWD and time.monotonic() < min(_way_made_until, due[0][1]):
-        loop.call_later(_NEXT_CALL_SECONDS, _resolve_some, loop)
-        return
     for _ in range(min(len(due), _WOKEN_IN_A_TURN)):
-        if not (future := due.popleft()[0]).done():
+        if not (future := due.popleft()).done():
             future.set_result(None)
     if due:
         loop.call_soon(_resolve_some, loop)

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from tailrace.protocols.grpc import Context, GrpcService, Handler, HeldMessages
+from tailrace.protocols.grpc_turns import WriteTurns
 from tailrace.protocols.kserve import catalog, repository
 from tailrace.protocols.kserve.grpc_messages import ResponseEncoder, read_parameters, read_request
 from tailrace.protocols.kserve.grpc_stream import InferStream
@@ -15,8 +16,8 @@ from tailrace.service import ModelManager
 from tailrace.types import require_neutral
 
 
-def kserve_service(models: ModelManager, held: HeldMessages) -> GrpcService:
-    methods = _Methods(models, held)
+def kserve_service(models: ModelManager, held: HeldMessages, turns: WriteTurns) -> GrpcService:
+    methods = _Methods(models, held, turns)
     probes: dict[str, Handler] = {
         "ServerLive": methods.server_live,
         "ServerReady": methods.server_ready,
@@ -42,9 +43,10 @@ def kserve_service(models: ModelManager, held: HeldMessages) -> GrpcService:
 
 
 class _Methods:
-    def __init__(self, models: ModelManager, held: HeldMessages) -> None:
+    def __init__(self, models: ModelManager, held: HeldMessages, turns: WriteTurns) -> None:
         self._models = models
         self._held = held
+        self._turns = turns
         self._streams: set[InferStream] = set()
 
     def is_streaming(self) -> bool:
@@ -81,7 +83,7 @@ class _Methods:
             run.stop()
 
     async def stream_infer(self, requests: AsyncIterator[Any], context: Context) -> None:
-        self._streams.add(stream := InferStream(self._models, self._held, context))
+        self._streams.add(stream := InferStream(self._models, self._held, self._turns, context))
         try:
             await stream.serve(requests)
         finally:

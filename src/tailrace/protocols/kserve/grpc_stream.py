@@ -9,6 +9,7 @@ import grpc
 
 from tailrace.protocols.faults import as_told
 from tailrace.protocols.grpc import MAX_MESSAGE_BYTES, Context, HeldMessages
+from tailrace.protocols.grpc_turns import WriteTurns
 from tailrace.protocols.kserve.grpc_messages import ResponseEncoder, error_response, read_request
 from tailrace.protocols.kserve.inference import start_run
 from tailrace.protocols.kserve.request import MAX_ID_LENGTH
@@ -21,9 +22,10 @@ MAX_OPEN_BYTES = MAX_MESSAGE_BYTES
 
 
 class InferStream:
-    def __init__(self, models: ModelManager, held: HeldMessages, context: Context) -> None:
+    def __init__(self, models: ModelManager, held: HeldMessages, turns: WriteTurns, context: Context) -> None:
         self._models = models
         self._held = held
+        self._turns = turns
         self._context = context
         self._writing = asyncio.Lock()  # gRPC takes one write at a time.
         self._open_requests = 0
@@ -80,9 +82,11 @@ class InferStream:
                 await run.wait()
                 whole = None if run.is_streaming else await run_on(pool, encoder.next_response)
                 async with writing:
+                    await (turn := self._turns.ask())
                     # Read only once it is our turn, so that a slow client gets fewer and longer responses.
                     if response := whole or encoder.next_response():
                         await write(response)
+                    self._turns.end(turn)
                 if run.is_done:
                     return
         finally:

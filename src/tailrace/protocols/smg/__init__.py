@@ -5,6 +5,7 @@ from functools import partial
 from smg_grpc_proto.generated import trtllm_service_pb2
 
 from tailrace.protocols.grpc import GrpcService
+from tailrace.protocols.grpc_turns import WriteTurns
 from tailrace.protocols.smg.calls import Calls
 from tailrace.protocols.smg.info import health_check, model_info, server_info
 from tailrace.protocols.smg.kv_events import send_kv_events
@@ -12,8 +13,8 @@ from tailrace.protocols.smg.tokenizer_bundle import send_tokenizer
 from tailrace.service import ModelManager
 
 
-def smg_service(models: ModelManager) -> GrpcService:
-    calls = Calls(models)
+def smg_service(models: ModelManager, turns: WriteTurns) -> GrpcService:
+    calls = Calls(models, turns)
     return GrpcService(
         trtllm_service_pb2.DESCRIPTOR.services_by_name["TrtllmService"],
         {

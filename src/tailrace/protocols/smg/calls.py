@@ -8,6 +8,7 @@ from smg_grpc_proto.generated import trtllm_service_pb2 as proto
 
 from tailrace.errors import InvalidRequestError, UnavailableError
 from tailrace.protocols.grpc import Context
+from tailrace.protocols.grpc_turns import WriteTurns
 from tailrace.protocols.offload import big_work, grammar_work, image_work, run_on
 from tailrace.protocols.smg.replies import Replies
 from tailrace.protocols.smg.requests import arrival_time, encodings_of, generation_of
@@ -44,8 +45,9 @@ class _Call:
 
 
 class Calls:
-    def __init__(self, models: ModelManager) -> None:
+    def __init__(self, models: ModelManager, turns: WriteTurns) -> None:
         self._models = models
+        self._turns = turns
         # Clients choose the ids, and the gateway repeats one when it retries.
         self._open: dict[str, set[_Call]] = {}
 
@@ -59,7 +61,7 @@ class Calls:
         with self._opened(message.request_id, service) as call:
             generation = await run_on(pool, partial(generation_of, service, message))
             generation.arrival_time = arrived
-            await _send(call.submit(generation), Replies(message, generation), context)
+            await _send(call.submit(generation), Replies(message, generation), self._turns, context)
 
     async def embed(self, message: proto.EmbedRequest, context: Context) -> proto.EmbedResponse:
         service = embedding_model(self._models)
@@ -99,11 +101,12 @@ class Calls:
             call.abort()
 
 
-async def _send(reader: Reader, replies: Replies, context: Context) -> None:
+async def _send(reader: Reader, replies: Replies, turns: WriteTurns, context: Context) -> None:
     """Unstreamed choices go in order, since the gateway numbers them as they arrive."""
     streaming, write = reader.generation.streaming, context.write
     while not reader.done:
         await reader.wait_async()
+        await (turn := turns.ask())
         for delta in reader.read():
             if streaming:
                 is_heavy = len(delta.scores) > _INLINE_SCORES
@@ -118,3 +121,4 @@ async def _send(reader: Reader, replies: Replies, context: Context) -> None:
                 choice = delta.choice
                 is_heavy = len(choice.scores) + len(choice.prompt_scores or ()) > _INLINE_SCORES
                 await write(await run_on(big_work if is_heavy else None, partial(replies.complete, choice)))
+        turns.end(turn)
