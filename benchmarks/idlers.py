@@ -10,9 +10,10 @@ from functools import partial
 import grpc
 from smg_grpc_proto.generated import trtllm_service_pb2 as smg
 
+from benchmarks.dialects import DIALECTS
 from benchmarks.models import MODELS
 from tailrace.bench.stress.deployment import Deployment
-from tailrace.protocols.kserve.schema import SERVICE, message_class
+from tailrace.protocols.kserve.schema import message_class
 
 IDLE_CLIENTS = 1000
 """Of each kind."""
@@ -73,8 +74,6 @@ async def _over_grpc(method: str, message: bytes, deployment: Deployment) -> Asy
 
 IDLERS = {
     "http": _over_http,
-    "kserve": partial(
-        _over_grpc, f"/{SERVICE.full_name}/ModelStreamInfer", _KSERVE_MESSAGE.SerializeToString()
-    ),
-    "smg": partial(_over_grpc, "/trtllm.TrtllmService/Generate", _SMG_MESSAGE.SerializeToString()),
+    "kserve": partial(_over_grpc, DIALECTS["kserve"].path, _KSERVE_MESSAGE.SerializeToString()),
+    "smg": partial(_over_grpc, DIALECTS["smg"].path, _SMG_MESSAGE.SerializeToString()),
 }
