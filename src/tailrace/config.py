@@ -54,6 +54,8 @@ class KvCacheConfig(Options, kw_only=True, frozen=True):
     """Cap on blocks kept only for the prefix cache. None is 2 GiB on the CPU, and no cap on a GPU."""
     tokens_per_block: Literal[32] = 32
     dtype: Literal["auto", "int8", "fp8"] = "auto"
+    event_buffer_max_size: Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)] = 0
+    """Above 0, KV events are on. They hold the token ids of every client's prompts."""
 
 
 class SchedulerConfig(Options, kw_only=True, frozen=True):
@@ -203,6 +205,8 @@ class LlmArgs(Options, kw_only=True, frozen=True):
     reasoning_parser: Literal[
         "auto", "none", "qwen3", "deepseek-r1", "mistral", "harmony", "gpt_oss", "openai_gptoss"
     ] = "auto"
+    allow_control_tokens: bool = False
+    """Whether a control token that is spelt out in a chat message gets that token's id, or stays text."""
     generation_config: Literal["auto", "trtllm"] = "auto"
     """Whether the server takes sampling defaults from generation_config.json (`auto`) or not."""
     trust_remote_code: bool = False

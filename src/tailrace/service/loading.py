@@ -12,20 +12,18 @@ from tailrace.backends import load_backend, open_checkpoint
 from tailrace.backends.devices import on_chosen_device
 from tailrace.backends.fallback import with_backend_settled
 from tailrace.backends.interface import Backend
-from tailrace.checkpoint import Checkpoint, GenerationDefaults, Settings, resolve_tokenizer
+from tailrace.checkpoint import Checkpoint, Settings, resolve_tokenizer
 from tailrace.checkpoint.pooling import Pooling
 from tailrace.config import LlmArgs
 from tailrace.engine import Engine, EngineProcess, StepReport
-from tailrace.errors import CheckpointError, ConfigError, InvalidRequestError
+from tailrace.errors import ConfigError
 from tailrace.models.registry import has_callers_route
+from tailrace.service.sampling_defaults import sampling_defaults
 from tailrace.text import Tokenizer
 from tailrace.text.harmony.tokens import Harmony, choose_harmony
-from tailrace.types import SamplingParams
 
 if TYPE_CHECKING:
     from tailrace.service.images.reader import ImageReader
-
-_IGNORE_THE_FILE = "Set generation_config to 'trtllm' to run without the file's sampling defaults."
 
 
 class LoadedModel(msgspec.Struct, frozen=True):
@@ -82,7 +80,7 @@ def _load_with_identity(checkpoint: Checkpoint, args: LlmArgs) -> LoadedModel:
 
 def _load_on_device(checkpoint: Checkpoint, args: LlmArgs) -> LoadedModel:
     args = with_backend_settled(checkpoint, args)
-    defaults = _sampling_defaults(checkpoint.generation) if args.generation_config == "auto" else {}
+    defaults = sampling_defaults(checkpoint.generation) if args.generation_config == "auto" else {}
 
     def loaded(backend: Backend | EngineProcess, tokenizer: Tokenizer | None) -> LoadedModel:
         pooling = None if backend.info.task == "generate" else checkpoint.pooling
@@ -148,23 +146,3 @@ def _load_tokenizer(origin: Path | Settings, args: LlmArgs) -> Tokenizer:
         tokenizer = Tokenizer.load(origin, args.chat_template)
     tokenizer.warm_up()
     return tokenizer
-
-
-def _sampling_defaults(file: GenerationDefaults) -> dict[str, Any]:
-    if file.unsupported:
-        names = ", ".join(file.unsupported)
-        raise CheckpointError(f"{file.origin} sets {names}, which we lack. {_IGNORE_THE_FILE}")
-    settings: dict[str, Any] = {
-        "temperature": file.temperature,
-        "top_k": file.top_k,
-        "top_p": file.top_p,
-        "min_p": file.min_p,
-        "repetition_penalty": file.repetition_penalty,
-        "max_tokens": file.max_new_tokens,
-        "min_tokens": file.min_new_tokens,
-    }
-    try:
-        SamplingParams(**settings)
-    except InvalidRequestError as error:
-        raise CheckpointError(f"{file.origin}: {error} {_IGNORE_THE_FILE}") from None
-    return {name: value for name, value in settings.items() if value is not None}

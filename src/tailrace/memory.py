@@ -1,0 +1,75 @@
+"""One budget for all the memory that requests take: bodies, gRPC messages, prompts, outputs and replies.
+
+Whatever grows with a request reserves its bytes here first, and the request gets a 429 if they are not
+left. So no mix of requests can take the process past its container's limit.
+"""
+
+import threading
+from typing import Self
+
+from tailrace.errors import OverloadedError
+from tailrace.host import free_memory
+
+SMALL_BYTES = 2**18
+"""Reservations up to this size are those of ordinary requests."""
+# Larger ones cannot take the rest, so they can never keep an ordinary request out.
+_SHARE_OF_LARGE = 0.875
+
+
+class MemoryBudget:
+    """Safe from any thread."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.used = 0
+        # Reentrant: the garbage collector may release a reservation from inside any allocation.
+        self._lock = threading.RLock()
+
+    @property
+    def largest(self) -> int:
+        """The most that one reservation can have, when nothing else is reserved."""
+        return int(self.limit * _SHARE_OF_LARGE)
+
+    def reserve(self, size: int = 0) -> "Reservation":
+        reservation = Reservation(self)
+        reservation.resize(size)
+        return reservation
+
+    def _exchange(self, reservation: "Reservation", size: int, force: bool) -> None:
+        with self._lock:
+            growth = size - reservation.size
+            ceiling = self.limit if size <= SMALL_BYTES else self.largest
+            if growth > 0 and not force and self.used + growth > ceiling:
+                raise OverloadedError("The server's memory for requests is in use. Try again shortly.")
+            self.used += growth
+            reservation.size = size
+
+
+class Reservation:
+    """Bytes of a budget. They return on `release`, at the end of a `with`, or when this is dropped."""
+
+    __slots__ = ("_budget", "size")
+
+    def __init__(self, budget: MemoryBudget) -> None:
+        self._budget = budget
+        self.size = 0
+
+    def resize(self, size: int, *, force: bool = False) -> None:
+        """Raises `OverloadedError` and stays as it was, unless `force` says that the memory is taken already."""
+        self._budget._exchange(self, size, force)
+
+    def release(self) -> None:
+        if self.size:
+            self.resize(0)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    __del__ = release
+
+
+budget = MemoryBudget(free_memory() // 2)
+"""This process's. Its limit is set again whenever a model is loaded or unloaded."""
