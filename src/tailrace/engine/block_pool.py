@@ -14,7 +14,7 @@ from collections.abc import Iterable, Sequence
 
 from tailrace.engine.messages import BlockChange, CachedBlock
 
-Origin = tuple[bytes | None, list[int]]
+Origin = tuple[bytes | None, Sequence[int]]
 """The key of the block before, if there is one, and the block's own tokens."""
 
 
@@ -35,7 +35,7 @@ def hash_of(key: bytes) -> int:
 
 def _described(key: bytes, origin: Origin) -> CachedBlock:
     parent, tokens = origin
-    return CachedBlock(hash_of(key), None if parent is None else hash_of(parent), tokens)
+    return CachedBlock(hash_of(key), None if parent is None else hash_of(parent), list(tokens))
 
 
 class BlockPool:

@@ -1,5 +1,6 @@
 """What the service and the engine exchange: requests go in, and one report comes out of each step."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import msgspec
@@ -26,9 +27,12 @@ class SequenceRequest(msgspec.Struct, frozen=True, kw_only=True):
     """
 
     id: int
-    prompt: list[int]
+    prompt: Sequence[int]
+    """An `array("i")` is shared and never changed. Anything else is copied into one."""
     max_tokens: int
     sampling: Sampling = Sampling()
+    group: int | None = None
+    """The API request that it belongs to. Groups get equal shares of the engine. None is a group of one."""
     cache_salt: str | None = None
     offline: bool = False
     """Its caller waits for a whole list of prompts, so steps are not kept short for its sake."""

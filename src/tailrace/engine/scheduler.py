@@ -283,7 +283,7 @@ class Scheduler:
         self._running[request.id] = self._waiting.pop(request.id)
         admission = Admission(
             sequence.slot,
-            sequence.tokens.copy(),
+            sequence.tokens.tolist(),
             len(request.prompt),
             request.sampling,
             request.second_text,

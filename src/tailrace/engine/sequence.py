@@ -1,5 +1,7 @@
 """One sequence's progress through the engine."""
 
+from array import array
+
 from tailrace.backends.interface import NO_TOKEN, TokenScore
 from tailrace.engine.block_pool import next_key, root_key
 from tailrace.engine.grammars import Guide
@@ -37,7 +39,9 @@ class Sequence:
     def __init__(self, request: SequenceRequest) -> None:
         self.request = request
         self.id = request.id
-        self.tokens = list(request.prompt)
+        prompt = request.prompt
+        self.tokens: array[int] = prompt if isinstance(prompt, array) else array("i", prompt)
+        """Until the first token is generated, this is the request's own array, which other choices share."""
         self.length = self.prompt_length = len(request.prompt)
         self.computed = 0
         """How many positions are in the KV cache."""
@@ -86,6 +90,7 @@ class Sequence:
         known = len(self.tokens)
         if known == self.prompt_length:
             self._tell_of_prompt(update)
+            self.tokens = self.tokens[:]
         self.tokens.append(token)
         if token in self._stop_tokens:
             update.finish_reason = "stop"

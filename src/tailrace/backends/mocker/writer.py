@@ -26,8 +26,8 @@ class Writer:
         self.sampling = sampling = admission.sampling
         self._lexicon = lexicon
         self._words = lexicon.words
-        self._prompt = admission.tokens[: admission.prompt_length]
-        self._prompt_key = zlib.crc32(array("I", self._prompt))
+        self._prompt = array("I", admission.tokens[: admission.prompt_length])
+        self._prompt_key = zlib.crc32(self._prompt)
         self._draw_key = _mix(_mix(self._prompt_key, sampling.seed), sampling.choice)
 
         self._vocab_size = len(lexicon.is_visible)

@@ -6,6 +6,7 @@ that cannot copy blocks. So a search needs no more slots or blocks than one sequ
 """
 
 import itertools
+from array import array
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -132,7 +133,8 @@ class BeamScheduler(Scheduler):
             logprobs=owner.search.alternatives,
             prompt_logprobs=None if parent else request.sampling.prompt_logprobs,
         )
-        prompt, id = [*request.prompt, *tokens], next(self._beam_ids)
+        prompt = array("i", request.prompt) + array("i", tokens) if tokens else request.prompt
+        id = next(self._beam_ids)
         super().add(replace(request, id=id, prompt=prompt, max_tokens=1, sampling=sampling, beams=None))
         beam = self._beams[id] = Beam(owner, self._waiting[id])
         owner.beams.append(beam)

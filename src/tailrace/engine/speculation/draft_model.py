@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import abc
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -66,7 +67,7 @@ class DraftModel:
         step, sampled, room = Step(), [], CATCH_UP_TOKENS
         for wish in wishes:
             sequence, drafts, _ = wish
-            lane, tokens = self._lanes[sequence.id], sequence.tokens + drafts.tokens
+            lane, tokens = self._lanes[sequence.id], sequence.tokens.tolist() + drafts.tokens
             start = min(_common(lane.tokens, tokens, lane.known), len(tokens) - 1)
             count = min(len(tokens) - start, max(2, room))
             room -= count
@@ -109,7 +110,7 @@ class DraftModel:
         return Admission(lane.slot, tokens, sequence.prompt_length, sampling)
 
 
-def _common(a: list[int], b: list[int], known: int) -> int:
+def _common(a: list[int], b: abc.Sequence[int], known: int) -> int:
     """The length of their common start, which is at least `known`."""
     end = min(len(a), len(b))
     return next((index for index in range(known, end) if a[index] != b[index]), end)

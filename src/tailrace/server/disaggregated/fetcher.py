@@ -127,7 +127,7 @@ class BlockFetcher:
         seconds, salt = service.transfer_seconds, request.cache_salt
         asked = BlockRequest(
             service.identity,
-            request.prompt,
+            list(request.prompt),
             None if salt is None else salt.encode(errors="surrogatepass"),
             request.adapter.key if request.adapter else None,
             found.blocks,
