@@ -42,6 +42,12 @@ class Peers:
                 f"{values[other]}."
             )
 
+    def first_fault(self, fault: str | None) -> str | None:
+        """Of the ranks' self-tests. If one rank must leave an instruction set, all leave it."""
+        return next(
+            (f"on rank {rank}, {each}" for rank, each in enumerate(self._gather(fault)) if each), None
+        )
+
     def host_room(self, needed: int, free: int) -> tuple[int, int, int]:
         """What the ranks on this host need together, what it had free before any loaded, and their number."""
         every = self._gather([needed, free])

@@ -1,9 +1,11 @@
 """The choice of instruction set and threads."""
 
+import logging
 import mmap
 import os
 import threading
 import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,10 @@ from numpy.typing import DTypeLike, NDArray
 from tailrace import host
 from tailrace.errors import ConfigError
 from tailrace.ops.cpu import _native
+from tailrace.ops.cpu.self_test import find_fault
 from tailrace.ops.interface import CacheShape
+
+logger = logging.getLogger(__name__)
 
 BLOCK_SIZE = _native.BLOCK
 instruction_sets = _native.instruction_sets
@@ -22,6 +27,9 @@ KV_FORMATS = {
     "float16": _native.Format.float16,
     "int8": _native.Format.q8_0,
 }
+
+# The instruction sets that have failed their self-test. This process does not choose them again.
+_failed_sets: set[str] = set()
 
 # Models that ask for the same number of threads take turns on the same ones.
 _pools: weakref.WeakValueDictionary[int, _native.ThreadPool] = weakref.WeakValueDictionary()
@@ -43,7 +51,9 @@ os.register_at_fork(after_in_child=_abandon_pools)
 class CpuDevice:
     def __init__(self, threads: int, instruction_set: str | None = None) -> None:
         available = instruction_sets()
-        self.instruction_set = instruction_set or os.environ.get("TAILRACE_ISA") or available[0]
+        forced = instruction_set or os.environ.get("TAILRACE_ISA")
+        self._is_forced = bool(forced)
+        self.instruction_set = forced or next(each for each in available if each not in _failed_sets)
         if self.instruction_set not in available:
             raise ConfigError(
                 f"TAILRACE_ISA={self.instruction_set!r} cannot run here. "
@@ -53,6 +63,32 @@ class CpuDevice:
         with _pools_lock:
             pool = _pools[threads] = _pools.get(threads) or _native.ThreadPool(threads, host.numa_nodes())
         self.native = _native.Device(self.instruction_set, pool)
+
+    def passes_self_test(
+        self,
+        formats: Iterable[str],
+        kv_dtypes: Iterable[str],
+        has_row_attention: bool = False,
+        agree: Callable[[str | None], str | None] | None = None,
+    ) -> bool:
+        """If not, the caller starts again with a new device, which takes the next instruction set.
+
+        Raises if the set was forced, or is the last. For ranks, `agree` turns this process's fault into the
+        first that any of them has found.
+        """
+        name = self.instruction_set
+        fault = find_fault(name, formats, kv_dtypes, has_row_attention)
+        if (fault := agree(fault) if agree else fault) is None:
+            return True
+        reason = f"The {name} kernels failed their self-test: {fault}."
+        if self._is_forced:
+            raise ConfigError(f"{reason} Unset TAILRACE_ISA to let another instruction set be chosen.")
+        others = [each for each in instruction_sets() if each != name and each not in _failed_sets]
+        if not others:
+            raise ConfigError(f"{reason} This processor has no other instruction set that passes.")
+        _failed_sets.add(name)
+        logger.warning("%s Taking the next instruction set, %s.", reason, others[0])
+        return False
 
     def measure_limits(self, memory_bytes: int) -> tuple[float, float, float]:
         """The most bytes read, float operations and 8-bit operations in a second."""
