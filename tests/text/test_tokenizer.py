@@ -93,6 +93,7 @@ KINDS = {
     "qwen3": (bl(), QWEN | {"model_type": "qwen3", "add_prefix_space": True}),
     "qwen3-undeclared": (bl(), {"model_type": "qwen3", "eos_token": ...}),
     "qwen3-as-written": (bl(), FAST | {"model_type": "qwen3"}),
+    "qwen4-exp": (bl(), QWEN | {"model_type": "qwen4_exp", "additional_special_tokens": ["<think>"]}),
     "gemma": (sp(), {"tokenizer_class": "GemmaTokenizer", "model_type": "gemma3_text"}),
     "gemma-undeclared": (sp(), {"model_type": "gemma3_text", "eos_token": ...}),
     "phi3": (sp(), LLAMA | {"model_type": "phi3"}),
@@ -219,10 +220,23 @@ def test_stray_spaces_in_merges_change_nothing(tmp_path):
     assert Tokenizer.load(tmp_path).encode(CORPUS[1]) == expected
 
 
-def test_files_that_disagree_on_an_id_are_reported(tmp_path, caplog):
-    write_tokenizer(tmp_path, byte_level_document(), added_tokens_decoder={"5": added("<renamed>")})
-    Tokenizer.load(tmp_path)
-    assert "'<renamed>' is declared as id 5" in caplog.text
+@pytest.mark.parametrize("kind", [FAST, QWEN, GPT2], ids=str)
+@pytest.mark.parametrize("layout", ["added_tokens_decoder", "added_tokens.json", "tokenizer.json"])
+@pytest.mark.parametrize(
+    "declared", [{5: "<renamed>"}, {900: "<late>", 700: "<think>"}, {7: "e"}], ids=["taken", "gap", "moved"]
+)
+def test_files_that_disagree_on_an_id_give_the_ids_of_transformers(tmp_path, caplog, kind, layout, declared):
+    document, options = byte_level_document(), dict(NO_TOKEN_LIST)
+    if layout == "added_tokens_decoder":
+        options[layout] = {token_id: added(text) for token_id, text in declared.items()}
+    elif layout == "added_tokens.json":
+        options["files"] = {layout: {text: token_id for token_id, text in declared.items()}}
+    else:
+        document["added_tokens"] += [{"id": token_id, **added(text)} for token_id, text in declared.items()]
+    write_tokenizer(tmp_path, document, **kind | options)
+    text = " ".join([*FRAGMENTS, *declared.values()])
+    assert Tokenizer.load(tmp_path).encode(text) == AutoTokenizer.from_pretrained(tmp_path).encode(text)
+    assert "is declared as id" in caplog.text
 
 
 @pytest.mark.parametrize(

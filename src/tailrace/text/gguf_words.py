@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from tailrace.text.pipeline import QWEN35_WORDS
 from tailrace.text.stages import QWEN2_WORDS, tekken_words
 
 
@@ -26,8 +27,6 @@ _GPT4O_WORDS = (
     rf"|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*{_CONTRACTION}?"
     rf"|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 )
-# Qwen2's, but a combining mark stays with its letter.
-_QWEN35_WORDS = QWEN2_WORDS.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
 _DEEPSEEK3_WORDS = (
     r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES
 )
@@ -38,7 +37,7 @@ WORD_RULES = {
         "llama-bpe llama3 llama-v3 falcon3": WordRules((_LLAMA3_WORDS,), ignore_merges=True, adds_bos=True),
         "smaug-bpe dbrx": WordRules((_LLAMA3_WORDS,)),
         "qwen2 deepseek-r1-qwen megrez": WordRules((QWEN2_WORDS,)),
-        "qwen35": WordRules((_QWEN35_WORDS,)),
+        "qwen35": WordRules((QWEN35_WORDS,)),
         "glm4 glm5": WordRules((_LLAMA3_WORDS,), ignore_merges=True),
         "gpt-4o": WordRules((_GPT4O_WORDS,)),
         "deepseek-v3": WordRules((r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK3_WORDS)),

@@ -6,6 +6,7 @@ stages itself. The file is edited as JSON around its unparsed vocabulary, which 
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,17 +24,10 @@ from tailrace.text.stages import (
     split,
     tekken_words,
 )
+from tailrace.text.tokenizer_class import AS_WRITTEN, choose_class, declaring_file
 
-_AS_WRITTEN = "TokenizersBackend"
-_MISTRAL_TYPES = ("mistral", "ministral", "mixtral")
-_CLASS_OF_MODEL_TYPE = {
-    "bert": "BertTokenizer",
-    "gemma3_text": "GemmaTokenizer",
-    "gpt2": "GPT2Tokenizer",
-    "qwen2_moe": "Qwen2Tokenizer",
-    "qwen3": "Qwen2Tokenizer",
-    "qwen3_moe": "Qwen2Tokenizer",
-}
+# Qwen2's, but a combining mark stays with its letter.
+QWEN35_WORDS = QWEN2_WORDS.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
 SKIP_ADVICE = "Name another tokenizer with `tokenizer`, or set `skip_tokenizer_init` and send token ids."
 
 
@@ -68,7 +62,7 @@ def load_pipeline(folder: Path, settings: Settings) -> Pipeline:
     """`settings` is tokenizer_config.json."""
     config = Settings.read_if_present(folder / "config.json")
     origin, document = _read_document(folder)
-    class_name = _choose_class(settings, config, document)
+    class_name = _implemented_class(settings, config, document)
     file_tokens = document.added_tokens
     default_tokens: dict[str, str] = {}
     if class_name in _CLASSES:
@@ -135,27 +129,17 @@ def _read_document(folder: Path) -> tuple[Path, _Document]:
     )
 
 
-def _choose_class(settings: Settings, config: Settings, document: _Document) -> str:
-    """AutoTokenizer's choice: for some model types it overrules the class that the files declare."""
-    model_type = config.value("model_type", str | None, None)
-    if model_type == "qwen2":
-        return "Qwen2Tokenizer"
-    if model_type in (*_MISTRAL_TYPES, "phi3"):
-        return _AS_WRITTEN
-    declaring = settings if settings.get("tokenizer_class") else config
-    declared: str | None = declaring.value("tokenizer_class", str | None, None)
-    name = (declared or _CLASS_OF_MODEL_TYPE.get(model_type, _AS_WRITTEN)).removesuffix("Fast")
-    if name in (_AS_WRITTEN, "PreTrainedTokenizer", "PythonBackend", "BloomTokenizer"):
-        return _AS_WRITTEN
-    if name not in _CLASSES:
-        raise CheckpointError(
-            f"{declaring.origin}: tokenizer_class '{declared}' is not implemented; supported: "
-            f"{', '.join(_CLASSES)}, and {_AS_WRITTEN}, which uses tokenizer.json as it is written. "
-            + SKIP_ADVICE
-        )
+def _implemented_class(settings: Settings, config: Settings, document: _Document) -> str:
     stages = (document.normalizer, document.pre_tokenizer, document.post_processor, document.decoder)
-    mislabelled = name == "LlamaTokenizer" and b'"ByteLevel"' in msgspec.json.encode(stages)
-    return _AS_WRITTEN if mislabelled else name
+    name = choose_class(settings, config, lambda: b'"ByteLevel"' in msgspec.json.encode(stages))
+    if name != AS_WRITTEN and name not in _CLASSES:
+        declaring = declaring_file(settings, config)
+        raise CheckpointError(
+            f"{declaring.origin}: tokenizer_class '{declaring['tokenizer_class']}' is not implemented; "
+            f"supported: {', '.join(_CLASSES)}, and {AS_WRITTEN}, which uses tokenizer.json as it is "
+            f"written. {SKIP_ADVICE}"
+        )
+    return name
 
 
 def _wants_mistral_fix(settings: Settings, config: Settings, document: _Document) -> bool:
@@ -205,11 +189,11 @@ def _rebuild_gpt2(document: _Document, settings: Settings) -> None:
     document.decoder = byte_level()
 
 
-def _rebuild_qwen2(document: _Document, settings: Settings) -> None:
+def _rebuild_qwen(words: str, document: _Document, settings: Settings) -> None:
     _reset_model(document, byte_fallback=False)
     to_bytes = byte_level(_adds_prefix_space(settings, default=False), use_regex=False)
     document.normalizer = {"type": "NFC"}
-    document.pre_tokenizer = {"type": "Sequence", "pretokenizers": [split(QWEN2_WORDS), to_bytes]}
+    document.pre_tokenizer = {"type": "Sequence", "pretokenizers": [split(words), to_bytes]}
     document.decoder = byte_level()
 
 
@@ -229,6 +213,7 @@ def _rebuild_llama(document: _Document, settings: Settings) -> None:
     document.decoder = {"type": "Sequence", "decoders": sentencepiece_decoders(scheme != "never")}
 
 
+_QWEN_TOKENS = dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>")
 _CLASSES: dict[str, tuple[Callable[[_Document, Settings], None], dict[str, str]]] = {
     "BertTokenizer": (
         _rebuild_bert,
@@ -240,10 +225,8 @@ _CLASSES: dict[str, tuple[Callable[[_Document, Settings], None], dict[str, str]]
     ),
     "GPT2Tokenizer": (_rebuild_gpt2, dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")),
     "LlamaTokenizer": (_rebuild_llama, {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}),
-    "Qwen2Tokenizer": (
-        _rebuild_qwen2,
-        dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
-    ),
+    "Qwen2Tokenizer": (partial(_rebuild_qwen, QWEN2_WORDS), _QWEN_TOKENS),
+    "Qwen3_5Tokenizer": (partial(_rebuild_qwen, QWEN35_WORDS), _QWEN_TOKENS),
 }
 
 

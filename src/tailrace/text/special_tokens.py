@@ -114,10 +114,12 @@ def _add(pipeline: Pipeline, numbered: dict[int, _Token], named: list[_Token], e
     if pipeline.class_name == "Qwen2Tokenizer":
         # This class registers its special tokens once more, which clears their other flags.
         backend.add_tokens([AddedToken(token.content, special=True) for token in [*named, *extra]])
+    # transformers also passes over a declared id: a token keeps the vocabulary's id, or gets the next one.
     for token_id, token in numbered.items():
         if (actual := backend.token_to_id(token.content)) != token_id:
             logger.warning(
-                "The tokenizer files in %s disagree: %r is declared as id %d, but it encodes as %s.",
+                "The tokenizer files in %s disagree: %r is declared as id %d, but it encodes as %s, "
+                "as it does in transformers.",
                 *(pipeline.origin.parent, token.content, token_id, actual),
             )
             break
