@@ -1,12 +1,15 @@
 """llama.cpp's files through `LLM`, against transformers."""
 
+import json
+
 import numpy as np
 import pytest
 
 from tailrace import LLM
 from tailrace.checkpoint import Checkpoint
 from tailrace.checkpoint.gguf.tensor_types import SUPPORTED
-from tests.gguf.toys import FILES, FLOAT_TOYS, SPLIT, TOY_OF_TYPE, save_source
+from tests.gguf.toys import FILES, FLOAT_TOYS, SPLIT, TOY_OF_TYPE, edited, save_source
+from tests.support.toy import edit_config
 from tests.support.truth import scored, transformers_logprobs
 
 
@@ -14,8 +17,8 @@ def prompt(length):
     return np.random.default_rng(0).integers(70, size=length).tolist()
 
 
-def errors(path, source, length):
-    with LLM(path, skip_tokenizer_init=True, max_num_tokens=100) as llm:
+def errors(path, source, length, **options):
+    with LLM(path, skip_tokenizer_init=True, max_num_tokens=100, **options) as llm:
         ids, (rows, tokens, ours) = scored(llm, prompt(length), new_tokens=40)
     return np.abs(ours - transformers_logprobs(source, ids)[rows, tokens])
 
@@ -33,6 +36,25 @@ def test_a_float32_file_answers_as_its_safetensors_do(tmp_path, toy):
 @pytest.mark.parametrize("toy", FLOAT_TOYS)
 def test_a_float32_file_reads_as_its_safetensors_do(tmp_path, toy):
     np.testing.assert_equal(weights_of(FILES / f"{toy}.gguf"), weights_of(save_source(tmp_path, toy)))
+
+
+@pytest.mark.parametrize(
+    ("toy", "key", "value"),
+    [
+        ("qwen3", "attention_factor", 0.8),
+        ("qwen3", "attention_factor", 1.0),
+        ("qwen3", "attn_factor", 0.8782488562869419),  # As DeepSeek-R1-0528-Qwen3-8B has it.
+        ("deepseek2", "attention_factor", 1.4),
+        ("gpt-oss", "attention_factor", 0.9),
+    ],
+)
+def test_yarns_attention_factor_takes_effect_as_in_the_source(tmp_path, toy, key, value):
+    """llama.cpp's converter writes either key of the source's config as `yarn_attn_factor`."""
+    source = save_source(tmp_path / "source", toy)
+    rope = json.loads((source / "config.json").read_text())["rope_parameters"]
+    edit_config(source, rope_parameters=rope | {key: value})
+    path = edited(tmp_path, toy, {f"{toy}.rope.scaling.yarn_attn_factor": value})
+    assert errors(path, source, 100, dtype="float32").max() < 1e-3
 
 
 def test_every_supported_type_is_covered_here():

@@ -1,6 +1,5 @@
 """GGUF's RoPE keys, turned into transformers' `rope_parameters`."""
 
-import logging
 import math
 from typing import Annotated, Any
 
@@ -10,8 +9,6 @@ from tailrace.checkpoint.gguf.keys import Keys, Positive, ZeroIfUnset
 from tailrace.checkpoint.settings import Settings
 from tailrace.checkpoint.tensor import TensorRef
 from tailrace.errors import CheckpointError
-
-logger = logging.getLogger(__name__)
 
 
 def rope_parameters(
@@ -64,12 +61,16 @@ def _yarn(metadata: Settings, scaling: str, factor: float, magnitude: float, con
     for name, kind in (("beta_fast", Positive), ("beta_slow", Positive), ("truncate", bool)):
         if (key := f"{scaling}.yarn_{name}") in metadata:
             parameters[name] = metadata.value(key, kind)
-    # llama.cpp's factor multiplies YaRN's own, where transformers' takes its place.
-    if magnitude != 1:
-        parameters["attention_factor"] = magnitude * (1 + 0.1 * math.log(max(factor, 1)))
-    # The converter writes either of those two kinds under this key, so its meaning is lost.
-    if (key := f"{scaling}.yarn_attn_factor") in metadata:
-        logger.warning("%s sets %s, which is ignored, as it is by llama.cpp.", metadata.origin, key)
+    own = 1 + 0.1 * math.log(max(factor, 1))
+    stated = metadata.value(f"{scaling}.yarn_attn_factor", Positive | None, None)
+    # The converter writes two keys of config.json here. `attention_factor` replaces YaRN's own factor.
+    # `attn_factor` is unknown to transformers, and multiplies that factor in other servers. It can be told
+    # only by a value that cancels the factor exactly, as DeepSeek-R1-0528-Qwen3-8B's does.
+    if stated is not None and own != 1 and math.isclose(stated * own, 1, rel_tol=1e-6):
+        stated = None
+    # GGUF's own `attn_factor` multiplies whichever of the two holds.
+    if stated is not None or magnitude != 1:
+        parameters["attention_factor"] = magnitude * (stated or own)
     return parameters
 
 
