@@ -62,6 +62,16 @@ def test_a_file_cached_by_another_tool_needs_no_network(hub):
     assert hub.requests == []
 
 
+@pytest.mark.parametrize("draft", ["mtp-toy-Q4_0.gguf", "eagle3-toy-Q4_0.gguf"])
+def test_a_cached_draft_is_not_taken_for_the_model(hub, monkeypatch, draft):
+    hub.publish({"toy-Q4_0.gguf": MODEL, draft: (FILES / "q8_0.gguf").read_bytes()})
+    hf_hub_download(REPO, draft, cache_dir=cache_root(), endpoint=hub.url)
+    with monkeypatch.context() as patch, pytest.raises(CheckpointError, match="the cache is not enough"):
+        patch.setenv("HF_HUB_OFFLINE", "1")
+        Checkpoint.open(f"{REPO}:Q4_0")
+    assert Checkpoint.open(f"{REPO}:Q4_0").tensors()["lm_head.weight"].path.name == "toy-Q4_0.gguf"
+
+
 def test_a_quantization_published_later_is_found(hub):
     Checkpoint.open(f"{REPO}:Q4_0")
     hub.publish({"toy-Q4_0.gguf": MODEL, "toy-Q8_0.gguf": (FILES / "q8_0.gguf").read_bytes()})

@@ -55,6 +55,37 @@ def test_a_quantization_must_pick_one(quant, problem):
         choose_model("repo", NAMES, quant)
 
 
+COMPANIONS = [
+    *(f"{kind}-m-Q8_0.gguf" for kind in ("mtp", "eagle3", "dflash", "dspark", "mmproj", "imatrix")),
+    *("MTP/mtp-m-Q8_0.gguf", "m-eagle3-Q8_0.gguf", "m-Q8_0-imatrix.gguf", "m.MMPROJ-Q8_0.gguf"),
+    "mtp-m-Q8_0-00001-of-00002.gguf",
+]
+
+
+@pytest.mark.parametrize("quant", ["Q8_0", None])
+@pytest.mark.parametrize(
+    "model",
+    ["m-Q8_0.gguf", "m-Q8_0-v2.gguf", "m-MTP-Q8_0.gguf", "m-imatrix-Q8_0.gguf", "mtp-builds/m-Q8_0.gguf"],
+)
+def test_drafts_and_other_companions_are_passed_over(model, quant):
+    assert choose_model("repo", [*COMPANIONS, model], quant) == model
+
+
+@pytest.mark.parametrize("others", [[], ["m-Q4_0.gguf"]])
+@pytest.mark.parametrize("name", COMPANIONS)
+def test_a_companion_is_taken_only_by_its_whole_name(name, others):
+    with pytest.raises(CheckpointError, match=r"no GGUF model.*named like draft models.*whole name"):
+        choose_model("repo", [name, *others], "Q8_0")
+    assert choose_model("repo", [name, *others], name) == name
+
+
+def test_a_draft_in_a_folder_is_not_its_model(tmp_path):
+    shutil.copy(FILES / "q8_0.gguf", copy(tmp_path, "q4_0.gguf") / "eagle3-toy-Q8_0.gguf")
+    assert files_of(tmp_path) == {"q4_0.gguf"}
+    with pytest.raises(CheckpointError, match="no GGUF model named 'Q8_0'"):
+        files_of(f"{tmp_path}:Q8_0")
+
+
 def test_a_folder_gives_its_only_model_or_the_one_named(tmp_path):
     assert files_of(copy(tmp_path, *SPLIT)) == set(SPLIT)
     with pytest.raises(CheckpointError, match=r"several GGUF models.*q8_0, split"):
