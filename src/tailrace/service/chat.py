@@ -7,7 +7,7 @@ parts = parser.feed(delta.text)  # And, with the last delta, `parser.finish()`.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import msgspec
@@ -21,6 +21,8 @@ from tailrace.service.images.placing import Processed
 from tailrace.service.images.sources import take_images
 from tailrace.service.prompts import Prompt, PromptMaker
 from tailrace.text import Tokenizer
+from tailrace.text.assistant_tags import find_assistant_tags, mark_assistant_tags
+from tailrace.text.control_tokens import unmarked
 from tailrace.text.harmony.constraint import harmony_grammar
 from tailrace.text.harmony.history import describe_functions, harmony_messages, harmony_tool
 from tailrace.text.harmony.reading import HarmonyParser
@@ -28,12 +30,11 @@ from tailrace.text.harmony.tokens import EFFORTS, Harmony, choose_harmony
 from tailrace.text.messages import prepare_messages
 from tailrace.text.output_parser import ExpectedCalls, OutputParser, SplittingParser
 from tailrace.text.reasoning import Thinking, choose_style, thinking_after
-from tailrace.text.seams import with_seams
 from tailrace.text.tools.constraint import AllowedCalls, output_grammar
 from tailrace.text.tools.definitions import NamedTool, Tool, ToolChoice, check_tools
 from tailrace.text.tools.dialect import Dialect, find_dialect
 from tailrace.text.tools.formats import CallFormat
-from tailrace.text.tools.history import describe_tools, has_tool_use, replay, with_preface
+from tailrace.text.tools.history import Mark, describe_tools, has_tool_use, replay, with_preface
 from tailrace.text.vocabulary import special_markers
 from tailrace.types import GuidedDecodingParams, SamplingParams
 
@@ -82,6 +83,9 @@ class ChatService:
         self.effort_levels = EFFORTS if self._harmony else None
         """The only values of `reasoning_effort` that the model knows, if its format says."""
         self._dialects: dict[bool, Dialect] = {}
+        keeps_text = tokenizer is not None and tokenizer.has_chat_template and not args.allow_control_tokens
+        self._control = tokenizer.control_tokens if tokenizer and keeps_text else None
+        self._mark: Mark = self._control.mark if self._control else str
 
     def prepare(self, chat: ChatRequest, params: SamplingParams) -> PreparedChat:
         """Raises InvalidRequestError, naming `messages`, `tools`, `tool_choice` or a template option."""
@@ -92,11 +96,15 @@ class ChatService:
             chat = msgspec.structs.replace(chat, messages=messages)
         if self._harmony:
             return self._prepare_harmony(self._harmony, chat, images, params)
+        if self._control and self._assistant_tags:
+            marked = mark_assistant_tags(chat.messages, self._assistant_tags)
+            chat = msgspec.structs.replace(chat, messages=marked)
         call_format = None
         if chat.tools and chat.tool_choice != "none":
             prompt, call_format = self._prompt_with_tools(chat, images)
         elif has_tool_use(chat.messages):
-            prompt = self._prompt(chat, images, replay(chat.messages, self._dialect(with_tools=False)))
+            messages = replay(chat.messages, self._dialect(with_tools=False), self._mark)
+            prompt = self._prompt(chat, images, messages)
         else:
             prompt = self._prompt(chat, images, chat.messages)
         thinking = self._thinking(chat, prompt)
@@ -153,16 +161,11 @@ class ChatService:
         return PreparedChat(prompt, params, new_parser)
 
     def _harmony_prompt(self, chat: ChatRequest, images: list[Processed], has_tools: bool) -> Prompt:
-        extras = {
-            name: with_seams(getattr(chat, name), name) for name in ("documents", "chat_template_kwargs")
-        }
-        chat = msgspec.structs.replace(chat, **extras)
-        messages = with_seams(harmony_messages(chat.messages), "messages")
+        messages = harmony_messages(chat.messages)
         if has_tools:
-            tools = with_seams(list(map(harmony_tool, chat.tools)), "tools")
-            if prompt := self._prompt_showing(chat, images, messages, tools):
+            if prompt := self._prompt_showing(chat, images, messages, list(map(harmony_tool, chat.tools))):
                 return prompt
-            messages = with_preface(messages, with_seams(describe_functions(chat.tools), "tools"), "system")
+            messages = with_preface(messages, describe_functions(chat.tools), "system")
         return self._prompt(chat, images, messages)
 
     def _prompt_showing(
@@ -186,17 +189,18 @@ class ChatService:
         dialect = self._dialect(with_tools=True)
         if dialect.shows_tools:
             tools = [tool.for_template() for tool in chat.tools]
-            messages = replay(chat.messages, dialect)
+            messages = replay(chat.messages, dialect, self._mark)
             # Llama's and Mistral's templates put the tools in a user's message.
             has_user = any(message["role"] == "user" for message in messages)
             if has_user and (prompt := self._prompt_showing(chat, images, messages, tools)):
                 return prompt, dialect.format
         dialect = self._dialect(with_tools=False)
-        messages, description = replay(chat.messages, dialect), describe_tools(chat.tools, dialect.format)
+        messages = replay(chat.messages, dialect, self._mark)
+        description = describe_tools(chat.tools, dialect.format, self._mark)
         if dialect.shows_system:
             prompt = self._prompt(chat, images, with_preface(messages, description, "system"))
             # DeepSeek R1's template shows only the last system message.
-            if description in (prompt.text or ""):
+            if unmarked(description) in (prompt.text or ""):
                 return prompt, dialect.format
         return self._prompt(chat, images, with_preface(messages, description, "user")), dialect.format
 
@@ -216,7 +220,12 @@ class ChatService:
             documents=chat.documents,
             chat_template_kwargs=chat.chat_template_kwargs,
             images=images,
+            control=self._control,
         )
+
+    @cached_property
+    def _assistant_tags(self) -> list[str]:
+        return find_assistant_tags(self._prompts.require_tokenizer("messages"))
 
     def _dialect(self, with_tools: bool) -> Dialect:
         """A checkpoint may have a second template for chats with tools."""
@@ -229,7 +238,7 @@ class ChatService:
         if self._style is None:
             return None
         continued = prepare_messages([chat.messages[-1]])[0] if chat.continue_final_message else {}
-        return thinking_after(self._style, prompt.text or "", continued.get("content", ""))
+        return thinking_after(self._style, prompt.text or "", unmarked(continued.get("content", "")))
 
 
 def _allowed_calls(chat: ChatRequest, answer: GuidedDecodingParams | None) -> AllowedCalls | None:

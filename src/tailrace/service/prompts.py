@@ -10,9 +10,9 @@ from tailrace.errors import ContextLengthError, InvalidRequestError
 from tailrace.service.images.placing import Processed, expand, place
 from tailrace.service.images.sources import ImageSource
 from tailrace.text import Tokenizer
+from tailrace.text.control_tokens import ControlTokens, unmarked
 from tailrace.text.long_text import encode_end
 from tailrace.text.messages import marked_images
-from tailrace.text.seams import SEAM
 from tailrace.types import checked_text, checked_token_ids, invalid
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ def require_task(info: BackendInfo, task: Task) -> None:
 class Prompt(msgspec.Struct, frozen=True):
     """Not empty, and every id is in the vocabulary."""
 
-    token_ids: list[int]
+    token_ids: Sequence[int]
     text: str | None
     param: str
     """The request field that it came from, for errors."""
@@ -48,6 +48,8 @@ class Prompt(msgspec.Struct, frozen=True):
     omitted_tokens: int = 0
     """Come before `token_ids`, which alone are then too many for the context."""
     images: tuple[Image, ...] = ()
+    marked_text: str | None = None
+    """Kept only if tokens were omitted. `Tokenizer.encode_marked` gives all the ids from it."""
 
 
 class PromptMaker:
@@ -89,18 +91,21 @@ class PromptMaker:
         *,
         is_chat: bool = False,
         images: Sequence[Processed] = (),
+        control: ControlTokens | None = None,
     ) -> Prompt:
-        """The text has one placeholder for each image."""
+        """The text has one placeholder for each image. With `control`, its control tokens have marks."""
         tokenizer = self.require_tokenizer(param)
-        if len(checked_text(param, text)) > self._max_characters:
+        plain = checked_text(param, unmarked(text) if control else text)
+        if len(plain) > self._max_characters:
             raise ContextLengthError(
-                f"The prompt has {len(text)} characters, over the limit of {self._max_characters} "
+                f"The prompt has {len(plain)} characters, over the limit of {self._max_characters} "
                 f"for this model's context of {self._info.max_seq_len} tokens.",
                 param,
             )
-        reader = self._image_reader
-        expanded = text if reader is None else expand(text, reader.placeholder, images, param, is_chat)
-        omitted, ids = encode_end(tokenizer, expanded, add_special_tokens, self._info.max_seq_len)
+        if (reader := self._image_reader) is not None:
+            text = expand(text, reader.placeholder, images, param, is_chat, control.mark if control else str)
+        limit = self._info.max_seq_len
+        omitted, ids = encode_end(tokenizer, text, add_special_tokens, limit, has_marks=control is not None)
         if omitted and images:
             raise ContextLengthError(
                 f"This model's maximum context length is {self._info.max_seq_len} tokens, but the request "
@@ -109,7 +114,8 @@ class PromptMaker:
             )
         # A tokenizer may know added tokens that the model has no row for.
         checked = self.from_ids(ids, param, images=images)
-        return Prompt(checked.token_ids, text.replace(SEAM, ""), param, is_chat, omitted, checked.images)
+        marked_text = text if control and omitted else None
+        return Prompt(checked.token_ids, plain, param, is_chat, omitted, checked.images, marked_text)
 
     def from_chat(
         self,
@@ -122,10 +128,12 @@ class PromptMaker:
         documents: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         images: Sequence[Processed] = (),
+        control: ControlTokens | None,
     ) -> Prompt:
         """By default a new turn is opened, unless the last one is to be continued.
 
-        The messages' marks number the `images`.
+        The messages' marks number the `images`. With `control`, those tokens stay text wherever the request
+        spells them, unless they have marks.
         """
         tokenizer = self.require_tokenizer("messages")
         if not messages or not all(isinstance(message, Mapping) for message in messages):
@@ -142,6 +150,7 @@ class PromptMaker:
         def render(documents: Any) -> str:
             return tokenizer.render_chat(
                 messages,
+                control,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
                 tools=tools,
@@ -154,9 +163,11 @@ class PromptMaker:
             raise InvalidRequestError("This model's chat template does not use 'documents'.", "documents")
         if add_special_tokens is None and (reader := self._image_reader) is not None:
             # As transformers' processors do: LLaVA's template leaves the first token to the tokenizer.
-            add_special_tokens = not (reader.bos_token and text.startswith(reader.bos_token))
+            add_special_tokens = not (reader.bos_token and unmarked(text).startswith(reader.bos_token))
         shown = [images[number] for number in marked_images(messages)] if images else []
-        return self.from_text(text, bool(add_special_tokens), "messages", is_chat=True, images=shown)
+        return self.from_text(
+            text, bool(add_special_tokens), "messages", is_chat=True, images=shown, control=control
+        )
 
     def require_tokenizer(self, param: str) -> Tokenizer:
         require_task(self._info, "generate")

@@ -1,8 +1,8 @@
 """Finds a checkpoint's chat templates, and renders a conversation with the right one."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -10,6 +10,7 @@ import msgspec
 
 from tailrace.checkpoint import Settings, is_present, read_text
 from tailrace.errors import ConfigError, InvalidRequestError
+from tailrace.text.control_tokens import ControlTokens, unmarked
 from tailrace.text.messages import prepare_messages, texts_around_images, with_parts
 
 if TYPE_CHECKING:
@@ -19,36 +20,45 @@ if TYPE_CHECKING:
 # space shows whether the template trims the message.
 _END_MARK = "TAILRACE_END_OF_FINAL_MESSAGE "
 _GGUF_PREFIX = "tokenizer.chat_template."
+_SEPARATOR = re.compile(r"""split\(\s*['"]([^'"]+)""")
 
 
 class _Template:
     def __init__(self, source: str, origin: str | Path) -> None:
         self.source = source
         self._origin = str(origin)
+        self._compiled: dict[ControlTokens | None, jinja2.Template] = {}
+        self._needs_parts: bool | None = None
 
-    @cached_property
-    def compiled(self) -> "jinja2.Template":
-        from tailrace.text.sandbox import compile_template
+    def compiled(self, control: ControlTokens | None) -> "jinja2.Template":
+        if control not in self._compiled:
+            from tailrace.text.sandbox import compile_template
 
-        return compile_template(self.source, self._origin)
+            self._compiled[control] = compile_template(self.source, self._origin, control)
+        return self._compiled[control]
 
-    def run(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+    def run(
+        self, messages: list[dict[str, Any]], variables: dict[str, Any], control: ControlTokens | None
+    ) -> str:
         if not self.source.strip():  # Not at load, since plain prompts need no template.
             raise InvalidRequestError(f"The chat template in {Path(self._origin).name} is empty.", "messages")
-        return _run(self.compiled, [with_parts(each, self._needs_parts) for each in messages], variables)
+        template = self.compiled(control)
+        if self._needs_parts is None:
+            self._needs_parts = "image" in self.source and _drops_strings(template)
+        return _run(template, [with_parts(each, self._needs_parts) for each in messages], variables)
 
-    @cached_property
-    def _needs_parts(self) -> bool:
-        """LLaVA's template silently drops content that is a plain string."""
 
-        def shows(as_parts: bool) -> bool:
-            message = with_parts({"role": "user", "content": "probe_text"}, as_parts)
-            try:
-                return "probe_text" in _run(self.compiled, [message], {"bos_token": "", "eos_token": ""})
-            except InvalidRequestError:
-                return False
+def _drops_strings(template: "jinja2.Template") -> bool:
+    """LLaVA's template silently drops content that is a plain string."""
 
-        return "image" in self.source and not shows(as_parts=False) and shows(as_parts=True)
+    def shows(as_parts: bool) -> bool:
+        message = with_parts({"role": "user", "content": "probe_text"}, as_parts)
+        try:
+            return "probe_text" in _run(template, [message], {"bos_token": "", "eos_token": ""})
+        except InvalidRequestError:
+            return False
+
+    return not shows(as_parts=False) and shows(as_parts=True)
 
 
 class _NamedTemplate(msgspec.Struct):
@@ -82,24 +92,33 @@ class ChatTemplates:
     def mention(self, text: str) -> bool:
         return any(text in template.source for template in self._by_name.values())
 
+    def separators(self) -> set[str]:
+        """The strings at which the templates split a text."""
+        return {each for template in self._by_name.values() for each in _SEPARATOR.findall(template.source)}
+
     def default_source(self) -> str | None:
         return self._by_name["default"].source if "default" in self._by_name else None
 
-    def compile(self) -> list["jinja2.Template"]:
-        return [self._by_name[name].compiled for name in ("default", "tool_use") if name in self._by_name]
+    def compile(self, control: ControlTokens | None) -> None:
+        for name in self._by_name.keys() & {"default", "tool_use"}:
+            self._by_name[name].compiled(control)
 
     def render(
-        self, messages: Sequence[Mapping[str, Any]], variables: dict[str, Any], continue_final_message: bool
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        variables: dict[str, Any],
+        continue_final_message: bool,
+        control: ControlTokens | None,
     ) -> str:
         template = self._choose(has_tools=variables["tools"] is not None)
         prepared = prepare_messages(messages)
         if not continue_final_message:
-            return template.run(prepared, variables)
+            return template.run(prepared, variables, control)
         final = prepared[-1].get("content")
         if final is None:
             raise InvalidRequestError("The final message has no content to continue.", "messages")
         prepared[-1]["content"] = final + _END_MARK
-        text, mark, rest = template.run(prepared, variables).rpartition(_END_MARK.rstrip())
+        text, mark, rest = template.run(prepared, variables, control).rpartition(_END_MARK.rstrip())
         if not mark or texts_around_images(final)[-1].strip() not in text:
             raise InvalidRequestError(
                 "The final message cannot be continued: the chat template changes it or leaves it out.",
@@ -122,7 +141,8 @@ def _run(template: "jinja2.Template", messages: list[dict[str, Any]], variables:
     try:
         return template.render(variables | {"messages": messages})
     except Exception as error:  # A template is a program, and may fail in any way on input it dislikes.
-        raise InvalidRequestError(f"The chat template refused the messages: {error}", "messages") from None
+        problem = f"The chat template refused the messages: {unmarked(str(error))}"
+        raise InvalidRequestError(problem, "messages") from None
 
 
 def template_files(folder: Path) -> dict[str, Path]:

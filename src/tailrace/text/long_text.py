@@ -14,22 +14,23 @@ _BYTES_PER_TOKEN = 8
 
 
 def encode_end(
-    tokenizer: Tokenizer, text: str, add_special_tokens: bool, limit: int
+    tokenizer: Tokenizer, text: str, add_special_tokens: bool, limit: int, has_marks: bool = False
 ) -> tuple[int, list[int]]:
     """How many tokens were left off the front, and the rest: all of them, or more than `limit`.
 
     Those left off are counted in pieces, so their number may be out by a few.
     """
+    encode = tokenizer.encode_marked if has_marks else tokenizer.encode
     if len(text.encode()) > max(_BYTES_ALWAYS_TAKEN_WHOLE, _BYTES_PER_TOKEN * limit):
         cuts = _cuts(text)
-        counts = [len(tokenizer.encode(text[start:end], False)) for start, end in pairwise(cuts)]
+        counts = [len(encode(text[start:end], False)) for start, end in pairwise(cuts)]
         # Twice the limit, so that the tokens near the cut, which it may change, are never used.
         kept = 0
         while counts and kept <= 2 * limit:
             kept += counts.pop()
-        if counts and len(ids := tokenizer.encode(text[cuts[len(counts)] :], add_special_tokens)) > limit:
+        if counts and len(ids := encode(text[cuts[len(counts)] :], add_special_tokens)) > limit:
             return sum(counts), ids
-    return 0, tokenizer.encode(text, add_special_tokens)
+    return 0, encode(text, add_special_tokens)
 
 
 def _cuts(text: str) -> list[int]:

@@ -1,24 +1,34 @@
 """The Jinja dialect of chat templates. A template comes with a download, so it runs sandboxed."""
 
 import json
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
+from jinja2.lexer import Token, TokenStream
 from jinja2.nodes import Node, Scope
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from tailrace.errors import CheckpointError
+from tailrace.text.control_tokens import ControlTokens
 from tailrace.text.messages import Verbatim
+from tailrace.text.template_marks import mark_literals
 
 
-def compile_template(source: str, origin: str) -> jinja2.Template:
+def compile_template(source: str, origin: str, control: ControlTokens | None) -> jinja2.Template:
+    """With `control`, the template writes those tokens with their marks."""
+
+    class Marks(Extension):
+        def filter_stream(self, stream: TokenStream) -> Iterable[Token]:
+            return stream if control is None else mark_literals(list(stream), control)
+
     environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols, Marks]
     )
     environment.filters["tojson"] = _to_json
     environment.globals.update(

@@ -2,15 +2,16 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from tailrace.checkpoint import Settings
 from tailrace.errors import CheckpointError, InvalidRequestError
 from tailrace.text.chat_template import ChatTemplates
+from tailrace.text.control_tokens import ControlTokens, marked, unmarked
 from tailrace.text.pieces import PieceTable
 from tailrace.text.pipeline import Pipeline, load_pipeline
-from tailrace.text.seams import SEAM
 from tailrace.text.special_tokens import register_special_tokens
 
 # Only the library's batch call releases the GIL. Below this, the text takes less time than a thread switch.
@@ -44,6 +45,7 @@ class Tokenizer:
         """With added tokens. The model's own vocabulary is often padded beyond it."""
         self.has_chat_template: bool = bool(templates)
         self._closes_up_spaces = False
+        self._normalizes = bool(pipeline.normalizers)
 
     @classmethod
     def load(cls, folder: Path, chat_template: str | None = None) -> Self:
@@ -80,9 +82,14 @@ class Tokenizer:
             "tokenizer_config.json": json.dumps(config, sort_keys=True),
         }
 
+    @cached_property
+    def control_tokens(self) -> ControlTokens:
+        return ControlTokens(self._backend, self.templates.mention, self._normalizes)
+
     def warm_up(self) -> None:
         """Compiles the chat template ahead of the first request. Raises CheckpointError if it is invalid."""
-        self.templates.compile()
+        if self.templates:
+            self.templates.compile(self.control_tokens)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """A rendered chat already has its special tokens: encode it with `add_special_tokens=False`."""
@@ -92,10 +99,6 @@ class Tokenizer:
             raise InvalidRequestError(
                 f"The text is not valid Unicode: it holds the lone surrogate U+{ord(text[error.start]):04X}."
             ) from None
-        if SEAM in text:
-            inner = [token for piece in self.encode_many(text.split(SEAM)) for token in piece]
-            frame = self.frame(is_pair=False)
-            return [*frame.before, *inner, *frame.after] if add_special_tokens else inner
         try:
             if len(text) < _LONG_TEXT_CHARACTERS:
                 encoding = self._backend.encode(text, add_special_tokens=add_special_tokens)
@@ -105,6 +108,20 @@ class Tokenizer:
             raise InvalidRequestError(f"This model's tokenizer cannot encode the text: {error}") from None
         ids: list[int] = encoding.ids
         return ids
+
+    def encode_marked(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Only the control tokens that have marks get their ids. Other spellings of them are text."""
+        control = self.control_tokens
+        ids = self.encode(unmarked(text), add_special_tokens=False)
+        if not control.agree_with_marks(ids, text):
+            try:
+                ids = control.encode(text)
+            except Exception as error:
+                raise InvalidRequestError(f"This model's tokenizer cannot encode the text: {error}") from None
+        if not add_special_tokens:
+            return ids
+        frame = self.frame(is_pair=False)
+        return [*frame.before, *ids, *frame.after]
 
     def encode_many(self, texts: Sequence[str]) -> list[list[int]]:
         """Without special tokens, and without the GIL. The texts are valid Unicode."""
@@ -141,8 +158,9 @@ class Tokenizer:
 
     def render_chat(
         self,
-        /,
         messages: Sequence[Mapping[str, Any]],
+        control: ControlTokens | None = None,
+        /,
         *,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -150,6 +168,7 @@ class Tokenizer:
         documents: Sequence[Mapping[str, Any]] | None = None,
         **template_kwargs: Any,
     ) -> str:
+        """With `control`, the template's own control tokens have marks, for `encode_marked`."""
         if add_generation_prompt and continue_final_message:
             raise InvalidRequestError(
                 "continue_final_message needs add_generation_prompt to be false: one continues the last "
@@ -160,9 +179,13 @@ class Tokenizer:
             is_list = isinstance(items, list | tuple) and all(isinstance(item, Mapping) for item in items)
             if items is not None and not is_list:
                 raise InvalidRequestError(f"{name} must be a list of objects.", name)
-        variables = self._special_tokens | template_kwargs
+        spellings = control.spellings if control else ()
+        named = {
+            role: marked(text) if text in spellings else text for role, text in self._special_tokens.items()
+        }
+        variables = named | template_kwargs
         variables.update(add_generation_prompt=add_generation_prompt, tools=tools, documents=documents)
-        return self.templates.render(messages, variables, continue_final_message)
+        return self.templates.render(messages, variables, continue_final_message, control)
 
 
 def _refuse_unimplemented(settings: Settings, pipeline: Pipeline) -> None:

@@ -66,15 +66,22 @@ def _chat_ids(service: ModelService, messages: list[Any], fields: JsonFields) ->
     fields.finish()
     prompt = service.chat.prepare(chat, SamplingParams()).prompt
     if prompt.omitted_tokens and prompt.text is not None:
-        return _encode(service, prompt.text, bool(chat.add_special_tokens), "messages")
-    return prompt.token_ids
+        if prompt.marked_text is None:
+            return _encode(service, prompt.text, bool(chat.add_special_tokens), "messages")
+        _check_size(service, prompt.text, "messages")
+        return _tokenizer(service).encode_marked(prompt.marked_text, bool(chat.add_special_tokens))
+    return list(prompt.token_ids)
 
 
 def _encode(service: ModelService, text: str, add_special_tokens: bool, param: str) -> list[int]:
+    _check_size(service, text, param)
+    return _tokenizer(service).encode(text, add_special_tokens)
+
+
+def _check_size(service: ModelService, text: str, param: str) -> None:
     limit = max(_SIZE_ALWAYS_TAKEN, _BYTES_PER_CONTEXT_TOKEN * service.info.max_seq_len)
     if (size := len(text.encode())) > limit:
         raise InvalidRequestError(f"'{param}' has {size} bytes of text; the limit is {limit}.", param)
-    return _tokenizer(service).encode(text, add_special_tokens)
 
 
 def _tokenizer(service: ModelService) -> Tokenizer:

@@ -1,6 +1,6 @@
 """Finds each processed image's placeholders in a prompt."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tailrace.backends.interface import Image
@@ -20,10 +20,18 @@ class Processed(NamedTuple):
         return sum(array.nbytes for array in self.inputs.values())
 
 
-def expand(text: str, placeholder: str, images: Sequence[Processed], param: str, is_chat: bool) -> str:
-    first, *others = text.split(placeholder)
+def expand(
+    text: str,
+    placeholder: str,
+    images: Sequence[Processed],
+    param: str,
+    is_chat: bool,
+    mark: Callable[[str], str],
+) -> str:
+    """`mark` gives control tokens the form that they have in `text`."""
+    first, *others = text.split(mark(placeholder))
     if len(others) == len(images):
-        return first + "".join(image.text + after for image, after in zip(images, others, strict=True))
+        return first + "".join(mark(image.text) + after for image, after in zip(images, others, strict=True))
     if not is_chat:
         problem = f"'{param}' has {len(others)} of the placeholder {placeholder}, for {len(images)} images."
     elif len(others) > len(images):

@@ -44,10 +44,11 @@ class CallFormat(msgspec.Struct, frozen=True, kw_only=True):
     def head_of(self, name: str) -> str:
         return self.head.replace("NAME", name)
 
-    def write(self, calls: Iterable[tuple[str, str]]) -> str:
-        """From each call's name and arguments."""
-        written = (self.head_of(name) + arguments + self.tail for name, arguments in calls)
-        return self.opening + self.separator.join(written) + self.end
+    def write(self, calls: Iterable[tuple[str, str]], mark: Callable[[str], str] = str) -> str:
+        """From each call's name and arguments. `mark` is applied to all the text but those."""
+        head, tail = mark(self.head), mark(self.tail)
+        written = (head.replace("NAME", name) + arguments + tail for name, arguments in calls)
+        return mark(self.opening) + mark(self.separator).join(written) + mark(self.end)
 
 
 HERMES = CallFormat(

@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import msgspec
@@ -14,6 +14,8 @@ from tailrace.text.tools.dialect import Dialect
 from tailrace.text.tools.formats import CallFormat
 
 Message = dict[str, Any]
+Mark = Callable[[str], str]
+"""Marks the control tokens in a text that we write, as the template's own are marked."""
 
 # Decoding arguments takes far more memory than their text.
 MAX_ARGUMENT_BRACKETS = 2**18
@@ -27,7 +29,7 @@ def has_tool_use(messages: Sequence[Any]) -> bool:
     )
 
 
-def replay(messages: Sequence[Mapping[str, Any]], dialect: Dialect) -> list[Message]:
+def replay(messages: Sequence[Mapping[str, Any]], dialect: Dialect, mark: Mark = str) -> list[Message]:
     turns: list[tuple[Message | None, list[Message]]] = []
     """Each message, with the results that follow it."""
     prepared = prepare_messages(messages)
@@ -40,7 +42,7 @@ def replay(messages: Sequence[Mapping[str, Any]], dialect: Dialect) -> list[Mess
             turns[-1][1].append(message)
         else:
             turns.append((None, [message]))
-    replayed = [each for message, results in turns for each in _turn(message, results, dialect)]
+    replayed = [each for message, results in turns for each in _turn(message, results, dialect, mark)]
     if not dialect.takes_user_after_result:
         replayed = list(_answer_results(replayed))
     if not dialect.keeps_system_after_result:
@@ -53,8 +55,8 @@ def list_tools(tools: Sequence[Tool]) -> str:
     return "\n".join(to_json(tool.for_template()["function"], "tools") for tool in tools)
 
 
-def describe_tools(tools: Sequence[Tool], call_format: CallFormat) -> str:
-    example = call_format.write([("tool_name", '{"parameter": "value"}')])
+def describe_tools(tools: Sequence[Tool], call_format: CallFormat, mark: Mark) -> str:
+    example = call_format.write([("tool_name", '{"parameter": "value"}')], mark)
     return (
         f"You can call these tools. Each has a JSON schema of its arguments.\n{list_tools(tools)}\n\n"
         f"To call a tool, write this with its name and arguments, and wait for the result:\n{example}\n"
@@ -116,7 +118,7 @@ def _check_calls(messages: list[Message]) -> None:
         raise InvalidRequestError(problem, "messages")
 
 
-def _turn(message: Message | None, results: list[Message], dialect: Dialect) -> Iterator[Message]:
+def _turn(message: Message | None, results: list[Message], dialect: Dialect, mark: Mark) -> Iterator[Message]:
     given = message.pop("tool_calls", []) if message else []
     calls = [_call(call, dialect) for call in given]
     places = {call["id"]: place for place, call in enumerate(calls)}
@@ -130,18 +132,18 @@ def _turn(message: Message | None, results: list[Message], dialect: Dialect) -> 
 
     if message and calls and dialect.arguments is None:
         written = dialect.format.write(
-            (call["function"]["name"], call["function"]["arguments"]) for call in calls
+            [(call["function"]["name"], call["function"]["arguments"]) for call in calls], mark
         )
         yield message | {"content": f"{message['content']}\n{written}" if message["content"] else written}
     elif message and calls and not dialect.shows_parallel_calls:
         for call, answer in zip(calls, answers, strict=False):
             yield message | {"tool_calls": [call]}
-            yield from _results(answer, dialect)
+            yield from _results(answer, dialect, mark)
             message = {"role": message["role"], "content": ""}
         answers = answers[-1:]
     elif message:
         yield message | {"tool_calls": calls} if calls else message
-    yield from _results([result for answer in answers for result in answer], dialect)
+    yield from _results([result for answer in answers for result in answer], dialect, mark)
 
 
 def _call(call: object, dialect: Dialect) -> dict[str, Any]:
@@ -172,8 +174,9 @@ def _id(given: object, dialect: Dialect) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:9]
 
 
-def _results(results: list[Message], dialect: Dialect) -> list[Message]:
+def _results(results: list[Message], dialect: Dialect, mark: Mark) -> list[Message]:
     if dialect.shows_results or not results:
         return results
-    content = "\n".join(f"<tool_response>\n{result['content']}\n</tool_response>" for result in results)
+    opening, closing = mark("<tool_response>\n"), mark("\n</tool_response>")
+    content = "\n".join(opening + result["content"] + closing for result in results)
     return [{"role": "user", "content": content}]
