@@ -1,5 +1,3 @@
-import asyncio
-
 import pytest
 from tritonclient.grpc.service_pb2 import ModelInferRequest
 
@@ -15,7 +13,8 @@ def fewer_values(monkeypatch):
 
 
 def parse(data):
-    return asyncio.run(grpc_parsing.parse(ModelInferRequest, data))
+    grpc_parsing.parsed_overhead(ModelInferRequest, data)
+    return grpc_parsing.parse(ModelInferRequest, data)
 
 
 def with_contents(**contents):

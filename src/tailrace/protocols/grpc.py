@@ -1,8 +1,7 @@
 """What a protocol gives the gRPC listener, and our errors as gRPC statuses."""
 
-from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from typing import Any, NamedTuple, Protocol
 
 import grpc
 from google.protobuf.descriptor import ServiceDescriptor
@@ -15,18 +14,43 @@ from tailrace.errors import (
     TailraceError,
     UnavailableError,
 )
+from tailrace.memory import Reservation
 
 MAX_MESSAGE_BYTES = 32 * 2**20
-MAX_HELD_MESSAGE_BYTES = 256 * 2**20
-# Of each message, so that big ones can never keep an ordinary request out.
-UNCOUNTED_MESSAGE_BYTES = 2**16
 
-Context: TypeAlias = grpc.aio.ServicerContext
+
+class SilentClientError(TailraceError):
+    """A message did not arrive in time."""
+
+
+class Context(Protocol):
+    async def write(self, message: Any) -> None:
+        """One at a time. Waits while the client is not reading, and is cancelled if that lasts."""
+
+
+class Received:
+    """A client's message, and the memory that is reserved for it until `release`."""
+
+    def __init__(self, reservation: Reservation) -> None:
+        self.reservation = reservation
+        self.message: Any = None
+        self.size = 0
+        self.on_release: Callable[[], None] | None = None
+
+    def release(self, _: object = None) -> None:
+        """Can be a task's done callback."""
+        self.message = None
+        self.reservation.release()
+        on_release, self.on_release = self.on_release, None
+        if on_release is not None:
+            on_release()
+
+
 Handler = Callable[[Any, Context], Awaitable[Any]]
-"""Takes a message, or an async iterator of them. Returns a message, or sends many with `context.write`.
+"""Takes a message, or an async iterator of `Received`, each of which it must release.
 
-A message may be sent as its bytes. A `TailraceError` becomes the call's status, and a client that
-leaves cancels the handler's task.
+Returns a message, or sends many with `context.write`. A message may be sent as its bytes. A `TailraceError`
+becomes the call's status, and a client that leaves cancels the handler's task.
 """
 
 _STATUSES: list[tuple[type[TailraceError], grpc.StatusCode]] = [
@@ -35,6 +59,7 @@ _STATUSES: list[tuple[type[TailraceError], grpc.StatusCode]] = [
     (NotAllowedError, grpc.StatusCode.PERMISSION_DENIED),
     (OverloadedError, grpc.StatusCode.RESOURCE_EXHAUSTED),
     (UnavailableError, grpc.StatusCode.UNAVAILABLE),
+    (SilentClientError, grpc.StatusCode.DEADLINE_EXCEEDED),
     (TailraceError, grpc.StatusCode.INTERNAL),
 ]
 
@@ -50,26 +75,6 @@ class GrpcService(NamedTuple):
     """The streams that clients keep open while idle, which a shutdown does not wait for."""
     is_busy: Callable[[], bool] = lambda: False
     """Whether an endless stream has a request whose answer is not yet sent."""
-
-
-class HeldMessages:
-    """The bytes of all the messages that one listener has received and not yet answered.
-
-    Those still arriving cannot be counted: grpcio tells nothing of a message until it is whole.
-    """
-
-    size = 0
-
-    @contextmanager
-    def holding(self, size: int) -> Iterator[None]:
-        counted = max(0, size - UNCOUNTED_MESSAGE_BYTES)
-        if self.size + counted > MAX_HELD_MESSAGE_BYTES:
-            raise OverloadedError("Too many large requests are open at once. Try again shortly.")
-        self.size += counted
-        try:
-            yield
-        finally:
-            self.size -= counted
 
 
 def status_of(error: TailraceError) -> grpc.StatusCode:

@@ -1,9 +1,13 @@
 """The gRPC server: who may call, errors, and the count of open calls, around every service's handlers."""
 
 import asyncio
+import secrets
 import socket
+import sys
+import tempfile
 import traceback
 from collections.abc import AsyncIterator
+from functools import partial
 from typing import Any, cast
 
 import grpc
@@ -13,20 +17,32 @@ from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from tailrace.errors import ConfigError, InvalidRequestError, TailraceError
+from tailrace.errors import ConfigError, TailraceError, UnavailableError
+from tailrace.memory import budget
 from tailrace.protocols.faults import as_told
-from tailrace.protocols.grpc import MAX_MESSAGE_BYTES, Context, GrpcService, HeldMessages, status_of
+from tailrace.protocols.grpc import MAX_MESSAGE_BYTES, Context, GrpcService, Received, status_of
 from tailrace.protocols.grpc_turns import WriteTurns
 from tailrace.protocols.kserve.grpc import kserve_service
 from tailrace.protocols.smg import smg_service
 from tailrace.server.api_key import WRONG_KEY, ApiKey
+from tailrace.server.connections import Acceptor
+from tailrace.server.descriptors import at_the_limit
+from tailrace.server.grpc_call import Call
 from tailrace.server.grpc_health import health_service
-from tailrace.server.grpc_parsing import parse
-from tailrace.server.listen import address_of
+from tailrace.server.grpc_relay import (
+    CALL_BYTES,
+    DESCRIPTORS_EACH,
+    MAX_FRAME_BYTES,
+    TICKET_HEADER,
+    Relay,
+    Stream,
+    Tickets,
+)
 from tailrace.server.tls import Tls
 from tailrace.service import ModelManager
 
 _LAST_WRITES_SECONDS = 1.0
+_CLOSE_POLL_SECONDS = 0.01
 # Clients drop a status whose text, once escaped, is over 8 KiB.
 _STATUS_BYTES = 2048
 _PASSING = (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.UNAVAILABLE)
@@ -41,27 +57,30 @@ _OPTIONS = {
     "grpc.keepalive_permit_without_calls": 1,
     "grpc.http2.max_pings_without_data": 0,
     "grpc.http2.min_ping_interval_without_data_ms": 10_000,
-    # Or a second server could take the same port, and half of the calls.
-    "grpc.so_reuseport": 0,
-    # A burst is to meet our queue and its RESOURCE_EXHAUSTED, not gRPC's own smaller one.
-    "grpc.server.max_pending_requests": 2**16,
-    "grpc.server.max_pending_requests_hard_limit": 2**16,
+    # Probing would widen every stream's window to megabytes, which arrive whether or not we read them.
+    "grpc.http2.bdp_probe": 0,
+    "grpc.http2.max_frame_size": MAX_FRAME_BYTES,
+    "grpc.per_message_decompression": 0,
 }
 
 
 class GrpcListener:
-    """Is bound once it is made, on the running event loop."""
+    """Serves from the moment it is made, on the running event loop."""
 
     def __init__(
         self, models: ModelManager, key: ApiKey | None, tls: Tls | None, sockets: list[socket.socket]
     ) -> None:
-        """gRPC cannot adopt `sockets`, so it closes them and takes their addresses."""
         self._key = key
         self._open_calls = 0
-        self._held = HeldMessages()
-        self._server = server = grpc.aio.server(options=list(_OPTIONS.items()))
+        self._tickets = Tickets()
+        # A burst is to meet our queue and its RESOURCE_EXHAUSTED, not gRPC's own smaller one.
+        pending = min(max(2**12, budget.limit // 4 // CALL_BYTES), 2**16)
+        options = _OPTIONS | {
+            f"grpc.server.max_pending_requests{end}": pending for end in ("", "_hard_limit")
+        }
+        self._server = server = grpc.aio.server(options=list(options.items()))
         self._turns = turns = WriteTurns()
-        self._services = services = [kserve_service(models, self._held, turns), smg_service(models, turns)]
+        self._services = services = [kserve_service(models, turns), smg_service(models, turns)]
         services.append(health_service(models, [each.descriptor.full_name for each in services]))
         for service in *services, _reflection_service(services):
             methods = service.descriptor.methods_by_name
@@ -69,27 +88,27 @@ class GrpcListener:
             server.add_generic_rpc_handlers(
                 [grpc.method_handlers_generic_handler(service.descriptor.full_name, handlers)]
             )
-        for listener in sockets:
-            address = address_of(listener)
-            listener.close()
-            try:
-                server.add_insecure_port(address) if tls is None else server.add_secure_port(
-                    address, _credentials(tls)
-                )
-            except RuntimeError:
-                raise ConfigError(f"gRPC cannot listen on {address}.") from None
+        relay = partial(Relay, _listen_privately(server), self._tickets)
+        self._acceptor = Acceptor(sockets, tls.context("h2") if tls else None, relay, DESCRIPTORS_EACH)
         self.task = asyncio.create_task(self._serve())
 
     @property
     def is_busy(self) -> bool:
-        return self._open_calls > 0 or any(service.is_busy() for service in self._services)
+        is_answering = self._open_calls > 0 or any(service.is_busy() for service in self._services)
+        return is_answering or self._acceptor.has_unsent
 
     async def close(self) -> None:
+        self._acceptor.stop()
+        deadline = asyncio.get_running_loop().time() + _LAST_WRITES_SECONDS
         await self._server.stop(_LAST_WRITES_SECONDS)
+        while self._acceptor.has_unsent and asyncio.get_running_loop().time() < deadline:
+            await asyncio.sleep(_CLOSE_POLL_SECONDS)
+        self._acceptor.close_all()
         await self.task
 
     async def _serve(self) -> None:
         await self._server.start()
+        self._acceptor.start()
         await self._server.wait_for_termination()
 
     def _count_end(self, _: object) -> None:
@@ -102,27 +121,36 @@ class GrpcListener:
         is_counted = method.name not in service.endless
         is_stream = method.client_streaming
 
-        async def answer(context: Context) -> Any:
+        async def answer(stream: Stream | None, context: grpc.aio.ServicerContext) -> Any:
+            if stream is None:
+                raise UnavailableError("The call has ended, or did not come through the server's port.")
             self._turns.make_way()
-            data = b"" if is_stream else await context.read()
-            if data is grpc.aio.EOF:
-                raise InvalidRequestError("The call has no message.")
+            if stream.relay.connection.is_over_limit() and not is_probe:
+                raise UnavailableError(f"{at_the_limit()} Try again shortly.")
+            # The task goes on until the reply is out. The context's own callbacks make a cycle.
+            task = cast(asyncio.Task[None], asyncio.current_task())
+            call = Call(stream, context, kind)
+            request: object = call
+            if is_probe:
+                request = await call.probe()
+            elif not is_stream:
+                task.add_done_callback((received := await call.only()).release)
+                request = received.message
             if is_counted:
                 self._open_calls += 1
-                # The task goes on until the reply is out. The context's own callbacks make a cycle.
-                cast(asyncio.Task[None], asyncio.current_task()).add_done_callback(self._count_end)
-            if is_stream:
-                return await handle(_Messages(kind, context), context)
-            with self._held.holding(len(data)):
-                message = await parse(kind, data, is_probe)
-                del data
-                return await handle(message, context)
+                task.add_done_callback(self._count_end)
+            reply = await handle(request, call)
+            stream.is_writing = True  # gRPC sends what we return.
+            return reply
 
-        async def guarded(_: object, context: Context) -> Any:
-            if key is not None and not _is_admitted(key, context):
+        async def guarded(_: object, context: grpc.aio.ServicerContext) -> Any:
+            metadata = dict(context.invocation_metadata() or ())
+            if key is not None and not _is_admitted(key, metadata):
                 await context.abort(grpc.StatusCode.UNAUTHENTICATED, WRONG_KEY)
             try:
-                return await answer(context)
+                return await answer(
+                    self._tickets.unclaimed.pop(metadata.get(TICKET_HEADER, ""), None), context
+                )
             except _CALL_HAS_ENDED as error:
                 _drop_frames(error)
                 raise asyncio.CancelledError from None
@@ -138,17 +166,16 @@ class GrpcListener:
         return grpc.stream_unary_rpc_method_handler(guarded, response_serializer=_serialize)
 
 
-class _Messages(AsyncIterator[Message]):
-    """Unlike a generator, it does not keep one message while it waits for the next."""
-
-    def __init__(self, kind: type[Message], context: Context) -> None:
-        self._kind = kind
-        self._context = context
-
-    async def __anext__(self) -> Message:
-        if (data := await self._context.read()) is grpc.aio.EOF:
-            raise StopAsyncIteration
-        return await parse(self._kind, data)
+def _listen_privately(server: grpc.aio.Server) -> str:
+    """Returns the address. On Linux it is no file, so it needs no folder and leaves nothing behind."""
+    name = f"tailrace-grpc-{secrets.token_hex(8)}"
+    is_abstract = sys.platform == "linux"
+    path = name if is_abstract else f"{tempfile.gettempdir()}/{name}"
+    try:
+        server.add_insecure_port(f"unix-abstract:{path}" if is_abstract else f"unix:{path}")
+    except RuntimeError:
+        raise ConfigError(f"gRPC cannot listen on its private Unix socket {path}.") from None
+    return "\0" * is_abstract + path
 
 
 def _ending(error: TailraceError) -> tuple[grpc.StatusCode, str]:
@@ -163,19 +190,12 @@ def _drop_frames(error: BaseException) -> None:
         each.__traceback__ = None
 
 
-def _is_admitted(key: ApiKey, context: Context) -> bool:
-    metadata = dict(context.invocation_metadata() or ())
+def _is_admitted(key: ApiKey, metadata: dict[str, Any]) -> bool:
     return key.admits(*(str(metadata.get(name, "")).encode() for name in ("authorization", "x-api-key")))
 
 
 def _serialize(message: Message | bytes) -> bytes:
     return message if isinstance(message, bytes) else message.SerializeToString()
-
-
-def _credentials(tls: Tls) -> grpc.ServerCredentials:
-    authorities = None if tls.client_authorities is None else tls.client_authorities.read_bytes()
-    pair = tls.key.read_bytes(), tls.certificate.read_bytes()
-    return grpc.ssl_server_credentials([pair], authorities, require_client_auth=authorities is not None)
 
 
 def _reflection_service(services: list[GrpcService]) -> GrpcService:
@@ -192,8 +212,19 @@ def _reflection_service(services: list[GrpcService]) -> GrpcService:
         add(descriptor.file)
     servicer = reflection.aio.ReflectionServicer([each.full_name for each in descriptors], pool)
 
-    async def reflect(requests: AsyncIterator[Message], context: Context) -> None:
-        async for response in servicer.ServerReflectionInfo(requests, context):
-            await context.write(response)
+    async def alone(message: Message) -> AsyncIterator[Message]:
+        yield message
+
+    async def answer(received: Received, context: Context) -> None:
+        try:
+            async for response in servicer.ServerReflectionInfo(alone(received.message), context):
+                await context.write(response)
+        finally:
+            received.release()
+
+    async def reflect(requests: AsyncIterator[Received], context: Context) -> None:
+        """One request at a time, since the servicer would keep the last for as long as the stream is idle."""
+        async for received in requests:
+            await answer(received, context)
 
     return GrpcService(own, {"ServerReflectionInfo": reflect}, endless=["ServerReflectionInfo"])

@@ -1,19 +1,22 @@
 """Bytes into a protobuf message, without letting one message take the server's memory or its event loop."""
 
 import re
-from functools import cache, partial
+from functools import cache
 
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 from google.protobuf.message import DecodeError, Message
 
 from tailrace.errors import InvalidRequestError
-from tailrace.protocols.offload import big_work, run_on
 
 MAX_VALUES = 2**21
 MAX_NESTED_MESSAGES = 2**16
 
-# Too small to pass either limit.
-_INLINE_BYTES = 2 * MAX_NESTED_MESSAGES
+# Whatever such a message holds, it is small beside the call that brings it.
+_UNCOUNTED_BYTES = 256
+# Once parsed. A list that grows leaves its shorter copies behind, so each figure is twice an item's size.
+_VALUE_BYTES, _MESSAGE_BYTES = 32, 256
+_PACKED_BYTES = {FieldDescriptor.CPPTYPE_INT64: 16, FieldDescriptor.CPPTYPE_UINT64: 16}
+_OTHER_PACKED_BYTES = 8
 _VARINT, _LENGTH_DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
 _CONTINUATION_BYTES = bytes(range(128, 256))
@@ -29,20 +32,29 @@ _UNCOUNTED_CONTENTS = frozenset(
 )
 
 
-async def parse(kind: type[Message], data: bytes, is_probe: bool = False) -> Message:
+def parse(kind: type[Message], data: bytes) -> Message:
+    """A long message must have passed `parsed_overhead`."""
     try:
-        if len(data) > _INLINE_BYTES:
-            if is_probe:  # It needs no key, so it must cost nothing.
-                raise InvalidRequestError(f"A health probe may have at most {_INLINE_BYTES} bytes.")
-            await run_on(big_work, partial(_check_counts, kind.DESCRIPTOR, data))
         return kind.FromString(data)
+    except DecodeError:
+        raise _invalid(kind) from None
+
+
+def parsed_overhead(kind: type[Message], data: bytes) -> int:
+    """The memory that the message's values will take, beyond their bytes. Raises if they are too many."""
+    try:
+        return 0 if len(data) <= _UNCOUNTED_BYTES else _count(kind.DESCRIPTOR, data)
     except (DecodeError, IndexError):
-        raise InvalidRequestError(f"The message is not a valid {kind.DESCRIPTOR.name}.") from None
+        raise _invalid(kind) from None
 
 
-def _check_counts(descriptor: Descriptor, data: bytes) -> None:
+def _invalid(kind: type[Message]) -> InvalidRequestError:
+    return InvalidRequestError(f"The message is not a valid {kind.DESCRIPTOR.name}.")
+
+
+def _count(descriptor: Descriptor, data: bytes) -> int:
     """Two bytes can become a hundred, and the parser holds the GIL until it has made them all."""
-    values = messages = 0
+    values = messages = packed_values = packed_bytes = 0
     unread = [(descriptor, 0, len(data))]
     while unread:
         descriptor, at, end = unread.pop()
@@ -60,7 +72,9 @@ def _check_counts(descriptor: Descriptor, data: bytes) -> None:
                         messages += 1
                         unread.append((nested[tag >> 3], start, at))
                     elif tag >> 3 in packed:
-                        values += len(data[start:at].translate(None, _CONTINUATION_BYTES))
+                        count = len(data[start:at].translate(None, _CONTINUATION_BYTES))
+                        values, packed_values = values + count, packed_values + count
+                        packed_bytes += count * packed[tag >> 3]
                     elif values % _RUN == 0 and (run := _run_of_strings().match(data, began, end)):
                         at, values = run.end(), values + _RUN - 1
             elif tag & 7 in _FIXED_BYTES:
@@ -73,13 +87,18 @@ def _check_counts(descriptor: Descriptor, data: bytes) -> None:
                 raise InvalidRequestError(f"The message holds over {MAX_NESTED_MESSAGES} messages.")
         if at > end:
             raise DecodeError
+    return (values - packed_values) * _VALUE_BYTES + packed_bytes + messages * _MESSAGE_BYTES
 
 
 @cache
-def _fields_to_count(descriptor: Descriptor) -> tuple[dict[int, Descriptor], set[int]]:
-    """By number: the types of its messages, and the fields that may be packed integers."""
+def _fields_to_count(descriptor: Descriptor) -> tuple[dict[int, Descriptor], dict[int, int]]:
+    """By number: the types of its messages, and the memory for an item of each field that may be packed."""
     nested = {each.number: each.message_type for each in descriptor.fields if each.message_type is not None}
-    return nested, {each.number for each in descriptor.fields if each.type not in _UNCOUNTED_CONTENTS}
+    return nested, {
+        each.number: _PACKED_BYTES.get(each.cpp_type, _OTHER_PACKED_BYTES)
+        for each in descriptor.fields
+        if each.type not in _UNCOUNTED_CONTENTS
+    }
 
 
 @cache

@@ -2,16 +2,16 @@
 
 import asyncio
 import socket
-import ssl
 from collections.abc import Generator
 from contextlib import contextmanager
+from functools import partial
 from typing import Protocol
 
 import uvicorn
 
 from tailrace.protocols.http import Message, Receive, Send
+from tailrace.server.connections import Acceptor
 from tailrace.server.http_connection import HttpConnection
-from tailrace.server.listen import BACKLOG
 from tailrace.server.tls import Tls
 
 # Longer than clients and load balancers keep an idle connection, so that it is they who close it.
@@ -35,9 +35,11 @@ class _Server(uvicorn.Server):
 class HttpListener:
     """Serves from the moment it is made, on the running event loop."""
 
-    def __init__(self, app: App, sockets: list[socket.socket], tls: Tls | None = None) -> None:
+    def __init__(
+        self, app: App, sockets: list[socket.socket], tls: Tls | None = None, *, descriptors_each: int = 1
+    ) -> None:
+        """`descriptors_each` is more than 1 if `app` opens connections of its own for a request."""
         self._app = app
-        authorities = tls.client_authorities if tls else None
         config = uvicorn.Config(
             app,
             interface="asgi3",
@@ -48,30 +50,29 @@ class HttpListener:
             access_log=False,
             proxy_headers=False,
             server_header=False,
-            backlog=BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             workers=1,
-            ssl_certfile=tls.certificate if tls else None,
-            ssl_keyfile=tls.key if tls else None,
-            ssl_ca_certs=str(authorities) if authorities else None,
-            ssl_cert_reqs=ssl.CERT_REQUIRED if authorities else ssl.CERT_NONE,
         )
         self._server = _Server(config)
-        self.task = asyncio.create_task(self._server.serve(sockets))
+        self._acceptor = Acceptor(
+            sockets,
+            tls.context("http/1.1") if tls else None,
+            partial(HttpConnection, config, self._server.server_state),
+            descriptors_each,
+        )
+        self.task = asyncio.create_task(self._server.serve(sockets=[]))
+        self._acceptor.start()
 
     @property
     def is_busy(self) -> bool:
         """A reply is not done until it has left our buffers."""
-        connections = self._server.server_state.connections
-        return self._app.open_exchanges > 0 or any(
-            each.transport.get_write_buffer_size() for each in connections
-        )
+        return self._app.open_exchanges > 0 or self._acceptor.has_unsent
 
     async def close(self) -> None:
         """Gives replies a moment to go out, then cuts off the clients that do not read them."""
+        self._acceptor.stop()
         self._server.should_exit = True
         await asyncio.wait([self.task], timeout=_LAST_WRITES_SECONDS)
-        for connection in list(self._server.server_state.connections):
-            connection.transport.abort()
+        self._acceptor.close_all()
         self._server.force_exit = True
         await self.task

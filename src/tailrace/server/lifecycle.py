@@ -82,8 +82,7 @@ def _run(args: ServeArgs, on_stuck: Callable[[BaseException | None], None]) -> N
             has_peers=args.internal_request_auth_key is not None,
         )
         try:
-            if not grpc:  # gRPC must bind its port again first.
-                models.start()
+            models.start()
             from tailrace.server.supervisor import Ports, supervise
 
             supervise(args, Ports(http, grpc, tls, urls), models, alarm)

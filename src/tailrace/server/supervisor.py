@@ -78,7 +78,6 @@ def _listen(args: ServeArgs, ports: Ports, models: ModelManager, listeners: list
         from tailrace.server.grpc_listener import GrpcListener
 
         listeners.append(GrpcListener(models, key, ports.tls, ports.grpc))
-        models.start()
     if ports.http:
         from tailrace.server.app import App
         from tailrace.server.http_listener import HttpListener

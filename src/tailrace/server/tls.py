@@ -1,16 +1,31 @@
 """The certificate files, checked before anything slow is done."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tailrace.errors import ConfigError
 from tailrace.server.options import ServeArgs
+
+if TYPE_CHECKING:
+    from ssl import SSLContext
 
 
 class Tls(NamedTuple):
     certificate: Path
     key: Path
     client_authorities: Path | None
+
+    def context(self, protocol: str) -> "SSLContext":
+        """`protocol` is the name that the handshake gives it (ALPN)."""
+        import ssl
+
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(self.certificate, self.key)
+        context.set_alpn_protocols([protocol])
+        if self.client_authorities:
+            context.load_verify_locations(self.client_authorities)
+            context.verify_mode = ssl.CERT_REQUIRED
+        return context
 
 
 def read_tls(args: ServeArgs) -> Tls | None:

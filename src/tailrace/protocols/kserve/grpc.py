@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any
 
-from tailrace.protocols.grpc import Context, GrpcService, Handler, HeldMessages
+from tailrace.protocols.grpc import Context, GrpcService, Handler, Received
 from tailrace.protocols.grpc_turns import WriteTurns
 from tailrace.protocols.kserve import catalog, repository
 from tailrace.protocols.kserve.grpc_messages import ResponseEncoder, read_parameters, read_request
@@ -16,8 +16,8 @@ from tailrace.service import ModelManager
 from tailrace.types import require_neutral
 
 
-def kserve_service(models: ModelManager, held: HeldMessages, turns: WriteTurns) -> GrpcService:
-    methods = _Methods(models, held, turns)
+def kserve_service(models: ModelManager, turns: WriteTurns) -> GrpcService:
+    methods = _Methods(models, turns)
     probes: dict[str, Handler] = {
         "ServerLive": methods.server_live,
         "ServerReady": methods.server_ready,
@@ -43,9 +43,8 @@ def kserve_service(models: ModelManager, held: HeldMessages, turns: WriteTurns) 
 
 
 class _Methods:
-    def __init__(self, models: ModelManager, held: HeldMessages, turns: WriteTurns) -> None:
+    def __init__(self, models: ModelManager, turns: WriteTurns) -> None:
         self._models = models
-        self._held = held
         self._turns = turns
         self._streams: set[InferStream] = set()
 
@@ -82,8 +81,8 @@ class _Methods:
         finally:
             run.stop()
 
-    async def stream_infer(self, requests: AsyncIterator[Any], context: Context) -> None:
-        self._streams.add(stream := InferStream(self._models, self._held, self._turns, context))
+    async def stream_infer(self, requests: AsyncIterator[Received], context: Context) -> None:
+        self._streams.add(stream := InferStream(self._models, self._turns, context))
         try:
             await stream.serve(requests)
         finally:

@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 
 from tailrace.protocols.faults import as_told
-from tailrace.protocols.grpc import MAX_MESSAGE_BYTES, Context, HeldMessages
+from tailrace.protocols.grpc import MAX_MESSAGE_BYTES, Context, Received
 from tailrace.protocols.grpc_turns import WriteTurns
 from tailrace.protocols.kserve.grpc_messages import ResponseEncoder, error_response, read_request
 from tailrace.protocols.kserve.inference import start_run
@@ -22,9 +22,8 @@ MAX_OPEN_BYTES = MAX_MESSAGE_BYTES
 
 
 class InferStream:
-    def __init__(self, models: ModelManager, held: HeldMessages, turns: WriteTurns, context: Context) -> None:
+    def __init__(self, models: ModelManager, turns: WriteTurns, context: Context) -> None:
         self._models = models
-        self._held = held
         self._turns = turns
         self._context = context
         self._writing = asyncio.Lock()  # gRPC takes one write at a time.
@@ -36,16 +35,15 @@ class InferStream:
     def is_busy(self) -> bool:
         return self._open_requests > 0
 
-    async def serve(self, messages: AsyncIterator[Any]) -> None:
+    async def serve(self, messages: AsyncIterator[Received]) -> None:
         """Returns once the client has sent its last request and all are answered."""
         try:
             async with asyncio.TaskGroup() as tasks:
-                async for message in messages:
-                    size = message.ByteSize()
+                async for received in messages:
                     self._open_requests += 1
-                    self._open_bytes += size
-                    tasks.create_task(self._answer(message, size))
-                    del message  # Or an idle stream would keep its last one.
+                    self._open_bytes += received.size
+                    task = tasks.create_task(self._answer(received.message, received.size))
+                    task.add_done_callback(received.release)
                     while self._open_requests >= MAX_OPEN_REQUESTS or self._open_bytes >= MAX_OPEN_BYTES:
                         self._one_has_ended.clear()
                         await self._one_has_ended.wait()
@@ -65,8 +63,7 @@ class InferStream:
     async def _try(self, message: Any, size: int) -> str | None:
         """What went wrong, if the fault is this request's and not the stream's."""
         try:
-            with self._held.holding(size):
-                await self._send_responses(message, size)
+            await self._send_responses(message, size)
         except (grpc.aio.BaseError, asyncio.InvalidStateError):
             raise
         except Exception as error:

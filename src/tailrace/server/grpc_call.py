@@ -1,0 +1,179 @@
+"""One gRPC call's messages. Each is read only once the budget has room for it.
+
+Until a message is read, HTTP/2's flow control lets only 64 KiB of it in, and the relay has told us its size.
+"""
+
+import asyncio
+import time
+import zlib
+from collections.abc import AsyncIterator
+from functools import partial
+from typing import Any
+
+import grpc
+from google.protobuf.message import Message
+
+from tailrace.errors import InvalidRequestError, OverloadedError
+from tailrace.memory import SMALL_BYTES, budget
+from tailrace.protocols.grpc import MAX_MESSAGE_BYTES, Received, SilentClientError
+from tailrace.protocols.offload import big_work, run_on
+from tailrace.server import connections
+from tailrace.server.grpc_parsing import parse, parsed_overhead
+from tailrace.server.grpc_relay import CALL_BYTES, Stream
+
+SHORT_MESSAGE_BYTES = 2**14
+"""Flow control always lets in this much unread, so such a message needs no reservation until it is whole."""
+LEAST_PROGRESS_BYTES = 2**18
+"""Of a longer message, in each `STALLED_CLIENT_SECONDS`: a trickle must not keep a reservation for ever."""
+COPIES = 4
+"""At the peak: grpcio's buffers, their pieces as Python's bytes, those joined, and the parsed message."""
+
+_ASK_AGAIN_SECONDS = 0.05
+_MOST_DEFLATE_RATIO = 1032
+_GZIP_OR_ZLIB = zlib.MAX_WBITS + 32
+
+
+class Call(AsyncIterator[Received]):
+    """Unlike a generator, it does not keep one message while it waits for the next."""
+
+    def __init__(self, stream: Stream, context: grpc.aio.ServicerContext, kind: type[Message]) -> None:
+        self._stream = stream
+        self._context = context
+        self._kind = kind
+
+    async def write(self, message: Any) -> None:
+        stream = self._stream
+        stream.is_writing = True
+        await self._context.write(message)
+        stream.is_writing = False
+
+    async def probe(self) -> Message:
+        """A probe needs no key and must work when the budget is spent, so its message must be short."""
+        is_compressed, size = await self._next_prefix()
+        if size > SHORT_MESSAGE_BYTES:
+            raise InvalidRequestError(f"A health probe may have at most {SHORT_MESSAGE_BYTES} bytes.")
+        data = await self._read()
+        return parse(self._kind, _inflate(data, SHORT_MESSAGE_BYTES) if is_compressed else data)
+
+    async def only(self) -> Received:
+        """The call's one message."""
+        return await self._receive(*await self._next_prefix(), patience=0)
+
+    async def __anext__(self) -> Received:
+        """A stream may be idle for ever. Its messages wait for room, since refusing one would end it."""
+        stream = self._stream
+        while not stream.messages and not stream.has_ended:
+            await self._arrival()
+        if not stream.messages:
+            raise StopAsyncIteration
+        return await self._receive(*await self._next_prefix(), patience=connections.STALLED_CLIENT_SECONDS)
+
+    async def _next_prefix(self) -> tuple[bool, int]:
+        """Returns once the next message is whole, or is known not to be short."""
+        stream = self._stream
+        if not self._can_go_on():
+            try:
+                async with asyncio.timeout(connections.STALLED_CLIENT_SECONDS):
+                    while not self._can_go_on():
+                        await self._arrival()
+            except TimeoutError:
+                seconds = connections.STALLED_CLIENT_SECONDS
+                raise SilentClientError(f"The call's message did not arrive in {seconds:g} s.") from None
+        if not stream.messages:
+            raise InvalidRequestError("The call has no message.")
+        return stream.messages[0]
+
+    def _can_go_on(self) -> bool:
+        messages = self._stream.messages
+        return self._stream.has_ended or (
+            bool(messages) and (self._is_whole() or messages[0][1] > SHORT_MESSAGE_BYTES)
+        )
+
+    def _is_whole(self) -> bool:
+        return len(self._stream.messages) > 1 or not self._stream.missing
+
+    async def _arrival(self) -> None:
+        arrived = asyncio.Event()
+        self._stream.on_arrival = arrived.set
+        await arrived.wait()
+
+    async def _receive(self, is_compressed: bool, size: int, patience: float) -> Received:
+        if size > MAX_MESSAGE_BYTES:
+            raise OverloadedError(f"The message has {size} bytes; the limit is {MAX_MESSAGE_BYTES}.")
+        most = min(size * _MOST_DEFLATE_RATIO, MAX_MESSAGE_BYTES) if is_compressed else size
+        needed = CALL_BYTES + COPIES * most
+        received = Received(budget.reserve())
+        # One that may never be finished counts as large, or many such would keep small requests out.
+        await _grow(received, needed if self._is_whole() else max(needed, SMALL_BYTES + 1), patience)
+        self._stream.count_requests(+1)
+        received.on_release = partial(self._stream.count_requests, -1)
+        try:
+            data = await self._read()
+            pool = big_work if most > SHORT_MESSAGE_BYTES else None
+            if is_compressed:
+                data = await run_on(pool, partial(_inflate, data, MAX_MESSAGE_BYTES))
+            overhead = await run_on(pool, partial(parsed_overhead, self._kind, data))
+            await _grow(received, CALL_BYTES + COPIES * len(data) + overhead, patience)
+            received.message, received.size = parse(self._kind, data), len(data)
+        except BaseException:
+            received.release()
+            raise
+        return received
+
+    async def _read(self) -> bytes:
+        stream, is_whole = self._stream, self._is_whole()
+        stream.take_message()
+        stream.count()
+        data = await (self._context.read() if is_whole else self._read_while_it_arrives())
+        if not isinstance(data, bytes):
+            raise InvalidRequestError("The call ended in the middle of a message.")
+        return data
+
+    async def _read_while_it_arrives(self) -> object:
+        stream, seconds = self._stream, connections.STALLED_CLIENT_SECONDS
+        missing = stream.missing
+
+        def on_arrival() -> None:
+            nonlocal missing
+            if stream.missing <= missing - LEAST_PROGRESS_BYTES and not deadline.expired():
+                missing = stream.missing
+                deadline.reschedule(asyncio.get_running_loop().time() + seconds)
+
+        try:
+            async with asyncio.timeout(seconds) as deadline:
+                stream.on_arrival = on_arrival
+                return await self._context.read()
+        except TimeoutError:
+            problem = f"Under {LEAST_PROGRESS_BYTES} bytes of the message arrived in {seconds:g} s."
+            raise SilentClientError(problem) from None
+        finally:
+            stream.on_arrival = None
+
+
+async def _grow(received: Received, size: int, patience: float) -> None:
+    if size > budget.largest:
+        raise OverloadedError(
+            f"The message needs {size} bytes of memory, and the server has {budget.largest} for requests."
+        )
+    deadline = time.monotonic() + patience
+    while True:
+        try:
+            return received.reservation.resize(size)
+        except OverloadedError:
+            if time.monotonic() >= deadline:
+                raise
+        await asyncio.sleep(_ASK_AGAIN_SECONDS)
+
+
+def _inflate(data: bytes, limit: int) -> bytes:
+    """Not left to grpcio, which would do it with no regard to the budget."""
+    inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
+    try:
+        data = inflater.decompress(data, limit + 1)
+    except zlib.error:
+        data = b""
+    if len(data) > limit:
+        raise OverloadedError(f"Once decompressed, the message is over the limit of {limit} bytes.")
+    if not inflater.eof:
+        raise InvalidRequestError("The message is not valid gzip or deflate.")
+    return data

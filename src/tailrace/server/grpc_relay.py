@@ -1,0 +1,332 @@
+"""Carries each gRPC connection to grpcio, and reads the heads of its HTTP/2 frames on the way.
+
+grpcio tells nothing of a message until it is whole, nor of a client that has stopped reading, and it accepts
+connections without limit. So it listens on a private socket, and clients connect to us. From the frames we
+learn each message's size while flow control still holds the rest of it back. grpcio does all the rest of
+HTTP/2: we change nothing, except to add one header to each call and to reset calls that must end.
+"""
+
+import asyncio
+import secrets
+import socket
+import struct
+from collections import deque
+from collections.abc import Callable
+from itertools import count
+from typing import cast
+
+from tailrace.server import connections
+from tailrace.server.connections import Connection
+from tailrace.server.holdings import Holding
+
+MAX_FRAME_BYTES = 2**14
+TICKET_HEADER = "tailrace-call"
+CALL_BYTES = 24 * 2**10
+"""What grpcio and our task take for an open call."""
+DESCRIPTORS_EACH = 3
+"""The client's socket, and both ends of the one to grpcio."""
+
+_CONNECTION_BYTES = 48 * 2**10
+_PREFACE_BYTES = 24
+_FRAME_HEAD = struct.Struct(">IBI")  # The length and the type share the first number.
+_MESSAGE_PREFIX = struct.Struct(">?I")  # Whether it is compressed, and its size.
+_STREAM_ID_MASK = 2**31 - 1
+_DATA, _HEADERS, _RST_STREAM, _CONTINUATION = 0, 1, 3, 9
+_END_STREAM, _END_HEADERS, _PADDED = 1, 4, 8
+_CANCEL = 8
+_ENHANCE_YOUR_CALM = 11  # Clients report it as RESOURCE_EXHAUSTED.
+# An HPACK literal that enters no table, so the client's own compression is undisturbed.
+_TICKET_FIELD = b"\0%c%b" % (len(TICKET_HEADER), TICKET_HEADER.encode())
+
+
+class Tickets:
+    """Lead from a call in grpcio to its stream here. Whoever reaches the private socket directly has none."""
+
+    def __init__(self) -> None:
+        self.unclaimed: dict[str, Stream] = {}
+        self._secret = secrets.token_hex(12)
+        self._numbers = count()
+
+    def issue(self, stream: "Stream") -> str:
+        self.unclaimed[ticket := f"{self._secret}{next(self._numbers)}"] = stream
+        return ticket
+
+
+class Stream:
+    """One call, as its frames show it."""
+
+    def __init__(self, relay: "Relay", stream_id: int, tickets: Tickets) -> None:
+        self.relay = relay
+        self.id = stream_id
+        self.ticket = tickets.issue(self)
+        self.messages: deque[tuple[bool, int]] = deque()
+        """The prefixes of those that have begun to arrive, and that the listener has not yet taken."""
+        self.missing = 0
+        """Bytes of the latest message that are yet to come."""
+        self.has_ended = False
+        """The client will send no more."""
+        self.on_arrival: Callable[[], None] | None = None
+        self.is_writing = False
+        self.has_sent = False
+        """Whether any of the reply has gone out since the last sweep."""
+        self._stalled_since: float | None = None
+        self._unread = 0  # Negative while a message that has its own reservation is arriving.
+        self._open_requests = 0
+        self._prefix = b""
+        self._holding = Holding(self.reset)
+
+    def receive(self, data: bytes, at: int, end: int) -> None:
+        self._unread += end - at
+        while at < end:
+            if self.missing:
+                taken = min(self.missing, end - at)
+                self.missing -= taken
+            else:
+                taken = min(_MESSAGE_PREFIX.size - len(self._prefix), end - at)
+                self._prefix += data[at : at + taken]
+                if len(self._prefix) == _MESSAGE_PREFIX.size:
+                    self.messages.append(_MESSAGE_PREFIX.unpack(self._prefix))
+                    self._prefix, self.missing = b"", self.messages[-1][1]
+            at += taken
+
+    def take_message(self) -> None:
+        self._unread -= _MESSAGE_PREFIX.size + self.messages.popleft()[1]
+
+    def count_requests(self, change: int) -> None:
+        """A request's reservation covers its call, and keeps the call and its connection from eviction."""
+        self._open_requests += change
+        self.relay.count_requests(change)
+        self.count()
+
+    def count(self) -> None:
+        is_idle = not self._open_requests
+        # Small messages take more as entries of `messages` than as bytes.
+        size = max(0, self._unread) + 64 * len(self.messages) + CALL_BYTES * is_idle
+        self._holding.set(size, is_waiting=is_idle)
+
+    def sweep(self, now: float) -> None:
+        if self.has_sent or not self.is_writing:
+            self.has_sent, self._stalled_since = False, None
+        elif self._stalled_since is None:
+            self._stalled_since = now
+        elif now - self._stalled_since >= connections.STALLED_CLIENT_SECONDS:
+            self.reset()
+
+    def reset(self) -> None:
+        """A status could not end the call: it would wait behind the reply that is not being read."""
+        self.relay.reset(self.id)
+
+    def close(self) -> None:
+        self._holding.release()
+
+
+class Relay(asyncio.Protocol):
+    """The client's side of one connection."""
+
+    def __init__(self, address: str, tickets: Tickets, connection: Connection) -> None:
+        self.connection = connection
+        self._address = address
+        self._tickets = tickets
+        self._streams: dict[int, Stream] = {}
+        self._last_stream_id = 0
+        self._open_requests = 0
+        self._server: asyncio.Transport | None = None
+        self._connecting: asyncio.Task[None] | None = None
+        # Towards grpcio go only whole frames, and nothing may come between those of one block of headers.
+        self._partial = b""
+        self._preface_left = _PREFACE_BYTES
+        self._is_in_headers = False
+        self._needs_ticket: Stream | None = None
+        self._resets_for_server: list[bytes] = []
+        # Towards the client, frames may be megabytes long, so only a split head is held back.
+        self._partial_head = b""
+        self._payload_left = 0
+        self._resets_for_client: list[bytes] = []
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._client = cast(asyncio.Transport, transport)
+        self.connection.opened(self._client, self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.connection.closed()
+        for stream_id in list(self._streams):
+            self._forget(stream_id)
+        self._needs_ticket = None
+        if self._server is not None:
+            self._server.abort()
+
+    def pause_writing(self) -> None:
+        if self._server is not None:
+            self._server.pause_reading()
+        self._count()
+
+    def resume_writing(self) -> None:
+        if self._server is not None and not self._server.is_closing():
+            self._server.resume_reading()
+        self._count()
+
+    def data_received(self, data: bytes) -> None:
+        data, self._partial = self._partial + data, b""
+        if self._server is None:
+            self._partial = data
+            self._client.pause_reading()
+            self._connecting = self._connecting or asyncio.create_task(self._connect())
+            return self._count()
+        if self._server.is_closing():
+            return
+        at = min(self._preface_left, len(data))
+        self._preface_left -= at
+        pieces: list[bytes] = []
+        copied = 0
+        touched: dict[Stream, None] = {}
+        while at + _FRAME_HEAD.size <= len(data):
+            length_and_type, flags, stream_id = _FRAME_HEAD.unpack_from(data, at)
+            if (length := length_and_type >> 8) > MAX_FRAME_BYTES:
+                return self.connection.abort()
+            start = at + _FRAME_HEAD.size
+            if (end := start + length) > len(data):
+                break
+            kind, stream_id = length_and_type & 255, stream_id & _STREAM_ID_MASK
+            if kind == _HEADERS and stream_id > self._last_stream_id:
+                self._last_stream_id = stream_id
+                self._streams[stream_id] = self._needs_ticket = Stream(self, stream_id, self._tickets)
+            if kind in (_HEADERS, _CONTINUATION):
+                self._is_in_headers = not flags & _END_HEADERS
+                if self._needs_ticket and not self._is_in_headers:
+                    ticket, self._needs_ticket = self._needs_ticket.ticket.encode(), None
+                    pieces += data[copied:at], _frame(kind, flags ^ _END_HEADERS, stream_id, data[start:end])
+                    field = b"%b%c%b" % (_TICKET_FIELD, len(ticket), ticket)
+                    pieces.append(_frame(_CONTINUATION, _END_HEADERS, stream_id, field))
+                    copied = end
+            if kind == _RST_STREAM:
+                self._forget(stream_id)
+            elif kind in (_DATA, _HEADERS) and (stream := self._streams.get(stream_id)):
+                if kind == _DATA and length:
+                    is_padded = bool(flags & _PADDED)
+                    stream.receive(
+                        data, start + is_padded, max(start + is_padded, end - is_padded * data[start])
+                    )
+                stream.has_ended |= bool(flags & _END_STREAM)
+                touched[stream] = None
+            at = end
+        self._partial = data[at:]
+        self._server.write(b"".join([*pieces, data[copied:at]]))
+        self._send_resets()
+        # Only now, since counting may reset a stream, of which grpcio must have heard by then.
+        for stream in touched:
+            stream.count()
+            if stream.on_arrival is not None:
+                stream.on_arrival()
+        self._count()
+
+    def reply_received(self, data: bytes) -> None:
+        """Every token comes through here."""
+        if self._partial_head:
+            data, self._partial_head = self._partial_head + data, b""
+        at, size, streams = self._payload_left, len(data), self._streams
+        while at + _FRAME_HEAD.size <= size:
+            length_and_type, flags, stream_id = _FRAME_HEAD.unpack_from(data, at)
+            if (kind := length_and_type & 255) == _DATA:
+                if stream := streams.get(stream_id):
+                    stream.has_sent = True
+            elif kind == _RST_STREAM or (kind == _HEADERS and flags & _END_STREAM):
+                self._forget(stream_id)
+            at += _FRAME_HEAD.size + (length_and_type >> 8)
+        if at < size:
+            data, self._partial_head = data[:at], data[at:]
+        self._payload_left = max(0, at - size)
+        if not self._client.is_closing():
+            self._client.write(data)
+        if self._resets_for_client:
+            self._send_resets()
+
+    def reset(self, stream_id: int) -> None:
+        self._forget(stream_id)
+        self._resets_for_server.append(_frame(_RST_STREAM, 0, stream_id, _CANCEL.to_bytes(4)))
+        self._resets_for_client.append(_frame(_RST_STREAM, 0, stream_id, _ENHANCE_YOUR_CALM.to_bytes(4)))
+        self._send_resets()
+
+    def count_requests(self, change: int) -> None:
+        self._open_requests += change
+        if self._open_requests in (0, change):
+            self._count()
+
+    def sweep(self, now: float) -> None:
+        if (
+            self._connecting is None
+            and now - self.connection.accepted_at >= connections.STALLED_CLIENT_SECONDS
+        ):
+            return self.connection.abort()
+        # While the whole connection is backed up, its own progress is what counts.
+        if not self._client.get_write_buffer_size():
+            for stream in list(self._streams.values()):
+                stream.sweep(now)
+        self._count()
+
+    async def _connect(self) -> None:
+        private = None
+        try:
+            private = socket.socket(socket.AF_UNIX)
+            private.setblocking(False)
+            private.connect(self._address)  # At once, or not at all.
+        except OSError:
+            if private is not None:
+                private.close()
+            return self.connection.abort()
+        self._server, _ = await asyncio.get_running_loop().create_unix_connection(
+            lambda: _ServerSide(self, self._client), sock=private
+        )
+        if self.connection.transport is None:
+            return self._server.abort()
+        if not self._client.is_closing():
+            self._client.resume_reading()
+            self.data_received(b"")
+
+    def _send_resets(self) -> None:
+        if self._resets_for_server and self._server is not None and not self._is_in_headers:
+            _flush(self._resets_for_server, self._server)
+        if self._resets_for_client and not self._payload_left:
+            _flush(self._resets_for_client, self._client)
+
+    def _forget(self, stream_id: int) -> None:
+        if stream := self._streams.pop(stream_id, None):
+            self._tickets.unclaimed.pop(stream.ticket, None)
+            stream.close()
+
+    def _count(self) -> None:
+        size = len(self._partial)
+        if self._server is not None:
+            size += _CONNECTION_BYTES + self._server.get_write_buffer_size()
+        self.connection.hold(size, is_waiting=not self._open_requests)
+
+
+class _ServerSide(asyncio.Protocol):
+    def __init__(self, relay: Relay, client: asyncio.Transport) -> None:
+        self._relay = relay
+        self._client = client
+
+    def data_received(self, data: bytes) -> None:
+        self._relay.reply_received(data)
+
+    def pause_writing(self) -> None:
+        if not self._client.is_closing():
+            self._client.pause_reading()
+
+    def resume_writing(self) -> None:
+        if not self._client.is_closing():
+            self._client.resume_reading()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if not self._client.is_closing():
+            self._client.close()
+
+
+def _flush(frames: list[bytes], transport: asyncio.Transport) -> None:
+    data = b"".join(frames)
+    frames.clear()
+    if not transport.is_closing():
+        transport.write(data)
+
+
+def _frame(kind: int, flags: int, stream_id: int, payload: bytes) -> bytes:
+    return _FRAME_HEAD.pack(len(payload) << 8 | kind, flags, stream_id) + payload
