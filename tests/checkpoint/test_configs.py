@@ -7,7 +7,6 @@ from msgspec import Meta
 from transformers import GenerationConfig
 
 from tailrace.checkpoint import Checkpoint, GenerationDefaults, ModelConfig, read_json, resolve_tokenizer
-from tailrace.checkpoint.generation import _NOT_IMPLEMENTED
 from tailrace.errors import CheckpointError
 
 
@@ -101,6 +100,10 @@ def test_defaults_saved_by_transformers_are_read(tmp_path):
         ({"top_k": -1}, {"top_k": 0}),
         (None, {"top_p": 0.5}),
         (
+            {"suppress_tokens": [-1, 7], "bad_words_ids": [[8], [5], [3, 7]], "begin_suppress_tokens": [8]},
+            {"suppressed_token_ids": {7, 8}},
+        ),
+        (
             {"num_beams": 4, "typical_p": 1.0, "suppress_tokens": [], "forced_bos_token_id": 0},
             {"unsupported": ("forced_bos_token_id", "num_beams")},
         ),
@@ -110,9 +113,29 @@ def test_what_a_generation_file_means(defaults, generation, expected):
     assert defaults(generation, eos_token_id=5, top_p=0.5) == GenerationDefaults((5,), **expected)
 
 
+@pytest.mark.parametrize("section", ["text_config", "decoder", "generator"])
+def test_a_composite_config_gives_its_decoders_keys(defaults, section):
+    inner = {"eos_token_id": [4, 6], "suppress_tokens": [9], "repetition_penalty": 1.2}
+    for outer in {}, {"eos_token_id": None}, {"eos_token_id": [3]}:
+        config = {section: inner, **outer}
+        ours, theirs = defaults(None, **config), GenerationConfig.from_model_config(config)
+        assert list(ours.eos_token_ids) == theirs.eos_token_id
+        assert list(ours.suppressed_token_ids) == theirs.suppress_tokens
+        assert ours.repetition_penalty == theirs.repetition_penalty
+    assert defaults({"top_k": 3}, **{section: inner}) == GenerationDefaults((4, 6), top_k=3)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("bad_words_ids", [[3, 4]]), ("begin_suppress_tokens", [3]), ("sequence_bias", [[[3], -9.0]])],
+)
+def test_a_ban_that_we_cannot_keep_is_refused_whatever_the_options(defaults, key, value):
+    with pytest.raises(CheckpointError, match=rf"generation_config\.json sets {key}.*remove the key"):
+        defaults({key: value})
+
+
 def test_the_defaults_of_transformers_are_all_neutral(defaults):
     assert defaults(GenerationConfig._get_default_generation_params()).unsupported == ()
-    assert set(_NOT_IMPLEMENTED) <= set(GenerationConfig().to_dict())
 
 
 @pytest.mark.parametrize(
@@ -120,6 +143,8 @@ def test_the_defaults_of_transformers_are_all_neutral(defaults):
     [
         *(("temperature", bad) for bad in (-1, math.nan, math.inf, "0.7")),
         *(("eos_token_id", bad) for bad in (-1, [2, None], "2", True)),
+        ("suppress_tokens", "7"),
+        ("bad_words_ids", [7]),
         ("top_p", 1.5),
         ("top_k", 1.5),
         ("repetition_penalty", 0),

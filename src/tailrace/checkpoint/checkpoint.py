@@ -8,26 +8,35 @@ from typing import Any, Self
 
 from tailrace.checkpoint.files import check_for_transformers
 from tailrace.checkpoint.generation import GenerationDefaults
-from tailrace.checkpoint.gguf.file_names import choose_model, models_among
-from tailrace.checkpoint.model_config import ModelConfig
+from tailrace.checkpoint.gguf.file_names import parts_of
+from tailrace.checkpoint.model_config import read_config
 from tailrace.checkpoint.pooling import Pooling, read_pooling
 from tailrace.checkpoint.settings import Settings
-from tailrace.checkpoint.source import Source, open_source
+from tailrace.checkpoint.source import LocalFolder, Source, gguf_model, open_source
 from tailrace.checkpoint.tensor import FLOAT_FORMATS, TensorRef
-from tailrace.checkpoint.weights import find_tensors, other_formats
-from tailrace.errors import CheckpointError
+from tailrace.checkpoint.weights import entry_file, find_tensors, other_formats
+from tailrace.config import LlmArgs
+from tailrace.errors import CheckpointError, ConfigError
 
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 # ModelOpt's, AutoGPTQ's and AutoAWQ's, from before config.json had a place for them.
 _QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
+ADAPTER_CONFIG = "adapter_config.json"
+_ADAPTER_FILES = (ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin")
 _SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
 
 
 class Checkpoint:
     """Opening reads only the small files, so a model that cannot run fails before a long download.
 
-    A GGUF model has no small files: opening fetches it, and stops after the first part if it cannot run.
+    A GGUF model has no small files: opening reads its headers.
     """
+
+    has_adapter = False
+    """Whether a PEFT adapter lies beside the weights. It is then part of the model, as in transformers."""
+
+    gguf_tensors: Mapping[str, TensorRef] | None = None
+    """As the headers describe them. They can be read only after a call to `tensors`."""
 
     def __init__(self, source: Source) -> None:
         self.name: str = source.name
@@ -36,25 +45,52 @@ class Checkpoint:
         """The folder of the tokenizer's files, or the GGUF metadata that holds it."""
         self._source = source
         self._tensors: Mapping[str, TensorRef] | None = None
-        if (gguf_file := _gguf_model(source)) is not None:
+        if (gguf_file := gguf_model(source)) is not None:
             from tailrace.checkpoint.gguf.model import read_model
 
             self.tokenizer_origin, self.config, self.generation, tensors = read_model(source, gguf_file)
-            self._tensors = MappingProxyType(tensors)
+            self.gguf_tensors, self._gguf_parts = MappingProxyType(tensors), parts_of(gguf_file)
             return
         names = source.file_names()
         if "config.json" not in names:
             raise CheckpointError(f"{source.name} has no config.json.{other_formats(source)}")
-        self.config = ModelConfig.read(self.folder / "config.json")
-        # Before generation_config.json existed, its keys were kept in config.json.
-        generation = "generation_config.json" if "generation_config.json" in names else "config.json"
-        self.generation = GenerationDefaults.parse(Settings.read(self.folder / generation), self.config)
+        self._read_configs()
+        self.has_adapter = _has_adapter(source, self.config)
         self._derive = _quantization(source, names, self.config)
+
+    def _read_configs(self) -> None:
+        self.config = read_config(self._source)
+        # Before generation_config.json existed, its keys were kept in config.json.
+        name = (
+            "generation_config.json"
+            if "generation_config.json" in self._source.file_names()
+            else "config.json"
+        )
+        self.generation = GenerationDefaults.parse(Settings.read(self.folder / name), self.config)
 
     @classmethod
     def open(cls, model: str, revision: str | None = None) -> Self:
         """`model` is a folder, a GGUF file, a hub name, or `owner/repo:QUANT`."""
         return cls(open_source(model, revision))
+
+    def check_options(self, args: LlmArgs) -> None:
+        """Raises if the model has a file that cannot be honoured with these options."""
+        if self.has_adapter and args.lora_config is not None:
+            raise ConfigError(
+                f"{self.name} has an adapter beside its weights, which is always applied, so those of "
+                "lora_config would come on top of it. Move it to its own folder, or leave out lora_config."
+            )
+        if args.trust_remote_code and args.generation_config == "auto" and not self.is_gguf:
+            folders = {name.partition("/")[0] for name in self._source.file_names()}
+            if "custom_generate" in folders:
+                raise CheckpointError(
+                    f"{self.name} has its own decoding loop (custom_generate), which transformers runs under "
+                    "trust_remote_code and we cannot. Set generation_config to 'trtllm' to decode without it."
+                )
+
+    @property
+    def source(self) -> Source:
+        return self._source
 
     @property
     def is_gguf(self) -> bool:
@@ -78,19 +114,21 @@ class Checkpoint:
         """Safetensors, with their headers checked; or else pickles, for a loader that runs no code."""
         names = self._source.all_file_names()
         pickled = [name for name in names if name.startswith("pytorch_model") and name.endswith(".bin")]
-        if pickled and not any(name.startswith("model.safetensors") for name in names):
+        entry = entry_file(self._source, self.config)
+        if pickled and entry is None:
             self._source.fetch(pickled)
         else:
-            find_tensors(self._source)
-            if "model.safetensors" not in names:
-                check_for_transformers(self.folder / "model.safetensors.index.json")
+            find_tensors(self._source, self.config)
+            if entry and entry.endswith(".json"):
+                check_for_transformers(self.folder / entry)
 
     def weight_files(self) -> list[Path]:
         """All that `tensors` are made from, in an order that does not depend on where they lie."""
         if self.is_gguf:
             return sorted({tensor.path for tensor in self.tensors().values() if tensor.path.is_file()})
-        shards = sorted({tensor.path for tensor in find_tensors(self._source).values()})
-        return shards + [path for name in _QUANTIZATION_FILES if (path := self.folder / name).exists()]
+        shards = sorted({tensor.path for tensor in find_tensors(self._source, self.config).values()})
+        others = _QUANTIZATION_FILES + _ADAPTER_FILES * self.has_adapter
+        return shards + [path for name in others if (path := self.folder / name).exists()]
 
     @cached_property
     def pooling(self) -> Pooling:
@@ -101,9 +139,18 @@ class Checkpoint:
         """Every tensor by name. The first call downloads the weights if they are not cached.
 
         A quantized module has one `<module>.weight`, in place of the tensors that it is made from.
+        An adapter beside the weights is merged into them.
         """
+        if self.gguf_tensors is not None:
+            self._source.fetch(self._gguf_parts)
+            return self.gguf_tensors
         if self._tensors is None:
-            self._tensors = MappingProxyType(self._derive(find_tensors(self._source)))
+            tensors = self._derive(find_tensors(self._source, self.config))
+            if self.has_adapter:
+                from tailrace.checkpoint.lora.merged import with_adapter_merged
+
+                tensors = with_adapter_merged(self._source, tensors)
+            self._tensors = MappingProxyType(tensors)
         return self._tensors
 
 
@@ -112,11 +159,32 @@ def resolve_tokenizer(model: str, revision: str | None = None) -> Path | Setting
     source = open_source(model, revision)
     if source.gguf_file is None and not {"tokenizer.json", "vocab.json"}.isdisjoint(source.file_names()):
         return source.folder
-    if (gguf_file := _gguf_model(source)) is None:
+    if (gguf_file := gguf_model(source)) is None:
         return source.folder
     from tailrace.checkpoint.gguf.model import read_metadata
 
     return read_metadata(source, gguf_file)
+
+
+def _has_adapter(source: Source, config: Settings) -> bool:
+    """Raises if it is not certain that the adapter belongs on the weights beside it."""
+    names = source.file_names()
+    if ADAPTER_CONFIG not in names:
+        return False
+    if entry_file(source, config) is None and not any(name.startswith("pytorch_model") for name in names):
+        raise CheckpointError(f"{source.name} has no weights of its own.{other_formats(source)}")
+    if isinstance(source, LocalFolder):
+        return True
+    # Given a hub name, transformers passes over the repository's own weights and loads the adapter's base.
+    # Such weights have often had the adapter merged in already, so adding it could count it twice.
+    source.fetch([ADAPTER_CONFIG])
+    base = Settings.read(source.folder / ADAPTER_CONFIG).get("base_model_name_or_path")
+    raise CheckpointError(
+        f"{source.name} holds both full weights and an adapter ({ADAPTER_CONFIG}), and the weights may "
+        f"already include it. For what transformers loads, serve its base, {base!r:.200}, with "
+        f"lora_config.lora_dir={source.name}. Or download it into a folder: there the adapter is added to "
+        f"the weights, unless you delete {ADAPTER_CONFIG}."
+    )
 
 
 def _quantization(
@@ -128,7 +196,8 @@ def _quantization(
         if settings.get("quant_method") == "mxfp4" and config.get("model_type") == "gpt_oss":
             return lambda tensors: tensors  # Its target reads the blocks and scales itself.
     elif name := next((name for name in _QUANTIZATION_FILES if name in names), None):
-        if _holds_only_floats(source, names):  # The file was left behind by a merge or a dequantization.
+        # The file may have been left behind by a merge or a dequantization.
+        if _holds_only_floats(source, names, config):
             return lambda tensors: tensors
         source.fetch([name])
         settings = Settings.read(source.folder / name)
@@ -139,19 +208,9 @@ def _quantization(
     return partial(derive_tensors, read_scheme(settings, own_file=key is None))
 
 
-def _holds_only_floats(source: Source, names: Collection[str]) -> bool:
+def _holds_only_floats(source: Source, names: Collection[str], config: Settings) -> bool:
     """False if that would take a download."""
     paths = [source.folder / name for name in names if name.endswith(".safetensors")]
     if not paths or not all(path.exists() for path in paths):
         return False
-    return all(each.dtype in FLOAT_FORMATS for each in find_tensors(source).values())
-
-
-def _gguf_model(source: Source) -> str | None:
-    """Safetensors win over a GGUF file that was not asked for."""
-    if source.gguf_file is not None:
-        return source.gguf_file
-    names = source.file_names()
-    if any(name.endswith((".safetensors", ".safetensors.index.json")) for name in names):
-        return None
-    return choose_model(source.name, names, None) if models_among(names) else None
+    return all(each.dtype in FLOAT_FORMATS for each in find_tensors(source, config).values())

@@ -2,7 +2,7 @@
 
 import codecs
 import json
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from tailrace.errors import CheckpointError
@@ -62,6 +62,13 @@ def read_json(path: Path) -> dict[str, Any]:
 def is_present(path: Path) -> bool:
     """True for a broken link too: an optional file that was lost must fail its read, not be skipped."""
     return path.is_symlink() or path.exists()
+
+
+def check_inside(origin: str | Path, name: str) -> None:
+    """For a file that `origin` names. Real paths are no guide: the hub cache links out of its folders."""
+    path = PurePosixPath(name)
+    if path.is_absolute() or ".." in path.parts or not path.parts or not name.isprintable():
+        raise CheckpointError(f"{origin} names {name!r}, which is not a file inside the model's folder.")
 
 
 def refuse_lfs_pointer(path: Path, start: bytes) -> None:

@@ -1,33 +1,55 @@
 """Finds a checkpoint's weight files and joins their tensors into one table."""
 
-from pathlib import Path, PurePosixPath
+import re
+from pathlib import Path
 
+from tailrace.checkpoint.files import check_inside
 from tailrace.checkpoint.gguf.file_names import models_among
 from tailrace.checkpoint.safetensors import read_header
 from tailrace.checkpoint.settings import Settings
-from tailrace.checkpoint.source import Source
+from tailrace.checkpoint.source import LocalFolder, Source
 from tailrace.checkpoint.tensor import TensorRef
 from tailrace.errors import CheckpointError
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_TRAINING_SHARD = re.compile(r"shard-\d{5}-model-\d{5}-of-\d{5}\.safetensors")
 
 
-def find_tensors(source: Source) -> dict[str, TensorRef]:
-    """A single file wins over an index, as in transformers."""
+def entry_file(source: Source, config: Settings) -> str | None:
+    """The safetensors file or index that transformers starts from. A single file wins over an index."""
     names = source.file_names()
-    if _SINGLE_FILE in names:
-        source.fetch([_SINGLE_FILE])
-        return {tensor.name: tensor for tensor in read_header(source.folder / _SINGLE_FILE)}
-    if _INDEX not in names:
+    if isinstance(source, LocalFolder) and (
+        name := min(filter(_TRAINING_SHARD.fullmatch, names), default="")
+    ):
+        raise CheckpointError(
+            f"{source.name} holds {name}, part of a distributed training checkpoint, which transformers "
+            "prefers to any other weights. Load it with transformers and save it to a new folder."
+        )
+    if (named := config.value("transformers_weights", str | None, None)) is None:
+        return next((name for name in (_SINGLE_FILE, _INDEX) if name in names), None)
+    check_inside(config.origin, named)
+    if not named.endswith((".safetensors", ".safetensors.index.json")):
+        raise CheckpointError(
+            f"{config.origin}: 'transformers_weights' must name safetensors, not {named!r}."
+        )
+    return str(named)
+
+
+def find_tensors(source: Source, config: Settings) -> dict[str, TensorRef]:
+    if (name := entry_file(source, config)) is None:
         raise CheckpointError(f"{source.name} has no {_SINGLE_FILE} or {_INDEX}.{other_formats(source)}")
-    source.fetch([_INDEX])
-    index = source.folder / _INDEX
+    source.fetch([name])
+    if name.endswith(".safetensors"):
+        return {tensor.name: tensor for tensor in read_header(source.folder / name)}
+    index = source.folder / name
     shard_of: dict[str, str] = Settings.read(index).value("weight_map", dict[str, str])
-    shards = sorted(set(shard_of.values()))
-    _check_shard_names(index, shards)
+    if not (shards := sorted(set(shard_of.values()))):
+        raise CheckpointError(f"{index} lists no tensors.")
+    for shard in shards:
+        check_inside(index, shard)
     source.fetch(shards)
-    return _join_shards(index, shards, shard_of)
+    return _join_shards(source.folder, index, shard_of)
 
 
 def other_formats(source: Source) -> str:
@@ -50,27 +72,17 @@ def other_formats(source: Source) -> str:
     return ""
 
 
-def _check_shard_names(index: Path, shards: list[str]) -> None:
-    if not shards:
-        raise CheckpointError(f"{index} lists no tensors.")
-    for shard in shards:
-        # Judged by name, not by real path: every file in the hub cache is a link out of its folder.
-        path = PurePosixPath(shard)
-        if path.is_absolute() or ".." in path.parts or not path.parts or not shard.isprintable():
-            raise CheckpointError(f"{index} names {shard!r}, which is not a file inside the model's folder.")
-
-
-def _join_shards(index: Path, shards: list[str], shard_of: dict[str, str]) -> dict[str, TensorRef]:
+def _join_shards(folder: Path, index: Path, shard_of: dict[str, str]) -> dict[str, TensorRef]:
     tensors: dict[str, TensorRef] = {}
-    for shard in shards:
-        for tensor in read_header(index.parent / shard):
+    for shard in sorted(set(shard_of.values())):
+        for tensor in read_header(folder / shard):
             if tensor.name in tensors:
                 raise CheckpointError(
                     f"Tensor '{tensor.name}' is in both {tensors[tensor.name].path} and {tensor.path}."
                 )
             tensors[tensor.name] = tensor
     for name, shard in shard_of.items():
-        if name not in tensors or tensors[name].path != index.parent / shard:
+        if name not in tensors or tensors[name].path != folder / shard:
             raise CheckpointError(f"{index} puts tensor '{name}' in {shard}, which does not hold it.")
     for name, tensor in tensors.items():
         if name not in shard_of:

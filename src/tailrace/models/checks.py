@@ -16,6 +16,8 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "per_layer_config": (None, {}),
 }
 
+_SAME_TYPES = {"kimi_k2": "deepseek_v3"}
+
 EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
 _GROUP = "num_attention_heads / num_key_value_heads"
 _GPU_LIMITS = {
@@ -91,3 +93,29 @@ def require_rope(config: ModelConfig) -> None:
 def require_float_cache(config: ModelConfig, args: LlmArgs) -> None:
     if (dtype := args.kv_cache_config.dtype) in ("int8", "fp8"):
         raise NoTarget(f"The native target of {config.architecture} has no {dtype} KV cache.")
+
+
+def require_own_class(config: ModelConfig, args: LlmArgs) -> None:
+    """Raises NoTarget if transformers would build another class than `architectures` names.
+
+    Its Auto classes go by `auto_map` when they may run the checkpoint's code, and else by `model_type`.
+    """
+    architecture = config.architecture
+    family, is_head, task = architecture.partition("For")
+    auto_map = config.value("auto_map", dict[str, Any] | None, None) or {}
+    auto_class = (
+        "AutoModelForImageTextToText" if task == "ConditionalGeneration" else f"AutoModel{is_head}{task}"
+    )
+    if (own_class := str(auto_map.get(auto_class, "")).rpartition(".")[2]) == architecture:
+        return
+    if own_class and args.trust_remote_code:
+        raise NoTarget(
+            f"With trust_remote_code, auto_map in config.json makes this model a {own_class!r:.200}."
+        )
+    model_type = config.value("model_type", str | None, None)
+    spelling = _SAME_TYPES.get(model_type, model_type or "").removesuffix("_text").replace("_", "")
+    if model_type and spelling != family.removesuffix("Model").lower():
+        raise NoTarget(
+            f"config.json names the architecture {architecture}, but transformers goes by its model_type, "
+            f"{model_type!r:.200}. If the architecture is right, correct model_type."
+        )

@@ -2,8 +2,10 @@
 
 import copy
 import dataclasses
+import math
 import os
 import threading
+from array import array
 from collections.abc import Iterable, Mapping
 from typing import Any, Self, cast
 
@@ -67,6 +69,8 @@ class Admission:
         self._eos_token_ids = model.eos_token_ids
         self._harmony = model.harmony
         self._file_defaults = model.sampling_defaults
+        # Every sampler already takes a bias, so a ban needs nothing more of a backend.
+        self._bans = {id: -math.inf for id in model.suppressed_token_ids if id < self._info.vocab_size}
         self._grammars: Grammars | None = None
         self._making_grammars = threading.Lock()
 
@@ -118,6 +122,8 @@ class Admission:
             prompt = msgspec.structs.replace(prompt, images=())
         if kept < length:
             prompt = Prompt(prompt.token_ids[-kept:], None, prompt.param, prompt.is_chat)
+        # A list takes ten times the memory, and thousands of prompts may wait.
+        prompt = msgspec.structs.replace(prompt, token_ids=array("i", prompt.token_ids))
         for name, value in defaults.items():
             if getattr(params, name) is None and (name == "min_tokens" or not params.use_beam_search):
                 setattr(params, name, value)
@@ -143,8 +149,12 @@ class Admission:
             raise InvalidRequestError(message, "use_beam_search")
         if width > self._max_beam_width:
             raise invalid(param, f"at most max_beam_width ({self._max_beam_width}) in a beam search", width)
-        if width + len(sampling.stop_token_ids) > (most := min(MAX_ALTERNATIVES, self._info.vocab_size)):
-            raise InvalidRequestError(f"The beams and the stop token ids may be {most} together.", param)
+        passed_over = len(sampling.stop_token_ids.union(self._bans))
+        if width + passed_over > (most := min(MAX_ALTERNATIVES, self._info.vocab_size)):
+            bans = f", with the model's {len(self._bans)} suppressed tokens" if self._bans else ""
+            raise InvalidRequestError(
+                f"The beams and the stop token ids may be {most} together{bans}.", param
+            )
         return Beams(
             width=width,
             length_penalty=1.0 if params.length_penalty is None else params.length_penalty,
@@ -189,6 +199,9 @@ class Admission:
             raise InvalidRequestError(message, "guided_decoding")
         ids = range(self._info.vocab_size)
         pieces = list(map(self._tokenizer.token_bytes, ids))
+        # A grammar never allows a token without text. It must still be able to end.
+        for token in self._bans.keys() - end_ids:
+            pieces[token] = b""
         # A GGUF file may have Harmony's markers as ordinary text, which a grammar's free text would match.
         special = {
             *special_among(self._tokenizer, ids),
@@ -240,7 +253,7 @@ class Admission:
             stop_token_ids = sibling.sampling.stop_token_ids
         else:
             stop_token_ids = frozenset((*self._end_ids(prompt, params), *(params.stop_token_ids or ())))
-        if params.min_tokens and len(stop_token_ids) == vocab_size:
+        if params.min_tokens and len(stop_token_ids.union(self._bans)) == vocab_size:
             message = "'stop_token_ids' leaves no token to generate before 'min_tokens'."
             raise InvalidRequestError(message, "stop_token_ids")
         return Sampling(
@@ -251,13 +264,18 @@ class Admission:
             repetition_penalty=params.repetition_penalty or 1.0,
             presence_penalty=params.presence_penalty or 0.0,
             frequency_penalty=params.frequency_penalty or 0.0,
-            logit_bias=cast(dict[int, float], params.logit_bias or {}),  # The check made it our own.
+            logit_bias=self._logit_bias(params) if sibling is None else sibling.sampling.logit_bias,
             seed=int.from_bytes(os.urandom(8)) if params.seed is None else params.seed % 2**64,
             min_tokens=params.min_tokens or 0,
             stop_token_ids=stop_token_ids,
             logprobs=params.logprobs and min(params.logprobs, vocab_size),
             prompt_logprobs=params.prompt_logprobs and min(params.prompt_logprobs, vocab_size),
         )
+
+    def _logit_bias(self, params: SamplingParams) -> dict[int, float]:
+        """The model's bans win over the request's biases. The result is shared, and never changed."""
+        asked = cast(dict[int, float], params.logit_bias or {})  # The check made it our own.
+        return asked | self._bans if asked and self._bans else asked or self._bans
 
     def _end_ids(self, prompt: Prompt, params: SamplingParams) -> list[int]:
         if params.ignore_eos:

@@ -22,7 +22,7 @@ from tailrace.config import LlmArgs
 from tailrace.ops import Batch, CacheShape
 from tailrace.ops.cpu import CpuDevice, _native
 from tailrace.ops.cpu.store import CpuMatrix
-from tailrace.ops.interface import Floats, Integers
+from tailrace.ops.interface import FLOAT_FORMATS, Floats, Integers
 
 _ALL_ROWS = _native.Rows.tokens
 
@@ -35,7 +35,12 @@ class CpuKernels:
     def __init__(self, args: LlmArgs) -> None:
         threads, reason = (args.threads, "as asked") if args.threads else host.default_threads()
         self.threads = threads
+        # The weights are not known yet, so the self-test covers all that they may be.
+        formats = [args.quantization] if args.quantization else FLOAT_FORMATS
+        kv_dtypes = ["float32", "float16"] if (asked := args.kv_cache_config.dtype) == "auto" else [asked]
         self._cpu = CpuDevice(threads)
+        while not self._cpu.passes_self_test(formats, kv_dtypes):
+            self._cpu = CpuDevice(threads)
         self._args, self._store = args, open_store(self._cpu, args)
         self.bytes_by_format = self._store.bytes_by_format
         self.summary = f"{self._cpu.instruction_set}, {threads} thread{'s' * (threads > 1)} ({reason})"

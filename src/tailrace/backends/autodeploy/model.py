@@ -1,8 +1,9 @@
 """Has transformers build the model, and reads from it what serving needs to know."""
 
 import inspect
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -83,13 +84,15 @@ def describe(error: Exception) -> str:
     return text if isinstance(error, NotImplementedError) and text else f"{type(error).__name__}: {text}"
 
 
-def count_parameters(checkpoint: Checkpoint, args: LlmArgs) -> int:
+def outline(checkpoint: Checkpoint, args: LlmArgs) -> tuple[int, int, int]:
+    """From a model built without weights: its parameters, its default context and its longest."""
     with (
-        refusing(f"transformers {transformers.__version__} cannot build {checkpoint.name}"),
+        refusing(f"transformers {transformers.__version__} cannot load {checkpoint.name}"),
         torch.device("meta"),
     ):
         kind, config = _class_and_config(checkpoint, args.trust_remote_code)
-        return int(kind.from_config(config, trust_remote_code=args.trust_remote_code).num_parameters())
+        module = kind.from_config(config, trust_remote_code=args.trust_remote_code)
+        return int(module.num_parameters()), *_contexts(module.config.get_text_config(decoder=True))
 
 
 def _class_and_config(checkpoint: Checkpoint, trusts_code: bool) -> tuple[Any, Any]:
@@ -115,6 +118,11 @@ def _class_and_config(checkpoint: Checkpoint, trusts_code: bool) -> tuple[Any, A
 def _load(checkpoint: Checkpoint, trusts_code: bool) -> Any:
     transformers.logging.disable_progress_bar()
     kind, config = _class_and_config(checkpoint, trusts_code)
+    if checkpoint.has_adapter and not transformers.utils.is_peft_available():  # It would skip the adapter.
+        raise CheckpointError(
+            f"{checkpoint.name} has an adapter beside its weights. The autodeploy backend needs PEFT to "
+            "apply it: pip install peft. To serve the weights alone, move adapter_config.json away."
+        )
     checkpoint.fetch_weights()
     module, report = kind.from_pretrained(
         checkpoint.folder,
@@ -124,16 +132,29 @@ def _load(checkpoint: Checkpoint, trusts_code: bool) -> Any:
         trust_remote_code=trusts_code,
         weights_only=True,
         output_loading_info=True,
+        # Here transformers finds no adapter. If it loaded one, it would not report on the model's tensors.
+        adapter_kwargs={"subfolder": os.devnull},
     )
-    if missing := sorted(report["missing_keys"]):
-        more = f" and {len(missing) - _NAMES_SHOWN} more" if len(missing) > _NAMES_SHOWN else ""
-        raise CheckpointError(f"The checkpoint lacks the tensors {', '.join(missing[:_NAMES_SHOWN])}{more}.")
+    _refuse_any("The checkpoint lacks the tensors", report["missing_keys"])
     # transformers skips a scheme that it does not know, and would use the weights without their scales.
     if scales := sorted(filter(_SCALE.search, report["unexpected_keys"])):
         raise CheckpointError(
             f"{checkpoint.name} is quantized in a way that transformers does not read: {scales[0]} is unused."
         )
+    if checkpoint.has_adapter:
+        adapter = module.load_adapter(str(checkpoint.folder))
+        _refuse_any(
+            "The adapter beside the weights must be merged with PEFT's merge_and_unload, since transformers "
+            "cannot match the tensors",
+            {*adapter.missing_keys, *adapter.unexpected_keys},
+        )
     return module.eval().requires_grad_(False)
+
+
+def _refuse_any(fault: str, tensors: Iterable[str]) -> None:
+    if names := sorted(tensors):
+        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+        raise CheckpointError(f"{fault} {', '.join(names[:_NAMES_SHOWN])}{more}.")
 
 
 def _contexts(config: Any) -> tuple[int, int]:

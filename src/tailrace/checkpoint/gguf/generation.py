@@ -15,7 +15,6 @@ _NOT_IMPLEMENTED: dict[str, Any] = {
     f"{_SAMPLING}.mirostat": 0,
     f"{_SAMPLING}.sequence": "",
     f"{_SAMPLING}.xtc_probability": 0,
-    "tokenizer.ggml.suppress_tokens": [],
 }
 
 
@@ -32,6 +31,7 @@ def read_generation(metadata: Settings) -> GenerationDefaults:
     if window > 0 and penalty not in (None, 1):
         unsupported.append(f"{_SAMPLING}.penalty_last_n")
     top_k = metadata.value(f"{_SAMPLING}.top_k", Annotated[int, Meta(le=2**31 - 1)], None)
+    suppressed = metadata.value("tokenizer.ggml.suppress_tokens", list[int], [])
     return GenerationDefaults(
         eos_token_ids=Vocabulary(metadata).end_ids(),
         temperature=number("temp", le=1e30),
@@ -39,6 +39,7 @@ def read_generation(metadata: Settings) -> GenerationDefaults:
         top_p=number("top_p", ge=0, le=1),
         min_p=number("min_p", ge=0, le=1),
         repetition_penalty=penalty if window else None,
+        suppressed_token_ids=frozenset(id for id in suppressed if id >= 0),
         unsupported=tuple(unsupported),
         origin=metadata.origin,
     )

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tailrace.checkpoint.lora.settings import LoraSettings
 from tailrace.checkpoint.safetensors import read_header
 from tailrace.checkpoint.settings import Settings
-from tailrace.checkpoint.source import open_source
+from tailrace.checkpoint.source import Source, open_source
 from tailrace.checkpoint.tensor import FLOAT_FORMATS, TensorRef
 from tailrace.errors import CheckpointError
 
@@ -36,13 +36,13 @@ Updates = Mapping[str, Update]
 class PeftAdapter:
     """Opening reads no weights."""
 
-    def __init__(self, path: str) -> None:
-        """`path` is a folder or a hub name."""
-        source = open_source(path, None)
+    def __init__(self, place: str | Source, tasks: tuple[str, ...] = ("CAUSAL_LM",)) -> None:
+        """A name is a folder's or a hub repository's. `tasks` are the values that `task_type` may have."""
+        source = open_source(place, None) if isinstance(place, str) else place
         if not source.has_file(CONFIG_FILE):
             raise CheckpointError(f"{source.name} has no {CONFIG_FILE}, so it is not a PEFT adapter.")
         source.fetch([CONFIG_FILE])
-        self.settings = LoraSettings(Settings.read(source.folder / CONFIG_FILE))
+        self.settings = LoraSettings(Settings.read(source.folder / CONFIG_FILE), tasks)
         if not source.has_file(WEIGHTS_FILE):
             pickled = " It has adapter_model.bin, but pickled weights can run code and are not read."
             raise CheckpointError(
@@ -53,8 +53,11 @@ class PeftAdapter:
         """By module: its lora_A and its lora_B."""
         self._models_names: dict[str, str] = {}
 
-    def check_fit(self, shapes: Mapping[str, tuple[int, int]]) -> None:
-        """`shapes` has the outputs and the inputs of each module that can take an update."""
+    def check_fit(self, shapes: Mapping[str, tuple[int, int]], *, may_omit: bool = False) -> None:
+        """`shapes` has the outputs and the inputs of each module that can take an update.
+
+        With `may_omit`, the adapter need not have tensors for all of them that its settings select.
+        """
         if not any(module.startswith(_NESTED) for module in self.tensors):
             # transformers can load a checkpoint without its vision tower, and then names its modules so.
             self._models_names = {name.replace(_NESTED, "model."): name for name in shapes}
@@ -74,7 +77,7 @@ class PeftAdapter:
                         f"Tensor {tensor.name!r} has shape {list(tensor.shape)}, but this model and "
                         f"rank {rank} call for {list(shape)}."
                     )
-        for module in shapes if self.settings.names_its_targets else ():
+        for module in shapes if self.settings.names_its_targets and not may_omit else ():
             if module not in self.tensors and self.settings.selects(module):
                 raise CheckpointError(
                     f"Its target_modules include {module!r}, but it has no tensors for that. "

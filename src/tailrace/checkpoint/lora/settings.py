@@ -43,8 +43,8 @@ _LAYER_NUMBER = r".*?\.[^.]*\.(?P<layer>\d+)\."
 
 
 class LoraSettings:
-    def __init__(self, file: Settings) -> None:
-        _refuse_variants(file)
+    def __init__(self, file: Settings, tasks: tuple[str, ...] = ("CAUSAL_LM",)) -> None:
+        _refuse_variants(file, tasks)
         self._file = file
         self._seconds_left: float = _PATTERN_SECONDS
         self.base: str | None = file.value("base_model_name_or_path", str | None, None)
@@ -111,14 +111,14 @@ class LoraSettings:
             self._seconds_left -= time.thread_time() - began
 
 
-def _refuse_variants(file: Settings) -> None:
+def _refuse_variants(file: Settings, tasks: tuple[str, ...]) -> None:
     def refusal(key: str, reason: str) -> CheckpointError:
         return CheckpointError(f"{file.origin} sets {key!r:.100} to {reprlib.repr(file[key])}. {reason}.")
 
     if file.value("peft_type", str) != "LORA":
         raise refusal("peft_type", "Only 'LORA' is supported")
-    if file.get("task_type") not in (None, "CAUSAL_LM"):
-        raise refusal("task_type", "Only 'CAUSAL_LM' is supported")
+    if file.get("task_type") not in (None, *tasks):
+        raise refusal("task_type", f"Only {' or '.join(map(repr, tasks))} is supported")
     if file.get("bias") not in (None, "none"):
         raise refusal("bias", "Trained biases are not supported: merge the adapter into its base")
     if file.get("init_lora_weights") not in _STARTS_THAT_KEEP_THE_BASE:
