@@ -10,7 +10,7 @@ BLOCK = 4
 
 
 def score_of(context):
-    return TokenScore(float(hash(tuple(context)) % 10**6), 1, [], [])
+    return TokenScore(float(hash(tuple(context)) % 10**6), 1)
 
 
 def token_after(context):
@@ -19,7 +19,7 @@ def token_after(context):
 
 def likeliest_after(context, count):
     ranked = sorted((hash((token, *context)) % 1000 / 300, token) for token in range(VOCABULARY))[:count]
-    return TokenScore(-ranked[0][0], 1, [token for _, token in ranked], [-cost for cost, _ in ranked])
+    return TokenScore.of(-ranked[0][0], 1, [token for _, token in ranked], [-cost for cost, _ in ranked])
 
 
 def recent_pool(window, spare, reusable=1000):
@@ -87,6 +87,21 @@ class Simulator:
             self.results.append(self.compute(step))
         for update in self.scheduler.complete(*self.results.pop(0)):
             self.updates.setdefault(update.id, []).append(update)
+
+    def audit_shares(self):
+        """The fair queue's running totals are what counting again gives."""
+        scheduler, queue = self.scheduler, self.scheduler._queue
+        running, waiting = scheduler._running.values(), scheduler._waiting.values()
+        seated = [each.group for each in scheduler._seated()]
+        for group in {*seated, *(each.group for each in waiting), *queue._groups.values()}:
+            assert group.running == [each for each in running if each.group is group]
+            assert set(group.waiting) == {each for each in waiting if each.group is group}
+            assert group.slots == seated.count(group)
+            assert group.blocks == sum(each.own_blocks for each in group.running)
+            assert (group in queue._with_several) == (len(group.running) > 1)
+        for order in queue._by_share, queue._by_tokens:
+            assert order == sorted(order)
+            assert {group for _, _, group in order} == {each.group for each in waiting}
 
     def compute(self, step):
         assert 0 < sum(step.counts) <= self.step_tokens

@@ -18,13 +18,14 @@ from tests.engine.simulator import (
 )
 
 
-def request(id, prompt, max_tokens=1, salt=None, width=0, **sampling):
+def request(id, prompt, max_tokens=1, salt=None, width=0, group=None, **sampling):
     beams = Beams(width=width, ids=(id,)) if width and max_tokens else None
     return SequenceRequest(
         id=id,
         prompt=prompt,
         max_tokens=max_tokens,
         cache_salt=salt,
+        group=group,
         beams=beams,
         sampling=Sampling(**sampling),
     )
@@ -53,6 +54,7 @@ ARRIVALS = st.fixed_dictionaries(
         "stop_token_ids": st.sampled_from([frozenset(), frozenset(), frozenset({3})]),
         "prompt_logprobs": st.sampled_from([None, None, 0]),
         "width": st.sampled_from([0, 0, 0, 0, 1, 3]),
+        "group": st.sampled_from([None, 0, 0, 0, 1, 1, 2]),
         "steps_before": st.sampled_from([0, 0, 0, 1, 5]),
         "aborts": st.none() | st.none() | st.integers(0, 12),
     }
@@ -101,6 +103,7 @@ def test_any_traffic_gets_its_solo_answers(
             aborted.add(victim)
         requests.append(request(id, [5] * arrival.pop("shared") + arrival.pop("rest"), **arrival))
         scheduler.add(requests[-1])
+        simulator.audit_shares()
     simulator.run()
 
     for each in (each for each in requests if each.id not in aborted):
@@ -115,6 +118,7 @@ def test_any_traffic_gets_its_solo_answers(
             ]
     stats = scheduler.stats()
     assert stats.blocks_in_use == 0
+    simulator.audit_shares()
     assert stats.blocks_cached <= (reuse or 0)
     assert policy == "MAX_UTILIZATION" or stats.preemptions == 0
 
@@ -155,11 +159,12 @@ def test_beams_in_flight_count_towards_max_loras():
     assert admitted == {b"a"} and 1 not in simulator.updates
 
 
-def test_a_younger_search_does_not_hold_up_an_older_one():
+@pytest.mark.parametrize(("group", "steps"), [(0, 20), (None, 39)])
+def test_a_younger_search_waits_for_its_own_request_and_shares_the_batch_with_another(group, steps):
     simulator = Simulator(max_batch_size=4)
     for id, length in enumerate([20, 200]):
-        simulator.scheduler.add(request(id, [id], length, width=4))
-    for _ in range(20):
+        simulator.scheduler.add(request(id, [id], length, width=4, group=group))
+    for _ in range(steps):
         simulator.step()
     assert list(simulator.updates) == [0]
 

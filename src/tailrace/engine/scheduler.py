@@ -1,15 +1,16 @@
 """Decides which tokens of which sequences each step computes.
 
 A sequence needs its tokens from `computed` on. Prefill, decode, a cache hit and recomputing after a
-preemption differ only in how many those are. Sequences start in order of arrival.
+preemption differ only in how many those are. `FairQueue` decides who starts and who is preempted.
 
 A step may be scheduled while the one before it runs. It then decodes tokens that only the backend
 knows yet, and a row that turns out to lie past a stop is dropped. Blocks and slots may be given away
 while a step in flight still uses them, because a backend runs its steps in order.
 """
 
+import itertools
 import math
-from collections import OrderedDict, deque
+from collections import deque
 from typing import NamedTuple, Protocol
 
 import msgspec
@@ -18,6 +19,7 @@ from tailrace.backends.interface import Admission, BackendInfo, Step, StepResult
 from tailrace.backends.sizing import reusable_blocks
 from tailrace.config import LlmArgs
 from tailrace.engine.block_pool import BlockPool
+from tailrace.engine.fair_queue import FairQueue
 from tailrace.engine.messages import BlockChange, EngineStats, SequenceRequest, SequenceUpdate
 from tailrace.engine.pacer import Pacer
 from tailrace.engine.recent_blocks import RecentBlocks, StateBlocks
@@ -72,7 +74,8 @@ class Scheduler:
         self._pacer = Pacer(info.cost, args.scheduler_config.target_step_ms / 1000)
         # No more run than one step has tokens for, so that each of them decodes in every step.
         self._free_slots = list(reversed(range(min(args.max_batch_size, info.max_num_tokens))))
-        self._waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self._queue = FairQueue(len(self._free_slots), info.block_count, info.max_num_tokens)
+        self._waiting: dict[int, Sequence] = {}
         self._running: dict[int, Sequence] = {}  # the oldest first
         self._preemptions = 0
         self._steps = 0
@@ -93,7 +96,7 @@ class Scheduler:
         return len(self._flights)
 
     def add(self, request: SequenceRequest) -> None:
-        self._waiting[request.id] = Sequence(request)
+        self._enqueue(Sequence(request))
 
     def abort(self, sequence_id: int) -> None:
         if sequence := self._running.get(sequence_id) or self._waiting.get(sequence_id):
@@ -136,6 +139,8 @@ class Scheduler:
             for sequence in [s for s in self._running.values() if s.computed == s.last_computed]:
                 self._retire(sequence)
         self._grow_running()
+        if self._waiting and not self._reserves:
+            self._share_room()
 
         decoding: list[Sequence] = []
         prefilling: list[Sequence] = []
@@ -204,12 +209,16 @@ class Scheduler:
                     self._end(sequence)
         return updates
 
+    def _enqueue(self, sequence: Sequence, parent: Sequence | None = None) -> None:
+        self._waiting[sequence.id] = sequence
+        self._queue.add(sequence, parent)
+
     def _is_watched(self, decoding: list[Sequence]) -> bool:
         """Whether somebody waits for this step's end, so that it must be short."""
         return not all(sequence.request.offline for sequence in decoding)
 
     def _grow_running(self) -> None:
-        """Finds room for each sequence's next token, at the cost of the youngest sequences."""
+        """Finds room for each sequence's next token, by preemption if need be."""
         size, recent, running = self._block_size, self._recent, self._running.values()
         if recent:
             for sequence in running:
@@ -230,6 +239,38 @@ class Scheduler:
         block = self._pool.allocate()
         self._step.new_blocks.append((sequence.slot, len(sequence.blocks), [block]))
         sequence.blocks.append(block)
+        sequence.own_blocks += 1
+        self._queue.charge(sequence.group, blocks=1)
+
+    def _share_room(self) -> None:
+        """Preempts sequences of large groups so that the next sequence of each smaller group fits.
+
+        It comes before any row is scheduled, since a sequence with a row in this step cannot be preempted.
+        """
+        slots = blocks = tokens = 0  # for those that are ahead
+        for sequence in self._queue.first_of_each_group():
+            if tokens >= self._max_tokens or not self._may_get_room(sequence):
+                return
+            while True:
+                start = self._find_start(sequence)
+                needed = self._blocks_needed(sequence, start)
+                lacks_blocks = not self._has_blocks_for(sequence, start, blocks + slots)
+                if slots < len(self._free_slots) and not lacks_blocks:
+                    break
+                if not self._make_way_for(sequence, needed, lacks_blocks):
+                    return
+                self._queue.ran_out_of_room(slots + 1)
+            slots, blocks, tokens = slots + 1, blocks + needed, tokens + sequence.length - start.computed
+
+    def _may_get_room(self, sequence: Sequence) -> bool:
+        """A quick test, which spares most steps the search of the prefix cache."""
+        return self._queue.victim_for(sequence, 0) is not None and self._has_adapter_room(sequence)
+
+    def _make_way_for(self, sequence: Sequence, blocks: int, lacks_blocks: bool) -> bool:
+        """False if nothing more can fairly be taken from other groups."""
+        if victim := self._queue.victim_for(sequence, blocks):
+            self._preempt(victim)
+        return victim is not None
 
     def _decode(self, sequences: list[Sequence]) -> None:
         """`_compute` of one token each, at a cost that hundreds of sequences can pay in every step."""
@@ -247,40 +288,45 @@ class Scheduler:
                 self._publish(sequence, end // size - 1)
 
     def _admit_waiting(self, most_tokens: float = math.inf) -> None:
-        while self._waiting and self._free_slots:
-            if not self._admit(next(iter(self._waiting.values())), most_tokens):
-                break
+        while self._waiting and (sequence := self._next_to_admit()) and self._admit(sequence, most_tokens):
+            pass
+
+    def _next_to_admit(self) -> Sequence | None:
+        queue = self._queue
+        if self._free_slots and self._has_adapter_room(first := queue.first()):
+            return first
+        queue.ran_out_of_room()
+        if not self._free_slots:
+            return None
+        # While a request waits for room for its adapter, one that has just got in may still fill the batch.
+        # Otherwise two large requests would take turns with one sequence each.
+        return next(filter(self._has_adapter_room, itertools.chain([queue.first()], queue.filling())), None)
 
     def _admit(self, sequence: Sequence, most_tokens: float) -> bool:
         """Starts the sequence if there is room. True if the step may take still more."""
-        request, size = sequence.request, self._block_size
+        request, recent = sequence.request, self._recent
         if len(sequence.tokens) < sequence.length:  # Preempted just now, with a token on its way.
             return False
-        if request.adapter is not None and not self._has_adapter_room(request.adapter.key):
+        shared, shared_recent, computed = start = self._find_start(sequence)
+        if not self._has_blocks_for(sequence, start):
+            self._queue.ran_out_of_room()
             return False
-        shared, shared_recent, computed = self._find_start(sequence)
-        length = max(len(sequence.tokens), len(request.prompt) + request.max_tokens if self._reserves else 0)
-        recent, recent_taken = self._recent, 0
-        if recent:
-            recent_taken = recent.pool.count_unheld(shared_recent.values())
-            if not self._has_recent_room(recent, length, -(-length // size) - len(shared) + recent_taken):
-                return False
-        fresh = -(-length // size) - len(shared)
-        # Leaves each running sequence a block to grow into, or the newcomer would soon be preempted.
-        headroom = 0 if self._reserves else len(self._running)
-        if fresh + self._pool.count_unheld(shared) + headroom > self._pool.available:
-            return False
+        recent_taken = recent.pool.count_unheld(shared_recent.values()) if recent else 0
         count = self._chunk_size(sequence, computed, recent_taken)
         if not count or len(sequence.tokens) - computed > most_tokens:
+            self._queue.ran_out_of_tokens()
             return False
 
+        own_blocks = self._blocks_needed(sequence, start)
         self._pool.acquire(shared)
+        fresh = -(-self._length_to_hold(sequence) // self._block_size) - len(shared)
         sequence.blocks = shared + [self._pool.allocate() for _ in range(fresh)]
         sequence.computed = computed
         sequence.slot = self._free_slots.pop()
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
         self._running[request.id] = self._waiting.pop(request.id)
+        self._queue.start(sequence, own_blocks)
         admission = Admission(
             sequence.slot,
             sequence.tokens.tolist(),
@@ -294,7 +340,31 @@ class Scheduler:
         self._step.new_blocks.append((sequence.slot, 0, sequence.blocks.copy()))
         if recent:
             recent.admit(sequence, shared_recent, self._step)
-        return self._prefill(sequence, count)
+        if not (is_whole := self._prefill(sequence, count)):
+            self._queue.ran_out_of_tokens()
+        return is_whole
+
+    def _length_to_hold(self, sequence: Sequence) -> int:
+        """The positions that it needs blocks for in order to start."""
+        reserved = sequence.prompt_length + sequence.request.max_tokens if self._reserves else 0
+        return max(len(sequence.tokens), reserved)
+
+    def _blocks_needed(self, sequence: Sequence, start: Start) -> int:
+        """How many of the pool's available blocks it would take."""
+        fresh = -(-self._length_to_hold(sequence) // self._block_size) - len(start.blocks)
+        return fresh + self._pool.count_unheld(start.blocks)
+
+    def _has_blocks_for(self, sequence: Sequence, start: Start, promised: int = 0) -> bool:
+        """`promised` blocks of the first pool are for others."""
+        if recent := self._recent:
+            length = self._length_to_hold(sequence)
+            fresh = -(-length // self._block_size) - len(start.blocks)
+            taken = fresh + recent.pool.count_unheld(start.recent.values())
+            if not self._has_recent_room(recent, length, taken):
+                return False
+        # Leaves each running sequence a block to grow into, or the newcomer would soon be preempted.
+        headroom = 0 if self._reserves else len(self._running)
+        return self._blocks_needed(sequence, start) + headroom + promised <= self._pool.available
 
     def _find_start(self, sequence: Sequence) -> Start:
         size = self._block_size
@@ -321,11 +391,11 @@ class Scheduler:
         if filled and self._recent:
             self._step.recent_copies.append((holder.recent[last], sequence.recent[last]))
 
-    def _has_adapter_room(self, key: bytes) -> bool:
-        if self._most_adapters is None:
+    def _has_adapter_room(self, sequence: Sequence) -> bool:
+        if self._most_adapters is None or (adapter := sequence.request.adapter) is None:
             return True
         seated = {each.request.adapter.key for each in self._seated() if each.request.adapter}
-        return len(seated | {key}) <= self._most_adapters
+        return len(seated | {adapter.key}) <= self._most_adapters
 
     def _seated(self) -> list[Sequence]:
         """Those that hold a slot."""
@@ -409,22 +479,27 @@ class Scheduler:
             self._recent.publish(sequence, index)
 
     def _make_way(self) -> None:
-        self._preempt(next(reversed(self._running.values())))
+        self._preempt(self._queue.victim_for_memory() or next(reversed(self._running.values())))
 
     def _preempt(self, sequence: Sequence) -> None:
         self._retire(sequence)
         self._preemptions += 1
         self._waiting[sequence.id] = sequence
-        self._waiting.move_to_end(sequence.id, last=False)
+        self._queue.put_back(sequence)
+        # It may have got a block in this very step, and another sequence may yet get its slot.
+        for changes in self._step.new_blocks, self._step.new_recent_blocks:
+            changes[:] = [change for change in changes if change[0] != sequence.slot]
 
     def _end(self, sequence: Sequence) -> None:
         sequence.has_ended = True
-        self._waiting.pop(sequence.id, None)
+        if self._waiting.pop(sequence.id, None):
+            self._queue.remove(sequence)
         if sequence.id in self._running:
             self._retire(sequence)
 
     def _retire(self, sequence: Sequence) -> None:
         del self._running[sequence.id]
+        self._queue.stop(sequence)
         self._pool.release(sequence.blocks)
         if self._recent:
             self._recent.retire(sequence)

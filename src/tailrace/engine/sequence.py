@@ -1,11 +1,15 @@
 """One sequence's progress through the engine."""
 
 from array import array
+from typing import TYPE_CHECKING
 
 from tailrace.backends.interface import NO_TOKEN, TokenScore
 from tailrace.engine.block_pool import next_key, root_key
 from tailrace.engine.grammars import Guide
 from tailrace.engine.messages import SequenceRequest, SequenceUpdate
+
+if TYPE_CHECKING:
+    from tailrace.engine.fair_queue import Group
 
 NOT_FINITE = "The model's logits are not finite, or every token is ruled out."
 
@@ -17,24 +21,33 @@ class Sequence:
         "_keys",
         "_longest",
         "_stop_tokens",
+        "arrival",
         "blocks",
         "cached_tokens",
         "computed",
         "fork",
+        "group",
         "guide",
         "has_ended",
         "id",
         "last_computed",
         "length",
+        "may_preempt",
         "newest_snapshot",
         "next_to_score",
+        "own_blocks",
         "prompt_length",
         "prompt_scores",
         "recent",
         "request",
         "slot",
+        "ticket",
         "tokens",
     )
+
+    group: "Group"
+    """This and `arrival`, its place in the group, are set when it joins the `FairQueue`."""
+    arrival: int
 
     def __init__(self, request: SequenceRequest) -> None:
         self.request = request
@@ -60,6 +73,12 @@ class Sequence:
         """The position of the first prompt token that still needs its score."""
         self.guide = None if request.grammar is None else Guide(request.grammar, self.length)
         self.has_ended = False
+        self.ticket: int | None = None
+        """Its group's ticket when it first started."""
+        self.own_blocks = 0
+        """How many of its blocks count towards its group's share."""
+        self.may_preempt = True
+        """Whether it may take room from a larger group although its own group is already running."""
         self._longest = self.length + request.max_tokens
         self._stop_tokens = request.sampling.stop_token_ids
         self._keys = [root_key(request.cache_salt, request.adapter.key if request.adapter else None)]

@@ -18,6 +18,10 @@ from tailrace.engine.messages import SequenceRequest, SequenceUpdate
 from tailrace.engine.scheduler import Scheduler, Start
 from tailrace.engine.sequence import Sequence
 
+# A search leaves slots free at the end of a round. If it took them back in every round, the sequences that
+# had started in them would be preempted at every token.
+ROUNDS_BETWEEN_PREEMPTIONS = 16
+
 
 @dataclass(eq=False)
 class Bequest:
@@ -99,18 +103,10 @@ class BeamScheduler(Scheduler):
             return []
         parents, owner.beams = owner.beams, []
         origins = owner.search.advance(scores)
-        # A search keeps its request's place in the queue.
-        older = list(itertools.takewhile(lambda id: self._request_of(id) < owner.request.id, self._waiting))
         for origin, hypothesis in zip(origins, owner.search.running, strict=True):
             self._start_beam(owner, hypothesis.tokens, parents[origin])
-        for id in reversed(older):
-            self._waiting.move_to_end(id, last=False)
         self._end_round(parents)
         return [] if origins else self._results(self._searches.pop(owner.request.id))
-
-    def _request_of(self, sequence_id: int) -> int:
-        """Requests' ids rise as they arrive."""
-        return self._beams[sequence_id].owner.request.id if sequence_id < 0 else sequence_id
 
     def _results(self, owner: OpenSearch) -> list[SequenceUpdate]:
         request = owner.request
@@ -135,11 +131,12 @@ class BeamScheduler(Scheduler):
         )
         prompt = array("i", request.prompt) + array("i", tokens) if tokens else request.prompt
         id = next(self._beam_ids)
-        super().add(replace(request, id=id, prompt=prompt, max_tokens=1, sampling=sampling, beams=None))
-        beam = self._beams[id] = Beam(owner, self._waiting[id])
+        request = replace(request, id=id, prompt=prompt, max_tokens=1, sampling=sampling, beams=None)
+        beam = self._beams[id] = Beam(owner, Sequence(request))
+        self._enqueue(beam.sequence, parent.sequence if parent else None)
         owner.beams.append(beam)
         if parent is not None:
-            self._waiting.move_to_end(id, last=False)
+            beam.sequence.may_preempt = len(tokens) % ROUNDS_BETWEEN_PREEMPTIONS == 1
             beam.sequence.take_keys(parent.sequence, self._block_size)
             self._inherit(beam, parent.bequest)
 
@@ -153,6 +150,7 @@ class BeamScheduler(Scheduler):
     def _free_slot(self, beam: Beam) -> None:
         if beam.slot is not None:
             self._free_slots.append(beam.slot)
+            self._queue.charge(beam.sequence.group, slots=-1)
             beam.slot = None
 
     def _inherit(self, beam: Beam, bequest: Bequest | None) -> None:
@@ -178,6 +176,20 @@ class BeamScheduler(Scheduler):
     def _make_way(self) -> None:
         if not self._give_up_bequests():
             super()._make_way()
+
+    def _may_get_room(self, sequence: Sequence) -> bool:
+        return super()._may_get_room(sequence) or len(self._searches) > 1
+
+    def _make_way_for(self, sequence: Sequence, blocks: int, lacks_blocks: bool) -> bool:
+        """A group with nothing running may take the blocks kept for all but the oldest search of another."""
+        if lacks_blocks and not sequence.group.slots:
+            for beam in reversed(self._beams.values()):
+                group = beam.sequence.group
+                is_spare = group.waiting and group.waiting[0].arrival < beam.sequence.arrival
+                if beam.bequest and is_spare and group is not sequence.group:
+                    self._inherit(beam, None)
+                    return True
+        return super()._make_way_for(sequence, blocks, lacks_blocks)
 
     def _find_start(self, sequence: Sequence) -> Start:
         beam = self._beams.get(sequence.id)
@@ -205,3 +217,4 @@ class BeamScheduler(Scheduler):
             self._inherit(beam, Bequest(sequence.blocks, sequence.recent, sequence.computed))
         super()._retire(sequence)
         beam.slot = self._free_slots.pop()
+        self._queue.charge(sequence.group, slots=1)

@@ -63,14 +63,6 @@ class LeasingScheduler(Scheduler):
     def has_work(self) -> bool:
         return super().has_work and not self._waits_for_lease
 
-    def add(self, request: SequenceRequest) -> None:
-        super().add(request)
-        self._waits_for_lease = False
-        if request.handed_positions:
-            self._to_keep.add(request.id)
-        if request.lease in self._leases:
-            self._leases[request.lease].heirs.add(request.id)
-
     def schedule(self) -> Step:
         self._waits_for_lease = False
         while not (step := super().schedule()).slots and self._waiting and self._leases and not self._flights:
@@ -95,11 +87,12 @@ class LeasingScheduler(Scheduler):
             return "evicted"
         fresh = -(-holder.computed // size) - first_block
         indices = recent_indices(self._recent_info, size, holder.computed)
-        # What waits came first, and what runs needs room to grow.
-        promised = sum(map(self._blocks_to_start, self._waiting.values())) + len(self._running)
+        # Each request that waits has its turn first, and what runs needs room to grow.
+        ahead = list(self._queue.first_of_each_group())
+        promised = sum(map(self._blocks_to_start, ahead)) + len(self._running)
         if fresh + self._pool.count_unheld(shared) + promised > self._pool.available:
             return "full"
-        if recent and len(indices) + len(self._running) + len(self._waiting) > recent.pool.available:
+        if recent and len(indices) + len(self._running) + len(ahead) > recent.pool.available:
             return "full"
         self._pool.acquire(shared)
         holder.blocks = shared + [self._pool.allocate() for _ in range(fresh)]
@@ -131,6 +124,14 @@ class LeasingScheduler(Scheduler):
             self._pool.release(lease.holder.blocks)
             if self._recent:
                 self._recent.retire(lease.holder)
+
+    def _enqueue(self, sequence: Sequence, parent: Sequence | None = None) -> None:
+        super()._enqueue(sequence, parent)
+        request, self._waits_for_lease = sequence.request, False
+        if request.handed_positions:
+            self._to_keep.add(request.id)
+        if request.lease in self._leases:
+            self._leases[request.lease].heirs.add(request.id)
 
     def _cached(self, sequence: Sequence, most_blocks: int) -> list[int]:
         indices = range(most_blocks if self._reuses else 0)
