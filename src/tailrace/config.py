@@ -10,8 +10,8 @@ from typing import Annotated, Any, Literal, NamedTuple, Self, TypeAlias
 import msgspec
 
 from tailrace.errors import ConfigError
+from tailrace.option_groups import Layer, as_plain, merge_layers
 from tailrace.option_groups import Options as Options
-from tailrace.option_groups import as_plain
 from tailrace.option_groups import merge as merge
 
 MAX_BEAM_WIDTH = 32
@@ -55,7 +55,10 @@ class KvCacheConfig(Options, kw_only=True, frozen=True):
     tokens_per_block: Literal[32] = 32
     dtype: Literal["auto", "int8", "fp8"] = "auto"
     event_buffer_max_size: Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)] = 0
-    """Above 0, KV events are on. They hold the token ids of every client's prompts."""
+    """How many changes a subscriber to KV events may fall behind before it gets a snapshot in their place.
+
+    0 turns the events off. That is the default, because they hold the token ids of every client's prompts.
+    """
 
 
 class SchedulerConfig(Options, kw_only=True, frozen=True):
@@ -315,7 +318,11 @@ class ModelSpec(NamedTuple):
         name = own.pop("served_model_name", None)
         if "model" not in own:
             raise ConfigError("Each item of 'models' needs the key 'model'.")
-        args = LlmArgs.parse(merge(as_plain(defaults), as_plain(own)))
+        layers = (
+            Layer("the server's options", as_plain(defaults)),
+            Layer(f"the options of the model {own['model']!r:.200}", as_plain(own)),
+        )
+        args = LlmArgs.parse(merge_layers(layers))
         return cls(checked_name(args.model if name is None else name), args)
 
     @property

@@ -1,12 +1,16 @@
 """From flags, files and --set to the server's options."""
 
 from pathlib import Path
+from typing import get_args
 
+import msgspec
 import pytest
 
 from tailrace.cli import main
 from tailrace.cli.serve import FLAGS
-from tailrace.config import KvCacheConfig
+from tailrace.config import CacheTransceiverConfig, KvCacheConfig, LlmArgs, LoraConfig
+from tailrace.errors import ConfigError
+from tailrace.option_groups import PROTECTIVE_OPTIONS
 from tailrace.server import lifecycle
 from tailrace.server.options import ServeArgs
 
@@ -210,3 +214,108 @@ def test_the_manual_lists_every_flag():
         name for flag in FLAGS for name in flag.names.replace("/", " ").split() if not name.startswith("no_")
     ]
     assert [name for name in names if f"`--{name}`" not in manual] == []
+
+
+@pytest.mark.parametrize("blank", ["", " # to do", '""', '" "', "null", "~"])
+def test_a_blank_key_never_replaces_the_environments(run, monkeypatch, blank):
+    config = f"api_key: {blank}"
+    if blank in ("null", "~"):
+        assert run("m", config=config).api_key is None
+    else:
+        assert "api_key is blank" in run("m", config=config)
+    monkeypatch.setenv("TAILRACE_API_KEY", "hunter2")
+    line = run("m", config=config)
+    assert "$TAILRACE_API_KEY" in line and "options.yaml" in line and "hunter2" not in line
+    assert run("m", "--api_key", "two", config=config).api_key == "two"
+
+
+def test_a_key_that_yaml_takes_for_a_comment_is_refused(run):
+    assert "api_key is blank" in run("m", "--set", "api_key=#abc")
+    assert run("m", "--set", "api_key=null").api_key is None
+
+
+@pytest.mark.parametrize("path", PROTECTIVE_OPTIONS)
+def test_no_blank_undoes_a_protective_option(run, tmp_path, path):
+    (first := tmp_path / "first.yaml").write_text(f"{path}: 1")
+    for blank in "", "null", '""', '" , "', "[]", '[""]':
+        assert f"'{path}' is set in {first}" in run("m", "--config", str(first), config=f"{path}: {blank}")
+    assert "blank or null in --set" in run("m", "--set", f"{path}=null", config=f"{path}: 1")
+    assert "blank or null in line 2" in run("m", config=f"<<: {{{path}: 1}}\n{path}:")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "config", "path"),
+    [
+        (["--allowed_hosts", ""], "allowed_hosts: llm.example", "allowed_hosts"),
+        ([], "kv_cache_config: {max_bytes: 1}\nkv_cache_config.max_bytes:", "kv_cache_config.max_bytes"),
+        (
+            ["--set", "lora_config=null", "--set", "lora_config.lora_dir=a"],
+            "lora_config: {max_lora_rank: 8}",
+            "lora_config.max_lora_rank",
+        ),
+        (
+            ["--set", "cache_transceiver_config=null"],
+            "server_role: CONTEXT\ncache_transceiver_config: {max_tokens_in_buffer: 8}",
+            "cache_transceiver_config.max_tokens_in_buffer",
+        ),
+    ],
+)
+def test_other_ways_to_blank_an_option(run, arguments, config, path):
+    assert f"'{path}' is set in" in run("m", *arguments, config=config)
+
+
+def test_a_models_own_null_lifts_no_limit_of_the_server(run):
+    config = "revision: v1\nquantization: q8_0\nmodel: m\nmodels:\n- {model: n, revision: null, %s: null}"
+    with pytest.raises(ConfigError, match=r"'max_seq_len' is set in the server's options, .* model 'n'"):
+        run("--max_seq_len=64", config=config % "max_seq_len").specs()
+    _, own = run("--max_seq_len=64", config=config % "quantization").specs()
+    assert own.args == LlmArgs(model="n", max_seq_len=64)
+
+
+def test_nulls_that_weaken_nothing_are_accepted(run):
+    unset = "".join(f"{path}: null\n" for path in PROTECTIVE_OPTIONS if "." not in path)
+    assert run("m", config=unset + "kv_cache_config: {max_tokens: }") == ServeArgs(model="m")
+    config = "lora_config: {max_loras: 1}\nallowed_image_hosts: a.example\nkv_cache_config: {max_tokens: 64}"
+    nulls = [f"--set={name}=null" for name in ("lora_config", "allowed_image_hosts", "kv_cache_config")]
+    assert run("m", *nulls, config=config) == ServeArgs(
+        model="m", kv_cache_config=KvCacheConfig(max_tokens=64)
+    )
+
+
+def test_every_option_that_takes_null_is_protective_or_known_to_be_harmless():
+    groups = {
+        "": ServeArgs,
+        "kv_cache_config.": KvCacheConfig,
+        "lora_config.": LoraConfig,
+        "cache_transceiver_config.": CacheTransceiverConfig,
+    }
+    nullable = {
+        prefix + field.name
+        for prefix, group in groups.items()
+        for field in msgspec.structs.fields(group)
+        if type(None) in get_args(field.type)
+    }
+    assert nullable - set(PROTECTIVE_OPTIONS) == {
+        *("tokenizer", "chat_template", "allowed_image_hosts", "quantization", "threads", "engine_process"),
+        *("moe_expert_parallel_size", "orchestrator_type", "served_model_name", "grpc_port"),
+        *("speculative_config", "lora_config", "cache_transceiver_config", "cuda_graph_config"),
+    }
+
+
+@pytest.mark.parametrize(
+    ("command", "option", "variable"),
+    [
+        ("replicas m", "api_key", "TAILRACE_API_KEY"),
+        ("disaggregated", "internal_request_auth_key", "TAILRACE_PEER_KEY"),
+    ],
+)
+def test_other_commands_keep_their_keys_too(run, monkeypatch, tmp_path, capsys, command, option, variable):
+    monkeypatch.setenv(variable, "k" * 16)
+    (path := tmp_path / "blank.yaml").write_text(f"{option}:")
+    with pytest.raises(SystemExit, match="1"):
+        main([*command.split(), "--config", str(path)])
+    assert f"'{option}' is set in ${variable}" in capsys.readouterr().err
+
+
+def test_control_tokens_have_a_flag(run):
+    assert run("m", "--allow_control_tokens").allow_control_tokens

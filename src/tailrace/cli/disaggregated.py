@@ -1,11 +1,10 @@
 """`tailrace disaggregated`."""
 
-import os
-
 import click
 
-from tailrace.cli.flags import NO_TELEMETRY
+from tailrace.cli.flags import NO_TELEMETRY, from_environment
 from tailrace.cli.logs import LEVELS, log_to_stderr
+from tailrace.option_groups import Layer, merge_layers
 from tailrace.server.options import PEER_KEY_VARIABLE
 
 _SECONDS = click.FloatRange(0, 1e9, min_open=True)
@@ -59,8 +58,8 @@ def disaggregated(
     from tailrace.cli.yaml_options import read_file
     from tailrace.server.disaggregated.options import Deployment, DisaggregatedConfig
 
-    values = {"internal_request_auth_key": os.environ.get(PEER_KEY_VARIABLE)}
-    deployment = Deployment.parse(values | read_file(DisaggregatedConfig, path))
+    key = from_environment("internal_request_auth_key", PEER_KEY_VARIABLE)
+    deployment = Deployment.parse(merge_layers([key, Layer(path, read_file(DisaggregatedConfig, path))]))
     log_to_stderr(log_level)
 
     from tailrace.server.disaggregated import lifecycle

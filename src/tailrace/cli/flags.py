@@ -1,5 +1,6 @@
 """The table of flags. Each sets one option, and takes its type and default from it."""
 
+import os
 from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import Any, NamedTuple, TypeVar
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import click
 
 from tailrace.cli.values import Values, choices_of, from_text, kinds_of, nest
-from tailrace.config import Options, merge
+from tailrace.option_groups import Layer, Options, merge_layers
 
 Group = TypeVar("Group", bound=Options)
 
@@ -39,6 +40,10 @@ MODEL_FLAGS = (
     Flag("chat_template", "A Jinja chat template, or a file that holds one."),
     Flag("tool_parser", "How the model writes tool calls. auto goes by the chat template."),
     Flag("reasoning_parser", "How the model marks its reasoning. auto goes by the chat template."),
+    Flag(
+        "allow_control_tokens/no_allow_control_tokens",
+        "Give control tokens that are spelt out in chat messages their ids. Users can then forge turns.",
+    ),
     Flag("generation_config", "auto takes sampling defaults from generation_config.json; trtllm does not."),
     Flag("trust_remote_code/no_trust_remote_code", "Allow a checkpoint's own code. Native targets run none."),
     Flag(
@@ -104,23 +109,30 @@ def parameters(
     ]
 
 
-def gather(group: type[Group], flags: Sequence[Flag], given: Mapping[str, Any], defaults: Values) -> Group:
+def from_environment(option: str, variable: str) -> Layer:
+    return Layer(f"${variable}", {option: os.environ.get(variable)})
+
+
+def gather(
+    group: type[Group], flags: Sequence[Flag], given: Mapping[str, Any], defaults: Values | Layer
+) -> Group:
     """From `model` and what `parameters` collected: --set beats flags, which beat files, then `defaults`."""
-    layers = [defaults]
+    layers = [defaults if isinstance(defaults, Layer) else Layer("this command's defaults", defaults)]
     if given["config_files"]:
         from tailrace.cli.yaml_options import read_file
 
-        layers += [read_file(group, path) for path in given["config_files"]]
+        layers += [Layer(path, read_file(group, path)) for path in given["config_files"]]
     for flag in Flag("model", ""), *flags:
         if (value := given[flag.key]) is not None:
-            layers.append(nest(flag.option, from_text(group, flag.option, str(value))))
+            values = nest(flag.option, from_text(group, flag.option, str(value)))
+            layers.append(Layer(f"--{flag.key}", values))
     if given.get("models") is not None:
-        layers.append({"models": given["models"]})
+        layers.append(Layer("the command line", {"models": given["models"]}))
     if given["assignments"]:
         from tailrace.cli.yaml_options import read_assignment
 
-        layers += [read_assignment(group, text) for text in given["assignments"]]
-    values = reduce(merge, layers)
+        layers += [Layer("--set", read_assignment(group, text)) for text in given["assignments"]]
+    values = merge_layers(layers)
     if values.get("model") is None and "models" not in group.__struct_fields__:
         raise click.UsageError(NO_MODEL)
     return group.parse(values)

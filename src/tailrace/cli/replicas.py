@@ -1,12 +1,11 @@
 """`tailrace replicas`."""
 
-import os
 from typing import Any
 
 import click
 
 from tailrace.cli import serve
-from tailrace.cli.flags import NO_MODEL, NO_TELEMETRY, Flag, gather, parameters
+from tailrace.cli.flags import NO_MODEL, NO_TELEMETRY, Flag, from_environment, gather, parameters
 from tailrace.cli.logs import log_to_stderr
 from tailrace.replicas.options import ONLY_FOR_ONE_SERVER, ReplicasArgs
 
@@ -22,7 +21,7 @@ FLAGS = (
 )
 def replicas(**given: Any) -> int:
     """Serve MODEL from several engines on Ray Serve, on the cluster that this machine is a node of."""
-    args = gather(ReplicasArgs, FLAGS, given, defaults={"api_key": os.environ.get(serve.API_KEY_VARIABLE)})
+    args = gather(ReplicasArgs, FLAGS, given, defaults=from_environment("api_key", serve.API_KEY_VARIABLE))
     if args.needs_model:
         raise click.UsageError(NO_MODEL)
     log_to_stderr(args.log_level)

@@ -6,7 +6,7 @@ from typing import Any
 import click
 from msgspec.structs import asdict
 
-from tailrace.cli.flags import MODEL_FLAGS, NO_MODEL, NO_TELEMETRY, Flag, gather, parameters
+from tailrace.cli.flags import MODEL_FLAGS, NO_MODEL, NO_TELEMETRY, Flag, from_environment, gather, parameters
 from tailrace.cli.logs import log_to_stderr
 from tailrace.server.options import PEER_KEY_VARIABLE, ServeArgs
 
@@ -47,7 +47,7 @@ FLAGS = (
 def serve(models: tuple[str, ...], **given: Any) -> int:
     """Serve each MODEL, a Hugging Face name, a folder or a GGUF file, over HTTP and, if asked, gRPC."""
     given |= {"model": models[0], "models": list(models[1:])} if models else {"model": None}
-    args = gather(ServeArgs, FLAGS, given, defaults={"api_key": os.environ.get(API_KEY_VARIABLE)})
+    args = gather(ServeArgs, FLAGS, given, defaults=from_environment("api_key", API_KEY_VARIABLE))
     if args.needs_model or "" in models:
         raise click.UsageError(NO_MODEL)
     if args.is_worker and args.internal_request_auth_key is None:

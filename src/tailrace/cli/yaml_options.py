@@ -8,8 +8,8 @@ from typing import Any
 import yaml
 
 from tailrace.cli.values import Values, choices_of, from_text, is_group, kinds_of, nest
-from tailrace.config import Options, merge
 from tailrace.errors import ConfigError
+from tailrace.option_groups import Layer, Options, merge, merge_layers
 
 _NULL_TAG = "tag:yaml.org,2002:null"
 # Text copied from a web page has no-break spaces, which YAML takes for letters.
@@ -45,10 +45,11 @@ def read_assignment(group: type[Options], assignment: str) -> Values:
 
 def _read(group: type[Options], path: list[str], text: str, source: str) -> Any:
     try:
-        documents = [node for node in yaml.compose_all(text, yaml.SafeLoader) if node.tag != _NULL_TAG]
+        nodes = list(yaml.compose_all(text, yaml.SafeLoader))
+        documents = [node for node in nodes if node.tag != _NULL_TAG]
         if len(documents) > 1:
             raise _fault("a second document starts here, but only one is allowed", documents[1])
-        return _value(group, path, documents[0] if documents else None)
+        return _value(group, path, next(iter(documents or [node for node in nodes if node.value]), None))
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         problem = ", ".join(filter(None, (error.context, error.problem)))
@@ -62,6 +63,8 @@ def _read(group: type[Options], path: list[str], text: str, source: str) -> Any:
 
 def _value(group: type[Options], path: list[str], node: yaml.Node | None) -> Any:
     if node is None or node.tag == _NULL_TAG:
+        if path == ["api_key"] and not (node and node.value):
+            return ""  # Only the word null means no key. A blank is a key that went missing, and is refused.
         # A heading whose lines are all commented out changes nothing, unless it is a choice among kinds.
         is_null = node is None or node.value or choices_of(group, path)
         is_turned_off = is_null and type(None) in kinds_of(group, path)
@@ -85,9 +88,14 @@ def _group(group: type[Options], path: list[str], node: yaml.MappingNode) -> Val
             raise _fault(f"'{'.'.join([*path, *name])}' is already set on line {lines[name]}", key)
         lines[name] = key.start_mark.line + 1
     yaml.constructor.SafeConstructor().flatten_mapping(node)  # Expands `<<`.
+    # An option can still come twice: from `<<`, or once under its heading and once with dots.
     values: Values = {}
-    for key, value in node.value:
-        values = merge(values, nest(_key(key), _value(group, path + _key(key), value)))
+    layers = []
+    for key, item in node.value:
+        value = _value(group, path + _key(key), item)
+        values = merge(values, nest(_key(key), value))
+        layers.append(Layer(f"line {key.start_mark.line + 1}", nest(path + _key(key), value)))
+    merge_layers(layers)  # Only for its check.
     return values
 
 

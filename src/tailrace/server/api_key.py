@@ -8,7 +8,8 @@ WRONG_KEY = "The API key is missing or wrong. Send 'Authorization: Bearer KEY' o
 
 class ApiKey:
     def __init__(self, key: str) -> None:
-        self._digest = _digest(key.encode(errors="surrogateescape"))
+        # A Secret made from a file ends in a newline, which no header can carry.
+        self._digest = _digest(key.encode(errors="surrogateescape").strip())
 
     def admits(self, authorization: bytes | None, x_api_key: bytes | None) -> bool:
         scheme, _, token = (authorization or b"").partition(b" ")

@@ -7,6 +7,7 @@ import msgspec
 
 from tailrace.config import CacheTransceiverConfig, LlmArgs, ModelSpec
 from tailrace.errors import ConfigError
+from tailrace.option_groups import is_blank
 
 Name = Annotated[str, msgspec.Meta(min_length=1)]
 Names = str | tuple[str, ...] | None
@@ -42,8 +43,8 @@ class ServeArgs(LlmArgs, kw_only=True, frozen=True):
     ssl_certfile: Name | None = None
     ssl_keyfile: Name | None = None
     ssl_ca_certs: Name | None = None
-    api_key: Name | None = None
-    """Never empty, so that an unset shell variable cannot open the server by accident."""
+    api_key: str | None = None
+    """Never blank, so that an unset shell variable cannot open the server by accident."""
     shutdown_grace: Annotated[float, msgspec.Meta(ge=0, le=1e9)] = 5.0
     log_level: Literal["trace", "debug", "verbose", "info", "warning", "error", "internal_error"] = "info"
     allowed_origins: Names = None
@@ -55,6 +56,9 @@ class ServeArgs(LlmArgs, kw_only=True, frozen=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        for name in "api_key", "internal_request_auth_key":
+            if getattr(self, name) is not None and is_blank(getattr(self, name)):
+                raise ConfigError(f"{name} is blank. Give a key, or leave the option and its variable unset")
         self.origins()
         self.hosts()
         for name in "grpc_port", "allowed_origins", "allowed_hosts":
