@@ -6,10 +6,18 @@ import openai
 import pydantic
 import pytest
 
+from tailrace import bounded_cache
 from tailrace.backends.interface import NO_TOKEN
+from tailrace.config import LlmArgs, ModelSpec
+from tailrace.memory import MemoryBudget
 from tailrace.protocols.conversation import pack_reasoning
+from tailrace.protocols.http import MAX_BODY_BYTES
+from tailrace.protocols.json_fields import JsonFields
+from tailrace.protocols.openai.responses.replies import ResponseReply
 from tailrace.protocols.openai.responses.store import ResponseStore, Stored
+from tailrace.server.embedded import EmbeddedServer
 from tests.support.agent_server import CALLS, CITY, VERDICT, named_events, post, saying
+from tests.support.server import wait_until
 
 RESPONSES = "/v1/responses"
 HELLO = {"role": "user", "content": "Hello"}
@@ -122,23 +130,61 @@ def test_a_chain_outlives_its_start_and_drops_old_instructions(agent_server, cli
         assert refusal.value.code == "previous_response_not_found"
 
 
-def test_the_store_drops_the_least_recently_used():
-    store = ResponseStore(max_responses=3, max_bytes=10)
+def test_the_store_counts_in_the_budget_and_takes_a_sixteenth_of_it(monkeypatch):
+    monkeypatch.setattr(bounded_cache, "budget", budget := MemoryBudget(16_000))
+    store = ResponseStore()
+    for name in "abcdefgh":
+        assert store.put(name, Stored(b"r", b"c" * 199))
+    assert not store.put("large", Stored(b"r", b"c" * 250))
+    assert ([name for name in "abcdefgh" if store.get(name)], budget.used) == (list("defgh"), 1000)
+    store.pop("h")
+    assert budget.used == 800
 
-    def put(name, size):
-        store.put(name, Stored(b"r", b"c" * (size - 1)))
 
-    for name in "abc":
-        put(name, 2)
-    store.get("a")
-    put("d", 2)
-    assert store.get("b") is None
-    put("e", 7)
-    put("f", 11)
-    assert [name for name in "abcdef" if store.get(name)] == ["d", "e"]
-    store.pop("e")
-    put("g", 8)
-    assert [name for name in "defg" if store.get(name)] == ["d", "g"]
+def test_a_response_that_is_too_large_to_store_is_refused_before_it_runs(agent_server, client, base):
+    base["max_output_tokens"] = 1
+    kept = client.responses.create(**base)
+    for _ in range(5):
+        large = {"a": "x" * 15_000_000}
+        assert post(agent_server, RESPONSES, **base, metadata=large).error(400)["param"] == "metadata"
+    # With the response's other fields, a body of the greatest size is over the limit on any machine.
+    large = base | {"user": "x" * (MAX_BODY_BYTES - 300)}
+    assert "'store' to false" in post(agent_server, RESPONSES, **large).error(400)["message"]
+    assert post(agent_server, RESPONSES, **large, store=False).status == 200
+    assert client.responses.retrieve(kept.id).id == kept.id
+
+
+def test_a_response_whose_output_is_too_large_says_that_it_is_not_stored(smol):
+    server = EmbeddedServer([ModelSpec("m", LlmArgs(model=str(smol), backend="mocker", speedup_ratio=0))])
+    service, store = server.models.get(), ResponseStore(max_bytes=8000)
+    try:
+        for tokens, is_stored in (1, True), (2000, False):
+            body = json.dumps({"input": "Hello", "max_output_tokens": tokens}).encode()
+            reply = ResponseReply(store, service, "m", JsonFields(body))
+            service.submit([reply.generation])
+            wait_until(lambda reply=reply: reply.generation.finished)
+            response = json.loads(reply.whole())
+            assert response["store"] == (store.get(response["id"]) is not None) == is_stored
+    finally:
+        server.models.shutdown(timeout=None)
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (RESPONSES, {"input": "Hello", "max_output_tokens": 1}),
+        ("/v1/completions", {"prompt": "Hello", "max_tokens": 1}),
+        ("/v1/chat/completions", {"messages": [HELLO], "max_tokens": 1}),
+        ("/v1/messages", {"messages": [HELLO], "max_tokens": 1}),
+    ],
+)
+def test_metadata_has_openais_limits(agent_server, path, body):
+    most = {f"{number:é>64}": "é" * 512 for number in range(16)}
+    assert post(agent_server, path, **body, metadata=most).status == 200
+    for metadata, limit in (most | {"a": ""}, 16), ({"k" * 65: ""}, 64), ({"a": "v" * 513}, 512):
+        reply = post(agent_server, path, **body, metadata=metadata)
+        assert reply.status == 400 and f"the limit is {limit}" in reply.json()["error"]["message"]
+    assert post(agent_server, path, **body, metadata={"a": ["v" * 513]}).status == 400
 
 
 def test_structured_output_and_a_forced_call(client, base):

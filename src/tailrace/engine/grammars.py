@@ -2,7 +2,6 @@
 
 import json
 import threading
-from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from tailrace.bounded_cache import BoundedCache
 from tailrace.errors import InvalidRequestError
 from tailrace.types import GuidedDecodingParams
 
@@ -21,8 +21,9 @@ if TYPE_CHECKING:
 MAX_SOURCE_LENGTH = 2**20
 COMPILE_SECONDS = 10
 CACHED_GRAMMARS = 64
-# Compiled, a schema takes about fifty times its text.
 CACHED_CHARACTERS = 2**22
+# Compiled, a schema takes about fifty times its text.
+_BYTES_PER_CHARACTER = 50
 # A mask that allows more tokens than this is taken to force nothing.
 MOST_SPELLINGS = 64
 
@@ -51,19 +52,18 @@ class Grammars:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
         self._compilers = ThreadPoolExecutor(2, "tailrace-grammar")
-        self._cache: OrderedDict[str, Future[Grammar]] = OrderedDict()
+        self._cache = BoundedCache[str, Future[Grammar]](
+            CACHED_CHARACTERS * _BYTES_PER_CHARACTER, CACHED_GRAMMARS
+        )
         self._lock = threading.Lock()
 
     def compile(self, source: str, timeout: float | None = COMPILE_SECONDS) -> Grammar:
         """A compilation that runs out of time cannot be interrupted, but llguidance bounds its work."""
         _check_length(len(source))
         with self._lock:
-            if source not in self._cache:
-                self._cache[source] = self._compilers.submit(self._build, source, self._tokenizer)
-                while len(self._cache) > CACHED_GRAMMARS or sum(map(len, self._cache)) > CACHED_CHARACTERS:
-                    self._cache.popitem(last=False)
-            self._cache.move_to_end(source)
-            future = self._cache[source]
+            if (future := self._cache.get(source)) is None:
+                future = self._compilers.submit(self._build, source, self._tokenizer)
+                self._cache.put(source, future, len(source) * _BYTES_PER_CHARACTER)
         try:
             if error := future.exception(timeout):
                 raise _refusal(str(error))
@@ -73,7 +73,7 @@ class Grammars:
 
     def has(self, source: str) -> bool:
         """Whether `compile` would return at once. Takes no lock: the first compilation holds it long."""
-        return (future := self._cache.get(source)) is not None and future.done()
+        return (future := self._cache.peek(source)) is not None and future.done()
 
     @cached_property
     def _tokenizer(self) -> "LLTokenizer":
@@ -104,7 +104,7 @@ class Guide:
     def _matcher(self) -> "LLMatcher":
         return self._grammar.start.deep_copy()
 
-    def mask_after(self, tokens: list[int], drafts: Sequence[int] = ()) -> bytes:
+    def mask_after(self, tokens: Sequence[int], drafts: Sequence[int] = ()) -> bytes:
         """Bit i is set if token i may come next. Whole 32-bit words, and all clear after an error.
 
         A mask follows for what may come after each of `drafts`.
@@ -116,7 +116,7 @@ class Guide:
             masks.append(self._mask_of(ahead))
         return b"".join(masks)
 
-    def forced_after(self, tokens: list[int], most: int) -> list[int]:
+    def forced_after(self, tokens: Sequence[int], most: int) -> list[int]:
         """The text that must come next, in its longest tokens.
 
         It is read off the masks: llguidance's own walk has no bound, and its failure spoils the grammar.
@@ -139,10 +139,10 @@ class Guide:
         token = allowed[max(agreed, key=len)] if agreed else None
         return None if token in end_ids else token
 
-    def count_allowed(self, tokens: list[int], drafts: list[int]) -> int:
+    def count_allowed(self, tokens: Sequence[int], drafts: list[int]) -> int:
         return self._after(tokens).deep_copy().validate_tokens(drafts) if drafts else 0
 
-    def _after(self, tokens: list[int]) -> "LLMatcher":
+    def _after(self, tokens: Sequence[int]) -> "LLMatcher":
         """Guesses are consumed only by copies of it."""
         if self._consumed < len(tokens):
             self._matcher.consume_tokens(tokens[self._consumed :])

@@ -7,6 +7,7 @@ from typing import Any
 from tailrace.errors import InvalidRequestError
 from tailrace.protocols.constraints import take_constraint
 from tailrace.protocols.json_fields import JsonFields
+from tailrace.protocols.metadata import take_metadata
 from tailrace.protocols.turn import field_names
 from tailrace.service import ModelService, Prompt, Request
 from tailrace.types import SamplingParams, invalid
@@ -29,7 +30,6 @@ _SAMPLING_FIELDS = (
 # These describe the caller, or ask for what we do anyway.
 _ACCEPTED_FIELDS = {
     "user": str,
-    "metadata": dict[str, Any],
     "safety_identifier": str,
     "prompt_cache_key": str,
     "spaces_between_special_tokens": bool,
@@ -52,6 +52,7 @@ class SamplingFields:
     def __init__(self, fields: JsonFields, vocab_size: int, **settings: Any) -> None:
         for name, kind in _ACCEPTED_FIELDS.items():
             fields.take(name, kind)
+        take_metadata(fields)
         for name, neutral in _NEUTRAL_VALUES.items():
             fields.require_neutral(name, *neutral)
         given = {name: value for name in _SAMPLING_FIELDS if (value := fields.take(name)) is not None}

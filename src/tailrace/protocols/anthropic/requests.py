@@ -10,6 +10,7 @@ from tailrace.protocols.conversation import Json, counted
 from tailrace.protocols.effort import effort_within
 from tailrace.protocols.json_fields import JsonFields
 from tailrace.protocols.json_object import JsonObject, objects
+from tailrace.protocols.metadata import take_metadata
 from tailrace.protocols.probes import has_reasoning_switch, reasoning_switch
 from tailrace.protocols.turn import field_names, placed_for_template, take_sampling
 from tailrace.service import ChatRequest, ModelService, NamedTool, Tool
@@ -37,8 +38,8 @@ class MessageRequest:
     def __init__(self, service: ModelService, fields: JsonFields) -> None:
         for name, neutral in _NEUTRAL_VALUES.items():
             fields.require_neutral(name, *neutral)
-        for name in "metadata", "cache_control":  # One describes the caller, and we cache anyway.
-            fields.take(name, Json)
+        take_metadata(fields)
+        fields.take("cache_control", Json)  # We cache anyway.
         self.stream: bool = fields.take("stream", bool, False)
         self.cache_salt: str | None = fields.take("cache_salt", str)
         self.thinking_budget: int | None = None

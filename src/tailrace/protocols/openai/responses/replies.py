@@ -3,6 +3,7 @@
 import itertools
 import os
 import time
+from collections.abc import Iterator
 
 import msgspec
 
@@ -49,18 +50,20 @@ class ResponseReply(TurnReply):
             "truncation": "disabled",
             **asked.echo,
         }
+        if self._response["store"]:
+            store.check_fits(self._as_stored())
 
-    def whole(self) -> bytes:
+    def whole(self) -> Iterator[bytes]:
         self._advance()
-        return msgspec.json.encode(self._response)
+        yield msgspec.json.encode(self._response)
 
     def waiting_events(self) -> bytes:
         stages = ["in_progress"] if self._has_started else ["created", "in_progress"]
         self._has_started = True
         return self._encode(list(map(self._stage_event, stages)))
 
-    def events(self) -> bytes:
-        return self._encode(self._advance())
+    def events(self) -> Iterator[bytes]:
+        yield self._encode(self._advance())
 
     def error_events(self, error: TailraceError) -> bytes:
         """OpenAI's packages raise an event that has `error`, while Codex reads `response.failed`."""
@@ -87,8 +90,11 @@ class ResponseReply(TurnReply):
             conversation = self._asked.conversation
             conversation.add_text("assistant", "")  # A turn was taken, even if nothing was said.
             add_items(conversation, self._output.items, self._store)
-            encode = msgspec.json.encode
-            self._store.put(self._id, Stored(encode(self._response), encode(conversation)))
+            # If the output alone has made it too large, the client still gets it, and is told so.
+            self._response["store"] = self._store.put(self._id, self._as_stored())
+
+    def _as_stored(self) -> Stored:
+        return Stored(msgspec.json.encode(self._response), msgspec.json.encode(self._asked.conversation))
 
     def _usage(self) -> Json:
         return {

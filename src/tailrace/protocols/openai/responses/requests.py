@@ -10,6 +10,7 @@ from tailrace.protocols.effort import EFFORTS, Effort, require_effort
 from tailrace.protocols.http import MAX_BODY_BYTES, HttpError
 from tailrace.protocols.json_fields import JsonFields
 from tailrace.protocols.json_object import JsonObject
+from tailrace.protocols.metadata import take_metadata
 from tailrace.protocols.openai.responses.items import add_items
 from tailrace.protocols.openai.responses.store import ResponseStore, not_stored
 from tailrace.protocols.openai.responses.tools import Tools, tool_choice
@@ -30,7 +31,6 @@ _ECHOED_FIELDS: dict[str, tuple[Any, Any]] = {
     "text": (Any, {"format": {"type": "text"}}),
     "store": (bool, True),
     # These describe the caller, or ask for what we do anyway.
-    "metadata": (dict[str, str], {}),
     "user": (str, None),
     "safety_identifier": (str, None),
     "prompt_cache_key": (str, None),
@@ -63,6 +63,7 @@ class ResponseRequest:
             fields.require_neutral(name, *neutral)
         fields.take("client_metadata", Json)  # Codex describes itself here.
         self.echo = echo = {name: fields.take(name, *how) for name, how in _ECHOED_FIELDS.items()}
+        echo["metadata"] = take_metadata(fields, dict[str, str])
         self.stream: bool = fields.take("stream", bool, False)
         self.cache_salt: str | None = fields.take("cache_salt", str)
         include = fields.take("include", list[str], [])

@@ -1,11 +1,13 @@
 """Finished responses, kept in memory for `previous_response_id`."""
 
 import threading
-from collections import OrderedDict
 from typing import NamedTuple
 
+from tailrace.bounded_cache import BoundedCache
+from tailrace.errors import InvalidRequestError
+
 MAX_RESPONSES = 4096
-MAX_BYTES = 64 * 2**20
+MAX_BYTES = 128 * 2**20
 
 
 class Stored(NamedTuple):
@@ -21,35 +23,33 @@ class Stored(NamedTuple):
 
 
 class ResponseStore:
-    """Drops the least recently used first. Safe from any thread."""
+    """Safe from any thread."""
 
     def __init__(self, max_responses: int = MAX_RESPONSES, max_bytes: int = MAX_BYTES) -> None:
-        self._max_responses = max_responses
-        self._max_bytes = max_bytes
-        self._entries: OrderedDict[str, Stored] = OrderedDict()
-        self._size = 0
+        self._entries = BoundedCache[str, Stored](max_bytes, max_responses)
         self._lock = threading.Lock()
 
-    def put(self, response_id: str, entry: Stored) -> None:
-        if entry.size > self._max_bytes:
-            return
+    def check_fits(self, entry: Stored) -> None:
+        """For a response that has no output yet. Half of an entry's room is left for that."""
+        if entry.size > (limit := self._entries.max_entry_size // 2):
+            raise InvalidRequestError(
+                f"This request and its conversation take {entry.size} bytes, but the limit for a stored "
+                f"response is {limit}. Set 'store' to false, or send less.",
+                "store",
+            )
+
+    def put(self, response_id: str, entry: Stored) -> bool:
+        """False if it is too large."""
         with self._lock:
-            self._entries[response_id] = entry
-            self._size += entry.size
-            while len(self._entries) > self._max_responses or self._size > self._max_bytes:
-                self._size -= self._entries.popitem(last=False)[1].size
+            return self._entries.put(response_id, entry, entry.size)
 
     def get(self, response_id: str) -> Stored | None:
         with self._lock:
-            if (entry := self._entries.get(response_id)) is not None:
-                self._entries.move_to_end(response_id)
-            return entry
+            return self._entries.get(response_id)
 
     def pop(self, response_id: str) -> Stored | None:
         with self._lock:
-            if (entry := self._entries.pop(response_id, None)) is not None:
-                self._size -= entry.size
-            return entry
+            return self._entries.pop(response_id)
 
 
 def not_stored(name: str) -> str:
