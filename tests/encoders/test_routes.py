@@ -41,6 +41,23 @@ def test_the_openai_client(embedder, true_embedder, texts):
     assert create(model=EMBEDDER, input=ids[0]).data[0].embedding == vectors[0]
 
 
+@pytest.mark.parametrize("ids", [[9906, 1917], [[101, 7592, 102], [99999]], [101, 7592], [7592, 102], [101]])
+def test_ids_without_the_models_special_tokens_are_taken_for_another_tokenizers(embedder, ids):
+    error = post(embedder, "/v1/embeddings", input=ids).error(400)
+    assert error["param"] == "input" and "check_embedding_ctx_length" in error["message"]
+
+
+def test_a_request_may_say_that_it_means_its_ids(embedder):
+    def vector(given, **fields):
+        return post(embedder, "/v1/embeddings", input=given, **fields).json()["data"][0]["embedding"]
+
+    hello = vector("Hello")
+    for ids in [7592], [101, 7592], [101, 7592, 102]:
+        assert vector(ids, add_special_tokens=True) == hello
+    assert vector([7592], add_special_tokens=False) == vector("Hello", add_special_tokens=False) != hello
+    assert vector([101, 7592, 2088, 102], truncate_prompt_tokens=3) == hello
+
+
 def test_a_reply_says_what_was_cut(embedder, reranker):
     cut = post(embedder, "/v1/embeddings", input="word " * 300, truncate_prompt_tokens=12).json()
     assert cut["usage"] == {

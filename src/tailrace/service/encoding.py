@@ -1,5 +1,6 @@
 """Embeddings and reranking: texts become an encoder's sequences, and those come back as numbers."""
 
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -31,9 +32,11 @@ _NO_SAMPLING = Sampling()
 
 
 class EncoderInput(NamedTuple):
-    token_ids: list[int]
+    token_ids: Sequence[int]
     truncated_tokens: int
     second_text: int | None = None
+    output_size: int = 0
+    """How many numbers the model gives for it."""
 
 
 class EncoderInputs:
@@ -44,22 +47,47 @@ class EncoderInputs:
         self._tokenizer = model.tokenizer
         self._pooling = model.pooling
 
-    def texts(self, items: Iterable[Any], param: str, truncate: int | None = None) -> list[EncoderInput]:
-        """Each item is text, or token ids that are used as they are."""
+    def require_special_tokens(self, items: Iterable[Any], param: str, opt_out: str) -> None:
+        """Refuses ids that look like another tokenizer's. `opt_out` says how a client overrules this."""
+        require_task(self._info, "embed")
+        lists = [(at, item) for at, item in enumerate(items) if isinstance(item, list) and item]
+        before, after = self._special_tokens() if lists else ([], [])
+        for position, ids in lists:
+            if not _is_enclosed(ids, before, after):
+                raise InvalidRequestError(
+                    f"Item {position} of '{param}' is token ids that do not begin with {before} and end with "
+                    f"{after}, as this model's do, so they may be another tokenizer's. Send text: with "
+                    "LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False. If the ids are "
+                    f"this model's, {opt_out}.",
+                    param,
+                )
+
+    def texts(
+        self,
+        items: Iterable[Any],
+        param: str,
+        truncate: int | None = None,
+        add_special_tokens: bool | None = None,
+    ) -> list[EncoderInput]:
+        """Each item is text or token ids. By default text gets the special tokens, and ids do not."""
         require_task(self._info, "embed")
         items = list(items)
         texts = [item for item in items if isinstance(item, str)]
-        before, _, after, _ = (
-            self._require_tokenizer(param).frame(is_pair=False) if texts else ([], [], [], None)
-        )
-        limit = self._limit(truncate, len(before) + len(after))
+        if add_special_tokens and self._tokenizer is None:
+            message = "'add_special_tokens' needs the tokenizer, but skip_tokenizer_init is set."
+            raise InvalidRequestError(message, "add_special_tokens")
+        before, after = self._special_tokens()
         encoded, inputs = self._encode(texts, param, has_prefix=True), []
         for position, item in enumerate(items):
             if isinstance(item, str):
-                ids, start, end = next(encoded), before, after
+                ids, is_enclosed = next(encoded), add_special_tokens is not False
             else:
-                ids, start, end = checked_token_ids(param, item, self._info.vocab_size), [], []
-            kept = ids[: limit - len(start) - len(end)]
+                ids = checked_token_ids(param, item, self._info.vocab_size)
+                # Their special tokens are taken off and put back, so that a cut keeps the closing ones.
+                if is_enclosed := bool(add_special_tokens) or _is_enclosed(ids, before, after):
+                    ids = _without(ids, before, after)
+            start, end = (before, after) if is_enclosed else ([], [])
+            kept = ids[: self._limit(truncate, len(start) + len(end)) - len(start) - len(end)]
             inputs.append(
                 self._checked(EncoderInput(start + kept + end, len(ids) - len(kept)), param, position)
             )
@@ -89,6 +117,11 @@ class EncoderInputs:
             inputs.append(self._checked(pair, "documents", position))
         return inputs
 
+    def _special_tokens(self) -> tuple[list[int], list[int]]:
+        """Those before and after one text. Without a tokenizer, none are known."""
+        before, _, after, _ = self._tokenizer.frame(is_pair=False) if self._tokenizer else ([], [], [], None)
+        return before, after
+
     def _limit(self, truncate: int | None, special_tokens: int) -> int:
         if truncate is None:
             return MAX_COUNT
@@ -109,7 +142,8 @@ class EncoderInputs:
             )
         if max(item.token_ids) >= self._info.vocab_size:  # An added token that the model has no row for.
             raise invalid(param, "text within the model's vocabulary", max(item.token_ids))
-        return item
+        # An array takes a tenth of a list's memory.
+        return item._replace(token_ids=array("i", item.token_ids), output_size=self._info.encoding_size)
 
     def _encode(self, texts: Iterable[Any], param: str, has_prefix: bool) -> Iterator[list[int]]:
         assert self._pooling is not None
@@ -134,6 +168,16 @@ class EncoderInputs:
         return self._tokenizer
 
 
+def _is_enclosed(ids: list[int], before: list[int], after: list[int]) -> bool:
+    return len(_without(ids, before, after)) == len(ids) - len(before) - len(after)
+
+
+def _without(ids: list[int], before: list[int], after: list[int]) -> list[int]:
+    start = len(before) if ids[: len(before)] == before else 0
+    end = len(ids) - len(after)
+    return ids[start:end] if end >= start and ids[end:] == after else ids[start:]
+
+
 def _share(room: int, first: int, second: int) -> tuple[int, int]:
     """How many tokens of each text fit. As in transformers, the longer gives way first."""
     if first + second <= room:
@@ -155,6 +199,11 @@ class _Encoding(Choice):
         super().__init__(request, 0, None)
         self._item = item
         self.values = b""
+
+    @property
+    def most_bytes(self) -> int:
+        """Its float32 output is copied twice on the way to a reply."""
+        return super().most_bytes + 3 * 4 * self._item.output_size
 
     def for_engine(self, offline: bool, siblings: Sequence[Choice]) -> SequenceRequest:
         item = self._item

@@ -3,6 +3,7 @@
 import base64
 import os
 from abc import abstractmethod
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import msgspec
@@ -12,12 +13,14 @@ from tailrace.ops.interface import Floats
 from tailrace.protocols.handlers import WholeReply
 from tailrace.protocols.json_fields import JsonFields
 from tailrace.protocols.openai.completions import prompt_items
+from tailrace.protocols.pieces import json_pieces
 from tailrace.service import EncoderInput, Encodings, ModelService, Reader
 from tailrace.types import MAX_COUNT, checked_integer, invalid
 
 MAX_DOCUMENTS = 2048
 
 _INLINE_VALUES = 2**14
+_IDS_ARE_MEANT = "set 'add_special_tokens' to true to add those tokens, or to false to leave them out"
 
 
 class _Reply(WholeReply):
@@ -31,15 +34,13 @@ class _Reply(WholeReply):
     def is_heavy(self) -> bool:
         return self._values > _INLINE_VALUES
 
-    def whole(self) -> bytes:
+    def whole(self) -> Iterator[bytes]:
         self.reader.read()  # Raises the error, if there is one.
         tokens = self._encodings.prompt_tokens
         usage: dict[str, Any] = {"prompt_tokens": tokens, "total_tokens": tokens}
         if truncated := self._encodings.truncated_tokens:
             usage["prompt_tokens_details"] = {"truncated_tokens": truncated}
-        return msgspec.json.encode(
-            {**self._body(self._encodings.values()), "model": self._model, "usage": usage}
-        )
+        yield from json_pieces({**self._body(self._encodings.values()), "model": self._model, "usage": usage})
 
     @abstractmethod
     def _body(self, values: Floats) -> dict[str, Any]: ...
@@ -50,22 +51,22 @@ class EmbeddingsReply(_Reply):
         items = prompt_items(fields.require("input"), "input")
         self._format = fields.take("encoding_format", Literal["float", "base64"], "float")
         truncate, dimensions = fields.take("truncate_prompt_tokens"), fields.take("dimensions", int)
+        add_special_tokens = fields.take("add_special_tokens", bool)
         fields.take("user", str)
         fields.finish()
         service.check_room(len(items), "input")
-        super().__init__(service, model, service.encoder.texts(items, "input", truncate))
+        if add_special_tokens is None:
+            service.encoder.require_special_tokens(items, "input", _IDS_ARE_MEANT)
+        super().__init__(service, model, service.encoder.texts(items, "input", truncate, add_special_tokens))
         if dimensions not in (None, size := service.info.encoding_size):
             raise invalid("dimensions", f"{size}, the size of this model's embeddings", dimensions)
 
     def _body(self, values: Floats) -> dict[str, Any]:
-        # Encoded a row at a time, so that no call holds the GIL for long.
         rows = (
-            base64.b64encode(row.data).decode()
-            if self._format == "base64"
-            else msgspec.Raw(msgspec.json.encode(row.tolist()))
+            base64.b64encode(row.data).decode() if self._format == "base64" else row.tolist()
             for row in values
         )
-        data = [{"object": "embedding", "index": index, "embedding": row} for index, row in enumerate(rows)]
+        data = ({"object": "embedding", "index": index, "embedding": row} for index, row in enumerate(rows))
         return {"object": "list", "data": data}
 
 

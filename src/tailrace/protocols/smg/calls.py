@@ -11,7 +11,7 @@ from tailrace.protocols.grpc import Context
 from tailrace.protocols.grpc_turns import WriteTurns
 from tailrace.protocols.offload import big_work, grammar_work, image_work, run_on
 from tailrace.protocols.smg.replies import Replies
-from tailrace.protocols.smg.requests import arrival_time, encodings_of, generation_of
+from tailrace.protocols.smg.requests import ADD_SPECIAL_TOKENS, arrival_time, encodings_of, generation_of
 from tailrace.protocols.smg.served import embedding_model, first_model
 from tailrace.service import Generation, ModelManager, ModelService, Reader
 
@@ -32,6 +32,7 @@ class _Call:
         self._generation: Generation | None = None
 
     def submit(self, generation: Generation) -> Reader:
+        generation.stays_until_closed = True
         self.service.submit([generation])
         self._generation = generation
         if self.is_aborted:
@@ -42,6 +43,10 @@ class _Call:
         self.is_aborted = True
         if self._generation is not None and not self._generation.finished:
             self.service.abort([self._generation])
+
+    def close(self) -> None:
+        if self._generation is not None:
+            self.service.close(self._generation)
 
 
 class Calls:
@@ -65,9 +70,10 @@ class Calls:
 
     async def embed(self, message: proto.EmbedRequest, context: Context) -> proto.EmbedResponse:
         service = embedding_model(self._models)
+        add_special_tokens = dict(context.invocation_metadata() or ()).get(ADD_SPECIAL_TOKENS)
         pool = big_work if message.ByteSize() > _INLINE_REQUEST_BYTES else None
         with self._opened(message.request_id, service) as call:
-            encodings = await run_on(pool, partial(encodings_of, service, message))
+            encodings = await run_on(pool, partial(encodings_of, service, message, add_special_tokens))
             reader = call.submit(encodings)
             await reader.wait_async()
             if reader.read()[0].finish_reason == "cancelled":
@@ -98,7 +104,7 @@ class Calls:
             calls.remove(call)
             if not calls:
                 del self._open[request_id]
-            call.abort()
+            call.close()
 
 
 async def _send(reader: Reader, replies: Replies, turns: WriteTurns, context: Context) -> None:

@@ -26,6 +26,7 @@ from tailrace.types import (
 MAX_REPORTED_LOGPROBS = 2**21
 MAX_ARRIVAL_SKEW_SECONDS = 86400
 
+ADD_SPECIAL_TOKENS = "add_special_tokens"
 _PROMPT = "tokenized.input_token_ids"
 _IMAGES = "multimodal_input.image_data"
 _FALLBACKS = {"temperature": 1.0, "max_tokens": 16}
@@ -61,10 +62,17 @@ def generation_of(service: ModelService, message: proto.GenerateRequest) -> Gene
     return Generation([request], service.tokenizer, streaming=message.streaming)
 
 
-def encodings_of(service: ModelService, message: proto.EmbedRequest) -> Encodings:
+def encodings_of(service: ModelService, message: proto.EmbedRequest, add_special_tokens: object) -> Encodings:
+    """The message has no field for `add_special_tokens`, so that is the call's metadata, or None."""
     require_task(service.info, "embed")
     refuse_unsupported(message)
-    return Encodings(service.encoder.texts([_token_ids(service, message.tokenized, 0)], _PROMPT))
+    items = [_token_ids(service, message.tokenized, 0)]
+    if add_special_tokens is None:
+        opt_out = f"send the metadata '{ADD_SPECIAL_TOKENS}' as true to add those tokens, or else as false"
+        service.encoder.require_special_tokens(items, _PROMPT, opt_out)
+    elif add_special_tokens not in ("true", "false"):
+        raise invalid(ADD_SPECIAL_TOKENS, "true or false", add_special_tokens)
+    return Encodings(service.encoder.texts(items, _PROMPT, add_special_tokens=add_special_tokens == "true"))
 
 
 def sampling_params(message: proto.GenerateRequest, vocab_size: int) -> SamplingParams:
