@@ -33,6 +33,14 @@ spec:
             - --port=8000
             - --grpc_port=8001
             - --shutdown_grace=30
+          # The container does not start until this Secret exists:
+          #   kubectl create secret generic tailrace --from-literal=api-key="$(openssl rand -hex 32)"
+          env:
+            - name: TAILRACE_API_KEY
+              valueFrom:
+                secretKeyRef:
+                  name: tailrace
+                  key: api-key
           ports:
             - name: http
               containerPort: 8000

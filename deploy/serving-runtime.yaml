@@ -21,6 +21,14 @@ spec:
         - --host=0.0.0.0
         - --port=8080
         - --shutdown_grace=30
+      # The container does not start until this Secret exists:
+      #   kubectl create secret generic tailrace --from-literal=api-key="$(openssl rand -hex 32)"
+      env:
+        - name: TAILRACE_API_KEY
+          valueFrom:
+            secretKeyRef:
+              name: tailrace
+              key: api-key
       ports:
         - containerPort: 8080
           protocol: TCP

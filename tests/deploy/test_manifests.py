@@ -43,11 +43,12 @@ class Workload(NamedTuple):
         return str(port)
 
     def start(self, model, *more):
-        """On the mocker and on loopback, and with a key, which probes do not send."""
+        """On the mocker and on loopback, with the key as a Secret made from a file has it."""
         flags = {name: 0 if name.endswith("port") else value for name, value in self.flags.items()}
-        flags |= {"--host": "127.0.0.1", "--backend": "mocker", "--api_key": "secret"}
+        flags |= {"--host": "127.0.0.1", "--backend": "mocker"}
         arguments = [f"{name}={value}" for name, value in flags.items()]
-        return Server(model, *arguments, *more, api_key="secret", ready=False)
+        env = {each["name"]: "secret\n" for each in self.container["env"]}
+        return Server(model, *arguments, *more, api_key="secret", env=env, ready=False)
 
     def passing_probes(self, server):
         paths = {probe: self.container[probe]["httpGet"]["path"] for probe in PROBES}
@@ -87,12 +88,20 @@ def test_a_server_becomes_ready_and_stays_live_while_it_drains(workload, smol):
             "choices"
         ]
 
+        assert server.request("GET", "/v1/models", headers={}).status == 401
+
         open_request = server.begin_post(COMPLETIONS, max_tokens=8000)
         server.wait_for_metrics(requests_running=1)
         server.process.send_signal(signal.SIGTERM)
         wait_until(lambda: workload.passing_probes(server) == {"startupProbe", "livenessProbe"})
         open_request.close()
         assert server.process.wait() == 0
+
+
+@each_workload
+def test_the_key_comes_from_a_secret_that_must_exist(workload):
+    (key,) = (each for each in workload.container["env"] if each["name"] == "TAILRACE_API_KEY")
+    assert key["valueFrom"] == {"secretKeyRef": {"name": "tailrace", "key": "api-key"}}
 
 
 def test_the_service_leads_to_the_pods_ports():

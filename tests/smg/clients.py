@@ -22,6 +22,7 @@ from smg_grpc_proto.generated.trtllm_service_pb2_grpc import TrtllmServiceStub
 from tests.support.server import finish, wait_until
 
 PROMPT = [504, 3575, 282, 4649, 314]
+KV_EVENTS = "--set=kv_cache_config.event_buffer_max_size=16384"
 ENDLESS = {"max_tokens": 8000, "ignore_eos": True}
 
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from tests.smg.clients import Gateway, bundle_of, completes, finished, request, stub_of
+from tests.smg.clients import KV_EVENTS, Gateway, bundle_of, completes, finished, request, stub_of
 from tests.support.models import SMOL
 from tests.support.puppet import Strings
 from tests.support.server import CHAT, Server, wait_until
@@ -108,7 +108,7 @@ def test_the_gateway_indexes_our_blocks(gateway, worker, stub):
 @pytest.mark.filterwarnings("ignore:deprecated")
 def test_prompts_go_to_the_worker_that_has_them_cached(worker, smol):
     """The gateway has never seen these prompts, so only the events can have told it."""
-    with Server(SMOL, "--grpc_port", 0) as other:
+    with Server(SMOL, "--grpc_port", 0, KV_EVENTS) as other:
         owners = [worker, other, other, worker, other, worker]
         prompts = [f"{number} " + "The river runs past the mill. " * 12 for number in range(len(owners))]
 
@@ -129,13 +129,36 @@ def test_prompts_go_to_the_worker_that_has_them_cached(worker, smol):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:deprecated")
+def test_without_events_a_prompt_goes_where_the_gateway_sent_it_before(smol):
+    flags = "--grpc_port", 0, "--backend=mocker"
+    with (
+        Server(SMOL, *flags) as first,
+        Server(SMOL, *flags) as second,
+        Gateway([first, second], smol, "--policy", "cache_aware", "--worker-warmup-secs", 0) as gateway,
+    ):
+        wait_until(lambda: gateway.metric("kv_events_unavailable") == 2)
+
+        def owner_of(number):
+            before = finished(first, "length")
+            prompt = f"{number} " + "The river runs past the mill. " * 40
+            gateway.client.completions.create(model=SMOL, prompt=prompt, max_tokens=1, temperature=0)
+            return first if finished(first, "length") > before else second
+
+        owners = [owner_of(number) for number in range(21)]
+        assert set(owners) == {first, second}
+        assert [owner_of(number) for number in range(21)] == owners
+        assert gateway.metric("kv_event_blocks_total") == 0
+
+
+@pytest.mark.slow
 def test_a_restarted_worker_replaces_what_the_gateway_knew_of_it(smol):
-    with Server(SMOL, "--grpc") as first, Gateway([first], smol) as gateway:
+    with Server(SMOL, "--grpc", KV_EVENTS) as first, Gateway([first], smol) as gateway:
         completes(stub_of(first), request([902] * 97, max_tokens=1))
         wait_until(lambda: gateway.metric("kv_index_blocks", first) == 3)
         first.process.kill()
         first.process.wait()
-        with Server(SMOL, "--grpc", port=first.grpc_port) as second:
+        with Server(SMOL, "--grpc", KV_EVENTS, port=first.grpc_port) as second:
             completes(stub_of(second), request([903] * 33, max_tokens=1))
             wait_until(lambda: gateway.metric("kv_index_blocks", second) == 1)
 

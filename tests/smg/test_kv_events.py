@@ -2,11 +2,12 @@
 
 import pytest
 from smg_grpc_proto.generated import common_pb2 as common
+from smg_grpc_proto.generated import trtllm_service_pb2 as proto
 
 from tailrace.engine.messages import CachedBlock
 from tailrace.errors import OverloadedError
 from tailrace.service import kv_feed
-from tests.smg.clients import completes, request, stub_of
+from tests.smg.clients import KV_EVENTS, completes, failure, request, stub_of
 from tests.support.server import ROOT, Server
 
 BLOCK = 32
@@ -46,10 +47,18 @@ def prefixes_of(*prompts):
     return {tuple(prompt[:end]) for prompt in prompts for end in range(BLOCK, len(prompt) + 1, BLOCK)}
 
 
+def test_by_default_no_caller_sees_anothers_tokens():
+    with Server(ROOT / "tests/gguf/files/llama3.gguf", "--grpc") as server:
+        stub = stub_of(server)
+        completes(stub, request(list(range(10, 10 + 2 * BLOCK)), max_tokens=1))
+        assert "event_buffer_max_size" in failure("UNIMPLEMENTED", Router(stub).read)
+        assert "kv_events" not in stub.GetModelInfo(proto.GetModelInfoRequest()).supported_features
+
+
 @pytest.mark.parametrize("is_apart", ["false", "true"])
 def test_a_router_follows_the_cache_from_any_moment(is_apart):
     flags = "--set", f"engine_process={is_apart}", "--set", f"kv_cache_config.max_tokens={6 * BLOCK}"
-    with Server(ROOT / "tests/gguf/files/llama3.gguf", "--grpc", *flags) as server:
+    with Server(ROOT / "tests/gguf/files/llama3.gguf", "--grpc", KV_EVENTS, *flags) as server:
         stub = stub_of(server)
 
         def run(prompt, **fields):
@@ -76,14 +85,14 @@ def test_a_router_follows_the_cache_from_any_moment(is_apart):
 
 def test_a_subscriber_that_falls_behind_gets_a_snapshot_in_place_of_its_backlog():
     feed = kv_feed.KvFeed(watch=lambda: feed.apply([]))
-    with feed.subscribed() as slow, feed.subscribed() as quick:
+    with feed.subscribed(100) as slow, feed.subscribed(100) as quick:
         assert feed.take(slow) == feed.take(quick) == ([], True)
         feed.apply([kept := CachedBlock(-1, None, [1])])
         assert feed.take(quick) == ([kept], False)
-        for hash in range(kv_feed.MAX_BACKLOG):
+        for hash in range(100):
             feed.apply(changes := [CachedBlock(hash, -1, [2]), hash])
             assert feed.take(quick) == (changes, False)
-            assert len(slow.backlog or ()) <= kv_feed.MAX_BACKLOG
+            assert len(slow.backlog or ()) <= 100
         assert feed.take(slow) == ([kept], True)
         assert feed.take(slow) is None
 
@@ -94,6 +103,6 @@ def test_subscribers_are_limited_and_the_engine_is_asked_once(monkeypatch):
     feed = kv_feed.KvFeed(watch=lambda: asked.append(True))
     assert not asked
     for _ in range(2):
-        with feed.subscribed(), pytest.raises(OverloadedError, match="1 subscribers"), feed.subscribed():
+        with feed.subscribed(1), pytest.raises(OverloadedError, match="1 subscribers"), feed.subscribed(1):
             pass
     assert asked == [True]

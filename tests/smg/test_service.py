@@ -18,7 +18,7 @@ import tailrace
 from tailrace.checkpoint import resolve_tokenizer
 from tailrace.text import Tokenizer
 from tests.gguf.tokenizer_cases import TEXTS
-from tests.smg.clients import ENDLESS, bundle_of, completes, failure, free_ports, request, stub_of
+from tests.smg.clients import ENDLESS, KV_EVENTS, bundle_of, completes, failure, free_ports, request, stub_of
 from tests.support.models import EMBEDDER, SMOL
 from tests.support.puppet import Strings
 from tests.support.server import ROOT, Server, wait_until
@@ -28,7 +28,8 @@ KEY = [("authorization", "Bearer secret")]
 TEMPLATE = "{{ messages[0].content }}!"
 PROGRAM = """
 import sys, tailrace
-tailrace.launch_smg_server("127.0.0.1", int(sys.argv[2]), {"model": sys.argv[1]}, "mine")
+options = {"model": sys.argv[1], "kv_cache_config": {"event_buffer_max_size": 1024}}
+tailrace.launch_smg_server("127.0.0.1", int(sys.argv[2]), options, "mine")
 print("returned")
 """
 
@@ -89,15 +90,18 @@ def test_max_tokens_gives_way_to_the_context(guarded):
 
 
 def test_embed_uses_the_only_embedding_model(guarded, stub):
-    def embed(stub, ids):
+    def embed(stub, ids, *metadata):
         return stub.Embed(
-            proto.EmbedRequest(request_id="e", tokenized={"input_token_ids": ids}), metadata=KEY
+            proto.EmbedRequest(request_id="e", tokenized={"input_token_ids": ids}), metadata=[*KEY, *metadata]
         )
 
     ids, own = [101, 7592, 102], stub_of(guarded)
     expected = guarded.client(strict=False).embeddings.create(model=EMBEDDER, input=ids).data[0].embedding
     reply = embed(own, ids)
     assert (reply.request_id, reply.prompt_tokens, reply.embedding) == ("e", 3, expected)
+    assert "add_special_tokens" in failure("INVALID_ARGUMENT", lambda: embed(own, [7592]))
+    assert embed(own, [7592], ("add_special_tokens", "true")).embedding == expected
+    assert embed(own, [7592], ("add_special_tokens", "false")).prompt_tokens == 1
     assert "empty" in failure("INVALID_ARGUMENT", lambda: embed(own, []))
     assert "context length" in failure("INVALID_ARGUMENT", lambda: embed(own, ids * 1000))
     assert "cannot embed" in failure("INVALID_ARGUMENT", lambda: embed(stub, ids))
@@ -106,7 +110,9 @@ def test_embed_uses_the_only_embedding_model(guarded, stub):
 def test_health_and_open_calls_follow_the_load_and_a_crash(tmp_path):
     strings = Strings(tmp_path)
     strings.pull("hold_load")
-    with Server(GGUF, "--grpc", "--chat_template", TEMPLATE, strings=strings, ready=False) as server:
+    with Server(
+        GGUF, "--grpc", KV_EVENTS, "--chat_template", TEMPLATE, strings=strings, ready=False
+    ) as server:
         stub = stub_of(server)
         assert failure("UNAVAILABLE", lambda: health(stub)) == "The model is loading."
         failure("UNAVAILABLE", lambda: completes(stub, request([5])))

@@ -11,7 +11,6 @@ from tailrace.service.kv_index import KvIndex
 from tailrace.service.wakeups import Signal, fire
 
 MAX_SUBSCRIBERS = 64
-MAX_BACKLOG = 16384
 
 
 class KvNews(NamedTuple):
@@ -21,7 +20,8 @@ class KvNews(NamedTuple):
 
 
 class Subscription:
-    def __init__(self) -> None:
+    def __init__(self, max_backlog: int) -> None:
+        self.max_backlog = max_backlog
         self.backlog: list[BlockChange] | None = None
         """None while it is owed a snapshot: when it is new, or has fallen too far behind."""
 
@@ -38,8 +38,8 @@ class KvFeed:
         self._lock = threading.Lock()
 
     @contextmanager
-    def subscribed(self) -> Iterator[Subscription]:
-        subscription = Subscription()
+    def subscribed(self, max_backlog: int) -> Iterator[Subscription]:
+        subscription = Subscription(max_backlog)
         with self._lock:
             if len(self._subscriptions) >= MAX_SUBSCRIBERS:
                 raise OverloadedError(f"The KV events already have {MAX_SUBSCRIBERS} subscribers.")
@@ -80,7 +80,7 @@ class KvFeed:
             for subscription in self._subscriptions:
                 if subscription.backlog is not None:
                     subscription.backlog += news
-                    if len(subscription.backlog) > MAX_BACKLOG:
+                    if len(subscription.backlog) > subscription.max_backlog:
                         subscription.backlog = None
         fire([self._changed])
 

@@ -6,6 +6,7 @@ from smg_grpc_proto.generated import trtllm_service_pb2 as proto
 
 from tailrace.errors import UnavailableError
 from tailrace.protocols.grpc import Context
+from tailrace.protocols.smg.kv_events import has_kv_events
 from tailrace.protocols.smg.served import first_model, loaded_model
 from tailrace.service import ModelManager, ModelService
 from tailrace.types import MAX_COUNT
@@ -65,6 +66,6 @@ def _features(service: ModelService) -> list[str]:
     features = {
         "embedding": service.info.task == "embed",
         "guided_decoding": generates and service.tokenizer is not None,
-        "kv_events": generates and service.args.kv_cache_config.enable_block_reuse,
+        "kv_events": has_kv_events(service),
     }
     return [name for name, is_there in features.items() if is_there]

@@ -4,17 +4,27 @@ import itertools
 import time
 from collections.abc import Iterator
 
+import grpc
 from smg_grpc_proto.generated import common_pb2 as proto
 
 from tailrace.engine.messages import BlockChange
 from tailrace.protocols.grpc import Context
-from tailrace.protocols.smg.served import first_model
-from tailrace.service import ModelManager
+from tailrace.protocols.smg.served import first_model, loaded_model
+from tailrace.service import ModelManager, ModelService
 from tailrace.service.kv_feed import KvNews
 from tailrace.types import checked_integer
 
 # About a millisecond of the event loop.
 _BLOCKS_PER_BATCH = 256
+_OFF = (
+    "KV events are off. They show every client's token ids, so the operator must turn them on with "
+    "kv_cache_config.event_buffer_max_size, for a model that has a prefix cache."
+)
+
+
+def has_kv_events(service: ModelService) -> bool:
+    cache = service.args.kv_cache_config
+    return service.info.task == "generate" and cache.enable_block_reuse and cache.event_buffer_max_size > 0
 
 
 async def send_kv_events(
@@ -24,10 +34,17 @@ async def send_kv_events(
 
     A replay could not be trusted: the cursor may come from an earlier life of this server.
     """
+    if not has_kv_events(loaded_model(models)):
+        # On this status alone the gateway stops asking, and routes by the prompts that it has sent.
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details(_OFF)
+        return
     cursor = checked_integer("start_sequence_number", message.start_sequence_number, 0, 2**63)
     numbers, event_ids = itertools.count(cursor + 1), itertools.count(1)
-    feed = first_model(models).kv_feed
-    with feed.subscribed() as subscription:
+    service = first_model(models)
+    feed, max_backlog = service.kv_feed, service.args.kv_cache_config.event_buffer_max_size
+    del service  # The stream must not keep an unloaded model's memory.
+    with feed.subscribed(max_backlog) as subscription:
         while True:
             for batch in _batches(await feed.next(subscription), event_ids):
                 batch.sequence_number = next(numbers)

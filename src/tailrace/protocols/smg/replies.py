@@ -59,7 +59,7 @@ class Replies:
         data: bytes = response.SerializeToString()
         return data
 
-    def _shown(self, tokens: list[int]) -> list[int]:
+    def _shown(self, tokens: Sequence[int]) -> Sequence[int]:
         """A stop token can only be the last."""
         return tokens[:-1] if tokens and tokens[-1] in self._hidden else tokens
 
