@@ -54,6 +54,12 @@ def test_a_native_model_gives_the_local_answers(ray_cluster, tmp_path):
     assert "Engines on Ray: 2, each with 2 CPUs" in run_batch(toy, requests, tmp_path / "out", "--ray")
     assert answers(tmp_path / "out") == answers(tmp_path / "local")
 
+    before = (tmp_path / "out").read_bytes()
+    (tmp_path / "toy/chat_template.jinja").write_text("{{ 1 }}")
+    write_rows(requests, [*rows, row("more")])
+    assert "other config or tokenizer files" in run_batch(toy, requests, tmp_path / "out", "--ray", code=1)
+    assert (tmp_path / "out").read_bytes() == before
+
 
 def test_a_model_that_does_not_load_is_one_line(ray_cluster, tmp_path):
     requests = write_rows(tmp_path / "in", [row("a")])

@@ -63,6 +63,13 @@ def test_another_models_results_are_left_alone(requests, tmp_path, options):
         assert out.read_bytes() == before
 
 
+def test_engines_with_different_files_cannot_share_a_job(requests, tmp_path):
+    with opened(requests, tmp_path / "out") as results:
+        results.use_files("a" * 32)
+        with pytest.raises(ConfigError, match="one has other weights"):
+            results.use_files("b" + "a" * 31)
+
+
 def test_another_inputs_results_are_left_alone(requests, tmp_path):
     out = tmp_path / "out"
     finish(requests, out)

@@ -62,5 +62,5 @@ class Answerer:
 
         scope = {"type": "http", "method": "POST", "path": row.url, "query_string": b"", "headers": []}
         await self._server.app(scope, receive, send)
-        start, content = sent
-        return Reply(row.key, start["status"], content["body"])
+        start, *pieces = sent
+        return Reply(row.key, start["status"], b"".join(piece["body"] for piece in pieces))

@@ -3,15 +3,16 @@
 import asyncio
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
+from tailrace.batch.fingerprint import files_key
 from tailrace.batch.options import BatchArgs
 from tailrace.batch.results import Reply, Results, open_results
 from tailrace.batch.rows import Row, read_rows
 from tailrace.bench.terminal import progress
 from tailrace.config import ModelSpec
-from tailrace.errors import ConfigError
+from tailrace.errors import CheckpointError, ConfigError
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +30,9 @@ def run_job(args: BatchArgs, input_path: Path, output_path: Path) -> None:
             logger.info("Resuming: %s has %d of %d rows", output_path, done, len(rows))
         if requests := [row for row in results.open_rows.values() if row.fault is None]:
             (_answer_on_ray if args.ray else _answer_here)(args, requests, results)
+        elif results.earlier_files_key:  # Or another model's results would pass for a finished job.
+            with suppress(CheckpointError):  # Nothing is left to answer, so the model need not be here.
+                results.use_files(files_key(spec.args))
         # Last, so that a job whose model does not load leaves nothing that would bind the file to it.
         for row in list(results.open_rows.values()):
             assert row.fault is not None
@@ -51,6 +55,7 @@ def _refuse_other_model(spec: ModelSpec, rows: Sequence[Row]) -> None:
 def _answer_here(args: BatchArgs, rows: Sequence[Row], results: Results) -> None:
     from tailrace.batch.answering import Answerer
 
+    results.use_files(files_key(args))
     with closing(Answerer(args.spec())) as answerer, _recording(results, len(rows)) as record:
         asyncio.run(answerer.answer_all(rows, record))
 
@@ -58,9 +63,9 @@ def _answer_here(args: BatchArgs, rows: Sequence[Row], results: Results) -> None
 def _answer_on_ray(args: BatchArgs, rows: Sequence[Row], results: Results) -> None:
     from tailrace.batch.on_ray import plan_on_ray, replies_of
 
-    outcomes = plan_on_ray(args.spec(), args.num_replicas, rows)
+    outcomes = plan_on_ray(args.spec(), args.num_replicas, rows, results.earlier_files_key)
     with _recording(results, len(rows)) as record:
-        for reply in replies_of(outcomes):
+        for reply in replies_of(outcomes, results.use_files):
             record(reply)
 
 

@@ -6,7 +6,7 @@ import math
 import os
 import pickle
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import ray.data
@@ -14,10 +14,11 @@ from ray.exceptions import RayError
 
 from tailrace import ray_cluster
 from tailrace.batch.answering import Answerer
+from tailrace.batch.fingerprint import files_key
 from tailrace.batch.results import Reply
 from tailrace.batch.rows import Row
 from tailrace.config import ModelSpec
-from tailrace.errors import EngineError, TailraceError
+from tailrace.errors import ConfigError, EngineError, TailraceError
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +29,9 @@ _LEAST_BLOCKS_PER_ENGINE = 8
 _MOST_RESTARTS = 8
 
 
-def plan_on_ray(spec: ModelSpec, engines: int | None, rows: Sequence[Row]) -> ray.data.Dataset:
+def plan_on_ray(
+    spec: ModelSpec, engines: int | None, rows: Sequence[Row], earlier_files_key: str | None
+) -> ray.data.Dataset:
     """Nothing runs until `replies_of` reads it."""
     ray_cluster.join()
     _configure_ray_data()
@@ -43,7 +46,7 @@ def plan_on_ray(spec: ModelSpec, engines: int | None, rows: Sequence[Row]) -> ra
     logger.info("Engines on Ray: %d, each with %d CPUs and %d GPUs", engines, placement.cpus, placement.gpus)
     return ray.data.from_items(blocks, override_num_blocks=len(blocks)).map(
         BatchEngine,
-        fn_constructor_args=[placement],
+        fn_constructor_args=[placement, earlier_files_key],
         compute=ray.data.ActorPoolStrategy(
             size=engines,
             max_tasks_in_flight_per_actor=_BLOCKS_AT_ONCE,
@@ -56,11 +59,14 @@ def plan_on_ray(spec: ModelSpec, engines: int | None, rows: Sequence[Row]) -> ra
     )
 
 
-def replies_of(outcomes: ray.data.Dataset) -> Iterator[Reply]:
+def replies_of(outcomes: ray.data.Dataset, use_files: Callable[[str], None]) -> Iterator[Reply]:
+    """Nodes may have different files under one name, so each engine's key goes to `use_files` first."""
     try:
         # With no prefetch, or a finished block would wait unwritten for the next.
         for batch in outcomes.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
             for outcome in batch.to_pylist():
+                if outcome["files_key"]:
+                    use_files(outcome["files_key"])
                 yield from pickle.loads(outcome["replies"])
                 if outcome["failure"]:
                     raise EngineError(outcome["failure"])
@@ -71,12 +77,18 @@ def replies_of(outcomes: ray.data.Dataset) -> Iterator[Reply]:
 class BatchEngine:
     """Ray Data's actor. A failed load goes back as data, since Ray would bury it in its tracebacks."""
 
-    def __init__(self, placement: ray_cluster.Placement) -> None:
-        self._failure = ""
+    def __init__(self, placement: ray_cluster.Placement, earlier_files_key: str | None) -> None:
+        self._failure = self._files_key = ""
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="tailrace-batch", daemon=True).start()
         placement.enter_folder()
         try:
+            self._files_key = files_key(placement.specs[0].args)
+            if earlier_files_key not in (
+                None,
+                self._files_key,
+            ):  # The command refuses it, so nothing is loaded.
+                raise ConfigError("The model's files have changed.")
             self._answerer = Answerer(placement.specs[0])
         except TailraceError as error:
             self._failure = str(error)
@@ -90,7 +102,7 @@ class BatchEngine:
             except TailraceError as error:  # The engine has died or stalled, and Ray is to start another.
                 logger.error("Exiting: %s", error)
                 os._exit(1)
-        return {"replies": pickle.dumps(replies), "failure": self._failure}
+        return {"replies": pickle.dumps(replies), "failure": self._failure, "files_key": self._files_key}
 
 
 def _configure_ray_data() -> None:

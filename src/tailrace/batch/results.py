@@ -1,32 +1,29 @@
 """The results file, which is also all that a job remembers.
 
-A result's id names the job's model and the row that it answers. Lines are only ever appended, so a kill
-leaves at worst a part of the last one.
+A result's id is `batch_req_OPTIONS-FILES_ROW`: hashes of the job's options, of its model's files and of the
+row that it answers. Lines are only ever appended, so a kill leaves at worst a part of the last one.
 """
 
 import codecs
 import fcntl
-import hashlib
+import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from operator import attrgetter
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import msgspec
 
+from tailrace.batch.fingerprint import key_without_files, options_key, what_differs
 from tailrace.batch.rows import Row
 from tailrace.bench.output_files import writing_to
-from tailrace.config import LlmArgs, ModelSpec
+from tailrace.config import ModelSpec
 from tailrace.errors import ConfigError
 
-# The other options change only speed and memory, so a job may resume with other values for them.
-_OPTIONS_THAT_CHANGE_ANSWERS = (
-    *("model", "revision", "tokenizer", "tokenizer_revision", "skip_tokenizer_init", "chat_template"),
-    *("tool_parser", "reasoning_parser", "generation_config", "backend", "modeling_v2", "dtype"),
-    *("quantization", "kv_cache_config.dtype", "lora_config", "max_seq_len"),
-)
+logger = logging.getLogger(__name__)
+
 _ID_START = "batch_req_"
 
 
@@ -51,8 +48,40 @@ class Results:
         self.open_rows = {row.key: row for row in rows}
         """Those with no result yet."""
         self._path, self._file = path, file
-        self._id_start = f"{_ID_START}{_model_key(spec)}_"
+        self._options_key, self._key_without_files = options_key(spec), key_without_files(spec)
+        self._first_lines: dict[str, int] = {}
+        """Of the earlier results, by the key of their files. That is empty in those that have none."""
+        self._files_key = ""
+        self._repair: Callable[[], object] | None = None
         self._read_earlier()
+
+    @property
+    def earlier_files_key(self) -> str | None:
+        return next(filter(None, self._first_lines), None)
+
+    def use_files(self, key: str) -> None:
+        """Says which files the next replies come from. Raises unless all others came from the same."""
+        if key == self._files_key:
+            return
+        if self._files_key:
+            raise ConfigError(
+                f"The engines do not have the same model: one has other {what_differs(self._files_key, key)}."
+            )
+        for earlier, number in self._first_lines.items():
+            if earlier and earlier != key:
+                raise self._refusal(number, f"is from other {what_differs(earlier, key)}")
+        if "" in self._first_lines and not self.earlier_files_key:
+            logger.warning(
+                "%s does not record its model's files. They are taken to be these, and checked from now on.",
+                self._path,
+            )
+        self._files_key = key
+
+    def repair_end(self) -> None:
+        """Put off until the file is known to be this job's, so that a refusal leaves it as it is."""
+        repair, self._repair = self._repair, None
+        if repair is not None:
+            repair()
 
     def add_reply(self, reply: Reply) -> None:
         response = {
@@ -67,52 +96,63 @@ class Results:
         self._add(row.key, None, ("invalid_row", f"Line {row.line}: {row.fault}."))
 
     def _add(self, key: str, response: object, error: tuple[str, str] | None) -> None:
+        files_key = self._files_key or self.earlier_files_key
         result = {
-            "id": self._id_start + key,
+            "id": f"{_ID_START}{self._options_key}{f'-{files_key}' if files_key else ''}_{key}",
             "custom_id": self.open_rows.pop(key).custom_id,
             "response": response,
             "error": error and {"code": error[0], "message": error[1]},
         }
         line = memoryview(msgspec.json.encode(result) + b"\n")
         with writing_to(self._path):
+            self.repair_end()
             while line:
                 line = line[os.write(self._file.fileno(), line) :]
         self.errors += error is not None
 
     def _read_earlier(self) -> None:
-        """Changes the file only once all of it is known to be this job's."""
         self._file.seek(0)
         whole_bytes = 0
         for number, line in enumerate(self._file, start=1):
             if self._is_torn(line):
-                self._file.truncate(whole_bytes)
+                self._repair = partial(self._file.truncate, whole_bytes)
                 return
             whole_bytes += len(line)
             if (line := line.removeprefix(codecs.BOM_UTF8)).strip():  # An editor may have added one.
                 self._count(number, line)
 
     def _is_torn(self, line: bytes) -> bool:
-        start = b'{"id":"%b' % self._id_start.encode()
+        starts = (
+            f'{{"id":"{_ID_START}{key}'.encode() for key in (self._options_key, self._key_without_files)
+        )
         # After a power cut, a file may end in zeros.
-        return not line.endswith(b"\n") and start.startswith(line.rstrip(b"\0")[: len(start)])
+        return not line.endswith(b"\n") and any(
+            start.startswith(line.rstrip(b"\0")[: len(start)]) for start in starts
+        )
 
     def _count(self, number: int, line: bytes) -> None:
         try:
             earlier = msgspec.json.decode(line, type=_Earlier)
         except (msgspec.MsgspecError, UnicodeError, RecursionError):
             earlier = _Earlier("", None)
+        keys, _, row_key = earlier.id.removeprefix(_ID_START).partition("_")
+        options, _, files = keys.partition("-")
         if not earlier.id.startswith(_ID_START):
             problem = "is not a result of tailrace batch"
-        elif not earlier.id.startswith(self._id_start):
+        elif options != self._options_key and keys != self._key_without_files:
             problem = "is from another model, or from other options that change its answers"
-        elif self.open_rows.pop(earlier.id.removeprefix(self._id_start), None) is None:
+        elif self.open_rows.pop(row_key, None) is None:
             problem = "answers a row that the input does not have on that line, or one answered before"
         else:
             self.errors += earlier.error is not None
             if not line.endswith(b"\n"):  # An editor has saved it so.
-                os.write(self._file.fileno(), b"\n")
+                self._repair = partial(os.write, self._file.fileno(), b"\n")
+            self._first_lines.setdefault(files, number)
             return
-        raise ConfigError(
+        raise self._refusal(number, problem)
+
+    def _refusal(self, number: int, problem: str) -> ConfigError:
+        return ConfigError(
             f"{self._path} is left as it is, because its line {number} {problem}. "
             "Give another --output, or delete what you do not need."
         )
@@ -135,16 +175,5 @@ def open_results(path: Path, input_path: Path, rows: Sequence[Row], spec: ModelS
             results = Results(path, file, rows, spec)
         yield results
         with writing_to(path):
+            results.repair_end()
             os.fsync(file.fileno())
-
-
-def _model_key(spec: ModelSpec) -> str:
-    """Defaults are left out, so that a release with more options can resume an older one's job."""
-    defaults = LlmArgs(model="")
-    values = {name: attrgetter(name)(spec.args) for name in _OPTIONS_THAT_CHANGE_ANSWERS}
-    given = {name: value for name, value in values.items() if value != attrgetter(name)(defaults)}
-    if os.path.exists(spec.args.model):
-        given["model"] = os.fsencode(os.path.realpath(spec.args.model))
-    if spec.name != spec.args.model:
-        given["served_model_name"] = spec.name
-    return hashlib.sha256(msgspec.json.encode(given, order="sorted")).hexdigest()[:12]
