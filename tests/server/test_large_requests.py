@@ -10,12 +10,10 @@ from contextlib import asynccontextmanager
 import grpc
 import msgspec
 import pytest
-from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelStreamInferResponse
 
 from tailrace import GuidedDecodingParams, InvalidRequestError, SamplingParams
 from tailrace.config import LlmArgs
 from tailrace.engine import grammars
-from tailrace.protocols import grpc as grpc_protocol
 from tailrace.protocols.anthropic.requests import MessageRequest
 from tailrace.protocols.json_fields import JsonFields
 from tailrace.protocols.kserve import grpc as kserve
@@ -24,7 +22,7 @@ from tailrace.protocols.kserve.parameters import as_fields
 from tailrace.protocols.openai.chat import ChatReply
 from tailrace.protocols.openai.completions import CompletionReply
 from tailrace.protocols.openai.responses.requests import ResponseRequest
-from tailrace.server import grpc_listener
+from tailrace.server import grpc_call, grpc_listener
 from tailrace.server.listen import address_of
 from tailrace.service import ChatRequest, ModelService, Tool, admission, chat
 
@@ -126,62 +124,20 @@ async def listening():
         await listener.close()
 
 
-def test_large_grpc_requests_are_refused_while_too_many_are_open(monkeypatch):
-    small = grpc_protocol.UNCOUNTED_MESSAGE_BYTES // 2
-    large = 8 * small
-    monkeypatch.setattr(grpc_protocol, "MAX_HELD_MESSAGE_BYTES", 2 * large)
-    started, released = asyncio.Semaphore(0), asyncio.Event()
-
-    async def start_run(models, decode, size):
-        if decode().id == "slow":
-            started.release()
-            await released.wait()
-        raise InvalidRequestError("Taken.")
-
-    for module in kserve, grpc_stream:
-        monkeypatch.setattr(module, "start_run", start_run)
-
-    def message(size, id=""):
-        return ModelInferRequest(id=id, model_name="m" * size).SerializeToString()
-
-    async def scenario():
-        async def streamed(*request):
-            await stream.write(message(*request))
-            return ModelStreamInferResponse.FromString(await stream.read()).error_message
-
-        async with listening() as channel:
-            infer = channel.unary_unary(f"{KSERVE}/ModelInfer")
-            stream = channel.stream_stream(f"{KSERVE}/ModelStreamInfer")(timeout=60)
-            slow = infer(message(large, "slow"), timeout=60)
-            await stream.write(message(large, "slow"))
-            for _ in range(2):
-                await asyncio.wait_for(started.acquire(), 60)
-            assert await infer(message(large)).code() == grpc.StatusCode.RESOURCE_EXHAUSTED
-            assert "Too many large requests" in await streamed(large)
-            assert await infer(message(small)).details() == "Taken."
-            assert "Taken." in await streamed(small)
-            released.set()
-            await asyncio.gather(slow.code(), stream.read())
-            assert await infer(message(2 * large)).details() == "Taken."
-            stream.cancel()
-
-    asyncio.run(scenario())
-
-
 def test_an_answered_grpc_message_is_freed_without_the_collector(monkeypatch):
     class Message:
         id, ByteSize = "", int
 
     messages = []
 
-    async def parse(*_):
+    def parse(*_):
         messages.append(weakref.ref(message := Message()))
         return message
 
-    async def start_run(*_):
+    async def start_run(*_, **__):
         raise InvalidRequestError("Refused.")
 
-    monkeypatch.setattr(grpc_listener, "parse", parse)
+    monkeypatch.setattr(grpc_call, "parse", parse)
     for module in kserve, grpc_stream:
         monkeypatch.setattr(module, "start_run", start_run)
 

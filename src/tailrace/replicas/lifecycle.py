@@ -68,7 +68,7 @@ async def _be_the_front(
 ) -> None:
     sites = SitePolicy(args.origins(), args.hosts(), args.host, all(map(is_loopback, sockets)))
     front = Front(replicas, args.api_key, sites)
-    listener = HttpListener(front, sockets, tls)
+    listener = HttpListener(front, sockets, tls, descriptors_each=2)  # One more to the replica.
     names = ", ".join(spec.name for spec in args.specs())
     watching = asyncio.create_task(_watch(replicas.app_name, f"Serving {names} on {url}"))
     loop = asyncio.get_running_loop()

@@ -20,14 +20,21 @@ from tailrace.protocols.offload import big_work, run_on
 from tailrace.server import connections
 from tailrace.server.grpc_parsing import parse, parsed_overhead
 from tailrace.server.grpc_relay import CALL_BYTES, Stream
+from tailrace.server.holdings import note_freed
 
-SHORT_MESSAGE_BYTES = 2**14
-"""Flow control always lets in this much unread, so such a message needs no reservation until it is whole."""
+MAX_PROBE_BYTES = 2**14
 LEAST_PROGRESS_BYTES = 2**18
-"""Of a longer message, in each `STALLED_CLIENT_SECONDS`: a trickle must not keep a reservation for ever."""
-COPIES = 4
-"""At the peak: grpcio's buffers, their pieces as Python's bytes, those joined, and the parsed message."""
+"""Of a long message, in each `STALLED_CLIENT_SECONDS`: a trickle must not keep a reservation for ever."""
 
+# What flow control is sure to let in unread, so that a message this short needs no reservation until it is
+# whole. A call starts with all of its window, but grpcio refills that only once half is used.
+_SHORT_IF_FIRST, _SHORT_IF_LATER = 2**16 - 16, 2**15 - 16
+_INLINE_BYTES = 2**14
+# While it is read, a message is in grpcio's buffers, in Python's pieces of those, and joined. Later it is
+# parsed, and its tensors are copied out.
+_COPIES = 3
+# Replying in kind takes as many again, but only for a moment, which matters only if the message is long.
+_COPIES_IF_LONG, _LONG_BYTES = 6, 2**20
 _ASK_AGAIN_SECONDS = 0.05
 _MOST_DEFLATE_RATIO = 1032
 _GZIP_OR_ZLIB = zlib.MAX_WBITS + 32
@@ -40,6 +47,7 @@ class Call(AsyncIterator[Received]):
         self._stream = stream
         self._context = context
         self._kind = kind
+        self._short_bytes = _SHORT_IF_FIRST
 
     async def write(self, message: Any) -> None:
         stream = self._stream
@@ -50,10 +58,10 @@ class Call(AsyncIterator[Received]):
     async def probe(self) -> Message:
         """A probe needs no key and must work when the budget is spent, so its message must be short."""
         is_compressed, size = await self._next_prefix()
-        if size > SHORT_MESSAGE_BYTES:
-            raise InvalidRequestError(f"A health probe may have at most {SHORT_MESSAGE_BYTES} bytes.")
+        if size > MAX_PROBE_BYTES:
+            raise InvalidRequestError(f"A health probe may have at most {MAX_PROBE_BYTES} bytes.")
         data = await self._read()
-        return parse(self._kind, _inflate(data, SHORT_MESSAGE_BYTES) if is_compressed else data)
+        return parse(self._kind, _inflate(data, MAX_PROBE_BYTES) if is_compressed else data)
 
     async def only(self) -> Received:
         """The call's one message."""
@@ -86,7 +94,7 @@ class Call(AsyncIterator[Received]):
     def _can_go_on(self) -> bool:
         messages = self._stream.messages
         return self._stream.has_ended or (
-            bool(messages) and (self._is_whole() or messages[0][1] > SHORT_MESSAGE_BYTES)
+            bool(messages) and (self._is_whole() or messages[0][1] > self._short_bytes)
         )
 
     def _is_whole(self) -> bool:
@@ -101,20 +109,22 @@ class Call(AsyncIterator[Received]):
         if size > MAX_MESSAGE_BYTES:
             raise OverloadedError(f"The message has {size} bytes; the limit is {MAX_MESSAGE_BYTES}.")
         most = min(size * _MOST_DEFLATE_RATIO, MAX_MESSAGE_BYTES) if is_compressed else size
-        needed = CALL_BYTES + COPIES * most
+        # Decompressing makes pieces and joins them. The rest is reserved once the true size is known.
+        needed = _memory_for(size) + 2 * most * is_compressed
         received = Received(budget.reserve())
         # One that may never be finished counts as large, or many such would keep small requests out.
         await _grow(received, needed if self._is_whole() else max(needed, SMALL_BYTES + 1), patience)
         self._stream.count_requests(+1)
-        received.on_release = partial(self._stream.count_requests, -1)
+        received.on_release = partial(_released, self._stream, size)
         try:
             data = await self._read()
-            pool = big_work if most > SHORT_MESSAGE_BYTES else None
+            pool = big_work if most > _INLINE_BYTES else None
             if is_compressed:
                 data = await run_on(pool, partial(_inflate, data, MAX_MESSAGE_BYTES))
             overhead = await run_on(pool, partial(parsed_overhead, self._kind, data))
-            await _grow(received, CALL_BYTES + COPIES * len(data) + overhead, patience)
+            await _grow(received, _memory_for(len(data)) + overhead, patience)
             received.message, received.size = parse(self._kind, data), len(data)
+            received.on_release = partial(_released, self._stream, len(data))
         except BaseException:
             received.release()
             raise
@@ -122,6 +132,7 @@ class Call(AsyncIterator[Received]):
 
     async def _read(self) -> bytes:
         stream, is_whole = self._stream, self._is_whole()
+        self._short_bytes = _SHORT_IF_LATER
         stream.take_message()
         stream.count()
         data = await (self._context.read() if is_whole else self._read_while_it_arrives())
@@ -150,11 +161,11 @@ class Call(AsyncIterator[Received]):
             stream.on_arrival = None
 
 
+def _memory_for(size: int) -> int:
+    return CALL_BYTES + size * (_COPIES_IF_LONG if size > _LONG_BYTES else _COPIES)
+
+
 async def _grow(received: Received, size: int, patience: float) -> None:
-    if size > budget.largest:
-        raise OverloadedError(
-            f"The message needs {size} bytes of memory, and the server has {budget.largest} for requests."
-        )
     deadline = time.monotonic() + patience
     while True:
         try:
@@ -163,6 +174,11 @@ async def _grow(received: Received, size: int, patience: float) -> None:
             if time.monotonic() >= deadline:
                 raise
         await asyncio.sleep(_ASK_AGAIN_SECONDS)
+
+
+def _released(stream: Stream, size: int) -> None:
+    stream.count_requests(-1)
+    note_freed(size)
 
 
 def _inflate(data: bytes, limit: int) -> bytes:

@@ -177,7 +177,7 @@ class Relay(asyncio.Protocol):
         at = min(self._preface_left, len(data))
         self._preface_left -= at
         pieces: list[bytes] = []
-        copied = 0
+        copied, last_stream_id = 0, self._last_stream_id
         touched: dict[Stream, None] = {}
         while at + _FRAME_HEAD.size <= len(data):
             length_and_type, flags, stream_id = _FRAME_HEAD.unpack_from(data, at)
@@ -212,6 +212,8 @@ class Relay(asyncio.Protocol):
         self._partial = data[at:]
         self._server.write(b"".join([*pieces, data[copied:at]]))
         self._send_resets()
+        if self._last_stream_id != last_stream_id:
+            self._count(is_active=True)  # A new call starts the connection's wait afresh.
         # Only now, since counting may reset a stream, of which grpcio must have heard by then.
         for stream in touched:
             stream.count()
@@ -293,11 +295,11 @@ class Relay(asyncio.Protocol):
             self._tickets.unclaimed.pop(stream.ticket, None)
             stream.close()
 
-    def _count(self) -> None:
+    def _count(self, *, is_active: bool = False) -> None:
         size = len(self._partial)
         if self._server is not None:
             size += _CONNECTION_BYTES + self._server.get_write_buffer_size()
-        self.connection.hold(size, is_waiting=not self._open_requests)
+        self.connection.hold(size, is_waiting=not (is_active or self._open_requests))
 
 
 class _ServerSide(asyncio.Protocol):

@@ -5,13 +5,15 @@ waiting hold too much together, those that have held the most for longest are cu
 is therefore never the one to pay.
 """
 
+import asyncio
 import logging
 import math
 import time
 from collections.abc import Callable
 
-from tailrace.host import format_bytes
+from tailrace.host import format_bytes, return_free_memory
 from tailrace.memory import budget
+from tailrace.protocols.offload import big_work
 
 logger = logging.getLogger(__name__)
 
@@ -21,12 +23,18 @@ _SHARE_WHEN_FULL = 1 / 16
 # Evicting a little more than is needed spares us a sort at every new connection.
 _LEFT_AFTER_EVICTION = 7 / 8
 # Past this, only size counts, so that an idle stream does not go before a client that hoards megabytes.
-_OLDEST_SECONDS = 10
+_OLDEST_SECONDS = 5
+# Below this, only age counts, so that a new connection does not go before a crowd of smaller calls.
+_ORDINARY_BYTES = 2**17
 _WARNING_SECONDS = 10
+_RETURN_SECONDS = 0.05
+_LARGE_BYTES = 2**18
+_WORTH_RETURNING_BYTES = 2**24
 
 _reservation = budget.reserve()
 _waiting_since: dict["Holding", float] = {}
 _waiting_bytes = 0
+_freed_bytes = 0
 
 
 class RareWarning:
@@ -72,8 +80,20 @@ class Holding:
 
     def release(self) -> None:
         """Later calls of `set` do nothing."""
+        note_freed(self._size)
         self.set(0, is_waiting=False)
         self._evict = None
+
+
+def note_freed(size: int) -> None:
+    """glibc keeps freed memory for the thread that took it, while the budget gives it to any other."""
+    global _freed_bytes
+    if size >= _LARGE_BYTES:
+        _freed_bytes += size
+        if _freed_bytes >= _WORTH_RETURNING_BYTES:
+            _freed_bytes = 0
+            # Shortly, since the caller's own frames still refer to it.
+            asyncio.get_running_loop().call_later(_RETURN_SECONDS, big_work.submit, return_free_memory)
 
 
 def _evict_excess() -> None:
@@ -87,7 +107,8 @@ def _evict_excess() -> None:
     now = time.monotonic()
 
     def byte_seconds(holding: Holding) -> float:
-        return holding._size * (1 + min(now - _waiting_since[holding], _OLDEST_SECONDS))
+        seconds = 1 + min(now - _waiting_since[holding], _OLDEST_SECONDS)
+        return max(holding._size, _ORDINARY_BYTES) * seconds
 
     for holding in sorted(_waiting_since, key=byte_seconds, reverse=True):
         if _waiting_bytes <= most * _LEFT_AFTER_EVICTION:

@@ -73,7 +73,8 @@ class _Methods:
         return message_class("ModelConfigResponse")(config=catalog.model_config(model))
 
     async def infer(self, request: Any, context: Context) -> bytes:
-        run = await start_run(self._models, partial(read_request, request, "refused"), request.ByteSize())
+        decode = partial(read_request, request, "refused")
+        run = await start_run(self._models, decode, request.ByteSize(), copies=0)
         try:
             encoder = ResponseEncoder(run, is_raw=bool(request.raw_input_contents), is_in_stream=False)
             await run.wait()

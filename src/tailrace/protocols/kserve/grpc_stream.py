@@ -71,7 +71,7 @@ class InferStream:
         return None
 
     async def _send_responses(self, message: Any, size: int) -> None:
-        run = await start_run(self._models, partial(read_request, message, "if_asked"), size)
+        run = await start_run(self._models, partial(read_request, message, "if_asked"), size, copies=0)
         try:
             encoder = ResponseEncoder(run, is_raw=bool(message.raw_input_contents), is_in_stream=True)
             writing, write, pool = self._writing, self._context.write, pool_for(run.size)

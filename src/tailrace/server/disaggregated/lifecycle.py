@@ -53,7 +53,8 @@ async def _supervise(
     alarm.on_ring = lambda: loop.call_soon_threadsafe(woken.set)
     async with open_session(silence_seconds) as session:
         app = FrontApp(deployment, session, sites)
-        listener = HttpListener(app, sockets)
+        # A request has a connection to a context server, and one to a generation server.
+        listener = HttpListener(app, sockets, descriptors_each=3)
         workers = [*app.context.workers, *app.generation.workers]
         tasks = [listener.task, *(asyncio.create_task(each.watch(session, app.key)) for each in workers)]
         for task in tasks:
