@@ -27,8 +27,7 @@ ALWAYS_INLINE void convert_slice(const float* from, int count, Stored* to, Store
     memcpy(slice + BLOCK * BLOCK + token * sizeof(float), &rounded.scale, sizeof(float));
   } else {
     UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) {
-      if (sizeof(Stored) == 2)
-        values[v] = min(splat(HALF_MAX), max(splat(-HALF_MAX), values[v]));  // keeps NaN
+      if (sizeof(Stored) == 2) values[v] = nan_beyond_half(values[v]);
       narrow(to + v * LANES, values[v]);
     }
   }

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/kernels.h"
-#include "simd/simd.h"
+#include "kernels/rounding.h"
 
 namespace tailrace::TAILRACE_ISA {
 
@@ -11,7 +11,7 @@ template <class Stored>
 void store_row(const float* row, int count, uint8_t* to) {
   for (int i = 0; i < count; i += LANES) {
     Floats values = load_first(row + i, count - i);
-    if (sizeof(Stored) == 2) values = min(splat(HALF_MAX), max(splat(-HALF_MAX), values));  // keeps NaN
+    if (sizeof(Stored) == 2) values = nan_beyond_half(values);
     Stored numbers[LANES];
     narrow(numbers, values);
     memcpy(to + i * sizeof(Stored), numbers, smaller(LANES, count - i) * sizeof(Stored));

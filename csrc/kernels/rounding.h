@@ -1,4 +1,4 @@
-// Rounds a group of floats to 8 bits.
+// Rounds floats to fewer bits.
 #pragma once
 
 #include "simd/simd.h"
@@ -6,6 +6,13 @@
 namespace tailrace::TAILRACE_ISA {
 
 constexpr int GROUP_VECTORS = GROUP / LANES;
+
+// A key or value that float16 cannot hold becomes NaN, which fails its request. Saturating would change
+// the answer silently, and so could an infinite key, whose position might only get the weight 0.
+ALWAYS_INLINE Floats nan_beyond_half(Floats values) {
+  Ints is_beyond = (Ints(values) & 0x7fffffff) > int32_t(bits_of(HALF_MAX));
+  return Floats(Ints(values) | (is_beyond & 0x7fc00000));
+}
 
 // value = scale * multiplier * code
 struct Rounded {

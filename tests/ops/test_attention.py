@@ -85,10 +85,16 @@ def test_same_bits_for_any_chunks_threads_and_leftovers(isa, normal, dtype, wind
         assert np.array_equal(attend(chunk, threads, slot), whole), (chunk, threads)
 
 
-def test_values_beyond_float16_saturate(device):
-    cache, huge = plain_cache(CacheShape(1, 1, 2), "float16", BLOCKS), np.float32([[1e9, -1e9]])
-    out = EagerOps(device, batch_of((0, 0, 1)), cache).paged_attention(huge, huge, huge, 0, 1)
-    assert out.tolist() == [[65504, -65504]]
+@pytest.mark.parametrize("beyond", [65520, -1e9, np.inf])
+def test_what_float16_cannot_hold_becomes_nan(device, beyond):
+    """A request then fails, where saturating would change its answer silently."""
+
+    def attend(key, value):
+        ops = EagerOps(device, batch_of((0, 0, 1)), plain_cache(CacheShape(1, 1, 2), "float16", BLOCKS))
+        return ops.paged_attention(*np.float32([[[1, 1]], [[key, 1]], [[value, 1]]]), 0, 1)
+
+    assert attend(65504, -65504).tolist() == [[-65504, 1]]
+    assert np.isnan(attend(beyond, 1)[0, 0]) and np.isnan(attend(1, beyond)[0, 0])
 
 
 @pytest.mark.parametrize(
