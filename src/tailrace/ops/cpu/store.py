@@ -1,7 +1,7 @@
 """Weights for the CPU kernels."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -54,12 +54,13 @@ class CpuStore:
     """Matrices are only described until `load`, so that a bad checkpoint fails before any is read.
 
     With no `format`, each matrix keeps the one that it is stored in. FP8 has no kernel, and becomes
-    float16.
+    float16. The tensors named in `extreme` are never narrowed, since float16 lacks the range for them.
     """
 
-    def __init__(self, device: CpuDevice, format: str | None = None) -> None:
+    def __init__(self, device: CpuDevice, format: str | None = None, extreme: Container[str] = ()) -> None:
         self._device = device
         self._format = format
+        self._extreme = extreme
         self._files: dict[Path, _native.InputFile] = {}
         self._unloaded: list[_native.Matrix] = []
         self._rearranged: deque[tuple[_native.Matrix, TensorRef, NDArray[np.uint8]]] = deque()
@@ -141,6 +142,8 @@ class CpuStore:
     def _format_of(self, part: TensorRef) -> str:
         if self._format is not None and self._format not in FLOAT_FORMATS:
             part.check_quantizable(self._format)
+        if self._format not in ("bfloat16", "float32") and part.name in self._extreme:
+            return "float32" if isinstance(part, ExpandingRef) else part.dtype
         return self._format or ("float16" if isinstance(part, ExpandingRef) else part.dtype)
 
     def _table_part(self, part: TensorRef) -> tuple[_native.Source, list[float]]:

@@ -1,7 +1,7 @@
 """Weights for the CUDA kernels, streamed from the files to the card."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -93,8 +93,16 @@ def _allocate(stack: Sequence[CudaMatrix], device: CudaDevice) -> None:
 class CudaStore:
     """Matrices are only described until `load`, so that a model too large fails before any is read."""
 
-    def __init__(self, device: CudaDevice, dtype: str | None = None, quantization: str | None = None) -> None:
+    def __init__(
+        self,
+        device: CudaDevice,
+        dtype: str | None = None,
+        quantization: str | None = None,
+        extreme: Container[str] = (),
+    ) -> None:
+        """The tensors named in `extreme` are not quantized, since their scales would be out of range."""
         self._device = device
+        self._extreme = extreme
         self._dtype = dtype
         self._quantization = quantization
         self.matrices: list[CudaMatrix] = []
@@ -118,12 +126,16 @@ class CudaStore:
         return self._device.upload(np.array(values, np.float32))
 
     def settle(
-        self, tables: Collection[CudaMatrix] = (), stacks: Iterable[Sequence[CudaMatrix]] = ()
+        self,
+        tables: Collection[CudaMatrix] = (),
+        stacks: Iterable[Sequence[CudaMatrix]] = (),
+        needs_range: bool = False,
     ) -> torch.dtype:
         """Gives each matrix its format, and returns the activations' type.
 
         `tables` are those that rows are looked up in, and the head, which FP8 leaves alone by custom.
         The matrices of each of `stacks` have one shape, and get one format.
+        If the model `needs_range`, the activations are not float16.
         """
         self._stacks = list({stack[0]: stack for stack in stacks}.values())
         stacked = {matrix for stack in self._stacks for matrix in stack}
@@ -133,6 +145,7 @@ class CudaStore:
         for part in _parts_of(self.matrices):
             sizes[part.dtype] += part.nbytes
         dtype = activation_format(self._device, self._dtype, sizes, any(packed))
+        dtype = wide_format(self._device) if needs_range and dtype == "float16" else dtype
         for stack, format in zip(self._stacks, packed, strict=True):
             parts = _parts_of(stack)
             rounds_inputs = format == "fp8" and all(
@@ -181,7 +194,7 @@ class CudaStore:
 
     def _packed_format(self, stack: Sequence[CudaMatrix], is_table: bool) -> str | None:
         """None is the activations' type: also for what no kernel here reads, which is expanded."""
-        if stack[0].exact:
+        if stack[0].exact or any(part.name in self._extreme for part in _parts_of(stack)):
             return None
         stored = {part.dtype for part in _parts_of(stack)}
         if self._quantization is None:
@@ -190,6 +203,22 @@ class CudaStore:
         for part in _parts_of(stack):
             part.check_quantizable(self._quantization)
         return None if is_table and self._quantization == "fp8" else self._quantization
+
+
+def multiply_stored(x: Floats, matrix: CudaMatrix) -> Floats:
+    """A few rows times the weights in the files, on the host, since it comes before they have a format."""
+
+    def product(rows: TensorRef) -> Tensor:
+        if rows.dtype in FLOAT_FORMATS:
+            weights = torch.from_numpy(rows.stored()).view(getattr(torch, rows.dtype)).float()
+        else:
+            weights = torch.from_numpy(np.array(rows.read()))
+        return torch.from_numpy(x) @ weights.T
+
+    with ThreadPoolExecutor(READERS, "tailrace-weights") as readers:
+        products = readers.map(product, (rows for part in matrix.parts for rows in _pieces_of(part)))
+        y: Floats = torch.cat(list(products), 1).numpy()
+    return y if matrix.stored_bias is None else y + matrix.stored_bias
 
 
 def _parts_of(matrices: Iterable[CudaMatrix]) -> list[TensorRef]:
@@ -215,3 +244,8 @@ def activation_format(device: CudaDevice, asked: str | None, sizes: Counter[str]
     usable = ("bfloat16", "float16") if is_quantized else FLOAT_FORMATS
     dtype = asked or max(usable, key=lambda name: sizes[name])
     return "float16" if dtype == "bfloat16" and not device.has_bfloat16 else dtype
+
+
+def wide_format(device: CudaDevice) -> str:
+    """What stands in for float16 in a model that needs more range."""
+    return "bfloat16" if device.has_bfloat16 else "float32"

@@ -1,0 +1,166 @@
+"""Estimates from a model's weights how large its keys and values get, whatever the text.
+
+Every key and value is at most a matmul and a rotation away from a norm, and a norm's weights bound its
+output. So the traced ops are followed back to that norm. A matmul is measured by sending a few random rows
+through it, which works for every weight format and costs about as much as decoding one token through it.
+"""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from tailrace.ops.graph import Node, Value
+from tailrace.ops.interface import Floats, Matrix, RowLayout, Vector
+from tailrace.ops.kv_formats import Magnitudes, Sizes, effect_on_scores, why_unfit
+
+Multiply: TypeAlias = Callable[[Floats, Matrix], Floats]
+
+# They give a channel's size to within about a third. That is enough, since its bound is reached only by an
+# input that lies along that channel's weights, and a value that does overflow fails its request.
+PROBE_ROWS = 7
+
+
+class _Cached(NamedTuple):
+    """What one attention op or indexer stores, and the queries that meet it."""
+
+    node: Node
+    queries: Value
+    keys: Value
+    values: Value | None
+    key_dim: int
+    value_dim: int = 0
+
+
+class _UnknownOp(Exception):
+    """An op that this estimate cannot follow lies between the last norm and the cache."""
+
+
+class KvRanges:
+    """`nodes` are as they were traced, before any fusion. `read` gives a vector's values on the host."""
+
+    def __init__(
+        self, nodes: Sequence[Node], head_dim: int, multiply: Multiply, read: Callable[[Vector], Floats]
+    ) -> None:
+        self._nodes, self._head_dim, self._multiply, self._read = nodes, head_dim, multiply, read
+        self._sizes: dict[Node, Sizes] = {}
+
+    def why_unfit(self, format: str) -> str | None:
+        """Why a cache of that format would change the model's results, or None if it would not."""
+        with np.errstate(all="ignore"):
+            for index, cached in enumerate(self._all_cached()):
+                try:
+                    if reason := self._why_unfit(format, cached):
+                        settings = cached.node.settings
+                        return reason.format(settings.get("owner") or f"layer {settings.get('layer', index)}")
+                except _UnknownOp:
+                    continue  # If it does overflow, the cache stores NaN and the request fails.
+        return None
+
+    def _why_unfit(self, format: str, cached: _Cached) -> str | None:
+        def on_scores(keys: Magnitudes) -> float:
+            return effect_on_scores(self._of(cached.queries).typical, keys, cached.key_dim)
+
+        def on_output(values: Magnitudes) -> float:
+            heads = values.reshape(-1, cached.value_dim)
+            return self._after_next_matmul(
+                cached.node, heads.repeat(cached.node.width // len(values), axis=0)
+            )
+
+        if reason := why_unfit(format, self._of(cached.keys), cached.key_dim, on_scores):
+            return f"the keys of {{}} {reason}"
+        if cached.values and (
+            reason := why_unfit(format, self._of(cached.values), cached.value_dim, on_output)
+        ):
+            return f"the values of {{}} {reason}"
+        return None
+
+    def _all_cached(self) -> Iterator[_Cached]:
+        for node in self._nodes:
+            match node.op, node.inputs:
+                case "paged_attention" | "full_attention", [q, k, v]:
+                    yield _Cached(node, q, k, v, self._head_dim, self._head_dim)
+                case "choose_positions", [q, k, *_]:
+                    yield _Cached(node, q, k, None, k.width)
+                case "row_attention", [q, row, *_]:
+                    layout: RowLayout = node.settings["layout"]
+                    k = Value(row.node, row.start, layout.heads * layout.key_width)
+                    v = Value(row.node, row.start + layout.value_start, layout.heads * layout.value_width)
+                    yield _Cached(node, q, k, v, layout.key_width, layout.value_width)
+
+    def _of(self, value: Value) -> Sizes:
+        if value.node not in self._sizes:
+            self._sizes[value.node] = self._of_node(value.node)
+        (typical, largest), columns = self._sizes[value.node], slice(value.start, value.start + value.width)
+        return Sizes(typical[columns], largest[columns])
+
+    def _of_node(self, node: Node) -> Sizes:
+        settings = node.settings
+        match node.op:
+            case "rms_norm" | "layer_norm":
+                weight = np.abs(self._read(settings.get("norm", settings.get("weight"))), dtype=np.float64)
+                bias = np.abs(self._read(settings["bias"])) if "bias" in settings else 0
+                # A run of n normalized columns has the length sqrt(n), all of which may be in one column.
+                sizes = weight + bias, weight * math.sqrt(settings.get("size", len(weight))) + bias
+                return Sizes(*(np.tile(each, node.width // len(weight)) for each in sizes))
+            case "linear" | "head_linear":
+                constant, spread = self._through(node, self._of(node.inputs[0]).typical)
+                # The same holds for the normalized input here, by the Cauchy-Schwarz inequality.
+                reach = math.sqrt(node.inputs[0].width)
+                return Sizes(constant + spread, constant + reach * spread)
+            case "rope":
+                return self._rotated(node)
+            case "concatenate":
+                return Sizes(*map(np.concatenate, zip(*map(self._of, node.inputs), strict=True)))
+            case "mix_streams":
+                return Sizes(
+                    *(each.reshape(-1, node.width).mean(axis=0) for each in self._of(node.inputs[0]))
+                )
+        raise _UnknownOp
+
+    def _rotated(self, node: Node) -> Sizes:
+        (typical, largest), angles = self._of(node.inputs[0]), node.inputs[1].node
+        while angles.op == "convolve":  # It picks an earlier token's angles.
+            angles = angles.inputs[0].node
+        if angles.op != "rotary_angles":
+            raise _UnknownOp
+        factors, start = np.ones(node.settings.get("head_dim", angles.width)), node.settings.get("start", 0)
+        factors[start : start + angles.width] = angles.settings["scale"]
+        factors = np.tile(factors, node.width // len(factors))
+        return Sizes(typical * factors, largest * factors * math.sqrt(2))
+
+    def _after_next_matmul(self, node: Node, magnitudes: Magnitudes) -> float:
+        """The size of what an output of `node` with these magnitudes becomes."""
+        for reader in self._nodes:
+            if reader.inputs[:1] == [node.value]:
+                if reader.op == "gated":
+                    return self._after_next_matmul(reader, magnitudes)
+                if reader.op in ("linear", "head_linear"):
+                    return float(np.sqrt(np.square(self._through(reader, magnitudes.ravel())[1]).sum()))
+        raise _UnknownOp
+
+    def _through(self, node: Node, typical: Magnitudes) -> tuple[Magnitudes, Magnitudes]:
+        """The magnitudes of a matmul's bias, and the typical ones of the rest of its output."""
+        x = _probe(len(typical)) * typical.astype(np.float32)
+        if node.op == "linear":
+            y = self._multiply(x, node.settings["matrix"])
+        else:
+            matrices, parts = node.settings["matrices"], []
+            for head, matrix in zip(np.split(x, len(matrices), axis=1), matrices, strict=True):
+                start, rest = np.split(head, [matrix.inputs], axis=1)
+                parts += [self._multiply(np.ascontiguousarray(start), matrix), rest]
+            y = np.hstack(parts)
+        products = (y[1:] - y[0]).astype(np.float64)
+        return np.abs(y[0], dtype=np.float64), np.sqrt(np.einsum("rc,rc->c", products, products) / PROBE_ROWS)
+
+
+@lru_cache(8)
+def _probe(width: int) -> Floats:
+    """A row of zeros, then rows of random signs. They are the same in every process and version of numpy."""
+    random = np.frombuffer(hashlib.shake_128().digest(PROBE_ROWS * width), np.uint8).reshape(
+        PROBE_ROWS, width
+    )
+    return np.vstack([np.zeros(width), np.where(random & 1, 1, -1)]).astype(np.float32)
