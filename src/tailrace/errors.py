@@ -1,6 +1,9 @@
 """Every error that Tailrace raises on purpose. Each protocol maps them once to its own codes."""
 
-QUEUE_IS_FULL = "The queue is full (max_queue_size). Try again shortly."
+TRY_AGAIN = "Try again shortly."
+"""Ends the message of every `OverloadedError`, for protocols whose errors have no status."""
+TOO_LARGE = "Make it smaller, or give the server more memory."
+"""Ends the refusal of a request that could never fit in the memory for requests."""
 
 
 class TailraceError(Exception):
@@ -40,9 +43,9 @@ class NotAllowedError(TailraceError):
 
 
 class OverloadedError(TailraceError):
-    """The queue is full; the same request may succeed later."""
+    """The queue or the memory for requests is full; the same request may succeed later."""
 
-    def __init__(self, message: str = QUEUE_IS_FULL) -> None:
+    def __init__(self, message: str = f"The queue is full (max_queue_size). {TRY_AGAIN}") -> None:
         super().__init__(message)
 
 

@@ -7,10 +7,10 @@ left. So no mix of requests can take the process past its container's limit.
 import threading
 from typing import Self
 
-from tailrace.errors import OverloadedError
-from tailrace.host import free_memory
+from tailrace.errors import TOO_LARGE, TRY_AGAIN, InvalidRequestError, OverloadedError
+from tailrace.host import format_bytes, free_memory
 
-SMALL_BYTES = 2**18
+SMALL_BYTES = 2**21
 """Reservations up to this size are those of ordinary requests."""
 # Larger ones cannot take the rest, so they can never keep an ordinary request out.
 _SHARE_OF_LARGE = 0.875
@@ -40,7 +40,12 @@ class MemoryBudget:
             growth = size - reservation.size
             ceiling = self.limit if size <= SMALL_BYTES else self.largest
             if growth > 0 and not force and self.used + growth > ceiling:
-                raise OverloadedError("The server's memory for requests is in use. Try again shortly.")
+                if size > ceiling:
+                    raise InvalidRequestError(
+                        f"The request could take {format_bytes(size)} of memory, but this server has only "
+                        f"{format_bytes(ceiling)} for one request. {TOO_LARGE}"
+                    )
+                raise OverloadedError(f"The server's memory for requests is in use. {TRY_AGAIN}")
             self.used += growth
             reservation.size = size
 
@@ -55,7 +60,9 @@ class Reservation:
         self.size = 0
 
     def resize(self, size: int, *, force: bool = False) -> None:
-        """Raises `OverloadedError` and stays as it was, unless `force` says that the memory is taken already."""
+        """If the bytes are not left, this stays as it was and raises `OverloadedError`, or
+        `InvalidRequestError` if they never could be. `force` is for memory that is taken already.
+        """
         self._budget._exchange(self, size, force)
 
     def release(self) -> None:

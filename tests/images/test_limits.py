@@ -10,6 +10,7 @@ import pytest
 from tailrace import LLM, SamplingParams
 from tailrace.backends.autodeploy.model import Model
 from tailrace.errors import ContextLengthError, InvalidRequestError, OverloadedError
+from tailrace.memory import budget
 from tailrace.service.images import limits, reader
 from tests.images.pictures import claiming, file_of, picture, user
 from tests.support.server import save_talking_toy
@@ -98,16 +99,17 @@ def test_text_goes_on_during_an_encode_while_more_images_wait_or_are_refused(toy
         return encode(self, inputs)
 
     monkeypatch.setattr(reader, "CACHE_BYTES", 0)
-    monkeypatch.setattr(limits, "MAX_TENSOR_BYTES", 200_000)  # One image, and not two.
-    monkeypatch.setattr(reader, "free_memory", lambda: 0)
     with LLM(toy("llava")) as llm:
         alone = llm.generate("Hello", SHORT).outputs[0].token_ids
         monkeypatch.setattr(Model, "encode_image", held)
+        idle = budget.used
         waiting = [llm.generate_async(prompt(picture(seed)), SHORT) for seed in (1, 2)]
         assert entered.wait(60)
         stream = llm.generate_async("Hello", SHORT, streaming=True)
         assert [token for each in stream for token in each.outputs[0].token_ids_diff] == alone
-        with pytest.raises(OverloadedError, match="images that wait"):
+        assert budget.used - idle > 2 * tensors[0]().nbytes
+        with budget.reserve() as rest, pytest.raises(OverloadedError, match="memory for requests"):
+            rest.resize(budget.limit - budget.used, force=True)
             llm.generate(prompt(picture(3)), SHORT)
         assert not any(each.finished for each in waiting)
         released.set()

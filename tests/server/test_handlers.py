@@ -16,7 +16,7 @@ def handle(body, make_reply, send=None):
     async def receive():
         return incoming.pop() if incoming else await asyncio.Future()
 
-    service = SimpleNamespace(submit=lambda _: None, abort=lambda _: None)
+    service = SimpleNamespace(submit=lambda _: None, abort=lambda _: None, close=lambda _: None)
     models = SimpleNamespace(find=lambda _: SimpleNamespace(name="m", adapter=None, get=lambda: service))
     exchange = Exchange({"method": "POST", "path": "/", "query_string": b"", "headers": []}, receive, send)
     with pytest.raises(ClientLeftError):

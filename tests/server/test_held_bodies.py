@@ -1,13 +1,14 @@
-"""The bound on request bodies in flight, with each piece arriving in a known order."""
+"""Request bodies count against the memory budget, with each piece arriving in a known order."""
 
 import asyncio
 
-from tailrace.protocols.http import MAX_BODY_BYTES, MAX_HELD_BODY_BYTES, UNCOUNTED_BODY_BYTES, Route
+from tailrace.memory import budget
+from tailrace.protocols.http import MAX_BODY_BYTES, Route
 from tailrace.server.routed_app import RoutedApp
 from tailrace.server.sites import SitePolicy
 
 
-def test_large_bodies_are_refused_while_too_many_are_arriving():
+def test_large_bodies_are_refused_while_too_many_are_arriving(monkeypatch):
     async def count(exchange):
         await exchange.reply_json(len(await exchange.read_body()))
 
@@ -24,12 +25,14 @@ def test_large_bodies_are_refused_while_too_many_are_arriving():
         return (await (await begin(size, is_whole=True))[1].get())["status"]
 
     async def scenario():
-        slow = [await begin(MAX_BODY_BYTES, False) for _ in range(MAX_HELD_BODY_BYTES // MAX_BODY_BYTES)]
+        # Each counts twice, and large requests may have seven eighths of the budget.
+        slow = [await begin(MAX_BODY_BYTES, False) for _ in range(7)]
         assert all(outbox.empty() for _, outbox in slow)
-        assert [await status_of(size) for size in (2**22, UNCOUNTED_BODY_BYTES, 2**22)] == [429, 200, 429]
+        assert [await status_of(size) for size in (2**22, 2**16, 2**22)] == [429, 200, 429]
         slow[0][0].put_nowait({"type": "http.disconnect"})
         await tasks[0]
         assert [await status_of(MAX_BODY_BYTES) for _ in range(3)] == [200] * 3
 
+    monkeypatch.setattr(budget, "limit", 16 * MAX_BODY_BYTES + 2 * budget.used)
     app, tasks = RoutedApp([Route("POST", "/count", count)], None, SitePolicy(set(), set(), "", False)), []
     asyncio.run(scenario())

@@ -19,7 +19,7 @@ def stress(folder, *arguments):
     """The exit code, and the JSON report if one was written."""
     report = folder / "report.json"
     with pytest.raises(SystemExit) as exit:
-        main(["stress", f"--report_json={report}", *SHORT, *map(str, arguments)])
+        main(["stress", f"--report_json={report}", "--overload_duration=0", *SHORT, *map(str, arguments)])
     return exit.value.code, json.loads(report.read_text()) if report.exists() else None
 
 

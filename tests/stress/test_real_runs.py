@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.stress.faulty import faulty, results, stress
-from tests.support.server import save_talking_toy
+from tests.support.server import Server, save_talking_toy
 
 ALL_PROTOCOLS = "--protocols=http,kserve,smg"
 
@@ -29,6 +29,19 @@ def test_a_full_server_refuses_and_goes_on(tmp_path, smol, protocol):
     code, report = stress(tmp_path, smol, f"--protocols={protocol}", *load, "--", *serving)
     assert (code, results(report, "failed")) == (0, {})
     assert report["soak"]["refused"] and report["soak"]["answered"] >= 4
+
+
+@pytest.mark.slow
+def test_the_costliest_requests_together_stay_within_the_budget(tmp_path, smol):
+    """The server is told that it has 1 GiB."""
+    with Server(smol, "--backend=mocker", "--grpc_port=0", free_memory=2**30) as server:
+        address = f"--url=http://127.0.0.1:{server.port}", f"--grpc_address={server.grpc_address}"
+        code, report = stress(tmp_path, smol, *address, "--overload_duration=15", "--max_memory_growth=100")
+        assert (code, results(report, "failed")) == (0, {})
+        assert server.peak_memory < 2**30
+    assert (
+        report["overload"]["large gRPC messages"]["answered"] + report["overload"]["large bodies"]["refused"]
+    )
 
 
 @pytest.mark.slow

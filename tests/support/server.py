@@ -76,8 +76,21 @@ class Server:
 
     subcommand = "serve"
 
-    def __init__(self, model, *flags, strings=None, api_key=None, port=0, env=None, ready=True, prefix=()):
+    def __init__(
+        self,
+        model,
+        *flags,
+        strings=None,
+        api_key=None,
+        port=0,
+        env=None,
+        ready=True,
+        prefix=(),
+        free_memory=None,
+    ):
         launcher = ["tailrace"] if strings is None else ["tests.support.puppet", strings.folder]
+        if free_memory is not None:
+            launcher = ["tests.support.small_host", free_memory]
         command = [
             *prefix,
             sys.executable,
@@ -128,6 +141,11 @@ class Server:
     @property
     def log(self):
         return Path(self._log.name).read_text()
+
+    @property
+    def peak_memory(self):
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
 
     def wait_for_log(self, pattern):
         wait_until(lambda: self.process.poll() is not None or re.search(pattern, self.log))

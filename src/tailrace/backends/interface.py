@@ -4,6 +4,8 @@ A running sequence has a slot. The backend keeps each slot's tokens, blocks and 
 settings, and a step carries only what changed. The backend appends the tokens it samples.
 """
 
+from array import array
+from collections.abc import Iterable
 from typing import Any, Literal, Protocol
 
 import msgspec
@@ -28,6 +30,7 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: dict[int, float] = {}
+    """Minus infinity bans a token. Only a checkpoint's suppressed tokens have that bias."""
     seed: int = 0
     """Unsigned, 64 bits. With `choice` and the position, it fixes every random draw."""
     choice: int = 0
@@ -39,14 +42,28 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
     prompt_logprobs: int | None = None
 
 
-class TokenScore(msgspec.Struct, frozen=True, array_like=True):
+class TokenScore(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """Log-probabilities under the model's raw distribution, before bias, penalties and temperature."""
 
     logprob: float
     rank: int
     """1 is the likeliest."""
-    top_ids: list[int]
-    top_logprobs: list[float]
+    top: bytes = b""
+    """The likeliest tokens' ids as int32, then their logprobs as float32. Lists take six times the memory."""
+
+    @classmethod
+    def of(
+        cls, logprob: float, rank: int, top_ids: Iterable[int], top_logprobs: Iterable[float]
+    ) -> "TokenScore":
+        return cls(logprob, rank, array("i", top_ids).tobytes() + array("f", top_logprobs).tobytes())
+
+    @property
+    def top_ids(self) -> list[int]:
+        return array("i", self.top[: len(self.top) // 2]).tolist()
+
+    @property
+    def top_logprobs(self) -> list[float]:
+        return array("f", self.top[len(self.top) // 2 :]).tolist()
 
 
 class Image(msgspec.Struct, frozen=True):

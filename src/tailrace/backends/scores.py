@@ -43,9 +43,8 @@ def scores_by_row(
     scores = {}
     for row in np.flatnonzero((alternatives != NO_SCORES) & (tokens != NO_TOKEN)).tolist():
         top = np.s_[row, : alternatives[row]]
-        scores[row] = TokenScore(
-            float(logprobs[row]), int(ranks[row]), top_ids[top].tolist(), top_logprobs[top].tolist()
-        )
+        packed = np.asarray(top_ids[top], np.int32).tobytes() + np.asarray(top_logprobs[top], "f4").tobytes()
+        scores[row] = TokenScore(float(logprobs[row]), int(ranks[row]), packed)
     return scores
 
 

@@ -13,6 +13,10 @@ from tailrace.cli.flags import NO_TELEMETRY
 from tailrace.cli.logs import log_to_stderr
 
 _MIX = Mix()
+_OVERLOAD_SECONDS = 30
+_OVERLOAD_HELP = (
+    f"Seconds of the costliest legal requests, all at once. By default {_OVERLOAD_SECONDS}, or 0 with --url."
+)
 
 
 class _Share(click.types.FloatParamType):
@@ -51,6 +55,7 @@ _OPTIONS = (
     _option("concurrency", "The sweep's numbers of clients.", _Several(Whole(1)), "8,16,32,64,128,256"),
     _option("num_requests", "At each of those. By default, 128 or twice the clients.", Whole(1)),
     _option("duration", "Seconds of the soak, at the sweep's knee.", Positive(), 180),
+    _option("overload_duration", _OVERLOAD_HELP, Whole(0)),
     _option("input_mean", "Of a prompt's tokens.", Whole(1), _MIX.input_mean),
     _option("input_stdev", "Their standard deviation.", Whole(0), _MIX.input_stdev),
     _option("output_mean", "Of a reply's tokens.", Whole(1), _MIX.output_mean),
@@ -98,6 +103,8 @@ def stress(**given: Any) -> int:
     given["api_key"] = given["api_key"] or os.environ.get(API_KEY_VARIABLE) or None
     if given["api_key"] and not given["api_key"].isprintable():
         raise click.UsageError("The API key has a control character.")
+    if given["overload_duration"] is None:  # It can kill a server that is not ours to kill.
+        given["overload_duration"] = 0 if given["url"] or given["no_server_metrics"] else _OVERLOAD_SECONDS
     mix = Mix(**{name: given.pop(name) for name in Mix.__struct_fields__})
     log_to_stderr("info")
 
@@ -109,6 +116,7 @@ def stress(**given: Any) -> int:
 def _refuse_idle_options(given: dict[str, Any]) -> None:
     has_url, has_task = given["url"] is not None, bool(given["lm_eval_task"])
     is_aiperf, uses_grpc = given["load"] == "aiperf", given["protocols"] != ("http",)
+    overloads = bool(given["overload_duration"])
     if has_url and given["serve_flags"]:
         raise click.UsageError("With --url no server is started, so nothing may follow MODEL.")
     source = click.get_current_context().get_parameter_source
@@ -117,9 +125,10 @@ def _refuse_idle_options(given: dict[str, Any]) -> None:
         ("aiperf", is_aiperf, "--load aiperf"),
         ("lm_eval lm_eval_args", has_task, "--lm_eval_task"),
         ("tokenizer", is_aiperf or has_task, "--load aiperf or --lm_eval_task"),
-        ("grpc_address", has_url and uses_grpc, "--url, and kserve or smg in --protocols"),
+        ("grpc_address", has_url and (uses_grpc or overloads), "--url, and kserve or smg in --protocols"),
         ("protocols", not (has_url and uses_grpc) or given["grpc_address"], "--grpc_address beside --url"),
         ("image_rate", "http" in given["protocols"], "http in --protocols"),
+        ("overload_duration", not (overloads and given["no_server_metrics"]), "the server's metrics"),
         ("max_memory_growth", not given["no_server_metrics"], "the server's metrics"),
     ):
         for name in names.split():

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from functools import partial
 from typing import cast
@@ -14,7 +14,8 @@ from tailrace.errors import TailraceError
 from tailrace.protocols.adapters import take_adapter
 from tailrace.protocols.http import ClientLeftError, Exchange
 from tailrace.protocols.json_fields import JsonFields
-from tailrace.protocols.offload import big_work, grammar_work, image_work, pool_for, run_on
+from tailrace.protocols.offload import big_work, grammar_work, image_work, pool_for, prepare_on, run_on
+from tailrace.protocols.pieces import PIECE_BYTES, next_piece
 from tailrace.service import Generation, ModelManager, ModelService, Reader
 
 KEEP_ALIVE_SECONDS = 15.0
@@ -38,16 +39,16 @@ class WholeReply(ABC):
         """Whether what is unread is too much to encode on the event loop."""
 
     @abstractmethod
-    def whole(self) -> bytes:
-        """The body of an unstreamed reply, once the generation has finished."""
+    def whole(self) -> Iterator[bytes]:
+        """The body of an unstreamed reply in parts of any size, once the generation has finished."""
 
 
 class GeneratedReply(WholeReply):
     """One that can also be streamed."""
 
     @abstractmethod
-    def events(self) -> bytes:
-        """The events for whatever is new, which may be nothing."""
+    def events(self) -> Iterator[bytes]:
+        """The events for whatever is new, which may be nothing, in parts of any size."""
 
     @abstractmethod
     def error_events(self, error: TailraceError) -> bytes:
@@ -68,11 +69,10 @@ async def generate(
     body = await exchange.read_body()
     arrival_time = time.monotonic()
     pool = _pool_for(body, is_heavy, _GRAMMAR_MARKS)
-    service, reply = await run_on(pool, partial(_accept, models, make_reply, body))
+    service, reply = await prepare_on(pool, partial(_accept, models, make_reply, body), len(body))
     del body
-    exchange.release_body()
     generation = reply.generation
-    generation.arrival_time = arrival_time
+    generation.arrival_time, generation.stays_until_closed = arrival_time, True
     if exchange.submit is None:
         service.submit([generation])
     else:
@@ -84,8 +84,7 @@ async def generate(
             else:
                 await _send_whole(exchange, reply)
     finally:
-        if not generation.finished:
-            service.abort([generation])
+        service.close(generation)
 
 
 async def answer(
@@ -104,7 +103,7 @@ async def answer(
         take_adapter(model, fields)  # Only checked: an adapter has its base's tokenizer.
         return msgspec.json.encode(make_answer(model.get(), fields))
 
-    await exchange.reply(await run_on(_pool_for(body, is_heavy, _ESCAPES), work))
+    await exchange.reply(await prepare_on(_pool_for(body, is_heavy, _ESCAPES), work, len(body)))
 
 
 def _accept(models: ModelManager, make_reply: MakeReply, body: bytes) -> tuple[ModelService, WholeReply]:
@@ -120,7 +119,12 @@ async def _send_whole(exchange: Exchange, reply: WholeReply) -> None:
     await reply.reader.wait_async()
     if exchange.client_left:
         raise ClientLeftError
-    await exchange.reply(await run_on(big_work if reply.is_heavy else None, reply.whole))
+    parts, pool = reply.whole(), big_work if reply.is_heavy else None
+    piece = await run_on(pool, partial(next_piece, parts))
+    if len(piece) < PIECE_BYTES:
+        return await exchange.reply(piece)
+    await exchange.start(200, [(b"content-type", b"application/json")])
+    await exchange.send(await _send_all_but_the_last(exchange, piece, parts), last=True)
 
 
 async def _send_stream(exchange: Exchange, reply: GeneratedReply) -> None:
@@ -128,15 +132,29 @@ async def _send_stream(exchange: Exchange, reply: GeneratedReply) -> None:
     await exchange.start_events(reply.error_events)
     # Agents give up on a silent stream, and a queue or a long prompt can take minutes.
     while events := reply.waiting_events():
-        await exchange.send_events(events, last=False)
+        await exchange.send(events, last=False)
         if await _has_news_soon(reader):
             break
     while not reader.done:
         await reader.wait_async()
         if exchange.client_left:
             raise ClientLeftError
-        if events := await run_on(big_work if reply.is_heavy else None, reply.events):
-            await exchange.send_events(events, last=reader.done)
+        parts = reply.events()
+        piece = await run_on(big_work, partial(next_piece, parts)) if reply.is_heavy else next_piece(parts)
+        if len(piece) >= PIECE_BYTES:
+            piece = await _send_all_but_the_last(exchange, piece, parts)
+        if piece or reader.done:
+            await exchange.send(piece, last=reader.done)
+
+
+async def _send_all_but_the_last(exchange: Exchange, piece: bytes, parts: Iterator[bytes]) -> bytes:
+    """Encodes each piece only once the client has taken the one before. Returns the last."""
+    while len(piece) >= PIECE_BYTES:
+        await exchange.send(piece, last=False)
+        if exchange.client_left:
+            raise ClientLeftError
+        piece = await run_on(big_work, partial(next_piece, parts))
+    return piece
 
 
 async def _has_news_soon(reader: Reader) -> bool:

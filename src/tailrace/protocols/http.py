@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from tailrace.errors import OverloadedError, TailraceError
+from tailrace.errors import TailraceError
+from tailrace.memory import budget
+from tailrace.protocols.pieces import PIECE_BYTES
 
 MAX_BODY_BYTES = 16 * 2**20
 BODY_SILENCE_SECONDS = 60
-MAX_HELD_BODY_BYTES = 256 * 2**20
-# Of each body, so that big or slow ones can never keep an ordinary request out.
-UNCOUNTED_BODY_BYTES = 2**16
 
 Message = Mapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
@@ -45,14 +44,8 @@ class ClientLeftError(Exception):
     """There is nobody to answer."""
 
 
-class HeldBodies:
-    """The bytes of all the bodies that one application is receiving or parsing."""
-
-    size = 0
-
-
 class Exchange:
-    def __init__(self, scope: Message, receive: Receive, send: Send, held: HeldBodies | None = None) -> None:
+    def __init__(self, scope: Message, receive: Receive, send: Send) -> None:
         self.method: str = scope["method"]
         self.path: str = scope["path"]
         self.path_params: dict[str, str] = {}
@@ -61,11 +54,14 @@ class Exchange:
         """Added to whatever reply is sent."""
         self.error_events: Callable[[TailraceError], bytes] | None = None
         """Once a stream has begun, the events that end it with an error."""
+        self.has_started = False
+        """Whether the reply's status has been sent."""
         self.client_left = False
+        self.memory = budget.reserve()
+        """For the body, and for what is kept of it. The application releases it."""
         self.submit: Callable[[Any, Any], None] | None = None
         """If set, it takes the service and the generation, and is called in place of the service's own."""
         self._headers: Headers = scope["headers"]
-        self._held, self._held_size = held or HeldBodies(), 0
         self._receive = receive
         self._send = send
 
@@ -88,21 +84,9 @@ class Exchange:
                 raise ClientLeftError
             body += message.get("body", b"")
             _check_body_size(len(body))
-            if len(body) > UNCOUNTED_BODY_BYTES:
-                self._hold(len(body) - UNCOUNTED_BODY_BYTES)
-                if self._held.size > MAX_HELD_BODY_BYTES:
-                    self.release_body()
-                    raise OverloadedError("Too many large requests are arriving at once. Try again shortly.")
+            self.memory.resize(2 * len(body))  # It is copied once it is whole.
             if not message.get("more_body"):
                 return bytes(body)
-
-    def release_body(self) -> None:
-        """The body no longer takes memory."""
-        self._hold(0)
-
-    def _hold(self, size: int) -> None:
-        self._held.size += size - self._held_size
-        self._held_size = size
 
     @contextmanager
     def on_disconnect(self, callback: Callable[[], object]) -> Iterator[None]:
@@ -124,8 +108,14 @@ class Exchange:
         self, body: bytes, content_type: bytes = b"application/json", status: int = 200, headers: Headers = ()
     ) -> None:
         headers = [(b"content-type", content_type), (b"content-length", b"%d" % len(body)), *headers]
-        await self._start(status, headers)
-        await self._send({"type": "http.response.body", "body": body})
+        await self.start(status, headers)
+        if len(body) > PIECE_BYTES:
+            # In pieces, so that the body stays reserved for as long as the client takes to read it.
+            self.memory.resize(self.memory.size + len(body), force=True)
+            for end in range(PIECE_BYTES, len(body), PIECE_BYTES):
+                await self.send(body[end - PIECE_BYTES : end], last=False)
+            body = body[end:]
+        await self.send(body, last=True)
 
     async def reply_json(self, value: object, status: int = 200, headers: Headers = ()) -> None:
         await self.reply(msgspec.json.encode(value), status=status, headers=headers)
@@ -134,13 +124,14 @@ class Exchange:
         self, error_events: Callable[[TailraceError], bytes], headers: Headers = _EVENT_STREAM_HEADERS
     ) -> None:
         self.error_events = error_events
-        await self._start(200, headers)
+        await self.start(200, headers)
 
-    async def send_events(self, events: bytes, *, last: bool) -> None:
+    async def send(self, data: bytes, *, last: bool) -> None:
         """Waits while the client is not reading."""
-        await self._send({"type": "http.response.body", "body": events, "more_body": not last})
+        await self._send({"type": "http.response.body", "body": data, "more_body": not last})
 
-    def _start(self, status: int, headers: Headers) -> Awaitable[None]:
+    def start(self, status: int, headers: Headers) -> Awaitable[None]:
+        self.has_started = True
         headers = [*headers, *self.reply_headers]
         return self._send({"type": "http.response.start", "status": status, "headers": headers})
 

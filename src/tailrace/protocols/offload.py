@@ -1,9 +1,14 @@
 """Keeps big or slow work off the event loop."""
 
 import asyncio
+import threading
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
+
+from tailrace.errors import OverloadedError
+from tailrace.memory import Reservation, budget
 
 # Up to this size, work takes a few milliseconds at most.
 INLINE_BYTES = 4096
@@ -15,6 +20,14 @@ grammar_work = ThreadPoolExecutor(4, "tailrace-grammar")
 # Likewise. Its threads mostly wait, for a download or for their turn to decode.
 image_work = ThreadPoolExecutor(8, "tailrace-image-requests")
 
+# Parsing a text and rendering a template copy it several times, at up to 4 bytes for each character.
+COPIES_OF_JSON, COPIES_OF_TENSORS = 16, 6
+# The tokenizer takes far more for each byte, but is given only so many at a time.
+_TOKENIZER_BYTES_PER_BYTE, _MOST_TOKENIZED_BYTES = 200, 2**18
+
+_working: list[Reservation] = []
+_work_has_ended = threading.Condition()
+
 Result = TypeVar("Result")
 
 
@@ -24,3 +37,34 @@ def pool_for(size: int) -> Executor | None:
 
 async def run_on(pool: Executor | None, work: Callable[[], Result]) -> Result:
     return work() if pool is None else await asyncio.get_running_loop().run_in_executor(pool, work)
+
+
+async def prepare_on(
+    pool: Executor | None, work: Callable[[], Result], request_bytes: int, copies: int = COPIES_OF_JSON
+) -> Result:
+    """As `run_on`, for work that parses or tokenizes a request. It reserves its memory once it begins."""
+    size = copies * request_bytes + _TOKENIZER_BYTES_PER_BYTE * min(request_bytes, _MOST_TOKENIZED_BYTES)
+    if pool is None:
+        with budget.reserve(size):
+            return work()
+    return await run_on(pool, partial(_take_turn, work, size))
+
+
+def _take_turn(work: Callable[[], Result], size: int) -> Result:
+    """Memory that other such work holds comes back soon, so it is waited for."""
+    with _work_has_ended:
+        while True:
+            try:
+                _working.append(reservation := budget.reserve(size))
+                break
+            except OverloadedError:
+                if not _working:
+                    raise
+                _work_has_ended.wait()
+    try:
+        return work()
+    finally:
+        with _work_has_ended:
+            reservation.release()
+            _working.remove(reservation)
+            _work_has_ended.notify_all()

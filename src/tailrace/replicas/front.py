@@ -10,7 +10,7 @@ from ray.serve.handle import DeploymentHandle
 
 from tailrace.errors import InvalidRequestError, UnavailableError
 from tailrace.protocols.http import Exchange, HttpError, Route
-from tailrace.protocols.offload import big_work, pool_for, run_on
+from tailrace.protocols.offload import big_work, pool_for, prepare_on, run_on
 from tailrace.replicas import status
 from tailrace.replicas.prefixes import prefix_marks
 from tailrace.replicas.relay import Relay
@@ -47,7 +47,7 @@ class Front(RoutedApp):
     async def _forward(self, exchange: Exchange) -> None:
         self._check_not_draining()
         path, body = exchange.path.removesuffix("/"), await exchange.read_body()
-        body, marks = await run_on(pool_for(len(body)), partial(_prepare, path, body))
+        body, marks = await prepare_on(pool_for(len(body)), partial(_prepare, path, body), len(body))
         await self.relay.forward(exchange, path, body, marks)
 
     async def _health(self, exchange: Exchange) -> None:

@@ -15,7 +15,7 @@ from ray.serve.handle import DeploymentHandle
 from tailrace.errors import OverloadedError, UnavailableError
 from tailrace.protocols.http import ClientLeftError, Exchange
 from tailrace.replicas.replica import NO_TICKET, TICKET_HEADER, Ticket
-from tailrace.server.relayed_events import relay_events
+from tailrace.server.relayed_events import relay_body, relay_events
 
 _TRIES = 4
 _CONNECT_SECONDS = 10
@@ -114,7 +114,7 @@ class Relay:
                     await relay_events(exchange, reply.content.iter_any())
                 else:
                     retry = [pair for pair in reply.raw_headers if pair[0] == b"retry-after"]
-                    await exchange.reply(await reply.read(), status=reply.status, headers=retry)
+                    await relay_body(exchange, reply, retry)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
             raise _NotBegunError from None
         except aiohttp.ClientError:

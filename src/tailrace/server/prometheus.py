@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from tailrace.errors import UnavailableError
+from tailrace.memory import budget
 from tailrace.service import ModelManager, ModelService, ServedModel
 
 
@@ -30,6 +31,11 @@ class _ServerCollector(Collector):
                 if (first := families.setdefault(family.name, family)) is not family:
                     first.samples += family.samples
         yield from families.values()
+        for name, meaning, value in (
+            ("request_memory_bytes", "Memory that open requests have reserved.", budget.used),
+            ("request_memory_limit_bytes", "The most that they may reserve.", budget.limit),
+        ):
+            yield GaugeMetricFamily(f"tailrace_{name}", meaning, value)
 
 
 class _ModelMetrics:
@@ -76,7 +82,11 @@ class _ModelMetrics:
             ("steps", "Engine steps.", metrics.engine.steps),
             ("draft_tokens", "Guessed tokens that were checked.", metrics.engine.drafted),
             ("draft_tokens_accepted", "Those that stood.", metrics.engine.accepted),
-            ("requests_rejected", "Requests refused because the queue was full.", metrics.rejected),
+            (
+                "requests_rejected",
+                "Requests refused because the queue or its memory was full.",
+                metrics.rejected,
+            ),
         ):
             yield self._single(CounterMetricFamily, name, meaning, value)
         labels = ["model_name", "finish_reason"]

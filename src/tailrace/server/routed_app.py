@@ -10,7 +10,6 @@ from tailrace.protocols.faults import as_told
 from tailrace.protocols.http import (
     ClientLeftError,
     Exchange,
-    HeldBodies,
     HttpError,
     Message,
     Receive,
@@ -32,11 +31,10 @@ class RoutedApp:
         self._routes = routes
         self._sites = sites
         self._key = key
-        self._bodies = HeldBodies()
         self._known_matches = lru_cache(256)(self._matches)
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
-        exchange = Exchange(scope, receive, send, self._bodies)
+        exchange = Exchange(scope, receive, send)
         self.open_exchanges += 1
         try:
             self._sites.check(exchange)
@@ -47,7 +45,7 @@ class RoutedApp:
         except Exception as error:
             await _send_error(exchange, as_told(error))
         finally:
-            exchange.release_body()
+            exchange.memory.release()
             self.open_exchanges -= 1
 
     def _routes_for(self, path: str) -> Sequence[Route]:
@@ -86,7 +84,8 @@ def is_kserve(path: str) -> bool:
 
 async def _send_error(exchange: Exchange, error: TailraceError) -> None:
     if exchange.error_events is not None:
-        await exchange.send_events(exchange.error_events(error), last=True)
+        await exchange.send(exchange.error_events(error), last=True)
+    if exchange.has_started:  # Any other reply is cut short, which closes its connection.
         return
     error = as_http_error(error)
     error_body = anthropic.error_body if exchange.path.startswith(anthropic.PATH) else openai.error_body

@@ -1,7 +1,8 @@
 """Shares one memory budget between the models of a server.
 
 The budget for all KV pools is `free_gpu_memory_fraction` of what all the weights leave free. Each model
-may take an equal part of what is left of it, and leaves what it cannot use to those after it.
+may take an equal part of what is left of it, and leaves what it cannot use to those after it. Requests get
+what the pools leave.
 """
 
 import math
@@ -9,6 +10,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from tailrace import host, memory
 from tailrace.backends.fallback import with_backend_settled
 from tailrace.backends.sizing import BYTES_PER_WEIGHT
 from tailrace.checkpoint import Checkpoint
@@ -16,6 +18,11 @@ from tailrace.checkpoint.tensor import ExpandingRef, TensorRef
 from tailrace.config import LlmArgs
 from tailrace.errors import CheckpointError
 from tailrace.service.model_service import ModelService
+
+# The rest is for the engine's activations, and for freed memory that the allocator keeps.
+_SHARE_FOR_REQUESTS = 0.7
+# Other programs may take the host's memory for a while, and that must not shut every request out for good.
+_LEAST_FREE_BYTES = 64 * 2**20
 
 
 def estimate_weights(args: LlmArgs) -> int:
@@ -48,9 +55,25 @@ def within_budget(
         info, stats = service.info, service.metrics.engine
         if info.device == args.device or args.device == "auto":
             # Free memory has already lost what is touched, which on a GPU is the whole pool.
-            size = sum(pool.block_count * pool.block_bytes for pool in (info, info.recent) if pool)
+            size = _pool_bytes(service)
             touched = size if info.device == "cuda" else stats.bytes_filled
             reserved += size / cache.free_gpu_memory_fraction - touched
     share = cache.free_gpu_memory_fraction / (1 + len(later_weights) + more_may_come)
     cache = replace(cache, free_gpu_memory_fraction=share, reserved_bytes=int(reserved))
     return replace(args, kv_cache_config=cache)
+
+
+def size_request_budget(loaded: Sequence[ModelService]) -> None:
+    """Gives requests their share of the memory that will still be free once the KV pools have filled."""
+    free = host.free_memory()
+    for service in loaded:
+        # A pool on the CPU takes memory only as it fills. Each rank has one of its own.
+        if service.info.device == "cpu" and service.args.backend != "mocker":
+            local_ranks = 1 if service.args.orchestrator_type else service.args.world_size
+            free -= local_ranks * (_pool_bytes(service) - service.metrics.engine.bytes_filled)
+    # What open requests have reserved is mostly taken already, and so missing from `free`.
+    memory.budget.limit = int(_SHARE_FOR_REQUESTS * max(free + memory.budget.used // 2, _LEAST_FREE_BYTES))
+
+
+def _pool_bytes(service: ModelService) -> int:
+    return sum(pool.block_count * pool.block_bytes for pool in (service.info, service.info.recent) if pool)

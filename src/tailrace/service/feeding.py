@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 
 from tailrace.errors import OverloadedError
 from tailrace.service.generation import Generation
@@ -30,12 +31,17 @@ def as_finished(service: ModelService, generations: Sequence[Generation]) -> Ite
 
 
 def _queue_what_fits(service: ModelService, unqueued: deque[Generation], offline: bool) -> None:
-    room = service.capacity - service.open_sequences
-    batch = []
-    while unqueued and (room := room - len(unqueued[0].choices)) >= 0:
-        batch.append(unqueued.popleft())
-    try:
-        if batch:
-            service.submit(batch, offline=offline)
-    except OverloadedError:  # Another thread took the room first.
-        unqueued.extendleft(reversed(batch))
+    room, count = service.free_places, 0
+    for generation in unqueued:
+        if (room := room - len(generation.choices)) < 0:
+            break
+        count += 1
+    while count:
+        try:
+            service.submit(list(islice(unqueued, count)), offline=offline)
+        except OverloadedError:  # They do not all fit in memory, or another thread took the room first.
+            count //= 2
+        else:
+            for _ in range(count):
+                unqueued.popleft()
+            return

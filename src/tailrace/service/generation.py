@@ -7,8 +7,10 @@ Nothing is queued for a reader, so one that never reads costs only its own outpu
 
 import copy
 import itertools
+import sys
 import time
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterator, Sequence
 
 import msgspec
 
@@ -24,6 +26,14 @@ from tailrace.types import FinishReason
 
 _sequence_ids = itertools.count()
 
+# What an open request takes, in the service and the engine together, with a margin over what was measured.
+_BYTES_PER_CHOICE = 2**12
+_BYTES_PER_PROMPT_TOKEN = 6
+_BYTES_PER_OUTPUT_TOKEN = 32
+_BYTES_PER_HELD_BACK_PIECE = 64  # A stop string makes each token's text a string of its own.
+_BYTES_PER_SCORE, _BYTES_PER_ALTERNATIVE = 160, 8
+_BYTES_PER_LOGIT_BIAS = 128
+
 
 class Choice:
     """One sequence in the engine."""
@@ -32,9 +42,9 @@ class Choice:
         self.id = next(_sequence_ids)
         self.request = request
         self.number = number
-        self.token_ids: list[int] = []
+        self.token_ids = array("i")
         self.scores: list[TokenScore] = []
-        self.offsets: list[int] = []
+        self.offsets = array("i")
         """Where each token starts in the text. Kept only along with scores."""
         self.pieces: list[str] = []
         """The text that each token released, which is empty while it might begin a stop string."""
@@ -58,6 +68,22 @@ class Choice:
                 marker_ids=params.marker_ids if isinstance(params, ChatParams) else (),
             )
         self.markers: Sequence[Marker] = () if self._text is None else self._text.markers
+
+    @property
+    def most_bytes(self) -> int:
+        """Its memory if it runs to its limit. A prompt counts with its first choice."""
+        request, sampling = self.request, self.request.sampling
+        prompt_tokens = len(request.prompt.token_ids)
+        per_token = _BYTES_PER_OUTPUT_TOKEN + _BYTES_PER_HELD_BACK_PIECE * bool(request.params.stop)
+        size = _BYTES_PER_CHOICE + per_token * request.max_tokens
+        for top, tokens in (sampling.logprobs, request.max_tokens), (sampling.prompt_logprobs, prompt_tokens):
+            if top is not None:
+                size += (_BYTES_PER_SCORE + _BYTES_PER_ALTERNATIVE * top) * tokens
+        if self.number == 0:
+            size += _BYTES_PER_PROMPT_TOKEN * prompt_tokens + sys.getsizeof(request.prompt.text)
+            # Each beam has its own copy of the prompt and the output.
+            size *= request.beams.width if request.beams else 1
+        return size
 
     def for_engine(self, offline: bool, siblings: Sequence["Choice"]) -> SequenceRequest:
         request = self.request
@@ -117,6 +143,9 @@ class Generation:
         self.streaming = streaming
         self.adapter: LoadedAdapter | None = None
         """Set before it is submitted."""
+        self.stays_until_closed = False
+        """Whether it keeps its place in the queue, and its memory, until `ModelService.close`. A server sets
+        this, since it holds the output until the client has read it."""
         self.arrival_time = time.monotonic()
         self.open_choices = len(self.choices)
         self.error: TailraceError | None = None
@@ -124,13 +153,21 @@ class Generation:
         self.changed = Signal()
         """Fires at the end and, if streaming, after each step that adds to the output."""
 
+    @property
+    def most_bytes(self) -> int:
+        biases = len(self.choices[0].request.sampling.logit_bias)  # All choices share them.
+        return sum(choice.most_bytes for choice in self.choices) + _BYTES_PER_LOGIT_BIAS * biases
+
     def for_engine(self, offline: bool) -> list[SequenceRequest]:
-        """A search is one request, whose results are all of its choices."""
-        return [
+        """A beam search is one request to the engine, whose results are all of its choices."""
+        requests = [
             choice.for_engine(offline, self.choices[index : index + choice.request.params.n])
             for index, choice in enumerate(self.choices)
             if not (choice.number and choice.request.beams)
         ]
+        if len(requests) == 1:
+            return requests
+        return [msgspec.structs.replace(each, group=requests[0].id) for each in requests]
 
     @property
     def cached_tokens(self) -> int:
@@ -145,9 +182,9 @@ class Delta(msgspec.Struct):
     choice: Choice
     is_first: bool
     text: str
-    token_ids: list[int]
+    token_ids: Sequence[int]
     scores: list[TokenScore]
-    offsets: list[int]
+    offsets: Sequence[int]
     finish_reason: FinishReason | None
 
 
@@ -170,24 +207,27 @@ class Reader:
             await self.generation.changed.wait_async(self._seen)
 
     @property
-    def unread_scores(self) -> int:
-        """What makes a read costly to present."""
+    def backlog(self) -> int:
+        """A measure of the work to present what is unread: 1 for a token, and 16 more for its logprobs."""
         count = 0
         for index, position in self._positions.items():
             choice = self.generation.choices[index]
-            count += len(choice.scores) - position if choice.scores else 0
-            count += len(choice.prompt_scores or ()) if position == 0 else 0
+            count += (len(choice.pieces) - position) * (17 if choice.scores else 1)
+            count += 17 * len(choice.prompt_scores or ()) if position == 0 else 0
         return count
 
     def read(self) -> list[Delta]:
         """Raises the generation's error, if it has failed."""
+        return list(self.deltas())
+
+    def deltas(self) -> Iterator[Delta]:
+        """As `read`, but copies one choice's output at a time. It must be consumed to its end."""
         generation = self.generation
         self._seen = generation.changed.count
         finished = generation.finished
         if generation.error is not None:
             # A copy, so that the stored error never holds the caller's frames.
             raise copy.copy(generation.error)
-        deltas = []
         for index, start in list(self._positions.items()):
             choice = generation.choices[index]
             finish_reason = choice.finish_reason
@@ -201,6 +241,5 @@ class Reader:
             self.tokens_read += end - start
             text = "".join(choice.pieces[start:end]) + (choice.tail if finish_reason else "")
             new = choice.token_ids[start:end], choice.scores[start:end], choice.offsets[start:end]
-            deltas.append(Delta(index, choice, start == 0, text, *new, finish_reason))
+            yield Delta(index, choice, start == 0, text, *new, finish_reason)
         self.done = finished or not self._positions
-        return deltas

@@ -20,9 +20,10 @@ from tailrace.errors import (
     TailraceError,
     UnavailableError,
 )
-from tailrace.service.budget import estimate_weights, within_budget
+from tailrace.service.budget import estimate_weights, size_request_budget, within_budget
 from tailrace.service.load_options import AdapterOptions, requested_spec, shared_options
 from tailrace.service.model_service import ModelService
+from tailrace.service.preflight import check_together
 from tailrace.service.served import ECHO, ServedAdapter, ServedModel
 
 logger = logging.getLogger(__name__)
@@ -240,7 +241,10 @@ class ModelManager:
         specs = [model.spec for model in self._at_start if model.spec]
         try:
             with self._loading():  # The first too, so that a fault in it is not found after every download.
-                weights = [estimate_weights(spec.args) for spec in specs] if len(specs) > 1 else []
+                weights = []
+                if len(specs) > 1:
+                    check_together([spec.args for spec in specs])
+                    weights = [estimate_weights(spec.args) for spec in specs]
             for position, model in enumerate(self._at_start):
                 self._load(model, weights[position + 1 :])
                 self._is_starting = model is not self._at_start[-1]
@@ -299,6 +303,7 @@ class ModelManager:
         with self._loading():
             args = within_budget(model.spec.args, self._services(), later_weights, self._defaults is not None)
             service = ModelService(args, on_death=self._fail, has_peers=self._has_peers)
+            size_request_budget([*self._services(), service])
             with self._lock:
                 model.service, model.state, is_too_late = service, "ready", self._is_shut_down
                 for each in self._adapters_of(model):
@@ -313,6 +318,7 @@ class ModelManager:
         model.service.shutdown()
         model.service = None
         gc.collect()  # The service and its engine refer to each other.
+        size_request_budget(self._services())
         self._end_unload(model)
 
     def _unload_adapter(self, model: ServedAdapter) -> None:

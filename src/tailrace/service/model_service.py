@@ -6,8 +6,9 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from typing import Any
 
 from msgspec.structs import replace
@@ -18,7 +19,6 @@ from tailrace.engine import Engine, EngineProcess, SequenceRequest, SequenceUpda
 from tailrace.errors import (
     ConfigError,
     EngineError,
-    InvalidRequestError,
     OverloadedError,
     TailraceError,
     UnavailableError,
@@ -32,6 +32,7 @@ from tailrace.service.kv_feed import KvFeed
 from tailrace.service.loading import LoadedModel, load_model
 from tailrace.service.metrics import Metrics
 from tailrace.service.prompts import PromptMaker
+from tailrace.service.request_queue import RequestQueue
 from tailrace.service.wakeups import fire
 
 logger = logging.getLogger(__name__)
@@ -82,6 +83,7 @@ class ModelService:
         self.encoder = EncoderInputs(model)
         self.metrics = Metrics(self.info.block_count)
         self.capacity = args.max_batch_size + args.max_queue_size
+        self._queue = RequestQueue(self.capacity)
         self.on_step: Callable[[StepReport, float], None] | None = None
         """Called on the engine's thread with each report, and the seconds that its step took."""
         self._stall_timeout = args.stall_timeout
@@ -98,6 +100,11 @@ class ModelService:
     @property
     def open_sequences(self) -> int:
         return len(self._open)
+
+    @property
+    def free_places(self) -> int:
+        """How many more sequences are sure of a place in the queue."""
+        return self.capacity - self._queue.sequences
 
     def is_using(self, adapter: LoadedAdapter) -> bool:
         with self._lock:
@@ -129,19 +136,21 @@ class ModelService:
             raise self._stall_error()
 
     def check_size(self, sequences: int, param: str = "n") -> None:
-        if sequences > self.capacity:
-            raise InvalidRequestError(
-                f"The request has {sequences} sequences (prompts times n), but at most {self.capacity} "
-                "fit in the batch and the queue (max_batch_size plus max_queue_size).",
-                param,
-            )
+        self._queue.check_size(sequences, param)
 
     def check_room(self, sequences: int, param: str = "n") -> None:
         """`submit` checks this too. Calling it first saves tokenizing what would be refused."""
         self.check_size(sequences, param)
-        if len(self._open) + sequences > self.capacity:
+        with self._lock, self._counting_refusals():
+            self._queue.check_room(sequences)
+
+    @contextmanager
+    def _counting_refusals(self) -> Iterator[None]:
+        try:
+            yield
+        except OverloadedError:
             self.metrics.rejected += 1
-            raise OverloadedError
+            raise
 
     def submit(
         self,
@@ -159,10 +168,11 @@ class ModelService:
         self.check_process()
         with self._lock:
             self.check_health()
-            self.check_room(len(entries))
             for place, request in enumerate(requests):  # Under the lock, so that `is_using` misses none.
                 if (adapter := entries[request.id][0].adapter) is not None:
                     requests[place] = replace(request, adapter=adapter.check_loaded())
+            with self._counting_refusals():
+                self._queue.add(generations)
             self._open.update(entries)
             (divert or self._engine.submit)(requests)
 
@@ -177,6 +187,13 @@ class ModelService:
         self.check_process()
         with self._lock:
             self._end([generation for generation in generations if not generation.finished], error=None)
+
+    def close(self, generation: Generation) -> None:
+        """Aborts one that `stays_until_closed` if need be, and gives up its place and its memory."""
+        with self._lock:
+            if not generation.finished:
+                self._end([generation], error=None)
+            self._queue.remove(generation)
 
     def shutdown(self, timeout: float | None = None) -> bool:
         """Fails what is still open. True once the engine has stopped and freed its memory.
@@ -226,7 +243,12 @@ class ModelService:
             self.metrics.request.observe(now - generation.arrival_time)
             generation.open_choices -= 1
             if not generation.open_choices:
-                generation.finished = True
+                self._finish(generation)
+
+    def _finish(self, generation: Generation) -> None:
+        if not generation.stays_until_closed:
+            self._queue.remove(generation)
+        generation.finished = True
 
     def _measure(self, generation: Generation, choice: Choice, update: SequenceUpdate, now: float) -> None:
         metrics = self.metrics
@@ -249,7 +271,7 @@ class ModelService:
                     dropped.append(choice.id)
                 if error is None and choice.finish_reason is None:
                     choice.finish("cancelled")
-            generation.finished = True
+            self._finish(generation)
         if dropped:
             self.metrics.finished["cancelled" if error is None else "error"] += len(dropped)
             self._engine.abort(dropped)

@@ -17,7 +17,8 @@ import numpy as np
 from tailrace.backends.interface import NO_TOKEN, Admission, Sampling, TokenScore
 from tailrace.backends.mocker.lexicon import LIKELY_WORDS, Lexicon
 
-_LOGPROBS = [-math.log(2) * rank for rank in range(1, LIKELY_WORDS + 1)]
+# In float32, as a real backend's are.
+_LOGPROBS = array("f", [-math.log(2) * rank for rank in range(1, LIKELY_WORDS + 1)]).tolist()
 _WORD_BITS = 2**64 - 1
 
 
@@ -33,7 +34,8 @@ class Writer:
         self._vocab_size = len(lexicon.is_visible)
         self._likely_count = count = min(LIKELY_WORDS, len(lexicon.words))
         # The other tokens share what the likely ones leave.
-        self._unlikely_logprob = _LOGPROBS[count - 1] - math.log(max(self._vocab_size - count, 1))
+        unlikely = _LOGPROBS[count - 1] - math.log(max(self._vocab_size - count, 1))
+        (self._unlikely_logprob,) = array("f", [unlikely])
         self._odds = _cumulative_odds(_LOGPROBS[:count], sampling)
 
         penalties = sampling.repetition_penalty - 1, sampling.presence_penalty, sampling.frequency_penalty
@@ -60,7 +62,7 @@ class Writer:
         top_ids = [*likely[:alternatives], *islice(others, max(alternatives - len(likely), 0))]
         top_logprobs = [self._logprob(rank) for rank in range(len(top_ids))]
         rank = likely.index(token) if token in likely else len(likely)
-        return TokenScore(self._logprob(rank), rank + 1, top_ids, top_logprobs)
+        return TokenScore.of(self._logprob(rank), rank + 1, top_ids, top_logprobs)
 
     def prompt_scores(self, first: int, end: int) -> list[TokenScore]:
         alternatives = self.sampling.prompt_logprobs or 0
@@ -94,6 +96,7 @@ class Writer:
             logits[token] = (
                 logit - times * sampling.frequency_penalty - bool(times) * sampling.presence_penalty
             )
+        barred |= {token for token, bias in sampling.logit_bias.items() if bias == -math.inf}
         logits = {token: logit for token, logit in logits.items() if token not in barred}
         if not logits and mask is None:
             return dict.fromkeys(islice(filterfalse(barred.__contains__, range(self._vocab_size)), 1), 0.0)

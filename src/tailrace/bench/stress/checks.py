@@ -9,13 +9,17 @@ import msgspec
 
 from tailrace.bench.stress.accuracy import Score, losses
 from tailrace.bench.stress.figures import Figures
+from tailrace.bench.stress.overload import Tally
 from tailrace.bench.stress.probes import Probes
 from tailrace.bench.stress.watch import Reading
 from tailrace.bench.terminal import printable
+from tailrace.host import format_bytes
 
 _MOST_FAULTS_SHOWN = 3
 _LEAST_READINGS = 8
 _FULL = 0.99
+# Enough for the connections of our own polls.
+_ALWAYS_RESERVED_BYTES = 2**20
 
 
 class Check(msgspec.Struct, frozen=True):
@@ -65,6 +69,28 @@ def of_blocks(before: Reading, idle: Reading) -> Check:
     if (leaked := idle.blocks_in_use - before.blocks_in_use) > 0:
         return Check("failed", f"{leaked:.0f} are held, with no request open.")
     return Check("passed", "All came back.")
+
+
+def of_overload(tallies: dict[str, Tally], readings: Sequence[Reading]) -> Check:
+    """`readings` run from before the overload until the server is idle again."""
+    errors = {
+        f"{name}: {error}": count for name, each in tallies.items() for error, count in each.errors.items()
+    }
+    if errors:
+        return _failed(Counter(errors))
+    if (
+        kept := (readings[-1].reserved_bytes or 0) - (readings[0].reserved_bytes or 0)
+    ) > _ALWAYS_RESERVED_BYTES:
+        return Check(
+            "failed", f"{format_bytes(int(kept))} more are reserved than before, with no request open."
+        )
+    answered, refused = (
+        sum(getattr(each, name) for each in tallies.values()) for name in ("answered", "refused")
+    )
+    peak = max(int(each.memory_bytes or 0) for each in readings)
+    return Check(
+        "passed", f"{answered} answered and {refused} refused; memory peaked at {format_bytes(peak)}."
+    )
 
 
 def of_accuracy(before: dict[str, Score], after: dict[str, Score]) -> Check:

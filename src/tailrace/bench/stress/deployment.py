@@ -42,7 +42,7 @@ def at_url(options: Stress, url: str) -> Deployment:
 def launched(options: Stress, folder: Path) -> Iterator[Child]:
     env = {name: value for name, value in os.environ.items() if name != _KEY_VARIABLE}
     command = [sys.executable, "-m", "tailrace", "serve", options.model, "--port=0"]
-    command += ["--grpc_port=0"] * (options.mix.protocols != ("http",))
+    command += ["--grpc_port=0"] * (options.mix.protocols != ("http",) or options.overload_duration > 0)
     # Last, since its log is where we learn its ports.
     command += [*options.serve_flags, "--set=log_level=info"]
     env |= {_KEY_VARIABLE: options.api_key} if options.api_key else {}

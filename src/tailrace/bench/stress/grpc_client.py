@@ -1,7 +1,7 @@
 """The calls of a stress run over KServe and SMG."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,10 +12,11 @@ from tailrace.bench.errors import RefusedError, RequestFailedError
 from tailrace.bench.load import Reply
 from tailrace.bench.stress.deployment import Deployment
 from tailrace.bench.stress.requests import Request
-from tailrace.errors import QUEUE_IS_FULL
+from tailrace.errors import TRY_AGAIN
 from tailrace.protocols.kserve.schema import SERVICE, message_class
 
 _InferRequest, _InferResponse = message_class("ModelInferRequest"), message_class("ModelStreamInferResponse")
+_INFER = f"/{SERVICE.full_name}/ModelInfer"
 
 
 class GrpcClient:
@@ -56,7 +57,7 @@ class GrpcClient:
         with _open(self._infer(iter([message]), metadata=self._metadata)) as call:
             async for each in call:
                 if each.error_message:  # Within a stream, an error has no status.
-                    is_refusal = each.error_message.endswith(QUEUE_IS_FULL)
+                    is_refusal = each.error_message.endswith(TRY_AGAIN)
                     raise RefusedError(None) if is_refusal else RequestFailedError(each.error_message)
                 arrivals.append(time.perf_counter())
                 outputs, given = each.infer_response.outputs, each.infer_response.parameters
@@ -67,6 +68,28 @@ class GrpcClient:
                     counts = given["prompt_tokens"].int64_param, given["completion_tokens"].int64_param
                 on_piece()
         return _reply(counts, arrivals, b"".join(pieces).decode(errors="replace"))
+
+    def sender_of_padding(self, size: int) -> Callable[[], Awaitable[None]]:
+        """Its calls send a small request with `size` bytes in a parameter that changes nothing."""
+        tensor = {"name": "text_input", "datatype": "BYTES", "shape": [1]}
+        message = _InferRequest(
+            model_name=self._model,
+            parameters={"user": {"string_param": "u" * size}},
+            inputs=[tensor | {"contents": {"bytes_contents": [b"Hello"]}}],
+        ).SerializeToString()
+        infer = self._channel.unary_unary(_INFER)
+
+        async def send() -> None:
+            with _open(infer(message, metadata=self._metadata)) as call:
+                await call
+
+        return send
+
+    async def send_nothing(self) -> None:
+        """Opens a call that needs a message, and waits for the server to end it."""
+        with _open(self._channel.stream_unary(_INFER)(metadata=self._metadata)) as call:
+            if await call.code() != grpc.StatusCode.DEADLINE_EXCEEDED:
+                await call
 
     async def smg(self, request: Request, on_piece: Callable[[], None]) -> Reply:
         message = smg.GenerateRequest(

@@ -1,9 +1,11 @@
 """The calls of a stress run over HTTP."""
 
+import asyncio
 import base64
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from io import BytesIO
 from typing import Any
 
 import aiohttp
@@ -32,12 +34,23 @@ class HttpClient:
     async def fetch(self, path: str, body: dict[str, Any] | None = None) -> bytes:
         """A GET, or a POST of `body`."""
         data = bytearray()
-        async with self._call(path, body) as response:
+        async with self._call(path, None if body is None else msgspec.json.encode(body)) as response:
             async for piece in response.content.iter_any():
                 data += piece
                 if len(data) > _LONGEST_REPLY:
                     raise RequestFailedError(f"The reply is over {_LONGEST_REPLY} bytes.")
         return bytes(data)
+
+    async def discard(self, path: str, body: bytes) -> None:
+        """Reads a reply of any size to its end."""
+        async with self._call(path, body) as response:
+            async for _ in response.content.iter_any():
+                pass
+
+    async def leave_unread(self, path: str, body: bytes) -> None:
+        """Keeps the connection open until it is cancelled."""
+        async with self._call(path, body):
+            await asyncio.Future()
 
     async def generate(self, request: Request, on_piece: Callable[[], None]) -> Reply:
         body: dict[str, Any] = {"model": self.deployment.model, "max_tokens": request.max_tokens}
@@ -50,15 +63,18 @@ class HttpClient:
             parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": request.text}]
             path, body["messages"] = "/v1/chat/completions", [{"role": "user", "content": parts}]
         events = EventStream()
-        async with self._call(path, body) as response:
+        async with self._call(path, msgspec.json.encode(body)) as response:
             async for piece in response.content.iter_any():
                 events.feed(piece, time.perf_counter())
                 on_piece()
         return events.reply()
 
     @asynccontextmanager
-    async def _call(self, path: str, body: dict[str, Any] | None) -> AsyncIterator[aiohttp.ClientResponse]:
-        method, data = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
+    async def _call(self, path: str, body: bytes | None) -> AsyncIterator[aiohttp.ClientResponse]:
+        # aiohttp writes a file object in pieces, where a large bytes object would hold up the event loop.
+        method, data = (
+            ("GET", None) if body is None else ("POST", body if len(body) < 2**20 else BytesIO(body))
+        )
         url = self.deployment.root + path
         with failures_named():
             async with self._session.request(method, url, data=data, allow_redirects=False) as response:

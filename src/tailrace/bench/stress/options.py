@@ -41,6 +41,7 @@ class Stress(msgspec.Struct, kw_only=True, frozen=True):
     concurrency: tuple[int, ...]
     num_requests: int | None
     duration: float
+    overload_duration: float
     mix: Mix
     load: Literal["own", "aiperf"]
     aiperf: str | None

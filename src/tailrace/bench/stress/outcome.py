@@ -5,9 +5,10 @@ import msgspec
 from tailrace.bench.stress.checks import NOT_REACHED, Check
 from tailrace.bench.stress.figures import Figures
 from tailrace.bench.stress.options import Mix
+from tailrace.bench.stress.overload import Tally
 from tailrace.bench.stress.watch import Reading
 
-CHECKS = ("stages", "errors", "health", "probes", "memory", "kv_blocks", "accuracy")
+CHECKS = ("stages", "errors", "health", "probes", "memory", "kv_blocks", "overload", "accuracy")
 
 
 class Outcome(msgspec.Struct, kw_only=True):
@@ -20,6 +21,7 @@ class Outcome(msgspec.Struct, kw_only=True):
     sweep: list[Figures] = []
     knee: int | None = None
     soak: Figures | None = None
+    overload: dict[str, Tally] = {}
     readings: list[Reading] = []
 
     @property

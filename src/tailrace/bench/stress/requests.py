@@ -14,7 +14,7 @@ _WORDS = """the of and to in is that for it as was with be by on not he this are
 have an they you were their one all we can her has there been if more when will would who so no water
 river stone light house time year day world life hand part child eye place work week case point""".split()  # noqa: SIM905
 # Ordinary tokens, even of a very small vocabulary.
-_IDS = range(100, 200)
+IDS = range(100, 200)
 _LATEST_EARLY_EXIT_SECONDS = 0.1
 
 
@@ -43,7 +43,7 @@ def requests_of(mix: Mix, round_name: str) -> Iterator[Request]:
     outputs = normal_lengths(mix.output_mean, mix.output_stdev)
     while True:
         length, new_tokens = inputs(draws), outputs(draws)
-        prompt = words(draws, length), draws.choices(_IDS, k=length)
+        prompt = words(draws, length), draws.choices(IDS, k=length)
         request = Request(draws.choice(mix.protocols), *prompt, new_tokens, draws.getrandbits(31))
         if draws.random() < mix.grammar_rate:
             # Hundreds of grammars, so that some are compiled and some are remembered.

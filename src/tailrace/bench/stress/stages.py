@@ -6,7 +6,7 @@ import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -19,10 +19,14 @@ from tailrace.bench.stress.figures import Figures, knee_of
 from tailrace.bench.stress.http_client import HttpClient
 from tailrace.bench.stress.options import Round, Stress
 from tailrace.bench.stress.outcome import Outcome
+from tailrace.bench.stress.overload import overload
 from tailrace.bench.stress.own_load import Generate, OwnLoad
 from tailrace.bench.stress.probes import Probes
 from tailrace.bench.stress.watch import POLL_SECONDS, HealthError, Reading, Watch
 from tailrace.bench.terminal import progress
+
+if TYPE_CHECKING:
+    from tailrace.bench.stress.grpc_client import GrpcClient
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +34,7 @@ Value = TypeVar("Value")
 
 # An engine's counts are a step old, so they may lag behind the last request's end.
 _IDLE_READINGS = 6
+_UNKNOWN_CONTEXT = 2048
 
 
 class Tools(NamedTuple):
@@ -78,6 +83,10 @@ class Stages:
         outcome.soak = await self._under_load(load, Round("soak", outcome.knee, seconds=options.duration))
         self._require_answers(outcome.soak)
         await self._within("settle", self._settle(watch, began, watch.seconds))
+        if options.overload_duration:
+            await self._within("overload", self._overload(client, watch), options.overload_duration)
+        else:
+            outcome.checks["overload"] = Check("not checked", "--overload_duration is 0.")
         if scores is None:
             outcome.checks["accuracy"] = Check("not checked", "No --lm_eval_task was given.")
         else:
@@ -105,7 +114,7 @@ class Stages:
         self._cleanup.push_async_callback(client.close)
         if self._server:
             await _once_ready(self._server, client)
-            await _learn_model_name(client)
+            client.deployment = client.deployment._replace(model=(await _first_model(client))["id"])
         self._watch = watch = Watch(client, options.health_timeout)
         await watch.poll_health()
         is_ours = not options.no_server_metrics and (await watch.read()).blocks_in_use is not None
@@ -120,13 +129,31 @@ class Stages:
                 self._tools.aiperf, self._options, client.deployment, self._tools.tokenizer, self._folder
             )
         protocols: dict[str, Generate] = {"http": client.generate}
-        if address := client.deployment.grpc_address:
-            from tailrace.bench.stress.grpc_client import GrpcClient
-
-            other = GrpcClient(client.deployment, address)
-            self._cleanup.push_async_callback(other.close)
+        if other := self._open_grpc(client):
             protocols |= {"kserve": other.kserve, "smg": other.smg}
         return OwnLoad(self._options.mix, protocols)
+
+    def _open_grpc(self, client: HttpClient) -> "GrpcClient | None":
+        if not (address := client.deployment.grpc_address):
+            return None
+        from tailrace.bench.stress.grpc_client import GrpcClient
+
+        self._cleanup.push_async_callback((opened := GrpcClient(client.deployment, address)).close)
+        return opened
+
+    async def _overload(self, client: HttpClient, watch: Watch) -> None:
+        outcome, first = self._outcome, len(watch.readings)
+        context = (await _first_model(client)).get("max_model_len") or _UNKNOWN_CONTEXT
+        await watch.read()
+        work = overload(client, self._open_grpc(client), context, self._options.overload_duration)
+        outcome.overload = await self._watched(work)
+        idle = await _once_idle(watch)
+        if self._probes:
+            await self._probes.ask_all()
+        await watch.read()
+        outcome.checks["overload"] = checks.of_overload(outcome.overload, watch.readings[first:])
+        if outcome.checks["kv_blocks"].result == "passed":
+            outcome.checks["kv_blocks"] = checks.of_blocks(watch.readings[0], idle)
 
     async def _score(self, stage: str, client: HttpClient) -> dict[str, accuracy.Score] | None:
         if not (self._tools.lm_eval and self._tools.tokenizer):
@@ -214,12 +241,11 @@ async def _once_ready(server: Child, client: HttpClient) -> None:
     raise StageError(f"The server did not start: {server.complaint()}")
 
 
-async def _learn_model_name(client: HttpClient) -> None:
+async def _first_model(client: HttpClient) -> Any:
     try:
-        name = msgspec.json.decode(await client.fetch("/v1/models"))["data"][0]["id"]
+        return msgspec.json.decode(await client.fetch("/v1/models"))["data"][0]
     except (RequestFailedError, RefusedError) as error:
         raise StageError(f"The server does not list its models. {error}") from None
-    client.deployment = client.deployment._replace(model=name)
 
 
 async def _with_progress(load: OwnLoad | AiperfLoad, round: Round) -> Figures:

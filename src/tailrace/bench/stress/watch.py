@@ -14,6 +14,7 @@ POLL_SECONDS = 0.5
 _WITHOUT_METRICS = "To run without it, give --no_server_metrics."
 _GAUGES = {
     "process_resident_memory_bytes": "memory_bytes",
+    "tailrace_request_memory_bytes": "reserved_bytes",
     "tailrace_kv_cache_blocks_in_use": "blocks_in_use",
     "tailrace_kv_cache_blocks_cached": "blocks_cached",
     "tailrace_requests_running": "open_requests",
@@ -31,6 +32,7 @@ class Reading(msgspec.Struct, frozen=True, omit_defaults=True):
 
     seconds: float
     memory_bytes: float | None = None
+    reserved_bytes: float | None = None
     blocks_in_use: float | None = None
     blocks_cached: float | None = None
     open_requests: float | None = None

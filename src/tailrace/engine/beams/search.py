@@ -1,5 +1,6 @@
 """Which continuations go on, which are finished, and when to stop, by the rules of transformers."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -18,8 +19,10 @@ class Search:
     def __init__(self, request: SequenceRequest) -> None:
         assert request.beams is not None
         self._beams, self._sampling, self._max_tokens = request.beams, request.sampling, request.max_tokens
+        self._banned = {token for token, bias in self._sampling.logit_bias.items() if bias == -math.inf}
         self.alternatives = max(
-            self._beams.width + len(self._sampling.stop_token_ids), self._sampling.logprobs or 0
+            self._beams.width + len(self._sampling.stop_token_ids | self._banned),
+            self._sampling.logprobs or 0,
         )
         """So many of a beam's likeliest tokens hold all that could be chosen."""
         self.running = [Hypothesis()]
@@ -35,7 +38,7 @@ class Search:
             (-(parent.logprob + logprob), index, place, token)
             for index, (parent, score) in enumerate(zip(parents, scores, strict=True))
             for place, (token, logprob) in enumerate(zip(score.top_ids, score.top_logprobs, strict=True))
-            if length > self._sampling.min_tokens or token not in stops
+            if token not in self._banned and (length > self._sampling.min_tokens or token not in stops)
         )
         self.running, origins = [], list[int]()
         for rank, (_, index, place, token) in enumerate(candidates):
@@ -55,7 +58,7 @@ class Search:
         logprob, scores = score.top_logprobs[place], parent.scores
         if (shown := self._sampling.logprobs) is not None:
             rank = score.top_logprobs.index(logprob) + 1
-            scores += (TokenScore(logprob, rank, score.top_ids[:shown], score.top_logprobs[:shown]),)
+            scores += (TokenScore.of(logprob, rank, score.top_ids[:shown], score.top_logprobs[:shown]),)
         return Hypothesis((*parent.tokens, score.top_ids[place]), parent.logprob + logprob, scores)
 
     def _merit(self, logprob: float, length: int) -> float:

@@ -50,9 +50,9 @@ class MessageReply(TurnReply):
         """The open block, as it began. Its text so far is in `_pieces`."""
         self._pieces: list[str] = []
 
-    def whole(self) -> bytes:
+    def whole(self) -> Iterator[bytes]:
         self._advance()
-        return msgspec.json.encode(self._message(self._ending()))
+        yield msgspec.json.encode(self._message(self._ending()))
 
     def waiting_events(self) -> bytes:
         if self._has_started:
@@ -61,12 +61,12 @@ class MessageReply(TurnReply):
         message = self._message({"stop_reason": None, "stop_sequence": None})
         return named_event({"type": "message_start", "message": message})
 
-    def events(self) -> bytes:
+    def events(self) -> Iterator[bytes]:
         events = self._advance()
         if self.finish_reason is not None:
             events.append({"type": "message_delta", "delta": self._ending(), "usage": self._usage()})
             events.append({"type": "message_stop"})
-        return b"".join(map(named_event, events))
+        yield from map(named_event, events)
 
     def error_events(self, error: TailraceError) -> bytes:
         return named_event(error_body(error))

@@ -9,7 +9,7 @@ from tailrace.protocols.kserve.catalog import find_model
 from tailrace.protocols.kserve.parameters import has_grammar
 from tailrace.protocols.kserve.request import MAX_ID_LENGTH, InferRequest
 from tailrace.protocols.kserve.runs import EchoRun, EncoderRun, Run, TextRun
-from tailrace.protocols.offload import grammar_work, pool_for, run_on
+from tailrace.protocols.offload import COPIES_OF_TENSORS, grammar_work, pool_for, prepare_on
 from tailrace.service import ModelManager
 from tailrace.types import require_neutral
 
@@ -17,14 +17,18 @@ from tailrace.types import require_neutral
 _SCHEDULING_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end", "priority", "timeout")
 
 
-async def start_run(models: ModelManager, decode: Callable[[], InferRequest], size: int) -> Run:
-    """`size` is the bytes that `decode` reads. The caller must `stop` the run."""
+async def start_run(
+    models: ModelManager, decode: Callable[[], InferRequest], size: int, copies: int = COPIES_OF_TENSORS
+) -> Run:
+    """`size` is the bytes that `decode` reads, and `copies` how many of them are yet to be reserved.
+
+    The caller must `stop` the run.
+    """
     arrival_time = time.monotonic()
     pool = pool_for(size)
-    request = await run_on(pool, decode)
-    run = await run_on(
-        grammar_work if has_grammar(request.parameters) else pool, partial(_prepare, models, request, size)
-    )
+    request = await prepare_on(pool, decode, size, copies)
+    pool = grammar_work if has_grammar(request.parameters) else pool
+    run = await prepare_on(pool, partial(_prepare, models, request, size), size, copies)
     # On the event loop, so that a caller who has left by now starts nothing.
     run.start(arrival_time)
     return run

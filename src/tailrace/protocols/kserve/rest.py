@@ -13,7 +13,7 @@ from tailrace.protocols.kserve.inference import start_run
 from tailrace.protocols.kserve.request import Streaming
 from tailrace.protocols.kserve.rest_bodies import JSON_LENGTH_HEADER, InferBodies, generated, read_generate
 from tailrace.protocols.kserve.runs import Run
-from tailrace.protocols.offload import pool_for, run_on
+from tailrace.protocols.offload import pool_for, prepare_on, run_on
 from tailrace.service import ModelManager, ServedModel
 
 _MODEL = "/v2/models/(?P<name>.+?)(/versions/(?P<version>[^/]+))?"
@@ -94,7 +94,7 @@ class _Api:
             while not run.is_done:
                 await _wait(exchange, run)
                 if response := await run_on(pool, read):
-                    await exchange.send_events(json_event(response), last=run.is_done)
+                    await exchange.send(json_event(response), last=run.is_done)
 
     async def index(self, exchange: Exchange) -> None:
         only_ready = await _sole_field(exchange, "ready", bool, False)
@@ -150,4 +150,4 @@ async def _sole_field(exchange: Exchange, name: str, kind: Any, default: Any) ->
         fields.finish()
         return value
 
-    return await run_on(pool_for(len(body)), read)
+    return await prepare_on(pool_for(len(body)), read, len(body))

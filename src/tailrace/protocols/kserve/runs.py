@@ -88,12 +88,12 @@ class _EngineRun(Run):
         self._service = service
 
     def start(self, arrival_time: float) -> None:
-        self._reader.generation.arrival_time = arrival_time
-        self._service.submit([self._reader.generation])
+        generation = self._reader.generation
+        generation.arrival_time, generation.stays_until_closed = arrival_time, True
+        self._service.submit([generation])
 
     def stop(self) -> None:
-        if not self._reader.generation.finished:
-            self._service.abort([self._reader.generation])
+        self._service.close(self._reader.generation)
 
     async def wait(self) -> None:
         await self._reader.wait_async()

@@ -96,8 +96,8 @@ class ChatReply(Reply):
         super().__init__(service, model, common, requests)
         self._parsers = list(map(prepared.parser_for, self.generation.choices))
 
-    def _whole(self, deltas: list[Delta]) -> Json:
-        choices = [
+    def _whole(self, deltas: Iterator[Delta]) -> Json:
+        choices = (
             {
                 "index": delta.index,
                 "message": message_of(self._parts(delta)) | {"refusal": None},
@@ -105,8 +105,8 @@ class ChatReply(Reply):
                 **self._chat_ending(delta),
             }
             for delta in deltas
-        ]
-        return {"choices": choices, **self._prompt_logprobs(deltas[0].choice)}
+        )
+        return {"choices": choices, **self._prompt_logprobs(self.generation.choices[0])}
 
     def _chunks(self, delta: Delta) -> Iterator[Json]:
         """As from OpenAI, the role and the finish reason come in chunks of their own."""
@@ -135,11 +135,11 @@ class ChatReply(Reply):
     def _logprobs(self, delta: Delta) -> Json | None:
         if self._common.params.logprobs is None:
             return None
-        content = [
+        content = (
             self._token(token, score.logprob)
             | {"top_logprobs": list(map(self._token, score.top_ids, score.top_logprobs))}
             for token, score in zip(delta.token_ids, delta.scores, strict=True)
-        ]
+        )
         return {"content": content, "refusal": None}
 
     def _token(self, token: int, logprob: float) -> Json:

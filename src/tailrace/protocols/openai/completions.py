@@ -46,10 +46,14 @@ class CompletionReply(Reply):
         echo_logprobs = params.logprobs if self._echo else None
         requests = common.admit(service, prompts, COMPLETION_DEFAULT_MAX_TOKENS, echo_logprobs)
         super().__init__(service, model, common, requests)
-        self._echoes = [self._echo_text(request.prompt) if self._echo else "" for request in requests]
+        self._echo_lengths: dict[int, int] = {}
 
-    def _whole(self, deltas: list[Delta]) -> Json:
-        return {"choices": [self._choice(delta) | self._prompt_logprobs(delta.choice) for delta in deltas]}
+    @property
+    def is_heavy(self) -> bool:
+        return super().is_heavy or (self._echo and not self.reader.tokens_read)
+
+    def _whole(self, deltas: Iterator[Delta]) -> Json:
+        return {"choices": (self._choice(delta) | self._prompt_logprobs(delta.choice) for delta in deltas)}
 
     def _chunks(self, delta: Delta) -> Iterator[Json]:
         choice = self._choice(delta)
@@ -58,32 +62,35 @@ class CompletionReply(Reply):
 
     def _choice(self, delta: Delta) -> Json:
         params = self._common.params
-        echo = self._echoes[delta.index // params.n]
+        # Decoded only now, since the texts of thousands of prompts of token ids can be gigabytes together.
+        echo = self._echo_text(delta.choice.request.prompt) if self._echo and delta.is_first else ""
+        if echo:
+            self._echo_lengths[delta.index] = len(echo)
         choice = {
             "index": delta.index,
-            "text": echo + delta.text if delta.is_first else delta.text,
+            "text": echo + delta.text,
             "logprobs": None if params.logprobs is None else self._logprobs(delta, echo),
             **self._ending(delta),
         }
         if not self._has_text:
-            choice["token_ids"] = delta.token_ids
+            choice["token_ids"] = list(delta.token_ids)
         return choice
 
     def _logprobs(self, delta: Delta, echo: str) -> Json:
         tokens = delta.token_ids
         scores: Sequence[TokenScore | None] = delta.scores
-        offsets = [len(echo) + offset for offset in delta.offsets]
+        offsets = [self._echo_lengths.get(delta.index, 0) + offset for offset in delta.offsets]
         if self._echo and delta.is_first:
             prompt = delta.choice.request.prompt
-            tokens = prompt.token_ids + tokens
+            tokens = [*prompt.token_ids, *tokens]
             scores = [None, *(delta.choice.prompt_scores or ()), *scores]
             offsets = self._prompt_offsets(prompt, echo) + offsets
         return {
             "tokens": [self._token_name(token) for token in tokens],
             "token_logprobs": [score and score.logprob for score in scores],
-            "top_logprobs": [
+            "top_logprobs": (
                 score and self._top(token, score) for token, score in zip(tokens, scores, strict=True)
-            ],
+            ),
             "text_offset": offsets,
         }
 
@@ -99,7 +106,7 @@ class CompletionReply(Reply):
         assert self._tokenizer is not None
         if prompt.text is not None:
             return prompt.text
-        return self._tokenizer.decode(prompt.token_ids, skip_special_tokens=False)
+        return self._tokenizer.decode(list(prompt.token_ids), skip_special_tokens=False)
 
     def _prompt_offsets(self, prompt: Prompt, echo: str) -> list[int]:
         assert self._tokenizer is not None

@@ -4,21 +4,22 @@ import os
 import time
 from abc import abstractmethod
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any, ClassVar
 
-import msgspec
-
+from tailrace.backends.interface import TokenScore
 from tailrace.errors import TailraceError
 from tailrace.protocols.handlers import GeneratedReply
 from tailrace.protocols.http import json_event
 from tailrace.protocols.openai.errors import error_body
 from tailrace.protocols.openai.requests import CommonFields
+from tailrace.protocols.pieces import json_pieces
 from tailrace.service import Choice, Delta, Generation, ModelService, Reader, Request
 
 Json = dict[str, Any]
 
 _DONE_EVENT = b"data: [DONE]\n\n"
-_INLINE_SCORES = 128
+_INLINE_BACKLOG = 2048
 
 
 class Reply(GeneratedReply):
@@ -42,34 +43,40 @@ class Reply(GeneratedReply):
 
     @property
     def is_heavy(self) -> bool:
-        return self.reader.unread_scores > _INLINE_SCORES
+        return self.reader.backlog > _INLINE_BACKLOG
 
-    def whole(self) -> bytes:
-        body = self._whole(self.reader.read())
-        return msgspec.json.encode({**self._envelope, **body, "usage": self._usage()})
+    def whole(self) -> Iterator[bytes]:
+        tokens = sum(len(choice.pieces) for choice in self.generation.choices)
+        body = self._whole(self.reader.deltas())
+        return json_pieces({**self._envelope, **body, "usage": self._usage(tokens)})
 
-    def events(self) -> bytes:
-        options = self._common.stream_options
-        deltas = self.reader.read()
-        envelope = self._envelope
-        if options.include_usage or options.continuous_usage_stats:
-            envelope = {**envelope, "usage": self._usage() if options.continuous_usage_stats else None}
-        events = [
-            json_event({**envelope, "choices": [choice]}) for new in deltas for choice in self._chunks(new)
-        ]
-        if self.reader.done:
+    def events(self) -> Iterator[bytes]:
+        options, reader = self._common.stream_options, self.reader
+        for delta in reader.deltas():
+            envelope = self._envelope
+            if options.include_usage or options.continuous_usage_stats:
+                usage = self._usage(reader.tokens_read) if options.continuous_usage_stats else None
+                envelope = {**envelope, "usage": usage}
+            for choice in self._chunks(delta):
+                if choice["logprobs"] is None:
+                    yield json_event({**envelope, "choices": [choice]})
+                else:
+                    yield from chain([b"data: "], json_pieces({**envelope, "choices": [choice]}), [b"\n\n"])
+        if reader.done:
             if options.include_usage:
-                events.append(json_event({**self._envelope, "choices": [], "usage": self._usage()}))
-            events.append(_DONE_EVENT)
-        return b"".join(events)
+                yield json_event({**self._envelope, "choices": [], "usage": self._usage(reader.tokens_read)})
+            yield _DONE_EVENT
 
     def error_events(self, error: TailraceError) -> bytes:
         """OpenAI's clients raise an event that has `error`."""
         return json_event(error_body(error)) + _DONE_EVENT
 
     @abstractmethod
-    def _whole(self, deltas: list[Delta]) -> Json:
-        """`choices`, and any other field of the route's own. Each delta is a whole choice."""
+    def _whole(self, deltas: Iterator[Delta]) -> Json:
+        """`choices`, and any other field of the route's own. Each delta is a whole choice.
+
+        Here and in chunks, long lists are iterators, which `json_pieces` consumes as it sends them.
+        """
 
     @abstractmethod
     def _chunks(self, delta: Delta) -> Iterator[Json]:
@@ -81,7 +88,7 @@ class Reply(GeneratedReply):
             return {"finish_reason": None}
         return {"finish_reason": delta.finish_reason, "stop_reason": delta.choice.stop_reason}
 
-    def _usage(self) -> Json:
+    def _usage(self, completion_tokens: int) -> Json:
         requests = self.generation.requests
         prompt_tokens = sum(len(request.prompt.token_ids) for request in requests)
         details = {"cached_tokens": self.generation.cached_tokens}
@@ -89,8 +96,8 @@ class Reply(GeneratedReply):
             details["truncated_tokens"] = truncated
         return {
             "prompt_tokens": prompt_tokens,
-            "completion_tokens": self.reader.tokens_read,
-            "total_tokens": prompt_tokens + self.reader.tokens_read,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
             "prompt_tokens_details": details,
         }
 
@@ -110,15 +117,15 @@ class Reply(GeneratedReply):
         top = self._common.params.prompt_logprobs
         if top is None:
             return {}
-        positions: list[dict[int, Json] | None] = [None]
-        for token, score in zip(
-            choice.request.prompt.token_ids[1:], choice.prompt_scores or (), strict=False
-        ):
+
+        def entries_of(token: int, score: TokenScore) -> dict[int, Json]:
             likeliest = zip(score.top_ids, score.top_logprobs, range(1, top + 1), strict=False)
             entries: dict[int, Json] = {}
             for each, logprob, rank in (token, score.logprob, score.rank), *likeliest:
                 entries.setdefault(
                     each, {"logprob": logprob, "rank": rank, "decoded_token": self._token_name(each)}
                 )
-            positions.append(entries)
-        return {"prompt_logprobs": positions}
+            return entries
+
+        scored = map(entries_of, choice.request.prompt.token_ids[1:], choice.prompt_scores or ())
+        return {"prompt_logprobs": chain([None], scored)}

@@ -19,7 +19,7 @@ from tailrace.server.disaggregated.calls import cause_of
 from tailrace.server.disaggregated.groups import Group, Worker
 from tailrace.server.disaggregated.options import Deployment
 from tailrace.server.disaggregated.wire import REFERRAL_HEADER, PeerKey, Referral
-from tailrace.server.relayed_events import RESPONSES_PATH, relay_events
+from tailrace.server.relayed_events import RESPONSES_PATH, relay_body, relay_events
 from tailrace.server.routed_app import RoutedApp
 from tailrace.server.sites import SitePolicy
 
@@ -95,10 +95,12 @@ class FrontApp(RoutedApp):
                 ) as response:
                     if response.content_type == "text/event-stream":
                         return await relay_events(exchange, response.content.iter_any())
+                    if response.status == 200:
+                        return await relay_body(exchange, response, _passed_headers(response))
                     reply = await response.read()
             except (aiohttp.ClientError, OSError) as error:
                 failure = _failure_of(worker, error)
-                if exchange.error_events or failure.status == 504 or not retries:
+                if exchange.has_started or failure.status == 504 or not retries:
                     raise failure from None
                 retries -= 1
                 continue

@@ -56,7 +56,7 @@ class BlockSender:
             head = await run_on(pool_for(len(payload)), partial(signer.next_head, kind, payload))
             if exchange.client_left:
                 raise ClientLeftError
-            await exchange.send_events(head + payload, last=False)
+            await exchange.send(head + payload, last=False)
 
         async def with_beats(work: Awaitable[object]) -> None:
             task = asyncio.ensure_future(work)
@@ -90,7 +90,7 @@ class BlockSender:
                             raise UnavailableError("The blocks made way for running requests.")
                         await send(Frame.PIECE, data)
                         service.metrics.sent_bytes += len(data)
-                    await exchange.send_events(b"", last=True)
+                    await exchange.send(b"", last=True)
         except TimeoutError:
             raise UnavailableError("The blocks were not taken within kv_transfer_timeout_ms.") from None
         finally:

@@ -4,18 +4,18 @@ import hashlib
 import threading
 import time
 import weakref
-from collections import OrderedDict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import PIL.Image
 
 from tailrace.backends.interface import BackendInfo
+from tailrace.bounded_cache import BoundedCache
 from tailrace.checkpoint.processor import Processor
 from tailrace.config import LlmArgs
-from tailrace.errors import ContextLengthError, InvalidRequestError, OverloadedError
-from tailrace.host import format_bytes, free_memory
+from tailrace.errors import ContextLengthError, InvalidRequestError
+from tailrace.host import format_bytes
+from tailrace.memory import Reservation, budget
 from tailrace.service.images import limits
 from tailrace.service.images.decoding import decode, measure
 from tailrace.service.images.placing import Processed
@@ -24,9 +24,10 @@ from tailrace.service.images.urls import read_url
 from tailrace.types import invalid
 
 CACHE_BYTES = 512 * 2**20
-"""A chat sends its images again with each turn, so the latest are kept."""
+"""A chat sends its images again with each turn, so the latest are kept, in up to an eighth of the budget."""
 
-# The largest image takes about a gigabyte on its way through a processor.
+# What an image takes on its way through a processor: about a gigabyte for the largest.
+_WORKING_BYTES_PER_PIXEL = 16
 _decoders = threading.Semaphore(2)
 
 
@@ -40,25 +41,24 @@ class ImageReader:
         self._info = info
         ids, inputs = processor.example()
         self._bytes_per_token = sum(array.nbytes for array in inputs.values()) // len(ids)
-        self._cache: OrderedDict[bytes, Processed] = OrderedDict()
-        # A file of a hundred bytes can become a hundred megabytes, and thousands of requests may wait.
-        self._held: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._most_held = max(limits.MAX_TENSOR_BYTES + CACHE_BYTES, free_memory() // 4)
+        self._cache = BoundedCache[bytes, Processed](CACHE_BYTES, budget_share=1 / 8, reserves=False)
         self._lock = threading.Lock()
 
     def read(self, sources: Sequence[ImageSource], param: str) -> list[Processed]:
         if len(sources) > limits.MAX_IMAGES:
             raise InvalidRequestError(f"A request may have at most {limits.MAX_IMAGES} images.", param)
-        files = self._files(sources, param)
         images, tokens, size = [], 0, 0
-        for source, data in zip(sources, files, strict=True):
-            images.append(image := self._processed(source, data))
-            # Again, since not every processor can tell in advance.
-            tokens, size = tokens + len(image.rows), size + image.size
-            self._check_totals(tokens, size, param)
+        with budget.reserve() as for_files:
+            for source, data in zip(sources, self._files(sources, param, for_files), strict=True):
+                images.append(image := self._processed(source, data))
+                # Again, since not every processor can tell in advance.
+                tokens, size = tokens + len(image.rows), size + image.size
+                self._check_totals(tokens, size, param)
         return images
 
-    def _files(self, sources: Sequence[ImageSource], param: str) -> list[bytes | PIL.Image.Image]:
+    def _files(
+        self, sources: Sequence[ImageSource], param: str, memory: Reservation
+    ) -> list[bytes | PIL.Image.Image]:
         """Every limit is checked on all of them before any is decoded."""
         deadline = time.monotonic() + limits.DOWNLOAD_SECONDS
         files, size, pixels, tokens = [], 0, 0, 0
@@ -75,6 +75,7 @@ class ImageReader:
                 message = f"The images have over {limits.MAX_TOTAL_PIXELS} pixels in all."
                 raise InvalidRequestError(message, param)
             self._check_totals(tokens, tokens * self._bytes_per_token, param)
+            memory.resize(size)
         return files
 
     def _file(self, source: ImageSource, deadline: float) -> bytes | PIL.Image.Image:
@@ -106,8 +107,9 @@ class ImageReader:
             key = hashlib.sha256(f"{data.size}".encode() + data.tobytes()).digest()
         if (image := self._cached(key)) is not None:
             return image
-        with _decoders:
-            self._check_room()
+        width, height = measure(source, data)
+        tensor_bytes = self._processor.expected_tokens(width, height) * self._bytes_per_token
+        with _decoders, budget.reserve(_WORKING_BYTES_PER_PIXEL * width * height + tensor_bytes):
             pixels = decode(source, data) if isinstance(data, bytes) else data
             try:
                 text, ids, inputs = self._processor.expand(pixels)
@@ -121,22 +123,11 @@ class ImageReader:
 
     def _cached(self, key: bytes) -> Processed | None:
         with self._lock:
-            if key in self._cache:
-                self._cache.move_to_end(key)
             return self._cache.get(key)
 
-    def _check_room(self) -> None:
-        with self._lock:
-            held = sum(array.nbytes for array in self._held.values())
-        if held > self._most_held:
-            raise OverloadedError(
-                f"The images that wait for the model take {format_bytes(held)}. Send fewer at a time."
-            )
-
     def _keep(self, image: Processed) -> None:
+        # A file of a hundred bytes can become a hundred megabytes. They stay reserved until freed.
+        for array in image.inputs.values():
+            weakref.finalize(array, budget.reserve(array.nbytes).release)
         with self._lock:
-            self._held.update({id(array): array for array in image.inputs.values()})
-            self._cache[image.key] = image
-            size = sum(each.size for each in self._cache.values())
-            while size > CACHE_BYTES:
-                size -= self._cache.popitem(last=False)[1].size
+            self._cache.put(image.key, image, image.size)
