@@ -69,6 +69,7 @@ def main() -> None:
     ):
         checkpoint: Any = RandomCheckpoint(config, Path(folder))
         device = InterpretedDevice("cpu", "host", (9, 0), multiprocessors=132)
+        device.self_test_rows = 0  # Launches do nothing here.
         checkpoint.write_matrices(device.place)
         measure(
             "With the CUDA backend's Python, less its calls to the driver",

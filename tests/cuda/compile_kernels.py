@@ -71,6 +71,7 @@ ON_ONE_CARD = {"1b-float16", "ragged-bias", "ragged-q4_0", "experts-float32-rout
 
 class AbsentCard(CudaDevice):
     case = None
+    self_test_rows = 0
 
     def free_bytes(self):
         return 80 * 10**9

@@ -251,6 +251,8 @@ def test_a_fault_of_the_card_fails_the_request_and_the_health(small, monkeypatch
 
 
 class MetaCard(CudaDevice):
+    self_test_rows = 0
+
     def free_bytes(self):
         return 2**32
 

@@ -85,4 +85,5 @@ def attention(
     weights /= totals if sinks is None else totals + np.exp(sinks.reshape(heads, -1, 1) - top)
     by_head = np.ascontiguousarray(values.transpose(1, 0, 2), np.float64)
     means, magnitudes = ((weights @ each).reshape(len(positions), -1) for each in (by_head, np.abs(by_head)))
-    return Expected(means, tolerance * magnitudes)
+    # The second term is for weights so small that a 16-bit float keeps few of their bits.
+    return Expected(means, tolerance * (magnitudes + np.abs(by_head).max() / 32))

@@ -12,6 +12,7 @@ import torch
 from tailrace.backends.adapters import AdaptableModules
 from tailrace.backends.cuda.faults import NotesFaults
 from tailrace.backends.cuda.runner import Runner
+from tailrace.backends.cuda.self_test import run_self_test
 from tailrace.backends.drafting import check_pair, open_draft
 from tailrace.backends.interface import Adapter, BackendInfo, OpProfile, Step, StepResult, Work
 from tailrace.backends.pictures import Pictures
@@ -187,6 +188,7 @@ class CudaBackend(NotesFaults):
         logger.info("Compiling kernels for the %s, unless an earlier start has cached them", device.name)
         recent_blocks = sizes.recent.block_count if sizes.recent else 0
         runner.prepare(Pools(device, layout, kv_dtype, sizes.block_count, recent_blocks), kv_dtype)
+        run_self_test(device, runner)
 
         rate = GUESSED_MULTIPLY_ADDS_PER_MULTIPROCESSOR_SECOND * device.multiprocessors
         kv_name = str(kv_dtype).removeprefix("torch.")

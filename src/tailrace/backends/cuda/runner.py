@@ -104,10 +104,13 @@ class Runner:
         if self.adapters is not None:
             self.graphs.capture_adapted(self._device, self.forward, self.adapters)
 
+    @property
+    def plans(self) -> list[Plan]:
+        predicting = [self.predictor.layer, self.predictor.logits] if self.predictor else []
+        return [self.forward, self.logits, *predicting]
+
     def variants(self) -> Iterator[Launch]:
-        plans = [self.forward, self.logits]
-        plans += [self.predictor.layer, self.predictor.logits] if self.predictor else []
-        return chain(*(plan.variants() for plan in plans), self.sampler.launches(0, 1, scores=True))
+        return chain(*(plan.variants() for plan in self.plans), self.sampler.launches(0, 1, scores=True))
 
     def start(self, step: Step) -> Callable[[], Callable[[], StepResult]]:
         """Queues the model. Returns the function that queues sampling, and returns one that waits for it."""

@@ -114,7 +114,7 @@ def _check_paged_attention(device: _native.Device, dtype: str) -> None:
     k, v = (exact_inputs(seed, length, HEAD_DIM, LARGEST_CODE, GROUP) for seed in "kv")
     for each in k, v:  # So that int8 gives different scales to different tokens and groups.
         each[::3, :GROUP] /= 2
-    q = np.hstack([np.roll(v, head + 1, axis=0) for head in range(group)])
+    q = np.hstack([np.roll(v, head + 1, axis=0) for head in range(group)]).clip(-64, 64)
     expected = attention(
         q, k[:, None], v[:, None], np.arange(FILLED, length), SCORE_SCALE, ATTENTION_TOLERANCE
     )

@@ -33,6 +33,8 @@ class Download(NamedTuple):
 
 class CudaDevice:
     has_bfloat16 = True
+    self_test_rows = 300
+    """Enough to fill the tallest tile, and to reach attention's second span. 0 if kernels cannot run."""
 
     def __init__(self, place: str, name: str, capability: tuple[int, int], multiprocessors: int) -> None:
         self.place = torch.device(place)
@@ -111,6 +113,7 @@ class InterpretedDevice(CudaDevice):
     """A "graph" here is its list of launches, with every address and size as frozen as in a real one."""
 
     has_bfloat16 = False  # The interpreter's arithmetic on it is silently wrong.
+    self_test_rows = 8  # It takes milliseconds for each row.
 
     def free_bytes(self) -> int:
         return min(host.free_memory(), 4 * 2**30)

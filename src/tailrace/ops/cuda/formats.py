@@ -79,6 +79,26 @@ def from_floats(values: Tensor, format: str) -> Packed:
     return Packed(codes.flatten(1), _finite(scales[..., 0].half()))
 
 
+def to_floats(packed: Packed, format: str, dtype: torch.dtype) -> Tensor:
+    """The weights that a kernel multiplies activations of `dtype` by, in float32. Rows keep their padding."""
+    codes, scales, offsets, channel_scales = packed
+    if scales is None:
+        values = (codes.view(FP8) if format == "fp8" else codes).float()
+    elif format == "mxfp4":
+        halves = codes.view(torch.int16).view(len(codes), -1, 8).int()
+        quarters = [sum((halves >> at & 1) << bit for bit, at in enumerate(each)) for each in MXFP4_BITS]
+        magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=codes.device)
+        groups = torch.cat([magnitudes, -magnitudes])[torch.cat(quarters, -1)]  # type: ignore[arg-type]
+        values = (groups * torch.exp2(scales[:, : groups.shape[1], None] - 253.0)).to(dtype).float()
+    else:
+        if CODE_BITS[format] == 4:
+            codes = torch.stack([codes & 15, codes >> 4], -1)
+        zero = 2 ** (CODE_BITS[format] - 1) if offsets is None else 0
+        groups = (codes.view(len(codes), -1, GROUP).float() - zero) * scales[..., None]
+        values = (groups if offsets is None else groups + offsets[..., None]).to(dtype).float()
+    return values.flatten(1) * (1 if channel_scales is None else channel_scales)
+
+
 def _from_mxfp4(blocks: Tensor) -> Packed:
     """The kernel's codes are 2^126 too small. A scale makes up for it, and the channel's takes any excess."""
     exponents, codes = blocks[..., 0].int(), blocks[..., 1:]

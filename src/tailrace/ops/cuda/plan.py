@@ -101,8 +101,12 @@ class Plan:
     def launches(self, shape: StepShape) -> list[Launch]:
         return [launch for node in self.nodes for launch in self.launches_of(node, shape)]
 
-    def variants(self) -> Iterator[Launch]:
-        """Between them, every compiled form that a step of any shape may launch."""
+    def arrays_of(self, node: Node) -> list[Tensor]:
+        """Its output, and then its inputs."""
+        return self._arrays[node]
+
+    def distinct_nodes(self) -> list[Node]:
+        """One of each set of nodes that launch the same compiled kernels."""
         distinct = {}
         for node in self.nodes:
             layouts = [
@@ -112,11 +116,19 @@ class Plan:
                 _form_of(value) for name, value in node.settings.items() if name not in ("layer", "owner")
             ]
             distinct[node.op, self._is_adaptable(node), *layouts, *forms] = node
-        # A product's tiles change only at multiples of 16 rows, and a stack's at powers of two.
-        doubling = [min(2**power, self.max_rows) for power in range(self.max_rows.bit_length() + 1)]
-        sizes = {"linear": range(1, self.max_rows + 1, 16), "experts": doubling, "head_linear": doubling}
-        for node in distinct.values():
-            for rows in sizes.get(node.op, [2]):
+        return list(distinct.values())
+
+    def row_counts(self, node: Node) -> Sequence[int]:
+        """Between them, these launch every compiled form of the node."""
+        # A matmul's tiles change only at multiples of 16 rows, and a stack's at powers of two.
+        if node.op in ("experts", "head_linear"):
+            return [min(2**power, self.max_rows) for power in range(self.max_rows.bit_length() + 1)]
+        return range(1, self.max_rows + 1, 16) if node.op == "linear" else [2]
+
+    def variants(self) -> Iterator[Launch]:
+        """Between them, every compiled form that a step of any shape may launch."""
+        for node in self.distinct_nodes():
+            for rows in self.row_counts(node):
                 launches = self.launches_of(node, StepShape(rows, rows, 1, 1, 1))
                 yield from (each for each in launches if not isinstance(each, TorchCall))
                 if self._is_adaptable(node):
