@@ -10,7 +10,7 @@ import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from tailrace import LLM, CheckpointError, DeviceError, EngineError
-from tailrace.checkpoint import ModelConfig
+from tailrace.checkpoint import Checkpoint, ModelConfig
 from tailrace.config import LlmArgs
 from tailrace.models import resolve_target
 from tailrace.ops.cpu import instruction_sets
@@ -95,6 +95,55 @@ def test_lower_case_and_a_default_prompt(toy):
     )
 
 
+def test_files_as_the_library_saves_them_with_fewer_dimensions(toy, tmp_path):
+    describe(toy, {}, "Normalize")
+    SentenceTransformer(str(toy), truncate_dim=10).save(str(tmp_path / "saved"), create_model_card=False)
+    check(tmp_path / "saved")
+    assert Checkpoint.open(str(tmp_path / "saved")).pooling.dimensions == 10
+
+
+def test_an_older_name_for_the_encoders_file_and_its_tokenizer_arguments(toy):
+    encoder = {"do_lower_case": True, "max_seq_length": 9, "tokenizer_args": {"model_max_length": 400}}
+    (toy / "Dropout").mkdir()
+    (toy / "Dropout/config.json").write_text('{"dropout": 0.5}')
+    check(describe(toy, {}, "Dropout", "Normalize", sentence_roberta_config=encoder))
+
+
+def test_files_saved_for_another_kind_of_model_are_passed_over(toy):
+    library = {"model_type": "CrossEncoder"}
+    check(describe(toy, {"pooling_mode": "cls"}, "Normalize", config_sentence_transformers=library))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("modules", [{"path": "", "type": "custom_st.Transformer"}], "custom_st.Transformer"),
+        ("sentence_bert_config", {"transformer_task": "fill-mask"}, "transformer_task"),
+        ("sentence_bert_config", {"processing_kwargs": {"text": {"max_length": 4}}}, "processing_kwargs"),
+        ("sentence_bert_config", {"tokenizer_name_or_path": "other"}, "tokenizer_name_or_path"),
+        ("sentence_bert_config", {"config_args": {"num_hidden_layers": 1}}, "config_args.*num_hidden_layers"),
+        ("sentence_bert_config", {"processor_kwargs": {"do_lower_case": False}}, "do_lower_case"),
+        ("sentence_bert_config", {"model_kwargs": {"variant": "fp16"}}, "variant"),
+        ("config_sentence_transformers", {"default_prompt_name": "lost"}, "'lost' is not among"),
+        ("config_sentence_transformers", {"truncate_dim": 0}, "truncate_dim"),
+        ("1_Pooling/config", {"pooling_mode_median_tokens": True}, "median"),
+        ("Normalize/config", {"module_input_name": "token_embeddings"}, "module_input_name"),
+    ],
+)
+def test_a_setting_that_would_change_the_vectors_is_refused(toy, name, content, message):
+    (toy / "Normalize").mkdir()
+    with pytest.raises(CheckpointError, match=message):
+        LLM(describe(toy, {}, "Normalize", **{name: content}))
+
+
+def test_a_reranker_as_the_library_saves_it(tmp_path):
+    save(tmp_path / "plain", "BertForSequenceClassification", num_labels=1)
+    model = CrossEncoder(str(tmp_path / "plain"), activation_fn=torch.nn.Identity())
+    model.save(str(tmp_path / "saved"), create_model_card=False)
+    with LLM(tmp_path / "saved") as llm:
+        np.testing.assert_allclose(llm.score("why", TEXTS[:1]), model.predict([("why", TEXTS[0])]), atol=1e-5)
+
+
 def test_a_rerankers_score_has_a_sigmoid_by_default(tmp_path):
     save(tmp_path, "BertForSequenceClassification", num_labels=1)
     truth = CrossEncoder(str(tmp_path)).predict([("why", TEXTS[0]), ("why", TEXTS[2])])
@@ -107,7 +156,7 @@ def test_what_is_not_implemented_is_refused(toy, tmp_path):
         [
             (lambda folder: describe(folder, {}, "Dense"), "Dense"),
             (lambda folder: describe(folder, {"pooling_mode": "median"}), "median"),
-            (lambda folder: describe(folder, {}, path="../toy"), "not inside"),
+            (lambda folder: describe(folder, {}, path="../toy"), "not a file inside"),
             (lambda folder: describe(folder, {}, path="lost"), "lost/config.json is missing"),
             (lambda folder: describe(folder, {}, modules={}), "not a list of modules"),
             (lambda folder: edit_config(folder, position_embedding_type="relative_key"), "relative_key"),

@@ -12,8 +12,9 @@ from tailrace.backends.autodeploy import weights
 from tailrace.backends.autodeploy.check import Probe
 from tailrace.backends.autodeploy.cpu import CpuKernels
 from tailrace.backends.autodeploy.deployment import Deployment, choose
-from tailrace.backends.autodeploy.kernels import BLOCK_SIZE, Kernels
+from tailrace.backends.autodeploy.kernels import BLOCK_SIZE, Kernels, why_unfit
 from tailrace.backends.autodeploy.model import Model, refusing
+from tailrace.backends.autodeploy.ranges import extremes_of
 from tailrace.backends.autodeploy.sequences import Sequences
 from tailrace.backends.autodeploy.shortcuts import take_shortcuts
 from tailrace.backends.autodeploy.stateful import Manner, StatefulPath, state_bytes
@@ -27,6 +28,7 @@ from tailrace.backends.interface import (
     StepResult,
     Work,
 )
+from tailrace.backends.kv_range import refusal
 from tailrace.backends.scores import result_of
 from tailrace.backends.sizing import BYTES_PER_WEIGHT, choose_sizes, wanted_context
 from tailrace.backends.slots import lay_out
@@ -46,6 +48,7 @@ class AutoDeployBackend:
         self._kernels = kernels = kernels or CpuKernels(args)
         free_bytes = kernels.free_bytes()
         self.model = model = Model(checkpoint, args)
+        extreme = extremes_of(model.module.named_parameters(), args)
         stored = weights.stand_in(model.module)
         weights.settle(model.module, stored, kernels, wanted_context(args, model))
         each = BYTES_PER_WEIGHT.get(args.quantization or args.dtype)
@@ -64,6 +67,10 @@ class AutoDeployBackend:
                 f"kv_cache_config.dtype cannot be used: {model.name} keeps its own cache, "
                 f"as {deployment.why_not_paged}."
             )
+        specs = [] if isinstance(deployment.way, Manner) else deployment.way
+        if reason := why_unfit(specs, args.kv_cache_config.dtype):
+            raise refusal(args.kv_cache_config.dtype, reason)
+        kernels.keep_in_range(specs, extreme)
         self._pack(stored, args, probe)
         self._size(stored, args)
         self.sampler = kernels.sampler(self.stepper.sequences.tokens, model.vocab_size)

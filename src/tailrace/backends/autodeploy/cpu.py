@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tailrace import host
-from tailrace.backends.autodeploy.kernels import AttentionSpec
+from tailrace.backends.autodeploy.kernels import AttentionSpec, why_unfit
 from tailrace.backends.interface import TokenScore
 from tailrace.backends.native import sampler
 from tailrace.backends.native.loading import (
@@ -17,6 +17,7 @@ from tailrace.backends.native.loading import (
     choose_kv_dtype,
     open_store,
 )
+from tailrace.checkpoint.extremes import ExtremeLayers
 from tailrace.checkpoint.tensor import ArrayRef
 from tailrace.config import LlmArgs
 from tailrace.ops import Batch, CacheShape
@@ -41,17 +42,24 @@ class CpuKernels:
         self._cpu = CpuDevice(threads)
         while not self._cpu.passes_self_test(formats, kv_dtypes):
             self._cpu = CpuDevice(threads)
-        self._args, self._store = args, open_store(self._cpu, args)
+        self._args, self._store = args, open_store(self._cpu, args, ExtremeLayers())
+        self._fits_float16 = True
         self.bytes_by_format = self._store.bytes_by_format
         self.summary = f"{self._cpu.instruction_set}, {threads} thread{'s' * (threads > 1)} ({reason})"
         self.multiply_adds_per_s = GUESSED_MULTIPLY_ADDS_PER_THREAD_SECOND * threads
 
     @property
     def _kv_dtype(self) -> str:
-        return choose_kv_dtype(self._args, self._store)
+        kv_dtype = choose_kv_dtype(self._args, self._store)
+        return "float32" if kv_dtype == "float16" and not self._fits_float16 else kv_dtype
 
     def settle(self, stored_bytes: Counter[str], tables: Collection[str], context: int) -> None:
         """Activations are always float32."""
+
+    def keep_in_range(self, specs: Sequence[AttentionSpec], extreme: ExtremeLayers) -> None:
+        self._store = open_store(self._cpu, self._args, extreme)
+        self.bytes_by_format = self._store.bytes_by_format
+        self._fits_float16 = why_unfit(specs, "float16") is None
 
     def free_bytes(self) -> int:
         return host.free_memory() - WORKING_BYTES

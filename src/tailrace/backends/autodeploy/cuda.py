@@ -2,30 +2,34 @@
 
 import threading
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import nullcontext
+from functools import partial
+from itertools import chain
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tailrace.backends.autodeploy.kernels import BLOCK_SIZE, AttentionSpec
+from tailrace.backends.autodeploy.kernels import BLOCK_SIZE, AttentionSpec, why_unfit
 from tailrace.backends.cuda.backend import GUESSED_MULTIPLY_ADDS_PER_MULTIPROCESSOR_SECOND, WORKING_BYTES
+from tailrace.backends.cuda.ranges import refuse_asked_float16
 from tailrace.backends.cuda.runner import FEWEST_LOGITS_ROWS, MOST_SINGLES
 from tailrace.backends.cuda.sampler import Sampler, scores_of
 from tailrace.backends.interface import NO_TOKEN, Admission, TokenScore
 from tailrace.backends.scores import NO_SCORES
 from tailrace.backends.sizing import step_tokens
+from tailrace.checkpoint.extremes import ExtremeLayers
 from tailrace.checkpoint.tensor import ArrayRef
 from tailrace.config import LlmArgs
 from tailrace.ops import Batch, CacheShape
-from tailrace.ops.cuda import CudaDevice, CudaStore, KvCache, StepShape, StepTables
+from tailrace.ops.cuda import CudaDevice, CudaStore, KvCache, StepShape, StepTables, self_test
 from tailrace.ops.cuda.attention import Attention, why_too_large
 from tailrace.ops.cuda.cache import FP8
 from tailrace.ops.cuda.launch import IS_INTERPRETED, Launch, run_all
 from tailrace.ops.cuda.products import Products
 from tailrace.ops.cuda.rowwise import embedding
-from tailrace.ops.cuda.store import CudaMatrix, activation_format
+from tailrace.ops.cuda.store import CudaMatrix, activation_format, wide_format
 from tailrace.ops.interface import Integers
 
 # How many float32 copies torch may hold at once: of a step's logits, and of its widest activations.
@@ -49,16 +53,25 @@ class CudaKernels:
         self.bytes_by_format: Counter[str] = Counter()
         self._tables: set[CudaMatrix] = set()
         self._compiled: set[tuple[object, ...]] = set()
+        self._extreme = ExtremeLayers()
         self._max_rows = self._context = self._widest = 0
 
     def settle(self, stored_bytes: Counter[str], tables: Collection[str], context: int) -> None:
         args = self._args
         asked = None if args.dtype == "auto" else args.dtype
-        self._format = activation_format(self._card, asked, stored_bytes, args.quantization is not None)
-        self.dtype = getattr(torch, self._format)
-        self._kv_dtype = FP8 if args.kv_cache_config.dtype == "fp8" else self.dtype
+        self._use_format(activation_format(self._card, asked, stored_bytes, args.quantization is not None))
         self._table_names, self._context = tables, context
         self._max_rows = step_tokens(args, "cuda", context)
+
+    def keep_in_range(self, specs: Sequence[AttentionSpec], extreme: ExtremeLayers) -> None:
+        self._extreme = extreme
+        if self._format == "float16" and (reason := extreme.reason or why_unfit(specs, "float16")):
+            refuse_asked_float16(self._args, reason)
+            self._use_format(wide_format(self._card))
+
+    def _use_format(self, activations: str) -> None:
+        self._format, self.dtype = activations, getattr(torch, activations)
+        self._kv_dtype = FP8 if self._args.kv_cache_config.dtype == "fp8" else self.dtype
 
     def free_bytes(self) -> int:
         """Less what a step takes beside them, as far as the matrices packed so far show it."""
@@ -69,7 +82,7 @@ class CudaKernels:
         return max(0, self._card.free_bytes() - WORKING_BYTES - step - sampler - history)
 
     def pack(self, matrices: Sequence[ArrayRef]) -> list[CudaMatrix]:
-        store = CudaStore(self._card, self._format, self._args.quantization)
+        store = CudaStore(self._card, self._format, self._args.quantization, self._extreme)
         packed = [store.matrix([each]) for each in matrices]
         self._tables.update(each for each in packed if each.parts[0].name in self._table_names)
         store.settle(self._tables)
@@ -78,7 +91,15 @@ class CudaKernels:
         for matrix in packed:
             matrix.parts = ()  # They would keep the weights on the host too.
             self._widest = max(self._widest, matrix.inputs, 0 if matrix in self._tables else matrix.outputs)
-        self._card.load([launch for matrix in packed for launch in self._new_variants(matrix)])
+        new = {kind: each for each in packed if (kind := self._kind_of(each)) not in self._compiled}
+        self._compiled.update(new)
+        # All that a step of any size may launch, so that no request waits for the compiler.
+        counts = {matrix: self._row_counts(matrix) for matrix in new.values()}
+        launches = (self._launcher(matrix)(rows) for matrix in counts for rows in counts[matrix])
+        self._card.load(list(chain.from_iterable(launches)))
+        for matrix in counts if self._card.self_test_rows else ():
+            matmuls = (self._matmul(matrix, rows) for rows in counts[matrix])
+            self_test.check_matmul(self._card, matrix, None, matmuls)
         return packed
 
     def linear(self, x: Tensor, matrix: CudaMatrix) -> Tensor:
@@ -132,7 +153,10 @@ class CudaKernels:
                 max_singles=min(slots, max_rows, MOST_SINGLES),
             )
             kinds[kind].cache = KvCache(self._card, shape, self._kv_dtype, blocks)
-        return _Pages(self._card, self.dtype, specs, kinds)
+        pages = _Pages(self._card, self.dtype, specs, kinds)
+        if self._card.self_test_rows:
+            pages.check(blocks, min(max_rows, self._card.self_test_rows))
+        return pages
 
     def sampler(self, history: Integers, vocab_size: int) -> "_Sampler":
         return _Sampler(self._card, history, vocab_size)
@@ -141,20 +165,23 @@ class CudaKernels:
         """A product with a table gives logits."""
         return torch.float32 if matrix in self._tables else self.dtype
 
-    def _new_variants(self, matrix: CudaMatrix) -> Iterator[Launch]:
-        """What a step of any size may launch, so that no request waits for the compiler."""
-        kind = matrix.format, matrix.inputs, matrix.outputs, self._output_dtype(matrix)
-        if kind in self._compiled:
-            return
-        self._compiled.add(kind)
-        x = self._card.empty(1, matrix.inputs, dtype=self.dtype)
-        y = self._card.empty(1, matrix.outputs, dtype=self._output_dtype(matrix))
-        products, distinct = Products(self._card, [matrix], 1), {}
-        for rows in range(1, self._max_rows + 1, 16):  # Tiles change only at multiples of 16 rows.
-            launches = products.launches(y, x, matrix, rows)
-            distinct[str([each.options for each in launches])] = launches
-        for launches in distinct.values():
-            yield from launches
+    def _kind_of(self, matrix: CudaMatrix) -> tuple[object, ...]:
+        """Matrices of one kind launch the same compiled kernels."""
+        return matrix.format, matrix.inputs, matrix.outputs, self._output_dtype(matrix)
+
+    def _row_counts(self, matrix: CudaMatrix) -> list[int]:
+        counts = range(1, self._max_rows + 1, 16)  # Tiles change only at multiples of 16 rows.
+        return self_test.row_counts(self._card, counts, self._launcher(matrix))
+
+    def _launcher(self, matrix: CudaMatrix) -> Callable[[int], list[Launch]]:
+        """Its buffers have one row, so its launches can be compiled but not run."""
+        y, x, _ = self._matmul(matrix, 1)
+        return partial(Products(self._card, [matrix], 1).launches, y, x, matrix)
+
+    def _matmul(self, matrix: CudaMatrix, rows: int) -> self_test.Matmul:
+        x = self._card.empty(rows, matrix.inputs, dtype=self.dtype)
+        y = self._card.empty(rows, matrix.outputs, dtype=self._output_dtype(matrix))
+        return self_test.Matmul(y, x, Products(self._card, [matrix], rows).launches(y, x, matrix, rows))
 
 
 class _Pages:
@@ -172,6 +199,23 @@ class _Pages:
         for heads, kv_heads, head_dim in kinds:
             q, k = (card.empty(1, count * head_dim, dtype=dtype) for count in (heads, kv_heads))
             card.load(self._launches(of_calls.index((heads, kv_heads, head_dim)), q, q, k, k))
+
+    def check(self, blocks: int, rows: int) -> None:
+        for call in {(_kind_of(spec), spec.window): call for call, spec in enumerate(self._specs)}.values():
+            self._check_call(call, blocks, rows)
+
+    def _check_call(self, call: int, blocks: int, rows: int) -> None:
+        spec = self._specs[call]
+        heads = spec.heads, spec.heads, spec.kv_heads, spec.kv_heads
+        y, *inputs = (self._card.empty(rows, count * spec.head_dim, dtype=self._dtype) for count in heads)
+
+        def launches(shape: StepShape) -> list[Launch]:
+            self._shapes[_kind_of(spec)] = shape
+            return self._launches(call, y, *inputs)
+
+        tables = self._kinds[_kind_of(spec)].tables
+        op = self_test.Attention(tables, tables.block_tables, blocks, y, inputs, launches)
+        self_test.check_paged_attention(self._card, op, spec.head_dim, spec.scale, spec.window)
 
     def begin(self, batch: Batch, counts: Integers) -> None:
         # Each chunk stands for a slot, so only the block tables in use go to the card.

@@ -1,13 +1,15 @@
 """What a device gives a transformers model: matrix products, paged attention and sampling."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from tailrace.backends.interface import Admission, TokenScore
+from tailrace.checkpoint.extremes import ExtremeLayers
 from tailrace.checkpoint.tensor import ArrayRef
 from tailrace.ops import Batch, Matrix
 from tailrace.ops.interface import Integers
@@ -28,6 +30,12 @@ class AttentionSpec(NamedTuple):
     sinks: Any
     """None, or a float32 array with a score for each head."""
     sees_images_whole: bool
+    unfit_formats: Mapping[str, str] = MappingProxyType({})
+    """The KV formats that cannot hold its keys or values, each with the reason."""
+
+
+def why_unfit(specs: Sequence[AttentionSpec], format: str) -> str | None:
+    return next((spec.unfit_formats[format] for spec in specs if format in spec.unfit_formats), None)
 
 
 class Pages(Protocol):
@@ -63,6 +71,9 @@ class Kernels(Protocol):
 
     def settle(self, stored_bytes: Counter[str], tables: Collection[str], context: int) -> None:
         """Fixes `dtype`, before all but `free_bytes`. `tables` names the embeddings and the head."""
+
+    def keep_in_range(self, specs: Sequence[AttentionSpec], extreme: ExtremeLayers) -> None:
+        """Before `pack`, widens any type that is too narrow, or raises if the options ask for it."""
 
     def free_bytes(self) -> int:
         """For weights and caches."""

@@ -14,6 +14,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from tailrace.backends.autodeploy.kernels import AttentionSpec, Pages
 from tailrace.backends.autodeploy.model import Model
+from tailrace.backends.autodeploy.ranges import unfit_formats
 from tailrace.backends.autodeploy.sequences import TYPE_INPUTS, Piece, Sequences
 from tailrace.ops.interface import Integers
 
@@ -89,6 +90,7 @@ def find_attention(
                 cap=float(given.get("softcap") or 0),
                 sinks=None if sinks is None else sinks.float().flatten().numpy().copy(),
                 sees_images_whole=False,
+                unfit_formats=unfit_formats(len(specs), q, k, v),
             )
         )
 

@@ -28,8 +28,7 @@ class _Merged(TensorRef):
         return replace(super().rows(start, stop), base=self.base.rows(start, stop), update=update)
 
     def read(self) -> NDArray[np.float32]:
-        # Unlike BLAS, einsum starts no threads, and sums in one order however the rows are divided.
-        return self.base.read() + np.einsum("or,ri->oi", self.update.up, self.update.down)
+        return self.base.read() + self.update.up @ self.update.down
 
     def stored(self) -> NDArray[np.uint8]:
         return self.read().view(np.uint8)
