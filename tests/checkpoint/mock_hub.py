@@ -3,6 +3,7 @@
 import hashlib
 import json
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -18,6 +19,9 @@ class MockHub(ThreadingHTTPServer):
         self.token = None
         """If set, the files are gated behind it."""
         self.requests = []
+        """Each one's method and path. A request for a part of a file has the method RANGE."""
+        self.knows_ranges = True
+        self.range_bytes = 0
         self.user_agents = set()
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
@@ -40,7 +44,8 @@ class MockHub(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urlsplit(self.path).path
-        hub.requests.append((self.command, path))
+        asked = self.headers["Range"]
+        hub.requests.append(("RANGE" if asked else self.command, path))
         hub.user_agents.add(self.headers["User-Agent"])
         if path.startswith(f"/api/models/{REPO}/revision/"):
             revision, name = path.split("/", 6)[6], None
@@ -58,6 +63,12 @@ class _Handler(BaseHTTPRequestHandler):
             return self.reply(401, {"X-Error-Code": "GatedRepo"})
         if name not in files:
             return self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        if asked and hub.knows_ranges:
+            first, last = map(int, asked.removeprefix("bytes=").split("-"))
+            part = files[name][first : last + 1]
+            hub.range_bytes += len(part)
+            place = f"bytes {first}-{first + len(part) - 1}/{len(files[name])}"
+            return self.reply(206, {"Content-Range": place}, part)
         etag = hashlib.sha1(files[name]).hexdigest()
         return self.reply(200, {"X-Repo-Commit": commit, "ETag": f'"{etag}"'}, files[name])
 
@@ -69,7 +80,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            with suppress(ConnectionError):  # The client may have read all that it needs.
+                self.wfile.write(body)
 
     def log_message(self, *args):
         pass

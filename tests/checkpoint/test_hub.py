@@ -95,9 +95,9 @@ def test_a_listing_kept_by_huggingface_hub_is_enough(hub):
 
 def test_files_known_to_be_absent_are_not_asked_for(hub):
     cache_with_another_tool(hub, *SMALL, *WEIGHTS)
-    for name in ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"):
+    for name in ("tokenizer_config", "special_tokens_map", "added_tokens", "adapter_config"):
         with pytest.raises(EntryNotFoundError):
-            cache_with_another_tool(hub, name)
+            cache_with_another_tool(hub, f"{name}.json")
     hub.requests.clear()
     assert set(Checkpoint.open(REPO).tensors()) == {"a", "b"}
     assert hub.requests == []
@@ -252,11 +252,15 @@ def test_the_cache_is_where_huggingface_hub_puts_it(monkeypatch, variables):
 
 
 def test_pooling_files_are_found_though_another_tool_left_them_out_of_the_cache(empty_hub):
-    modules = [{"path": "", "type": "Transformer"}, {"path": "pool", "type": "Pooling"}]
+    kinds = {"": "Transformer", "pool": "Pooling"}
+    modules = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in kinds.items()]
     pooling = {"modules.json": json.dumps(modules).encode(), "pool/config.json": b'{"pooling_mode": "cls"}'}
     others = dict.fromkeys(("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"), b"{}")
     empty_hub.publish(SMALL | others | WEIGHTS | pooling)
     cache_with_another_tool(empty_hub, *SMALL, *others, *WEIGHTS)
+    with pytest.raises(EntryNotFoundError):
+        cache_with_another_tool(empty_hub, "adapter_config.json")
+    empty_hub.requests.clear()
     checkpoint = Checkpoint.open(REPO)
     assert not empty_hub.requests
     assert checkpoint.pooling.modes == ("cls",)

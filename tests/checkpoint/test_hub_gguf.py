@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from huggingface_hub import hf_hub_download
 
@@ -73,7 +74,7 @@ def test_a_cached_draft_is_not_taken_for_the_model(hub, monkeypatch, draft):
 
 
 def test_a_quantization_published_later_is_found(hub):
-    Checkpoint.open(f"{REPO}:Q4_0")
+    Checkpoint.open(f"{REPO}:Q4_0").tensors()
     hub.publish({"toy-Q4_0.gguf": MODEL, "toy-Q8_0.gguf": (FILES / "q8_0.gguf").read_bytes()})
     assert Checkpoint.open(f"{REPO}:Q8_0").tensors()["lm_head.weight"].dtype == "q8_0"
 
@@ -85,12 +86,44 @@ def test_a_missing_part_is_named_before_any_download(hub):
     assert hub.downloads() == set()
 
 
-def test_a_model_that_cannot_run_stops_after_its_first_part(hub, tmp_path):
+def test_a_model_that_cannot_run_is_refused_by_its_header(hub, tmp_path):
     first = edited(tmp_path, "llama", {"general.architecture": "mamba", "split.no": 0, "split.count": 3})
     hub.publish(PARTS | {f"Q5_K_M/{SPLIT[0]}": first.read_bytes()})
     with pytest.raises(CheckpointError, match="architecture 'mamba'"):
         Checkpoint.open(REPO)
-    assert hub.downloads() == {f"Q5_K_M/{SPLIT[0]}"}
+    assert hub.downloads() == set()
+
+
+@pytest.mark.parametrize("knows_ranges", [True, False])
+@pytest.mark.parametrize("toy", ["llama3", "phi3"])
+def test_a_header_on_the_hub_reads_as_the_file_does(hub, tmp_path, toy, knows_ranges):
+    """Both toys keep a part of their config in tensors. The header here takes more than one request."""
+    padding = {"padding": np.zeros(2**21, np.float32)}
+    path = edited(tmp_path, toy, {"general.description": "x" * 400_000}, padding)
+    hub.publish({"toy.gguf": path.read_bytes()})
+    hub.knows_ranges = knows_ranges
+    remote, local = Checkpoint.open(REPO), Checkpoint.open(str(path))
+    assert dict(remote.config) == dict(local.config)
+    assert dict(remote.tokenizer_origin) == dict(local.tokenizer_origin)
+    assert hub.downloads() == set() and hub.range_bytes < path.stat().st_size / 4
+    for name, tensor in remote.tensors().items():
+        np.testing.assert_equal(tensor.read(), local.tensors()[name].read())
+
+
+@pytest.mark.parametrize("size", [3, 1000, len(MODEL) - 100])
+def test_a_file_that_is_cut_short_on_the_hub_is_not_downloaded(hub, size):
+    hub.publish({"toy.gguf": MODEL[:size]})
+    with pytest.raises(CheckpointError, match=r"toy\.gguf is cut short"):
+        Checkpoint.open(REPO)
+    assert hub.downloads() == set()
+
+
+def test_a_gated_header_needs_the_token(hub, monkeypatch):
+    hub.token = "hf_toy"
+    with pytest.raises(CheckpointError, match="the model is gated"):
+        Checkpoint.open(f"{REPO}:Q4_0")
+    monkeypatch.setenv("HF_TOKEN", hub.token)
+    assert Checkpoint.open(f"{REPO}:Q4_0").is_gguf
 
 
 def test_a_tokenizer_file_spares_the_download(hub):

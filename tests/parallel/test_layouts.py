@@ -7,13 +7,13 @@ import sys
 import pytest
 
 from tailrace import LLM, ConfigError
-from tailrace.backends.explanation import explain
 from tailrace.checkpoint import Checkpoint, ModelConfig
 from tailrace.config import LlmArgs
 from tailrace.layers.shard import Shard
 from tailrace.layers.weights import Weights
 from tailrace.models import NoTarget, resolve_target
 from tailrace.ops.cpu import CpuDevice, CpuStore
+from tailrace.service.explanation import explain
 from tests.cli.test_explain import GPT_OSS_20B
 from tests.support.ranks import layout
 from tests.support.toy import OWN_SIZES, TOY, save_toy

@@ -18,7 +18,9 @@ def open_checkpoint(args: LlmArgs) -> Checkpoint:
         from tailrace.backends.mocker import WeightlessCheckpoint
 
         return WeightlessCheckpoint.open(args.model, args.revision)
-    return Checkpoint.open(args.model, args.revision)
+    checkpoint = Checkpoint.open(args.model, args.revision)
+    checkpoint.check_options(args)
+    return checkpoint
 
 
 def load_backend(checkpoint: Checkpoint, args: LlmArgs) -> Backend:
@@ -38,8 +40,7 @@ def load_backend(checkpoint: Checkpoint, args: LlmArgs) -> Backend:
 
             return AutoDeployBackend(checkpoint, args)
         if hasattr(resolve_target(checkpoint.config, args), "task"):
-            if args.lora_config is not None:
-                raise ConfigError("lora_config is for models that generate, not for an encoder.")
+            check_encoder_options(args)
             from tailrace.backends.native.encoder import EncoderBackend
 
             return EncoderBackend(checkpoint, args)
@@ -48,6 +49,13 @@ def load_backend(checkpoint: Checkpoint, args: LlmArgs) -> Backend:
         return NativeBackend(checkpoint, args)
 
     return on_chosen_device(args, lambda args: load(with_backend_settled(checkpoint, args)))
+
+
+def check_encoder_options(args: LlmArgs) -> None:
+    if args.lora_config is not None:
+        raise ConfigError("lora_config is for models that generate, not for an encoder.")
+    if args.asked_speculation is not None:
+        raise ConfigError("speculative_config is for a model that generates.")
 
 
 def _load_on_gpu(checkpoint: Checkpoint, args: LlmArgs) -> Backend:

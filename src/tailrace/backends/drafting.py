@@ -1,8 +1,7 @@
 """The options of the small model that drafts for a large one, and what the two must have in common."""
 
-from typing import Literal
+from typing import Literal, Protocol
 
-from tailrace.backends.interface import BackendInfo
 from tailrace.checkpoint import Checkpoint
 from tailrace.config import CudaGraphConfig, DraftTargetDecodingConfig, KvCacheConfig, LlmArgs
 from tailrace.errors import ConfigError
@@ -11,6 +10,17 @@ from tailrace.errors import ConfigError
 DRAFTED_SEQUENCES = 4
 STEP_TOKENS = 512
 MOST_VOCABULARY_PADDING = 1024
+
+
+class Outline(Protocol):
+    """A loaded model's `BackendInfo`, or a `DryRun`."""
+
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def recent(self) -> object:
+        """True if the model has sliding windows or recurrent state."""
 
 
 def open_draft(
@@ -36,7 +46,7 @@ def open_draft(
     )
 
 
-def check_pair(target: BackendInfo, draft: BackendInfo) -> None:
+def check_pair(target: Outline, draft: Outline) -> None:
     if draft.recent:
         raise ConfigError("speculative_model cannot have sliding windows or recurrent state.")
     if abs(draft.vocab_size - target.vocab_size) > MOST_VOCABULARY_PADDING:

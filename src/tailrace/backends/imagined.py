@@ -17,10 +17,12 @@ from tailrace.ops.interface import Floats
 class ImaginedWeights(Weights):
     """Has whatever tensor is asked for, in the published form, and notes it in `asked`. None can be read."""
 
-    def __init__(self, config: ModelConfig, store: WeightStore, shard: Shard = WHOLE) -> None:
-        super().__init__({}, store, shard)
-        quantization = config.value("quantization_config", dict[str, Any] | None, None) or {}
-        self._has_mxfp4 = quantization.get("quant_method") == "mxfp4"
+    def __init__(
+        self, config: ModelConfig, store: WeightStore, shard: Shard = WHOLE, quantization: str | None = None
+    ) -> None:
+        super().__init__({}, store, shard, quantization)
+        stored = config.value("quantization_config", dict[str, Any] | None, None) or {}
+        self._has_mxfp4 = stored.get("quant_method") == "mxfp4"
         self.asked: dict[str, TensorRef] = {}
 
     def __contains__(self, name: str) -> bool:

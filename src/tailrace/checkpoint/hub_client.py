@@ -8,7 +8,7 @@ from pathlib import Path
 from tailrace.checkpoint.hub_cache import COMMIT
 from tailrace.errors import CheckpointError
 
-_LISTING_TIMEOUT_SECONDS = 20
+_TIMEOUT_SECONDS = 20
 _TOKEN_ADVICE = "set HF_TOKEN to a token that has access"
 
 
@@ -17,9 +17,7 @@ def list_files(repo: str, revision: str) -> tuple[str, frozenset[str]]:
     with _hub_call(repo, revision, f"look up {repo}"):
         from huggingface_hub import HfApi
 
-        info = HfApi(endpoint=_endpoint()).model_info(
-            repo, revision=revision, timeout=_LISTING_TIMEOUT_SECONDS
-        )
+        info = HfApi(endpoint=_endpoint()).model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS)
         if not COMMIT.fullmatch(info.sha or "") or info.siblings is None:
             raise ValueError("the reply has no commit or no list of files")
         return str(info.sha), frozenset(sibling.rfilename for sibling in info.siblings)
@@ -32,6 +30,33 @@ def download(repo: str, commit: str, names: Sequence[str], cache_root: Path) -> 
             from huggingface_hub import hf_hub_download
 
             hf_hub_download(repo, name, revision=commit, cache_dir=cache_root, endpoint=_endpoint())
+
+
+def read_range(repo: str, commit: str, name: str, start: int, stop: int) -> tuple[bytes, int]:
+    """The bytes from `start` to `stop` or to the file's end, and the file's size. Nothing is cached."""
+    with _hub_call(repo, commit, f"download {name} of {repo}"):
+        from huggingface_hub import get_hf_file_metadata, get_session, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+
+        url = hf_hub_url(repo, name, revision=commit, endpoint=_endpoint())
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        with get_session().stream(
+            "GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS
+        ) as reply:
+            hf_raise_for_status(reply)
+            # A mirror that knows no ranges sends the whole file, of which we read only what we need.
+            is_part = reply.status_code == 206
+            skipped, data = 0 if is_part else start, bytearray()
+            for chunk in reply.iter_bytes():
+                data += chunk[skipped:]
+                skipped = max(0, skipped - len(chunk))
+                if len(data) >= stop - start:
+                    break
+        stated = reply.headers.get("Content-Range" if is_part else "Content-Length", "").rpartition("/")[2]
+        size = int(stated) if stated.isdigit() else get_hf_file_metadata(url, endpoint=_endpoint()).size
+        if size is None or len(data) < min(stop, size) - start:
+            raise ValueError("the reply is cut short, or does not give the file's size")
+        return bytes(data[: stop - start]), size
 
 
 def _endpoint() -> str | None:

@@ -56,8 +56,15 @@ class HubSnapshot:
             return name in self._listing
         return name in self.all_file_names()
 
+    def missing(self, names: Sequence[str]) -> list[str]:
+        return [name for name in names if not os.path.isfile(self.folder / name)]
+
+    def read_range(self, name: str, start: int, stop: int) -> tuple[bytes, int]:
+        """A part of a file that is not cached, and the size of the whole file."""
+        return hub_client.read_range(self.name, self._commit, name, start, stop)
+
     def fetch(self, names: Sequence[str]) -> None:
-        if missing := [name for name in names if not os.path.isfile(self.folder / name)]:
+        if missing := self.missing(names):
             hub_client.download(self.name, self._commit, missing, self._cache.root)
         # Only now: other clients trust a ref to lead to a snapshot, and a failure must not pin a commit.
         if self._is_unrecorded and self.folder.is_dir():
@@ -110,7 +117,7 @@ class HubSnapshot:
 
     def _in_doubt(self, commit: str, present: set[str]) -> list[str]:
         """Files that would matter, and of which the cache knows nothing."""
-        wanted = list(_SMALL_FILES)
+        wanted = [*_SMALL_FILES, "adapter_config.json"]
         if "tokenizer.json" not in present:
             wanted += _WITHOUT_TOKENIZER_JSON
         if present.isdisjoint(_WEIGHT_ENTRY_POINTS):

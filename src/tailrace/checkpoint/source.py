@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from tailrace.checkpoint.files import is_present, unreadable
-from tailrace.checkpoint.gguf.file_names import choose_model
+from tailrace.checkpoint.gguf.file_names import choose_model, models_among
 from tailrace.checkpoint.hub_snapshot import HubSnapshot
 from tailrace.errors import CheckpointError
 
@@ -30,6 +30,9 @@ class Source(Protocol):
     def has_file(self, name: str) -> bool:
         """For any file, also those that a cached hub model's `file_names` may not know of."""
 
+    def missing(self, names: Sequence[str]) -> list[str]:
+        """Those that `fetch` would download."""
+
     def fetch(self, names: Sequence[str]) -> None: ...
 
 
@@ -49,6 +52,9 @@ class LocalFolder:
 
     def has_file(self, name: str) -> bool:
         return is_present(self.folder / name)
+
+    def missing(self, names: Sequence[str]) -> list[str]:
+        return []
 
     def fetch(self, names: Sequence[str]) -> None:
         """There is nowhere to fetch from; a missing file fails when it is read."""
@@ -74,6 +80,16 @@ def open_source(model: str, revision: str | None) -> Source:
             f"There is no folder {model!r}, and it is not a hub name such as 'owner/model'."
         )
     return HubSnapshot(place, "main" if revision is None else revision, chosen)
+
+
+def gguf_model(source: Source) -> str | None:
+    """A file of the source's model, if that is GGUF. Safetensors win over a GGUF file not asked for."""
+    if source.gguf_file is not None:
+        return source.gguf_file
+    names = source.file_names()
+    if any(name.endswith((".safetensors", ".safetensors.index.json")) for name in names):
+        return None
+    return choose_model(source.name, names, None) if models_among(names) else None
 
 
 def _open_local(name: str, quant: str | None, revision: str | None) -> LocalFolder:

@@ -12,13 +12,19 @@ from tailrace.backends import load_backend, open_checkpoint
 from tailrace.backends.devices import on_chosen_device
 from tailrace.backends.fallback import with_backend_settled
 from tailrace.backends.interface import Backend
-from tailrace.checkpoint import Checkpoint, Settings, resolve_tokenizer
+from tailrace.checkpoint import Checkpoint, Settings
 from tailrace.checkpoint.pooling import Pooling
 from tailrace.config import LlmArgs
 from tailrace.engine import Engine, EngineProcess, StepReport
-from tailrace.errors import ConfigError
 from tailrace.models.registry import has_callers_route
-from tailrace.service.sampling_defaults import sampling_defaults
+from tailrace.service.preflight import (
+    check_before_download,
+    check_options,
+    check_settings,
+    load_tokenizer,
+    needs_download,
+    tokenizer_origin,
+)
 from tailrace.text import Tokenizer
 from tailrace.text.harmony.tokens import Harmony, choose_harmony
 
@@ -41,6 +47,7 @@ class LoadedModel(msgspec.Struct, frozen=True):
     harmony: Harmony | None = None
     identity: dict[str, str] = {}
     """Only with `cache_transceiver_config`."""
+    suppressed_token_ids: frozenset[int] = frozenset()
 
     def image_reader(self) -> "ImageReader | None":
         if self.backend.info.image_token is None:
@@ -61,15 +68,14 @@ class LoadedModel(msgspec.Struct, frozen=True):
 
 
 def load_model(args: LlmArgs) -> LoadedModel:
-    _refuse_options_without_effect(args)
+    check_options(args)
     load = _load_on_device if args.cache_transceiver_config is None else _load_with_identity
     return on_chosen_device(args, partial(load, open_checkpoint(args)))
 
 
 def _load_with_identity(checkpoint: Checkpoint, args: LlmArgs) -> LoadedModel:
-    from tailrace.service.identity import identity_of, refuse_what_keeps_its_blocks
+    from tailrace.service.identity import identity_of
 
-    refuse_what_keeps_its_blocks(args := with_backend_settled(checkpoint, args))
     model = _load_on_device(checkpoint, args)
     try:
         return msgspec.structs.replace(model, identity=identity_of(checkpoint, model.backend.info))
@@ -80,7 +86,7 @@ def _load_with_identity(checkpoint: Checkpoint, args: LlmArgs) -> LoadedModel:
 
 def _load_on_device(checkpoint: Checkpoint, args: LlmArgs) -> LoadedModel:
     args = with_backend_settled(checkpoint, args)
-    defaults = sampling_defaults(checkpoint.generation) if args.generation_config == "auto" else {}
+    defaults = check_settings(checkpoint, args)
 
     def loaded(backend: Backend | EngineProcess, tokenizer: Tokenizer | None) -> LoadedModel:
         pooling = None if backend.info.task == "generate" else checkpoint.pooling
@@ -96,19 +102,10 @@ def _load_on_device(checkpoint: Checkpoint, args: LlmArgs) -> LoadedModel:
             args,
             checkpoint.folder,
             harmony,
+            suppressed_token_ids=checkpoint.generation.suppressed_token_ids,
         )
 
-    if args.skip_tokenizer_init:
-        return loaded(_load_weights(checkpoint, args), None)
-
-    origin = checkpoint.tokenizer_origin
-    if args.tokenizer or args.tokenizer_revision:
-        origin = resolve_tokenizer(args.tokenizer or args.model, args.tokenizer_revision)
-    # The weights load without the GIL, so the tokenizer loads meanwhile at no cost.
-    with ThreadPoolExecutor(1, "tailrace-tokenizer") as pool:
-        tokenizer: Callable[[], Tokenizer] = partial(_load_tokenizer, origin, args)
-        if args.backend != "autodeploy":  # transformers cannot be imported by two threads at once.
-            tokenizer = pool.submit(tokenizer).result
+    def with_weights(tokenizer: Callable[[], Tokenizer | None]) -> LoadedModel:
         backend = _load_weights(checkpoint, args)
         try:
             return loaded(backend, tokenizer())
@@ -116,33 +113,21 @@ def _load_on_device(checkpoint: Checkpoint, args: LlmArgs) -> LoadedModel:
             backend.close()
             raise
 
+    if needs_download(checkpoint.source, args):
+        tokenizer = check_before_download(checkpoint, args)
+        return with_weights(lambda: tokenizer)
+    if args.skip_tokenizer_init:
+        return with_weights(lambda: None)
+    load = partial(load_tokenizer, tokenizer_origin(checkpoint, args), args)
+    if args.backend == "autodeploy":  # transformers cannot be imported by two threads at once.
+        return with_weights(load)
+    # The weights load without the GIL, so the tokenizer loads meanwhile at no cost.
+    with ThreadPoolExecutor(1, "tailrace-tokenizer") as pool:
+        return with_weights(pool.submit(load).result)
+
 
 def _load_weights(checkpoint: Checkpoint, args: LlmArgs) -> Backend | EngineProcess:
     is_apart = args.engine_process
-    if has_callers_route(checkpoint.config.architecture):
-        if is_apart:
-            raise ConfigError(
-                "The option 'engine_process' cannot be used with a route that you have registered."
-            )
-    elif is_apart is None:
-        is_apart = args.device == "cuda"
+    if is_apart is None:
+        is_apart = args.device == "cuda" and not has_callers_route(checkpoint.config.architecture)
     return EngineProcess(args) if is_apart else load_backend(checkpoint, args)
-
-
-def _refuse_options_without_effect(args: LlmArgs) -> None:
-    for name in ("tokenizer", "tokenizer_revision", "chat_template", "tool_parser", "reasoning_parser"):
-        if args.skip_tokenizer_init and getattr(args, name) not in (None, "auto"):
-            raise ConfigError(f"The option '{name}' cannot be used with 'skip_tokenizer_init'.")
-
-
-def _load_tokenizer(origin: Path | Settings, args: LlmArgs) -> Tokenizer:
-    if not isinstance(origin, Path):
-        tokenizer = Tokenizer.from_gguf(origin, args.chat_template)
-    elif args.backend == "autodeploy":
-        from tailrace.text.converted import load_through_transformers
-
-        tokenizer = load_through_transformers(origin, args.chat_template, args.trust_remote_code)
-    else:
-        tokenizer = Tokenizer.load(origin, args.chat_template)
-    tokenizer.warm_up()
-    return tokenizer

@@ -6,6 +6,7 @@ The `gguf` package's reader takes seconds over a vocabulary, and trusts the file
 import mmap
 import os
 import struct
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +25,8 @@ _MAX_ARRAY_ITEMS = 2**24
 _MAX_STRING_BYTES = 2**28
 _MAX_NAME_BYTES = 2**16 - 1
 _MAX_DIMENSIONS = 4
+# A first part's header holds the vocabulary and takes megabytes. The other parts' take kilobytes.
+_FIRST_READ_BYTES = 2**18
 
 
 class TensorEntry(NamedTuple):
@@ -49,9 +52,26 @@ def read_header(path: Path) -> Header:
         with path.open("rb") as file:
             _check_start(path, file.read(64), os.fstat(file.fileno()).st_size)
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _Reader(path, data).header()
+                return _Reader(path, data, len(data)).header()
     except OSError as error:
         raise unreadable(path, error) from None
+
+
+def read_remote_header(path: Path, read_range: Callable[[int, int], tuple[bytes, int]]) -> Header:
+    """Of a file that is yet to be downloaded to `path`. `read_range` gives a part of it, and its size."""
+    data, file_size = read_range(0, _FIRST_READ_BYTES)
+    _check_start(path, data[:64], file_size)
+    while True:
+        try:
+            return _Reader(path, data, file_size).header()
+        except _EndsInHeaderError:
+            if len(data) >= file_size:
+                raise
+        data += read_range(len(data), 4 * len(data))[0]
+
+
+class _EndsInHeaderError(CheckpointError):
+    """The bytes at hand end before the header does."""
 
 
 def _check_start(path: Path, start: bytes, file_size: int) -> None:
@@ -69,8 +89,9 @@ def _check_start(path: Path, start: bytes, file_size: int) -> None:
 
 
 class _Reader:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
+    def __init__(self, path: Path, data: mmap.mmap | bytes, file_size: int) -> None:
         self._path = path
+        self._file_size = file_size
         self._data = data
         self._position = 8
         self._place = "its start"
@@ -92,7 +113,7 @@ class _Reader:
             )
         data_start = self._position + -self._position % alignment
         metadata = Settings(values, self._path)
-        return Header(self._path, metadata, entries, alignment, data_start, len(self._data))
+        return Header(self._path, metadata, entries, alignment, data_start, self._file_size)
 
     def _tensor(self) -> TensorEntry:
         name = self._text(_MAX_NAME_BYTES)
@@ -153,7 +174,7 @@ class _Reader:
     def _take(self, size: int) -> bytes:
         start, end = self._position, self._position + size
         if end > len(self._data):
-            raise CheckpointError(
+            raise _EndsInHeaderError(
                 f"{self._path} is cut short: it ends inside its header, near {self._place}. "
                 "Download or copy it again."
             )

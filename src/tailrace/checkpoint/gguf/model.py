@@ -1,18 +1,24 @@
 """Joins the parts of a GGUF model into one config and one table of tensors."""
 
+from functools import partial
 from typing import NamedTuple
 
 from tailrace.checkpoint.generation import GenerationDefaults
 from tailrace.checkpoint.gguf.architectures import supported_family
 from tailrace.checkpoint.gguf.file_names import parts_of
 from tailrace.checkpoint.gguf.generation import read_generation
-from tailrace.checkpoint.gguf.header import Header, read_header
+from tailrace.checkpoint.gguf.header import Header, read_header, read_remote_header
 from tailrace.checkpoint.gguf.layout import locate_tensors
+from tailrace.checkpoint.hub_snapshot import HubSnapshot
 from tailrace.checkpoint.model_config import ModelConfig
 from tailrace.checkpoint.settings import Settings
 from tailrace.checkpoint.source import Source
-from tailrace.checkpoint.tensor import TensorRef
+from tailrace.checkpoint.tensor import ArrayRef, TensorRef
 from tailrace.errors import CheckpointError
+
+# These tensors become part of the config. Each holds one number for each of RoPE's frequencies.
+_ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
+_MAX_ROPE_BYTES = 2**16
 
 
 class GgufModel(NamedTuple):
@@ -23,6 +29,7 @@ class GgufModel(NamedTuple):
 
 
 def read_model(source: Source, file_name: str) -> GgufModel:
+    """Downloads no weights: of a part that is not cached, it reads only the header from the hub."""
     parts = parts_of(file_name)
     if len(parts) > 1 and (missing := sorted(set(parts).difference(source.file_names()))):
         more = f", nor are {len(missing) - 1} more" if len(missing) > 1 else ""
@@ -33,12 +40,15 @@ def read_model(source: Source, file_name: str) -> GgufModel:
     metadata = first.metadata
     family = supported_family(metadata)
     stored: dict[str, TensorRef] = {}
-    for index in range(len(parts)):
+    for index, part in enumerate(parts):
         for tensor in locate_tensors(_read_part(source, parts, index) if index else first):
             if (other := stored.setdefault(tensor.name, tensor)) is not tensor:
                 raise CheckpointError(
                     f"Tensor {tensor.name!r} is in {other.path} and again in {tensor.path}."
                 )
+            is_of_config = tensor.name in _ROPE_TENSORS and tensor.nbytes <= _MAX_ROPE_BYTES
+            if is_of_config and (hub := _hub_if_missing(source, part)):
+                stored[tensor.name] = _read_from_hub(hub, part, tensor)
     if (count := metadata.value("split.tensors.count", int, len(stored))) != len(stored):
         raise CheckpointError(f"{first.path} calls for {count} tensors, but its parts hold {len(stored)}.")
     config, tensors = family.convert(stored)
@@ -47,12 +57,29 @@ def read_model(source: Source, file_name: str) -> GgufModel:
 
 def read_metadata(source: Source, file_name: str) -> Settings:
     """For the tokenizer alone, which any architecture can give."""
-    return _read_part(source, parts_of(file_name), 0).metadata
+    parts = parts_of(file_name)
+    source.fetch(parts[:1])  # Nothing else would cache it, and the next start may have no network.
+    return _read_part(source, parts, 0).metadata
+
+
+def _hub_if_missing(source: Source, name: str) -> HubSnapshot | None:
+    return source if isinstance(source, HubSnapshot) and source.missing([name]) else None
+
+
+def _read_from_hub(hub: HubSnapshot, part: str, tensor: TensorRef) -> ArrayRef:
+    import numpy as np
+
+    raw, _ = hub.read_range(part, tensor.offset, tensor.offset + tensor.nbytes)
+    data = np.frombuffer(raw, np.uint8).reshape(tensor.shape[0], -1)
+    return ArrayRef(tensor.name, tensor.path, 0, tensor.nbytes, tensor.dtype, tensor.shape, data=data)
 
 
 def _read_part(source: Source, parts: list[str], index: int) -> Header:
-    source.fetch([parts[index]])
-    header = read_header(source.folder / parts[index])
+    path = source.folder / parts[index]
+    if hub := _hub_if_missing(source, parts[index]):
+        header = read_remote_header(path, partial(hub.read_range, parts[index]))
+    else:
+        header = read_header(path)
     # A file that was merged from its parts has a count of 0.
     number, count = (
         header.metadata.value("split.no", int, 0),

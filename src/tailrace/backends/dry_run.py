@@ -1,0 +1,256 @@
+"""Builds a model without its matrices. That raises what the load would, and counts what it would take."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from tailrace import host
+from tailrace.backends import check_encoder_options
+from tailrace.backends.adapters import AdaptableModules
+from tailrace.backends.drafting import check_pair, open_draft
+from tailrace.backends.imagined import ImaginedWeights
+from tailrace.backends.prediction import prediction_of
+from tailrace.backends.ranks.needs import require_packages
+from tailrace.backends.sizing import BYTES_PER_WEIGHT, choose_sizes, wanted_context
+from tailrace.checkpoint import Checkpoint, ModelConfig, TensorRef
+from tailrace.checkpoint.downloads import missing_weights
+from tailrace.config import DraftTargetDecodingConfig, LlmArgs
+from tailrace.errors import ConfigError
+from tailrace.layers.shard import WHOLE, Shard
+from tailrace.layers.weights import Weights
+from tailrace.models import resolve_target
+from tailrace.ops.caches import CacheLayout
+from tailrace.ops.graph import Tracer
+from tailrace.ops.interface import Floats
+
+_UNLIMITED_BYTES = 2**62
+
+
+class Part(NamedTuple):
+    """What one rank holds."""
+
+    weight_bytes: float
+    cache: CacheLayout
+
+
+class DryRun(NamedTuple):
+    weight_bytes: float = 0
+    """An estimate."""
+    least_bytes: float = 0
+    """The weights take no less, however they turn out to be stored."""
+    target: str | None = None
+    """The native target's name. Only a native target that generates has the fields below."""
+    table_bytes: float = 0
+    is_float32: bool = False
+    context: int = 0
+    vocab_size: int = 0
+    stages: Sequence[Part] = ()
+    """The first rank of each pipeline stage, which holds the most."""
+    adaptable: Mapping[str, tuple[int, int]] = {}
+
+    @property
+    def recent(self) -> bool:
+        """Whether it has sliding windows or recurrent state."""
+        return any(stage.cache.states or stage.cache.windowed_layers for stage in self.stages)
+
+    def shortage(self, args: LlmArgs) -> str | None:
+        """Why the weights cannot fit on this host, if that is already certain."""
+        if not uses_host_memory(args) or self.least_bytes <= (free := host.free_memory()):
+            return None
+        return (
+            f"The model needs at least {host.format_bytes(int(self.least_bytes))} of memory, "
+            f"and {host.format_bytes(free)} is free within this host's and container's limits."
+        )
+
+
+def uses_host_memory(args: LlmArgs) -> bool:
+    return args.device == "cpu" and args.orchestrator_type is None
+
+
+def dry_run(checkpoint: Checkpoint, args: LlmArgs, *, is_config_only: bool = False) -> DryRun:
+    """With the device and the backend settled. Weights that are on this machine are checked by their headers.
+
+    With `is_config_only`, it is no fault that the checkpoint has no weights at all.
+    """
+    if args.backend == "mocker":
+        from tailrace.backends.mocker.checkpoint import read_shape
+
+        wanted_context(args, read_shape(checkpoint.config))
+        return DryRun()
+    reads_pickles = args.backend == "autodeploy"
+    is_local = not is_config_only and not missing_weights(checkpoint.source, reads_pickles=reads_pickles)
+    if args.backend == "autodeploy":
+        return _of_autodeploy(checkpoint, args, is_local)
+    run = _of_target(checkpoint, args, is_local)
+    if isinstance(args.speculative_config, DraftTargetDecodingConfig):
+        draft = dry_run(
+            *open_draft(args.speculative_config, args, "cuda" if args.device == "cuda" else "cpu")
+        )
+        check_pair(run, draft)
+        return run._replace(least_bytes=run.least_bytes + draft.least_bytes)
+    return run
+
+
+class _Contexts(NamedTuple):
+    default_context: int
+    longest_context: int
+
+
+def _of_autodeploy(checkpoint: Checkpoint, args: LlmArgs, is_local: bool) -> DryRun:
+    from tailrace.backends.autodeploy.model import outline
+
+    parameters, *contexts = outline(checkpoint, args)
+    _check_sizes(args, _Contexts(*contexts), token_bytes=0)
+    if is_local:
+        checkpoint.fetch_weights()  # It downloads nothing now, and checks the files.
+    each = _bytes_per_weight(checkpoint.config, args)
+    return DryRun(parameters * each, parameters * _least_bytes_per_weight(checkpoint, args))
+
+
+def _of_target(checkpoint: Checkpoint, args: LlmArgs, is_local: bool) -> DryRun:
+    config = checkpoint.config
+    target = resolve_target(config, args)
+    if args.world_size > 1:
+        require_packages(args)
+    if is_encoder := hasattr(target, "task"):
+        check_encoder_options(args)
+        checkpoint.pooling  # noqa: B018 Reading it checks its files.
+    if not is_local:
+        _refuse_quantizing_twice(checkpoint, args)
+
+    def build(shard: Shard) -> tuple[Any, Weights, CountingStore]:
+        store = CountingStore(config, args)
+        if is_local:
+            weights = Weights(checkpoint.tensors(), store, shard, args.quantization)
+        else:
+            weights = ImaginedWeights(config, store, shard, args.quantization)
+        return target(config, weights), weights, store
+
+    model, weights, store = build(WHOLE)
+    prediction = prediction_of(model, weights, args)
+    weights.refuse_leftovers(model.skipped_tensors)
+    stored = checkpoint.gguf_tensors if not args.quantization and args.dtype == "auto" else None
+    size = sum(each.nbytes for each in stored.values()) - store.table_bytes if stored else store.bytes
+    run = DryRun(size, store.parameters * _least_bytes_per_weight(checkpoint, args), target.__name__)
+    context = wanted_context(args, model)
+    if is_encoder:
+        return run
+
+    def trace(model: Any) -> tuple[Tracer, CacheLayout]:
+        tracer = Tracer()
+        model.forward(tracer, model.embed(tracer))
+        if prediction is not None:
+            prediction.predict(tracer, tracer.given(prediction.width), model.embed(tracer))
+        return tracer, CacheLayout.of(tracer.nodes, model.cache_shape, context)
+
+    tracer, cache = trace(model)
+    stages = [Part(size, cache)]
+    if args.world_size > 1:
+        firsts = range(0, args.world_size, args.tensor_parallel_size)
+        ranks = [build(Shard(rank, *args.parallel_sizes.values())) for rank in firsts]
+        stages = [Part(size * own.bytes / store.bytes, trace(part)[1]) for part, _, own in ranks]
+    least_number_bytes = 2 if args.kv_cache_config.dtype == "auto" else 1
+    _check_sizes(args, model, least_number_bytes * 2 * math.prod(stages[0].cache.whole_shape))
+    return run._replace(
+        table_bytes=store.table_bytes,
+        is_float32=not stored and store.each == 4,
+        context=context,
+        vocab_size=model.vocab_size,
+        stages=stages,
+        adaptable=AdaptableModules(weights.places, tracer.nodes).shapes,
+    )
+
+
+def _check_sizes(args: LlmArgs, model: Any, token_bytes: int) -> None:
+    """Refuses the limits that no amount of free memory would satisfy."""
+    if args.max_seq_len is None:  # Then the load lowers the context until it fits.
+        return
+    block_size = args.kv_cache_config.tokens_per_block
+    choose_sizes(
+        replace(args, kv_cache_config=replace(args.kv_cache_config, reserved_bytes=0)),
+        model,
+        device=args.device,
+        block_size=block_size,
+        block_bytes=max(1, token_bytes * block_size),
+        free_bytes=_UNLIMITED_BYTES,
+    )
+
+
+def _refuse_quantizing_twice(checkpoint: Checkpoint, args: LlmArgs) -> None:
+    """From the config or a GGUF header, as the stores do from each tensor."""
+    if args.quantization is None:
+        return
+    for tensor in (checkpoint.gguf_tensors or {}).values():
+        if tensor.name.endswith("_proj.weight") and tensor.name.startswith("model.layers.0."):
+            tensor.check_quantizable(args.quantization)
+    bits = (checkpoint.config.get("quantization_config") or {}).get("bits")
+    stored = "fp8" if checkpoint.quant_method == "fp8" else bits and f"q{bits}_0"
+    if stored and stored != args.quantization:
+        raise ConfigError(
+            f"{checkpoint.name} is already quantized, and quantizing again would add error. "
+            "Leave out quantization, or start from a 16-bit checkpoint."
+        )
+
+
+def _bytes_per_weight(config: ModelConfig, args: LlmArgs) -> float:
+    keys = {**(config.value("text_config", dict[str, Any] | None, None) or {}), **config}
+    stored = keys.get("dtype") or keys.get("torch_dtype") or "float32"
+    return BYTES_PER_WEIGHT.get(args.quantization or args.dtype) or BYTES_PER_WEIGHT.get(str(stored), 2)
+
+
+def _least_bytes_per_weight(checkpoint: Checkpoint, args: LlmArgs) -> float:
+    """A config's dtype is not always that of its files, so only the options count as certain."""
+    is_quantized = (
+        checkpoint.is_gguf
+        or any(checkpoint.config.get(key) for key in ("quantization_config", "compression_config"))
+        or any(checkpoint.folder.glob("*quant*config.json"))
+    )
+    return BYTES_PER_WEIGHT.get(args.quantization or args.dtype) or (0.5 if is_quantized else 2)
+
+
+class _Shape(NamedTuple):
+    inputs: int
+    outputs: int
+
+
+class CountingStore:
+    """Keeps no weights, and counts their bytes."""
+
+    def __init__(self, config: ModelConfig, args: LlmArgs) -> None:
+        self.each = _bytes_per_weight(config, args)
+        self.bytes = self.table_bytes = 0.0
+        self.parameters = 0
+        self._quantization = args.quantization
+        quantization = config.value("quantization_config", dict[str, Any] | None, None) or {}
+        is_kept = args.dtype == "auto" and not args.quantization
+        bits = quantization.get("bits") if is_kept else None
+        self._each_in_layers = BYTES_PER_WEIGHT.get(f"q{bits}_0", self.each)
+        self._each_mxfp4 = 17 / 32 if is_kept else self.each
+
+    def matrix(
+        self,
+        parts: Sequence[TensorRef],
+        bias: Floats | None = None,
+        *,
+        gated: bool = False,
+        exact: bool = False,
+    ) -> _Shape:
+        for part in parts:
+            if self._quantization and not exact:
+                part.check_quantizable(self._quantization)
+            each = self._each_in_layers if ".layers." in part.name else self.each
+            if part.dtype == "mxfp4":
+                each = self._each_mxfp4
+            self.parameters += math.prod(part.shape)
+            self.bytes += math.prod(part.shape) * (4 if exact else each)
+        return _Shape(parts[0].shape[1], sum(part.shape[0] for part in parts) // (1 + gated))
+
+    def table(self, parts: Sequence[TensorRef]) -> _Shape:
+        self.table_bytes += sum(part.nbytes for part in parts)
+        return _Shape(parts[0].shape[1], 0)
+
+    def vector(self, values: Floats) -> Floats:
+        self.bytes += values.nbytes
+        return values

@@ -1,0 +1,129 @@
+"""All that can be refused with no weights downloaded. `tailrace explain` and a load both check it here.
+
+A load whose weights are already on this machine skips `preflight`, to start sooner. It runs the same
+checks as it goes, while the tokenizer loads on another thread.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tailrace.backends import open_checkpoint
+from tailrace.backends.devices import on_chosen_device
+from tailrace.backends.fallback import choose_backend
+from tailrace.checkpoint import Checkpoint, Settings, resolve_tokenizer
+from tailrace.checkpoint.downloads import missing_weights
+from tailrace.checkpoint.source import Source, open_source
+from tailrace.config import DraftTargetDecodingConfig, LlmArgs
+from tailrace.errors import ConfigError
+from tailrace.models import resolve_target
+from tailrace.models.registry import has_callers_route
+from tailrace.service.sampling_defaults import sampling_defaults
+from tailrace.text import Tokenizer
+from tailrace.text.harmony.tokens import choose_harmony
+
+if TYPE_CHECKING:
+    from tailrace.backends.dry_run import DryRun
+
+
+class Checked(NamedTuple):
+    tokenizer: Tokenizer | None
+    run: "DryRun"
+
+
+def preflight(checkpoint: Checkpoint, args: LlmArgs, *, is_config_only: bool = False) -> Checked:
+    """With the device and the backend settled. For `is_config_only`, see `dry_run`."""
+    from tailrace.backends.dry_run import DryRun, dry_run
+
+    check_settings(checkpoint, args)
+    # A target of the caller's own may read its tensors as it is built, so it needs the real ones.
+    is_callers = args.backend != "mocker" and has_callers_route(checkpoint.config.architecture)
+    if is_callers and args.backend != "autodeploy":
+        run = DryRun(target=resolve_target(checkpoint.config, args).__name__)
+    else:
+        run = dry_run(checkpoint, args, is_config_only=is_config_only)
+    tokenizer = None
+    if not args.skip_tokenizer_init:
+        tokenizer = load_tokenizer(tokenizer_origin(checkpoint, args), args)
+        choose_harmony(tokenizer, args.tool_parser, args.reasoning_parser)
+    if args.lora_config is not None and run.stages:
+        from tailrace.service.adapters import base_names, read_adapter
+
+        for name, path in args.lora_config.adapters:
+            read_adapter(name, path, args.lora_config, base_names(args, checkpoint.config), run.adaptable)
+    return Checked(tokenizer, run)
+
+
+def check_before_download(checkpoint: Checkpoint, args: LlmArgs) -> Tokenizer | None:
+    """`preflight` for a load, which also needs the memory now. Returns the tokenizer that it loaded."""
+    tokenizer, run = preflight(checkpoint, args)
+    if shortage := run.shortage(args):
+        raise ConfigError(shortage)
+    return tokenizer
+
+
+def check_together(models: Sequence[LlmArgs]) -> None:
+    """For a server with several models, so that a fault in one is found before another is downloaded."""
+
+    def check(checkpoint: Checkpoint, args: LlmArgs) -> None:
+        check_before_download(checkpoint, choose_backend(checkpoint, args)[0])
+
+    if any(needs_download(open_source(args.model, args.revision), args) for args in models):
+        for args in models:
+            check_options(args)
+            on_chosen_device(args, partial(check, open_checkpoint(args)))
+
+
+def needs_download(source: Source, args: LlmArgs) -> bool:
+    """Whether a load would download weights: those of the model, or of its draft model."""
+    if args.backend == "mocker":
+        return False
+    if missing_weights(source, reads_pickles=True):
+        return True
+    draft = args.speculative_config
+    return isinstance(draft, DraftTargetDecodingConfig) and bool(
+        missing_weights(open_source(draft.model, None))
+    )
+
+
+def check_options(args: LlmArgs) -> None:
+    """Those that conflict whatever the model."""
+    for name in ("tokenizer", "tokenizer_revision", "chat_template", "tool_parser", "reasoning_parser"):
+        if args.skip_tokenizer_init and getattr(args, name) not in (None, "auto"):
+            raise ConfigError(f"The option '{name}' cannot be used with 'skip_tokenizer_init'.")
+
+
+def check_settings(checkpoint: Checkpoint, args: LlmArgs) -> dict[str, Any]:
+    """The checks that take no time, with the backend settled. Returns the model's sampling defaults."""
+    if args.cache_transceiver_config is not None:
+        from tailrace.service.identity import refuse_what_keeps_its_blocks
+
+        refuse_what_keeps_its_blocks(args)
+        if hasattr(resolve_target(checkpoint.config, args), "task"):
+            raise ConfigError(
+                f"cache_transceiver_config cannot be used with {checkpoint.name!r}: "
+                "it does not generate text from a KV cache."
+            )
+    if args.engine_process and has_callers_route(checkpoint.config.architecture):
+        raise ConfigError("The option 'engine_process' cannot be used with a route that you have registered.")
+    return sampling_defaults(checkpoint.generation) if args.generation_config == "auto" else {}
+
+
+def tokenizer_origin(checkpoint: Checkpoint, args: LlmArgs) -> Path | Settings:
+    if args.tokenizer or args.tokenizer_revision:
+        return resolve_tokenizer(args.tokenizer or args.model, args.tokenizer_revision)
+    return checkpoint.tokenizer_origin
+
+
+def load_tokenizer(origin: Path | Settings, args: LlmArgs) -> Tokenizer:
+    if not isinstance(origin, Path):
+        tokenizer = Tokenizer.from_gguf(origin, args.chat_template)
+    elif args.backend == "autodeploy":
+        from tailrace.text.converted import load_through_transformers
+
+        tokenizer = load_through_transformers(origin, args.chat_template, args.trust_remote_code)
+    else:
+        tokenizer = Tokenizer.load(origin, args.chat_template)
+    tokenizer.warm_up()
+    return tokenizer
