@@ -67,10 +67,10 @@ def job(begun, tmp_path, monkeypatch):
 
 
 def test_a_copy_resumes_whatever_lies_beside_the_model(job):
-    (job / "model").rename(job / "moved")
+    os.renames("model", "moved/model")
     for name in "README.md", "requests.json", "._tokenizer_config.json":
-        (job / "moved" / name).write_text("new")
-    run(ROWS, **OPTIONS | {"model": "moved"})
+        (job / "moved/model" / name).write_text("new")
+    run(ROWS, **OPTIONS | {"model": "moved/model"})
     assert [name for name, _ in answers(job / "out")] == ["a", "b", "c"]
 
 

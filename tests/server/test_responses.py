@@ -163,7 +163,7 @@ def test_a_response_whose_output_is_too_large_says_that_it_is_not_stored(smol):
             reply = ResponseReply(store, service, "m", JsonFields(body))
             service.submit([reply.generation])
             wait_until(lambda reply=reply: reply.generation.finished)
-            response = json.loads(reply.whole())
+            response = json.loads(b"".join(reply.whole()))
             assert response["store"] == (store.get(response["id"]) is not None) == is_stored
     finally:
         server.models.shutdown(timeout=None)

@@ -46,6 +46,7 @@ _FETCHED_SETTINGS_FILES = (
     *("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"),
     "chat_template.jinja",
 )
+_VOCABULARIES = ("tokenizer.json", "vocab.json")
 
 _PARTS = ("weights or hub commit", "config or tokenizer files", "chat_template", "adapters")
 _PART_LENGTH = 8
@@ -72,7 +73,10 @@ def files_key(args: LlmArgs) -> str:
     settings = [_settings(model, args.trust_remote_code)]
     if args.tokenizer or args.tokenizer_revision:
         tokenizer = open_source(args.tokenizer or args.model, args.tokenizer_revision)
-        settings += [_settings(tokenizer, args.trust_remote_code), _weights(tokenizer, only_gguf=True)]
+        settings.append(_settings(tokenizer, args.trust_remote_code))
+        has_own_files = not tokenizer.gguf_file and _matching(tokenizer.file_names(), _VOCABULARIES)
+        if not (has_own_files and isinstance(tokenizer, LocalFolder)):
+            settings.append(_weights(tokenizer, only_gguf=True))
     template = args.chat_template
     if template and os.path.exists(path := os.path.expanduser(template)):
         template = read_text(Path(path))
@@ -143,7 +147,7 @@ def _gguf_file(source: Source) -> str | None:
 
 def _settings(source: Source, with_code: bool) -> object:
     if source.gguf_file:  # What lies beside it is not read.
-        return None
+        return []
     if not isinstance(source, LocalFolder):
         return _by_name(source.folder, _FETCHED_SETTINGS_FILES)
     patterns = _SETTINGS_FILES + ("*.py",) * with_code
