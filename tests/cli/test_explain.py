@@ -34,6 +34,7 @@ def test_a_config_is_enough(tmp_path):
     lines = explain(tmp_path, "--max_seq_len", 1000)
     assert lines["Served by"] == "the native target GptOss"
     assert lines["Weights"] == "about 13.8 GB"  # The size of its published files.
+    assert lines["Cannot load"].startswith("The folder has no weights and no tokenizer.")
     each, total = lines["KV cache"].split("; ")
     assert each == "24,576 bytes a token, and 3 MB of windows for each sequence"
     assert total == "28 MB for one context of 1,000 tokens"
@@ -48,6 +49,7 @@ def test_the_weights_are_what_a_load_takes(smol, quantization):
 
 def test_a_prediction_layer_is_counted(tmp_path):
     folder = save_toy(tmp_path, "deepseek_v3")
+    (folder / "model.safetensors").unlink()  # transformers saves no prediction layer.
     plain, more = explain(folder), explain(folder, "--set", "speculative_config.decoding_type=MTP")
     assert [each["KV cache"].split()[0] for each in (plain, more)] == [str(n * (44 + 12) * 4) for n in (2, 3)]
 

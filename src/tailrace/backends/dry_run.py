@@ -159,7 +159,7 @@ def _of_target(checkpoint: Checkpoint, args: LlmArgs, is_local: bool) -> DryRun:
         context=context,
         vocab_size=model.vocab_size,
         stages=stages,
-        adaptable=AdaptableModules(weights.places, tracer.nodes).shapes,
+        adaptable=AdaptableModules(weights.places, tracer.nodes, check=lambda _: None).shapes,
     )
 
 
