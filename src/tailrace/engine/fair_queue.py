@@ -113,8 +113,8 @@ class FairQueue:
         group.blocks += blocks
         if not group.slots:
             group.ticket = next(self._tickets)
-        group.share = self._share_of(group.slots, group.blocks)
-        if group.waiting:
+        before, group.share = group.share, self._share_of(group.slots, group.blocks)
+        if group.waiting and group.share != before:
             self._rank(group)
 
     def ran_out_of_room(self, sequences: int = 1) -> None:
