@@ -4,6 +4,7 @@ import gc
 import logging
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 
 from tailrace.backends.adapters import AdaptableModules
 from tailrace.backends.cuda.faults import NotesFaults
+from tailrace.backends.cuda.ranges import settle_in_range
 from tailrace.backends.cuda.runner import Runner
 from tailrace.backends.cuda.self_test import run_self_test
 from tailrace.backends.drafting import check_pair, open_draft
@@ -20,6 +22,7 @@ from tailrace.backends.prediction import Traces, prediction_of
 from tailrace.backends.sizing import RecentNeed, choose_sizes, guess_cost
 from tailrace.backends.slots import placed
 from tailrace.checkpoint import Checkpoint
+from tailrace.checkpoint.extremes import find_extreme_layers
 from tailrace.config import DraftTargetDecodingConfig, LlmArgs
 from tailrace.errors import ConfigError, DeviceError
 from tailrace.host import format_bytes
@@ -136,7 +139,8 @@ class CudaBackend(NotesFaults):
             # If the CPU has none either, the device is not the cause.
             resolve_target(checkpoint.config, args)
             raise DeviceError(str(error)) from None
-        store = CudaStore(device, None if args.dtype == "auto" else args.dtype, args.quantization)
+        extreme = find_extreme_layers(checkpoint.tensors().values(), args)
+        store = CudaStore(device, None if args.dtype == "auto" else args.dtype, args.quantization, extreme)
         weights = Weights(checkpoint.tensors(), store, peers.shard if peers else WHOLE, args.quantization)
         model = target(checkpoint.config, weights)
         prediction = prediction_of(model, weights, args)
@@ -145,7 +149,8 @@ class CudaBackend(NotesFaults):
         forward, logits, *_ = traces
         assert logits is not None
         stacks = [stack for trace in traces if trace for stack in trace.stacks()]
-        dtype = store.settle(tables=forward.matrices("table") + logits.matrices()[-1:], stacks=stacks)
+        settle = partial(store.settle, forward.matrices("table") + logits.matrices()[-1:], stacks)
+        dtype, check_adapter = settle_in_range(settle, model, prediction, extreme, args, peers)
 
         sizes_by_format, free_bytes = store.bytes_by_format(), device.free_bytes()
         formats = " + ".join(name for name, _ in sizes_by_format.most_common())
@@ -159,7 +164,7 @@ class CudaBackend(NotesFaults):
             )
         store.load()
         pictures = Pictures(checkpoint, model, args, str(device.place), str(dtype).removeprefix("torch."))
-        adaptable = AdaptableModules(weights.places, forward.nodes)
+        adaptable = AdaptableModules(weights.places, forward.nodes, check_adapter)
         runner = Runner(
             device, model, traces, dtype, args, pictures, adaptable, peers.links if peers else None
         )

@@ -108,7 +108,7 @@ def _check_graphs(device: CudaDevice, runner: Runner) -> None:
             plan.output[:size].fill_(np.nan)
             run()
             results.append(plan.output[:size].to("cpu", copy=True))
-        if not torch.allclose(*results, rtol=0, atol=0, equal_nan=True):
+        if not torch.allclose(results[0], results[1], rtol=0, atol=0, equal_nan=True):
             raise self_test.failure(
                 device, f"the CUDA graph for a batch of {size} differs from eager launches"
             )

@@ -99,7 +99,7 @@ def _check_matmul(device: _native.Device, format: str) -> None:
 def _check_gate(device: _native.Device, format: str) -> None:
     """The bias and SiLU that follow a matmul are the same code for every format."""
     inputs, rows = 75, 5
-    stored, x = _float_weights(format, inputs)[1:], _activations(inputs)[1][:rows] / 64
+    stored, x = _float_weights(format, inputs)[1:], _activations(inputs)[1][:rows] / np.float32(64)
     bias = np.linspace(-2, 2, len(stored), dtype=np.float32)
     sums, slack = _matmul(x, as_floats(stored, format))
     (gate, up), (gate_slack, up_slack) = np.hsplit(sums + bias, 2), np.hsplit(slack, 2)

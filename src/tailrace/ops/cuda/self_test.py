@@ -78,7 +78,7 @@ def row_counts(
 def check_matmul(
     device: CudaDevice, matrix: CudaMatrix, gate: Gate | None, matmuls: Iterable[Matmul]
 ) -> None:
-    pattern = exact_inputs("x", DISTINCT_ROWS, matrix.inputs, LARGEST_INPUT, matrix.inputs) / 16
+    pattern = exact_inputs("x", DISTINCT_ROWS, matrix.inputs, LARGEST_INPUT, matrix.inputs) / np.float32(16)
     every = np.arange(matrix.outputs)
     outputs = np.union1d(every[:END_OUTPUTS], every[-END_OUTPUTS:])
     own_pattern, own_outputs, expected = device.upload(pattern), device.upload(outputs), None
@@ -192,13 +192,13 @@ def _length(device: CudaDevice, op: Attention) -> int:
 
 
 def _keys(seed: str, length: int, buffer: Tensor, head_dim: int) -> Floats:
-    return exact_inputs(seed, length, buffer.shape[1], LARGEST_INPUT, head_dim) / 4
+    return exact_inputs(seed, length, buffer.shape[1], LARGEST_INPUT, head_dim) / np.float32(4)
 
 
 def _queries(length: int, buffer: Tensor, head_dim: int, scale: float) -> Floats:
     """Scaled by a power of two so that scores vary by about 2: softmax is neither flat nor all on one key."""
     q = _keys("q", length, buffer, buffer.shape[1])
-    return np.ldexp(q, round(np.log2(2 / (scale * head_dim**0.5))))
+    return q * np.float32(2.0 ** round(np.log2(2 / (scale * head_dim**0.5))))
 
 
 def _download(tensor: Tensor) -> Floats:
