@@ -123,8 +123,6 @@ def test_truncation_may_drop_an_image_but_not_cut_one(server, llava):
 @pytest.mark.parametrize(
     ("messages", "param", "words"),
     [
-        ([{"role": "user", "content": "An <image> tag"}], "messages", "holds <image>"),
-        (asking(chat_part(ONE), {"type": "text", "text": "<image>"}), "messages", "holds <image>"),
         (asking(chat_part(ONE, detail="low")), "messages[0].content[0].image_url.detail", "not supported"),
         (asking(chat_part(ONE, size=1)), "messages[0].content[0].image_url.size", "Unknown field"),
         (asking({"type": "image_url"}), "messages[0].content[0].image_url", "an object"),
@@ -140,6 +138,16 @@ def test_refusals(server, messages, param, words):
     error = server.post(CHAT, messages=messages).error(400)
     assert error["param"] == param
     assert words in error["message"]
+
+
+def test_a_placeholder_in_a_message_stays_text(server, llava):
+    def image_tokens(*parts):
+        ids = server.request("POST", "/tokenize", json.dumps({"messages": asking(*parts)})).json()["tokens"]
+        return ids.count(llava.model.config.image_token_id)
+
+    typed = {"type": "text", "text": "An <image> tag"}
+    assert image_tokens(typed) == 0
+    assert image_tokens(chat_part(ONE), typed) == image_tokens(chat_part(ONE)) > 0
 
 
 def test_a_placeholder_in_a_plain_prompt_is_refused(server, llava):

@@ -114,7 +114,9 @@ class ControlTokens:
         control = {key: _with_mark(self._added[key]) for key in self._spelling_of}
         encoder.add_tokens(list(others.values()))
         encoder.add_tokens(list(control.values()))
-        return encoder, {encoder.token_to_id(each.content): key for key, each in (others | control).items()}
+        real_ids = {token.content: key for key, token in (others | control).items()}
+        added = encoder.get_added_tokens_decoder()
+        return encoder, {key: real_ids[token.content] for key, token in added.items()}
 
     def begins_one(self, text: str) -> bool:
         """Whether a control token starts with `text`, in any case."""

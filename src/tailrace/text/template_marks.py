@@ -49,7 +49,7 @@ def mark_literals(tokens: Sequence[Token], control: ControlTokens) -> Iterator[T
 
 def _constants(tokens: Sequence[Token]) -> dict[str, list[str]]:
     """The strings in each variable's assignments."""
-    constants = defaultdict(list)
+    constants: dict[str, list[str]] = defaultdict(list)
     for at, token in enumerate(tokens):
         if token.type == "assign":
             value = takewhile(lambda each: each.type not in ("block_end", "variable_end"), _from(tokens, at))
