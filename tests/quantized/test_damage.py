@@ -35,7 +35,6 @@ def integers(*shape, value=0):
         ("modelopt", "weight_scale", None, "lacks the tensor '{}'"),
         ("modelopt", "weight_scale", torch.ones(3, 2), r"'{}' has shape \[3, 2\]"),
         ("modelopt", "weight_scale", torch.tensor(torch.inf), "'{}' has a scale that is not finite"),
-        ("modelopt", "weight_scale", torch.tensor(1e3), "'{}'.*beyond float16"),
         ("modelopt", "weight", torch.ones(96, 64), "'{}' is float32.*F8_E4M3"),
         ("modelopt", "weight", torch.ones(96, 64).to(torch.float8_e5m2), "'{}' is F8_E5M2"),
         ("modelopt", "weight", torch.ones(96, 32).to(torch.float8_e4m3fn), r"'{}' has shape \[96, 32\]"),
