@@ -56,7 +56,8 @@ def test_phi3_has_its_short_factors_in_a_short_context(tmp_path):
 
 @pytest.mark.parametrize("toy", FAMILY_TOYS)
 def test_explain_names_the_native_target(toy):
-    assert "the native target" in explain(LlmArgs(model=str(FILES / f"{toy}.gguf")))["Served by"]
+    args = LlmArgs(model=str(FILES / f"{toy}.gguf"), skip_tokenizer_init=True)
+    assert "the native target" in explain(args)["Served by"]
 
 
 @pytest.mark.parametrize(
