@@ -77,6 +77,7 @@ OWN_SIZES = {
     },
     "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
     "zaya": {"num_experts_per_tok": 1},
+    "whisper": {"begin_suppress_tokens": None},  # Its default is refused.
 }
 
 

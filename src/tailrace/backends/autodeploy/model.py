@@ -1,5 +1,6 @@
 """Has transformers build the model, and reads from it what serving needs to know."""
 
+import copy
 import inspect
 import os
 import re
@@ -11,6 +12,7 @@ import torch
 import transformers
 from torch import Tensor
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+from transformers.quantizers.auto import get_hf_quantizer
 
 from tailrace.checkpoint import Checkpoint
 from tailrace.config import LlmArgs
@@ -91,6 +93,9 @@ def outline(checkpoint: Checkpoint, args: LlmArgs) -> tuple[int, int, int]:
         torch.device("meta"),
     ):
         kind, config = _class_and_config(checkpoint, args.trust_remote_code)
+        # This raises if the quantization needs a package that is not installed.
+        check_quantizer: Any = get_hf_quantizer
+        check_quantizer(copy.deepcopy(config), None, None, weights_only=True, user_agent={})
         module = kind.from_config(config, trust_remote_code=args.trust_remote_code)
         return int(module.num_parameters()), *_contexts(module.config.get_text_config(decoder=True))
 
@@ -104,6 +109,11 @@ def _class_and_config(checkpoint: Checkpoint, trusts_code: bool) -> tuple[Any, A
     architecture = file.architecture
     if "For" in architecture and not architecture.endswith(("CausalLM", "ConditionalGeneration", "CLM")):
         raise CheckpointError(f"{architecture} does not generate text.")
+    if checkpoint.has_adapter and not transformers.utils.is_peft_available():  # It would skip the adapter.
+        raise CheckpointError(
+            f"{checkpoint.name} has an adapter beside its weights. The autodeploy backend needs PEFT to "
+            "apply it: pip install peft. To serve the weights alone, move adapter_config.json away."
+        )
     folder = checkpoint.fetch_for_transformers(with_code=trusts_code)
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusts_code)
     if config.is_encoder_decoder:
@@ -118,11 +128,6 @@ def _class_and_config(checkpoint: Checkpoint, trusts_code: bool) -> tuple[Any, A
 def _load(checkpoint: Checkpoint, trusts_code: bool) -> Any:
     transformers.logging.disable_progress_bar()
     kind, config = _class_and_config(checkpoint, trusts_code)
-    if checkpoint.has_adapter and not transformers.utils.is_peft_available():  # It would skip the adapter.
-        raise CheckpointError(
-            f"{checkpoint.name} has an adapter beside its weights. The autodeploy backend needs PEFT to "
-            "apply it: pip install peft. To serve the weights alone, move adapter_config.json away."
-        )
     checkpoint.fetch_weights()
     module, report = kind.from_pretrained(
         checkpoint.folder,
