@@ -66,7 +66,8 @@ def test_at_the_limit_of_open_files(certificate, is_tls):
         return socket.create_connection(("127.0.0.1", port))
 
     def used_channel(_):
-        assert call(channel := new_channel(), "ServerLive") == "OK"
+        channel = new_channel()
+        assert call(channel, "ServerLive") == "OK"
         return channel
 
     flags = "--echo_model", "--grpc_port", 0, *["--ssl_certfile", path] * is_tls

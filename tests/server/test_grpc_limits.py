@@ -178,14 +178,15 @@ async def test_the_longest_message_fits_in_a_small_containers_budget():
 @in_loop
 async def test_unfinished_calls_keep_no_small_one_out(path, begun):
     async with serving(16 * MIB) as served:
+        channel = served.channel()
         for _ in range(4):
             wire = await served.wire()
             for _ in range(250):
                 wire.open(path, begun)
-            await wire.ending(wire.open(LIVE, prefix(0), END_STREAM))
+            await until(lambda: served.used > MIB)
+            assert await channel.unary_unary(LIVE)(b"")
             assert served.used <= 16 * MIB
-        channel = served.channel()
-        assert await channel.unary_unary(INFER)(echo(100)) and await channel.unary_unary(LIVE)(b"")
+        assert await channel.unary_unary(INFER)(echo(100))
 
 
 @in_loop

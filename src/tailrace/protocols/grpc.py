@@ -23,7 +23,14 @@ class SilentClientError(TailraceError):
     """A message did not arrive in time."""
 
 
+class TurnedOffError(TailraceError):
+    """The server was started without this method."""
+
+
 class Context(Protocol):
+    def metadata(self, name: str) -> str | bytes | None:
+        """The client's."""
+
     async def write(self, message: Any) -> None:
         """One at a time. Waits while the client is not reading, and is cancelled if that lasts."""
 
@@ -59,6 +66,7 @@ _STATUSES: list[tuple[type[TailraceError], grpc.StatusCode]] = [
     (NotAllowedError, grpc.StatusCode.PERMISSION_DENIED),
     (OverloadedError, grpc.StatusCode.RESOURCE_EXHAUSTED),
     (UnavailableError, grpc.StatusCode.UNAVAILABLE),
+    (TurnedOffError, grpc.StatusCode.UNIMPLEMENTED),
     (SilentClientError, grpc.StatusCode.DEADLINE_EXCEEDED),
     (TailraceError, grpc.StatusCode.INTERNAL),
 ]

@@ -48,6 +48,10 @@ class Call(AsyncIterator[Received]):
         self._context = context
         self._kind = kind
         self._short_bytes = _SHORT_IF_FIRST
+        self._has_skipped_one = False
+
+    def metadata(self, name: str) -> str | bytes | None:
+        return dict(self._context.invocation_metadata() or ()).get(name)
 
     async def write(self, message: Any) -> None:
         stream = self._stream
@@ -135,6 +139,12 @@ class Call(AsyncIterator[Received]):
         self._short_bytes = _SHORT_IF_LATER
         stream.take_message()
         stream.count()
+        if (first := stream.first_message) is not None:
+            stream.first_message, self._has_skipped_one = None, True
+            return first
+        if self._has_skipped_one:
+            self._has_skipped_one = False
+            await self._context.read()
         data = await (self._context.read() if is_whole else self._read_while_it_arrives())
         if not isinstance(data, bytes):
             raise InvalidRequestError("The call ended in the middle of a message.")

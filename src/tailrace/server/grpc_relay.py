@@ -21,12 +21,13 @@ from tailrace.server.holdings import Holding
 
 MAX_FRAME_BYTES = 2**14
 TICKET_HEADER = "tailrace-call"
-CALL_BYTES = 24 * 2**10
+CALL_BYTES = 28 * 2**10
 """What grpcio and our task take for an open call."""
 DESCRIPTORS_EACH = 3
 """The client's socket, and both ends of the one to grpcio."""
 
-_CONNECTION_BYTES = 48 * 2**10
+_CONNECTION_BYTES = 24 * 2**10
+_MOST_COPIED_BYTES = 2**12
 _PREFACE_BYTES = 24
 _FRAME_HEAD = struct.Struct(">IBI")  # The length and the type share the first number.
 _MESSAGE_PREFIX = struct.Struct(">?I")  # Whether it is compressed, and its size.
@@ -61,6 +62,8 @@ class Stream:
         self.ticket = tickets.issue(self)
         self.messages: deque[tuple[bool, int]] = deque()
         """The prefixes of those that have begun to arrive, and that the listener has not yet taken."""
+        self.first_message: bytes | None = None
+        """A copy, if it is short and came in one frame. That spares a call's first token a trip to grpcio."""
         self.missing = 0
         """Bytes of the latest message that are yet to come."""
         self.has_ended = False
@@ -73,10 +76,15 @@ class Stream:
         self._unread = 0  # Negative while a message that has its own reservation is arriving.
         self._open_requests = 0
         self._prefix = b""
-        self._holding = Holding(self.reset)
+        self._has_received = False
+        self._holding = Holding(self.reset, relay.streams)
 
     def receive(self, data: bytes, at: int, end: int) -> None:
         self._unread += end - at
+        if not self._has_received and 0 <= (size := end - at - _MESSAGE_PREFIX.size) <= _MOST_COPIED_BYTES:
+            is_whole = _MESSAGE_PREFIX.unpack_from(data, at)[1] == size
+            self.first_message = data[end - size : end] if is_whole else None
+        self._has_received = True
         while at < end:
             if self.missing:
                 taken = min(self.missing, end - at)
@@ -127,13 +135,14 @@ class Relay(asyncio.Protocol):
         self.connection = connection
         self._address = address
         self._tickets = tickets
-        self._streams: dict[int, Stream] = {}
+        self.streams: dict[int, Stream] = {}
         self._last_stream_id = 0
         self._open_requests = 0
         self._server: asyncio.Transport | None = None
         self._connecting: asyncio.Task[None] | None = None
         # Towards grpcio go only whole frames, and nothing may come between those of one block of headers.
         self._partial = b""
+        self._longest_write = 0
         self._preface_left = _PREFACE_BYTES
         self._is_in_headers = False
         self._needs_ticket: Stream | None = None
@@ -149,7 +158,7 @@ class Relay(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.connection.closed()
-        for stream_id in list(self._streams):
+        for stream_id in list(self.streams):
             self._forget(stream_id)
         self._needs_ticket = None
         if self._server is not None:
@@ -177,7 +186,7 @@ class Relay(asyncio.Protocol):
         at = min(self._preface_left, len(data))
         self._preface_left -= at
         pieces: list[bytes] = []
-        copied, last_stream_id = 0, self._last_stream_id
+        copied = 0
         touched: dict[Stream, None] = {}
         while at + _FRAME_HEAD.size <= len(data):
             length_and_type, flags, stream_id = _FRAME_HEAD.unpack_from(data, at)
@@ -189,7 +198,7 @@ class Relay(asyncio.Protocol):
             kind, stream_id = length_and_type & 255, stream_id & _STREAM_ID_MASK
             if kind == _HEADERS and stream_id > self._last_stream_id:
                 self._last_stream_id = stream_id
-                self._streams[stream_id] = self._needs_ticket = Stream(self, stream_id, self._tickets)
+                self.streams[stream_id] = self._needs_ticket = Stream(self, stream_id, self._tickets)
             if kind in (_HEADERS, _CONTINUATION):
                 self._is_in_headers = not flags & _END_HEADERS
                 if self._needs_ticket and not self._is_in_headers:
@@ -200,7 +209,7 @@ class Relay(asyncio.Protocol):
                     copied = end
             if kind == _RST_STREAM:
                 self._forget(stream_id)
-            elif kind in (_DATA, _HEADERS) and (stream := self._streams.get(stream_id)):
+            elif kind in (_DATA, _HEADERS) and (stream := self.streams.get(stream_id)):
                 if kind == _DATA and length:
                     is_padded = bool(flags & _PADDED)
                     stream.receive(
@@ -209,11 +218,9 @@ class Relay(asyncio.Protocol):
                 stream.has_ended |= bool(flags & _END_STREAM)
                 touched[stream] = None
             at = end
-        self._partial = data[at:]
+        self._partial, self._longest_write = data[at:], max(self._longest_write, at)
         self._server.write(b"".join([*pieces, data[copied:at]]))
         self._send_resets()
-        if self._last_stream_id != last_stream_id:
-            self._count(is_active=True)  # A new call starts the connection's wait afresh.
         # Only now, since counting may reset a stream, of which grpcio must have heard by then.
         for stream in touched:
             stream.count()
@@ -225,7 +232,7 @@ class Relay(asyncio.Protocol):
         """Every token comes through here."""
         if self._partial_head:
             data, self._partial_head = self._partial_head + data, b""
-        at, size, streams = self._payload_left, len(data), self._streams
+        at, size, streams = self._payload_left, len(data), self.streams
         while at + _FRAME_HEAD.size <= size:
             length_and_type, flags, stream_id = _FRAME_HEAD.unpack_from(data, at)
             if (kind := length_and_type & 255) == _DATA:
@@ -261,7 +268,7 @@ class Relay(asyncio.Protocol):
             return self.connection.abort()
         # While the whole connection is backed up, its own progress is what counts.
         if not self._client.get_write_buffer_size():
-            for stream in list(self._streams.values()):
+            for stream in list(self.streams.values()):
                 stream.sweep(now)
         self._count()
 
@@ -291,15 +298,16 @@ class Relay(asyncio.Protocol):
             _flush(self._resets_for_client, self._client)
 
     def _forget(self, stream_id: int) -> None:
-        if stream := self._streams.pop(stream_id, None):
+        if stream := self.streams.pop(stream_id, None):
             self._tickets.unclaimed.pop(stream.ticket, None)
             stream.close()
 
-    def _count(self, *, is_active: bool = False) -> None:
+    def _count(self) -> None:
         size = len(self._partial)
         if self._server is not None:
-            size += _CONNECTION_BYTES + self._server.get_write_buffer_size()
-        self.connection.hold(size, is_waiting=not (is_active or self._open_requests))
+            # grpcio keeps a read buffer of up to twice the most that has come at once.
+            size += _CONNECTION_BYTES + 2 * self._longest_write + self._server.get_write_buffer_size()
+        self.connection.hold(size, is_waiting=not self._open_requests)
 
 
 class _ServerSide(asyncio.Protocol):

@@ -9,7 +9,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 
 from tailrace.host import format_bytes, return_free_memory
 from tailrace.memory import budget
@@ -24,7 +24,7 @@ _SHARE_WHEN_FULL = 1 / 16
 _LEFT_AFTER_EVICTION = 7 / 8
 # Past this, only size counts, so that an idle stream does not go before a client that hoards megabytes.
 _OLDEST_SECONDS = 5
-# Below this, only age counts, so that a new connection does not go before a crowd of smaller calls.
+# Below this, only age counts, so that a new connection does not go before older and smaller ones.
 _ORDINARY_BYTES = 2**17
 _WARNING_SECONDS = 10
 _RETURN_SECONDS = 0.05
@@ -54,9 +54,11 @@ _warn = RareWarning()
 class Holding:
     """What one connection or call holds. For the event loop's thread only."""
 
-    __slots__ = ("_evict", "_size")
+    __slots__ = ("_crowd", "_evict", "_size")
 
-    def __init__(self, evict: Callable[[], None]) -> None:
+    def __init__(self, evict: Callable[[], None], crowd: Sized = ()) -> None:
+        """`crowd` is all the calls of a call's connection. The more they are, the sooner each must go."""
+        self._crowd = crowd
         self._evict: Callable[[], None] | None = evict
         self._size = 0
 
@@ -108,7 +110,7 @@ def _evict_excess() -> None:
 
     def byte_seconds(holding: Holding) -> float:
         seconds = 1 + min(now - _waiting_since[holding], _OLDEST_SECONDS)
-        return max(holding._size, _ORDINARY_BYTES) * seconds
+        return max(holding._size, _ORDINARY_BYTES) * max(1, len(holding._crowd)) * seconds
 
     for holding in sorted(_waiting_since, key=byte_seconds, reverse=True):
         if _waiting_bytes <= most * _LEFT_AFTER_EVICTION:
