@@ -135,6 +135,13 @@ def test_stop_tokens_wait_for_min_tokens():
     assert sample([0, 9, 8, 1], output=[0, 0], **settings)[0] == [1]
 
 
+def test_a_bias_of_minus_infinity_bans_a_token():
+    settings = {"logit_bias": {0: -np.inf, 1: -np.inf}, "repetition_penalty": 0.001}
+    assert sample([90, 80, 0, 1], **settings)[0] == [3]
+    for cut in {}, {"top_p": 0.99}, {"top_k": 3}:
+        assert set(sample([90, 80, 0, 1], count=DRAWS, temperature=1000, **cut, **settings)[0]) <= {2, 3}
+
+
 def test_a_mask_rules_tokens_out_whatever_their_bias(normal):
     logits, allowed = normal(SIZE), [31, 32, SIZE - 1]
     assert sample(logits, allowed=allowed, logit_bias={0: 100})[0] == [max(allowed, key=logits.__getitem__)]

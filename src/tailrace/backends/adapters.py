@@ -11,13 +11,18 @@ from tailrace.ops.graph import Node
 from tailrace.ops.interface import Integers, Matrix, ModulePlace, StackedUpdate
 
 if TYPE_CHECKING:
+    from tailrace.backends.kv_range import AdapterCheck
     from tailrace.checkpoint.lora.adapter import Updates
 
 
 class AdaptableModules:
     """Those whose matrix goes through `linear` in a step. Experts, tables and the head do not."""
 
-    def __init__(self, places: Mapping[str, ModulePlace], forward: Iterable[Node]) -> None:
+    def __init__(
+        self, places: Mapping[str, ModulePlace], forward: Iterable[Node], check: "AdapterCheck"
+    ) -> None:
+        """`check` raises for an adapter that the model cannot run."""
+        self._check = check
         multiplied = {id(node.settings["matrix"]) for node in forward if node.op == "linear"}
         self.places = {name: place for name, place in places.items() if id(place.matrix) in multiplied}
         self.shapes = {name: (place.rows, place.matrix.inputs) for name, place in self.places.items()}
@@ -30,6 +35,7 @@ class AdaptableModules:
                 found.setdefault(id(matrix), (matrix, []))[1].append(
                     StackedUpdate(first_row, *updates[module])
                 )
+        self._check(list(found.values()))
         return list(found.values())
 
 

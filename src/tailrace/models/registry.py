@@ -60,6 +60,10 @@ def resolve_target(
         raise NoTarget(
             f"No route serves the architecture {architecture!r}. Registered: {', '.join(sorted(_routes))}."
         )
+    if not has_callers_route(architecture):
+        from tailrace.models.checks import require_own_class
+
+        require_own_class(model_config, llm_args)
     target = _routes[architecture](model_config, llm_args, compute_capability)
     if llm_args.world_size > 1:
         from tailrace.models.layouts import require_layout

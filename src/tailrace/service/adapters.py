@@ -5,21 +5,26 @@ import math
 import os
 import threading
 import weakref
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from tailrace import host
 from tailrace.backends.interface import Adapter
-from tailrace.config import LORA_MODULES, LoraConfig, checked_name
+from tailrace.checkpoint import Settings
+from tailrace.config import LORA_MODULES, LlmArgs, LoraConfig, checked_name
 from tailrace.errors import CheckpointError, ConfigError, InvalidRequestError, UnavailableError
 from tailrace.service.loading import LoadedModel
 from tailrace.types import LoRARequest
 
 if TYPE_CHECKING:
-    from tailrace.checkpoint.lora.adapter import PeftAdapter
+    from tailrace.checkpoint.lora.adapter import PeftAdapter, Updates
     from tailrace.service.generation import Generation
 
 # While it loads, an adapter is in memory as it was read, and as the kernels want it.
 _LOADING_BYTES_PER_WEIGHT = 8
+
+Shapes = Mapping[str, tuple[int, int]]
+"""The outputs and the inputs of each module that can take an update."""
 
 
 class LoadedAdapter:
@@ -44,7 +49,7 @@ class Adapters:
     def __init__(self, model: LoadedModel) -> None:
         self._config = model.args.lora_config
         self._backend = model.backend
-        self._base_names = [model.args.model, str(model.config.get("_name_or_path") or model.args.model)]
+        self._base_names = base_names(model.args, model.config)
         self._loaded: dict[str, LoadedAdapter] = {}  # Replaced whole, so readers need no lock.
         self._lock = threading.RLock()
         self._uses = itertools.count(1)
@@ -119,51 +124,64 @@ class Adapters:
                 raise InvalidRequestError(message, "lora_request")
 
     def _add(self, name: str, path: str, config: LoraConfig) -> LoadedAdapter:
-        from tailrace.checkpoint.lora.adapter import PeftAdapter, content_key
+        from tailrace.checkpoint.lora.adapter import content_key
 
-        try:
-            files = PeftAdapter(path)
-            self._check(files, config)
-            updates = files.read()
-        except CheckpointError as error:
-            raise CheckpointError(f"The adapter {name!r:.200} cannot be used. {error}") from None
+        updates = read_adapter(name, path, config, self._base_names, self._backend.info.adaptable)
         load = self._backend.load_adapter  # type: ignore[union-attr]
         adapter = LoadedAdapter(name, path, load(content_key(updates), updates))
         self._loaded = self._loaded | {name: adapter}
         return adapter
-
-    def _check(self, files: "PeftAdapter", config: LoraConfig) -> None:
-        from tailrace.checkpoint.lora.base_name import is_same_model
-
-        base = files.settings.base
-        if base and config.check_base_model and not any(is_same_model(base, own) for own in self._base_names):
-            raise CheckpointError(
-                f"It was trained on {base!r:.200} (base_model_name_or_path), but the model is "
-                f"{self._base_names[0]!r}. If those are the same weights, set lora_config.check_base_model "
-                "to false."
-            )
-        files.check_fit(self._backend.info.adaptable)
-        allowed = tuple(f".{LORA_MODULES[each]}" for each in config.lora_target_modules)
-        for module in files.tensors:
-            if (rank := files.settings.rank(module)) > config.max_lora_rank:
-                raise CheckpointError(
-                    f"Its rank for {module!r} is {rank}, over lora_config.max_lora_rank "
-                    f"({config.max_lora_rank})."
-                )
-            if allowed and not module.endswith(allowed):
-                raise CheckpointError(f"It changes {module!r}, which lora_config.lora_target_modules omits.")
-        weights = sum(math.prod(tensor.shape) for pair in files.tensors.values() for tensor in pair)
-        if (needed := weights * _LOADING_BYTES_PER_WEIGHT) > (free := host.free_memory()):
-            raise CheckpointError(
-                f"It needs {host.format_bytes(needed)} of memory to load, "
-                f"and {host.format_bytes(free)} is free."
-            )
 
     def _enabled(self) -> LoraConfig:
         if self._config is None:
             message = "'lora_request' needs the option lora_config, which this model was loaded without."
             raise InvalidRequestError(message, "lora_request")
         return self._config
+
+
+def base_names(args: LlmArgs, config: Settings) -> list[str]:
+    """The names by which an adapter may know the model."""
+    return [args.model, str(config.get("_name_or_path") or args.model)]
+
+
+def read_adapter(name: str, path: str, config: LoraConfig, bases: list[str], shapes: Shapes) -> "Updates":
+    """It needs no weight of the model, so it can refuse an adapter before they are downloaded."""
+    from tailrace.checkpoint.lora.adapter import PeftAdapter
+
+    try:
+        files = PeftAdapter(path)
+        _check(files, config, bases, shapes)
+        return files.read()
+    except CheckpointError as error:
+        raise CheckpointError(f"The adapter {name!r:.200} cannot be used. {error}") from None
+
+
+def _check(files: "PeftAdapter", config: LoraConfig, bases: list[str], shapes: Shapes) -> None:
+    from tailrace.checkpoint.lora.base_name import is_same_model
+
+    base = files.settings.base
+    if base and config.check_base_model and not any(is_same_model(base, own) for own in bases):
+        raise CheckpointError(
+            f"It was trained on {base!r:.200} (base_model_name_or_path), but the model is "
+            f"{bases[0]!r}. If those are the same weights, set lora_config.check_base_model "
+            "to false."
+        )
+    files.check_fit(shapes)
+    allowed = tuple(f".{LORA_MODULES[each]}" for each in config.lora_target_modules)
+    for module in files.tensors:
+        if (rank := files.settings.rank(module)) > config.max_lora_rank:
+            raise CheckpointError(
+                f"Its rank for {module!r} is {rank}, over lora_config.max_lora_rank "
+                f"({config.max_lora_rank})."
+            )
+        if allowed and not module.endswith(allowed):
+            raise CheckpointError(f"It changes {module!r}, which lora_config.lora_target_modules omits.")
+    weights = sum(math.prod(tensor.shape) for pair in files.tensors.values() for tensor in pair)
+    if (needed := weights * _LOADING_BYTES_PER_WEIGHT) > (free := host.free_memory()):
+        raise CheckpointError(
+            f"It needs {host.format_bytes(needed)} of memory to load, "
+            f"and {host.format_bytes(free)} is free."
+        )
 
 
 def _too_many(config: LoraConfig) -> str:

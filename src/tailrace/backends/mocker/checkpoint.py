@@ -4,7 +4,7 @@ from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
-from tailrace.checkpoint import Checkpoint, GenerationDefaults, ModelConfig, Settings
+from tailrace.checkpoint import Checkpoint, ModelConfig
 from tailrace.checkpoint.gguf.file_names import choose_model, models_among, parts_of
 from tailrace.checkpoint.source import Source
 from tailrace.errors import CheckpointError
@@ -27,9 +27,7 @@ class WeightlessCheckpoint(Checkpoint):
             return
         self._source = source
         self.name, self.folder, self.tokenizer_origin = source.name, source.folder, source.folder
-        self.config = ModelConfig.read(self.folder / "config.json")
-        generation = "generation_config.json" if "generation_config.json" in names else "config.json"
-        self.generation = GenerationDefaults.parse(Settings.read(self.folder / generation), self.config)
+        self._read_configs()
 
 
 class Shape(NamedTuple):

@@ -11,7 +11,6 @@ from tailrace.backends.slots import SlotTable, lay_out
 from tailrace.checkpoint import Checkpoint
 from tailrace.checkpoint.pooling import Mode
 from tailrace.config import LlmArgs
-from tailrace.errors import ConfigError
 from tailrace.layers.weights import Weights
 from tailrace.models import resolve_target
 from tailrace.models.target import EncoderTarget
@@ -27,9 +26,6 @@ class EncoderBackend:
         target = cast(type[EncoderTarget], resolve_target(checkpoint.config, args))
         self._pooling = pooling = checkpoint.pooling
         self._modes: tuple[Mode, ...] = pooling.modes if target.task == "embed" else ("cls",)
-
-        if args.asked_speculation is not None:
-            raise ConfigError("speculative_config is for a model that generates.")
 
         def build(weights: Weights) -> EncoderTarget:
             model = target(checkpoint.config, weights)
@@ -47,6 +43,7 @@ class EncoderBackend:
         )
         device, model, (forward, *_), cache, _, info, _ = load_on_cpu(build, checkpoint, args)
         size = len(self._modes) * model.hidden_size if target.task == "embed" else 1
+        size = min(size, pooling.dimensions or size)
         self.info = replace(info, task=target.task, encoding_size=size, reuses_blocks=False)
         self._last_type = min(model.token_types - 1, 1)
         self.plan = Plan(device, forward, info.max_num_tokens, cache)
@@ -73,6 +70,7 @@ class EncoderBackend:
                 values = np.exp(-np.logaddexp(np.float32(0), -values))
             if self.info.task == "embed" and self._pooling.normalizes:
                 values = values / np.maximum(np.linalg.norm(values, axis=1, keepdims=True), 1e-12)
+        values = values[:, : self.info.encoding_size]
         encoded = zip(values.astype("<f4", copy=False), np.isfinite(values).min(axis=1), strict=True)
         self._result = StepResult(
             [], encodings=[row.tobytes() if is_finite else None for row, is_finite in encoded]

@@ -1,24 +1,30 @@
 """Loads a checkpoint's native target onto the CPU, and sizes the memory around it."""
 
+import logging
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 from tailrace import host
 from tailrace.backends.adapters import AdaptableModules
 from tailrace.backends.interface import BackendInfo
+from tailrace.backends.kv_range import KvRangeCheck, refusal
 from tailrace.backends.prediction import Traces, prediction_of
-from tailrace.backends.sizing import RecentNeed, choose_sizes, guess_cost, wanted_context
+from tailrace.backends.sizing import RecentNeed, Sizes, choose_sizes, guess_cost, wanted_context
 from tailrace.checkpoint import Checkpoint
+from tailrace.checkpoint.extremes import ExtremeLayers, find_extreme_layers
 from tailrace.config import LlmArgs
 from tailrace.errors import ConfigError
 from tailrace.layers.shard import WHOLE
 from tailrace.layers.weights import Weights
 from tailrace.models.target import Model
 from tailrace.ops.caches import CacheLayout
-from tailrace.ops.cpu import BLOCK_SIZE, CpuCache, CpuDevice, CpuStore, Trace
+from tailrace.ops.cpu import BLOCK_SIZE, CpuCache, CpuDevice, CpuStore, EagerOps, Trace
 
 if TYPE_CHECKING:
     from tailrace.backends.ranks.peers import Peers
+
+logger = logging.getLogger(__name__)
 
 # Kept out of the KV pool: activations, logits, the tokenizer, and requests being read.
 WORKING_BYTES = 256 * 2**20
@@ -38,16 +44,24 @@ class Loaded(NamedTuple, Generic[AnyModel]):
     adaptable: AdaptableModules
 
 
-def open_store(device: CpuDevice, args: LlmArgs) -> CpuStore:
-    return CpuStore(device, args.quantization or (None if args.dtype == "auto" else args.dtype))
+def open_store(device: CpuDevice, args: LlmArgs, extreme: ExtremeLayers) -> CpuStore:
+    return CpuStore(device, args.quantization or (None if args.dtype == "auto" else args.dtype), extreme)
 
 
 def choose_kv_dtype(args: LlmArgs, store: CpuStore) -> str:
     """Once the store has been given the weights."""
     if args.kv_cache_config.dtype != "auto":
         return args.kv_cache_config.dtype
-    # float16 has three more bits than bfloat16, and keys and values do not need the range.
+    # float16 has three more bits than bfloat16, and ordinary keys and values do not need the range.
     return "float32" if store.bytes_by_format.keys() <= {"float32"} else "float16"
+
+
+def wider_kv_dtype(kv_dtype: str, reason: str) -> str:
+    """For a model whose keys or values do not fit `kv_dtype`."""
+    if kv_dtype != "float16":
+        raise refusal(kv_dtype, reason)
+    logger.info("The KV cache is float32, because %s", reason)
+    return "float32"
 
 
 def load_on_cpu(
@@ -57,7 +71,7 @@ def load_on_cpu(
         (args.threads, "as asked") if args.threads else (peers or host).default_threads()
     )
     device = CpuDevice(threads)
-    store = open_store(device, args)
+    store = open_store(device, args, find_extreme_layers(checkpoint.tensors().values(), args))
     weights = Weights(checkpoint.tensors(), store, peers.shard if peers else WHOLE, args.quantization)
     model = build(weights)
     prediction = prediction_of(model, weights, args)
@@ -79,20 +93,16 @@ def load_on_cpu(
     traces: Traces[Trace] = Traces.of(Trace, model, prediction)
     forward, logits, *_ = traces
     layout = CacheLayout.of(traces.caching_nodes, model.cache_shape, wanted_context(args, model))
-    block_bytes, windowed_bytes = CpuCache.block_bytes(layout, kv_dtype)
-    recent, free_bytes = RecentNeed.of(layout, windowed_bytes), (free_bytes - needed_bytes) // sharers
-    if peers is not None:
-        block_bytes, recent, free_bytes = peers.one_pool(block_bytes, recent, free_bytes)
-    sizes = choose_sizes(
-        args,
-        model,
-        device="cpu",
-        block_size=BLOCK_SIZE,
-        block_bytes=block_bytes,
-        free_bytes=free_bytes,
-        recent=recent,
-    )
+    size_pool = partial(_size_pool, args, model, layout, (free_bytes - needed_bytes) // sharers, peers)
+    sizes, block_bytes = size_pool(kv_dtype)
+    agree = peers.first_fault if peers else None
+    if not device.passes_self_test(store.bytes_by_format, [kv_dtype], bool(layout.rows), agree):
+        return load_on_cpu(build, checkpoint, args, peers)
     store.load()
+    ranges = KvRangeCheck(model, prediction, EagerOps(device).linear)
+    if reason := ranges.why_unfit(kv_dtype, peers):
+        kv_dtype = wider_kv_dtype(kv_dtype, reason)
+        sizes, block_bytes = size_pool(kv_dtype)
 
     info = BackendInfo(
         **sizes._asdict(),
@@ -117,6 +127,25 @@ def load_on_cpu(
         ),
     )
     cache = CpuCache(layout, kv_dtype, sizes.block_count, sizes.recent.block_count if sizes.recent else 0)
-    return Loaded(
-        device, model, traces, cache, kv_dtype, info, AdaptableModules(weights.places, forward.nodes)
+    adaptable = AdaptableModules(weights.places, forward.nodes, partial(ranges.check_adapter, [kv_dtype]))
+    return Loaded(device, model, traces, cache, kv_dtype, info, adaptable)
+
+
+def _size_pool(
+    args: LlmArgs, model: Model, layout: CacheLayout, free_bytes: int, peers: "Peers | None", kv_dtype: str
+) -> tuple[Sizes, int]:
+    """Also returns the bytes of a block."""
+    block_bytes, windowed_bytes = CpuCache.block_bytes(layout, kv_dtype)
+    recent = RecentNeed.of(layout, windowed_bytes)
+    if peers is not None:
+        block_bytes, recent, free_bytes = peers.one_pool(block_bytes, recent, free_bytes)
+    sizes = choose_sizes(
+        args,
+        model,
+        device="cpu",
+        block_size=BLOCK_SIZE,
+        block_bytes=block_bytes,
+        free_bytes=free_bytes,
+        recent=recent,
     )
+    return sizes, block_bytes
