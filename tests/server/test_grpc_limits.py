@@ -17,6 +17,7 @@ from tailrace.protocols.grpc import MAX_MESSAGE_BYTES
 from tailrace.server import connections, grpc_call
 from tailrace.server.api_key import ApiKey
 from tailrace.server.grpc_listener import GrpcListener
+from tailrace.server.grpc_relay import CALL_BYTES
 from tailrace.server.listen import listen
 from tailrace.service import ModelManager
 
@@ -283,3 +284,16 @@ async def test_frames_may_be_split_anywhere():
         while (frame := await wire.frame())[0] != DATA:
             pass
         assert ModelInferResponse.FromString(frame[3][5:]).raw_output_contents == [bytes(9)]
+
+
+@in_loop
+async def test_a_probe_does_not_wait_behind_other_connections_calls():
+    async with serving(1024 * MIB) as served:
+        for _ in range(100):
+            (await served.wire()).send(HEADERS, 0, 1, b"\0")
+        crowded = await served.wire()
+        for _ in range(2000):
+            crowded.open(LIVE)
+        await until(lambda: served.used > 5 * MIB)
+        assert await served.channel().unary_unary(LIVE)(b"", timeout=60)
+        assert served.used < 1000 * CALL_BYTES

@@ -12,6 +12,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple, Protocol, cast
 
 from tailrace.server.descriptors import at_the_limit, descriptors
@@ -215,23 +216,23 @@ class Acceptor:
                 return self._pause(listener)
             if is_spare:
                 _warn(f"{at_the_limit()} Requests on further ones are refused, and probes still answered")
-            task = self._loop.create_task(self._open(client, Connection(client, self, is_spare=is_spare)))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
+            connection = Connection(client, self, is_spare=is_spare)
+            self._tasks.add(task := self._loop.create_task(self._open(client, connection)))
+            task.add_done_callback(partial(self._after_opening, connection))
 
     async def _open(self, client: socket.socket, connection: Connection) -> None:
-        try:
+        with suppress(OSError):  # The client left, or its TLS handshake failed.
             connection.hold(0, is_waiting=True)
             client.setblocking(False)
             client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             await self._loop.connect_accepted_socket(
                 lambda: cast(asyncio.Protocol, self._make_peer(connection)), client, ssl=self.tls
             )
-        except OSError:
-            pass  # The client left, or its TLS handshake failed.
-        finally:
-            if connection.transport is None:
-                connection.closed()
+
+    def _after_opening(self, connection: Connection, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if connection.transport is None:
+            connection.closed()
 
     async def _sweep(self) -> None:
         while True:

@@ -148,9 +148,7 @@ class GrpcListener:
             if key is not None and not _is_admitted(key, metadata):
                 await context.abort(grpc.StatusCode.UNAUTHENTICATED, WRONG_KEY)
             try:
-                return await answer(
-                    self._tickets.unclaimed.pop(metadata.get(TICKET_HEADER, ""), None), context
-                )
+                return await answer(self._tickets.claim(str(metadata.get(TICKET_HEADER))), context)
             except _CALL_HAS_ENDED as error:
                 _drop_frames(error)
                 raise asyncio.CancelledError from None

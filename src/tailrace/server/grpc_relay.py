@@ -10,6 +10,7 @@ import asyncio
 import secrets
 import socket
 import struct
+import time
 from collections import deque
 from collections.abc import Callable
 from itertools import count
@@ -27,6 +28,9 @@ DESCRIPTORS_EACH = 3
 """The client's socket, and both ends of the one to grpcio."""
 
 _CONNECTION_BYTES = 24 * 2**10
+_QUEUED_CALLS = 64
+# A call that grpcio has dropped without our seeing it must not keep its place in the queue for ever.
+_QUEUED_SECONDS = 1.0
 _MOST_COPIED_BYTES = 2**12
 _PREFACE_BYTES = 24
 _FRAME_HEAD = struct.Struct(">IBI")  # The length and the type share the first number.
@@ -41,16 +45,54 @@ _TICKET_FIELD = b"\0%c%b" % (len(TICKET_HEADER), TICKET_HEADER.encode())
 
 
 class Tickets:
-    """Lead from a call in grpcio to its stream here. Whoever reaches the private socket directly has none."""
+    """Lead from a call in grpcio to its stream here. Whoever reaches the private socket directly has none.
+
+    grpcio hands calls over one at a time, and keeps even an evicted call's memory until then. So connections
+    on which nothing is being served may have only a few calls in its queue, and take turns to add more.
+    """
 
     def __init__(self) -> None:
-        self.unclaimed: dict[str, Stream] = {}
+        self._unclaimed: dict[str, Stream] = {}
         self._secret = secrets.token_hex(12)
         self._numbers = count()
+        self._rationed: dict[str, float] = {}  # When each loses its place.
+        self._waiting: dict[Relay, None] = {}
+        self._timer: asyncio.TimerHandle | None = None
 
-    def issue(self, stream: "Stream") -> str:
-        self.unclaimed[ticket := f"{self._secret}{next(self._numbers)}"] = stream
+    def issue(self, stream: "Stream", *, is_rationed: bool) -> str:
+        self._unclaimed[ticket := f"{self._secret}{next(self._numbers)}"] = stream
+        if is_rationed:
+            self._rationed[ticket] = time.monotonic() + _QUEUED_SECONDS
         return ticket
+
+    def has_room(self, relay: "Relay", *, is_its_turn: bool) -> bool:
+        """If not, `relay.take_turn` is called later."""
+        if len(self._rationed) < _QUEUED_CALLS and (is_its_turn or not self._waiting):
+            return True
+        self._waiting[relay] = None
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_QUEUED_SECONDS, self._expire)
+        return False
+
+    def claim(self, ticket: str) -> "Stream | None":
+        if self._rationed.pop(ticket, None) and self._waiting:
+            asyncio.get_running_loop().call_soon(self._give_turns)
+        return self._unclaimed.pop(ticket, None)
+
+    def leave(self, relay: "Relay") -> None:
+        self._waiting.pop(relay, None)
+
+    def _expire(self) -> None:
+        now = time.monotonic()
+        self._rationed = {ticket: end for ticket, end in self._rationed.items() if end > now}
+        self._give_turns()
+        loop = asyncio.get_running_loop()
+        self._timer = loop.call_later(_QUEUED_SECONDS, self._expire) if self._waiting else None
+
+    def _give_turns(self) -> None:
+        while self._waiting and len(self._rationed) < _QUEUED_CALLS:
+            del self._waiting[relay := next(iter(self._waiting))]
+            relay.take_turn()
 
 
 class Stream:
@@ -59,7 +101,7 @@ class Stream:
     def __init__(self, relay: "Relay", stream_id: int, tickets: Tickets) -> None:
         self.relay = relay
         self.id = stream_id
-        self.ticket = tickets.issue(self)
+        self.ticket = tickets.issue(self, is_rationed=not relay.open_requests)
         self.messages: deque[tuple[bool, int]] = deque()
         """The prefixes of those that have begun to arrive, and that the listener has not yet taken."""
         self.first_message: bytes | None = None
@@ -137,15 +179,16 @@ class Relay(asyncio.Protocol):
         self._tickets = tickets
         self.streams: dict[int, Stream] = {}
         self._last_stream_id = 0
-        self._open_requests = 0
+        self.open_requests = 0
         self._server: asyncio.Transport | None = None
+        self._pauses: set[str] = set()
         self._connecting: asyncio.Task[None] | None = None
         # Towards grpcio go only whole frames, and nothing may come between those of one block of headers.
         self._partial = b""
         self._longest_write = 0
         self._preface_left = _PREFACE_BYTES
         self._is_in_headers = False
-        self._needs_ticket: Stream | None = None
+        self._is_last_of_stream = False  # The flag is on the first frame of a block of headers.
         self._resets_for_server: list[bytes] = []
         # Towards the client, frames may be megabytes long, so only a split head is held back.
         self._partial_head = b""
@@ -158,9 +201,10 @@ class Relay(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.connection.closed()
+        self._tickets.leave(self)
+        self._partial = b""
         for stream_id in list(self.streams):
             self._forget(stream_id)
-        self._needs_ticket = None
         if self._server is not None:
             self._server.abort()
 
@@ -175,14 +219,28 @@ class Relay(asyncio.Protocol):
         self._count()
 
     def data_received(self, data: bytes) -> None:
-        data, self._partial = self._partial + data, b""
+        self._partial += data
         if self._server is None:
-            self._partial = data
-            self._client.pause_reading()
+            self.set_paused("connecting", True)
             self._connecting = self._connecting or asyncio.create_task(self._connect())
-            return self._count()
-        if self._server.is_closing():
+            self._count()
+        else:
+            self._forward(is_its_turn=False)
+
+    def take_turn(self) -> None:
+        self._forward(is_its_turn=True)
+
+    def set_paused(self, reason: str, is_paused: bool) -> None:
+        """The client is read while there is no reason not to."""
+        was_paused = bool(self._pauses)
+        (self._pauses.add if is_paused else self._pauses.discard)(reason)
+        if bool(self._pauses) != was_paused and not self._client.is_closing():
+            (self._client.resume_reading if was_paused else self._client.pause_reading)()
+
+    def _forward(self, *, is_its_turn: bool) -> None:
+        if self._server is None or self._server.is_closing():
             return
+        data, must_wait = self._partial, False
         at = min(self._preface_left, len(data))
         self._preface_left -= at
         pieces: list[bytes] = []
@@ -196,30 +254,34 @@ class Relay(asyncio.Protocol):
             if (end := start + length) > len(data):
                 break
             kind, stream_id = length_and_type & 255, stream_id & _STREAM_ID_MASK
-            if kind == _HEADERS and stream_id > self._last_stream_id:
-                self._last_stream_id = stream_id
-                self.streams[stream_id] = self._needs_ticket = Stream(self, stream_id, self._tickets)
+            if kind in (_DATA, _HEADERS):
+                self._is_last_of_stream = bool(flags & _END_STREAM)
             if kind in (_HEADERS, _CONTINUATION):
-                self._is_in_headers = not flags & _END_HEADERS
-                if self._needs_ticket and not self._is_in_headers:
-                    ticket, self._needs_ticket = self._needs_ticket.ticket.encode(), None
+                if flags & _END_HEADERS and stream_id > self._last_stream_id:
+                    if not self.open_requests and not self._tickets.has_room(self, is_its_turn=is_its_turn):
+                        must_wait = True
+                        break
+                    self._last_stream_id, is_its_turn = stream_id, False
+                    self.streams[stream_id] = opened = Stream(self, stream_id, self._tickets)
+                    field = b"%b%c%b" % (_TICKET_FIELD, len(opened.ticket), opened.ticket.encode())
                     pieces += data[copied:at], _frame(kind, flags ^ _END_HEADERS, stream_id, data[start:end])
-                    field = b"%b%c%b" % (_TICKET_FIELD, len(ticket), ticket)
                     pieces.append(_frame(_CONTINUATION, _END_HEADERS, stream_id, field))
                     copied = end
+                self._is_in_headers = not flags & _END_HEADERS
             if kind == _RST_STREAM:
                 self._forget(stream_id)
-            elif kind in (_DATA, _HEADERS) and (stream := self.streams.get(stream_id)):
+            elif kind in (_DATA, _HEADERS, _CONTINUATION) and (stream := self.streams.get(stream_id)):
                 if kind == _DATA and length:
                     is_padded = bool(flags & _PADDED)
                     stream.receive(
                         data, start + is_padded, max(start + is_padded, end - is_padded * data[start])
                     )
-                stream.has_ended |= bool(flags & _END_STREAM)
+                stream.has_ended |= self._is_last_of_stream
                 touched[stream] = None
             at = end
         self._partial, self._longest_write = data[at:], max(self._longest_write, at)
         self._server.write(b"".join([*pieces, data[copied:at]]))
+        self.set_paused("waiting for its turn", must_wait)
         self._send_resets()
         # Only now, since counting may reset a stream, of which grpcio must have heard by then.
         for stream in touched:
@@ -256,15 +318,14 @@ class Relay(asyncio.Protocol):
         self._send_resets()
 
     def count_requests(self, change: int) -> None:
-        self._open_requests += change
-        if self._open_requests in (0, change):
+        self.open_requests += change
+        if self.open_requests in (0, change):
             self._count()
 
     def sweep(self, now: float) -> None:
-        if (
-            self._connecting is None
-            and now - self.connection.accepted_at >= connections.STALLED_CLIENT_SECONDS
-        ):
+        is_old = now - self.connection.accepted_at >= connections.STALLED_CLIENT_SECONDS
+        # Resets that still wait are behind unfinished headers, and their calls' memory is not yet free.
+        if (is_old and self._connecting is None) or self._resets_for_server:
             return self.connection.abort()
         # While the whole connection is backed up, its own progress is what counts.
         if not self._client.get_write_buffer_size():
@@ -287,9 +348,8 @@ class Relay(asyncio.Protocol):
         )
         if self.connection.transport is None:
             return self._server.abort()
-        if not self._client.is_closing():
-            self._client.resume_reading()
-            self.data_received(b"")
+        self._forward(is_its_turn=False)
+        self.set_paused("connecting", False)
 
     def _send_resets(self) -> None:
         if self._resets_for_server and self._server is not None and not self._is_in_headers:
@@ -299,7 +359,7 @@ class Relay(asyncio.Protocol):
 
     def _forget(self, stream_id: int) -> None:
         if stream := self.streams.pop(stream_id, None):
-            self._tickets.unclaimed.pop(stream.ticket, None)
+            self._tickets.claim(stream.ticket)
             stream.close()
 
     def _count(self) -> None:
@@ -307,7 +367,7 @@ class Relay(asyncio.Protocol):
         if self._server is not None:
             # grpcio keeps a read buffer of up to twice the most that has come at once.
             size += _CONNECTION_BYTES + 2 * self._longest_write + self._server.get_write_buffer_size()
-        self.connection.hold(size, is_waiting=not self._open_requests)
+        self.connection.hold(size, is_waiting=not self.open_requests)
 
 
 class _ServerSide(asyncio.Protocol):
@@ -319,12 +379,10 @@ class _ServerSide(asyncio.Protocol):
         self._relay.reply_received(data)
 
     def pause_writing(self) -> None:
-        if not self._client.is_closing():
-            self._client.pause_reading()
+        self._relay.set_paused("grpcio is behind", True)
 
     def resume_writing(self) -> None:
-        if not self._client.is_closing():
-            self._client.resume_reading()
+        self._relay.set_paused("grpcio is behind", False)
 
     def connection_lost(self, exc: Exception | None) -> None:
         if not self._client.is_closing():
