@@ -70,7 +70,7 @@ class Calls:
 
     async def embed(self, message: proto.EmbedRequest, context: Context) -> proto.EmbedResponse:
         service = embedding_model(self._models)
-        add_special_tokens = dict(context.invocation_metadata() or ()).get(ADD_SPECIAL_TOKENS)
+        add_special_tokens = context.metadata(ADD_SPECIAL_TOKENS)
         pool = big_work if message.ByteSize() > _INLINE_REQUEST_BYTES else None
         with self._opened(message.request_id, service) as call:
             encodings = await run_on(pool, partial(encodings_of, service, message, add_special_tokens))

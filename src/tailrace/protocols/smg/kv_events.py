@@ -4,11 +4,10 @@ import itertools
 import time
 from collections.abc import Iterator
 
-import grpc
 from smg_grpc_proto.generated import common_pb2 as proto
 
 from tailrace.engine.messages import BlockChange
-from tailrace.protocols.grpc import Context
+from tailrace.protocols.grpc import Context, TurnedOffError
 from tailrace.protocols.smg.served import first_model, loaded_model
 from tailrace.service import ModelManager, ModelService
 from tailrace.service.kv_feed import KvNews
@@ -35,10 +34,8 @@ async def send_kv_events(
     A replay could not be trusted: the cursor may come from an earlier life of this server.
     """
     if not has_kv_events(loaded_model(models)):
-        # On this status alone the gateway stops asking, and routes by the prompts that it has sent.
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details(_OFF)
-        return
+        # Only on UNIMPLEMENTED does the gateway stop asking, and route by the prompts that it has sent.
+        raise TurnedOffError(_OFF)
     cursor = checked_integer("start_sequence_number", message.start_sequence_number, 0, 2**63)
     numbers, event_ids = itertools.count(cursor + 1), itertools.count(1)
     service = first_model(models)
