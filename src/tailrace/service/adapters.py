@@ -171,16 +171,14 @@ def _check(files: "PeftAdapter", config: LoraConfig, bases: list[str], shapes: S
     for module in files.tensors:
         if (rank := files.settings.rank(module)) > config.max_lora_rank:
             raise CheckpointError(
-                f"Its rank for {module!r} is {rank}, over lora_config.max_lora_rank "
-                f"({config.max_lora_rank})."
+                f"Its rank for {module!r} is {rank}, over lora_config.max_lora_rank ({config.max_lora_rank})."
             )
         if allowed and not module.endswith(allowed):
             raise CheckpointError(f"It changes {module!r}, which lora_config.lora_target_modules omits.")
     weights = sum(math.prod(tensor.shape) for pair in files.tensors.values() for tensor in pair)
     if (needed := weights * _LOADING_BYTES_PER_WEIGHT) > (free := host.free_memory()):
         raise CheckpointError(
-            f"It needs {host.format_bytes(needed)} of memory to load, "
-            f"and {host.format_bytes(free)} is free."
+            f"It needs {host.format_bytes(needed)} of memory to load, and {host.format_bytes(free)} is free."
         )
 
 

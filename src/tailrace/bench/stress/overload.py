@@ -65,7 +65,8 @@ def _loads(http: HttpClient, grpc: "GrpcClient | None", context: int) -> dict[st
     rest = msgspec.json.encode(random.Random(0).choices(IDS, k=max(1, long - 3)))[1:]
 
     def long_prompt() -> Awaitable[object]:
-        return post(_COMPLETIONS, prompt=msgspec.Raw(b"[%d,%d,%d,%b" % (*next(beginnings), rest)))()
+        prompt = msgspec.json.encode(next(beginnings))[:-1] + b"," + rest
+        return post(_COMPLETIONS, prompt=msgspec.Raw(prompt))()
 
     scored = {"messages": [{"role": "user", "content": "Hello"}], "logprobs": True, "top_logprobs": 20}
     unread = msgspec.json.encode(shared | scored | {"max_tokens": min(long, 512), "stream": True})
