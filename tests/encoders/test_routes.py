@@ -129,7 +129,8 @@ def test_other_routes(embedder):
 
 
 def test_work_stops_when_the_client_leaves(embedder):
-    connection = embedder.begin("POST", "/v1/embeddings", json.dumps({"input": [[5] * 256] * 2000}))
+    ids = [101, *[5] * 254, 102]
+    connection = embedder.begin("POST", "/v1/embeddings", json.dumps({"input": [ids] * 2000}))
     steps = embedder.metric("steps_total")
     while embedder.metric("steps_total") == steps:
         pass
