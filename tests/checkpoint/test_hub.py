@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import resource
@@ -196,12 +197,30 @@ def test_an_unreachable_hub_is_named(hub):
         Checkpoint.open(REPO)
 
 
-def test_a_cache_that_cannot_be_checked_is_used_while_the_hub_is_unreachable(hub, caplog):
+def test_a_cache_that_may_lack_a_file_is_refused_while_the_hub_is_unreachable(hub, monkeypatch):
     cache_with_another_tool(hub, "config.json", "tokenizer.json", *WEIGHTS)
     shutil.rmtree(cache_root() / "models--owner--model" / "trees", ignore_errors=True)
     hub.stop()
+    with pytest.raises(CheckpointError, match=r"cannot be reached.*no generation_config.*HF_HUB_OFFLINE=1"):
+        Checkpoint.open(REPO)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert set(Checkpoint.open(REPO).tensors()) == {"a", "b"}
-    assert "cannot be reached" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "asked_for",
+    [("generation_config.json", *WEIGHTS), ("modules.json", *WEIGHTS), ()],
+    ids=["a decoder without PEFT", "an encoder", "a tokenizer"],
+)
+def test_a_cache_that_transformers_filled_opens_while_the_hub_is_unreachable(hub, caplog, asked_for):
+    tokenizer = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+    for name in ("config.json", "chat_template.jinja", *tokenizer, *asked_for):
+        with contextlib.suppress(EntryNotFoundError):
+            cache_with_another_tool(hub, name)
+    shutil.rmtree(cache_root() / "models--owner--model" / "trees", ignore_errors=True)
+    hub.stop()
+    assert Checkpoint.open(REPO).config.architecture == "LlamaForCausalLM"
+    assert "cached copy" not in caplog.text
 
 
 def test_a_download_that_finds_no_room_says_so_and_is_completed_later(hub):
@@ -228,7 +247,7 @@ def test_offline_a_cache_that_cannot_be_checked_is_used_with_a_warning(hub, monk
     shutil.rmtree(cache_root() / "models--owner--model" / "trees", ignore_errors=True)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert set(Checkpoint.open(REPO).tensors()) == {"a", "b"}
-    assert "may be incomplete: it has no generation_config.json" in caplog.text
+    assert "as it is. It has no generation_config.json" in caplog.text
     assert hub.requests == []
 
 

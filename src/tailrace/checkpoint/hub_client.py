@@ -59,15 +59,22 @@ def read_range(repo: str, commit: str, name: str, start: int, stop: int) -> tupl
         return bytes(data[: stop - start]), size
 
 
+def offline_switch() -> str | None:
+    """The environment variable that forbids the network, if one is on."""
+    for switch in ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"):
+        if os.environ.get(switch, "").upper() in ("1", "ON", "YES", "TRUE"):
+            return switch
+    return None
+
+
 def _endpoint() -> str | None:
     return os.environ.get("HF_ENDPOINT", "").rstrip("/") or None
 
 
 @contextmanager
 def _hub_call(repo: str, revision: str, action: str) -> Iterator[None]:
-    for switch in ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"):
-        if os.environ.get(switch, "").upper() in ("1", "ON", "YES", "TRUE"):
-            raise CheckpointError(f"Cannot {action}: the cache is not enough, and {switch} is set.")
+    if switch := offline_switch():
+        raise CheckpointError(f"Cannot {action}: the cache is not enough, and {switch} is set.")
     from huggingface_hub import constants
 
     # Put back afterwards: the program that hosts us may use the library too.

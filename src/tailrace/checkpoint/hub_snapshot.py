@@ -89,11 +89,13 @@ class HubSnapshot:
                 or models_among(present)
             ):
                 raise
-            logger.warning(
-                "%s Using the cached copy, which may be incomplete: it has no %s.",
-                error,
-                ", ".join(self._in_doubt(cached, present)),
-            )
+            if needed := ", ".join(self._needed_and_in_doubt(cached, present)):
+                if not hub_client.offline_switch():
+                    raise CheckpointError(
+                        f"{error} The cached copy has no {needed}, which would change the results if the "
+                        "repository has them. Set HF_HUB_OFFLINE=1 to use the cached copy as it is."
+                    ) from error
+                logger.warning("Using the cached copy of %s as it is. It has no %s.", self.name, needed)
             return cached, present, False
         return commit, listing, True
 
@@ -125,6 +127,22 @@ class HubSnapshot:
         return [
             name for name in wanted if name not in present and not self._cache.is_known_absent(commit, name)
         ]
+
+    def _needed_and_in_doubt(self, commit: str, present: set[str]) -> list[str]:
+        """Those without which the cached files would load, but might give other results.
+
+        An adapter is not among them. transformers asks for one only if PEFT is installed, so its caches
+        often say nothing of one, and it then runs the same weights as we do.
+        """
+        has_weights = any(name.startswith(("model.safetensors", "pytorch_model")) for name in present)
+        if not has_weights and "tokenizer.json" not in present:
+            return []  # A GGUF model or an adapter, which uses none of these files.
+        needed = {*_SMALL_FILES, *_WITHOUT_TOKENIZER_JSON}
+        # Only the loaders of encoders ask for modules.json.
+        is_encoder = "modules.json" in present or self._cache.is_known_absent(commit, "modules.json")
+        if is_encoder or not has_weights:
+            needed.remove("generation_config.json")
+        return [name for name in self._in_doubt(commit, present) if name in needed]
 
 
 def _small_files(listing: Collection[str]) -> list[str]:
