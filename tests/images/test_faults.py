@@ -50,6 +50,19 @@ def test_an_image_that_failed_once_can_be_sent_again(llm, monkeypatch):
     assert again.outputs[0].token_ids == fresh.outputs[0].token_ids
 
 
+def test_an_encoded_image_is_shared_only_within_a_cache_salt(llm, monkeypatch):
+    encode, encoded_for = Model.encode_image, []
+
+    def counted(self, inputs):
+        encoded_for.append(salt)
+        return encode(self, inputs)
+
+    monkeypatch.setattr(Model, "encode_image", counted)
+    for turn, salt in enumerate([None, "a", "a", "b", None]):
+        llm.generate(prompt(7, text=f"{turn}<|image_pad|>{LONG}"), SHORT, cache_salt=salt)
+    assert encoded_for == [None, "a", "b"]
+
+
 def test_an_idle_slot_keeps_no_image(llm):
     llm.generate(prompt(5), SHORT)
     assert not any(llm._service._engine._backend.stepper.sequences._images.values())

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import hashlib
 import math
 import os
 import threading
@@ -117,7 +118,7 @@ class Admission:
         kept = min(length, params.truncate_prompt_tokens or length)
         defaults = {**(fallbacks or {}), **self._file_defaults}
         max_tokens = self._output_limit(kept, prompt.param, params, defaults.pop("max_tokens", None))
-        images = self._images(prompt, length - kept) if prompt.images else []
+        images = self._images(prompt, length - kept, cache_salt) if prompt.images else []
         if prompt.images:
             prompt = msgspec.structs.replace(prompt, images=())
         if kept < length:
@@ -161,7 +162,7 @@ class Admission:
             early_stopping="never" if params.early_stopping in (2, "never") else bool(params.early_stopping),
         )
 
-    def _images(self, prompt: Prompt, dropped: int) -> list[Image]:
+    def _images(self, prompt: Prompt, dropped: int, cache_salt: str | None) -> list[Image]:
         images = after_truncation(prompt.images, dropped)
         span = max((image.rows[-1] + 1 - image.rows[0] for image in images), default=0)
         if self._info.keeps_images_whole and span > self._info.max_num_tokens:
@@ -170,7 +171,13 @@ class Admission:
                 f"max_num_tokens is {self._info.max_num_tokens}.",
                 prompt.param,
             )
-        return images
+        if cache_salt is None:
+            return images
+        # Encoded images are cached by key, and a quick answer would show what another tenant has sent.
+        salt = cache_salt.encode(errors="surrogatepass")
+        return [
+            msgspec.structs.replace(image, key=hashlib.sha256(image.key + salt).digest()) for image in images
+        ]
 
     def _grammar(self, params: SamplingParams) -> Grammar | None:
         if params.guided_decoding is None:
