@@ -223,6 +223,16 @@ def test_a_cache_that_transformers_filled_opens_while_the_hub_is_unreachable(hub
     assert "cached copy" not in caplog.text
 
 
+def test_a_cache_filled_through_a_mirror_that_records_no_absences_opens_too(empty_hub):
+    files = {name: data for name, data in SMALL.items() if name.endswith(".json")}
+    files |= WEIGHTS | {"tokenizer_config.json": b"{}"}
+    empty_hub.publish(files)
+    cache_with_another_tool(empty_hub, *files)
+    shutil.rmtree(cache_root() / "models--owner--model" / "trees", ignore_errors=True)
+    empty_hub.stop()
+    assert Checkpoint.open(REPO).generation.eos_token_ids == (2, 30)
+
+
 def test_a_download_that_finds_no_room_says_so_and_is_completed_later(hub):
     hub.publish(SMALL | {"model.safetensors": save({"a": np.ones(2**20, np.float32)})})
     checkpoint, limits = Checkpoint.open(REPO), resource.getrlimit(resource.RLIMIT_FSIZE)

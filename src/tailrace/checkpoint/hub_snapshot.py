@@ -138,6 +138,9 @@ class HubSnapshot:
         if not has_weights and "tokenizer.json" not in present:
             return []  # A GGUF model or an adapter, which uses none of these files.
         needed = {*_SMALL_FILES, *_WITHOUT_TOKENIZER_JSON}
+        # A tokenizer's loader asks for these together, and behind a mirror it cannot record an absence.
+        if "tokenizer_config.json" in present:
+            needed -= {"special_tokens_map.json", "added_tokens.json", "chat_template.jinja"}
         # Only the loaders of encoders ask for modules.json.
         is_encoder = "modules.json" in present or self._cache.is_known_absent(commit, "modules.json")
         if is_encoder or not has_weights:
