@@ -261,6 +261,7 @@ def test_files_that_disagree_on_an_id_give_the_ids_of_transformers(tmp_path, cap
         ({"eos_token": 2}, "'eos_token' cannot be 2"),
         ({"added_tokens_decoder": {"x": added("a")}}, "added_tokens_decoder"),
         ({"chat_template": [1]}, "chat_template"),
+        ({"fast_tokenizer_files": ["tokenizer.4.0.0.json"]}, "'fast_tokenizer_files', which is not"),
         ({"sanitize_control_tokens": True}, "'sanitize_control_tokens', which is not implemented"),
         (
             {

@@ -189,6 +189,11 @@ class Tokenizer:
 
 
 def _refuse_unimplemented(settings: Settings, pipeline: Pipeline) -> None:
+    if set(settings.value("fast_tokenizer_files", list[str] | None, None) or ()) - {"tokenizer.json"}:
+        raise CheckpointError(
+            f"{settings.origin} sets 'fast_tokenizer_files', which is not implemented. In a copy of the "
+            "model, rename the newest of those files to tokenizer.json and remove the key."
+        )
     keys = ["sanitize_control_tokens"]
     # transformers itself skips the clean-up for BPE, unless it is forced.
     cleans_up = type(pipeline.backend.model).__name__ != "BPE" or settings.get(_FORCED_CLEAN_UP)
