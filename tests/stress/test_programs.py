@@ -69,6 +69,16 @@ def test_aiperf_is_judged_by_its_exports(tmp_path, smol, export, metrics, flags,
     assert ("--no-server-metrics" in (tmp_path / "arguments").read_text()) == bool(flags)
 
 
+def test_the_key_is_not_among_aiperfs_arguments(tmp_path, smol):
+    text = echo(ANSWERED, "profile_export_aiperf.json") + f"env > {tmp_path}/environment\n"
+    program = writer(tmp_path / "aiperf", "--artifact-dir", f'{text}echo "$all" > {tmp_path}/arguments')
+    flags = "--load=aiperf", f"--aiperf={program}", "--no_server_metrics", "--api_key=s3cret"
+    with faulty() as server:
+        stress(tmp_path, smol, server.url, *flags)
+    assert "s3cret" not in (tmp_path / "arguments").read_text()
+    assert "s3cret" in (tmp_path / "environment").read_text()
+
+
 def test_a_failed_stage_ends_aiperf_and_its_workers(tmp_path, smol):
     worker = tmp_path / "worker"
     text = f"sleep 600 & echo $! > {worker}; echo 'It broke.'; exit 3"

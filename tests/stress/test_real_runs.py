@@ -69,6 +69,14 @@ def test_aiperf_with_server_metrics_between_two_runs_of_lm_eval(tmp_path, smol, 
 
 
 @pytest.mark.slow
+def test_aiperf_sends_the_key(tmp_path, smol):
+    load = "--load=aiperf", "--concurrency=2", "--duration=1"
+    code, report = stress(tmp_path, smol, *load, "--api_key=01234", "--no_server_metrics")
+    assert (code, results(report, "failed")) == (0, {})
+    assert report["sweep"][0]["answered"] == 4
+
+
+@pytest.mark.slow
 def test_errors_fail_a_run_though_aiperf_exits_with_0(tmp_path, smol):
     with faulty("error") as server:
         flags = "--load=aiperf", f"--tokenizer={smol}", "--concurrency=2", "--num_requests=8", "--duration=1"

@@ -16,6 +16,7 @@ from tailrace.bench.stress.options import Round, Stress
 
 # It repeats its prompts once it has sent this many, and they then come from the prefix cache.
 _SOAK_PROMPTS = 4096
+_KEY_VARIABLE = "TAILRACE_AIPERF_KEY"
 
 
 class _Details(msgspec.Struct):
@@ -49,6 +50,7 @@ class AiperfLoad:
         self, program: str, options: Stress, deployment: Deployment, tokenizer: Path, folder: Path
     ) -> None:
         self._options, self._folder, mix = options, folder, options.mix
+        self._deployment = deployment
         self._command: list[object] = [
             program,
             "profile",
@@ -63,7 +65,9 @@ class AiperfLoad:
         self._command += ["--extra-inputs", "ignore_eos:true", "--use-server-token-count", "--ui", "none"]
         self._command += ["--no-gpu-telemetry"]  # Or it looks for exporters on other ports.
         self._command += ["--no-server-metrics"] * options.no_server_metrics
-        self._command += ["--api-key", deployment.api_key] if deployment.api_key else []
+        # Offline, it takes a tokenizer's folder for a hub name. With a folder it asks the hub nothing.
+        self._env = {"HF_HUB_OFFLINE": "", "TRANSFORMERS_OFFLINE": ""}
+        self._env |= {_KEY_VARIABLE: deployment.api_key} if deployment.api_key else {}
 
     async def run(self, round: Round, _advance: Callable[[], None]) -> Figures:
         folder = self._folder / round.name.replace(" ", "_")
@@ -75,8 +79,10 @@ class AiperfLoad:
         else:
             command += ["--benchmark-duration", round.seconds]
             command += ["--benchmark-grace-period", self._options.stage_timeout]
-        # Offline, it takes a tokenizer's folder for a hub name. With a folder it asks the hub nothing.
-        await run_tool(command, folder, {"HF_HUB_OFFLINE": "", "TRANSFORMERS_OFFLINE": ""})
+        if _KEY_VARIABLE in self._env:
+            (config := self._folder / f"{folder.name}.yaml").write_bytes(_key_config(self._deployment, round))
+            command += ["--config", config]
+        await run_tool(command, folder, self._env)
         export = _read(folder / "profile_export_aiperf.json", _Export)
         if not self._options.no_server_metrics:
             path = folder / "server_metrics_export.json"
@@ -105,6 +111,21 @@ class AiperfLoad:
             first_token_ms=_ranked(export.time_to_first_token),
             later_token_ms=_ranked(export.inter_token_latency),
         )
+
+
+def _key_config(deployment: Deployment, round: Round) -> bytes:
+    """Takes the key from the environment, since `ps` shows a flag. The rest is the least that a file needs.
+
+    The key is in a header because aiperf would turn an `api_key` of digits into a number.
+    """
+    end = {"requests": round.requests} if round.requests else {"duration": round.seconds}
+    benchmark = {
+        "models": [deployment.model],
+        "endpoint": {"urls": [deployment.root], "headers": {"Authorization": f"Bearer ${{{_KEY_VARIABLE}}}"}},
+        "datasets": [{"name": "main", "type": "synthetic"}],
+        "phases": [{"name": "profiling", "type": "concurrency", "concurrency": round.concurrency, **end}],
+    }
+    return msgspec.json.encode({"benchmark": benchmark})
 
 
 def _read(path: Path, kind: Any) -> Any:
