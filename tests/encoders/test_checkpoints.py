@@ -95,6 +95,13 @@ def test_lower_case_and_a_default_prompt(toy):
     )
 
 
+def test_lower_case_spares_special_tokens_and_has_no_final_sigma(toy):
+    texts = ["One [SEP] Two", "ΟΔΟΣ ΟΔΟΣ"]
+    with LLM(describe(toy, {}, sentence_bert_config={"do_lower_case": True})) as llm:
+        truth = SentenceTransformer(str(toy)).encode(texts)
+        np.testing.assert_allclose(llm.embed(texts), truth, atol=3e-5, rtol=3e-5)
+
+
 def test_files_as_the_library_saves_them_with_fewer_dimensions(toy, tmp_path):
     describe(toy, {}, "Normalize")
     SentenceTransformer(str(toy), truncate_dim=10).save(str(tmp_path / "saved"), create_model_card=False)
