@@ -37,6 +37,10 @@ class BoundedCache(Generic[Key, Value]):
         self._reservation = budget.reserve() if budget_share and reserves else None
         self._entries: OrderedDict[Key, tuple[Value, int]] = OrderedDict()
         self._class_sizes = Counter[int]()
+        self._count_cached = budget.count_cached if budget_share else lambda change: None
+
+    def __del__(self) -> None:
+        self._count_cached(-self._class_sizes.total())
 
     @property
     def capacity(self) -> int:
@@ -91,6 +95,7 @@ class BoundedCache(Generic[Key, Value]):
 
     def _count(self, size: int, sign: int) -> None:
         self._class_sizes[_size_class(size)] += sign * size
+        self._count_cached(sign * size)
         if self._reservation is not None:  # Forced, since the capacity bounds it and the memory is taken.
             self._reservation.resize(self._class_sizes.total(), force=True)
 

@@ -22,6 +22,7 @@ class MemoryBudget:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.used = 0
+        self._cached = 0
         # Reentrant: the garbage collector may release a reservation from inside any allocation.
         self._lock = threading.RLock()
 
@@ -35,16 +36,27 @@ class MemoryBudget:
         reservation.resize(size)
         return reservation
 
+    def count_cached(self, change: int) -> None:
+        """Says how much of what is reserved lies in caches, which waiting does not bring back."""
+        with self._lock:
+            self._cached += change
+
+    def check_possible(self, size: int) -> None:
+        """Refuses a size that would not fit even if every other request had ended."""
+        if size > (most := max(0, self._ceiling(size) - self._cached)):
+            raise InvalidRequestError(
+                f"The request could take {format_bytes(size)} of memory, but this server has only "
+                f"{format_bytes(most)} for one request. {TOO_LARGE}"
+            )
+
+    def _ceiling(self, size: int) -> int:
+        return self.limit if size <= SMALL_BYTES else self.largest
+
     def _exchange(self, reservation: "Reservation", size: int, force: bool) -> None:
         with self._lock:
             growth = size - reservation.size
-            ceiling = self.limit if size <= SMALL_BYTES else self.largest
-            if growth > 0 and not force and self.used + growth > ceiling:
-                if size > ceiling:
-                    raise InvalidRequestError(
-                        f"The request could take {format_bytes(size)} of memory, but this server has only "
-                        f"{format_bytes(ceiling)} for one request. {TOO_LARGE}"
-                    )
+            if growth > 0 and not force and self.used + growth > self._ceiling(size):
+                self.check_possible(size)
                 raise OverloadedError(f"The server's memory for requests is in use. {TRY_AGAIN}")
             self.used += growth
             reservation.size = size

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from tailrace.errors import InvalidRequestError
+from tailrace.memory import budget
 from tailrace.protocols.anthropic import error_body
 from tailrace.protocols.anthropic.requests import MessageRequest
 from tailrace.protocols.json_fields import JsonFields
@@ -30,7 +31,7 @@ def service_of(folder, template, **options):
 
 
 def as_response(service, **body):
-    return ResponseRequest(service, JsonFields(json.dumps(body).encode()), ResponseStore())
+    return ResponseRequest(service, JsonFields(json.dumps(body).encode()), ResponseStore(), budget.reserve())
 
 
 def as_message(service, **body):

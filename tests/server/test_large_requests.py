@@ -14,6 +14,7 @@ import pytest
 from tailrace import GuidedDecodingParams, InvalidRequestError, SamplingParams
 from tailrace.config import LlmArgs
 from tailrace.engine import grammars
+from tailrace.memory import budget
 from tailrace.protocols.anthropic.requests import MessageRequest
 from tailrace.protocols.json_fields import JsonFields
 from tailrace.protocols.kserve import grpc as kserve
@@ -84,7 +85,7 @@ def test_a_long_constraint_is_not_translated(service, monkeypatch, constraint):
     [
         (lambda service, given: ChatReply(service, "toy", given), "messages"),
         (MessageRequest, "messages"),
-        (lambda service, given: ResponseRequest(service, given, None), "input"),
+        (lambda service, given: ResponseRequest(service, given, None, budget.reserve()), "input"),
     ],
     ids=["chat", "anthropic", "responses"],
 )

@@ -23,7 +23,7 @@ image_work = ThreadPoolExecutor(8, "tailrace-image-requests")
 # Parsing a text and rendering a template copy it several times, at up to 4 bytes for each character.
 COPIES_OF_JSON, COPIES_OF_TENSORS = 16, 6
 # The tokenizer takes far more for each byte, but is given only so many at a time.
-_TOKENIZER_BYTES_PER_BYTE, _MOST_TOKENIZED_BYTES = 200, 2**18
+TOKENIZER_BYTES_PER_BYTE, MOST_TOKENIZED_BYTES = 200, 2**18
 
 _working: list[Reservation] = []
 _work_has_ended = threading.Condition()
@@ -39,18 +39,22 @@ async def run_on(pool: Executor | None, work: Callable[[], Result]) -> Result:
     return work() if pool is None else await asyncio.get_running_loop().run_in_executor(pool, work)
 
 
+def bytes_to_prepare(request_bytes: int, copies: int = COPIES_OF_JSON) -> int:
+    return copies * request_bytes + TOKENIZER_BYTES_PER_BYTE * min(request_bytes, MOST_TOKENIZED_BYTES)
+
+
 async def prepare_on(
     pool: Executor | None, work: Callable[[], Result], request_bytes: int, copies: int = COPIES_OF_JSON
 ) -> Result:
     """As `run_on`, for work that parses or tokenizes a request. It reserves its memory once it begins."""
-    size = copies * request_bytes + _TOKENIZER_BYTES_PER_BYTE * min(request_bytes, _MOST_TOKENIZED_BYTES)
+    size = bytes_to_prepare(request_bytes, copies)
     if pool is None:
         with budget.reserve(size):
             return work()
-    return await run_on(pool, partial(_take_turn, work, size))
+    return await run_on(pool, partial(_take_turn, work, size, request_bytes))
 
 
-def _take_turn(work: Callable[[], Result], size: int) -> Result:
+def _take_turn(work: Callable[[], Result], size: int, request_bytes: int) -> Result:
     """Memory that other such work holds comes back soon, so it is waited for."""
     with _work_has_ended:
         while True:
@@ -58,6 +62,7 @@ def _take_turn(work: Callable[[], Result], size: int) -> Result:
                 _working.append(reservation := budget.reserve(size))
                 break
             except OverloadedError:
+                budget.check_possible(size + 2 * request_bytes)  # Its own body stays reserved.
                 if not _working:
                     raise
                 _work_has_ended.wait()

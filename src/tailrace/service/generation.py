@@ -146,6 +146,8 @@ class Generation:
         self.stays_until_closed = False
         """Whether it keeps its place in the queue, and its memory, until `ModelService.close`. A server sets
         this, since it holds the output until the client has read it."""
+        self.kept_bytes = 0
+        """What the caller keeps for it besides, to be reserved while it is open."""
         self.arrival_time = time.monotonic()
         self.open_choices = len(self.choices)
         self.error: TailraceError | None = None
@@ -156,7 +158,8 @@ class Generation:
     @property
     def most_bytes(self) -> int:
         biases = len(self.choices[0].request.sampling.logit_bias)  # All choices share them.
-        return sum(choice.most_bytes for choice in self.choices) + _BYTES_PER_LOGIT_BIAS * biases
+        shared = self.kept_bytes + _BYTES_PER_LOGIT_BIAS * biases
+        return shared + sum(choice.most_bytes for choice in self.choices)
 
     def for_engine(self, offline: bool) -> list[SequenceRequest]:
         """A beam search is one request to the engine, whose results are all of its choices."""

@@ -3,8 +3,10 @@
 from typing import Any
 
 from tailrace.errors import InvalidRequestError
+from tailrace.memory import Reservation, budget
 from tailrace.protocols.conversation import counted
 from tailrace.protocols.json_fields import JsonFields
+from tailrace.protocols.offload import MOST_TOKENIZED_BYTES, TOKENIZER_BYTES_PER_BYTE
 from tailrace.protocols.openai.messages import template_messages
 from tailrace.service import ChatRequest, ModelService
 from tailrace.text import Tokenizer
@@ -68,20 +70,22 @@ def _chat_ids(service: ModelService, messages: list[Any], fields: JsonFields) ->
     if prompt.omitted_tokens and prompt.text is not None:
         if prompt.marked_text is None:
             return _encode(service, prompt.text, bool(chat.add_special_tokens), "messages")
-        _check_size(service, prompt.text, "messages")
-        return _tokenizer(service).encode_marked(prompt.marked_text, bool(chat.add_special_tokens))
+        with _room_for(service, prompt.text, "messages"):
+            return _tokenizer(service).encode_marked(prompt.marked_text, bool(chat.add_special_tokens))
     return list(prompt.token_ids)
 
 
 def _encode(service: ModelService, text: str, add_special_tokens: bool, param: str) -> list[int]:
-    _check_size(service, text, param)
-    return _tokenizer(service).encode(text, add_special_tokens)
+    with _room_for(service, text, param):
+        return _tokenizer(service).encode(text, add_special_tokens)
 
 
-def _check_size(service: ModelService, text: str, param: str) -> None:
+def _room_for(service: ModelService, text: str, param: str) -> Reservation:
+    """The text is tokenized whole, which may take more than was reserved to prepare the request."""
     limit = max(_SIZE_ALWAYS_TAKEN, _BYTES_PER_CONTEXT_TOKEN * service.info.max_seq_len)
     if (size := len(text.encode())) > limit:
         raise InvalidRequestError(f"'{param}' has {size} bytes of text; the limit is {limit}.", param)
+    return budget.reserve(TOKENIZER_BYTES_PER_BYTE * max(0, size - MOST_TOKENIZED_BYTES))
 
 
 def _tokenizer(service: ModelService) -> Tokenizer:

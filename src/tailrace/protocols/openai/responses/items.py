@@ -32,12 +32,18 @@ def item_id(kind: str, response_id: str, index: int) -> str:
     return f"{_ID_PREFIXES[kind]}_{response_id.removeprefix('resp_')}_{index}"
 
 
-def add_items(conversation: Conversation, items: Any, store: ResponseStore) -> None:
+def add_items(
+    conversation: Conversation,
+    items: Any,
+    store: ResponseStore,
+    on_recall: Callable[[int], None] = lambda size: None,
+) -> None:
+    """`on_recall` is told the size of each item that comes from the store."""
     if isinstance(items, str):
         items = [{"role": "user", "content": items}]
     elif not isinstance(items, list):
         raise invalid("input", "a string or a list of items", items)
-    find = _finder(store)
+    find = _finder(store, on_recall)
     for item in objects("input", items):
         is_bare_id = "id" in item and "role" not in item
         kind = item.choose("type", *_TYPES, default="item_reference" if is_bare_id else "message")
@@ -48,7 +54,7 @@ def add_items(conversation: Conversation, items: Any, store: ResponseStore) -> N
             _add(conversation, kind, item)
 
 
-def _finder(store: ResponseStore) -> Callable[[str, str], Json]:
+def _finder(store: ResponseStore, on_recall: Callable[[int], None]) -> Callable[[str, str], Json]:
     """Bounds the work that a small body of references can ask for."""
     size = 0
 
@@ -63,9 +69,10 @@ def _finder(store: ResponseStore) -> Callable[[str, str], Json]:
         item = output_of("resp_" + wanted.partition("_")[2].rpartition("_")[0]).get(wanted)
         if item is None:
             raise InvalidRequestError(f"The item {not_stored(wanted)}", param)
-        size += len(msgspec.json.encode(item))
+        size += (item_size := len(msgspec.json.encode(item)))
         if size > MAX_BODY_BYTES:
             raise InvalidRequestError(f"The items referred to are over {MAX_BODY_BYTES} bytes.", "input")
+        on_recall(item_size)
         return item
 
     return find

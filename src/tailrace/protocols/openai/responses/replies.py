@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import msgspec
 
 from tailrace.errors import TailraceError
+from tailrace.memory import budget
 from tailrace.protocols.conversation import Json
 from tailrace.protocols.http import named_event
 from tailrace.protocols.json_fields import JsonFields
@@ -22,11 +23,13 @@ from tailrace.service import ModelService
 
 class ResponseReply(TurnReply):
     def __init__(self, store: ResponseStore, service: ModelService, model: str, fields: JsonFields) -> None:
-        self._asked = asked = ResponseRequest(service, fields, store)
-        with field_names(asked.names):
-            super().__init__(
-                service, asked.chat, asked.params, stream=asked.stream, cache_salt=asked.cache_salt
-            )
+        with budget.reserve() as memory:
+            self._asked = asked = ResponseRequest(service, fields, store, memory)
+            with field_names(asked.names):
+                super().__init__(
+                    service, asked.chat, asked.params, stream=asked.stream, cache_salt=asked.cache_salt
+                )
+        self.generation.kept_bytes = 2 * asked.recalled_bytes  # As for a body.
         self._store = store
         self._id = f"resp_{os.urandom(16).hex()}"
         self._output = Output(self._id, asked.tools, asked.packs_reasoning)

@@ -1,16 +1,19 @@
 """A request to `/v1/responses`, in the service's terms."""
 
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
 from tailrace.errors import InvalidRequestError
+from tailrace.memory import Reservation
 from tailrace.protocols.conversation import MAX_MESSAGES, Conversation, Json, counted
 from tailrace.protocols.effort import EFFORTS, Effort, require_effort
 from tailrace.protocols.http import MAX_BODY_BYTES, HttpError
 from tailrace.protocols.json_fields import JsonFields
 from tailrace.protocols.json_object import JsonObject
 from tailrace.protocols.metadata import take_metadata
+from tailrace.protocols.offload import bytes_to_prepare
 from tailrace.protocols.openai.responses.items import add_items
 from tailrace.protocols.openai.responses.store import ResponseStore, not_stored
 from tailrace.protocols.openai.responses.tools import Tools, tool_choice
@@ -58,7 +61,16 @@ _INCLUDABLE = (
 
 
 class ResponseRequest:
-    def __init__(self, service: ModelService, fields: JsonFields, store: ResponseStore) -> None:
+    def __init__(
+        self, service: ModelService, fields: JsonFields, store: ResponseStore, memory: Reservation
+    ) -> None:
+        """`memory` grows to cover the work on what comes from the store, of which the body shows nothing."""
+        self.recalled_bytes = 0
+
+        def recall(size: int) -> None:
+            self.recalled_bytes += size
+            memory.resize(bytes_to_prepare(self.recalled_bytes))
+
         for name, neutral in _NEUTRAL_VALUES.items():
             fields.require_neutral(name, *neutral)
         fields.take("client_metadata", Json)  # Codex describes itself here.
@@ -82,8 +94,8 @@ class ResponseRequest:
         previous_id = echo["previous_response_id"]
         items = fields.require("input") if previous_id is None else fields.take("input", default=[])
         fields.finish()
-        self.conversation = Conversation() if previous_id is None else _continued(store, previous_id)
-        add_items(self.conversation, counted("input", items, MAX_MESSAGES), store)
+        self.conversation = Conversation() if previous_id is None else _continued(store, previous_id, recall)
+        add_items(self.conversation, counted("input", items, MAX_MESSAGES), store, recall)
         self.tools = Tools(counted("tools", echo["tools"], MAX_TOOLS))
         if effort := _effort(service, JsonObject("reasoning", echo["reasoning"])):
             echo["reasoning"] = echo["reasoning"] | {"effort": effort.level}
@@ -97,7 +109,7 @@ class ResponseRequest:
         )
 
 
-def _continued(store: ResponseStore, response_id: str) -> Conversation:
+def _continued(store: ResponseStore, response_id: str, on_recall: Callable[[int], None]) -> Conversation:
     param = "previous_response_id"
     if (entry := store.get(response_id)) is None:
         raise HttpError(
@@ -105,6 +117,7 @@ def _continued(store: ResponseStore, response_id: str) -> Conversation:
         )
     if len(entry.conversation) > MAX_BODY_BYTES:
         raise InvalidRequestError(f"The conversation so far is over {MAX_BODY_BYTES} bytes.", param)
+    on_recall(len(entry.conversation))
     return msgspec.json.decode(entry.conversation, type=Conversation)
 
 

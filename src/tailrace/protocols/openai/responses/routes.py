@@ -3,6 +3,7 @@
 from functools import partial
 from urllib.parse import parse_qsl
 
+from tailrace.memory import budget
 from tailrace.protocols.conversation import Json
 from tailrace.protocols.handlers import answer, generate
 from tailrace.protocols.http import Exchange, HttpError, Route
@@ -29,9 +30,10 @@ class ResponsesApi:
         ]
 
     def _count(self, service: ModelService, fields: JsonFields) -> Json:
-        request = ResponseRequest(service, fields, self._store)
-        with field_names(request.names):
-            count = count_tokens(service, request.chat, request.params)
+        with budget.reserve() as memory:
+            request = ResponseRequest(service, fields, self._store, memory)
+            with field_names(request.names):
+                count = count_tokens(service, request.chat, request.params)
         return {"object": "response.input_tokens", "input_tokens": count}
 
     async def _show(self, exchange: Exchange) -> None:
