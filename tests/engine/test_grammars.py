@@ -51,12 +51,12 @@ def test_the_latest_grammars_are_cached(monkeypatch):
     assert b is not compile('start: "b"')
 
 
-def test_long_grammars_take_more_of_the_cache(monkeypatch):
-    monkeypatch.setattr(grammars, "CACHED_CHARACTERS", 100)
-    cache, sources = Grammars(LETTERS), [f'start: "{letter * 40}"' for letter in "ab"] + ['start: "a"']
+def test_long_grammars_push_out_only_each_other(monkeypatch):
+    monkeypatch.setattr(grammars, "CACHED_CHARACTERS", 400)
+    cache, sources = Grammars(LETTERS), [f'start: "{"a" * count}"' for count in (1, 80, 81, 82, 83, 84, 200)]
     for source in sources:
         cache.compile(source)
-    assert list(map(cache.has, sources)) == [False, True, True]
+    assert list(map(cache.has, sources)) == [True, False, True, True, True, True, False]
 
 
 def test_a_slow_compilation_is_refused_and_holds_up_no_other(monkeypatch):

@@ -145,7 +145,7 @@ class Guide:
     def _after(self, tokens: Sequence[int]) -> "LLMatcher":
         """Guesses are consumed only by copies of it."""
         if self._consumed < len(tokens):
-            self._matcher.consume_tokens(tokens[self._consumed :])
+            self._matcher.consume_tokens(list(tokens[self._consumed :]))
             self._consumed = len(tokens)
         return self._matcher
 

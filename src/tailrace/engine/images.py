@@ -3,7 +3,6 @@
 import logging
 import os
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -13,6 +12,7 @@ from msgspec.structs import replace
 
 from tailrace import host
 from tailrace.backends.interface import Image
+from tailrace.bounded_cache import BoundedCache
 from tailrace.engine.messages import SequenceRequest
 
 logger = logging.getLogger(__name__)
@@ -36,7 +36,9 @@ class ImageEncoder:
         """
         self._encode, self._deliver = encode, deliver
         self._thread = ThreadPoolExecutor(1, "tailrace-images")
-        self._cache: OrderedDict[bytes, tuple[int, Any]] = OrderedDict()
+        self._cache = BoundedCache[bytes, Any](CACHED_PLACEHOLDERS, budget_share=None)
+        # The latest image that is too large for the cache. It is the dearest to encode again.
+        self._large: dict[bytes, Any] = {}
         self._is_wanted: dict[int, bool] = {}
         self._lock = lock
 
@@ -54,6 +56,7 @@ class ImageEncoder:
         self.abort(list(self._is_wanted))
         self._thread.shutdown(cancel_futures=True)
         self._cache.clear()
+        self._large = {}
 
     def _run(self, requests: Sequence[SequenceRequest]) -> None:
         encoded = [
@@ -64,21 +67,18 @@ class ImageEncoder:
             self._deliver(encoded, [each.id for each in requests if not self._is_wanted.pop(each.id)])
 
     def _encoded(self, image: Image, request_id: int) -> Image:
-        cache = self._cache
         if not self._is_wanted[request_id]:
             return image
-        if image.key not in cache:
+        if (encoded := self._large.get(image.key, self._cache.get(image.key))) is None:
             try:
-                cache[image.key] = len(image.rows), self._encode(image.inputs)
+                encoded = self._encode(image.inputs)
             except Exception as error:
                 logger.error("An image could not be encoded: %.300a", error)
                 # Under its own key, its spoilt blocks would fail each retry from the prefix cache.
                 return replace(image, key=os.urandom(len(image.key)))
             host.return_free_memory()  # What is kept lies among hundreds of megabytes of working tensors.
-        cache.move_to_end(image.key)
-        _, encoded = cache[image.key]
-        while len(cache) > 1 and sum(size for size, _ in cache.values()) > CACHED_PLACEHOLDERS:
-            cache.popitem(last=False)
+            if not self._cache.put(image.key, encoded, len(image.rows)):
+                self._large = {image.key: encoded}
         return Image(
             image.key,
             image.rows,

@@ -146,7 +146,8 @@ def _compile(
 def _with_grammars(
     grammars: Grammars, requests: list[SequenceRequest], sources: dict[int, str]
 ) -> list[SequenceRequest]:
-    compiled = {id: grammars.compile(source, timeout=None) for id, source in sources.items()}
+    by_source = {source: grammars.compile(source, timeout=None) for source in set(sources.values())}
+    compiled = {id: by_source[source] for id, source in sources.items()}
     return [msgspec.structs.replace(each, grammar=compiled.get(each.id)) for each in requests]
 
 
