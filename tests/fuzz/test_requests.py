@@ -85,7 +85,12 @@ BODIES = {
 ENCODER_BODIES = {
     "/v1/embeddings": (
         EMBEDDER,
-        {"input": [[101, 7], [8]], "encoding_format": "base64", "truncate_prompt_tokens": 4},
+        {
+            "add_special_tokens": True,
+            "input": [[101, 7], [8]],
+            "encoding_format": "base64",
+            "truncate_prompt_tokens": 4,
+        },
     ),
     "/v1/rerank": (
         RERANKER,

@@ -49,14 +49,14 @@ def test_a_client_that_leaves_stops_its_work(narrow_server, path, stream):
 def test_a_full_queue_is_a_429_until_there_is_room(narrow_server):
     server = narrow_server
     with server.strings.pulled("hold"):
-        accepted = server.begin_post(COMPLETIONS, n=3, max_tokens=2)
+        accepted = [server.begin_post(COMPLETIONS, max_tokens=2) for _ in range(3)]
         wait_until(lambda: server.metric("requests_running") + server.metric("requests_waiting") == 3)
         refused = server.post(CHAT, stream=True)
         assert (refused.error(429)["code"], refused.headers["retry-after"]) == ("queue_full", "1")
         with pytest.raises(openai.RateLimitError):
             server.client().completions.create(model=server.model, prompt="a")
         assert server.get("/health").status == 200
-    assert finish(accepted).status == 200
+    assert [finish(each).status for each in accepted] == [200] * 3
     assert server.post(CHAT, max_tokens=1).status == 200
     assert server.metric("requests_rejected_total") == 2
 

@@ -76,7 +76,7 @@ def test_what_is_turned_off_is_neither_asked_nor_called_passed(tmp_path):
     with faulty("json metrics") as server:
         code, report = stress(tmp_path, "m", server.url, "--no_server_metrics", "--no_probes")
     assert (code, server.scrapes) == (0, 0)
-    assert results(report, "not checked").keys() == {"memory", "kv_blocks", "probes", "accuracy"}
+    assert results(report, "not checked").keys() == {"memory", "kv_blocks", "probes", "overload", "accuracy"}
 
 
 def test_the_page_has_plots_and_no_markup_but_its_own(tmp_path):

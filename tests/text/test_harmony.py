@@ -34,7 +34,13 @@ class Model:
         self.service = ChatService(PromptMaker(tokenizer, info), tokenizer, args)
         self.harmony = harmony = choose_harmony(tokenizer, "harmony", "auto")
         parts = {"backend": SimpleNamespace(info=info), "tokenizer": tokenizer, "harmony": harmony}
-        loaded = SimpleNamespace(**parts, eos_token_ids=harmony.end_ids(()), sampling_defaults={}, args=args)
+        loaded = SimpleNamespace(
+            **parts,
+            eos_token_ids=harmony.end_ids(()),
+            sampling_defaults={},
+            suppressed_token_ids=(),
+            args=args,
+        )
         self.admission = Admission(loaded)
 
     def prepare(self, messages=(USER,), answer=None, **chat):

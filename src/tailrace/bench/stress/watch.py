@@ -32,11 +32,11 @@ class Reading(msgspec.Struct, frozen=True, omit_defaults=True):
 
     seconds: float
     memory_bytes: float | None = None
-    reserved_bytes: float | None = None
     blocks_in_use: float | None = None
     blocks_cached: float | None = None
     open_requests: float | None = None
     failed_requests: float | None = None
+    reserved_bytes: float | None = None
 
 
 class Watch:
