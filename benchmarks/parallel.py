@@ -32,7 +32,7 @@ def steps_of(streams: int, tokens: int, backend: Backend) -> tuple[Step, Step]:
     )
     filling = Step(
         [Admission(slot, ids[slot], CONTEXT + tokens, Sampling()) for slot in slots],
-        [(slot, 0, list(range(slot * blocks, (slot + 1) * blocks))) for slot in slots],
+        [(0, slot, 0, list(range(slot * blocks, (slot + 1) * blocks))) for slot in slots],
         *(slots, [0] * streams, [CONTEXT] * streams),
     )
     return filling, Step(slots=slots, starts=[CONTEXT] * streams, counts=[tokens] * streams, sampled=slots)

@@ -40,7 +40,7 @@ def smol():
 
 @pytest.fixture
 def free_rows(monkeypatch):
-    """Every guessed token is worth its row, whatever this machine's clock says."""
-    step_time = "tailrace.engine.speculation.step_time.StepTime"
+    """Every draft token is worth its row, whatever this machine's clock says."""
+    step_time = "tailrace.backends.speculation.runner.StepTime"
     monkeypatch.setattr(f"{step_time}.computing", lambda *_: 0)
     monkeypatch.setattr(f"{step_time}.learn", lambda self, *_: setattr(self, "reading", 1e6))

@@ -84,7 +84,6 @@ void bind_storage(nb::module_& module) {
   nb::class_<KvCache>(module, "KvCache")
       .def("__init__", [](KvCache* self, int layers, int heads, int head_dim, Format format,
                           int blocks) { new (self) KvCache({layers, heads, head_dim, format}, blocks); })
-      .def("copy_block", &KvCache::copy_block)
       .def(
           "memory",
           [](const KvCache& self) {

@@ -11,7 +11,9 @@ using namespace nb::literals;
 namespace tailrace {
 namespace {
 
-using Tables = std::optional<Array<const int32_t, 2>>;
+using History = std::optional<Array<const int32_t, 2>>;
+// [cache group, slot, block], or [slot, block] for a single group.
+using Tables = std::optional<nb::ndarray<const int32_t, nb::c_contig, nb::device::cpu>>;
 using Bytes = Array<uint8_t, 2>;
 using GateNumbers = std::optional<std::array<float, 4>>;
 
@@ -51,9 +53,8 @@ struct BoundSegment {
 void run_segment(const BoundSegment& self, int tokens, int wanted_count, std::optional<Integers> ids,
                  std::optional<Integers> positions, std::optional<Integers> slots,
                  std::optional<Integers> wanted, Tables block_tables, std::optional<Integers> types,
-                 std::optional<Integers> ends, Tables recent_tables, Tables history,
-                 std::optional<Array<double, 1>> seconds, const std::vector<const Adapter*>& adapters,
-                 std::optional<Integers> adapter_ids) {
+                 std::optional<Integers> ends, History history, std::optional<Array<double, 1>> seconds,
+                 const std::vector<const Adapter*>& adapters, std::optional<Integers> adapter_ids) {
   Batch batch{tokens, wanted_count, span_of(ids), span_of(positions), span_of(slots), span_of(wanted)};
   batch.types = span_of(types);
   batch.ends = span_of(ends);
@@ -61,15 +62,12 @@ void run_segment(const BoundSegment& self, int tokens, int wanted_count, std::op
   batch.adapters = adapters;
   batch.adapter_ids = span_of(adapter_ids);
   if (block_tables) {
+    const size_t axes = block_tables->ndim();
+    require(axes == 2 || axes == 3, "the block tables have two or three axes");
     batch.block_tables = block_tables->data();
-    batch.table_slots = block_tables->shape(0);
-    batch.table_width = block_tables->shape(1);
-  }
-  if (recent_tables) {
-    require(recent_tables->shape(0) == size_t(batch.table_slots) &&
-                recent_tables->shape(1) == size_t(batch.table_width),
-            "the two pools' tables differ in shape");
-    batch.recent_tables = recent_tables->data();
+    batch.cache_groups = axes == 3 ? block_tables->shape(0) : 1;
+    batch.table_slots = block_tables->shape(axes - 2);
+    batch.table_width = block_tables->shape(axes - 1);
   }
   if (history) {
     require(history->shape(0) >= size_t(batch.table_slots), "the history has a row for each slot");
@@ -146,24 +144,25 @@ void bind_sequence_ops(nb::class_<Self>& segment) {
           "group"_a, exact("blocks"), "format"_a)
       .def(
           "convolve",
-          [](Self& self, Rows rows, Output y, Input x, Input taps, int dilation, bool has_silu,
-             Bytes blocks) {
+          [](Self& self, Rows rows, Output y, Input x, Input taps, int dilation, bool has_silu, Bytes blocks,
+             int cache_group) {
             self.append(ops::convolve(self.operand(x), self.hold(taps), dilation, has_silu,
-                                      self.blocks(blocks), self.operand(y)),
+                                      self.blocks(blocks), self.operand(y), cache_group),
                         rows);
           },
-          "rows"_a, exact("y"), exact("x"), exact("taps"), "dilation"_a, "has_silu"_a, exact("blocks"))
+          "rows"_a, exact("y"), exact("x"), exact("taps"), "dilation"_a, "has_silu"_a, exact("blocks"),
+          "cache_group"_a)
       .def(
           "delta_rule",
           [](Self& self, Rows rows, Output y, Input q, Input k, Input v, Input a, Input b, Vector rates,
-             Vector biases, int key_heads, Bytes blocks) {
+             Vector biases, int key_heads, Bytes blocks, int cache_group) {
             self.append(ops::delta_rule(self.operand(q), self.operand(k), self.operand(v), self.operand(a),
                                         self.operand(b), copy_of(rates), copy_of(biases), key_heads,
-                                        self.blocks(blocks), self.operand(y)),
+                                        self.blocks(blocks), self.operand(y), cache_group),
                         rows);
           },
           "rows"_a, exact("y"), exact("q"), exact("k"), exact("v"), exact("a"), exact("b"), "rates"_a,
-          "biases"_a, "key_heads"_a, exact("blocks"))
+          "biases"_a, "key_heads"_a, exact("blocks"), "cache_group"_a)
       .def(
           "ngram_embedding",
           [](Self& self, Rows rows, Output y, std::vector<std::pair<Source, std::vector<float>>> table,
@@ -195,8 +194,8 @@ void bind_segment(nb::module_& module) {
       .def("run", run_segment, "tokens"_a, "wanted_count"_a = 0, "ids"_a = nb::none(),
            "positions"_a = nb::none(), "slots"_a = nb::none(), "wanted"_a = nb::none(),
            "block_tables"_a = nb::none(), "types"_a = nb::none(), "ends"_a = nb::none(),
-           "recent_tables"_a = nb::none(), "history"_a = nb::none(), exact("seconds") = nb::none(),
-           "adapters"_a = nb::tuple(), "adapter_ids"_a = nb::none())
+           "history"_a = nb::none(), exact("seconds") = nb::none(), "adapters"_a = nb::tuple(),
+           "adapter_ids"_a = nb::none())
       .def(
           "linear",
           [](Self& self, Rows rows, Output y, Input x, std::optional<Input> residual, nb::handle matrix,
@@ -249,14 +248,14 @@ void bind_segment(nb::module_& module) {
           "paged_attention",
           [](Self& self, Rows rows, Output y, Input q, Input k, Input v, std::shared_ptr<KvCache> cache,
              int layer, float scale, int window, float cap, std::optional<Vector> sinks, bool sees_ahead,
-             bool is_recent) {
+             int cache_group) {
             self.append(
                 ops::paged_attention(self.operand(q), self.operand(k), self.operand(v), cache, layer, scale,
-                                     window, self.operand(y), {cap, copy_of(sinks), sees_ahead, is_recent}),
+                                     window, self.operand(y), {cap, copy_of(sinks), sees_ahead, cache_group}),
                 rows);
           },
           "rows"_a, exact("y"), exact("q"), exact("k"), exact("v"), "cache"_a, "layer"_a, "scale"_a,
-          "window"_a, "cap"_a = 0.f, "sinks"_a = nb::none(), "sees_ahead"_a = false, "is_recent"_a = false)
+          "window"_a, "cap"_a = 0.f, "sinks"_a = nb::none(), "sees_ahead"_a = false, "cache_group"_a = 0)
       .def("position_embedding", of_table(ops::position_embedding), "rows"_a, exact("y"), exact("table"))
       .def("type_embedding", of_table(ops::type_embedding), "rows"_a, exact("y"), exact("table"))
       .def("gelu", of_values(ops::gelu), "rows"_a, exact("y"), exact("x"))

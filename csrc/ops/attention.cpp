@@ -36,15 +36,15 @@ struct Attention {
   }
 
   const int32_t* blocks_of(const Batch& batch, int row) const {
-    return (extras.is_recent ? batch.recent_tables : batch.block_tables) +
-           size_t(batch.slots[row]) * batch.table_width;
+    return batch.block_table(extras.cache_group, batch.slots[row]);
   }
 
   std::vector<Run> find_runs(const Batch& batch, int rows) const {
     require(batch.positions.size() >= size_t(rows) && batch.slots.size() >= size_t(rows),
             "attention: a row has no position or no slot");
     require(!extras.sees_ahead || batch.ends.size() >= size_t(rows), "attention: a row has no end");
-    require(!extras.is_recent || batch.recent_tables, "attention: the recent blocks have no tables");
+    require(unsigned(extras.cache_group) < unsigned(batch.cache_groups),
+            "attention: its cache group has no block tables");
     std::vector<Run> runs;
     for (int row = 0; row < rows; row++) {
       int slot = batch.slots[row], position = batch.positions[row];

@@ -26,8 +26,7 @@ class RowCache {
 
   uint8_t* at(const Batch& batch, int row, int position) const {
     int within = group_ == 1 ? position % BLOCK : position % BLOCK / group_;
-    return blocks_.at(batch.block_tables[size_t(batch.slots[row]) * batch.table_width + position / BLOCK]) +
-           within * row_bytes_;
+    return blocks_.at(batch.block_table(0, batch.slots[row])[position / BLOCK]) + within * row_bytes_;
   }
 
   // All before any is read: a sequence may read blocks that another fills in this very step.

@@ -44,7 +44,7 @@ struct AttentionExtras {
   float cap = 0;             // if not 0, a score becomes cap * tanh(score / cap)
   std::vector<float> sinks;  // for each query head, one more score, which has no value
   bool sees_ahead = false;   // up to the batch's `ends`, whose rows are all in the step
-  bool is_recent = false;    // whether the cache's blocks are those of the batch's `recent_tables`
+  int cache_group = 0;       // which of the batch's block tables the cache has
 };
 
 // Stores k and v in the cache, then attends over it. A `window` of 0 means the whole sequence.
@@ -58,9 +58,9 @@ struct RowLayout {
 Op row_attention(Tensor q, Tensor row, Tensor chosen, RowLayout layout, Blocks blocks, Format format,
                  float scale, Tensor y);
 Op choose_positions(Tensor q, Tensor key, Tensor weights, int group, Blocks blocks, Format format, Tensor y);
-Op convolve(Tensor x, Tensor taps, int dilation, bool has_silu, Blocks states, Tensor y);
+Op convolve(Tensor x, Tensor taps, int dilation, bool has_silu, Blocks states, Tensor y, int cache_group = 0);
 Op delta_rule(Tensor q, Tensor k, Tensor v, Tensor a, Tensor b, std::vector<float> rates,
-              std::vector<float> biases, int key_heads, Blocks states, Tensor y);
+              std::vector<float> biases, int key_heads, Blocks states, Tensor y, int cache_group = 0);
 
 struct NgramHash {
   std::vector<int64_t> multipliers, sizes, offsets;

@@ -1,4 +1,4 @@
-// The ops that keep a state for each sequence, in the blocks of the recent pool.
+// The ops that keep a state for each sequence, in the blocks of a cache group.
 #include <algorithm>
 #include <cmath>
 
@@ -16,9 +16,9 @@ struct Chunk {
   float* snapshot;  // may be `from`, and so may `to`
 };
 
-std::vector<Chunk> chunks_of(const Batch& batch, int rows, Blocks states) {
+std::vector<Chunk> chunks_of(const Batch& batch, int rows, Blocks states, int cache_group) {
   batch.require_places(rows);
-  require(batch.recent_tables, "a state needs the recent blocks' tables");
+  require(unsigned(cache_group) < unsigned(batch.cache_groups), "a state's cache group has no block tables");
   std::vector<Chunk> chunks;
   for (int row = 0, next = 1; row < rows; row = next++) {
     while (next < rows && batch.slots[next] == batch.slots[row] &&
@@ -26,7 +26,7 @@ std::vector<Chunk> chunks_of(const Batch& batch, int rows, Blocks states) {
       next++;
     auto state_at = [&](int position) {
       return reinterpret_cast<float*>(
-          states.at(batch.recent_tables[size_t(batch.slots[row]) * batch.table_width + position / BLOCK]));
+          states.at(batch.block_table(cache_group, batch.slots[row])[position / BLOCK]));
     };
     int start = batch.positions[row], end = start + next - row, filled = end / BLOCK * BLOCK;
     int filling = start < filled && filled < end ? filled - start : 0;
@@ -44,6 +44,7 @@ struct Convolution {
   Blocks states;
   int dilation;
   bool has_silu;
+  int cache_group;
 
   int past() const { return (taps.rows - 1) * dilation; }
 
@@ -70,7 +71,7 @@ struct Convolution {
   }
 
   void operator()(const Device& device, const Batch& batch, int rows) const {
-    const std::vector<Chunk> chunks = chunks_of(batch, rows, states);
+    const std::vector<Chunk> chunks = chunks_of(batch, rows, states, cache_group);
     device.pool->run(chunks.size() * ceil_div(x.columns, PIECE), [&](int piece, Scratch& scratch) {
       run(device, chunks[piece % chunks.size()], piece / chunks.size() * PIECE, scratch);
     });
@@ -83,6 +84,7 @@ struct DeltaRule {
   std::vector<float> rates, biases;
   int key_heads;
   Blocks states;
+  int cache_group;
 
   void run(const Device& device, const Chunk& chunk, int head, Scratch& scratch) const {
     const int key_dim = k.columns / key_heads, value_dim = v.columns / a.columns;
@@ -119,7 +121,7 @@ struct DeltaRule {
   }
 
   void operator()(const Device& device, const Batch& batch, int rows) const {
-    const std::vector<Chunk> chunks = chunks_of(batch, rows, states);
+    const std::vector<Chunk> chunks = chunks_of(batch, rows, states, cache_group);
     device.pool->run(chunks.size() * a.columns, [&](int task, Scratch& scratch) {
       run(device, chunks[task % chunks.size()], task / chunks.size(), scratch);
     });
@@ -128,17 +130,17 @@ struct DeltaRule {
 
 }  // namespace
 
-Op convolve(Tensor x, Tensor taps, int dilation, bool has_silu, Blocks states, Tensor y) {
+Op convolve(Tensor x, Tensor taps, int dilation, bool has_silu, Blocks states, Tensor y, int cache_group) {
   require(taps.rows > 0 && dilation > 0 && taps.columns == x.columns && y.columns == x.columns,
           "convolve: the widths do not match");
-  Convolution convolution{x, taps, y, states, dilation, has_silu};
+  Convolution convolution{x, taps, y, states, dilation, has_silu, cache_group};
   require(states.bytes >= sizeof(float) * convolution.past() * x.columns,
           "convolve: the blocks are too small");
   return convolution;
 }
 
 Op delta_rule(Tensor q, Tensor k, Tensor v, Tensor a, Tensor b, std::vector<float> rates,
-              std::vector<float> biases, int key_heads, Blocks states, Tensor y) {
+              std::vector<float> biases, int key_heads, Blocks states, Tensor y, int cache_group) {
   int heads = rates.size();
   require(heads && key_heads > 0 && heads % key_heads == 0 && biases.size() == rates.size() &&
               a.columns == heads && b.columns == heads && q.columns == k.columns &&
@@ -146,7 +148,7 @@ Op delta_rule(Tensor q, Tensor k, Tensor v, Tensor a, Tensor b, std::vector<floa
           "delta_rule: the widths do not match");
   require(states.bytes >= sizeof(float) * (k.columns / key_heads) * v.columns,
           "delta_rule: the blocks are too small");
-  return DeltaRule{q, k, v, a, b, y, std::move(rates), std::move(biases), key_heads, states};
+  return DeltaRule{q, k, v, a, b, y, std::move(rates), std::move(biases), key_heads, states, cache_group};
 }
 
 }  // namespace tailrace::ops

@@ -46,8 +46,6 @@ class KvCache {
 
   uint8_t* block(int index) const { return Blocks{pages_.data(), shape.block_bytes(), blocks}.at(index); }
 
-  void copy_block(int from, int to) const { memmove(block(to), block(from), shape.block_bytes()); }
-
   const Shape shape;
   const int blocks;
 

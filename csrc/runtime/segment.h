@@ -21,13 +21,12 @@ struct Batch {
   int tokens = 0;
   int wanted_count = 0;
   std::span<const int32_t> ids, positions, slots;
-  std::span<const int32_t> wanted;  // the token rows whose output is needed
-  const int32_t* block_tables = nullptr;
-  int table_slots = 0, table_width = 0;
-  std::span<const int32_t> types;  // for an encoder: which text of a pair each token is in
-  std::span<const int32_t> ends;   // of the positions that each token sees, where attention sees ahead
-  const int32_t* recent_tables = nullptr;  // in the shape of `block_tables`
-  const int32_t* history = nullptr;        // the ids, by slot and position
+  std::span<const int32_t> wanted;        // the token rows whose output is needed
+  const int32_t* block_tables = nullptr;  // [cache group][slot][position / BLOCK]
+  int table_slots = 0, table_width = 0, cache_groups = 1;
+  std::span<const int32_t> types;    // for an encoder: which text of a pair each token is in
+  std::span<const int32_t> ends;     // of the positions that each token sees, where attention sees ahead
+  const int32_t* history = nullptr;  // the ids, by slot and position
   int history_width = 0;
   std::span<const Adapter* const> adapters;
   std::span<const int32_t> adapter_ids;  // if there are adapters: each token row's, or -1
@@ -35,6 +34,10 @@ struct Batch {
 
   // That each of the rows has a slot and a position within the tables.
   void require_places(int rows) const;
+
+  const int32_t* block_table(int cache_group, int slot) const {
+    return block_tables + (size_t(cache_group) * table_slots + slot) * table_width;
+  }
 };
 
 // Which rows an op works on: all of a step's tokens, or only the wanted ones.

@@ -243,7 +243,6 @@ void expect_same_in_chunks(const Device& device, Values& y, const std::string& w
                   blocks.data(),
                   1,
                   4};
-      batch.recent_tables = blocks.data();
       for (Op& op : make(start)) run(device, op, batch);
     }
   }

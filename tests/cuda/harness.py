@@ -69,15 +69,17 @@ class Stepper:
         sizes = {"slots": slots, "context": context, "max_rows": slots * context, "max_singles": max_singles}
         trace = Trace.of_step(function)
         sequences = Sequences(DEVICE, dtype, trace.nodes, shape, query_width, **sizes)
-        self.pools = pools = Pools(DEVICE, sequences.layout, kv_dtype or dtype, blocks, blocks)
+        self.pools = pools = Pools(
+            DEVICE, sequences.layout, kv_dtype or dtype, [blocks] * len(sequences.layout.groups)
+        )
         sequences.attach(pools)
-        self.tables, self.cache = sequences.tables, pools.windowed if pools.windowed.layers else pools.whole
+        self.tables, self.cache = sequences.tables, pools.kv[-1]
         for tensor in (*chain(*self.cache.layers), *pools.rows.values(), *pools.states.values()):
             if tensor is not None:
                 tensor.view(torch.uint8).fill_(255)
         self.block_tables = np.random.default_rng(1).permutation(blocks).astype(np.int32).reshape(slots, -1)
         self.tables.block_tables[:slots].copy_(torch.from_numpy(self.block_tables))
-        self.tables.recent_tables[:slots].copy_(torch.from_numpy(blocks - 1 - self.block_tables))
+        self.tables.block_tables_of(1)[:slots].copy_(torch.from_numpy(blocks - 1 - self.block_tables))
         self.plan = Plan(DEVICE, trace, dtype, slots * context, sequences)
 
     def run(self, batch, counts):

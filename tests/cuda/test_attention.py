@@ -201,7 +201,7 @@ def test_a_window_reads_nothing_through_the_entries_that_it_has_passed(normal, s
     fill_cache(stepper)
     steps = [(0, 40, 43)], [(0, 43, 44)]
     before = [case.run(stepper, chunks) for chunks in steps]
-    for tensor in stepper.pools.windowed.layers[0][:2]:
-        tensor[stepper.tables.recent_tables[0, 0]] = np.nan
+    for tensor in stepper.pools.kv[1].layers[0][:2]:
+        tensor[stepper.tables.block_tables_of(1)[0, 0]] = np.nan
     for chunks, expected in zip(steps, before, strict=True):
         assert np.array_equal(case.run(stepper, chunks), expected)

@@ -137,7 +137,7 @@ def test_fp8_weights_stay_near_transformers_and_leave_the_tables_alone(small):
 def test_the_fp8_cache_stays_near_transformers(small):
     assert errors(small, kv={"dtype": "fp8"})[0].mean() < 0.1
     with deployed(small, kv={"dtype": "fp8"}) as llm:
-        assert llm._service.info.block_bytes == 2 * 32 * (12 + 4)
+        assert llm._service.info.cache_groups[0].block_bytes == 2 * 32 * (12 + 4)
 
 
 @slow
@@ -307,7 +307,7 @@ def test_nothing_is_left_on_the_host_for_a_second_device(tmp_path, monkeypatch, 
                 (Image(b"", [1, 2, 3, 4], inputs, served.encode_image(inputs)),),
             )
         admission = Admission(0, ids, 6, Sampling(), images=images)
-        served.submit(Step([admission], [(0, 0, [0])], [0], [0], [6], [0]))
+        served.submit(Step([admission], [(0, 0, 0, [0])], [0], [0], [6], [0]))
     module = served.model.module
     assert (served._logits.device.type, served._logits.dtype, launched) == ("meta", torch.float32, {"meta"})
     assert {(each.device.type, each.dtype) for each in module.parameters()} == {("meta", torch.bfloat16)}

@@ -78,7 +78,7 @@ def test_the_same_bits_with_graphs_padding_chunks_and_reuse(tmp_path, family):
     folder, prompts = small(tmp_path, family, dtype=HALF), [prompt(34), prompt(1)]
     params = SamplingParams(max_tokens=3, logprobs=1, ignore_eos=True)
     with engine(folder, cuda_graph_config=None, disable_overlap_scheduler=True) as llm:
-        assert llm._service.info.recent is not None
+        assert len(llm._service.info.cache_groups) == 2
         alone = bits([llm.generate(each, params) for each in prompts])
     with engine(folder, max_num_tokens=29, cuda_graph_config={"batch_sizes": [2]}) as llm:
         with recording(StepTables, "write") as writes:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tailrace.ops.caches import CacheLayout, RowShape
+from tailrace.ops.caches import FULL, STATE, CacheLayout, CacheSpec, GroupLayout, RowShape
 from tailrace.ops.cuda.cache import FP8, Pools
 from tailrace.ops.interface import CacheShape
 from tests.cuda.harness import DEVICE, HALF
@@ -17,20 +17,26 @@ OPTIONS = {"device": "cuda", "engine_process": False, "max_batch_size": 2, "max_
 
 @pytest.mark.parametrize("dtype", [getattr(torch, HALF), FP8])
 def test_a_block_moves_whole_to_its_new_place_and_touches_no_other(dtype):
-    layout = CacheLayout(CacheShape(3, 2, 16), [0, 2], [1], 5, {"rows": RowShape(6, 3)}, {"state": 7})
-    source, target = (Pools(DEVICE, layout, dtype, 4, 4) for _ in range(2))
+    groups = {
+        FULL: GroupLayout([0, 2], rows={"rows": RowShape(6, 3)}),
+        CacheSpec("sliding_window", 5): GroupLayout([1]),
+        STATE: GroupLayout(states={"state": 7}),
+    }
+    source, target = (
+        Pools(DEVICE, CacheLayout(CacheShape(3, 2, 16), groups), dtype, [4] * 3) for _ in range(2)
+    )
 
     def by_block(pools):
         """As the kernels see them."""
-        layers = [each for cache in (pools.whole, pools.windowed) for layer in cache.layers for each in layer]
+        layers = [each for cache in pools.kv for layer in cache.layers for each in layer]
         tensors = [*layers, pools.rows["rows"].view(5, -1), pools.states["state"]]
         return [each.view(torch.uint8) for each in tensors if each is not None]
 
     for ours, theirs in zip(by_block(source), by_block(target), strict=True):
         ours.random_(1, 256)
         theirs.zero_()
-    for is_recent in False, True:
-        target.write_blocks(is_recent, [0, 2], source.read_blocks(is_recent, [3, 1]))
+    for group in range(3):
+        target.write_blocks(group, [0, 2], source.read_blocks(group, [3, 1]))
     for ours, theirs in zip(by_block(source), by_block(target), strict=True):
         assert torch.equal(theirs[[0, 2]], ours[[3, 1]])
         assert not theirs[[1, 3, 4]].any()

@@ -53,7 +53,7 @@ def test_the_same_bits_in_any_chunks_and_from_a_snapshot(monkeypatch, normal, st
     pair = pair_of(normal, stored, name, HALF, context=68, slots=1)
     whole = pair.actual([(0, 0, 68)])
     assert_close(whole, pair.expected([(0, 0, 68)]), HALF)
-    states, blocks = pair.stepper.pools.states["state"], pair.stepper.tables.recent_tables[0]
+    states, blocks = pair.stepper.pools.states["state"], pair.stepper.tables.block_tables_of(1)[0]
     assert states[blocks[0]].isnan().all(), "the scheduler gives no block to what a chunk only passes"
     assert np.array_equal(pair.actual([(0, 64, 66)]), whole[64:66])
     states.fill_(np.nan)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from tailrace import SamplingParams
 from tailrace.config import LlmArgs
-from tailrace.engine.handover import LeasingScheduler, pieces_of
+from tailrace.engine.kv_transfer import KvTransfer, pieces_of
 from tailrace.service import Generation, ModelService, Reader
 
 
@@ -38,16 +38,16 @@ def run(service, prompt, max_tokens, **changes):
 
 def handed_over(sender, receiver, prompt, max_tokens, spoil=lambda piece, data: data):
     positions = len(prompt) - 1
-    sent = run(sender, prompt[: positions + (positions % 32 == 0)], 0, handed_positions=positions)
+    sent = run(sender, prompt[: positions + (positions % 32 == 0)], 0, pin_positions=positions)
     request = replace(sent.for_engine(False, []), prompt=prompt)
-    assert receiver.run_errand(LeasingScheduler.reserve, request, 0, positions).result(60) == "reserved"
+    assert receiver.run_errand(KvTransfer.reserve, request, 0, positions).result(60) == "reserved"
     for piece in pieces_of(sender.info, positions, 0):
-        data = sender.run_errand(LeasingScheduler.read, sent.id, piece).result(60)
+        data = sender.run_errand(KvTransfer.read, sent.id, piece).result(60)
         assert len(data) == piece.size
-        assert receiver.run_errand(LeasingScheduler.write, sent.id, piece, spoil(piece, data)).result(60)
-    sender.run_errand(LeasingScheduler.release, sent.id)
-    assert receiver.run_errand(LeasingScheduler.seal, sent.id).result(60)
-    choice = run(receiver, prompt, max_tokens, lease=sent.id)
+        assert receiver.run_errand(KvTransfer.write, sent.id, piece, spoil(piece, data)).result(60)
+    sender.run_errand(KvTransfer.release, sent.id)
+    assert receiver.run_errand(KvTransfer.seal, request).result(60)
+    choice = run(receiver, prompt, max_tokens, fork_from=sent.id)
     assert choice.cached_tokens == positions
     return choice.token_ids, choice.scores
 
@@ -61,9 +61,9 @@ def check_handover(folder, lengths, max_tokens, spoils=True, **options):
             alone = run(sender, prompt, max_tokens)
             assert ours == (alone.token_ids, alone.scores)
         # The answer does hang on each pool's blocks.
-        for pool in {piece.is_recent for piece in pieces_of(sender.info, length - 1, 0)} if spoils else ():
+        for pool in {piece.group for piece in pieces_of(sender.info, length - 1, 0)} if spoils else ():
 
             def spoil(piece, data, pool=pool):
-                return bytes(len(data)) if piece.is_recent == pool else data
+                return bytes(len(data)) if piece.group == pool else data
 
             assert handed_over(sender, receiver, prompt, max_tokens, spoil) != ours

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tailrace import LLM, ConfigError, UnavailableError
-from tailrace.engine.handover import LeasingScheduler
+from tailrace.engine.kv_transfer import KvTransfer
 from tailrace.ops.cpu import instruction_sets
 from tailrace.service.identity import differences
 from tests.disaggregated.handing import check_handover, services
@@ -82,9 +82,9 @@ def test_the_identity_tells_the_two_rotations_of_longrope_apart():
 
 def test_an_errand_fails_once_the_engine_has_ended():
     with services(FILES / "llama.gguf", 1) as (service,):
-        assert service.run_errand(LeasingScheduler.seal, 0).result(60) is False
+        assert service.run_errand(KvTransfer.write, 0, None, b"").result(60) is False
     with pytest.raises(UnavailableError):
-        service.run_errand(LeasingScheduler.seal, 0).result(60)
+        service.run_errand(KvTransfer.write, 0, None, b"").result(60)
 
 
 def test_what_cannot_hand_over_blocks_is_refused_by_name(smol):
@@ -104,6 +104,6 @@ def test_a_plain_server_imports_none_of_it():
     script = f"""
 import sys, tailrace.cli.serve, tailrace.server.lifecycle, tailrace.server.supervisor, tailrace.server.app
 tailrace.LLM({str(FILES / "llama.gguf")!r}, device="cpu").generate("a", use_tqdm=False)
-print([name for name in sys.modules if name.endswith(("disaggregated", "handover", ".identity", "aiohttp"))])
+print([name for name in sys.modules if name.endswith(("disaggregated", ".identity", "aiohttp"))])
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"

@@ -1,9 +1,11 @@
 """A backend made of hashes: any wrong block, position or token changes what it answers."""
 
-from tailrace.backends.interface import BackendInfo, RecentPool, Step, StepCost, StepResult, TokenScore
+from tailrace.backends.interface import BackendInfo, CacheGroupInfo, Step, StepCost, StepResult, TokenScore
+from tailrace.backends.sizing import reusable_blocks
+from tailrace.backends.speculation.runner import verify
 from tailrace.config import LlmArgs
-from tailrace.engine.beams import BeamScheduler
-from tailrace.engine.speculation import SpeculatingScheduler
+from tailrace.engine.scheduler import Scheduler
+from tailrace.ops.caches import FULL, STATE, CacheSpec
 
 VOCABULARY = 7
 BLOCK = 4
@@ -22,12 +24,18 @@ def likeliest_after(context, count):
     return TokenScore.of(-ranked[0][0], 1, [token for _, token in ranked], [-cost for cost, _ in ranked])
 
 
-def recent_pool(window, spare, reusable=1000):
-    """With the fewest blocks that sizing gives it, and `spare` more. A window of 0 is for states."""
-    held = -(-(window - 1) // BLOCK) + 1 if window else 2
-    return RecentPool(
-        window=window, per_sequence=held, block_count=held + 1 + spare, block_bytes=0, reusable=reusable
-    )
+def spec_of(window):
+    """A window of 0 is for states."""
+    return CacheSpec("sliding_window", window) if window else STATE
+
+
+def cache_groups(windows, spare, reusable=1000, block_bytes=0):
+    """For None, one window or several. Each has the fewest blocks that sizing gives it, and `spare` more."""
+    specs = map(spec_of, () if windows is None else windows if isinstance(windows, tuple) else [windows])
+    return [
+        CacheGroupInfo(spec, spec.blocks_while_decoding(BLOCK) + 1 + spare, block_bytes, reusable)
+        for spec in specs
+    ]
 
 
 class Simulator:
@@ -41,36 +49,29 @@ class Simulator:
         cost=None,
         slowdown=1,
         in_flight=1,
-        recent=None,
-        speculator=None,
+        groups=(),
+        drafts=None,
         copies_blocks=True,
         **options,
     ):
         self.cost, self.slowdown = cost or StepCost(1e-6, 0, 0), slowdown
+        args = LlmArgs.parse({"model": "simulated", **options})
         info = BackendInfo(
             vocab_size=VOCABULARY,
             max_seq_len=blocks * BLOCK,
             max_num_tokens=step_tokens,
             block_size=BLOCK,
-            block_count=blocks,
-            block_bytes=1,
-            recent=recent,
+            cache_groups=(CacheGroupInfo(FULL, blocks, 1, reusable_blocks(args, "cpu", 1, groups)), *groups),
             copies_blocks=copies_blocks,
             cost=self.cost,
             summary="",
         )
-        args = LlmArgs.parse({"model": "simulated", **options})
         self.info, self.args = info, args
-        self.scheduler = (
-            SpeculatingScheduler(info, args, speculator) if speculator else BeamScheduler(info, args)
-        )
-        self.step_tokens, self.cache, self.tokens, self.tables = (
-            step_tokens,
-            [None] * (blocks * BLOCK),
-            {},
-            {},
-        )
-        self.recent, self.recent_cache, self.recent_tables = recent, {}, {}
+        self.scheduler = Scheduler(info, args, drafts)
+        self.step_tokens, self.tokens = step_tokens, {}
+        # By cache group. A state is kept as its block's first entry.
+        self.caches = [[None] * (group.block_count * BLOCK) for group in info.cache_groups]
+        self.tables = [{} for _ in info.cache_groups]
         self.updates, self.steps, self.seconds, self.alternatives = {}, [], [], {}
         self.in_flight, self.results = in_flight, []
 
@@ -90,9 +91,9 @@ class Simulator:
 
     def audit_shares(self):
         """The fair queue's running totals are what counting again gives."""
-        scheduler, queue = self.scheduler, self.scheduler._queue
-        running, waiting = scheduler._running.values(), scheduler._waiting.values()
-        seated = [each.group for each in scheduler._seated()]
+        scheduler, queue = self.scheduler, self.scheduler.queue
+        running, waiting = scheduler.running.values(), scheduler._waiting.values()
+        seated = [each.group for each in (*running, *scheduler._keeping_slots.values())]
         for group in {*seated, *(each.group for each in waiting), *queue._groups.values()}:
             assert group.running == [each for each in running if each.group is group]
             assert set(group.waiting) == {each for each in waiting if each.group is group}
@@ -108,48 +109,40 @@ class Simulator:
         assert min(step.counts) > 0
         assert len(set(step.slots)) == len(step.slots)
         for admission in step.admissions:
-            self.tokens[admission.slot], self.tables[admission.slot] = list(admission.tokens), []
+            self.tokens[admission.slot] = list(admission.tokens)
             self.alternatives[admission.slot] = admission.sampling.logprobs
-        for source, target in step.copies:
-            self.cache[target * BLOCK : (target + 1) * BLOCK] = self.cache[source * BLOCK :][:BLOCK]
-        for source, target in step.recent_copies:
-            self.recent_cache[target] = self.recent_cache.get(source)
-            self.recent_cache |= {(target, at): self.recent_cache.get((source, at)) for at in range(BLOCK)}
-        for slot, first, blocks in step.new_blocks:
-            assert first == len(self.tables[slot])
-            self.tables[slot] += blocks
+            for tables in self.tables:
+                tables[admission.slot] = {}
+        for group, source, target in step.copies:
+            self.write_blocks(group, [target], self.read_blocks(group, [source]))
+        for group, slot, first, blocks in step.new_blocks:
+            assert group or first == len(self.tables[0][slot])
+            assert all(0 <= block < self.info.cache_groups[group].block_count for block in blocks)
+            self.tables[group][slot].update(enumerate(blocks, first))
 
         chunks = list(zip(step.slots, step.starts, step.counts, strict=True))
         for (slot, start, _), drafts in zip(chunks, step.drafts, strict=False):
             assert start + 1 == len(self.tokens[slot])
             self.tokens[slot] += drafts
         rows = [(slot, position) for slot, start, count in chunks for position in range(start, start + count)]
-        assert len({self.place(*row) for row in rows}) == len(rows)
-        for slot, position in rows:
-            self.cache[self.place(slot, position)] = self.entry(slot, position)
-        for slot, start, count in chunks:
-            for position in range(0, start + count, 1 + start // 50):
-                assert self.cache[self.place(slot, position)] == self.entry(slot, position)
-
-        if self.recent:
-            for admission in step.admissions:
-                self.recent_tables[admission.slot] = {}
-            for slot, first, blocks in step.new_recent_blocks:
-                assert all(0 <= block < self.recent.block_count for block in blocks)
-                self.recent_tables[slot].update(enumerate(blocks, first))
-            self.use_windows(chunks, rows) if self.recent.window else self.use_states(chunks)
+        for group, info in enumerate(self.info.cache_groups):
+            self.use_states(group, chunks) if info.spec == STATE else self.attend(group, chunks, rows)
 
         result = StepResult([])
         for chunk, first, end in step.scored:
             slot, start, count = chunks[chunk]
             assert start < first < end <= start + count + 1
             result.prompt_scores.append([score_of(self.tokens[slot][: at + 1]) for at in range(first, end)])
-        for slot, start, count in chunks if step.drafts else ():
+        for slot, start, count in chunks[: len(step.drafts)]:
             drawn = [token_after(self.tokens[slot][: start + 1 + row]) for row in range(count)]
+            if alternatives := self.alternatives[slot]:
+                result.scores[len(result.tokens)] = likeliest_after(
+                    self.tokens[slot][: start + 1], alternatives
+                )
             result.tokens += drawn
-            wrong = (row for row, guess in enumerate(self.tokens[slot][start + 1 :]) if guess != drawn[row])
+            wrong = (row for row, draft in enumerate(self.tokens[slot][start + 1 :]) if draft != drawn[row])
             self.tokens[slot][start + 1 :] = drawn[: next(wrong, count) + 1]
-        for slot, start, count in () if step.drafts else (chunks[chunk] for chunk in step.sampled):
+        for slot, start, count in (chunks[chunk] for chunk in step.sampled[len(step.drafts) :]):
             assert start + count == len(self.tokens[slot])
             if count := self.alternatives[slot]:
                 result.scores[len(result.tokens)] = likeliest_after(self.tokens[slot], count)
@@ -160,40 +153,51 @@ class Simulator:
         self.seconds.append(
             self.slowdown * sum(self.cost.per_token + at * self.cost.per_attended_position for _, at in rows)
         )
-        return result, self.seconds[-1]
+        return verify(step, result), self.seconds[-1]
 
-    def use_windows(self, chunks, rows):
+    def read_blocks(self, group, blocks):
+        """A block's "bytes" are its entries."""
+        return [self.caches[group][block * BLOCK : (block + 1) * BLOCK] for block in blocks]
+
+    def write_blocks(self, group, blocks, data):
+        for block, entries in zip(blocks, data, strict=True):
+            self.caches[group][block * BLOCK : (block + 1) * BLOCK] = entries
+
+    def attend(self, group, chunks, rows):
+        cache, window = self.caches[group], self.info.cache_groups[group].spec.window
+
         def place(slot, position):
-            return self.recent_tables[slot][position // BLOCK], position % BLOCK
+            return self.tables[group][slot][position // BLOCK] * BLOCK + position % BLOCK
 
-        self.recent_cache.update((place(*row), self.entry(*row)) for row in rows)
+        assert len({place(*row) for row in rows}) == len(rows)
+        for row in rows:
+            cache[place(*row)] = self.entry(*row)
         for slot, start, count in chunks:
-            for position in range(max(0, start + 1 - self.recent.window), start + count):
-                assert self.recent_cache[place(slot, position)] == self.entry(slot, position)
+            first, stride = (max(0, start + 1 - window), 1) if window else (0, 1 + start // 50)
+            for position in range(first, start + count, stride):
+                assert cache[place(slot, position)] == self.entry(slot, position)
 
-    def use_states(self, chunks):
+    def use_states(self, group, chunks):
         """Chunks run side by side, so none may touch a block that another writes."""
         read, written = {}, {}
         for slot, start, count in chunks:
-            table, end = self.recent_tables[slot], start + count
+            table, end = self.tables[group][slot], start + count
             if start:
                 read[slot] = table[(start - 1) // BLOCK]
-                assert self.recent_cache[read[slot]] == self.entry(slot, start - 1)
+                assert self.caches[group][read[slot] * BLOCK] == self.entry(slot, start - 1)
             for last in {end - 1, end // BLOCK * BLOCK - 1} & set(range(start, end)):
                 assert table[last // BLOCK] not in written
                 written[table[last // BLOCK]] = slot, last
         assert all(written.get(block, [slot])[0] == slot for slot, block in read.items())
-        self.recent_cache.update((block, self.entry(*row)) for block, row in written.items())
-
-    def place(self, slot, position):
-        return self.tables[slot][position // BLOCK] * BLOCK + position % BLOCK
+        for block, row in written.items():
+            self.caches[group][block * BLOCK] = self.entry(*row)
 
     def entry(self, slot, position):
         return hash(tuple(self.tokens[slot][: position + 1]))
 
 
-class Guesser:
-    """A speculator that always guesses, and is wrong about every fourth time."""
+class Drafter:
+    """It always drafts, and is wrong about every fourth time."""
 
     def propose(self, sequences, price, most_rows):
         proposals = []
@@ -205,4 +209,5 @@ class Guesser:
             most_rows -= len(proposals[-1])
         return proposals
 
-    learn = settle = forget = lambda *_: None
+    def forget(self, sequence):
+        pass

@@ -41,7 +41,7 @@ def test_replaying_the_changes_gives_the_cached_blocks(seed):
         in_flight=rng.randint(1, 2),
         scheduler_config={"capacity_scheduler_policy": policy},
     )
-    scheduler, pool = simulator.scheduler, simulator.scheduler._pool
+    scheduler, pool = simulator.scheduler, simulator.scheduler.cache.full.pool
     stems = [rng.choices(range(7), k=20) for _ in range(3)]
     index, cached, announced, salted = KvIndex(), {}, {}, set()
     watched_from, removals = rng.randrange(50), 0
@@ -55,12 +55,12 @@ def test_replaying_the_changes_gives_the_cached_blocks(seed):
         if rng.random() < 0.2:
             scheduler.abort(turn - rng.randrange(10))
         if turn == watched_from:
-            scheduler.watch_blocks()
-        sequences = [*scheduler._running.values(), *scheduler._waiting.values()]
+            scheduler.cache.full.pool.watch()
+        sequences = [*scheduler.running.values(), *scheduler._waiting.values()]
         if scheduler.has_work:
             simulator.step()
         salted.update(key for each in sequences if each.request.cache_salt for key in each._keys)
-        changes = scheduler.take_block_changes()
+        changes = scheduler.cache.full.pool.take_changes()
         if turn < watched_from:
             assert changes is None
             continue

@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from tailrace.backends.interface import Adapter
-from tests.engine.simulator import BLOCK, Guesser, Simulator, recent_pool
+from tests.engine.simulator import BLOCK, Drafter, Simulator, cache_groups
 from tests.engine.test_scheduler import alone, request
 
 NO_EVICT = {"capacity_scheduler_policy": "GUARANTEED_NO_EVICT"}
@@ -46,7 +46,7 @@ class Traffic(Simulator):
         pytest.fail("no progress")
 
     def running(self, ids):
-        return len(self.scheduler._running.keys() & ids)
+        return len(self.scheduler.running.keys() & ids)
 
     @property
     def preemptions(self):
@@ -65,8 +65,8 @@ class Traffic(Simulator):
         pytest.param({}, {"count": 16, "max_tokens": 60, "is_one_prompt": True}, id="choices fill the slots"),
         pytest.param({}, {"count": 200, "max_tokens": 60}, id="prompts fill the slots"),
         pytest.param({"blocks": 40}, {"count": 16, "length": 20, "max_tokens": 60}, id="blocks"),
-        pytest.param({"recent": recent_pool(0, 8)}, {"count": 16, "max_tokens": 60}, id="states"),
-        pytest.param({"recent": recent_pool(6, 8)}, {"count": 16, "max_tokens": 60}, id="windows"),
+        pytest.param({"groups": cache_groups(0, 8)}, {"count": 16, "max_tokens": 60}, id="states"),
+        pytest.param({"groups": cache_groups(6, 8)}, {"count": 16, "max_tokens": 60}, id="windows"),
         pytest.param({"step_tokens": 32}, {"count": 50, "length": 320, "max_tokens": 1}, id="long prompts"),
         pytest.param(
             {"step_tokens": 40, "enable_chunked_prefill": False},
@@ -126,7 +126,7 @@ def test_blocks_are_shared_by_size_and_not_by_sequence():
     short = traffic.send(60, 4 * BLOCK - 3, 60)
     traffic.advance(30)
     held = [
-        sum(len(each.blocks) for each in traffic.scheduler._running.values() if each.id in ids)
+        sum(len(each.tables[0]) for each in traffic.scheduler.running.values() if each.id in ids)
         for ids in (long, short)
     ]
     assert all(70 <= each <= 130 for each in held), held
@@ -209,14 +209,14 @@ def test_requests_of_one_sequence_start_in_order_and_never_preempt_for_a_slot(se
 )
 def test_any_mix_of_requests_ends_with_its_solo_answers_and_few_preemptions(seed):
     rng = random.Random(seed)
-    in_flight, window = rng.choice([1, 2, 2, "guessing"]), rng.choice([None, None, 0, 6])
+    in_flight, window = rng.choice([1, 2, 2, "drafting"]), rng.choice([None, None, 0, 6])
     traffic = Traffic(
         blocks=rng.choice([16, 30, 200]),
         step_tokens=rng.choice([4, 16, 64]),
         max_batch_size=rng.choice([2, 5, 16]),
-        in_flight=1 if in_flight == "guessing" else in_flight,
-        speculator=Guesser() if in_flight == "guessing" else None,
-        recent=None if window is None else recent_pool(window, rng.choice([4, 50])),
+        in_flight=1 if in_flight == "drafting" else in_flight,
+        drafts=Drafter() if in_flight == "drafting" else None,
+        groups=cache_groups(window, rng.choice([4, 50])),
         lora_config={"max_loras": rng.choice([None, 1, 2])},
         kv_cache_config={"enable_block_reuse": rng.random() < 0.7},
     )

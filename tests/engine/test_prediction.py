@@ -49,7 +49,7 @@ def guesses_of_transformers(folder, ids):
 
 
 def test_the_guesses_are_those_of_transformers_after_chunks_and_a_cached_prefix(folder, monkeypatch):
-    guess, made = LayerPredictor.guess, ({}, {})
+    guess, made = LayerPredictor.draft, ({}, {})
 
     def watched(self, slots, positions, is_first):
         (made[not is_first][positions[0] - (not is_first)],) = tokens = guess(
@@ -57,7 +57,7 @@ def test_the_guesses_are_those_of_transformers_after_chunks_and_a_cached_prefix(
         )
         return tokens
 
-    monkeypatch.setattr(LayerPredictor, "guess", watched)
+    monkeypatch.setattr(LayerPredictor, "draft", watched)
     prompt, config = list(range(3, 53)), MTPDecodingConfig(num_nextn_predict_layers=2)
     with LLM(folder, speculative_config=config, max_num_tokens=16, **OPTIONS) as llm:
         llm.generate(prompt[:40], SamplingParams(max_tokens=1))

@@ -2,17 +2,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
+from tailrace.engine.beam_search import Search
 
 from tailrace.backends.interface import Adapter, Sampling, StepCost
 from tailrace.engine import SequenceRequest
-from tailrace.engine.beams.search import Search
 from tailrace.engine.messages import Beams
 from tests.engine.simulator import (
     BLOCK,
-    Guesser,
+    Drafter,
     Simulator,
+    cache_groups,
     likeliest_after,
-    recent_pool,
     score_of,
     token_after,
 )
@@ -70,8 +70,8 @@ ARRIVALS = st.fixed_dictionaries(
     reuse=st.sampled_from([None, 0, 2, 1000, 1000]),
     policy=st.sampled_from(["MAX_UTILIZATION", "MAX_UTILIZATION", "GUARANTEED_NO_EVICT"]),
     token_seconds=st.sampled_from([1e-6, 1]),
-    in_flight=st.sampled_from([1, 2, 2, "guessing"]),
-    window=st.sampled_from([None, None, 0, 0, 0, 1, 5, 6, 11]),
+    in_flight=st.sampled_from([1, 2, 2, "drafting"]),
+    window=st.sampled_from([None, None, 0, 0, 0, 1, 5, 6, 11, (3, 9), (6, 0), (0, 2, 11)]),
     spare=st.sampled_from([0, 1, 4, 50]),
     copies=st.sampled_from([True, True, True, False]),
 )
@@ -83,9 +83,9 @@ def test_any_traffic_gets_its_solo_answers(
         blocks=blocks,
         step_tokens=step_tokens or 40,
         cost=StepCost(token_seconds, 0, 0),
-        in_flight=1 if in_flight == "guessing" else in_flight,
-        speculator=Guesser() if in_flight == "guessing" else None,
-        recent=None if window is None else recent_pool(window, spare, reuse or 0),
+        in_flight=1 if in_flight == "drafting" else in_flight,
+        drafts=Drafter() if in_flight == "drafting" else None,
+        groups=cache_groups(window, spare, reuse or 0),
         copies_blocks=copies,
         enable_chunked_prefill=step_tokens is not None,
         max_batch_size=batch,
@@ -132,7 +132,7 @@ def test_any_traffic_gets_its_solo_answers(
 @pytest.mark.parametrize("in_flight", [1, 2])
 @pytest.mark.parametrize("window", [None, 0, 6])
 def test_beams_share_their_blocks_and_compute_one_row_for_each_token(in_flight, window):
-    simulator = Simulator(in_flight=in_flight, recent=None if window is None else recent_pool(window, 20))
+    simulator = Simulator(in_flight=in_flight, groups=cache_groups(window, 20))
     simulator.scheduler.add(request(0, [1] * (10 * BLOCK + 1), 9, width=3))
     while simulator.scheduler.has_work:
         simulator.step()
@@ -142,11 +142,11 @@ def test_beams_share_their_blocks_and_compute_one_row_for_each_token(in_flight, 
 
 @pytest.mark.parametrize("window", [0, 6])
 def test_a_long_search_keeps_no_block_that_it_has_passed(window):
-    simulator = Simulator(recent=recent_pool(window, 200))
+    simulator = Simulator(groups=cache_groups(window, 200))
     simulator.scheduler.add(request(0, [1], 30 * BLOCK, width=2))
     while simulator.scheduler.has_work:
         simulator.step()
-        assert simulator.scheduler._recent.pool.held <= 2 * 3
+        assert simulator.scheduler.cache.groups[1].pool.held <= 2 * 3
 
 
 def test_beams_in_flight_count_towards_max_loras():
@@ -298,7 +298,7 @@ def cached_tokens(simulator, *prompts, max_tokens=1):
 
 
 def test_windowed_layers_hold_only_their_window_and_still_share_prefixes():
-    small, large = (Simulator(recent=recent_pool(6, spare)) for spare in (0, 100))
+    small, large = (Simulator(groups=cache_groups(6, spare)) for spare in (0, 100))
     assert cached_tokens(small, [1] * 400, max_tokens=50) == [0]
     assert small.scheduler.stats().preemptions == 0
     # The start's blocks are in the first pool, but its window has long been given away.
@@ -308,9 +308,11 @@ def test_windowed_layers_hold_only_their_window_and_still_share_prefixes():
 
 @pytest.mark.parametrize("in_flight", [1, 2])
 def test_a_state_is_resumed_from_a_prompts_end_an_outputs_end_and_a_fork(in_flight):
-    simulator, prompt = Simulator(recent=recent_pool(0, 5), in_flight=in_flight), [1] * 42
+    simulator, prompt = Simulator(groups=cache_groups(0, 5), in_flight=in_flight), [1] * 42
     assert cached_tokens(simulator, prompt, max_tokens=100) == [0]
-    assert simulator.scheduler._recent.pool.reusable == 2, "a long output keeps only its newest snapshot"
+    assert simulator.scheduler.cache.groups[1].pool.reusable == 2, (
+        "a long output keeps only its newest snapshot"
+    )
     output = alone(request(0, prompt, 100))[0]
     assert cached_tokens(simulator, [*prompt, 2], [*prompt, *output, 2]) == [40, 140]
     assert cached_tokens(simulator, [1] * 21 + [2] * 9, [1] * 21 + [3] * 9) == [0, 20]

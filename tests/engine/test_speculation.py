@@ -1,6 +1,7 @@
 """Speculation changes the number of steps, and not a bit of the output."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,12 +14,13 @@ from tailrace import (
     SamplingParams,
     TailraceError,
 )
+from tailrace.backends.interface import Step, StepResult
+from tailrace.backends.speculation import runner
+from tailrace.backends.speculation.drafts import Drafts
+from tailrace.backends.speculation.proposers import NgramProposer
+from tailrace.backends.speculation.runner import SpeculativeRunner, StepTime
 from tailrace.config import merge
 from tailrace.engine.sequence import Sequence
-from tailrace.engine.speculation import Speculator
-from tailrace.engine.speculation.drafts import Drafts
-from tailrace.engine.speculation.lookup import Lookup
-from tailrace.engine.speculation.step_time import StepTime
 from tests.engine.test_scheduler import request
 from tests.support.speculation import outputs
 from tests.support.toy import save_toy
@@ -55,6 +57,24 @@ def test_the_same_bits_also_under_preemption(tmp_path, free_rows, family, kind):
         assert outputs(llm, PROMPTS, PARAMS) == outputs(llm, PROMPTS, PARAMS) == expected
         stats = llm._service.metrics.engine
     assert 0 < stats.accepted < stats.drafted and stats.preemptions
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_oss", "qwen4_exp"])
+def test_drafting_goes_on_beside_a_prefill_and_a_beam_search(tmp_path, free_rows, monkeypatch, family):
+    folder, options = save_toy(tmp_path, family), {"skip_tokenizer_init": True, "device": "cpu"}
+    prompts = [PROMPTS[0], list(range(3, 99)), [9]]
+    params = [*PARAMS[:2], SamplingParams(max_tokens=12, logprobs=1, use_beam_search=True, n=2)]
+    with LLM(folder, speculative_config=None, **options) as llm:
+        expected = outputs(llm, prompts, params)
+    steps, submit = [], SpeculativeRunner.submit
+    monkeypatch.setattr(
+        SpeculativeRunner, "submit", lambda self, step: steps.append(step) or submit(self, step)
+    )
+    with LLM(folder, speculative_config=NGRAM, max_num_tokens=10, **options) as llm:
+        llm.generate([1])  # Nothing is drafted until a decode step has been timed.
+        assert outputs(llm, prompts, params) == expected
+    assert any(step.drafts and step.scored for step in steps)
+    assert any(step.drafts and step.copies and step.admissions for step in steps)
 
 
 @pytest.mark.parametrize(
@@ -110,7 +130,7 @@ def test_the_small_model_takes_no_more_context_than_the_large_one(tmp_path):
     with LLM(
         tmp_path, skip_tokenizer_init=True, speculative_config=config, max_seq_len=64, device="cpu"
     ) as llm:
-        assert llm._service._engine._backend.draft.info.block_count == 4 * 2
+        assert llm._service._engine._backend.draft_model.info.block_count == 4 * 2
 
 
 @pytest.mark.parametrize("is_use_oldest", [False, True])
@@ -125,32 +145,41 @@ def test_lookup_copies_what_followed_the_longest_ending(is_use_oldest):
             [end for end in range(n, len(tokens)) if tokens[end - n : end] == tokens[-n:]]
             for n in range(1, longest + 1)
         ]
-        matches, drafts = next(filter(None, reversed(ends)), None), Drafts(Lookup.priors)
-        lookup = Lookup(NGramDecodingConfig(max_matching_ngram_size=longest, is_use_oldest=is_use_oldest))
-        lookup.draft([(Sequence(request(0, tokens)), drafts, 3)], None)
+        matches, drafts = next(filter(None, reversed(ends)), None), Drafts(NgramProposer.priors)
+        lookup = NgramProposer(
+            NGramDecodingConfig(max_matching_ngram_size=longest, is_use_oldest=is_use_oldest)
+        )
+        lookup.propose([(Sequence(request(0, tokens)), drafts, 3)], None)
         assert drafts.tokens == ((tokens[matches[0 if is_use_oldest else -1] :] * 3)[:3] if matches else [])
 
 
-def rows_given(streams, next_token):
-    """Guesses in each step, where reading the weights takes as long as computing five rows."""
-    speculator, counts = Speculator(Lookup(NGramDecodingConfig()), 16), []
+def rows_given(monkeypatch, streams, next_token):
+    """Draft tokens in each step, where reading the weights takes as long as computing five rows."""
+    clock, counts = [0.0], []
     sequences = [Sequence(request(id, [1, 2, 3] * 9, 9999)) for id in range(streams)]
-    for _ in range(60):
-        drafts = speculator.propose(sequences, streams * 0.02, 500)
-        rows = streams + sum(map(len, drafts))
-        speculator.learn(rows, max(0.1, rows * 0.02))
+
+    def collect():
+        rows = streams + counts[-1]
+        clock[0] += max(0.1, rows * 0.02)
         for sequence in sequences:
             sequence.tokens.append(next_token(sequence.tokens))
-            speculator.settle(sequence, sequence.tokens[-1:])
-        counts.append(rows - streams)
+        return StepResult([sequence.tokens[-1] for sequence in sequences] + [0] * counts[-1])
+
+    monkeypatch.setattr(runner, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    backend = SimpleNamespace(submit=lambda _: None, collect=collect)
+    speculative = SpeculativeRunner(backend, NgramProposer(NGramDecodingConfig()), 16)
+    for _ in range(60):
+        counts.append(sum(map(len, speculative.propose(sequences, streams * 0.02, 500))))
+        speculative.submit(Step(slots=list(range(streams))))
+        speculative.collect()
     return counts
 
 
-def test_guesses_follow_their_success_and_the_load():
-    assert rows_given(1, lambda tokens: tokens[-3])[-1] >= 4
-    assert rows_given(32, lambda tokens: tokens[-3]) == [0] * 60
+def test_drafts_follow_their_success_and_the_load(monkeypatch):
+    assert rows_given(monkeypatch, 1, lambda tokens: tokens[-3])[-1] >= 4
+    assert rows_given(monkeypatch, 32, lambda tokens: tokens[-3]) == [0] * 60
     generator = random.Random(0)
-    assert sum(rows_given(1, lambda _: generator.randrange(12))[30:]) <= 45
+    assert sum(rows_given(monkeypatch, 1, lambda _: generator.randrange(12))[30:]) <= 45
 
 
 def test_step_times_keep_the_stairs_of_the_kernels_tiles():

@@ -125,7 +125,7 @@ def test_request_that_meets_nan_fails_alone(toy, original):
 
 
 def test_pool_takes_the_smallest_limit_and_lowers_the_context(original, monkeypatch):
-    block_bytes = info(original).block_bytes
+    block_bytes = info(original).cache_groups[0].block_bytes
     assert info(original, kv_cache_config={"max_tokens": 520}).max_seq_len == 512
     assert (
         info(original, kv_cache_config={"max_tokens": 520, "max_bytes": 3 * block_bytes + 1}).max_seq_len
@@ -175,7 +175,7 @@ def test_float32_widens_the_weights_and_the_cache(tmp_path):
     save_toy(tmp_path, dtype="bfloat16")
     narrow, wide = info(tmp_path), info(tmp_path, dtype="float32", backend="pytorch")
     assert ("in bfloat16" in narrow.summary, "in float32" in wide.summary) == (True, True)
-    assert wide.block_bytes == 2 * narrow.block_bytes
+    assert wide.cache_groups[0].block_bytes == 2 * narrow.cache_groups[0].block_bytes
 
 
 def test_a_rope_type_that_nobody_has_is_named_after_the_fallback_too(toy):

@@ -12,7 +12,7 @@ TABLES = np.random.default_rng(0).permutation(BLOCKS).astype(np.int32).reshape(3
 
 
 def plain_cache(shape, dtype, blocks):
-    return CpuCache(CacheLayout.plain(shape), dtype, blocks)
+    return CpuCache(CacheLayout.plain(shape), dtype, [blocks])
 
 
 def batch_of(*chunks):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tailrace.ops import CacheShape, DeltaRule, NgramHash, RowLayout
-from tailrace.ops.caches import CacheLayout, RowShape
+from tailrace.ops.caches import FULL, CacheLayout, GroupLayout, RowShape
 from tailrace.ops.cpu import BLOCK_SIZE, CpuCache, CpuDevice, CpuStore, EagerOps
 from tailrace.ops.graph import Tracer
 from tailrace.ops.reference import ReferenceCache, ReferenceOps, ReferenceStore
@@ -28,12 +28,16 @@ def run(function, inputs, steps, device=None, dtype="float32"):
     function(tracer, *(tracer.input(each.shape[2]) for each in inputs))
     layout, outputs = CacheLayout.of(tracer.nodes, NO_LAYERS, LENGTH), {}
     cache = (
-        CpuCache(layout, dtype, BLOCKS, BLOCKS) if device else ReferenceCache(NO_LAYERS, 1, BLOCK_SIZE, dtype)
+        CpuCache(layout, dtype, [BLOCKS] * len(layout.groups))
+        if device
+        else ReferenceCache(NO_LAYERS, 1, BLOCK_SIZE, dtype)
     )
     for blocks in cache._owned.values() if device else ():
         blocks.fill(255)  # What an earlier owner left.
     for chunks in steps:
-        batch = batch_of(*chunks)._replace(recent_tables=TABLES[::-1].copy())
+        batch = batch_of(*chunks)
+        if device:
+            batch = batch._replace(block_tables=np.stack([TABLES, TABLES[::-1]]))
         ops = EagerOps(device, batch, cache) if device else ReferenceOps(batch, cache)
         rows = function(ops, *(each[batch.slots, batch.positions] for each in inputs))
         outputs.update(zip(zip(batch.slots, batch.positions, strict=True), rows, strict=True))
@@ -78,7 +82,9 @@ def test_positions_are_chosen_among_more_than_one_chunk_scores(device, normal):
         batch_of((0, 0, length))._replace(block_tables=tables),
         np.round(normal(2, length, 8) * 9),
     )
-    cache = CpuCache(CacheLayout(NO_LAYERS, rows={"keys": RowShape(8)}), "float16", 104)
+    cache = CpuCache(
+        CacheLayout(NO_LAYERS, {FULL: GroupLayout(rows={"keys": RowShape(8)})}), "float16", [104]
+    )
     chosen = EagerOps(device, batch, cache).choose_positions(q, key, None, "keys", 7)
     for row in 1536, 2900, length - 1:
         best = np.argsort(-np.maximum(key[: row + 1] @ q[row], 0), kind="stable")[:7]

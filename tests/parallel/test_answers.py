@@ -241,7 +241,7 @@ def test_a_step_that_fails_on_one_rank_is_an_error_while_the_other_waits(tmp_pat
     args = LlmArgs.parse({"model": tmp_path, "device": "cpu", "threads": 1, **layout("tp2")})
     with closing(RankedBackend(checkpoint, args)) as backend:
         for connection, token in zip(backend._crew._connections, (3, 10**6), strict=True):
-            step = Step([Admission(0, [token], 1, Sampling())], [(0, 0, [0])], [0], [0], [1], [0])
+            step = Step([Admission(0, [token], 1, Sampling())], [(0, 0, 0, [0])], [0], [0], [1], [0])
             connection.send_bytes(pickle.dumps(("submit", step)))
         with pytest.raises(EngineError, match=r"Rank 1 failed: .*an id is out of range"):
             backend.collect()

@@ -32,10 +32,7 @@ def test_pools_share_one_budget(tmp_path, monkeypatch, family, is_managed, share
         infos = [models.get(spec.name).info for spec in specs]
     finally:
         assert models.shutdown(30)
-    pools = [
-        sum(pool.block_count * pool.block_bytes for pool in (info, info.recent) if pool) / (0.8 * FREE)
-        for info in infos
-    ]
+    pools = [info.pool_bytes / (0.8 * FREE) for info in infos]
     assert pools == pytest.approx(shares, abs=0.02) and sum(pools) <= 1
 
 

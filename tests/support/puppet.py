@@ -57,12 +57,11 @@ class Strings:
 
 class Puppet:
     def __init__(self, backend, strings):
-        self.info = replace(backend.info, guesses_cheaply=False)  # A script goes a token to a step.
+        self.info = replace(backend.info, drafts_cheaply=False)  # A script goes a token to a step.
         self.close = backend.close
         self.sample = backend.sample
-        self.load_adapter = getattr(backend, "load_adapter", None)
-        self.read_blocks = getattr(backend, "read_blocks", None)
-        self.write_blocks = getattr(backend, "write_blocks", None)
+        self.load_adapter, self.watch = backend.load_adapter, backend.watch
+        self.read_blocks, self.write_blocks = backend.read_blocks, backend.write_blocks
         self._backend = backend
         self._strings = strings
         self._scripts = {}

@@ -1,5 +1,6 @@
 """The options of the small model that drafts for a large one, and what the two must have in common."""
 
+from collections.abc import Sized
 from typing import Literal, Protocol
 
 from tailrace.checkpoint import Checkpoint
@@ -19,8 +20,7 @@ class Outline(Protocol):
     def vocab_size(self) -> int: ...
 
     @property
-    def recent(self) -> object:
-        """True if the model has sliding windows or recurrent state."""
+    def cache_groups(self) -> Sized: ...
 
 
 def open_draft(
@@ -47,7 +47,7 @@ def open_draft(
 
 
 def check_pair(target: Outline, draft: Outline) -> None:
-    if draft.recent:
+    if len(draft.cache_groups) > 1:
         raise ConfigError("speculative_model cannot have sliding windows or recurrent state.")
     if abs(draft.vocab_size - target.vocab_size) > MOST_VOCABULARY_PADDING:
         raise ConfigError(

@@ -21,7 +21,7 @@ from tailrace.errors import ConfigError
 from tailrace.layers.shard import WHOLE, Shard
 from tailrace.layers.weights import Weights
 from tailrace.models import resolve_target
-from tailrace.ops.caches import CacheLayout
+from tailrace.ops.caches import FULL, CacheLayout, CacheSpec
 from tailrace.ops.graph import Tracer
 from tailrace.ops.interface import Floats
 
@@ -51,9 +51,8 @@ class DryRun(NamedTuple):
     adaptable: Mapping[str, tuple[int, int]] = {}
 
     @property
-    def recent(self) -> bool:
-        """Whether it has sliding windows or recurrent state."""
-        return any(stage.cache.states or stage.cache.windowed_layers for stage in self.stages)
+    def cache_groups(self) -> set[CacheSpec]:
+        return {spec for stage in self.stages for spec in stage.cache.groups}
 
     def shortage(self, args: LlmArgs) -> str | None:
         """Why the weights cannot fit on this host, if that is already certain."""
@@ -152,7 +151,8 @@ def _of_target(checkpoint: Checkpoint, args: LlmArgs, is_local: bool) -> DryRun:
         ranks = [build(Shard(rank, *args.parallel_sizes.values())) for rank in firsts]
         stages = [Part(size * own.bytes / store.bytes, trace(part)[1]) for part, _, own in ranks]
     least_number_bytes = 2 if args.kv_cache_config.dtype == "auto" else 1
-    _check_sizes(args, model, least_number_bytes * 2 * math.prod(stages[0].cache.whole_shape))
+    cache = stages[0].cache
+    _check_sizes(args, model, least_number_bytes * 2 * math.prod(cache.shape_of(cache.groups[FULL])))
     return run._replace(
         table_bytes=store.table_bytes,
         is_float32=not stored and store.each == 4,
@@ -173,7 +173,7 @@ def _check_sizes(args: LlmArgs, model: Any, token_bytes: int) -> None:
         model,
         device=args.device,
         block_size=block_size,
-        block_bytes=max(1, token_bytes * block_size),
+        block_bytes={FULL: max(1, token_bytes * block_size)},
         free_bytes=_UNLIMITED_BYTES,
     )
 

@@ -12,7 +12,7 @@ from tailrace.models import NoTarget, resolve_target
 
 logger = logging.getLogger(__name__)
 
-INSTALL_EXTRA = "pip install 'tailrace[autodeploy]'"
+AUTODEPLOY_EXTRA = "pip install 'tailrace[autodeploy]'"
 
 
 def with_backend_settled(checkpoint: Checkpoint, args: LlmArgs) -> LlmArgs:
@@ -62,5 +62,5 @@ def _obstacle(checkpoint: Checkpoint, args: LlmArgs) -> str | None:
 
 def missing_extra() -> str | None:
     if missing := [name for name in ("torch", "transformers", "PIL") if find_spec(name) is None]:
-        return f"The autodeploy backend needs its extra, and {missing[0]} is missing: {INSTALL_EXTRA}."
+        return f"The autodeploy backend needs its extra, and {missing[0]} is missing: {AUTODEPLOY_EXTRA}."
     return None

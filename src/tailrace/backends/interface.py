@@ -5,12 +5,17 @@ settings, and a step carries only what changed. The backend appends the tokens i
 """
 
 from array import array
-from collections.abc import Iterable
-from typing import Any, Literal, Protocol
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import msgspec
 
 from tailrace.config import LlmArgs, NGramDecodingConfig, SpeculativeConfig
+from tailrace.errors import ConfigError, EngineError
+from tailrace.ops.caches import CacheSpec
+
+if TYPE_CHECKING:
+    from tailrace.checkpoint.lora.adapter import Updates
 
 Task = Literal["generate", "embed", "rerank"]
 
@@ -105,8 +110,8 @@ class Step(msgspec.Struct):
     """Chunk i computes `counts[i]` tokens of `slots[i]` from position `starts[i]`."""
 
     admissions: list[Admission] = []
-    new_blocks: list[tuple[int, int, list[int]]] = []
-    """(slot, first index in its block table, block ids)."""
+    new_blocks: list[tuple[int, int, int, list[int]]] = []
+    """(cache group, slot, first index in its block table, block ids)."""
     slots: list[int] = []
     starts: list[int] = []
     counts: list[int] = []
@@ -116,25 +121,29 @@ class Step(msgspec.Struct):
     """(chunk, first, end): report the scores of the prompt tokens at positions first to end - 1."""
     is_masked: bool = False
     """If so, `submit` stops before the logits, and `sample` follows."""
-    new_recent_blocks: list[tuple[int, int, list[int]]] = []
-    """Like `new_blocks`, of the `RecentPool`."""
-    copies: list[tuple[int, int]] = []
-    """(from, to): blocks that are copied, in this order, before anything is computed."""
-    recent_copies: list[tuple[int, int]] = []
+    copies: list[tuple[int, int, int]] = []
+    """(cache group, from, to): blocks that are copied, in this order, before anything is computed."""
     drafts: list[list[int]] = []
-    """If any, by chunk: guesses at the tokens after its first, which `counts` includes. Then every row is
-    sampled, and `sampled` has each chunk once for each of its rows."""
+    """For the first chunks, which decode: the draft tokens that follow the chunk's first token. `counts`
+    includes them, and every row of such a chunk is sampled."""
+
+    @property
+    def sampled_rows(self) -> int:
+        return len(self.sampled) + sum(map(len, self.drafts))
 
 
 class StepResult(msgspec.Struct):
     tokens: list[int]
-    """One for each of `Step.sampled`; NO_TOKEN where the logits were not finite."""
+    """One for each sampled row; NO_TOKEN where the logits were not finite. Verification drops the rows after
+    a rejected draft token."""
     scores: dict[int, TokenScore] = {}
     """By index into `tokens`, for the sequences that ask."""
     prompt_scores: list[list[TokenScore] | None] = []
     """One for each of `Step.scored`; None where the logits were not finite."""
     encodings: list[bytes | None] = []
     """From an encoder: each chunk's float32 values; None where they were not finite."""
+    accepted: list[int] = []
+    """After verification, for each of `Step.drafts`: how many draft tokens were accepted."""
 
 
 NO_TOKEN = -1
@@ -187,17 +196,12 @@ class Limits(msgspec.Struct, frozen=True):
     int8_ops_per_s: float
 
 
-class RecentPool(msgspec.Struct, frozen=True, kw_only=True):
-    """A second pool of blocks, which a sequence holds only for its latest positions."""
-
-    window: int
-    """The positions that a token reads of them; 0 if they hold recurrent states."""
-    per_sequence: int
-    """The most that a sequence holds while it decodes."""
+class CacheGroupInfo(msgspec.Struct, frozen=True):
+    spec: CacheSpec
     block_count: int
     block_bytes: int
     reusable: int
-    """The most that are kept only for reuse."""
+    """The most blocks that are kept only for the prefix cache."""
 
 
 class BackendInfo(msgspec.Struct, frozen=True, kw_only=True):
@@ -206,9 +210,8 @@ class BackendInfo(msgspec.Struct, frozen=True, kw_only=True):
     """Prompt plus output. Lowered to what the KV pool can hold."""
     max_num_tokens: int
     block_size: int
-    block_count: int
-    block_bytes: int
-    recent: RecentPool | None = None
+    cache_groups: tuple[CacheGroupInfo, ...]
+    """The first is that of full attention."""
     cost: StepCost
     summary: str
     """For the start-up line: target, instruction set, threads and memory."""
@@ -223,40 +226,53 @@ class BackendInfo(msgspec.Struct, frozen=True, kw_only=True):
     copies_blocks: bool = False
     """Whether a step may have `copies`."""
     image_token: int | None = None
-    """The placeholder, if the backend has `encode_image(inputs)`. That is safe beside a step."""
+    """The placeholder, if the backend can `encode_image`."""
     why_no_images: str = "This model does not read images."
     keeps_images_whole: bool = False
     """If so, no chunk may end within an image, so each image must fit in `max_num_tokens`."""
     adaptable: dict[str, tuple[int, int]] = {}
-    """The outputs and inputs of each module that `load_adapter` takes. That is safe beside a step."""
+    """The outputs and inputs of each module that `load_adapter` takes."""
     block_format: dict[str, str] = {}
-    """All but the checkpoint that decides a block's bytes, if it has `read_blocks` and `write_blocks`."""
-    guesses_cheaply: bool = False
-    """Whether wrong guesses have been measured to cost under 2% here."""
+    """All but the checkpoint that decides a block's bytes, if it can `read_blocks`."""
+    drafts_cheaply: bool = False
+    """Whether rejected draft tokens have been measured to cost under 2% here."""
+
+    @property
+    def block_count(self) -> int:
+        return self.cache_groups[0].block_count
+
+    @property
+    def pool_bytes(self) -> int:
+        return sum(group.block_count * group.block_bytes for group in self.cache_groups)
 
     @property
     def has_states(self) -> bool:
-        return self.recent is not None and not self.recent.window
+        return any(group.spec.kind == "state" for group in self.cache_groups)
 
     def speculation(self, args: LlmArgs) -> SpeculativeConfig | None:
-        is_by_default = args.speculative_config == "auto" and self.guesses_cheaply
+        is_by_default = args.speculative_config == "auto" and self.drafts_cheaply
         return NGramDecodingConfig() if is_by_default else args.asked_speculation
 
 
-class Predictor(Protocol):
-    """The `predictor` of a backend that runs the checkpoint's prediction layer over each step's rows."""
+class MtpLayer(Protocol):
+    """A checkpoint's MTP layer, which its backend runs over the rows of every step."""
 
-    def guess(self, slots: list[int], positions: list[int], is_first: bool) -> list[int]:
-        """The tokens two after these positions. A first guess is from sampled rows of the latest step.
+    def draft(self, slots: list[int], positions: list[int], is_first: bool) -> list[int]:
+        """The tokens two after these positions. The first draft tokens follow sampled rows of the last step.
 
-        A further one is from the positions after those of the guess before, which must have their blocks.
+        Further ones follow the positions after those of the call before, which must have their blocks.
         """
 
 
 class Backend(Protocol):
-    info: BackendInfo
+    """Backends subclass this. `info` says which of the optional methods, those with a body here, it has."""
 
-    def submit(self, step: Step) -> None: ...
+    info: BackendInfo
+    draft_model: "Backend | None" = None
+    mtp: MtpLayer | None = None
+
+    def submit(self, step: Step) -> None:
+        """Starts the step. It may return before the step is done."""
 
     def sample(self, masks: dict[int, bytes]) -> None:
         """Finishes the masked step submitted last. A slot draws token i only if its mask has bit i.
@@ -272,6 +288,26 @@ class Backend(Protocol):
 
     def profile(self, step: Step) -> list[OpProfile]:
         """Runs the step, timing each op."""
+        raise ConfigError("This backend has no profile of a step.")
 
     def close(self) -> None:
         """Frees the weights and the KV pool."""
+
+    def encode_image(self, inputs: dict[str, Any]) -> Any:
+        """Needs `info.image_token`. It is safe beside a step."""
+        raise ConfigError("This backend does not read images.")
+
+    def load_adapter(self, key: bytes, updates: "Updates") -> Adapter:
+        """Needs `info.adaptable`. It is safe beside a step."""
+        raise ConfigError("This backend does not take adapters.")
+
+    def read_blocks(self, group: int, blocks: Sequence[int]) -> bytes:
+        """This and `write_blocks` need `info.block_format`. They come after every step submitted so far."""
+        raise ConfigError("This backend does not export blocks.")
+
+    def write_blocks(self, group: int, blocks: Sequence[int], data: bytes) -> None:
+        raise ConfigError("This backend does not import blocks.")
+
+    def watch(self, on_death: Callable[[EngineError], None]) -> None:
+        """Calls back once, from another thread, if a process of the backend's own dies between steps."""
+        return None

@@ -60,7 +60,7 @@ def prediction_of(model: Any, weights: Weights, args: LlmArgs) -> Prediction | N
 
 
 class LayerPredictor(ABC):
-    """See `interface.Predictor`. States are the device's own arrays, a row for each token."""
+    """See `interface.MtpLayer`. States are the device's own arrays, a row for each token."""
 
     def follow(self, states: Any, rows: StepRows) -> None:
         """After a step's sampling, with the states of all its rows."""
@@ -68,7 +68,7 @@ class LayerPredictor(ABC):
         places = zip(rows.slots[rows.wanted].tolist(), rows.positions[rows.wanted].tolist(), strict=True)
         self._row_at = {place: row for row, place in enumerate(places)}
 
-    def guess(self, slots: list[int], positions: list[int], is_first: bool) -> list[int]:
+    def draft(self, slots: list[int], positions: list[int], is_first: bool) -> list[int]:
         sources = [
             self._row_at.get((slot, at - (not is_first))) for slot, at in zip(slots, positions, strict=True)
         ]

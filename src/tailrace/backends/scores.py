@@ -51,10 +51,10 @@ def scores_by_row(
 def result_of(step: Step, tokens: list[int], scores: dict[int, TokenScore]) -> StepResult:
     """From the token and the score of each wanted row."""
     prompt_scores: list[list[TokenScore] | None] = []
-    next_row = len(step.sampled)
+    next_row = sampled = step.sampled_rows
     for _, first, end in step.scored:
         rows = range(next_row, next_row + end - first)
         failed = any(tokens[row] == NO_TOKEN for row in rows)
         prompt_scores.append(None if failed else [scores.pop(row) for row in rows])
         next_row = rows.stop
-    return StepResult(tokens[: len(step.sampled)], scores, prompt_scores)
+    return StepResult(tokens[:sampled], scores, prompt_scores)

@@ -2,18 +2,18 @@
 
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from msgspec.structs import replace
 
-from tailrace.backends.interface import RecentPool, StepCost
+from tailrace.backends.interface import CacheGroupInfo, StepCost
 from tailrace.config import LlmArgs
 from tailrace.errors import ConfigError
 from tailrace.host import format_bytes
+from tailrace.ops.caches import FULL, CacheSpec
 
 if TYPE_CHECKING:
-    from tailrace.ops.caches import CacheLayout
     from tailrace.ops.graph import Node
 
 logger = logging.getLogger(__name__)
@@ -22,12 +22,13 @@ BYTES_PER_WEIGHT = {"float32": 4, "bfloat16": 2, "float16": 2, "fp8": 1, "q8_0":
 DEFAULT_STEP_TOKENS = {"cpu": 512, "cuda": 8192}
 # On the CPU only blocks in use take memory. A GPU's pool is allocated whole, so all of it may as well cache.
 DEFAULT_REUSE_BYTES = {"cpu": 2 * 2**30, "cuda": 2**62}
-# Memory is shared out between the two pools for sequences of this many tokens.
+# Memory is shared out between the cache groups for sequences of this many tokens.
 USUAL_LENGTH = 4096
 KEYS_PER_WINDOWED_BLOCK = 4
 # The state that a chunk starts from, its snapshot and its last.
 FEWEST_STATES = 3
-# A context that nobody asked for is lowered before the recent pool gets too small for so many sequences.
+# A context that nobody asked for is lowered before a window or state pool gets too small for so many
+# sequences.
 FEWEST_SEQUENCES = 16
 
 
@@ -42,34 +43,30 @@ class Contexts(Protocol):
 class Sizes(NamedTuple):
     max_seq_len: int
     max_num_tokens: int
-    block_count: int
-    recent: RecentPool | None = None
+    cache_groups: tuple[CacheGroupInfo, ...]
 
-    def pool_bytes(self, block_bytes: int) -> int:
-        return self.block_count * block_bytes + (
-            self.recent.block_count * self.recent.block_bytes if self.recent else 0
-        )
+    @property
+    def block_count(self) -> int:
+        return self.cache_groups[0].block_count
 
+    @property
+    def block_counts(self) -> list[int]:
+        return [group.block_count for group in self.cache_groups]
 
-class RecentNeed(NamedTuple):
-    """As in `RecentPool`."""
-
-    window: int
-    block_bytes: int
-
-    @classmethod
-    def of(cls, layout: "CacheLayout", windowed_block_bytes: int) -> "RecentNeed | None":
-        if layout.states:
-            return cls(0, layout.state_bytes)
-        return cls(layout.window, windowed_block_bytes) if layout.windowed_layers else None
+    @property
+    def pool_bytes(self) -> int:
+        return sum(group.block_count * group.block_bytes for group in self.cache_groups)
 
 
-def reusable_blocks(args: LlmArgs, device: str, block_bytes: int, recent: RecentPool | None = None) -> int:
+def reusable_blocks(
+    args: LlmArgs, device: str, block_bytes: int, others: Sequence[CacheGroupInfo] = ()
+) -> int:
+    """How many blocks of this size the prefix cache may keep, beside what it keeps of the `others`."""
     asked = args.kv_cache_config.max_reuse_bytes
     allowed = DEFAULT_REUSE_BYTES[device] if asked is None else asked
-    if recent and not block_bytes:  # Every layer has a window, so these blocks have only keys.
-        return recent.reusable * KEYS_PER_WINDOWED_BLOCK
-    return (allowed - (recent.reusable * recent.block_bytes if recent else 0)) // block_bytes
+    if not block_bytes:  # No layer has full attention, so these blocks have only keys.
+        return max(group.reusable for group in others) * KEYS_PER_WINDOWED_BLOCK
+    return max(0, allowed - sum(group.reusable * group.block_bytes for group in others)) // block_bytes
 
 
 def wanted_context(args: LlmArgs, model: Contexts) -> int:
@@ -94,9 +91,8 @@ def choose_sizes(
     *,
     device: str,
     block_size: int,
-    block_bytes: int,
+    block_bytes: Mapping[CacheSpec, int],
     free_bytes: int,
-    recent: RecentNeed | None = None,
 ) -> Sizes:
     """`free_bytes` is what is left beside the weights."""
     context = wanted_context(args, model)
@@ -109,14 +105,21 @@ def choose_sizes(
     if cache.max_bytes is not None:
         byte_limits["kv_cache_config.max_bytes"] = cache.max_bytes
     cause, budget = min(byte_limits.items(), key=lambda limit: limit[1])
-    if recent is None:
-        pool, blocks = None, budget // block_bytes
-    else:
-        pool, blocks = _share_out(args, device, recent, context, block_size, block_bytes, budget)
+    full_bytes, needs = block_bytes[FULL], [each for each in block_bytes.items() if each[0] != FULL]
+    # Each further group is sized against an equal part of the budget and of the full-attention blocks.
+    parts = len(needs) or 1
+    shares = [
+        _share_out(args, device, need, context, block_size, -(-full_bytes // parts), budget // parts, parts)
+        for need in needs
+    ]
+    others = [group for group, _ in shares]
+    blocks = min(count for _, count in shares) if shares else budget // full_bytes
     if cache.max_tokens is not None and cache.max_tokens // block_size < blocks:
         cause, blocks = "kv_cache_config.max_tokens", cache.max_tokens // block_size
     if blocks < 1:
-        size = block_bytes + (recent.block_bytes * (1 if recent.window else FEWEST_STATES) if recent else 0)
+        size = sum(
+            each * (FEWEST_STATES if spec.kind == "state" else 1) for spec, each in block_bytes.items()
+        )
         raise ConfigError(f"One KV block ({block_size} tokens, {size} bytes) does not fit in {cause}.")
     context = _lower(args, context, blocks * block_size, f"the KV pool that fits in {cause}")
 
@@ -124,47 +127,50 @@ def choose_sizes(
     if not args.enable_chunked_prefill:
         context = _lower(args, context, tokens, "max_num_tokens, without chunked prefill,")
 
-    usable = args.max_batch_size * -(-context // block_size) + reusable_blocks(
-        args, device, block_bytes, pool
-    )
-    blocks = min(blocks, usable, 2**31 - 2)
-    pool = pool and replace(pool, block_count=min(pool.block_count, max(blocks, FEWEST_STATES)))
-    return Sizes(context, tokens, blocks, pool)
+    reusable = reusable_blocks(args, device, full_bytes, others)
+    blocks = min(blocks, args.max_batch_size * -(-context // block_size) + reusable, 2**31 - 2)
+    most = max(blocks, FEWEST_STATES)
+    others = [replace(group, block_count=min(group.block_count, most)) for group in others]
+    return Sizes(context, tokens, (CacheGroupInfo(FULL, blocks, full_bytes, reusable), *others))
 
 
 def _share_out(
-    args: LlmArgs, device: str, need: RecentNeed, context: int, block_size: int, whole_bytes: int, budget: int
-) -> tuple[RecentPool, int]:
-    """The recent pool, and the blocks of the whole one that the rest of the budget holds."""
-    window, size = need
+    args: LlmArgs,
+    device: str,
+    need: tuple[CacheSpec, int],
+    context: int,
+    block_size: int,
+    full_bytes: int,
+    budget: int,
+    parts: int,
+) -> tuple[CacheGroupInfo, int]:
+    """A window or state group, and how many full-attention blocks the rest of the budget holds."""
+    spec, size = need
+    window, held = spec.window, spec.blocks_while_decoding(block_size)
     context_blocks = -(-context // block_size)
     step_blocks = -(-step_tokens(args, device, context) // block_size)
     if window:
-        held = -(-(window - 1) // block_size) + 1
         fewest = held + (1 if args.enable_chunked_prefill else step_blocks)
         # Twice what running sequences need, so that the prefix cache has windows for its blocks.
         share = min(1, max(0.25, 2 * held * block_size / min(context, USUAL_LENGTH)))
     else:
-        held, fewest, share = 2, FEWEST_STATES, min(1, whole_bytes / size) or 1
-    per_recent_block = size + math.ceil(whole_bytes / share)
-    reusable = reusable_blocks(args, device, per_recent_block)
-    beside_context = (budget - context_blocks * whole_bytes) // size
+        fewest, share = FEWEST_STATES, min(1, full_bytes / size) or 1
+    per_block = size + math.ceil(full_bytes / share)
+    reusable = reusable_blocks(args, device, per_block) // parts
+    beside_context = (budget - context_blocks * full_bytes) // size
     if args.max_seq_len is None:
         batch = min(args.max_batch_size, FEWEST_SEQUENCES)
         beside_context = max(beside_context, batch * (held + 1) + (step_blocks if window else 0))
     count = min(
-        budget // per_recent_block,
+        budget // per_block,
         beside_context,
         args.max_batch_size * (held + 1) + step_blocks + reusable,
     )
     count = max(count, fewest)
-    blocks = (budget - count * size) // whole_bytes if whole_bytes else 2**31 * (count * size <= budget)
+    blocks = (budget - count * size) // full_bytes if full_bytes else 2**31 * (count * size <= budget)
     if window and blocks < count:  # Too little memory for windows to save any.
-        count = blocks = budget // (whole_bytes + size)
-    pool = RecentPool(
-        window=window, per_sequence=held, block_count=count, block_bytes=size, reusable=min(reusable, count)
-    )
-    return pool, blocks
+        count = blocks = budget // (full_bytes + size)
+    return CacheGroupInfo(spec, count, size, min(reusable, count)), blocks
 
 
 def guess_cost(forward: Iterable["Node"], logits: Iterable["Node"], multiply_adds_per_s: float) -> StepCost:

@@ -28,7 +28,9 @@ def lay_out(step: Step) -> StepRows:
     slots = chunk_slots.repeat(counts)
     positions = np.arange(len(slots), dtype=np.int32) - row_minus_position.repeat(counts)
 
-    wanted = np.arange(len(slots), dtype=np.int32) if step.drafts else end_rows[step.sampled] - 1
+    wanted = end_rows[step.sampled] - 1
+    if drafted := len(step.drafts):
+        wanted = np.concatenate([np.arange(end_rows[drafted - 1]), wanted[drafted:]], dtype=np.int32)
     if step.scored:
         # A token is scored by the row before it.
         scoring = [
@@ -40,39 +42,26 @@ def lay_out(step: Step) -> StepRows:
 
 def placed(masks: dict[int, bytes], step: Step) -> list[tuple[int, bytes, int]]:
     """Each slot and its masks, with the position that the first is for if there can be several."""
-    starts = dict(zip(step.slots, step.starts, strict=True)) if step.drafts else {}
+    starts = dict(zip(step.slots[: len(step.drafts)], step.starts, strict=False))
     return [(slot, mask, starts.get(slot, 0) + 1) for slot, mask in masks.items()]
 
 
 class SlotTable:
-    def __init__(
-        self, tokens: Integers, block_tables: Integers, recent_tables: Integers | None = None
-    ) -> None:
-        """They are indexed by slot, then by position or by block."""
+    def __init__(self, tokens: Integers, block_tables: Integers) -> None:
         self.tokens = tokens
+        """[slot, position]"""
         self.block_tables = block_tables
-        self.recent_tables = recent_tables
+        """[cache group, slot, block]"""
 
     def apply(self, step: Step, rows: StepRows) -> Batch:
         for admission in step.admissions:
             self.tokens[admission.slot, : len(admission.tokens)] = admission.tokens
-        for slot, first, blocks in step.new_blocks:
-            self.block_tables[slot, first : first + len(blocks)] = blocks
-        if self.recent_tables is not None:
-            for slot, first, blocks in step.new_recent_blocks:
-                self.recent_tables[slot, first : first + len(blocks)] = blocks
+        for group, slot, first, blocks in step.new_blocks:
+            self.block_tables[group, slot, first : first + len(blocks)] = blocks
         for slot, start, drafts in zip(step.slots, step.starts, step.drafts, strict=False):
             self.tokens[slot, start + 1 : start + 1 + len(drafts)] = drafts
         return self.batch_of(rows)
 
     def batch_of(self, rows: StepRows) -> Batch:
         ids = self.tokens[rows.slots, rows.positions]
-        return Batch(
-            ids,
-            rows.positions,
-            rows.slots,
-            rows.wanted,
-            self.block_tables,
-            recent_tables=self.recent_tables,
-            history=self.tokens,
-        )
+        return Batch(ids, rows.positions, rows.slots, rows.wanted, self.block_tables, history=self.tokens)

@@ -20,6 +20,7 @@ from tailrace.bench.targets.engine import describe_engine
 from tailrace.bench.terminal import progress, show
 from tailrace.config import LlmArgs
 from tailrace.errors import ConfigError
+from tailrace.ops.caches import CacheSpec
 
 
 def profile_step(model: str, args: LlmArgs, shape: StepShape, repeats: int, report_json: Path | None) -> None:
@@ -42,7 +43,7 @@ def profile_step(model: str, args: LlmArgs, shape: StepShape, repeats: int, repo
                 _run(backend, each)
                 advance()
             # Running it again writes the same keys and values to the same places.
-            step = msgspec.structs.replace(step, admissions=[], new_blocks=[], new_recent_blocks=[])
+            step = msgspec.structs.replace(step, admissions=[], new_blocks=[])
             seconds, profiles = [], []
             for _ in range(repeats):
                 seconds.append(_run(backend, step))
@@ -83,21 +84,20 @@ def build_steps(shape: StepShape, info: BackendInfo) -> list[Step]:
     steps[0].admissions = [
         Admission(slot, draws.choices(range(info.vocab_size), k=length), length, Sampling()) for slot in slots
     ]
-    steps[0].new_blocks = [(slot, 0, list(range(slot * blocks, (slot + 1) * blocks))) for slot in slots]
-    if ring := _recent_blocks(shape, info):
-        steps[0].new_recent_blocks = [
-            (slot, 0, [slot * ring + index % ring for index in range(blocks)]) for slot in slots
+    for index, group in enumerate(info.cache_groups):
+        own = _blocks_in_use(shape, group.spec, info.block_size)
+        steps[0].new_blocks += [
+            (index, slot, 0, [slot * own + place % own for place in range(blocks)]) for slot in slots
         ]
     return steps
 
 
-def _recent_blocks(shape: StepShape, info: BackendInfo) -> int:
+def _blocks_in_use(shape: StepShape, spec: CacheSpec, block_size: int) -> int:
     """Those that one sequence uses in the measured step. The earlier steps go round the same ones."""
-    if (recent := info.recent) is None:
-        return 0
-    first = max(0, shape.context + 1 - recent.window) // info.block_size if recent.window else 0
-    blocks = -(-(shape.context + shape.new_tokens) // info.block_size) - first
-    return blocks if recent.window else min(blocks, recent.per_sequence)
+    end = -(-(shape.context + shape.new_tokens) // block_size)
+    if spec.kind == "state":
+        return min(end, spec.blocks_while_decoding(block_size))
+    return end - spec.first_block(shape.context, block_size)
 
 
 def median_ops(profiles: Sequence[Sequence[OpProfile]]) -> list[OpProfile]:
@@ -130,15 +130,20 @@ def _total(ops: Sequence[OpProfile]) -> OpProfile:
 
 def _check_fit(shape: StepShape, info: BackendInfo, args: LlmArgs) -> None:
     length = shape.context + shape.new_tokens
-    blocks = shape.batch * -(-length // info.block_size)
-    recent = shape.batch * _recent_blocks(shape, info)
-    recent_pool = info.recent.block_count if info.recent else 0
+    blocks = [shape.batch * _blocks_in_use(shape, group.spec, info.block_size) for group in info.cache_groups]
     for what, needed, limit, most in (
         ("sequences", shape.batch, "max_batch_size", args.max_batch_size),
         ("tokens in one step", shape.batch * shape.new_tokens, "max_num_tokens", info.max_num_tokens),
         ("positions, with the token that it samples", length + 1, "max_seq_len", info.max_seq_len),
-        ("KV blocks", blocks, "the pool", info.block_count),
-        ("blocks for windows or states", recent, "their pool", recent_pool),
+        *(
+            (
+                "blocks for windows or states" if index else "KV blocks",
+                blocks[index],
+                "the pool",
+                each.block_count,
+            )
+            for index, each in enumerate(info.cache_groups)
+        ),
     ):
         if needed > most:
             raise ConfigError(f"The step needs {needed} {what}, but {limit} allows {most}.")

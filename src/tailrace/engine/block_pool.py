@@ -1,7 +1,7 @@
-"""The one owner of the KV blocks, and the prefix cache over them.
+"""The blocks of one cache group, and the prefix cache over them.
 
 A block is in exactly one state:
-- held: one or more sequences refer to it;
+- held: one or more sequences or pins refer to it;
 - reusable: nobody does, but it keeps its key and contents, until the oldest are evicted;
 - free.
 A block gets a key only once it is full, and is never written after that, so sharing needs no copy.
@@ -93,7 +93,7 @@ class BlockPool:
         return block
 
     def publish(self, block: int, key: bytes, origin: Origin | None) -> None:
-        """Offers a full block for reuse. Where two sequences computed the same one, the first stands.
+        """Offers a full block for reuse. Where two sequences computed the same one, the first is kept.
 
         With no `origin` it stays out of the changes.
         """

@@ -16,7 +16,7 @@ running, so two groups cannot keep taking the same room from each other.
 import itertools
 import math
 from bisect import bisect_left, insort
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
 from weakref import WeakValueDictionary
@@ -96,9 +96,17 @@ class FairQueue:
         group.running.append(sequence)
         if len(group.running) > 1:
             self._with_several[group] = None
-        sequence.own_blocks = blocks
+        sequence.own_blocks, sequence.counted_blocks = blocks, len(sequence.tables[0])
         self.remove(sequence)
         self.charge(group, 1, blocks)
+
+    def count_blocks(self, running: Iterable[Sequence]) -> None:
+        """Charges their groups for the blocks that they have taken since they were last counted."""
+        for sequence in running:
+            if added := len(sequence.tables[0]) - sequence.counted_blocks:
+                sequence.counted_blocks += added
+                sequence.own_blocks += added
+                self.charge(sequence.group, blocks=added)
 
     def stop(self, sequence: Sequence) -> None:
         group = sequence.group

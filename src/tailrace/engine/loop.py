@@ -5,13 +5,14 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, cast
+from typing import Any
 
 from tailrace.backends.interface import Backend, Work
+from tailrace.backends.speculation import SpeculativeRunner
 from tailrace.config import LlmArgs
-from tailrace.engine.beams import BeamScheduler
 from tailrace.engine.errands import Errands
 from tailrace.engine.images import ImageEncoder
+from tailrace.engine.kv_transfer import KvTransfer
 from tailrace.engine.messages import SequenceRequest, StepReport
 from tailrace.engine.scheduler import Scheduler
 
@@ -35,7 +36,11 @@ class Engine:
     ) -> None:
         self.info = backend.info
         self._backend = backend
-        self._scheduler = _scheduler_for(backend, args)
+        config = backend.info.speculation(args)
+        speculative = None if config is None else SpeculativeRunner.of(backend, config, args.max_batch_size)
+        self._runner = speculative or backend
+        self._scheduler = Scheduler(backend.info, args, speculative)
+        self._transfer = KvTransfer(self._scheduler, backend, backend.info.block_size)
         self._on_report = on_report
         self._on_failure = on_failure
         # Reentrant: a finalizer may abort or shut down from inside any allocation.
@@ -45,15 +50,15 @@ class Engine:
         self._errands = Errands()
         self._due: list[tuple[int, Callable[..., object], tuple[object, ...]]] = []
         self._masker = ThreadPoolExecutor(1, "tailrace-masks")  # Works while the model runs.
-        encode_image = getattr(backend, "encode_image", None)
-        self._images = None if encode_image is None else ImageEncoder(encode_image, self._deliver, self._wake)
+        self._images = None
+        if backend.info.image_token is not None:
+            self._images = ImageEncoder(backend.encode_image, self._deliver, self._wake)
         self._arrived = 0
         self._stopping = False
         self._is_watch_due = False
         self._step_began: float | None = None
         self._fault: BaseException | None = None
-        if hasattr(backend, "watch"):  # Its ranks can die between steps.
-            backend.watch(self._break)
+        backend.watch(self._break)
         self._thread = threading.Thread(target=self._run, name="tailrace-engine", daemon=True)
         self._thread.start()
 
@@ -79,7 +84,7 @@ class Engine:
             self._wake.notify()
 
     def run_errand(self, method: Callable[..., Any], *arguments: object) -> Future[Any]:
-        """Calls a method of the scheduler between two steps, after all requests and aborts so far."""
+        """Calls a method of `KvTransfer` between two steps, after all requests and aborts so far."""
         number, outcome = self._errands.open()
         with self._wake:
             self._due.append((number, method, arguments))
@@ -150,50 +155,35 @@ class Engine:
             aborts, self._aborts = self._aborts, []
             due, self._due = self._due, []
         if is_watch_due:
-            self._scheduler.watch_blocks()
+            self._scheduler.cache.full.pool.watch()
         self._arrived += len(arrivals)
         for request in arrivals:
             self._scheduler.add(request)
         for sequence_id in aborts:
             self._scheduler.abort(sequence_id)
         for number, method, arguments in due:
-            self._errands.settle(number, method(self._scheduler, *arguments))
+            self._errands.settle(number, method(self._transfer, *arguments))
         return not self._stopping
 
     def _step(self) -> None:
         self._step_began = began = time.monotonic()
-        scheduler, backend, updates = self._scheduler, self._backend, []
+        scheduler, runner, updates = self._scheduler, self._runner, []
         is_unsampled = False
         while not is_unsampled and scheduler.steps_in_flight < self.info.steps_in_flight:
             if not (step := scheduler.schedule()).slots:
                 break
             if step.is_masked and scheduler.steps_in_flight == 1:
                 masks = self._masker.submit(scheduler.masks)
-                backend.submit(step)
-                backend.sample(masks.result())
+                runner.submit(step)
+                runner.sample(masks.result())
             else:
-                backend.submit(step)
+                runner.submit(step)
                 is_unsampled = step.is_masked  # Its masks need the tokens of the step before it.
         if scheduler.steps_in_flight:
-            updates = scheduler.complete(backend.collect(), time.monotonic() - began)
+            updates = scheduler.complete(runner.collect(), time.monotonic() - began)
         if is_unsampled:
-            backend.sample(scheduler.masks())
+            runner.sample(scheduler.masks())
         settled = None if scheduler.has_work else self._arrived
-        changes = scheduler.take_block_changes()
+        changes = scheduler.cache.full.pool.take_changes()
         self._on_report(StepReport(updates, scheduler.stats(), time.monotonic() - began, settled, changes))
         self._step_began = None
-
-
-def _scheduler_for(backend: Backend, args: LlmArgs) -> Scheduler:
-    kind: type[Scheduler] = BeamScheduler
-    arguments: list[Any] = [backend.info, args]
-    if (config := backend.info.speculation(args)) is not None:
-        from tailrace.engine.speculation import SpeculatingScheduler, Speculator
-
-        kind = SpeculatingScheduler
-        arguments.append(Speculator.of(config, backend, args.max_batch_size))
-    if args.cache_transceiver_config is None:
-        return kind(*arguments)
-    from tailrace.engine.handover import BlockMemory, leasing
-
-    return leasing(kind, cast(BlockMemory, backend), *arguments)

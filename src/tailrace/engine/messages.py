@@ -42,10 +42,10 @@ class SequenceRequest(msgspec.Struct, frozen=True, kw_only=True):
     """For an encoder: where the second text of a pair begins."""
     images: tuple[Image, ...] = ()
     adapter: Adapter | None = None
-    lease: int | None = None
-    """Holds the KV of its prompt, from another engine. See `engine.handover`."""
-    handed_positions: int = 0
-    """Once it has been computed, the KV of so many positions is kept for another engine."""
+    fork_from: int | None = None
+    """The id of a pin that holds the KV of its prompt. See `engine.kv_cache_manager`."""
+    pin_positions: int = 0
+    """Once it has been computed, the KV of so many positions is pinned under its id."""
 
 
 class SequenceUpdate(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
@@ -91,11 +91,11 @@ class EngineStats(msgspec.Struct, frozen=True, kw_only=True):
     """Held by no request, and kept for the prefix cache."""
     blocks_total: int = 0
     bytes_filled: int = 0
-    """Of the blocks that are in use or cached, in both pools."""
+    """Of the blocks that are in use or cached, in all cache groups."""
     preemptions: int = 0
     steps: int = 0
     drafted: int = 0
-    """Guessed tokens that were given a row."""
+    """Draft tokens that were given a row."""
     accepted: int = 0
 
 

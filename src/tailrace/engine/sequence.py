@@ -11,6 +11,9 @@ from tailrace.engine.messages import SequenceRequest, SequenceUpdate
 if TYPE_CHECKING:
     from tailrace.engine.fair_queue import Group
 
+BlockTable = dict[int, int]
+"""From a block's place in the sequence to its id in the pool, in order of place."""
+
 NOT_FINITE = "The model's logits are not finite, or every token is ruled out."
 
 
@@ -22,10 +25,11 @@ class Sequence:
         "_longest",
         "_stop_tokens",
         "arrival",
-        "blocks",
+        "branch_point",
         "cached_tokens",
+        "capacity",
         "computed",
-        "fork",
+        "counted_blocks",
         "group",
         "guide",
         "has_ended",
@@ -36,11 +40,12 @@ class Sequence:
         "newest_snapshot",
         "next_to_score",
         "own_blocks",
+        "pin_positions",
         "prompt_length",
         "prompt_scores",
-        "recent",
         "request",
         "slot",
+        "tables",
         "ticket",
         "tokens",
     )
@@ -61,10 +66,12 @@ class Sequence:
         self.last_computed = self.length + max(request.max_tokens - 1, 0)
         """Where `computed` ends: the last token needs no row."""
         self.slot = -1
-        self.blocks: list[int] = []
-        self.recent: dict[int, int] = {}
-        """Its blocks of the recent pool, by index and in order."""
-        self.fork = 0
+        self.tables: list[BlockTable] = []
+        """One for each cache group while it runs, and otherwise none."""
+        self.capacity = 0
+        """How many positions its full-attention blocks hold."""
+        self.pin_positions = request.pin_positions
+        self.branch_point = 0
         """How many positions it had in common with cached blocks when it started."""
         self.newest_snapshot: bytes | None = None
         self.cached_tokens: int | None = None
@@ -77,6 +84,8 @@ class Sequence:
         """Its group's ticket when it first started."""
         self.own_blocks = 0
         """How many of its blocks count towards its group's share."""
+        self.counted_blocks = 0
+        """The length of its block table when `own_blocks` was last brought up to date."""
         self.may_preempt = True
         """Whether it may take room from a larger group although its own group is already running."""
         self._longest = self.length + request.max_tokens
@@ -87,6 +96,10 @@ class Sequence:
     def uncomputed(self) -> int:
         return self.length - self.computed
 
+    @property
+    def is_beam(self) -> bool:
+        return self.id < 0
+
     def block_key(self, index: int, block_size: int) -> bytes:
         keys = self._keys
         while len(keys) <= index + 1:
@@ -95,9 +108,9 @@ class Sequence:
             keys.append(next_key(b"".join([keys[-1], *images]), self.tokens[start : start + block_size]))
         return keys[index + 1]
 
-    def take_keys(self, parent: "Sequence", block_size: int) -> None:
-        """From one whose prompt begins this one's."""
-        self._keys = parent._keys[: 1 + parent.prompt_length // block_size]
+    def take_keys(self, parent: "Sequence") -> None:
+        """From a beam, whose keys are all of its prompt, and whose prompt begins this one's."""
+        self._keys = parent._keys.copy()
 
     def has_image_before(self, position: int) -> bool:
         return any(image.rows[0] < position for image in self.request.images)

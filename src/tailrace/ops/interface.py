@@ -36,13 +36,12 @@ class Batch(NamedTuple):
     wanted: Integers
     """The rows whose output is needed."""
     block_tables: Integers
-    """[slot, position // block size] is the KV block that holds the position."""
+    """[cache group, slot, position // block size] is the block that holds the position. See `ops.caches`.
+    With one group, the first axis may be left out."""
     types: Integers | None = None
     """For an encoder: which text of a pair each token is in."""
     ends: Integers | None = None
     """Where attention sees ahead: the end of the positions that each token sees, or 0 for none ahead."""
-    recent_tables: Integers | None = None
-    """Like `block_tables`, for the blocks that hold windows and recurrent states. See `ops.caches`."""
     history: Integers | None = None
     """[slot, position] is the token's id."""
 

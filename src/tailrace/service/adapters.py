@@ -127,7 +127,7 @@ class Adapters:
         from tailrace.checkpoint.lora.adapter import content_key
 
         updates = read_adapter(name, path, config, self._base_names, self._backend.info.adaptable)
-        load = self._backend.load_adapter  # type: ignore[union-attr]
+        load = self._backend.load_adapter
         adapter = LoadedAdapter(name, path, load(content_key(updates), updates))
         self._loaded = self._loaded | {name: adapter}
         return adapter

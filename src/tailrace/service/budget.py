@@ -55,7 +55,7 @@ def within_budget(
         info, stats = service.info, service.metrics.engine
         if info.device == args.device or args.device == "auto":
             # Free memory has already lost what is touched, which on a GPU is the whole pool.
-            size = _pool_bytes(service)
+            size = service.info.pool_bytes
             touched = size if info.device == "cuda" else stats.bytes_filled
             reserved += size / cache.free_gpu_memory_fraction - touched
     share = cache.free_gpu_memory_fraction / (1 + len(later_weights) + more_may_come)
@@ -70,10 +70,6 @@ def size_request_budget(loaded: Sequence[ModelService]) -> None:
         # A pool on the CPU takes memory only as it fills. Each rank has one of its own.
         if service.info.device == "cpu" and service.args.backend != "mocker":
             local_ranks = 1 if service.args.orchestrator_type else service.args.world_size
-            free -= local_ranks * (_pool_bytes(service) - service.metrics.engine.bytes_filled)
+            free -= local_ranks * (service.info.pool_bytes - service.metrics.engine.bytes_filled)
     # What open requests have reserved is mostly taken already, and so missing from `free`.
     memory.budget.limit = int(_SHARE_FOR_REQUESTS * max(free + memory.budget.used // 2, _LEAST_FREE_BYTES))
-
-
-def _pool_bytes(service: ModelService) -> int:
-    return sum(pool.block_count * pool.block_bytes for pool in (service.info, service.info.recent) if pool)

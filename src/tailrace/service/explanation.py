@@ -13,7 +13,7 @@ from tailrace.backends.fallback import choose_backend
 from tailrace.checkpoint import Checkpoint
 from tailrace.checkpoint.source import LocalFolder
 from tailrace.config import LlmArgs
-from tailrace.ops.caches import CacheLayout
+from tailrace.ops.caches import FULL, STATE, CacheLayout
 from tailrace.service.preflight import check_options, preflight
 
 _KV_BYTES = {"int8": 36 / 32, "fp8": 1}
@@ -79,7 +79,7 @@ def _of_decoder(run: DryRun, args: LlmArgs) -> dict[str, str]:
     sizes = [_cache_bytes(stage.cache, run.context, number_bytes) for stage in run.stages]
     # Every rank's pool is counted like the largest.
     token, fixed = (args.world_size * max(each) for each in zip(*sizes, strict=True))
-    kind = "recurrent state" if run.stages[0].cache.states else "windows"
+    kind = "recurrent state" if STATE in run.cache_groups else "windows"
     also = f", and {host.format_bytes(int(fixed))} of {kind} for each sequence" if fixed else ""
     total = f"{host.format_bytes(int(token * run.context + fixed))} for one context of {run.context:,} tokens"
     return lines | {"KV cache": f"{token:,.0f} bytes a token{also}; {total}"}
@@ -87,8 +87,10 @@ def _of_decoder(run: DryRun, args: LlmArgs) -> dict[str, str]:
 
 def _cache_bytes(layout: CacheLayout, context: int, number_bytes: float) -> tuple[float, float]:
     """For each token, and for each sequence."""
-    token = number_bytes * (2 * math.prod(layout.whole_shape) + layout.row_numbers(context) / context)
-    return token, layout.state_bytes + number_bytes * 2 * math.prod(layout.windowed_shape) * layout.window
+    numbers = {spec: 2 * math.prod(layout.shape_of(group)) for spec, group in layout.groups.items()}
+    token = number_bytes * (numbers[FULL] + layout.groups[FULL].row_numbers(context) / context)
+    windows = number_bytes * sum(count * spec.window for spec, count in numbers.items())
+    return token, windows + sum(group.state_bytes for group in layout.groups.values())
 
 
 def _about(size: float) -> str:

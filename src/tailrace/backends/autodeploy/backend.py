@@ -20,6 +20,7 @@ from tailrace.backends.autodeploy.shortcuts import take_shortcuts
 from tailrace.backends.autodeploy.stateful import Manner, StatefulPath, state_bytes
 from tailrace.backends.interface import (
     Admission,
+    Backend,
     BackendInfo,
     OpProfile,
     Sampling,
@@ -36,6 +37,7 @@ from tailrace.checkpoint import Checkpoint
 from tailrace.config import LlmArgs
 from tailrace.errors import CheckpointError, ConfigError, DeviceError
 from tailrace.host import format_bytes
+from tailrace.ops.caches import FULL
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +45,7 @@ logger = logging.getLogger(__name__)
 _PACKED_TOLERANCE, _QUANTIZED_TOLERANCE = 0.15, 0.8
 
 
-class AutoDeployBackend:
+class AutoDeployBackend(Backend):
     def __init__(self, checkpoint: Checkpoint, args: LlmArgs, kernels: Kernels | None = None) -> None:
         self._kernels = kernels = kernels or CpuKernels(args)
         free_bytes = kernels.free_bytes()
@@ -145,7 +147,7 @@ class AutoDeployBackend:
             model,
             device=kernels.device,
             block_size=BLOCK_SIZE,
-            block_bytes=block_bytes,
+            block_bytes={FULL: block_bytes},
             free_bytes=free_bytes,
         )
         sequences = Sequences(model, args.max_batch_size, sizes.max_seq_len)
@@ -164,13 +166,12 @@ class AutoDeployBackend:
             **sizes._asdict(),
             vocab_size=model.vocab_size,
             block_size=BLOCK_SIZE,
-            block_bytes=block_bytes,
             cost=StepCost(self._parameters / rate, attended / rate, 0),
             summary=(
                 f"autodeploy {model.name} with {how}, {kernels.summary}, weights "
                 f"{format_bytes(kernels.bytes_by_format.total())} in {formats} "
                 f"and {format_bytes(in_torch)} in torch, "
-                f"KV pool up to {format_bytes(sizes.block_count * block_bytes)} "
+                f"KV pool up to {format_bytes(sizes.pool_bytes)} "
                 f"({sizes.block_count * BLOCK_SIZE} tokens), context {sizes.max_seq_len}"
             ),
             device=kernels.device,

@@ -75,7 +75,7 @@ class Probe:
                     continue
                 if not start:
                     step.admissions.append(Admission(slot, self.ids, length, Sampling(), images=self._images))
-                    step.new_blocks.append((slot, 0, list(range(slot, SLOTS * width, SLOTS))))
+                    step.new_blocks.append((0, slot, 0, list(range(slot, SLOTS * width, SLOTS))))
                 checked = range(max(start, self._first), end)
                 wanted += [sum(step.counts) + at - start for at in checked]
                 positions += [at - self._first for at in checked]

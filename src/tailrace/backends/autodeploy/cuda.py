@@ -152,7 +152,7 @@ class CudaKernels:
                 max_rows=max_rows,
                 max_singles=min(slots, max_rows, MOST_SINGLES),
             )
-            kinds[kind].cache = KvCache(self._card, shape, self._kv_dtype, blocks)
+            kinds[kind].caches = [KvCache(self._card, shape, self._kv_dtype, blocks)]
         pages = _Pages(self._card, self.dtype, specs, kinds)
         if self._card.self_test_rows:
             pages.check(blocks, min(max_rows, self._card.self_test_rows))

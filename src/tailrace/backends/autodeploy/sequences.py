@@ -40,7 +40,7 @@ class Sequences:
     def apply(self, step: Step) -> None:
         for admission in step.admissions:
             self._admit(admission)
-        for slot, first, blocks in step.new_blocks:
+        for _, slot, first, blocks in step.new_blocks:
             self.block_tables[slot, first : first + len(blocks)] = blocks
 
     def pieces(self, step: Step) -> Iterator[Piece]:

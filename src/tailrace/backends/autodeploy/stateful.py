@@ -45,7 +45,7 @@ class StatefulPath:
         for admission in step.admissions:
             self.states.pop(admission.slot, None)
             self._owners = {block: slot for block, slot in self._owners.items() if slot != admission.slot}
-        for slot, _, blocks in step.new_blocks:
+        for _, slot, _, blocks in step.new_blocks:
             for block in blocks:
                 if (owner := self._owners.get(block, slot)) != slot:
                     self.states.pop(owner, None)

@@ -5,7 +5,7 @@ import logging
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -16,10 +16,10 @@ from tailrace.backends.cuda.ranges import settle_in_range
 from tailrace.backends.cuda.runner import Runner
 from tailrace.backends.cuda.self_test import run_self_test
 from tailrace.backends.drafting import check_pair, open_draft
-from tailrace.backends.interface import Adapter, BackendInfo, OpProfile, Step, StepResult, Work
+from tailrace.backends.interface import Adapter, Backend, BackendInfo, OpProfile, Step, StepResult, Work
 from tailrace.backends.pictures import Pictures
 from tailrace.backends.prediction import Traces, prediction_of
-from tailrace.backends.sizing import RecentNeed, choose_sizes, guess_cost
+from tailrace.backends.sizing import choose_sizes, guess_cost
 from tailrace.backends.slots import placed
 from tailrace.checkpoint import Checkpoint
 from tailrace.checkpoint.extremes import find_extreme_layers
@@ -29,7 +29,7 @@ from tailrace.host import format_bytes
 from tailrace.layers.shard import WHOLE
 from tailrace.layers.weights import Weights
 from tailrace.models import NoTarget, resolve_target
-from tailrace.ops.cuda import BLOCK_SIZE, CudaDevice, CudaStore, KvCache, Pools, Trace, open_device
+from tailrace.ops.cuda import BLOCK_SIZE, CudaDevice, CudaStore, Pools, Trace, open_device
 from tailrace.ops.cuda.cache import FP8
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ def check_fp8(args: LlmArgs, device: CudaDevice) -> None:
         raise DeviceError(f"FP8 needs compute capability 9.0 (Hopper), which the {device.name} lacks.")
 
 
-class CudaBackend(NotesFaults):
+class CudaBackend(NotesFaults, Backend):
     def __init__(
         self,
         checkpoint: Checkpoint,
@@ -64,13 +64,12 @@ class CudaBackend(NotesFaults):
     ) -> None:
         device = device or open_device()
         self._results: deque[Callable[[], StepResult]] = deque()
-        self.draft: CudaBackend | None = None
         try:
             if isinstance(args.speculative_config, DraftTargetDecodingConfig):
-                self.draft = CudaBackend(*open_draft(args.speculative_config, args, "cuda"), device)
+                self.draft_model = CudaBackend(*open_draft(args.speculative_config, args, "cuda"), device)
             self._load(checkpoint, args, device, peers)
-            if self.draft is not None:
-                check_pair(self.info, self.draft.info)
+            if self.draft_model is not None:
+                check_pair(self.info, self.draft_model.info)
             return
         except torch.OutOfMemoryError:
             reason = f"The {device.name} ran out of memory while loading. {MAKE_ROOM}"
@@ -107,13 +106,16 @@ class CudaBackend(NotesFaults):
         self._results.popleft()
         return result
 
-    def read_blocks(self, is_recent: bool, blocks: Sequence[int]) -> bytes:
-        with self._noting_faults():
-            return self.runner.pools.read_blocks(is_recent, blocks)
+    def encode_image(self, inputs: dict[str, Any]) -> Any:
+        return self.runner.pictures.encode(inputs)
 
-    def write_blocks(self, is_recent: bool, blocks: Sequence[int], data: bytes) -> None:
+    def read_blocks(self, group: int, blocks: Sequence[int]) -> bytes:
         with self._noting_faults():
-            self.runner.pools.write_blocks(is_recent, blocks, data)
+            return self.runner.pools.read_blocks(group, blocks)
+
+    def write_blocks(self, group: int, blocks: Sequence[int], data: bytes) -> None:
+        with self._noting_faults():
+            self.runner.pools.write_blocks(group, blocks, data)
 
     def work(self) -> Work:
         return self.runner.meter.work()
@@ -124,9 +126,9 @@ class CudaBackend(NotesFaults):
     def close(self) -> None:
         if not self._has_faulted:
             self._results.clear()
-            if self.draft is not None:
-                self.draft.close()
-            for name in "_step", "_sample", "runner", "predictor", "encode_image":
+            if self.draft_model is not None:
+                self.draft_model.close()
+            for name in "_step", "_sample", "runner", "mtp":
                 self.__dict__.pop(name, None)
             gc.collect()
             torch.cuda.empty_cache()
@@ -171,13 +173,13 @@ class CudaBackend(NotesFaults):
 
         kv_dtype = FP8 if args.kv_cache_config.dtype == "fp8" else dtype
         layout = runner.sequences.layout
-        block_bytes = Pools.whole_block_bytes(layout, kv_dtype)
-        recent = RecentNeed.of(layout, KvCache.block_bytes(layout.windowed_shape, kv_dtype))
-        spare_bytes = block_bytes + (recent.block_bytes if recent else 0)
+        block_bytes = Pools.block_bytes(layout, kv_dtype)
+        spare_bytes = sum(block_bytes.values())
         if (free_bytes := device.free_bytes() - WORKING_BYTES - spare_bytes) < 2 * spare_bytes:
             raise DeviceError(f"The model leaves the {device.name} no room for a KV cache. {MAKE_ROOM}")
         if peers is not None:
-            block_bytes, recent, free_bytes = peers.one_pool(block_bytes, recent, free_bytes)
+            block_bytes, free_bytes = peers.one_pool(block_bytes, free_bytes)
+            layout.align(block_bytes)
         try:
             sizes = choose_sizes(
                 args,
@@ -186,28 +188,25 @@ class CudaBackend(NotesFaults):
                 block_size=BLOCK_SIZE,
                 block_bytes=block_bytes,
                 free_bytes=free_bytes,
-                recent=recent,
             )
         except ConfigError as error:  # The host may have the room that the card lacks.
             raise DeviceError(str(error)) from None
         logger.info("Compiling kernels for the %s, unless an earlier start has cached them", device.name)
-        recent_blocks = sizes.recent.block_count if sizes.recent else 0
-        runner.prepare(Pools(device, layout, kv_dtype, sizes.block_count, recent_blocks), kv_dtype)
+        runner.prepare(Pools(device, layout, kv_dtype, sizes.block_counts), kv_dtype)
         run_self_test(device, runner)
 
         rate = GUESSED_MULTIPLY_ADDS_PER_MULTIPROCESSOR_SECOND * device.multiprocessors
         kv_name = str(kv_dtype).removeprefix("torch.")
-        self.runner, self.predictor = runner, runner.predictor
+        self.runner, self.mtp = runner, runner.predictor
         self.info = BackendInfo(
             **sizes._asdict(),
             vocab_size=model.vocab_size,
             block_size=BLOCK_SIZE,
-            block_bytes=block_bytes,
             cost=guess_cost(forward.nodes, logits.nodes, rate),
             summary=(
                 f"target {target.__name__}, {device.name}, "
                 f"weights {format_bytes(sizes_by_format.total())} in {formats}, "
-                f"KV pool {format_bytes(sizes.pool_bytes(block_bytes))} in {kv_name} "
+                f"KV pool {format_bytes(sizes.pool_bytes)} in {kv_name} "
                 f"({sizes.block_count * BLOCK_SIZE} tokens), context {sizes.max_seq_len}"
             ),
             device="cuda",
@@ -223,5 +222,3 @@ class CudaBackend(NotesFaults):
             },
             **pictures.info,
         )
-        if self.info.image_token is not None:
-            self.encode_image = pictures.encode

@@ -55,7 +55,7 @@ class Runner:
         adaptable: AdaptableModules,
         links: "Links | None" = None,
     ) -> None:
-        self._pictures = pictures
+        self.pictures = pictures
         forward, logits, predict, predicted_logits = traces
         assert logits is not None
         context = wanted_context(args, model)
@@ -93,7 +93,7 @@ class Runner:
         """Compiles all that any step may launch, so that no request waits for the compiler."""
         self.pools = pools
         self.sequences.attach(pools)
-        position_bytes = KvCache.block_bytes(pools.whole.shape._replace(layers=1), kv_dtype) / BLOCK_SIZE
+        position_bytes = KvCache.block_bytes(pools.kv[0].shape._replace(layers=1), kv_dtype) / BLOCK_SIZE
         self.meter = Meter(
             self.forward.nodes, self.logits.nodes, position_bytes, _work_per_row, kv_dtype.itemsize
         )
@@ -116,7 +116,8 @@ class Runner:
         """Queues the model. Returns the function that queues sampling, and returns one that waits for it."""
         rows, alternatives = self._begin(step)
         # Attention gives the same bits if each draft is a chunk of its own. A state must go through them all.
-        is_singles = len(rows.counts) == len(rows.positions) or (step.drafts and not self.pools.states)
+        only_verifies = len(step.drafts) == len(step.slots) and not self.pools.states
+        is_singles = len(rows.counts) == len(rows.positions) or only_verifies
         graph = self.graphs.size_for(len(rows.positions)) if is_singles else 0
         wanted = rows.all_wanted().wanted if self.predictor else rows.wanted
         shape = self._tables.write(rows.positions, rows.slots, wanted, rows.counts, graph)
@@ -150,16 +151,14 @@ class Runner:
         """Sends the step's changes. Returns its rows, and the alternatives that each wanted one asks for."""
         if step.admissions:
             self.sampler.admit(step.admissions)
-        if step.new_blocks:
-            self._enter(self._tables.block_tables, step.new_blocks)
-        if step.new_recent_blocks:
-            self._enter(self._tables.recent_tables, step.new_recent_blocks)
-        if step.copies or step.recent_copies:
-            self.pools.copy_blocks(step.copies, step.recent_copies)
+        for group in {change[0] for change in step.new_blocks}:
+            changes = (change[1:] for change in step.new_blocks if change[0] == group)
+            self._enter(self._tables.block_tables_of(group), changes)
+        self.pools.copy_blocks(step.copies)
         if step.drafts:
-            guesses = zip(step.slots, (start + 1 for start in step.starts), step.drafts, strict=True)
+            guesses = zip(step.slots, (start + 1 for start in step.starts), step.drafts, strict=False)
             self._enter(self._tables.history, guesses)
-        if self.forward.given is not None and (given := self._pictures.given(step)) is not None:
+        if self.forward.given is not None and (given := self.pictures.given(step)) is not None:
             self.forward.given[: len(given)].copy_(self._device.upload(given))
         rows = lay_out(step)
         self.meter.record(rows)

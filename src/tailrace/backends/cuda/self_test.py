@@ -77,19 +77,15 @@ def _check_attention(device: CudaDevice, runner: Runner, plan: Plan, node: Node)
 
     pools, settings, inputs = runner.pools, node.settings, plan.arrays_of(nodes[0])[1:]
     tables = runner.sequences.tables
-    is_recent = settings.get("layer") in runner.sequences.layout.windowed_layers
-    pool = (
-        (tables.recent_tables, pools.spare_recent_block)
-        if is_recent
-        else (tables.block_tables, pools.spare_block)
-    )
+    group = runner.sequences.layout.place_of(settings["layer"])[0] if "layer" in settings else 0
+    pool = tables.block_tables_of(group), pools.spare_blocks[group]
     op = Attention(tables, *pool, plan.arrays_of(node)[0], inputs, launches)
     if node.op == "row_attention":
         self_test.check_row_attention(device, op, settings["layout"], settings["scale"])
         return
     rope = {name: value for name, value in nodes[0].settings.items() if name != "layer"}
     self_test.check_paged_attention(
-        *(device, op, pools.whole.shape.head_dim, settings["scale"], settings["window"]),
+        *(device, op, pools.kv[group].shape.head_dim, settings["scale"], settings["window"]),
         sinks=settings.get("sinks"),
         rope=rope if len(inputs) > 3 else None,
     )

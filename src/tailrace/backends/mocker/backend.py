@@ -5,7 +5,16 @@ from collections import deque
 
 from msgspec.structs import replace
 
-from tailrace.backends.interface import NO_TOKEN, BackendInfo, OpProfile, Step, StepCost, StepResult, Work
+from tailrace.backends.interface import (
+    NO_TOKEN,
+    Backend,
+    BackendInfo,
+    OpProfile,
+    Step,
+    StepCost,
+    StepResult,
+    Work,
+)
 from tailrace.backends.mocker.checkpoint import read_shape
 from tailrace.backends.mocker.lexicon import read_lexicon
 from tailrace.backends.mocker.writer import Writer
@@ -13,6 +22,7 @@ from tailrace.backends.sizing import choose_sizes
 from tailrace.checkpoint import Checkpoint, resolve_tokenizer
 from tailrace.config import KvCacheConfig, LlmArgs
 from tailrace.errors import ConfigError
+from tailrace.ops.caches import FULL
 
 DEFAULT_POOL_TOKENS = 2**20
 
@@ -22,7 +32,7 @@ _BLOCK_BYTES = 1
 _LEAST_TOKEN_SECONDS = 1e-7
 
 
-class MockerBackend:
+class MockerBackend(Backend):
     def __init__(self, checkpoint: Checkpoint, args: LlmArgs) -> None:
         shape, timing = read_shape(checkpoint.config), args.mocker_config
         origin = checkpoint.tokenizer_origin
@@ -45,7 +55,7 @@ class MockerBackend:
             shape,
             device="cuda",  # for its size of step
             block_size=block_size,
-            block_bytes=_BLOCK_BYTES,
+            block_bytes={FULL: _BLOCK_BYTES},
             free_bytes=2**62,
         )
         pace = f"speed-up {args.speedup_ratio:g}" if args.speedup_ratio else "no delay"
@@ -53,7 +63,6 @@ class MockerBackend:
             **sizes._asdict(),
             vocab_size=shape.vocab_size,
             block_size=block_size,
-            block_bytes=_BLOCK_BYTES,
             cost=StepCost(max(self._token_seconds, _LEAST_TOKEN_SECONDS), 0, 0),
             summary=(
                 f"mocker of {checkpoint.config.architecture}, no weights, {pace}, "

@@ -1,12 +1,13 @@
 """The backend of a native target that generates on the CPU."""
 
+from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
 from tailrace.backends.drafting import check_pair, open_draft
-from tailrace.backends.interface import Adapter, BackendInfo, OpProfile, Step, StepResult, Work
+from tailrace.backends.interface import Adapter, Backend, BackendInfo, OpProfile, Step, StepResult, Work
 from tailrace.backends.native.loading import load_on_cpu
 from tailrace.backends.native.runner import Runner
 from tailrace.backends.pictures import Pictures
@@ -21,33 +22,38 @@ if TYPE_CHECKING:
     from tailrace.checkpoint.lora.adapter import Updates
 
 
-class NativeBackend:
+class NativeBackend(Backend):
     info: BackendInfo
 
     def __init__(self, checkpoint: Checkpoint, args: LlmArgs, peers: "Peers | None" = None) -> None:
         build = partial(resolve_target(checkpoint.config, args), checkpoint.config)
-        self.draft: NativeBackend | None = None
         if isinstance(args.speculative_config, DraftTargetDecodingConfig):
-            self.draft = NativeBackend(*open_draft(args.speculative_config, args, "cpu"))
-            cache, pool = args.kv_cache_config, self.draft.info.block_count * self.draft.info.block_bytes
+            self.draft_model = NativeBackend(*open_draft(args.speculative_config, args, "cpu"))
+            cache, pool = args.kv_cache_config, self.draft_model.info.pool_bytes
             args = replace(args, kv_cache_config=replace(cache, reserved_bytes=cache.reserved_bytes + pool))
         loaded = load_on_cpu(build, checkpoint, args, peers)
-        if self.draft is not None:
-            check_pair(loaded.info, self.draft.info)
+        if self.draft_model is not None:
+            check_pair(loaded.info, self.draft_model.info)
         pictures = Pictures(checkpoint, loaded.model, args)
         self.info = replace(
             loaded.info,
             copies_blocks=True,
             adaptable=loaded.adaptable.shapes,
-            # A wrong guess costs a recurrent state a whole step.
-            guesses_cheaply=not loaded.info.has_states,
+            # A rejected draft token costs a recurrent state a whole step.
+            drafts_cheaply=not loaded.info.has_states,
             **pictures.info,
         )
         self.runner = Runner(loaded, args.max_batch_size, pictures, peers.links if peers else None)
-        self.predictor = self.runner.predictor
-        self.read_blocks, self.write_blocks = loaded.cache.read_blocks, loaded.cache.write_blocks
-        if self.info.image_token is not None:
-            self.encode_image = pictures.encode
+        self.mtp = self.runner.predictor
+
+    def encode_image(self, inputs: dict[str, Any]) -> Any:
+        return self.runner.pictures.encode(inputs)
+
+    def read_blocks(self, group: int, blocks: Sequence[int]) -> bytes:
+        return self.runner.cache.read_blocks(group, blocks)
+
+    def write_blocks(self, group: int, blocks: Sequence[int], data: bytes) -> None:
+        self.runner.cache.write_blocks(group, blocks, data)
 
     def load_adapter(self, key: bytes, updates: "Updates") -> Adapter:
         return Adapter(key, load_adapter(self.runner.device, self.runner.adaptable.by_matrix(updates)))
@@ -70,7 +76,7 @@ class NativeBackend:
         return self.runner.profile(step)
 
     def close(self) -> None:
-        if self.draft is not None:
-            self.draft.close()
-        for name in "_step", "_finish", "runner", "predictor", "encode_image", "read_blocks", "write_blocks":
+        if self.draft_model is not None:
+            self.draft_model.close()
+        for name in "_step", "_finish", "runner", "mtp":
             self.__dict__.pop(name, None)

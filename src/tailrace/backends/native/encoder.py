@@ -5,7 +5,7 @@ from typing import cast
 import numpy as np
 from msgspec.structs import replace
 
-from tailrace.backends.interface import OpProfile, Step, StepResult, Work
+from tailrace.backends.interface import Backend, OpProfile, Step, StepResult, Work
 from tailrace.backends.native.loading import load_on_cpu
 from tailrace.backends.slots import SlotTable, lay_out
 from tailrace.checkpoint import Checkpoint
@@ -21,7 +21,7 @@ from tailrace.ops.interface import Floats, Integers
 STEP_TOKENS = 512
 
 
-class EncoderBackend:
+class EncoderBackend(Backend):
     def __init__(self, checkpoint: Checkpoint, args: LlmArgs) -> None:
         target = cast(type[EncoderTarget], resolve_target(checkpoint.config, args))
         self._pooling = pooling = checkpoint.pooling
@@ -49,7 +49,7 @@ class EncoderBackend:
         self.plan = Plan(device, forward, info.max_num_tokens, cache)
         self._table = SlotTable(
             reserve(args.max_batch_size, info.max_seq_len, np.int32),
-            reserve(args.max_batch_size, -(-info.max_seq_len // BLOCK_SIZE), np.int32),
+            reserve(args.max_batch_size, -(-info.max_seq_len // BLOCK_SIZE), np.int32)[None],
         )
 
     def submit(self, step: Step) -> None:

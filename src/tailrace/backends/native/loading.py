@@ -10,7 +10,7 @@ from tailrace.backends.adapters import AdaptableModules
 from tailrace.backends.interface import BackendInfo
 from tailrace.backends.kv_range import KvRangeCheck, refusal
 from tailrace.backends.prediction import Traces, prediction_of
-from tailrace.backends.sizing import RecentNeed, Sizes, choose_sizes, guess_cost, wanted_context
+from tailrace.backends.sizing import Sizes, choose_sizes, guess_cost, wanted_context
 from tailrace.checkpoint import Checkpoint
 from tailrace.checkpoint.extremes import ExtremeLayers, find_extreme_layers
 from tailrace.config import LlmArgs
@@ -18,7 +18,7 @@ from tailrace.errors import ConfigError
 from tailrace.layers.shard import WHOLE
 from tailrace.layers.weights import Weights
 from tailrace.models.target import Model
-from tailrace.ops.caches import CacheLayout
+from tailrace.ops.caches import FULL, CacheLayout
 from tailrace.ops.cpu import BLOCK_SIZE, CpuCache, CpuDevice, CpuStore, EagerOps, Trace
 
 if TYPE_CHECKING:
@@ -94,21 +94,20 @@ def load_on_cpu(
     forward, logits, *_ = traces
     layout = CacheLayout.of(traces.caching_nodes, model.cache_shape, wanted_context(args, model))
     size_pool = partial(_size_pool, args, model, layout, (free_bytes - needed_bytes) // sharers, peers)
-    sizes, block_bytes = size_pool(kv_dtype)
+    sizes = size_pool(kv_dtype)
     agree = peers.first_fault if peers else None
-    if not device.passes_self_test(store.bytes_by_format, [kv_dtype], bool(layout.rows), agree):
+    if not device.passes_self_test(store.bytes_by_format, [kv_dtype], bool(layout.groups[FULL].rows), agree):
         return load_on_cpu(build, checkpoint, args, peers)
     store.load()
     ranges = KvRangeCheck(model, prediction, EagerOps(device).linear)
     if reason := ranges.why_unfit(kv_dtype, peers):
         kv_dtype = wider_kv_dtype(kv_dtype, reason)
-        sizes, block_bytes = size_pool(kv_dtype)
+        sizes = size_pool(kv_dtype)
 
     info = BackendInfo(
         **sizes._asdict(),
         vocab_size=model.vocab_size,
         block_size=BLOCK_SIZE,
-        block_bytes=block_bytes,
         cost=guess_cost(
             forward.nodes, logits.nodes if logits else (), GUESSED_MULTIPLY_ADDS_PER_THREAD_SECOND * threads
         ),
@@ -122,30 +121,22 @@ def load_on_cpu(
         summary=(
             f"target {type(model).__name__}, {device.instruction_set}, {threads} thread{'s' * (threads > 1)} "
             f"({threads_reason}), weights {host.format_bytes(weight_bytes)} in {dtype}, "
-            f"KV pool up to {host.format_bytes(sizes.pool_bytes(block_bytes))} in {kv_dtype} "
+            f"KV pool up to {host.format_bytes(sizes.pool_bytes)} in {kv_dtype} "
             f"({sizes.block_count * BLOCK_SIZE} tokens), context {sizes.max_seq_len}"
         ),
     )
-    cache = CpuCache(layout, kv_dtype, sizes.block_count, sizes.recent.block_count if sizes.recent else 0)
+    cache = CpuCache(layout, kv_dtype, sizes.block_counts)
     adaptable = AdaptableModules(weights.places, forward.nodes, partial(ranges.check_adapter, [kv_dtype]))
     return Loaded(device, model, traces, cache, kv_dtype, info, adaptable)
 
 
 def _size_pool(
     args: LlmArgs, model: Model, layout: CacheLayout, free_bytes: int, peers: "Peers | None", kv_dtype: str
-) -> tuple[Sizes, int]:
-    """Also returns the bytes of a block."""
-    block_bytes, windowed_bytes = CpuCache.block_bytes(layout, kv_dtype)
-    recent = RecentNeed.of(layout, windowed_bytes)
+) -> Sizes:
+    block_bytes = CpuCache.block_bytes(layout, kv_dtype)
     if peers is not None:
-        block_bytes, recent, free_bytes = peers.one_pool(block_bytes, recent, free_bytes)
-    sizes = choose_sizes(
-        args,
-        model,
-        device="cpu",
-        block_size=BLOCK_SIZE,
-        block_bytes=block_bytes,
-        free_bytes=free_bytes,
-        recent=recent,
+        block_bytes, free_bytes = peers.one_pool(block_bytes, free_bytes)
+        layout.align(block_bytes)
+    return choose_sizes(
+        args, model, device="cpu", block_size=BLOCK_SIZE, block_bytes=block_bytes, free_bytes=free_bytes
     )
-    return sizes, block_bytes

@@ -33,17 +33,16 @@ class Runner:
     def __init__(
         self, loaded: Loaded[Target], slots: int, pictures: Pictures, links: "Links | None" = None
     ) -> None:
-        self._pictures = pictures
+        self.pictures = pictures
         device, model, (forward, logits, predict, predicted_logits), cache, kv_dtype, info, _ = loaded
         self.device, self.adaptable, self._adapters = device, loaded.adaptable, SlotAdapters()
         assert logits is not None
-        self._cache = cache
+        self.cache = cache
         self.forward = Plan(device, forward, info.max_num_tokens, cache, links)
         self.logits = Plan(device, logits, LOGITS_TILE_ROWS, links=links)
-        tables = (
-            reserve(slots, -(-info.max_seq_len // BLOCK_SIZE), np.int32) for _ in range(1 + bool(info.recent))
-        )
-        self._table = SlotTable(reserve(slots, info.max_seq_len, np.int32), *tables)
+        groups = len(info.cache_groups)
+        tables = reserve(groups * slots, -(-info.max_seq_len // BLOCK_SIZE), np.int32)
+        self._table = SlotTable(reserve(slots, info.max_seq_len, np.int32), tables.reshape(groups, slots, -1))
         self.sampler = Sampler(device, self._table.tokens, model.vocab_size)
         self.predictor = None
         if predict and predicted_logits:
@@ -76,10 +75,9 @@ class Runner:
         """Runs the model. Returns the function that makes the logits and samples them."""
         for admission in step.admissions:
             self.sampler.admit(admission)
-        if step.copies or step.recent_copies:
-            self._cache.copy_blocks(step.copies, step.recent_copies)
+        self.cache.copy_blocks(step.copies)
         rows = lay_out(step)
-        if self.forward.given is not None and (given := self._pictures.given(step)) is not None:
+        if self.forward.given is not None and (given := self.pictures.given(step)) is not None:
             self.forward.given[: len(given)] = given
         batch = self._table.apply(step, rows.all_wanted() if self.predictor else rows)
         hidden = self.forward.run_step(batch, *self._adapters.of_step(step))

@@ -2,11 +2,12 @@
 
 import os
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from msgspec.structs import replace
 
-from tailrace.backends.interface import BackendInfo, OpProfile, Step, StepResult, Work
+from tailrace.backends.interface import Backend, BackendInfo, Step, StepResult, Work
 from tailrace.backends.ranks.crew import Crew
 from tailrace.backends.ranks.needs import require_packages
 from tailrace.checkpoint import Checkpoint
@@ -15,7 +16,7 @@ from tailrace.errors import EngineError
 from tailrace.host import format_bytes
 
 
-class RankedBackend:
+class RankedBackend(Backend):
     """Every rank gets every step and all of its logits, so each draws the same tokens by itself."""
 
     def __init__(self, checkpoint: Checkpoint, args: LlmArgs) -> None:
@@ -28,7 +29,6 @@ class RankedBackend:
             args = replace(args, threads=args.threads or 1)
         self._crew = _start(args)
         self._asking = threading.Lock()  # `work` comes from other threads than the engine's.
-        self.watch = self._crew.watch
         try:
             loaded = self._crew.ask(("load", args))
         except BaseException:
@@ -40,7 +40,7 @@ class RankedBackend:
         self.info = replace(
             first,
             adaptable={},
-            guesses_cheaply=False,
+            drafts_cheaply=False,
             summary=(
                 f"{args.layout} as {self._crew.kind} over {loaded[0].transport}, with "
                 f"{format_bytes(sum(self.weight_bytes))} of weights and one KV pool between them. "
@@ -66,8 +66,8 @@ class RankedBackend:
     def work(self) -> Work:
         return sum(self._ask("work"), Work())
 
-    def profile(self, step: Step) -> list[OpProfile]:
-        raise NotImplementedError("The ops of a split model are not timed.")
+    def watch(self, on_death: Callable[[EngineError], None]) -> None:
+        self._crew.watch(on_death)
 
     def close(self) -> None:
         self._crew.close()

@@ -11,9 +11,9 @@ import torch.distributed as dist
 from torch.distributed import Store  # type: ignore[attr-defined]
 
 from tailrace import host
-from tailrace.backends.sizing import RecentNeed
 from tailrace.errors import ConfigError
 from tailrace.layers.shard import Shard
+from tailrace.ops.caches import CacheSpec
 from tailrace.ops.interface import RankGroup
 from tailrace.ops.links import Group, Links
 
@@ -55,17 +55,19 @@ class Peers:
         return sum(needs), min(frees), len(needs)
 
     def one_pool(
-        self, block_bytes: int, recent: RecentNeed | None, free_bytes: int
-    ) -> tuple[int, RecentNeed | None, int]:
-        """The same three for all ranks together, as if each had the largest blocks and the least room.
+        self, block_bytes: dict[CacheSpec, int], free_bytes: int
+    ) -> tuple[dict[CacheSpec, int], int]:
+        """The same for all ranks together, as if each had the largest blocks and the least room.
 
         A block's id means the same on every rank, so one scheduler serves them all.
         """
-        blocks, recents, frees = zip(*self._gather([block_bytes, recent, free_bytes]), strict=True)
-        if needs := [each for each in recents if each]:
-            window, size = map(max, zip(*needs, strict=True))
-            recent = RecentNeed(window, size * len(blocks))
-        return max(blocks) * len(blocks), recent, min(frees) * len(blocks)
+        every = self._gather([list(block_bytes.items()), free_bytes])
+        together: dict[CacheSpec, int] = {}
+        for groups, _ in every:
+            for fields, size in groups:
+                spec = CacheSpec(*fields)
+                together[spec] = max(together.get(spec, 0), size * len(every))
+        return together, min(free for _, free in every) * len(every)
 
     def _gather(self, value: Any) -> list[Any]:
         prefix = f"tailrace/{next(self._rounds)}"

@@ -64,7 +64,6 @@ class Adapter:
 
 class KvCache:
     def __init__(self, layers: int, heads: int, head_dim: int, format: Format, blocks: int, /) -> None: ...
-    def copy_block(self, source: int, target: int, /) -> None: ...
     def memory(self) -> NDArray[np.uint8]:
         """No copy: a row for each block."""
     @staticmethod
@@ -89,7 +88,6 @@ class Segment:
         block_tables: Integers | None = None,
         types: Integers | None = None,
         ends: Integers | None = None,
-        recent_tables: Integers | None = None,
         history: Integers | None = None,
         seconds: NDArray[np.float64] | None = None,
         adapters: Sequence[Adapter] = (),

@@ -32,10 +32,8 @@ def why_too_large(dtype: torch.dtype, head_dim: int, group: int) -> str | None:
 
 
 class Attention:
-    cache: KvCache
-    """Set last, since it takes the memory that all else leaves."""
-    recent_cache: KvCache
-    """The same, if `layout` has windowed layers."""
+    caches: list[KvCache]
+    """By cache group. They are set last, since they take the memory that all else leaves."""
 
     def __init__(
         self,
@@ -128,11 +126,9 @@ class Attention:
 
     def _place(self, layer: int) -> tuple[tuple[Tensor | None, ...], list[Tensor | int | None]]:
         """The layer's cache, and what leads to a row's place in it."""
-        tables, (is_recent, index) = self.tables, self._layout.place_of(layer)
-        cache, blocks = (
-            (self.recent_cache, tables.recent_tables) if is_recent else (self.cache, tables.block_tables)
-        )
-        return cache.layers[index], [*strided(blocks), tables.positions, tables.slots]
+        tables, (group, index) = self.tables, self._layout.place_of(layer)
+        where = [*strided(tables.block_tables_of(group)), tables.positions, tables.slots]
+        return self.caches[group].layers[index], where
 
 
 def rope(y: Tensor, x: Tensor, angles: Tensor, rows: int, **turn: int) -> Launch:

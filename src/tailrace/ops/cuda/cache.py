@@ -1,13 +1,12 @@
-"""The two pools on the card. See `ops.caches`."""
+"""The memory of each cache group on the GPU. See `ops.caches`."""
 
 from collections.abc import Iterable, Sequence
-from itertools import product
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tailrace.ops.caches import CacheLayout
+from tailrace.ops.caches import CacheLayout, CacheSpec
 from tailrace.ops.cuda.device import CudaDevice
 from tailrace.ops.cuda.kernels.common import KV_BLOCK
 from tailrace.ops.interface import CacheShape
@@ -38,54 +37,54 @@ class KvCache:
 
 
 class Pools:
-    """Each has one block more than is asked for, which takes padding rows."""
+    """Each group has one block more than is asked for, which takes padding rows."""
 
     def __init__(
-        self, device: CudaDevice, layout: CacheLayout, dtype: torch.dtype, blocks: int, recent_blocks: int
+        self, device: CudaDevice, layout: CacheLayout, dtype: torch.dtype, block_counts: Sequence[int]
     ) -> None:
         self._device = device
-        self.spare_block, self.spare_recent_block = blocks, recent_blocks
-        self.whole = KvCache(device, layout.whole_shape, dtype, blocks)
-        self.windowed = KvCache(device, layout.windowed_shape, dtype, recent_blocks)
-        self.rows = {
-            owner: device.empty((blocks + 1) * shape.rows_in(BLOCK_SIZE), shape.width, dtype=dtype)
-            for owner, shape in layout.rows.items()
-        }
-        self.states = {
-            owner: device.empty(recent_blocks + 1, size, dtype=torch.float32)
-            for owner, size in layout.states.items()
-        }
-
-    def copy_blocks(self, whole: Iterable[tuple[int, int]], recent: Iterable[tuple[int, int]]) -> None:
-        """Each is (from, to)."""
-        for copies, is_recent in (whole, False), (recent, True):
-            for (source, target), tensor in product(copies, self._parts(is_recent)):
-                tensor[target].copy_(tensor[source])
-
-    def read_blocks(self, is_recent: bool, blocks: Sequence[int]) -> bytes:
-        """Waits for the steps that are queued."""
-        ids = self._device.upload(np.array(blocks, np.int64))
-        parts = [each.view(torch.uint8).index_select(0, ids).flatten(1) for each in self._parts(is_recent)]
-        return self._device.download([torch.cat(parts, 1)]).wait()[0].tobytes()
-
-    def write_blocks(self, is_recent: bool, blocks: Sequence[int], data: bytes) -> None:
-        """What `read_blocks` gave for as many blocks of the same layout."""
-        ids = self._device.upload(np.array(blocks, np.int64))
-        rows = self._device.upload(np.frombuffer(bytearray(data), np.uint8)).view(len(blocks), -1)
-        parts = [each.view(torch.uint8) for each in self._parts(is_recent)]
-        for part, values in zip(
-            parts, torch.split(rows, [each[0].numel() for each in parts], 1), strict=True
-        ):
-            part.index_copy_(0, ids, values.reshape(-1, *part.shape[1:]))
-
-    def _parts(self, is_recent: bool) -> list[Tensor]:
-        """All of a pool's memory, with the block as each one's first axis."""
-        if is_recent:
-            return [*self.windowed.by_block, *self.states.values()]
-        return self.whole.by_block + [each.view(self.spare_block + 1, -1) for each in self.rows.values()]
+        self.spare_blocks = list(block_counts)
+        self.kv: list[KvCache] = []
+        self.rows: dict[str, Tensor] = {}
+        self.states: dict[str, Tensor] = {}
+        self._parts: list[list[Tensor]] = []  # All of each group's memory, with the block as the first axis.
+        for group, count in zip(layout.groups.values(), block_counts, strict=True):
+            self.kv.append(kv := KvCache(device, layout.shape_of(group), dtype, count))
+            for owner, shape in group.rows.items():
+                rows = (count + 1) * shape.rows_in(BLOCK_SIZE)
+                self.rows[owner] = device.empty(rows, shape.width, dtype=dtype)
+            for owner, size in group.states.items():
+                self.states[owner] = device.empty(count + 1, size, dtype=torch.float32)
+            owned = [*(self.rows[each] for each in group.rows), *(self.states[each] for each in group.states)]
+            self._parts.append(kv.by_block + [each.view(count + 1, -1) for each in owned])
 
     @staticmethod
-    def whole_block_bytes(layout: CacheLayout, dtype: torch.dtype) -> int:
-        return (
-            KvCache.block_bytes(layout.whole_shape, dtype) + layout.row_numbers(BLOCK_SIZE) * dtype.itemsize
-        )
+    def block_bytes(layout: CacheLayout, dtype: torch.dtype) -> dict[CacheSpec, int]:
+        return {
+            spec: KvCache.block_bytes(layout.shape_of(group), dtype)
+            + group.row_numbers(BLOCK_SIZE) * dtype.itemsize
+            + group.state_bytes
+            for spec, group in layout.groups.items()
+        }
+
+    def copy_blocks(self, copies: Iterable[tuple[int, int, int]]) -> None:
+        """Each is (cache group, from, to)."""
+        for group, source, target in copies:
+            for part in self._parts[group]:
+                part[target].copy_(part[source])
+
+    def read_blocks(self, group: int, blocks: Sequence[int]) -> bytes:
+        """Waits for the steps that are queued."""
+        ids = self._device.upload(np.array(blocks, np.int64))
+        parts = [each.view(torch.uint8).index_select(0, ids).flatten(1) for each in self._parts[group]]
+        return self._device.download([torch.cat(parts, 1)]).wait()[0].tobytes() if parts else b""
+
+    def write_blocks(self, group: int, blocks: Sequence[int], data: bytes) -> None:
+        """Takes what `read_blocks` gave for as many blocks of the same layout."""
+        if not (parts := [each.view(torch.uint8) for each in self._parts[group]]):
+            return
+        ids = self._device.upload(np.array(blocks, np.int64))
+        rows = self._device.upload(np.frombuffer(bytearray(data), np.uint8)).view(len(blocks), -1)
+        widths = [each[0].numel() for each in parts]
+        for part, values in zip(parts, torch.split(rows, widths, 1), strict=True):
+            part.index_copy_(0, ids, values.reshape(-1, *part.shape[1:]))

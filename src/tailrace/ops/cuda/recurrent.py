@@ -15,7 +15,7 @@ def convolve(
     tables: StepTables,
     y: Tensor,
     x: Tensor,
-    states: Tensor,
+    states: tuple[Tensor, Tensor],
     shape: StepShape,
     taps: Tensor,
     dilation: int,
@@ -42,7 +42,7 @@ def delta_rule(
     tables: StepTables,
     y: Tensor,
     inputs: list[Tensor],
-    states: Tensor,
+    states: tuple[Tensor, Tensor],
     shape: StepShape,
     rates: Tensor,
     biases: Tensor,
@@ -59,9 +59,10 @@ def delta_rule(
     )
 
 
-def _where(tables: StepTables, states: Tensor) -> list[Tensor | int | None]:
+def _where(tables: StepTables, states: tuple[Tensor, Tensor]) -> list[Tensor | int | None]:
+    """`states` is the blocks' memory, and their block tables."""
     return [
-        *strided(states, tables.recent_tables),
+        *strided(*states),
         tables.positions,
         tables.slots,
         tables.chunk_starts,

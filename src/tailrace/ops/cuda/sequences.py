@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tailrace.ops.caches import CacheLayout
+from tailrace.ops.caches import STATE, CacheLayout
 from tailrace.ops.cuda import recurrent
 from tailrace.ops.cuda.attention import Attention
 from tailrace.ops.cuda.cache import Pools
@@ -64,11 +64,10 @@ class Sequences:
 
     def attach(self, pools: Pools) -> None:
         self._pools, tables = pools, self.tables
-        tables.block_tables[tables.spare_slot] = pools.spare_block
-        if self.layout.windowed_layers or self.layout.states:
-            tables.recent_tables[tables.spare_slot] = pools.spare_recent_block
+        for group, spare_block in enumerate(pools.spare_blocks):
+            tables.block_tables_of(group)[tables.spare_slot] = spare_block
         if self._is_paged:
-            self._attention.cache, self._attention.recent_cache = pools.whole, pools.windowed
+            self._attention.caches = pools.kv
 
     def launches_of(self, node: Node, y: Tensor, inputs: list[Tensor], shape: StepShape) -> list[Launch]:
         tables, rows, settings = self.tables, shape.tokens, dict(node.settings)
@@ -86,9 +85,9 @@ class Sequences:
             case "choose_positions":
                 return self._indexer.launches(y, inputs, self._pools.rows[owner], shape, **settings)
             case "convolve":
-                return recurrent.convolve(tables, y, inputs[0], self._pools.states[owner], shape, **settings)
+                return recurrent.convolve(tables, y, inputs[0], self._states(owner), shape, **settings)
             case "delta_rule":
-                return [recurrent.delta_rule(tables, y, inputs, self._pools.states[owner], shape, **settings)]
+                return [recurrent.delta_rule(tables, y, inputs, self._states(owner), shape, **settings)]
             case "gather":
                 return [by_pieces(rowwise.gather, y, inputs, shape.wanted, tables.wanted)]
             case "embedding":
@@ -102,6 +101,9 @@ class Sequences:
                 arguments = (settings["frequencies"], float(settings["scale"]), pairs, power_of_two(pairs))
                 return [Launch(rotary.rotary_angles, (rows,), *where, *arguments)]
         raise NotImplementedError(f"The op {node.op} has no CUDA kernel.")
+
+    def _states(self, owner: str) -> tuple[Tensor, Tensor]:
+        return self._pools.states[owner], self.tables.block_tables_of(self.layout.index_of(STATE))
 
     def _ngram_embedding(self, node: Node, y: Tensor, rows: int) -> Launch:
         tables, settings = self.tables, node.settings

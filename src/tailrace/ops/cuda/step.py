@@ -39,16 +39,18 @@ class StepTables:
         self.spare_slot = slots
         """Padding rows are all its position 0, so they write the same values to the same place."""
         self.block_tables = device.zeros(slots + 1, ceil_div(context, BLOCK_SIZE), dtype=torch.int32)
+        """Of the first cache group."""
+        self._tables_by_group = {0: self.block_tables}
         self.tile_tokens = tile_tokens
         self._device = device
         self._rows = device.zeros(7, ceil_div(max_rows, 16) * 16, dtype=torch.int32)
         self.positions, self.slots, self.wanted, self.tile_starts, self.tile_counts = self._rows[:5]
         self.chunk_starts, self.chunk_counts = self._rows[5:]
 
-    @cached_property
-    def recent_tables(self) -> Tensor:
-        """For the second pool, if the model has one."""
-        return torch.zeros_like(self.block_tables)
+    def block_tables_of(self, cache_group: int) -> Tensor:
+        if cache_group not in self._tables_by_group:
+            self._tables_by_group[cache_group] = torch.zeros_like(self.block_tables)
+        return self._tables_by_group[cache_group]
 
     @cached_property
     def history(self) -> Tensor:

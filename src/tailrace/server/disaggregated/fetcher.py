@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from tailrace.backends.interface import Adapter
 from tailrace.engine import SequenceRequest
-from tailrace.engine.handover import Found, LeasingScheduler, pieces_of
+from tailrace.engine.kv_transfer import Found, KvTransfer, pieces_of
 from tailrace.errors import TailraceError
 from tailrace.protocols.offload import pool_for, run_on
 from tailrace.server.disaggregated.calls import cause_of, open_session, refusal_in
@@ -87,23 +87,23 @@ class BlockFetcher:
         choices: list[SequenceRequest],
         turns: asyncio.Semaphore,
     ) -> None:
-        first, lease = choices[0], None
+        first, pin = choices[0], None
         # Scores need the logits of every row, and a context server is not sent images.
         if not first.images and first.sampling.prompt_logprobs is None:
             async with turns:
-                lease = await self._fetch(referral, service, _bare(first))
-        if not service.resume([replace(each, lease=lease) for each in choices]) and lease is not None:
-            service.run_errand(LeasingScheduler.release, lease)
+                pin = await self._fetch(referral, service, _bare(first))
+        if not service.resume([replace(each, fork_from=pin) for each in choices]) and pin is not None:
+            service.run_errand(KvTransfer.release, pin)
 
     async def _fetch(self, referral: Referral, service: ModelService, request: SequenceRequest) -> int | None:
-        """The lease that holds the prompt's KV, or None if the engine is to compute it."""
+        """The pin that holds the prompt's KV, or None if the engine is to compute it."""
         local_length = max(service.info.block_size, referral.max_local_prefill_length)
         if len(request.prompt) <= local_length:
             return None
         for server in referral.servers or [""]:  # With none up, this only tells whether one was needed.
             is_done = False
             try:
-                found: Found = await _ask(service, LeasingScheduler.find, request)
+                found: Found = await _ask(service, KvTransfer.find, request)
                 if len(request.prompt) - found.positions <= local_length:
                     return None
                 if server:
@@ -117,7 +117,7 @@ class BlockFetcher:
                     break
             finally:
                 if not is_done:
-                    service.run_errand(LeasingScheduler.release, request.id)
+                    service.run_errand(KvTransfer.release, request.id)
         service.metrics.transfers["recomputed"] += 1
         return None
 
@@ -157,10 +157,10 @@ class BlockFetcher:
             async with asyncio.timeout_at(deadline):
                 for piece in pieces_of(service.info, len(request.prompt) - 1, found.blocks):
                     data = await receive(Frame.PIECE, piece.size)
-                    if not await _ask(service, LeasingScheduler.write, request.id, piece, data):
+                    if not await _ask(service, KvTransfer.write, request.id, piece, data):
                         break
                     service.metrics.received_bytes += piece.size
-                if not await _ask(service, LeasingScheduler.seal, request.id):
+                if not await _ask(service, KvTransfer.seal, request):
                     raise NoRoomError("their room here was needed by running requests")
 
 
@@ -185,7 +185,7 @@ async def _ask(service: ModelService, method: Any, *arguments: object) -> Any:
 
 
 async def _reserve(service: ModelService, request: SequenceRequest, first_block: int, cached: int) -> None:
-    while (outcome := await _ask(service, LeasingScheduler.reserve, request, first_block, cached)) == "full":
+    while (outcome := await _ask(service, KvTransfer.reserve, request, first_block, cached)) == "full":
         await asyncio.sleep(_ROOM_POLL_SECONDS)
     if outcome == "evicted":
         raise TransferError("the start of the prompt left the prefix cache meanwhile")

@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tailrace.engine import SequenceRequest
-from tailrace.engine.handover import LeasingScheduler, Piece, pieces_of
+from tailrace.engine.kv_transfer import KvTransfer, Piece, pieces_of
 from tailrace.errors import InvalidRequestError, TailraceError, UnavailableError
 from tailrace.protocols.http import ClientLeftError, Exchange, HttpError
 from tailrace.protocols.offload import pool_for, run_on
@@ -43,14 +43,14 @@ class BlockSender:
             self._key.check(exchange, BLOCKS_PATH)
         body = await exchange.read_body()
         asked, service, generation = await run_on(pool_for(len(body)), partial(self._accept, exchange, body))
-        signer, positions, lease = (
+        signer, positions, pin = (
             FrameSigner(self._key, body),
             len(asked.prompt) - 1,
             generation.choices[0].id,
         )
 
         def keep_blocks(requests: list[SequenceRequest]) -> None:
-            service.resume([replace(each, handed_positions=positions) for each in requests])
+            service.resume([replace(each, pin_positions=positions) for each in requests])
 
         async def send(kind: Frame, payload: bytes = b"") -> None:
             head = await run_on(pool_for(len(payload)), partial(signer.next_head, kind, payload))
@@ -85,7 +85,7 @@ class BlockSender:
                 await send(Frame.COMPUTED, b"%d" % generation.cached_tokens)
                 pieces = pieces_of(service.info, positions, asked.first_block)
                 async with asyncio.timeout(service.transfer_seconds):
-                    for read in _reads(service, lease, pieces):
+                    for read in _reads(service, pin, pieces):
                         if (data := await read) is None:
                             raise UnavailableError("The blocks made way for running requests.")
                         await send(Frame.PIECE, data)
@@ -95,7 +95,7 @@ class BlockSender:
             raise UnavailableError("The blocks were not taken within kv_transfer_timeout_ms.") from None
         finally:
             service.abort([generation])
-            service.run_errand(LeasingScheduler.release, lease)
+            service.run_errand(KvTransfer.release, pin)
 
     async def _take_buffer(self, held: ExitStack) -> None:
         await self._buffers.acquire()
@@ -135,12 +135,14 @@ class BlockSender:
         raise HttpError(409, "other_model", reason)
 
 
-def _reads(service: ModelService, lease: int, pieces: list[Piece]) -> Iterator[Awaitable[bytes | None]]:
+def _reads(service: ModelService, pin: int, pieces: list[Piece]) -> Iterator[Awaitable[bytes | None]]:
     """In order. The engine is asked for each a buffer's length before it is wanted."""
     info, config = service.info, service.args.cache_transceiver_config
     tokens = config and config.max_tokens_in_buffer
-    buffer_bytes = tokens // info.block_size * info.block_bytes if tokens else DEFAULT_BUFFER_BYTES
-    reads = (service.run_errand(LeasingScheduler.read, lease, each) for each in pieces)
+    buffer_bytes = (
+        tokens // info.block_size * info.cache_groups[0].block_bytes if tokens else DEFAULT_BUFFER_BYTES
+    )
+    reads = (service.run_errand(KvTransfer.read, pin, each) for each in pieces)
     asked = deque(islice(reads, max(1, buffer_bytes // max((each.size for each in pieces), default=1))))
     while asked:
         yield asyncio.wrap_future(asked.popleft())

@@ -42,7 +42,7 @@ def convolve(
     taps: Pointer,
     states: Pointer,
     state_size: Scalar,
-    recent_tables: Pointer,
+    block_tables: Pointer,
     table_stride: Scalar,
     positions: Pointer,
     slots: Pointer,
@@ -61,7 +61,7 @@ def convolve(
     chunk, lane = first_chunk + tl.program_id(0), tl.program_id(2)
     first_row, count = tl.load(chunk_starts + chunk).to(tl.int64), tl.load(chunk_counts + chunk)
     start = tl.load(positions + first_row)
-    table = recent_tables + tl.load(slots + first_row).to(tl.int64) * table_stride
+    table = block_tables + tl.load(slots + first_row).to(tl.int64) * table_stride
     state = _state_at(states, state_size, table, start - 1)
     x += first_row * x_stride
     index, column = tl.arange(0, ROWS)[:, None], tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
@@ -118,7 +118,7 @@ def delta_rule(
     biases: Pointer,
     states: Pointer,
     state_size: Scalar,
-    recent_tables: Pointer,
+    block_tables: Pointer,
     table_stride: Scalar,
     positions: Pointer,
     slots: Pointer,
@@ -137,7 +137,7 @@ def delta_rule(
     head, chunk = tl.program_id(1), tl.program_id(2)
     row, count = tl.load(chunk_starts + chunk).to(tl.int64), tl.load(chunk_counts + chunk)
     start = tl.load(positions + row)
-    table = recent_tables + tl.load(slots + row).to(tl.int64) * table_stride
+    table = block_tables + tl.load(slots + row).to(tl.int64) * table_stride
     key, value = tl.arange(0, PADDED)[:, None], tl.program_id(0) * PIECE + tl.arange(0, PIECE)[None, :]
     has_key, has_value = key < KEY, value < VALUE
     place = (head * KEY + key) * VALUE + value

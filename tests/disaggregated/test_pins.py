@@ -6,35 +6,19 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from tailrace.engine.beams import BeamScheduler
-from tailrace.engine.handover import leasing, pieces, pieces_of
-from tailrace.engine.speculation import SpeculatingScheduler
-from tests.engine.simulator import BLOCK, Guesser, Simulator, recent_pool
+from tailrace.engine import kv_transfer
+from tailrace.engine.kv_transfer import KvTransfer, pieces_of
+from tests.engine.simulator import BLOCK, Drafter, Simulator, cache_groups
 from tests.engine.test_scheduler import alone, request
 
 
 class Peer(Simulator):
-    """A block's "bytes" are its entries."""
-
-    def __init__(self, guesses=False, **options):
+    def __init__(self, **options):
         super().__init__(**options)
-        kind, more = (SpeculatingScheduler, [Guesser()]) if guesses else (BeamScheduler, [])
-        self.scheduler = leasing(kind, self, self.info, self.args, *more)
-
-    def read_blocks(self, is_recent, blocks):
-        if is_recent:
-            return [[self.recent_cache.get(place) for place in places(block)] for block in blocks]
-        return [self.cache[block * BLOCK :][:BLOCK] for block in blocks]
-
-    def write_blocks(self, is_recent, blocks, data):
-        for block, entries in zip(blocks, data, strict=True):
-            if is_recent:
-                self.recent_cache.update(zip(places(block), entries, strict=True))
-            else:
-                self.cache[block * BLOCK : (block + 1) * BLOCK] = entries
+        self.transfer = KvTransfer(self.scheduler, self, BLOCK)
 
     def step(self):
-        """As the engine's loop does, which may find that everything waits for a lease."""
+        """As the engine's loop does, which may find that everything waits for a pin."""
         while len(self.results) < self.in_flight and (step := self.scheduler.schedule()).slots:
             self.results.append(self.compute(step))
         if not self.results:
@@ -44,16 +28,12 @@ class Peer(Simulator):
             self.updates.setdefault(update.id, []).append(update)
 
     def audit(self):
-        own = self.scheduler
-        bequests = {beam.bequest for beam in own._beams.values() if beam.bequest}
-        users = [*own._running.values(), *(lease.holder for lease in own._leases.values()), *bequests]
-        check_pool(own._pool, [block for each in users for block in each.blocks])
-        if own._recent:
-            check_pool(own._recent.pool, [block for each in users for block in each.recent.values()])
-
-
-def places(block):
-    return [block, *((block, at) for at in range(BLOCK))]
+        users = [*self.scheduler.running.values(), *self.scheduler.cache.pins.values()]
+        for index, group in enumerate(self.scheduler.cache.groups):
+            backups = list(getattr(group, "_backups", {}).values())
+            check_pool(
+                group.pool, [block for each in users for block in each.tables[index].values()] + backups
+            )
 
 
 def check_pool(pool, references):
@@ -66,48 +46,47 @@ def check_pool(pool, references):
 
 def transfer(sender, receiver, choices, outcomes):
     """What the two servers do for one prompt. Anything else may happen at each `yield`."""
-    first, lease = replace(choices[0], beams=None), None
-    positions, found = len(first.prompt) - 1, receiver.scheduler.find(first)
+    first, pin = replace(choices[0], beams=None), None
+    positions, found = len(first.prompt) - 1, receiver.transfer.find(first)
     prompt = first.prompt[: positions + (positions % BLOCK == 0)]
-    sender.scheduler.add(replace(first, prompt=prompt, max_tokens=0, handed_positions=positions))
+    sender.scheduler.add(replace(first, prompt=prompt, max_tokens=0, pin_positions=positions))
     try:
         while first.id not in sender.updates:
             yield
         for _ in range(30):  # the timeout
             yield
-            if (outcome := receiver.scheduler.reserve(first, found.blocks, positions)) != "full":
+            if (outcome := receiver.transfer.reserve(first, found.blocks, positions)) != "full":
                 break
         for piece in pieces_of(sender.info, positions, found.blocks) if outcome == "reserved" else ():
-            data = sender.scheduler.read(first.id, piece)
+            data = sender.transfer.read(first.id, piece)
             yield from range(first.max_tokens % 2 * 8, -1, -1)  # Some take long.
-            if data is None or not receiver.scheduler.write(first.id, piece, data):
+            if data is None or not receiver.transfer.write(first.id, piece, data):
                 outcome = "revoked"
                 break
-        if outcome == "reserved" and receiver.scheduler.seal(first.id):
-            lease = first.id
+        if outcome == "reserved" and receiver.transfer.seal(first):
+            pin = first.id
             yield
         outcomes[outcome] += 1
         for each in choices:
-            receiver.scheduler.add(replace(each, lease=lease))
+            receiver.scheduler.add(replace(each, fork_from=pin))
     except GeneratorExit:
-        lease = None
+        pin = None
         outcomes["abandoned"] += 1
     finally:
         sender.scheduler.abort(first.id)
-        sender.scheduler.release(first.id)
-        if lease is None:
-            receiver.scheduler.release(first.id)
+        sender.transfer.release(first.id)
+        if pin is None:
+            receiver.transfer.release(first.id)
 
 
 def any_peer(rng, window):
-    in_flight, reuse = rng.choice([1, 2, "guessing"]), rng.choice([None, 0, 2, 1000, 1000])
-    recent = None if window is None else recent_pool(window, rng.choice([0, 2, 5, 50]), reuse or 0)
+    in_flight, reuse = rng.choice([1, 2, "drafting"]), rng.choice([None, 0, 2, 1000, 1000])
     return Peer(
-        guesses=in_flight == "guessing",
-        in_flight=1 if in_flight == "guessing" else in_flight,
+        drafts=Drafter() if in_flight == "drafting" else None,
+        in_flight=1 if in_flight == "drafting" else in_flight,
         blocks=rng.choice([10, 13, 20, 100]),
         step_tokens=rng.choice([1, 3, 8, 40]),
-        recent=recent and replace(recent, block_bytes=1),
+        groups=cache_groups(window, rng.choice([0, 2, 5, 50]), reuse or 0, block_bytes=1),
         max_batch_size=rng.choice([1, 3, 16]),
         kv_cache_config={"enable_block_reuse": reuse is not None, "max_reuse_bytes": 2 * (reuse or 0)},
         scheduler_config={
@@ -156,42 +135,42 @@ def run_traffic(rng, window, outcomes):
         assert ([token for update in updates for token in update.tokens], updates[-1].finish_reason) == alone(
             each
         )
-        outcomes["started from a lease"] += updates[0].cached_tokens % BLOCK > 0
+        outcomes["started from a pin"] += updates[0].cached_tokens % BLOCK > 0
     for peer in peers:
         stats = peer.scheduler.stats()
-        assert (stats.blocks_in_use, stats.waiting, peer.scheduler._to_keep) == (0, 0, set())
-        assert not (peer.scheduler._reserves and stats.preemptions)
+        assert (stats.blocks_in_use, stats.waiting, peer.scheduler.cache.pins) == (0, 0, {})
+        assert not (peer.scheduler.cache.reserves and stats.preemptions)
 
 
-@pytest.mark.parametrize("window", [None, 0, 1, 6, 11])
+@pytest.mark.parametrize("window", [None, 0, 1, 6, 11, (3, 0, 9)])
 @pytest.mark.parametrize("seeds", [range(10), pytest.param(range(10, 60), marks=pytest.mark.slow)])
 def test_any_traffic_gets_its_solo_answers_and_frees_every_block(window, seeds, monkeypatch):
-    monkeypatch.setattr(pieces, "PIECE_BYTES", 2)
+    monkeypatch.setattr(kv_transfer, "PIECE_BYTES", 2)
     outcomes = Counter()
     for seed in seeds:
         print("seed", seed)
         run_traffic(random.Random(seed), window, outcomes)
-    seen = ["started from a lease", "full", "abandoned"] + ["revoked"] * (len(seeds) > 20)
+    seen = ["started from a pin", "full", "abandoned"] + ["revoked"] * (len(seeds) > 20)
     assert all(outcomes[each] for each in seen), outcomes
 
 
 @pytest.mark.parametrize("window", [None, 0, 6])
 @pytest.mark.parametrize("length", range(2 * BLOCK, 3 * BLOCK + 1))
 def test_the_receiver_computes_one_row_for_each_token_of_each_choice(window, length):
-    recent = None if window is None else replace(recent_pool(window, 20), block_bytes=1)
-    sender, receiver = (Peer(recent=recent, kv_cache_config={"enable_block_reuse": False}) for _ in range(2))
+    groups = cache_groups(window, 20, block_bytes=1)
+    sender, receiver = (Peer(groups=groups, kv_cache_config={"enable_block_reuse": False}) for _ in range(2))
     for _ in transfer(sender, receiver, [request(id, [1] * length, 5) for id in range(3)], Counter()):
         sender.run()
     receiver.run()
     assert [step.counts for step in receiver.steps] == [[1, 1, 1]] * 5
 
 
-def test_a_sender_whose_pool_is_leased_out_idles_until_a_lease_ends():
+def test_a_sender_whose_pool_is_pinned_idles_until_a_pin_ends():
     sender = Peer(blocks=3)
     for id in range(2):
-        sender.scheduler.add(replace(request(id, [id] * (2 * BLOCK + 2), 0), handed_positions=2 * BLOCK + 2))
+        sender.scheduler.add(replace(request(id, [id] * (2 * BLOCK + 2), 0), pin_positions=2 * BLOCK + 2))
     sender.run()
     assert list(sender.updates) == [0]
-    sender.scheduler.release(0)
+    sender.transfer.release(0)
     sender.run()
     assert list(sender.updates) == [0, 1]
