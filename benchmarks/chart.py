@@ -14,7 +14,7 @@ COLOURS = {
     "llama.cpp": "#d4800f",
     "openvino": "#8c959f",
 }
-# On a card of its own, since an image cannot know the colour of the page.
+# On a GPU of its own, since an image cannot know the colour of the page.
 CARD, BORDER, INK, FAINT_INK = "#ffffff", "#d0d7de", "#1f2328", "#59636e"
 MARGIN, LABEL_WIDTH, PANEL_WIDTH, BAR_LENGTH, BAR_PITCH, ROW_GAP = 20, 70, 200, 100, 16, 16
 MINIMUM_WIDTH = 720

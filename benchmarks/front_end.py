@@ -1,4 +1,4 @@
-"""How long a card would sit idle while HTTP and detokenizing serve many streams.
+"""How long a GPU would sit idle while HTTP and detokenizing serve many streams.
 
 The real server runs on the mocker, whose steps take a fixed time, with the engine on a thread and then in
 a process of its own.

@@ -22,13 +22,11 @@ from benchmarks.models import MODELS
 from tailrace.bench.errors import RefusedError
 from tailrace.bench.load import Result, generate_load
 from tailrace.bench.options import Load
-from tailrace.bench.stress.children import started
-from tailrace.bench.stress.deployment import Deployment
+from tailrace.bench.stress.deployment import Deployment, started
 from tailrace.bench.stress.grpc_client import GrpcClient
-from tailrace.bench.stress.http_client import HttpClient
+from tailrace.bench.stress.http_client import HttpClient, requests_of
 from tailrace.bench.stress.options import Mix
 from tailrace.bench.stress.own_load import Generate
-from tailrace.bench.stress.requests import requests_of
 from tailrace.bench.stress.watch import Watch
 
 BATCH, QUEUE, STEP_MS = 32, 64, 20

@@ -12,7 +12,7 @@ import psutil
 from benchmarks.models import MODELS
 from benchmarks.summary import Spread
 from tailrace.backends import load_backend, open_checkpoint
-from tailrace.backends.interface import Admission, Backend, Sampling, Step
+from tailrace.backends.interface import Backend, NewSequence, Sampling, Step
 from tailrace.config import LlmArgs
 
 CONTEXT = 32
@@ -31,7 +31,7 @@ def steps_of(streams: int, tokens: int, backend: Backend) -> tuple[Step, Step]:
         np.random.default_rng(0).integers(backend.info.vocab_size, size=(streams, CONTEXT + tokens)).tolist()
     )
     filling = Step(
-        [Admission(slot, ids[slot], CONTEXT + tokens, Sampling()) for slot in slots],
+        [NewSequence(slot, ids[slot], CONTEXT + tokens, Sampling()) for slot in slots],
         [(0, slot, 0, list(range(slot * blocks, (slot + 1) * blocks))) for slot in slots],
         *(slots, [0] * streams, [CONTEXT] * streams),
     )

@@ -1,7 +1,7 @@
 """What each protocol costs, on the mocker: the whole server on one core, and the client on another.
 
 Tokens share a message when the server falls behind. So streams run twice: with no delay, where they
-share many, and at a card's pace, where a server that keeps up sends each alone.
+share many, and at a GPU's pace, where a server that keeps up sends each alone.
 """
 
 import argparse

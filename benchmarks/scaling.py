@@ -23,7 +23,7 @@ import grpc
 from smg_grpc_proto.generated import trtllm_service_pb2 as smg
 
 from benchmarks.models import MODELS
-from tailrace.bench.stress.children import started
+from tailrace.bench.stress.deployment import started
 from tailrace.protocols.kserve.schema import SERVICE, message_class
 
 MODEL, MEMORY_CAP, MIB = MODELS["135M"], 2**30, 2**20

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tailrace.backends.imagined import ImaginedWeights
+from tailrace.backends.dry_run import DummyWeights
 from tailrace.checkpoint import ModelConfig, TensorRef
 from tailrace.config import LlmArgs
 from tailrace.models import resolve_target
@@ -104,7 +104,7 @@ class _NoStore:
 def tensors_of(config: dict[str, Any]) -> dict[str, TensorRef]:
     """Their names, types and shapes."""
     settings = ModelConfig(config)
-    weights = ImaginedWeights(settings, _NoStore())
+    weights = DummyWeights(settings, _NoStore())
     resolve_target(settings, LlmArgs(model="slice"))(settings, weights)
     return weights.asked
 

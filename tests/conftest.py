@@ -10,7 +10,7 @@ from tests.support.models import smol_folder
 pytest_plugins = ["tests.support.ray_plugin"]
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-# `make gpu-check` runs tests/cuda on the card. Otherwise no test may wander onto one.
+# `make gpu-check` runs tests/cuda on the GPU. Otherwise no test may wander onto one.
 if os.environ.get("TAILRACE_TEST_GPU") != "1":
     os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
 # Each worker of pytest-xdist has about one core, where a second thread of BLAS would only spin.

@@ -1,4 +1,4 @@
-"""Checks the CUDA path on this machine's card. Without one, all of it runs interpreted, at toy size."""
+"""Checks the CUDA path on this machine's GPU. Without one, all of it runs interpreted, at toy size."""
 
 import argparse
 import os
@@ -43,7 +43,7 @@ def main() -> None:
     if missing := [name for name in NEEDED if find_spec(name) is None]:
         raise SystemExit(f"{sys.executable} lacks some packages: pip install {' '.join(missing)}")
     if part is None:
-        # A process for each, so that none inherits another's memory on the card.
+        # A process for each, so that none inherits another's memory on the GPU.
         for each in PARTS:
             if status := subprocess.call([sys.executable, "-u", "-m", __package__, each]):
                 raise SystemExit(status)
@@ -72,7 +72,7 @@ def main() -> None:
             "--tb=short",
             "--no-header",
             *workers,
-            # Tests that are slow only in the interpreter run too. Compiling for other cards does not.
+            # Tests that are slow only in the interpreter run too. Compiling for other GPUs does not.
             *("-m", "", "--ignore", "tests/cuda/test_compile.py"),
             *(["--ignore", AUTODEPLOY_TESTS] if reason else []),
             "tests/cuda",

@@ -27,7 +27,7 @@ class Clock(transformers.StoppingCriteria):
         self._most_steps, self._start = most_steps, time.perf_counter()
 
     def __call__(self, ids: torch.Tensor, *_: Any, **__: Any) -> Any:
-        ids[0, -1].item()  # Waits for the card, as generate's own test for the end does.
+        ids[0, -1].item()  # Waits for the GPU, as generate's own test for the end does.
         self.seconds.append(time.perf_counter() - self._start)
         is_over = len(self.seconds) >= self._most_steps or (
             len(self.seconds) > 1 and self.seconds[-1] > MOST_SECONDS

@@ -1,4 +1,4 @@
-"""The table's rows, and the card's limit for each."""
+"""The table's rows, and the GPU's limit for each."""
 
 import math
 from typing import Any, NamedTuple

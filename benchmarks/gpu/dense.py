@@ -1,4 +1,4 @@
-"""Dense models against the card's limits, and our matrix product against cuBLAS."""
+"""Dense models against the GPU's limits, and our matrix product against cuBLAS."""
 
 import gc
 import tempfile
@@ -19,7 +19,7 @@ from tailrace.backends.interface import Limits
 from tailrace.config import LlmArgs
 from tailrace.ops.cuda import CudaDevice, open_device
 from tailrace.ops.cuda.launch import IS_INTERPRETED, run_all
-from tailrace.ops.cuda.products import Products
+from tailrace.ops.cuda.matmul import Matmuls
 from tailrace.ops.cuda.store import CudaMatrix
 
 PRODUCT_ROWS = (1, 17) if IS_INTERPRETED else (1, 16, 64, 192, 4096)
@@ -102,7 +102,7 @@ def compare_products(device: CudaDevice, backend: CudaBackend) -> None:
 
 def product_seconds(device: CudaDevice, matrices: list[CudaMatrix], rows: int) -> list[float]:
     """Ours and cuBLAS's, for one matrix."""
-    products, weights = Products(device, matrices, rows), [each.packed.codes.T for each in matrices]
+    products, weights = Matmuls(device, matrices, rows), [each.packed.codes.T for each in matrices]
     x = torch.randn(rows, weights[0].shape[0], device=device.place, dtype=weights[0].dtype)
     y = device.empty(rows, weights[0].shape[1], dtype=x.dtype)
     ours = partial(run_all, [launch for each in matrices for launch in products.launches(y, x, each, rows)])

@@ -1,4 +1,4 @@
-"""Slices of the large families against the card's limits, and gpt-oss-20b's throughput."""
+"""Slices of the large families against the GPU's limits, and gpt-oss-20b's throughput."""
 
 import gc
 import tempfile

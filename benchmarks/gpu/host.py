@@ -1,4 +1,4 @@
-"""What the engine's process spends on a decode step of many streams. It needs no card."""
+"""What the engine's process spends on a decode step of many streams. It needs no GPU."""
 
 import gc
 import json

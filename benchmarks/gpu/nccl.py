@@ -1,4 +1,4 @@
-"""The ranks' exchanges, eager and in a graph, in a group of one: all that NCCL allows on one card."""
+"""The ranks' exchanges, eager and in a graph, in a group of one: all that NCCL allows on one GPU."""
 
 import os
 import statistics
@@ -9,29 +9,29 @@ import torch.distributed as dist
 from benchmarks.gpu import cells
 from tailrace.backends.ranks.peers import connect
 from tailrace.layers.shard import WHOLE
+from tailrace.ops.collectives import Communicator
 from tailrace.ops.cuda import Plan, StepShape, Trace, open_device
 from tailrace.ops.cuda.launch import IS_INTERPRETED, run_all
-from tailrace.ops.links import Links
 
 ROWS, WIDTH = (4, 64) if IS_INTERPRETED else (64, 4096)
 EXCHANGES = {
-    "Sum": lambda ops, x: ops.sum_ranks(x, "tensor"),
-    "Join": lambda ops, x: ops.join_ranks(x, [WIDTH], "world"),
-    "Hand-over": lambda ops, x: ops.hand_over(x, 0, False),
+    "Sum": lambda ops, x: ops.all_reduce(x, "tensor"),
+    "Join": lambda ops, x: ops.all_gather(x, [WIDTH], "world"),
+    "Hand-over": lambda ops, x: ops.send_to_next_stage(x, 0, False),
 }
 
 
 def main() -> None:
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     device, transport = open_device(), "gloo" if IS_INTERPRETED else "nccl"
-    links = Links(connect(WHOLE, dist.HashStore(), transport))
+    communicator = Communicator(connect(WHOLE, dist.HashStore(), transport))
     cells.print_heading(f"One rank over {transport}, {ROWS} rows of {WIDTH}, µs", "Eager", "In a graph")
     for name, exchange in EXCHANGES.items():
         # Between two kernels, so that an exchange out of order with them would show.
         trace = Trace.of_rows(
             lambda ops, x, exchange=exchange: ops.scale(exchange(ops, ops.scale(x, 2)), 4), WIDTH
         )
-        plan = Plan(device, trace, torch.float16, ROWS, links=links)
+        plan = Plan(device, trace, torch.float16, ROWS, communicator=communicator)
         launches = plan.launches(StepShape(ROWS, ROWS))
         times = []
         for run in (lambda launches=launches: run_all(launches)), device.capture(launches):

@@ -124,7 +124,7 @@ class MTPDecodingConfig(_DecodingConfig, kw_only=True, frozen=True, tag="MTP"):
     """TensorRT-LLM's name for the most guesses. The lower of the two holds."""
 
     @property
-    def most_guesses(self) -> int:
+    def most_draft_tokens(self) -> int:
         return min(self.max_draft_len, self.num_nextn_predict_layers or self.max_draft_len)
 
 

@@ -8,7 +8,7 @@ import transformers
 
 from tailrace import LLM, GuidedDecodingParams, InvalidRequestError, SamplingParams
 from tailrace.checkpoint import Settings
-from tailrace.checkpoint.gguf.generation import read_generation
+from tailrace.checkpoint.gguf.vocabulary import read_generation
 from tests.support.toy import save_toy
 
 PROMPT = [5, 9, 33, 5, 9, 33, 5, 9]

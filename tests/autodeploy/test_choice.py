@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tailrace import LLM, CheckpointError, ConfigError
-from tailrace.backends import fallback
+from tailrace.backends import devices as fallback
 from tailrace.models import NoTarget
 from tests.autodeploy.sweep import TOLERANCE, largest_error, serve
 from tests.autodeploy.toys import save_toy
@@ -66,7 +66,7 @@ def test_a_native_model_imports_none_of_it(tmp_path):
     flags = ["--dataset", tmp_path / "rows.jsonl", "--skip_tokenizer_init", "--device", "cpu"]
     command = [sys.executable, "-v", "-m", "tailrace", "bench", "--model", tmp_path, "throughput", *flags]
     result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
-    assert result.returncode == 0 and "import 'tailrace.backends.native'" in result.stderr
+    assert result.returncode == 0 and "import 'tailrace.backends.cpu'" in result.stderr
     for name in "torch", "transformers", "PIL", "tailrace.backends.autodeploy":
         assert f"import '{name}'" not in result.stderr
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tailrace.batch import file_digests
+from tailrace.batch import fingerprint as file_digests
 from tailrace.batch.fingerprint import files_key
 from tailrace.batch.job import run_job
 from tailrace.batch.options import BatchArgs

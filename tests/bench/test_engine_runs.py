@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from tailrace import LLM, SamplingParams
-from tailrace.backends.native import NativeBackend
+from tailrace.backends.cpu import CpuBackend
 
 ROWS = [{"task_id": 10 + n, "input_ids": [100 + n] * 70, "output_tokens": 3 + n} for n in range(4)]
 NO_GUESSES = "--set speculative_config=null"  # They follow the clock, and count as work.
@@ -93,7 +93,7 @@ def test_a_row_that_the_model_cannot_run_is_named(bench, toy, dataset, row, caus
 
 def test_a_dead_engine_is_an_error(bench, toy, dataset, monkeypatch):
     dataset(ROWS)
-    monkeypatch.setattr(NativeBackend, "submit", lambda *_: 1 / 0)
+    monkeypatch.setattr(CpuBackend, "submit", lambda *_: 1 / 0)
     outcome = bench(f"-m {toy} throughput {RUN} --warmup 0")
     assert outcome.code == 1 and "The engine has failed with ZeroDivisionError" in outcome.err
 

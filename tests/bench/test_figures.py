@@ -3,7 +3,8 @@
 import pytest
 
 from tailrace.backends.interface import Limits, OpProfile, Work
-from tailrace.bench import report, roofline
+from tailrace.bench import report
+from tailrace.bench import report as roofline
 from tailrace.bench.load import Reply, Result
 from tailrace.bench.profile import median_ops, op_record
 

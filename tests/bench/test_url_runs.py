@@ -9,8 +9,7 @@ import sys
 import pytest
 
 from tailrace.bench.options import Server as ServerOptions
-from tailrace.bench.targets.openai_replies import EventStream
-from tailrace.bench.targets.server import route_url
+from tailrace.bench.targets.server import EventStream, route_url
 from tests.bench.mock_server import EVENTS, JSON, events, proper_answer
 from tests.support.server import Server, wait_until
 

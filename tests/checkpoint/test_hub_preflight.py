@@ -91,7 +91,7 @@ def weights_asked_for(hub):
         ({}, {"max_seq_len": 5000, "backend": "autodeploy"}, "context ends at 2048"),
         ({}, {"max_seq_len": 999, "kv_cache_config": {"max_tokens": 64}}, "kv_cache_config.max_tokens"),
         ({}, {"max_seq_len": 999, "kv_cache_config": {"max_bytes": 9999}}, "kv_cache_config.max_bytes"),
-        ({}, {"speculative_config": {"decoding_type": "MTP"}}, "MTP needs a prediction layer"),
+        ({}, {"speculative_config": {"decoding_type": "MTP"}}, "MTP needs an MTP layer"),
         ({}, {"tensor_parallel_size": 4}, "cannot split 6 attention heads"),
         ({"config.json": BERT}, {"lora_config": {}}, "not for an encoder"),
         ({"config.json": BERT}, {"cache_transceiver_config": {}}, "does not generate"),

@@ -9,7 +9,7 @@ from safetensors import SafetensorError, deserialize, safe_open
 from safetensors.torch import save, save_file
 
 from tailrace.checkpoint import Checkpoint
-from tailrace.checkpoint.safetensors import read_header
+from tailrace.checkpoint.weights import read_header
 from tailrace.errors import CheckpointError
 
 

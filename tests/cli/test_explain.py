@@ -49,7 +49,7 @@ def test_the_weights_are_what_a_load_takes(smol, quantization):
 
 def test_a_prediction_layer_is_counted(tmp_path):
     folder = save_toy(tmp_path, "deepseek_v3")
-    (folder / "model.safetensors").unlink()  # transformers saves no prediction layer.
+    (folder / "model.safetensors").unlink()  # transformers saves no MTP layer.
     plain, more = explain(folder), explain(folder, "--set", "speculative_config.decoding_type=MTP")
     assert [each["KV cache"].split()[0] for each in (plain, more)] == [str(n * (44 + 12) * 4) for n in (2, 3)]
 

@@ -1,4 +1,4 @@
-"""Compiles all that some models would launch, for a card that is not there, and prints the facts.
+"""Compiles all that some models would launch, for a GPU that is not there, and prints the facts.
 
 python -m tests.cuda.compile_kernels 90 [CASE...]
 """
@@ -65,7 +65,7 @@ WANTED = {
     ),
     **dict.fromkeys(["experts-fp8", "experts-q8_0"], lambda name: name == "multiply_pairs"),
 }
-# These take the tiles of other cases, and differ only in what does not depend on the card.
+# These take the tiles of other cases, and differ only in what does not depend on the GPU.
 ON_ONE_CARD = {"1b-float16", "ragged-bias", "ragged-q4_0", "experts-float32-router", "gelu"}
 
 

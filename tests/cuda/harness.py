@@ -1,4 +1,4 @@
-"""Runs functions of the op interface on the kernels: on the card if there is one, else interpreted."""
+"""Runs functions of the op interface on the kernels: on the GPU if there is one, else interpreted."""
 
 from itertools import chain
 

@@ -1,4 +1,4 @@
-"""Makes Triton's interpreter round as a card does, and spares it work that changes no result."""
+"""Makes Triton's interpreter round as a GPU does, and spares it work that changes no result."""
 
 from dataclasses import replace
 from functools import cache

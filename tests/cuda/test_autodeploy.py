@@ -16,10 +16,10 @@ from torch.utils._pytree import tree_leaves
 from tailrace import ConfigError, DeviceError, EngineError, SamplingParams, UnavailableError
 from tailrace.backends import devices
 from tailrace.backends.autodeploy import backend, cuda, weights
-from tailrace.backends.autodeploy.cuda_backend import CudaAutoDeployBackend
+from tailrace.backends.autodeploy.cuda import CudaAutoDeployBackend
 from tailrace.backends.autodeploy.kernels import AttentionSpec
 from tailrace.backends.cuda import faults
-from tailrace.backends.interface import Admission, Image, Sampling, Step
+from tailrace.backends.interface import Image, NewSequence, Sampling, Step
 from tailrace.checkpoint import Checkpoint
 from tailrace.checkpoint.tensor import ArrayRef
 from tailrace.config import LlmArgs
@@ -30,7 +30,7 @@ from tests.cuda.harness import DEVICE, HALF, ON_CARD, as_blocks, assert_close, r
 from tests.cuda.test_engine import HALF_ERROR, crowd, engine, prompt
 from tests.support.truth import scored, transformers_logprobs
 
-# A card is fast enough for all of them, and `make gpu-check` leaves out what is marked.
+# A GPU is fast enough for all of them, and `make gpu-check` leaves out what is marked.
 slow = pytest.mark.skipif(False, reason="") if ON_CARD else pytest.mark.slow
 needs_fp8 = pytest.mark.skipif(not DEVICE.has_fp8, reason="needs Hopper")
 
@@ -306,7 +306,7 @@ def test_nothing_is_left_on_the_host_for_a_second_device(tmp_path, monkeypatch, 
                 [3, 69, 69, 69, 69, 4],
                 (Image(b"", [1, 2, 3, 4], inputs, served.encode_image(inputs)),),
             )
-        admission = Admission(0, ids, 6, Sampling(), images=images)
+        admission = NewSequence(0, ids, 6, Sampling(), images=images)
         served.submit(Step([admission], [(0, 0, 0, [0])], [0], [0], [6], [0]))
     module = served.model.module
     assert (served._logits.device.type, served._logits.dtype, launched) == ("meta", torch.float32, {"meta"})

@@ -10,7 +10,7 @@ import pytest
 from benchmarks.slices import SLICES
 
 ROOT = Path(__file__).parents[2]
-# The least that any card of each kind allows a program.
+# The least that any GPU of each kind allows a program.
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
 KERNELS = {"multiply", "join_segments", "attend", "merge_spans", "rotate_and_store", "rotary_angles"}
 KERNELS |= {"embed", "gather", "rms_norm", "sample", "score"}

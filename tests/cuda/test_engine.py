@@ -9,7 +9,7 @@ import transformers
 
 from tailrace import LLM, DeviceError, EngineError, SamplingParams, UnavailableError
 from tailrace.backends.cuda import backend, faults
-from tailrace.backends.cuda.graphs import graph_sizes
+from tailrace.backends.cuda.runner import graph_sizes
 from tailrace.config import CudaGraphConfig
 from tailrace.engine.scheduler import Scheduler
 from tailrace.ops.cuda import StepTables
@@ -81,7 +81,7 @@ def test_fp8_stays_near_transformers(small, options, mean):
 
 
 def test_in_its_own_process_a_model_answers_as_transformers_does_alone_and_in_a_crowd(tmp_path):
-    """On a card, with the layers of Llama-3.2-1B."""
+    """On a GPU, with the layers of Llama-3.2-1B."""
     shape = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "head_dim": 64}
     shape |= {"num_key_value_heads": 8, "vocab_size": 32000}
     folder = save_toy(tmp_path, dtype=HALF, **shape if ON_CARD else SMALL)

@@ -3,7 +3,7 @@
 import pytest
 
 from tailrace import DeviceError, SamplingParams
-from tailrace.backends.fallback import choose_backend
+from tailrace.backends.devices import choose_backend
 from tailrace.checkpoint import Checkpoint, ModelConfig
 from tailrace.config import LlmArgs
 from tailrace.engine.scheduler import Scheduler

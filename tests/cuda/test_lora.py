@@ -15,7 +15,7 @@ from tests.support.truth import scored, transformers_logprobs
 
 
 def errors(tmp_path, family, config, adapter_options, **options):
-    """Ours, and for scale the base model's. A card's machine need not have PEFT."""
+    """Ours, and for scale the base model's. A GPU's machine need not have PEFT."""
     base = save_toy(tmp_path / "base", family, **SMALL | config)
     adapter = write_adapter(tmp_path / "a", base, **adapter_options)
     with engine(base, lora_config={"lora_dir": adapter, "max_lora_rank": 20}, **options) as llm:

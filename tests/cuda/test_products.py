@@ -77,7 +77,7 @@ def test_a_row_has_the_same_bits_in_every_tile(monkeypatch, normal, stored, form
     x = normal(tiles.MOST_SPREAD_ROWS + 2, inputs)
     expected = product(matrix, x, dtype, output_dtype=torch.float32)
     for tile in tiles._PACKED if format else tiles._HOPPER if DEVICE.is_hopper else tiles._OTHER:
-        monkeypatch.setattr(tiles, "product_tile", lambda *_, tile=tile: tile)
+        monkeypatch.setattr(tiles, "matmul_tile", lambda *_, tile=tile: tile)
         for rows in np.s_[-1:], np.s_[1:]:
             assert np.array_equal(
                 product(matrix, x[rows], dtype, output_dtype=torch.float32), expected[rows]
@@ -85,7 +85,7 @@ def test_a_row_has_the_same_bits_in_every_tile(monkeypatch, normal, stored, form
 
 
 def test_more_row_tiles_than_a_band(monkeypatch, normal, stored):
-    monkeypatch.setattr(tiles, "product_tile", lambda *_: tiles._HOPPER[-1])
+    monkeypatch.setattr(tiles, "matmul_tile", lambda *_: tiles._HOPPER[-1])
     weights, x = rounded(normal(40, 32), HALF), rounded(normal(16 * 11 - 3, 32), HALF)
     assert_close(product(load([stored(weights, HALF)])[0], x, HALF), x @ weights.T, HALF)
 

@@ -1,4 +1,4 @@
-"""Split models on the CUDA path: over NCCL where there are two cards, or interpreted over gloo."""
+"""Split models on the CUDA path: over NCCL where there are two GPUs, or interpreted over gloo."""
 
 import pytest
 import torch
@@ -16,14 +16,14 @@ HAS_ONE_CARD = ON_CARD and torch.cuda.device_count() == 1
 
 @pytest.fixture(scope="module", autouse=True)
 def _forked():
-    if ON_CARD:  # A rank must choose its card before anything starts CUDA.
+    if ON_CARD:  # A rank must choose its GPU before anything starts CUDA.
         yield
         return
     with forked_ranks("tailrace.backends.cuda", "tests.cuda.conftest"):
         yield
 
 
-@pytest.mark.skipif(HAS_ONE_CARD, reason="NCCL takes one rank for each card")
+@pytest.mark.skipif(HAS_ONE_CARD, reason="NCCL takes one rank for each GPU")
 @pytest.mark.parametrize(
     ("family", "text", "config"),
     [
@@ -38,13 +38,13 @@ def test_float32_matches_transformers(tmp_path, family, text, config):
     assert errors(folder, length=6, max_num_tokens=4, **layout(text)).max() < 1e-4
 
 
-@pytest.mark.skipif(HAS_ONE_CARD, reason="NCCL takes one rank for each card")
+@pytest.mark.skipif(HAS_ONE_CARD, reason="NCCL takes one rank for each GPU")
 def test_experts_of_each_ranks_own_match_transformers_in_16_bits(tmp_path):
     folder = small(tmp_path, "qwen3_moe", dtype=HALF)
     assert errors(folder, length=6, max_num_tokens=4, **layout("tp2 ep2")).mean() < HALF_ERROR
 
 
-@pytest.mark.skipif(not HAS_ONE_CARD, reason="needs exactly one card")
+@pytest.mark.skipif(not HAS_ONE_CARD, reason="needs exactly one GPU")
 def test_two_ranks_are_refused_one_card(tmp_path):
     with pytest.raises(DeviceError, match="2 ranks need a GPU each"):
         engine(save_toy(tmp_path, **SMALL), tensor_parallel_size=2)

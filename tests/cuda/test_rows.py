@@ -6,7 +6,7 @@ import torch
 
 from tailrace import DeviceError
 from tailrace.ops import RowLayout
-from tailrace.ops.cuda import indexer
+from tailrace.ops.cuda import row_attention as indexer
 from tests.cuda.harness import DEVICE, HALF, ON_CARD, Pair, assert_close
 
 # The layout, the row's width and the query heads.

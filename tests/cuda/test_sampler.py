@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from tailrace.backends.cuda.sampler import Sampler, _mix
-from tailrace.backends.interface import NO_TOKEN, Admission, Sampling
+from tailrace.backends.interface import NO_TOKEN, NewSequence, Sampling
 from tailrace.ops.cuda import StepTables
 from tailrace.ops.cuda.launch import run_all
 from tests.cuda.harness import DEVICE, ON_CARD
@@ -24,7 +24,7 @@ def sample(logits, *, prompt=(0,), output=(), count=1, allowed=None, position=No
     sampler = Sampler(DEVICE, tables, DEVICE.upload(np.tile(np.float32(logits), (count, 1))))
     sampler._keys.fill_(-7)
     sampler.admit(
-        [Admission(slot, tokens, len(prompt), Sampling(choice=slot, **settings)) for slot in range(count)]
+        [NewSequence(slot, tokens, len(prompt), Sampling(choice=slot, **settings)) for slot in range(count)]
     )
     for slot in range(count if allowed is not None else 0):
         bits = np.isin(np.arange(-(-len(logits) // 32) * 32), allowed)
@@ -40,7 +40,7 @@ def test_each_guessed_row_has_its_own_mask():
     tables, rows = StepTables(DEVICE, 1, 9, 3, 3, 1), np.arange(3, dtype=np.int32)
     tables.write(rows + 4, rows * 0, rows, np.int32([3]))
     sampler = Sampler(DEVICE, tables, DEVICE.upload(np.zeros((3, 40), np.float32)))
-    sampler.admit([Admission(0, [0] * 5, 5, Sampling())])
+    sampler.admit([NewSequence(0, [0] * 5, 5, Sampling())])
     sampler.restrict(0, np.int32([[1 << 7, 0], [0, 1 << 2], [1 << 3, 0]]).ravel(), first_position=5)
     run_all(sampler.launches(0, 3, scores=False))
     assert sampler.tokens[:3].tolist() == [7, 34, 3]

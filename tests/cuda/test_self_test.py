@@ -7,7 +7,7 @@ from tailrace import DeviceError, SamplingParams
 from tailrace.backends import devices
 from tailrace.ops.cuda import CudaStore, formats, self_test
 from tailrace.ops.cuda.launch import Launch
-from tailrace.ops.cuda.products import Products
+from tailrace.ops.cuda.matmul import Matmuls
 from tests.cuda import test_autodeploy
 from tests.cuda.harness import DEVICE, HALF, as_blocks
 from tests.cuda.test_engine import bits, engine, needs_cpu_path, recording
@@ -125,7 +125,7 @@ def test_weights_that_overflow_are_not_blamed_on_the_kernel(stored, normal):
     matrix, dtype = store.matrix([stored(weights, "float16")]), store.settle()
     store.load()
     y, x = DEVICE.empty(3, 20, dtype=dtype), DEVICE.empty(3, 64, dtype=dtype)
-    matmul = self_test.Matmul(y, x, Products(DEVICE, [matrix], 3).launches(y, x, matrix, 3))
+    matmul = self_test.Matmul(y, x, Matmuls(DEVICE, [matrix], 3).launches(y, x, matrix, 3))
     self_test.check_matmul(DEVICE, matrix, None, [matmul])
     assert y.isinf().any()
 

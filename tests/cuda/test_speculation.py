@@ -3,7 +3,7 @@
 import pytest
 
 from tailrace import SamplingParams
-from tailrace.backends.prediction import LayerPredictor
+from tailrace.backends.mtp import MtpRunner
 from tailrace.ops.cuda import StepTables
 from tests.cuda.harness import HALF
 from tests.cuda.test_engine import bits, engine, needs_cpu_path, prompt, recording
@@ -44,7 +44,7 @@ def test_the_prediction_layer_guesses_as_on_the_cpu(tmp_path, family):
     folder, results = save_predicting_toy(tmp_path, family, **SMALL | SIZES[family]), []
     options = {"speculative_config": {"decoding_type": "MTP", "max_draft_len": 2}, **NO_GRAPHS}
     for device in "cuda", "cpu":
-        with engine(folder, device=device, **options) as llm, recording(LayerPredictor, "draft") as guesses:
+        with engine(folder, device=device, **options) as llm, recording(MtpRunner, "draft") as guesses:
             (output,) = llm.generate(prompt(2), SamplingParams(max_tokens=4, ignore_eos=True)).outputs
         results.append((output.token_ids, [tokens for _, tokens in guesses]))
     assert results[0] == results[1] and results[0][1]

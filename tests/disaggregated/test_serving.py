@@ -12,7 +12,6 @@ import numpy as np
 import openai
 import pytest
 
-from tailrace.server.disaggregated.sender import MAX_OPEN_BUFFERS
 from tailrace.server.disaggregated.wire import (
     BLOCKS_PATH,
     FRAME_HEAD,
@@ -22,6 +21,7 @@ from tailrace.server.disaggregated.wire import (
     Frame,
     PeerKey,
 )
+from tailrace.server.disaggregated.worker import MAX_OPEN_BUFFERS
 from tests.disaggregated.deployment import KEY, Front, Link, group, worker
 from tests.support.adapters import write_adapter
 from tests.support.models import SMOL

@@ -108,7 +108,7 @@ class Simulator:
         assert 0 < sum(step.counts) <= self.step_tokens
         assert min(step.counts) > 0
         assert len(set(step.slots)) == len(step.slots)
-        for admission in step.admissions:
+        for admission in step.new_sequences:
             self.tokens[admission.slot] = list(admission.tokens)
             self.alternatives[admission.slot] = admission.sampling.logprobs
             for tables in self.tables:

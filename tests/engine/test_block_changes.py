@@ -7,7 +7,7 @@ import pytest
 from tailrace.engine import SequenceRequest
 from tailrace.engine.block_pool import hash_of, next_key, root_key
 from tailrace.engine.messages import CachedBlock
-from tailrace.service.kv_index import KvIndex
+from tailrace.service.kv_events import KvIndex
 from tests.engine.simulator import Simulator
 
 SALTED_TOKEN = 99

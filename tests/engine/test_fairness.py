@@ -201,7 +201,7 @@ def test_requests_of_one_sequence_start_in_order_and_never_preempt_for_a_slot(se
         traffic.send(length=rng.randint(1, 40), max_tokens=rng.randint(0, 12))
         traffic.advance(rng.randint(0, 1))
     traffic.run()
-    assert [each.tokens[0] - 10 for step in traffic.steps for each in step.admissions] == list(range(40))
+    assert [each.tokens[0] - 10 for step in traffic.steps for each in step.new_sequences] == list(range(40))
 
 
 @pytest.mark.parametrize(

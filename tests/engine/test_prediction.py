@@ -1,4 +1,4 @@
-"""A checkpoint's own prediction layer: its guesses are those of transformers, and change no output."""
+"""A checkpoint's own MTP layer: its guesses are those of transformers, and change no output."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ import transformers
 from transformers.modeling_layers import MtpModel
 
 from tailrace import LLM, MTPDecodingConfig, SamplingParams
-from tailrace.backends.prediction import LayerPredictor
+from tailrace.backends.mtp import MtpRunner
 from tests.engine.test_speculation import PARAMS, PROMPTS
 from tests.support.speculation import outputs, save_predicting_toy
 
@@ -49,7 +49,7 @@ def guesses_of_transformers(folder, ids):
 
 
 def test_the_guesses_are_those_of_transformers_after_chunks_and_a_cached_prefix(folder, monkeypatch):
-    guess, made = LayerPredictor.draft, ({}, {})
+    guess, made = MtpRunner.draft, ({}, {})
 
     def watched(self, slots, positions, is_first):
         (made[not is_first][positions[0] - (not is_first)],) = tokens = guess(
@@ -57,7 +57,7 @@ def test_the_guesses_are_those_of_transformers_after_chunks_and_a_cached_prefix(
         )
         return tokens
 
-    monkeypatch.setattr(LayerPredictor, "draft", watched)
+    monkeypatch.setattr(MtpRunner, "draft", watched)
     prompt, config = list(range(3, 53)), MTPDecodingConfig(num_nextn_predict_layers=2)
     with LLM(folder, speculative_config=config, max_num_tokens=16, **OPTIONS) as llm:
         llm.generate(prompt[:40], SamplingParams(max_tokens=1))

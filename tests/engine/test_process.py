@@ -1,4 +1,4 @@
-"""The engine in a process of its own. The CPU backend shows all but the card."""
+"""The engine in a process of its own. The CPU backend shows all but the GPU."""
 
 import enum
 import logging

@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
-from tailrace.engine.beam_search import Search
 
 from tailrace.backends.interface import Adapter, Sampling, StepCost
 from tailrace.engine import SequenceRequest
+from tailrace.engine.beam_search import Search
 from tailrace.engine.messages import Beams
 from tests.engine.simulator import (
     BLOCK,
@@ -155,7 +155,7 @@ def test_beams_in_flight_count_towards_max_loras():
     simulator.scheduler.add(replace(request(1, [2], 30), adapter=Adapter(b"b", None)))
     while 0 not in simulator.updates:
         simulator.step()
-    admitted = {each.adapter.key for step in simulator.steps[:9] for each in step.admissions}
+    admitted = {each.adapter.key for step in simulator.steps[:9] for each in step.new_sequences}
     assert admitted == {b"a"} and 1 not in simulator.updates
 
 
@@ -194,7 +194,7 @@ def test_youngest_is_preempted_and_resumes_before_newcomers():
         simulator.scheduler.add(request(id, [id], 30))
     simulator.run()
     assert simulator.scheduler.stats().preemptions >= 1
-    assert [admission.tokens[0] for step in simulator.steps for admission in step.admissions][:4] == [
+    assert [admission.tokens[0] for step in simulator.steps for admission in step.new_sequences][:4] == [
         0,
         1,
         1,

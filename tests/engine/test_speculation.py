@@ -74,7 +74,7 @@ def test_drafting_goes_on_beside_a_prefill_and_a_beam_search(tmp_path, free_rows
         llm.generate([1])  # Nothing is drafted until a decode step has been timed.
         assert outputs(llm, prompts, params) == expected
     assert any(step.drafts and step.scored for step in steps)
-    assert any(step.drafts and step.copies and step.admissions for step in steps)
+    assert any(step.drafts and step.copies and step.new_sequences for step in steps)
 
 
 @pytest.mark.parametrize(

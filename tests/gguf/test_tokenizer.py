@@ -8,7 +8,7 @@ from tailrace import LLM
 from tailrace.checkpoint import resolve_tokenizer
 from tailrace.errors import CheckpointError
 from tailrace.text import Tokenizer
-from tailrace.text.scored_merges import merges_from_scores
+from tailrace.text.gguf_pipeline import merges_from_scores
 from tests.gguf.tokenizer_cases import TEXTS, TOKENIZERS
 from tests.gguf.toys import FILES, edited
 from tests.text.toy_tokenizers import byte_level_document, write_tokenizer

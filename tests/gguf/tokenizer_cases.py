@@ -1,6 +1,6 @@
 """The tokenizers and texts whose ids from llama.cpp are recorded in `files/token_ids.json`."""
 
-from tailrace.text.gguf_words import WORD_RULES
+from tailrace.text.gguf_pipeline import WORD_RULES
 from tests.text.toy_tokenizers import CORPUS
 
 # Each is a file, and the keys that are changed in it.

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from tailrace.errors import InvalidRequestError
-from tailrace.service.images.decoding import decode, measure
+from tailrace.service.images.reader import decode, measure
 from tailrace.service.images.sources import ImageSource
 from tests.images.pictures import claiming, file_of, picture
 

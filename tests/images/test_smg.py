@@ -3,7 +3,7 @@
 import pytest
 
 from tailrace.errors import InvalidRequestError
-from tailrace.service.images.placing import Processed, place
+from tailrace.service.images.sources import Processed, place
 from tests.images.clients import NAME, check_chat
 from tests.images.pictures import asking, chat_part, file_of, picture, user
 from tests.images.truth import Truth

@@ -8,7 +8,7 @@ import pytest
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from tailrace.protocols.grpc import MAX_MESSAGE_BYTES
-from tailrace.protocols.kserve.grpc_stream import MAX_OPEN_REQUESTS
+from tailrace.protocols.kserve.grpc import MAX_OPEN_REQUESTS
 from tests.kserve.clients import (
     FOREVER,
     TOY,

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tailrace import LLM, CheckpointError, ConfigError, InvalidRequestError, LoRARequest
-from tailrace.checkpoint.lora.base_name import is_same_model
+from tailrace.checkpoint.lora.adapter import is_same_model
 from tests.support.adapters import write_adapter
 from tests.support.models import EMBEDDER
 from tests.support.toy import save_toy

@@ -6,7 +6,7 @@ import weakref
 import pytest
 
 from tailrace import LLM, InvalidRequestError, LoraConfig, LoRARequest, SamplingParams
-from tailrace.backends.native import NativeBackend
+from tailrace.backends.cpu import CpuBackend
 from tailrace.engine.messages import AdapterOutcome
 from tests.support.adapters import bits, exact, prompt, write_adapter
 
@@ -61,14 +61,14 @@ def test_a_mixed_batch_gives_each_request_the_bits_it_has_alone(base, adapters, 
 
 @pytest.mark.parametrize(("limit", "most"), [(None, 3), (2, 2), (1, 1)])
 def test_max_loras_bounds_the_adapters_of_a_step(base, adapters, monkeypatch, limit, most):
-    counts, in_slot, submit = [], {}, NativeBackend.submit
+    counts, in_slot, submit = [], {}, CpuBackend.submit
 
     def counting(self, step):
-        in_slot.update((each.slot, each.adapter and each.adapter.key) for each in step.admissions)
+        in_slot.update((each.slot, each.adapter and each.adapter.key) for each in step.new_sequences)
         counts.append(len({in_slot[slot] for slot in step.slots} - {None}))
         submit(self, step)
 
-    monkeypatch.setattr(NativeBackend, "submit", counting)
+    monkeypatch.setattr(CpuBackend, "submit", counting)
     with load(base, adapters, {"max_loras": limit}) as llm:
         llm.generate(PROMPTS, exact(), lora_request=list(map(by_name, NAMES)))
     assert max(counts) == most

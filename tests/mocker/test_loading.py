@@ -6,7 +6,7 @@ import pytest
 
 from tailrace import LLM, SamplingParams
 from tailrace.backends import devices, load_backend, open_checkpoint
-from tailrace.backends.interface import Admission, Sampling, Step
+from tailrace.backends.interface import NewSequence, Sampling, Step
 from tailrace.backends.mocker import WeightlessCheckpoint
 from tailrace.config import LlmArgs
 from tailrace.errors import CheckpointError, ConfigError
@@ -32,7 +32,7 @@ def test_steps_take_their_modelled_time_one_after_another(tmp_path, monkeypatch,
     timing = {"step_ms": 100, "token_ms": 10, "context_token_ms": 1, "startup_seconds": 3}
     backend = load(config_only(tmp_path), speedup_ratio=ratio, mocker_config=timing)
     assert clock.now == 3
-    admission = Admission(0, [5] * 20, 20, Sampling())
+    admission = NewSequence(0, [5] * 20, 20, Sampling())
     backend.submit(Step([admission], slots=[0], starts=[0], counts=[20], sampled=[0]))
     backend.submit(Step(slots=[0], starts=[20], counts=[1], sampled=[0]))
     for elapsed in 0.3, 0.43:

@@ -5,8 +5,7 @@ import pytest
 import transformers
 
 from tailrace import LLM
-from tailrace.backends.dry_run import CountingStore
-from tailrace.backends.imagined import ImaginedWeights
+from tailrace.backends.dry_run import CountingStore, DummyWeights
 from tailrace.checkpoint import ModelConfig
 from tailrace.config import LlmArgs
 from tailrace.models import resolve_target
@@ -139,7 +138,7 @@ def test_a_large_family_has_the_defaults_of_transformers(family):
 
     def described(values):
         config, tracer = ModelConfig(values | {"architectures": [kind.__name__]}), Tracer()
-        weights = ImaginedWeights(config, CountingStore(config, LlmArgs(model="m")))
+        weights = DummyWeights(config, CountingStore(config, LlmArgs(model="m")))
         model = resolve_target(config, LlmArgs(model="m"))(config, weights)
         model.forward(tracer, model.embed(tracer))
         return (

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tailrace import LLM, ConfigError, SamplingParams
-from tailrace.backends.native import NativeBackend
+from tailrace.backends.cpu import CpuBackend
 from tailrace.checkpoint import Checkpoint
 from tailrace.checkpoint.extremes import find_extreme_layers
 from tailrace.config import LlmArgs
@@ -73,7 +73,7 @@ def load(folder, **options):
 
 def block_format(folder, **options):
     args = LlmArgs(model=str(folder), device="cpu", skip_tokenizer_init=True, **options)
-    return NativeBackend(Checkpoint.open(str(folder)), args).info.block_format
+    return CpuBackend(Checkpoint.open(str(folder)), args).info.block_format
 
 
 @BOTH_WAYS

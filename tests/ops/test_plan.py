@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tailrace.backends import load_backend
-from tailrace.backends.interface import Admission, Sampling, Step, Work
+from tailrace.backends.interface import NewSequence, Sampling, Step, Work
 from tailrace.checkpoint import Checkpoint
 from tailrace.config import LlmArgs
 from tailrace.layers.weights import Weights
@@ -77,7 +77,7 @@ def test_values_with_a_second_reader_are_not_fused_away(device, normal, stored):
 def test_work_counts_weights_once_a_step_and_keys_within_the_window(tmp_path):
     save_toy(tmp_path, "mistral", sliding_window=4, num_hidden_layers=1)
     backend = load_backend(Checkpoint.open(str(tmp_path)), LlmArgs(model="toy", quantization="q8_0"))
-    step = Step([Admission(0, [1] * 10, 10, Sampling())], [(0, 0, 0, [0])], [0], [0], [10], [0])
+    step = Step([NewSequence(0, [1] * 10, 10, Sampling())], [(0, 0, 0, [0])], [0], [0], [10], [0])
     profile = {entry.name: entry for entry in backend.profile(step)}
     assert profile["paged_attention"].work.float_ops == (1 + 2 + 3 + 7 * 4) * 4 * 72
     assert profile["linear 72 to 120, q8_0"].work.int8_ops == 10 * 2 * 72 * 120

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from tailrace.backends.interface import NO_TOKEN, Admission, Sampling
-from tailrace.backends.native.sampler import Sampler
+from tailrace.backends.cpu.sampler import Sampler
+from tailrace.backends.interface import NO_TOKEN, NewSequence, Sampling
 from tailrace.ops.cpu import CpuDevice
 from tests.support.truth import transformers_probabilities
 
@@ -17,7 +17,7 @@ def sample(device, logits, *, prompt=(0,), output=(), count=1, **settings):
     history[:, :-1] = tokens
     sampler = Sampler(device, history, len(logits))
     for slot in range(count):
-        sampler.admit(Admission(slot, tokens, len(prompt), Sampling(choice=slot, **settings)))
+        sampler.admit(NewSequence(slot, tokens, len(prompt), Sampling(choice=slot, **settings)))
     rows = np.broadcast_to(np.float32(logits), (count, len(logits)))
     return sampler.sample(rows, np.arange(count, dtype=np.int32), np.full(count, len(tokens), np.int32))
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tailrace import ConfigError, EngineError, SamplingParams
-from tailrace.backends.interface import Admission, Sampling, Step
+from tailrace.backends.interface import NewSequence, Sampling, Step
 from tailrace.backends.ranks import RankedBackend
 from tailrace.backends.ranks.rank import _fingerprint
 from tailrace.checkpoint import Checkpoint
@@ -241,7 +241,7 @@ def test_a_step_that_fails_on_one_rank_is_an_error_while_the_other_waits(tmp_pat
     args = LlmArgs.parse({"model": tmp_path, "device": "cpu", "threads": 1, **layout("tp2")})
     with closing(RankedBackend(checkpoint, args)) as backend:
         for connection, token in zip(backend._crew._connections, (3, 10**6), strict=True):
-            step = Step([Admission(0, [token], 1, Sampling())], [(0, 0, 0, [0])], [0], [0], [1], [0])
+            step = Step([NewSequence(0, [token], 1, Sampling())], [(0, 0, 0, [0])], [0], [0], [1], [0])
             connection.send_bytes(pickle.dumps(("submit", step)))
         with pytest.raises(EngineError, match=r"Rank 1 failed: .*an id is out of range"):
             backend.collect()

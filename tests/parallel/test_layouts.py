@@ -130,5 +130,5 @@ def test_one_device_imports_nothing_of_this(tmp_path):
         "checkpoint.pieces",
         "models.layouts",
     )
-    assert "tailrace.backends.native" in modules
+    assert "tailrace.backends.cpu" in modules
     assert not {"torch", "ray", *(f"tailrace.{name}" for name in ours)} & set(modules)

@@ -8,7 +8,8 @@ import torch
 
 from tailrace import LLM, ConfigError
 from tailrace.checkpoint import Fp8Ref
-from tailrace.checkpoint.quantized import grouped, scratch
+from tailrace.checkpoint.quantized import grouped
+from tailrace.checkpoint.quantized import raw as scratch
 from tests.quantized.toys import FILES, TOYS, UP, dequantized, edited, raw, tensors_of, truth
 from tests.support.toy import save_toy
 from tests.support.truth import scored, transformers_logprobs
@@ -66,8 +67,8 @@ def test_the_size_of_pieces_and_batches_changes_nothing(monkeypatch, toy):
 
 def test_the_scratch_file_is_closed_after_a_load():
     with LLM(FILES / "awq", skip_tokenizer_init=True):
-        links = [os.path.realpath(entry) for entry in os.scandir("/proc/self/fd")]
-    assert not [link for link in links if "memfd:weights" in link]
+        communicator = [os.path.realpath(entry) for entry in os.scandir("/proc/self/fd")]
+    assert not [link for link in communicator if "memfd:weights" in link]
 
 
 def test_a_python_without_memfd_loads_too(monkeypatch):

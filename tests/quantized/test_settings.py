@@ -149,7 +149,7 @@ def test_what_is_not_implemented_is_named_before_the_weights_are_looked_for(tmp_
 def test_other_models_do_not_import_any_of_this(tmp_path):
     (tmp_path / "config.json").write_text("{}")
     script = (
-        "import sys, tailrace.backends.native.backend, tailrace.checkpoint as c; "
+        "import sys, tailrace.backends.cpu.backend, tailrace.checkpoint as c; "
         "c.Checkpoint.open(sys.argv[1]); print(*[name for name in sys.modules if '.quantized' in name])"
     )
     assert subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True).split() == []

@@ -8,7 +8,7 @@ import pytest
 
 from tailrace.errors import ConfigError
 from tailrace.replicas.options import ReplicasArgs
-from tailrace.replicas.prefixes import PrefixMap, prefix_marks
+from tailrace.replicas.router import PrefixMap, prefix_marks
 
 
 def marks(**fields):

@@ -7,7 +7,7 @@ import pydantic
 import pytest
 
 from tailrace.backends.interface import NO_TOKEN
-from tailrace.protocols.anthropic.messages import template_messages
+from tailrace.protocols.anthropic.requests import template_messages
 from tailrace.protocols.conversation import pack_reasoning
 from tests.support.agent_server import CALLS, CITY, KEY, VERDICT, named_events, post, saying
 from tests.support.server import wait_until

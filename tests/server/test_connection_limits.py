@@ -16,8 +16,7 @@ from tailrace.memory import budget
 from tailrace.protocols.http import Exchange
 from tailrace.server import connections
 from tailrace.server.http_listener import HttpListener
-from tailrace.server.listen import listen
-from tailrace.server.tls import Tls
+from tailrace.server.listen import Tls, listen
 from tests.support.server import Server, finish, wait_until
 
 MIB = 2**20

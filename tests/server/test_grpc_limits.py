@@ -15,7 +15,7 @@ from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse,
 from tailrace.memory import budget
 from tailrace.protocols.grpc import MAX_MESSAGE_BYTES
 from tailrace.server import connections, grpc_call
-from tailrace.server.api_key import ApiKey
+from tailrace.server.access import ApiKey
 from tailrace.server.grpc_listener import GrpcListener
 from tailrace.server.grpc_relay import CALL_BYTES
 from tailrace.server.listen import listen

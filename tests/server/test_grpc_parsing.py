@@ -2,7 +2,7 @@ import pytest
 from tritonclient.grpc.service_pb2 import ModelInferRequest
 
 from tailrace.errors import InvalidRequestError
-from tailrace.server import grpc_parsing
+from tailrace.server import grpc_call as grpc_parsing
 
 BIG = 2**17 + 1
 

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from tailrace.protocols import grpc_turns
-from tailrace.protocols.grpc_turns import WRITES_AT_ONCE, WriteTurns
+from tailrace.protocols import grpc as grpc_turns
+from tailrace.protocols.grpc import WRITES_AT_ONCE, WriteTurns
 
 
 @pytest.fixture

@@ -4,8 +4,8 @@ import asyncio
 
 from tailrace.memory import budget
 from tailrace.protocols.http import MAX_BODY_BYTES, Route
+from tailrace.server.access import OriginPolicy
 from tailrace.server.routed_app import RoutedApp
-from tailrace.server.sites import SitePolicy
 
 
 def test_large_bodies_are_refused_while_too_many_are_arriving(monkeypatch):
@@ -34,5 +34,5 @@ def test_large_bodies_are_refused_while_too_many_are_arriving(monkeypatch):
         assert [await status_of(MAX_BODY_BYTES) for _ in range(3)] == [200] * 3
 
     monkeypatch.setattr(budget, "limit", 16 * MAX_BODY_BYTES + 2 * budget.used)
-    app, tasks = RoutedApp([Route("POST", "/count", count)], None, SitePolicy(set(), set(), "", False)), []
+    app, tasks = RoutedApp([Route("POST", "/count", count)], None, OriginPolicy(set(), set(), "", False)), []
     asyncio.run(scenario())

@@ -9,7 +9,7 @@ import pytest
 
 import tailrace
 from tailrace.protocols.http import MAX_BODY_BYTES
-from tailrace.server.http_connection import MAX_HEAD_BYTES
+from tailrace.server.http_listener import MAX_HEAD_BYTES
 from tests.support.models import SMOL
 from tests.support.server import CHAT, COMPLETIONS, Server, finish
 

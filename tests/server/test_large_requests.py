@@ -17,9 +17,9 @@ from tailrace.engine import grammars
 from tailrace.memory import budget
 from tailrace.protocols.anthropic.requests import MessageRequest
 from tailrace.protocols.json_fields import JsonFields
+from tailrace.protocols.kserve import grpc as grpc_stream
 from tailrace.protocols.kserve import grpc as kserve
-from tailrace.protocols.kserve import grpc_stream
-from tailrace.protocols.kserve.parameters import as_fields
+from tailrace.protocols.kserve.request import as_fields
 from tailrace.protocols.openai.chat import ChatReply
 from tailrace.protocols.openai.completions import CompletionReply
 from tailrace.protocols.openai.responses.requests import ResponseRequest

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from tailrace.bench.stress.children import find_tool
+from tailrace.bench.stress.deployment import find_tool
 
 pytestmark = pytest.mark.slow
 

@@ -6,8 +6,8 @@ import json
 import pytest
 
 from tailrace import bounded_cache
-from tailrace.batch import answering
-from tailrace.batch.answering import Answerer
+from tailrace.batch import job as answering
+from tailrace.batch.job import Answerer
 from tailrace.bounded_cache import BoundedCache
 from tailrace.config import LlmArgs, ModelSpec
 from tailrace.errors import InvalidRequestError, OverloadedError

@@ -4,8 +4,8 @@ import pytest
 
 from tailrace.errors import ConfigError
 from tailrace.protocols.http import Exchange, HttpError
+from tailrace.server.access import OriginPolicy
 from tailrace.server.options import ServeArgs
-from tailrace.server.sites import SitePolicy
 from tests.support.agent_server import ORIGIN
 from tests.support.server import COMPLETIONS
 
@@ -82,7 +82,7 @@ def test_what_each_setting_allows(options, is_loopback, expected):
     headers = [(b"host", b"box:8000"), (b"origin", OTHER.encode())]
     exchange = Exchange({"method": "POST", "path": "/", "query_string": b"", "headers": headers}, None, None)
     try:
-        SitePolicy(args.origins(), args.hosts(), args.host, is_loopback).check(exchange)
+        OriginPolicy(args.origins(), args.hosts(), args.host, is_loopback).check(exchange)
         outcome = [value for name, value in exchange.reply_headers if name == b"access-control-allow-origin"]
     except HttpError as error:
         outcome = error.code

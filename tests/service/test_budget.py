@@ -3,7 +3,7 @@ import threading
 import pytest
 
 from tailrace import host
-from tailrace.backends.native.loading import WORKING_BYTES
+from tailrace.backends.cpu.loading import WORKING_BYTES
 from tailrace.config import LlmArgs, ModelSpec
 from tailrace.errors import CheckpointError
 from tailrace.service import ModelManager

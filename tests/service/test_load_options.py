@@ -4,7 +4,7 @@ import pytest
 
 from tailrace.config import LlmArgs, ModelSpec
 from tailrace.errors import InvalidRequestError, NotAllowedError
-from tailrace.service.load_options import requested_spec
+from tailrace.service.served import requested_spec
 
 CLOSED = LlmArgs(model="m")
 OPEN = LlmArgs.parse(

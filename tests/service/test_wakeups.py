@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from tailrace.service import wakeups
+from tailrace.service import generation as wakeups
 
 
 @pytest.mark.parametrize("streams", [8, 64])

@@ -6,7 +6,7 @@ from smg_grpc_proto.generated import trtllm_service_pb2 as proto
 
 from tailrace.engine.messages import CachedBlock
 from tailrace.errors import OverloadedError
-from tailrace.service import kv_feed
+from tailrace.service import kv_events as kv_feed
 from tests.smg.clients import KV_EVENTS, completes, failure, request, stub_of
 from tests.support.server import ROOT, Server
 

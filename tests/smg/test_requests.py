@@ -6,8 +6,7 @@ import time
 import pytest
 from smg_grpc_proto.generated import trtllm_service_pb2 as proto
 
-from tailrace.protocols.smg.fields import HONOURED, REFUSED, refuse_unsupported
-from tailrace.protocols.smg.requests import sampling_params
+from tailrace.protocols.smg.requests import HONOURED, REFUSED, refuse_unsupported, sampling_params
 from tailrace.types import GuidedDecodingParams, SamplingParams
 from tests.smg.clients import completes, failure, request
 from tests.support.server import VOCAB_SIZE

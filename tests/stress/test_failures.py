@@ -8,9 +8,9 @@ import sys
 import psutil
 import pytest
 
-from tailrace.bench.stress.accuracy import Score, losses
 from tailrace.bench.stress.checks import memory_growth
-from tailrace.bench.stress.figures import Figures, knee_of
+from tailrace.bench.stress.own_load import Figures, knee_of
+from tailrace.bench.stress.tools import Score, losses
 from tailrace.bench.stress.watch import Reading
 from tailrace.cli import main
 from tests.stress.faulty import faulty, results, stress

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tailrace.bench.stress import deployment
-from tailrace.bench.stress.children import find_tool, started
+from tailrace.bench.stress.deployment import find_tool, started
 from tailrace.errors import ConfigError
 from tests.stress.faulty import faulty, results, stress
 from tests.support.ranks import have_ended

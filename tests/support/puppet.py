@@ -67,7 +67,7 @@ class Puppet:
         self._scripts = {}
 
     def submit(self, step):
-        for admission in step.admissions:
+        for admission in step.new_sequences:
             self._scripts[admission.slot] = iter(self._strings.get("script") or ())
         self._sampled_slots = [step.slots[chunk] for chunk in step.sampled]
         self._backend.submit(step)

@@ -74,7 +74,7 @@ class _Forked:
 @contextmanager
 def forked_ranks(*modules):
     """Each rank is a real process, forked from one that has spent the seconds that importing torch takes."""
-    ours = ["tailrace.backends.ranks.rank", "tailrace.backends.native", "pytest", __name__]
+    ours = ["tailrace.backends.ranks.rank", "tailrace.backends.cpu", "pytest", __name__]
     forkserver.set_forkserver_preload([*ours, *modules])
     launcher = type("launcher", (), {"Popen": _Forked, "DEVNULL": subprocess.DEVNULL})
     try:

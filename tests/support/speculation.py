@@ -14,7 +14,7 @@ def outputs(llm, *arguments):
 
 
 def save_predicting_toy(folder, family, **config):
-    """A toy of three layers, whose last is then made its prediction layer, under the published names."""
+    """A toy of three layers, whose last is then made its MTP layer, under the published names."""
     import torch
     from safetensors.torch import load_file, save_file
 

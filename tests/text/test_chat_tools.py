@@ -10,9 +10,9 @@ from tailrace.service import ChatRequest, NamedTool, OutputParser, Tool
 from tailrace.text import TextStream
 from tailrace.text.grammar import lark_of
 from tailrace.text.harmony.tokens import REASONING_PARSERS, TOOL_PARSERS
-from tailrace.text.reasoning import STYLES
+from tailrace.text.output_parser import STYLES
+from tailrace.text.tokenizer import special_among
 from tailrace.text.tools.formats import FORMATS, HERMES
-from tailrace.text.vocabulary import special_among
 from tailrace.types import GuidedDecodingParams, SamplingParams
 from tests.text.toy_chats import CITY, TEMPLATES, THINKING, TOOLS, UNKNOWN_SYNTAX, chat_service, parsed
 from tests.text.toy_tokenizers import CHATML

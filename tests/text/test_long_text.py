@@ -1,7 +1,7 @@
 import pytest
 
 from tailrace.text import Tokenizer
-from tailrace.text.long_text import encode_end
+from tailrace.text.tokenizer import encode_end
 
 LIMIT = 2000
 

@@ -5,9 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tailrace.text.output_parser import ExpectedCalls, SplittingParser
+from tailrace.text.output_parser import STYLES, ExpectedCalls, SplittingParser, Thinking
 from tailrace.text.parts import CallArguments, Reasoning, Text
-from tailrace.text.reasoning import STYLES, Thinking
 from tailrace.text.tools.formats import FORMATS
 from tests.text.toy_chats import MARKERS, parsed
 

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from transformers.models.auto import tokenization_auto
 
 from tailrace.text import Tokenizer
-from tailrace.text.tokenizer_class import AS_WRITTEN, DEFAULT_CLASSES, FORCED_CLASSES
+from tailrace.text.pipeline import AS_WRITTEN, DEFAULT_CLASSES, FORCED_CLASSES
 from tests.support.toy import FAMILIES
 from tests.text.toy_tokenizers import byte_level_document, sentencepiece_document, write_tokenizer
 

@@ -2,8 +2,7 @@
 
 import logging
 
-from tailrace.backends.devices import on_chosen_device
-from tailrace.backends.fallback import with_backend_settled
+from tailrace.backends.devices import on_chosen_device, with_backend_settled
 from tailrace.backends.interface import Backend, Limits
 from tailrace.checkpoint import Checkpoint
 from tailrace.config import LlmArgs
@@ -41,12 +40,12 @@ def load_backend(checkpoint: Checkpoint, args: LlmArgs) -> Backend:
             return AutoDeployBackend(checkpoint, args)
         if hasattr(resolve_target(checkpoint.config, args), "task"):
             check_encoder_options(args)
-            from tailrace.backends.native.encoder import EncoderBackend
+            from tailrace.backends.cpu.encoder import EncoderBackend
 
             return EncoderBackend(checkpoint, args)
-        from tailrace.backends.native import NativeBackend
+        from tailrace.backends.cpu import CpuBackend
 
-        return NativeBackend(checkpoint, args)
+        return CpuBackend(checkpoint, args)
 
     return on_chosen_device(args, lambda args: load(with_backend_settled(checkpoint, args)))
 
@@ -61,7 +60,7 @@ def check_encoder_options(args: LlmArgs) -> None:
 def _load_on_gpu(checkpoint: Checkpoint, args: LlmArgs) -> Backend:
     try:
         if args.backend == "autodeploy":
-            from tailrace.backends.autodeploy.cuda_backend import CudaAutoDeployBackend
+            from tailrace.backends.autodeploy.cuda import CudaAutoDeployBackend
 
             return CudaAutoDeployBackend(checkpoint, args)
         from tailrace.backends.cuda import CudaBackend

@@ -46,7 +46,7 @@ class SlotAdapters:
 
     def of_step(self, step: Step) -> tuple[list[Any], Integers | None]:
         """The weights of the step's adapters and, if it has any, each row's index among them or -1."""
-        for admission in step.admissions:
+        for admission in step.new_sequences:
             self._weights.pop(admission.slot, None)
             if admission.adapter is not None:
                 self._weights[admission.slot] = admission.adapter.weights

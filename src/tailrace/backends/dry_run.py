@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from msgspec.structs import replace
 
 from tailrace import host
 from tailrace.backends import check_encoder_options
 from tailrace.backends.adapters import AdaptableModules
 from tailrace.backends.drafting import check_pair, open_draft
-from tailrace.backends.imagined import ImaginedWeights
-from tailrace.backends.prediction import prediction_of
+from tailrace.backends.mtp import mtp_module_of
 from tailrace.backends.ranks.needs import require_packages
 from tailrace.backends.sizing import BYTES_PER_WEIGHT, choose_sizes, wanted_context
 from tailrace.checkpoint import Checkpoint, ModelConfig, TensorRef
@@ -21,11 +22,44 @@ from tailrace.errors import ConfigError
 from tailrace.layers.shard import WHOLE, Shard
 from tailrace.layers.weights import Weights
 from tailrace.models import resolve_target
+from tailrace.ops import Matrix, WeightStore
 from tailrace.ops.caches import FULL, CacheLayout, CacheSpec
 from tailrace.ops.graph import Tracer
 from tailrace.ops.interface import Floats
 
 _UNLIMITED_BYTES = 2**62
+
+
+class DummyWeights(Weights):
+    """Has whatever tensor is asked for, in the published form, and notes it in `asked`. None can be read."""
+
+    def __init__(
+        self, config: ModelConfig, store: WeightStore, shard: Shard = WHOLE, quantization: str | None = None
+    ) -> None:
+        super().__init__({}, store, shard, quantization)
+        stored = config.value("quantization_config", dict[str, Any] | None, None) or {}
+        self._has_mxfp4 = stored.get("quant_method") == "mxfp4"
+        self.asked: dict[str, TensorRef] = {}
+
+    def __contains__(self, name: str) -> bool:
+        is_of_mtp_layer = name.endswith((".eh_proj.weight", ".fc_hidden.weight"))
+        return is_of_mtp_layer or (self._has_mxfp4 and name.endswith("_blocks"))
+
+    def tensor(self, name: str, *shape: int, supported: Sequence[str] = ()) -> TensorRef:
+        dtype = supported[0] if supported and supported[0] in ("U8", "I64") else "bfloat16"
+        size = math.prod(shape) * {"U8": 1, "I64": 8, "bfloat16": 2}[dtype]
+        self.asked[name] = TensorRef(name, Path(), 0, size, dtype, shape)
+        return self.asked[name]
+
+    def values(self, name: str, *shape: int) -> Floats:
+        return np.zeros(self.tensor(name, *shape).shape, np.float32)
+
+    def integers(self, name: str, size: int) -> list[int]:
+        self.tensor(name, size, supported=["I64"])
+        return [1] * size
+
+    def table(self, module: str, least_rows: int, width: int) -> Matrix:
+        return self._store.table([self.tensor(f"{module}.weight", least_rows, width)])
 
 
 class Part(NamedTuple):
@@ -124,11 +158,11 @@ def _of_target(checkpoint: Checkpoint, args: LlmArgs, is_local: bool) -> DryRun:
         if is_local:
             weights = Weights(checkpoint.tensors(), store, shard, args.quantization)
         else:
-            weights = ImaginedWeights(config, store, shard, args.quantization)
+            weights = DummyWeights(config, store, shard, args.quantization)
         return target(config, weights), weights, store
 
     model, weights, store = build(WHOLE)
-    prediction = prediction_of(model, weights, args)
+    mtp_module = mtp_module_of(model, weights, args)
     weights.refuse_leftovers(model.skipped_tensors)
     stored = checkpoint.gguf_tensors if not args.quantization and args.dtype == "auto" else None
     size = sum(each.nbytes for each in stored.values()) - store.table_bytes if stored else store.bytes
@@ -140,8 +174,8 @@ def _of_target(checkpoint: Checkpoint, args: LlmArgs, is_local: bool) -> DryRun:
     def trace(model: Any) -> tuple[Tracer, CacheLayout]:
         tracer = Tracer()
         model.forward(tracer, model.embed(tracer))
-        if prediction is not None:
-            prediction.predict(tracer, tracer.given(prediction.width), model.embed(tracer))
+        if mtp_module is not None:
+            mtp_module.predict(tracer, tracer.given(mtp_module.width), model.embed(tracer))
         return tracer, CacheLayout.of(tracer.nodes, model.cache_shape, context)
 
     tracer, cache = trace(model)

@@ -93,7 +93,7 @@ class Adapter(msgspec.Struct, frozen=True, weakref=True):
     """The backend's own."""
 
 
-class Admission(msgspec.Struct):
+class NewSequence(msgspec.Struct):
     """A sequence takes over a slot. After a preemption, `tokens` runs past the prompt."""
 
     slot: int
@@ -109,7 +109,7 @@ class Admission(msgspec.Struct):
 class Step(msgspec.Struct):
     """Chunk i computes `counts[i]` tokens of `slots[i]` from position `starts[i]`."""
 
-    admissions: list[Admission] = []
+    new_sequences: list[NewSequence] = []
     new_blocks: list[tuple[int, int, int, list[int]]] = []
     """(cache group, slot, first index in its block table, block ids)."""
     slots: list[int] = []

@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from tailrace.errors import CheckpointError, ConfigError
-from tailrace.layers.prediction import Prediction
+from tailrace.layers.decoder import MtpModule
 from tailrace.ops.graph import Tracer
 from tailrace.ops.interface import Floats, Matrix, StackedUpdate, Vector
-from tailrace.ops.kv_formats import NARROW_FORMATS
-from tailrace.ops.kv_ranges import KvRanges, Multiply
+from tailrace.ops.kv_ranges import NARROW_FORMATS, KvRanges, Multiply
 
 if TYPE_CHECKING:
     from tailrace.backends.ranks.peers import Peers
@@ -23,11 +22,11 @@ class KvRangeCheck:
     def __init__(
         self,
         model: Any,
-        prediction: Prediction | None,
+        mtp_module: MtpModule | None,
         multiply: Multiply,
         read: Callable[[Vector], Floats] = np.asarray,
     ) -> None:
-        self._model, self._prediction, self._multiply, self._read = model, prediction, multiply, read
+        self._model, self._prediction, self._multiply, self._read = model, mtp_module, multiply, read
 
     def why_unfit(self, format: str, peers: "Peers | None" = None) -> str | None:
         """Each rank checks its own part of the model, and all get the same answer."""
@@ -57,10 +56,10 @@ class KvRangeCheck:
     def _why_unfit(self, format: str, multiply: Multiply) -> str | None:
         if format not in NARROW_FORMATS:
             return None
-        model, prediction, tracer = self._model, self._prediction, Tracer()
-        states = (prediction or model).forward(tracer, model.embed(tracer))
-        if prediction is not None:
-            prediction.predict(tracer, states, model.embed(tracer))
+        model, mtp_module, tracer = self._model, self._prediction, Tracer()
+        states = (mtp_module or model).forward(tracer, model.embed(tracer))
+        if mtp_module is not None:
+            mtp_module.predict(tracer, states, model.embed(tracer))
         return KvRanges(tracer.nodes, model.cache_shape.head_dim, multiply, self._read).why_unfit(format)
 
 

@@ -13,8 +13,8 @@ import ray.data
 from ray.exceptions import RayError
 
 from tailrace import ray_cluster
-from tailrace.batch.answering import Answerer
 from tailrace.batch.fingerprint import files_key
+from tailrace.batch.job import Answerer
 from tailrace.batch.results import Reply
 from tailrace.batch.rows import Row
 from tailrace.config import ModelSpec

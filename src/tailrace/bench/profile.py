@@ -11,13 +11,12 @@ from typing import Any
 import msgspec
 
 from tailrace.backends import load_backend, measure_limits, open_checkpoint
-from tailrace.backends.interface import Admission, Backend, BackendInfo, OpProfile, Sampling, Step, Work
-from tailrace.bench import roofline
+from tailrace.backends.interface import Backend, BackendInfo, NewSequence, OpProfile, Sampling, Step, Work
+from tailrace.bench import report as roofline
 from tailrace.bench.options import StepShape
 from tailrace.bench.output_files import check_outputs, write_json
-from tailrace.bench.tables import profile_tables
+from tailrace.bench.tables import profile_tables, progress, show
 from tailrace.bench.targets.engine import describe_engine
-from tailrace.bench.terminal import progress, show
 from tailrace.config import LlmArgs
 from tailrace.errors import ConfigError
 from tailrace.ops.caches import CacheSpec
@@ -43,7 +42,7 @@ def profile_step(model: str, args: LlmArgs, shape: StepShape, repeats: int, repo
                 _run(backend, each)
                 advance()
             # Running it again writes the same keys and values to the same places.
-            step = msgspec.structs.replace(step, admissions=[], new_blocks=[])
+            step = msgspec.structs.replace(step, new_sequences=[], new_blocks=[])
             seconds, profiles = [], []
             for _ in range(repeats):
                 seconds.append(_run(backend, step))
@@ -81,8 +80,9 @@ def build_steps(shape: StepShape, info: BackendInfo) -> list[Step]:
     ]
     starts, counts = [shape.context] * shape.batch, [shape.new_tokens] * shape.batch
     steps.append(Step(slots=slots, starts=starts, counts=counts, sampled=slots))
-    steps[0].admissions = [
-        Admission(slot, draws.choices(range(info.vocab_size), k=length), length, Sampling()) for slot in slots
+    steps[0].new_sequences = [
+        NewSequence(slot, draws.choices(range(info.vocab_size), k=length), length, Sampling())
+        for slot in slots
     ]
     for index, group in enumerate(info.cache_groups):
         own = _blocks_in_use(shape, group.spec, info.block_size)

@@ -15,9 +15,8 @@ from tailrace.bench.errors import RequestFailedError
 from tailrace.bench.load import Result, Send, generate_load
 from tailrace.bench.options import Load, Run
 from tailrace.bench.output_files import check_outputs, write_json, write_json_lines
-from tailrace.bench.tables import MOST_ERRORS_SHOWN, run_tables
+from tailrace.bench.tables import MOST_ERRORS_SHOWN, printable, progress, run_tables, show
 from tailrace.bench.targets import Target
-from tailrace.bench.terminal import printable, progress, show
 
 logger = logging.getLogger(__name__)
 

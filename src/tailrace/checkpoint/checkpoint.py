@@ -147,7 +147,7 @@ class Checkpoint:
         if self._tensors is None:
             tensors = self._derive(find_tensors(self._source, self.config))
             if self.has_adapter:
-                from tailrace.checkpoint.lora.merged import with_adapter_merged
+                from tailrace.checkpoint.lora.adapter import with_adapter_merged
 
                 tensors = with_adapter_merged(self._source, tensors)
             self._tensors = MappingProxyType(tensors)

@@ -80,8 +80,7 @@ def _layer_of(name: str) -> str:
 
 def _largest(tensor: TensorRef) -> float:
     """Of a few rows and a few columns, which is enough to show any channel that is scaled as a whole."""
-    from tailrace.checkpoint.quantized.block_fp8 import BlockFp8Ref
-    from tailrace.checkpoint.quantized.fp8 import Fp8Ref, read_scales
+    from tailrace.checkpoint.quantized.fp8 import BlockFp8Ref, Fp8Ref, read_scales
     from tailrace.checkpoint.quantized.raw import mapped
 
     if isinstance(tensor, Fp8Ref | BlockFp8Ref):

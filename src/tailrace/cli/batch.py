@@ -8,8 +8,7 @@ from typing import Any
 import click
 
 from tailrace.batch.options import BatchArgs
-from tailrace.cli.flags import MODEL_FLAGS, NO_TELEMETRY, Flag, gather, parameters
-from tailrace.cli.logs import log_to_stderr
+from tailrace.cli.flags import MODEL_FLAGS, NO_TELEMETRY, Flag, gather, log_to_stderr, parameters
 
 logger = logging.getLogger(__name__)
 

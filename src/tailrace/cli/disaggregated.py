@@ -2,8 +2,7 @@
 
 import click
 
-from tailrace.cli.flags import NO_TELEMETRY, from_environment
-from tailrace.cli.logs import LEVELS, log_to_stderr
+from tailrace.cli.flags import LEVELS, NO_TELEMETRY, from_environment, log_to_stderr
 from tailrace.option_groups import Layer, merge_layers
 from tailrace.server.options import PEER_KEY_VARIABLE
 
@@ -62,6 +61,6 @@ def disaggregated(
     deployment = Deployment.parse(merge_layers([key, Layer(path, read_file(DisaggregatedConfig, path))]))
     log_to_stderr(log_level)
 
-    from tailrace.server.disaggregated import lifecycle
+    from tailrace.server.disaggregated import front as lifecycle
 
     return lifecycle.serve(deployment, server_start_timeout, request_timeout, shutdown_grace)

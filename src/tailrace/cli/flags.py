@@ -1,5 +1,6 @@
 """The table of flags. Each sets one option, and takes its type and default from it."""
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from functools import reduce
@@ -13,6 +14,17 @@ from tailrace.option_groups import Layer, Options, merge_layers
 Group = TypeVar("Group", bound=Options)
 
 NO_MODEL = "MODEL is missing: give a Hugging Face name, a folder or a GGUF file."
+
+# trtllm-serve's levels.
+LEVELS = {
+    "trace": logging.DEBUG,
+    "debug": logging.DEBUG,
+    "verbose": logging.DEBUG,
+    "info": logging.INFO,
+    "warning": logging.WARNING,
+    "error": logging.ERROR,
+    "internal_error": logging.CRITICAL,
+}
 
 
 class Flag(NamedTuple):
@@ -150,3 +162,14 @@ def _click_option(unset: Options, flag: Flag) -> click.Option:
     shows_default = flag.shows_default and default is not None
     help_text = f"{flag.help}  [default: {default}]" if shows_default else flag.help
     return click.Option([*declarations, flag.key], metavar=metavar, help=help_text)
+
+
+def log_to_stderr(level_name: str) -> None:
+    """Libraries are heard only when they warn."""
+    level = LEVELS[level_name]
+    logging.basicConfig(
+        format="%(asctime)s %(levelname)s %(message)s",
+        datefmt="%Y-%m-%d %H:%M:%S",
+        level=max(level, logging.WARNING),
+    )
+    logging.getLogger("tailrace").setLevel(level)

@@ -5,8 +5,15 @@ from typing import Any
 import click
 
 from tailrace.cli import serve
-from tailrace.cli.flags import NO_MODEL, NO_TELEMETRY, Flag, from_environment, gather, parameters
-from tailrace.cli.logs import log_to_stderr
+from tailrace.cli.flags import (
+    NO_MODEL,
+    NO_TELEMETRY,
+    Flag,
+    from_environment,
+    gather,
+    log_to_stderr,
+    parameters,
+)
 from tailrace.replicas.options import ONLY_FOR_ONE_SERVER, ReplicasArgs
 
 FLAGS = (

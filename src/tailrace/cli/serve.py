@@ -6,8 +6,16 @@ from typing import Any
 import click
 from msgspec.structs import asdict
 
-from tailrace.cli.flags import MODEL_FLAGS, NO_MODEL, NO_TELEMETRY, Flag, from_environment, gather, parameters
-from tailrace.cli.logs import log_to_stderr
+from tailrace.cli.flags import (
+    MODEL_FLAGS,
+    NO_MODEL,
+    NO_TELEMETRY,
+    Flag,
+    from_environment,
+    gather,
+    log_to_stderr,
+    parameters,
+)
 from tailrace.server.options import PEER_KEY_VARIABLE, ServeArgs
 
 API_KEY_VARIABLE = "TAILRACE_API_KEY"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tailrace.backends.interface import Admission, Step, StepResult
+from tailrace.backends.interface import NewSequence, Step, StepResult
 from tailrace.engine.kv_cache_manager import KvCacheManager
 from tailrace.engine.messages import SequenceUpdate
 from tailrace.engine.sequence import Sequence
@@ -44,10 +44,10 @@ class Batch:
                 self.tokens_left -= len(tokens)
         self.step.drafts = drafts if any(drafts) else []
 
-    def add_admission(self, sequence: Sequence) -> None:
+    def add_new_sequence(self, sequence: Sequence) -> None:
         request = sequence.request
-        self.step.admissions.append(
-            Admission(
+        self.step.new_sequences.append(
+            NewSequence(
                 sequence.slot,
                 sequence.tokens.tolist(),
                 sequence.prompt_length,

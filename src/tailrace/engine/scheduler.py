@@ -207,7 +207,7 @@ class Scheduler:
             self.cache.admit(sequence, prefix)
             self.running[sequence.id] = self._waiting.pop(sequence.id)
             self.queue.start(sequence, own_blocks)
-            batch.add_admission(sequence)
+            batch.add_new_sequence(sequence)
             if not self._prefill(batch, sequence, count):
                 return self.queue.ran_out_of_tokens()
 

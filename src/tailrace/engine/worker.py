@@ -152,7 +152,7 @@ def _with_grammars(
 
 
 def _listen(channel: Channel, calls: queue.SimpleQueue[Any], fail: Callable[[BaseException], None]) -> None:
-    """However the service ends, even by SIGKILL in the middle of the load, the card's memory is freed."""
+    """However the service ends, even by SIGKILL in the middle of the load, the GPU's memory is freed."""
     try:
         while True:
             calls.put(channel.receive())

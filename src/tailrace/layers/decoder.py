@@ -1,17 +1,58 @@
-"""The pre-norm decoder that Llama and its relatives share."""
+"""The pre-norm decoder that Llama and its relatives share: its embedding, `lm_head`, pipeline stages and MTP."""
 
 from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, TypeAlias, cast
 
+from tailrace.errors import ConfigError
 from tailrace.layers.attention import Attention
 from tailrace.layers.decoder_spec import DecoderSpec
 from tailrace.layers.mlp import GatedMlp
-from tailrace.layers.tables import Tables
-from tailrace.layers.weights import Weights
+from tailrace.layers.weights import Cut, Weights
 from tailrace.ops import CacheShape, Ops, Tensor
+from tailrace.ops.interface import RankOps
+
+EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 
 Mlp = Callable[[Ops, Tensor], Tensor]
 Mixer = Callable[[Ops, Tensor, Tensor], Tensor]
 """What joins tokens, given the rotary angles too."""
+
+Layer = Callable[[Ops, Tensor, Tensor], Tensor]
+
+Stage: TypeAlias = Callable[[Ops, Tensor], Tensor]
+
+
+class EmbeddingAndHead:
+    """A tied checkpoint may hold either, or both; then each is used as it is.
+
+    The embedding is cut by columns, so that every rank can look up every id. A head of its own is cut by
+    tokens.
+    """
+
+    def __init__(self, weights: Weights, spec: DecoderSpec, embedding: str = EMBEDDING) -> None:
+        names = [embedding, HEAD]
+        if spec.tied_head:
+            names = [name for name in names if f"{name}.weight" in weights] or [embedding]
+        self._ranks = ranks = weights.shard.world
+        block = weights.block_of(f"{names[0]}.weight")
+        self._columns = ranks.parts(spec.hidden_size, "columns of the embedding", block)
+        self._tokens = ranks.parts(spec.vocab_size, "tokens")
+        cuts = Cut(columns=self._columns[ranks.own]), Cut([self._tokens[ranks.own]])
+        tables = [
+            weights.matrix({name: spec.vocab_size}, spec.hidden_size, cut=cut)
+            for name, cut in zip(names, cuts, strict=False)
+        ]
+        self.embedding, self.head = tables[0], tables[-1]
+
+    def embed(self, ops: Ops) -> Tensor:
+        return self._ranks.join(ops, ops.embedding(self.embedding), self._columns)
+
+    def logits(self, ops: Ops, hidden: Tensor) -> Tensor:
+        if self.head is not self.embedding:
+            return self._ranks.join(ops, ops.linear(hidden, self.head), self._tokens)
+        own = ops.split(hidden, list(map(len, self._columns)))[self._ranks.own]
+        return self._ranks.sum(ops, ops.linear(own, self.head))
 
 
 class DecoderLayer:
@@ -50,11 +91,9 @@ class Decoder:
         if weights.shard.stage_count == 1:
             self.layers = [build(layer) for layer in range(spec.layers)]
         else:
-            from tailrace.layers.stages import staged
-
             self.layers = staged(weights, "model.layers", spec.layers, build)
         self.norm = spec.norm(weights, "model.norm")
-        self.tables = Tables(weights, spec)
+        self.tables = EmbeddingAndHead(weights, spec)
 
     def make_attention(self, weights: Weights, spec: DecoderSpec, module: str, layer: int) -> Mixer:
         return Attention(weights, f"{module}.self_attn", spec, layer)
@@ -75,3 +114,40 @@ class Decoder:
 
     def logits(self, ops: Ops, hidden: Tensor) -> Tensor:
         return self.tables.logits(ops, hidden)
+
+
+def staged(weights: Weights, prefix: str, count: int, build: Callable[[int], Layer]) -> list[Layer]:
+    """One for each of the model's layers, so that `forward` reads the same on every rank."""
+    stages, layers = weights.shard.stages, []
+    for stage, run in enumerate(stages.parts(count, "layers")):
+        for index in run:
+            if stage != stages.own:
+                weights.leave_to_others(f"{prefix}.{index}")
+            layers.append(build(index) if stage == stages.own else _elsewhere)
+        layers[-1] = partial(_handing_over, layers[-1], stage, stage == stages.ranks - 1)
+    return layers
+
+
+def _elsewhere(ops: Ops, x: Tensor, angles: Tensor) -> Tensor:
+    return x
+
+
+def _handing_over(layer: Layer, stage: int, is_last: bool, ops: Ops, x: Tensor, angles: Tensor) -> Tensor:
+    return cast(RankOps, ops).send_to_next_stage(layer(ops, x, angles), stage, is_last)
+
+
+class MtpModule(NamedTuple):
+    """A model cut where its MTP layer reads it. States are `width` wide."""
+
+    width: int
+    forward: Stage
+    """From embeddings to states. This and `logits` stand in for the model's own."""
+    logits: Stage
+    predict: Callable[[Ops, Tensor, Tensor], Tensor]
+    """From each token's states and the next token's embedding, to states about the token after that."""
+    mtp_logits: Stage
+
+
+def require_layer(weights: Weights, module: str) -> None:
+    if f"{module}.weight" not in weights:
+        raise ConfigError(f"MTP needs an MTP layer, and the checkpoint has no '{module}.weight'.")

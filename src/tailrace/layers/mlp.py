@@ -1,8 +1,15 @@
-from collections.abc import Sequence
+"""The dense MLP, and the mixture of experts (MoE)."""
 
+from collections.abc import Sequence
+from typing import NamedTuple, cast
+
+from tailrace.checkpoint import ModelConfig
+from tailrace.errors import CheckpointError
+from tailrace.layers.decoder_spec import SmallSize
 from tailrace.layers.shard import Split, scaled
 from tailrace.layers.weights import Cut, Weights
-from tailrace.ops import Gate, Ops, Tensor
+from tailrace.ops import Experts, Gate, Grouping, Matrix, Ops, Tensor
+from tailrace.ops.interface import RankOps
 
 
 def inner_cuts(weights: Weights, ranks: Split, inner: int, down: str) -> tuple[Cut, Cut]:
@@ -39,3 +46,88 @@ class GatedMlp:
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
         return self.ranks.sum(ops, ops.linear(ops.linear(x, self.gate_up, self.gate), self.down))
+
+
+class Routing(NamedTuple):
+    experts: int
+    chosen: int
+    renormalizes: bool
+    grouping: Grouping | None = None
+
+    @classmethod
+    def read(cls, config: ModelConfig, experts: int, chosen: int, renormalizes: bool = True) -> "Routing":
+        """With the family's defaults. transformers has several names for the number of experts."""
+        key = next((key for key in ("num_experts", "num_local_experts") if key in config), "n_routed_experts")
+        experts = config.value(key, SmallSize, experts)
+        chosen = config.value("num_experts_per_tok", SmallSize, chosen)
+        if chosen > experts:
+            raise CheckpointError(f"num_experts_per_tok is {chosen}, but there are {experts} experts.")
+        return cls(experts, chosen, renormalizes)
+
+
+def expert_modules(
+    weights: Weights,
+    module: str,
+    count: int,
+    hidden: int,
+    inner: int,
+    *,
+    bias: bool,
+    names: Sequence[str] = GatedMlp.NAMES,
+) -> Experts:
+    """This rank's, of `<module>.0` and so on."""
+    shard = weights.shard
+    own = shard.experts.part(count, "experts")
+    for other in set(range(count)).difference(own):
+        weights.leave_to_others(f"{module}.{other}")
+    mlps = [
+        GatedMlp(
+            weights, f"{module}.{expert}", hidden, inner, bias=bias, names=names, ranks=shard.within_expert
+        )
+        for expert in own
+    ]
+    return Experts([each.gate_up for each in mlps], [each.down for each in mlps])
+
+
+class Moe:
+    """Each token goes through the few gated MLPs that a router likes best. Every rank has the router."""
+
+    def __init__(self, weights: Weights, router: Matrix, routing: Routing, experts: Experts) -> None:
+        self.ranks, self.own = weights.shard.tensor, weights.shard.experts.part(routing.experts, "experts")
+        self.router, self.routing, self.experts = router, routing, experts
+
+    @classmethod
+    def of_modules(
+        cls,
+        weights: Weights,
+        module: str,
+        routing: Routing,
+        hidden: int,
+        inner: int,
+        names: Sequence[str] = GatedMlp.NAMES,
+    ) -> "Moe":
+        """For checkpoints that have a module for each expert, or [expert, output, input] for all."""
+        router = weights.matrix({f"{module}.gate": routing.experts}, hidden, exact=True)
+        if (name := f"{module}.experts.gate_up_proj") in weights:
+            gate_up = weights.tensor(name, routing.experts, 2 * inner, hidden).matrices()
+            down = weights.tensor(f"{module}.experts.down_proj", routing.experts, hidden, inner).matrices()
+            own = weights.shard.experts.part(routing.experts, "experts")
+            rows, columns = inner_cuts(weights, weights.shard.within_expert, inner, down[0].name)
+            experts = Experts(
+                [weights.matrix_of([gate_up[each]], gated=True, cut=rows) for each in own],
+                [weights.matrix_of([down[each]], cut=columns) for each in own],
+            )
+        else:
+            experts = expert_modules(
+                weights, f"{module}.experts", routing.experts, hidden, inner, bias=False, names=names
+            )
+        return cls(weights, router, routing, experts)
+
+    def __call__(self, ops: Ops, x: Tensor) -> Tensor:
+        count, chosen, renormalizes, grouping = self.routing
+        choices = ops.choose_experts(ops.linear(x, self.router), chosen, renormalizes, grouping)
+        if len(self.own) == count:
+            return self.ranks.sum(ops, ops.experts(x, choices, self.experts))
+        return self.ranks.sum(
+            ops, cast(RankOps, ops).own_experts(x, choices, self.experts, self.own.start, count)
+        )

@@ -28,11 +28,11 @@ class Split(NamedTuple):
         return self.parts(size, what, unit)[self.own]
 
     def sum(self, ops: Ops, x: Tensor) -> Tensor:
-        return x if self.ranks == 1 else cast(RankOps, ops).sum_ranks(x, self.group)
+        return x if self.ranks == 1 else cast(RankOps, ops).all_reduce(x, self.group)
 
     def join(self, ops: Ops, x: Tensor, parts: list[range]) -> Tensor:
         """x has this rank's run of the columns."""
-        return x if self.ranks == 1 else cast(RankOps, ops).join_ranks(x, list(map(len, parts)), self.group)
+        return x if self.ranks == 1 else cast(RankOps, ops).all_gather(x, list(map(len, parts)), self.group)
 
 
 class Shard(NamedTuple):

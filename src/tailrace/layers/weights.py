@@ -10,7 +10,7 @@ import numpy as np
 
 from tailrace.checkpoint import TensorRef
 from tailrace.checkpoint.gguf.tensor_types import BY_DTYPE
-from tailrace.checkpoint.stacked import MXFP4_BLOCK, mxfp4_expert, transposed_expert
+from tailrace.checkpoint.pieces import MXFP4_BLOCK, mxfp4_expert, transposed_expert
 from tailrace.errors import CheckpointError
 from tailrace.layers.shard import WHOLE, Shard
 from tailrace.ops import Matrix, Vector, WeightStore

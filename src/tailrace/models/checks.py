@@ -44,7 +44,7 @@ def require_plain_decoder(config: ModelConfig) -> None:
 
 
 def require_latent_decoder(config: ModelConfig, args: LlmArgs) -> None:
-    """The same for `layers.latent_decoder`."""
+    """The same for `layers.mla`."""
     routing = {"scoring_func": ("sigmoid",), "topk_method": ("noaux_tc",), "moe_layer_freq": (1,)}
     require_neutral(config, {**NEUTRAL_VALUES, **routing, "mlp_bias": (False,)})
     require_rope(config)

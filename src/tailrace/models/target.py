@@ -31,7 +31,7 @@ class Model(Protocol):
 
 
 class Target(Model, Protocol):
-    """A model that generates. If its checkpoints have a prediction layer, `prediction(weights)` reads it."""
+    """A model that generates. If its checkpoints have an MTP layer, `mtp_module(weights)` reads it."""
 
     def logits(self, ops: Ops, hidden: Tensor) -> Tensor: ...
 

@@ -50,15 +50,17 @@ class Tracer(NamedOps):
         """Rows that the plan's caller provides."""
         return self._apply("input", width)
 
-    def sum_ranks(self, x: Value, group: RankGroup) -> Value:
-        return self._apply("sum_ranks", x.width, x, group=group)
+    def all_reduce(self, x: Value, group: RankGroup) -> Value:
+        return self._apply("all_reduce", x.width, x, group=group)
 
-    def join_ranks(self, x: Value, widths: Sequence[int], group: RankGroup) -> Value:
-        return self._apply("join_ranks", sum(widths), x, group=group, widths=widths)
+    def all_gather(self, x: Value, widths: Sequence[int], group: RankGroup) -> Value:
+        return self._apply("all_gather", sum(widths), x, group=group, widths=widths)
 
-    def hand_over(self, x: Value, stage: int, is_last: bool) -> Value:
+    def send_to_next_stage(self, x: Value, stage: int, is_last: bool) -> Value:
         # No attention follows the last stage, so every rank cuts that one down to the wanted rows.
-        return self._apply("hand_back" if is_last else "hand_over", x.width, x, group="stages", stage=stage)
+        return self._apply(
+            "hand_back" if is_last else "send_to_next_stage", x.width, x, group="stages", stage=stage
+        )
 
     def own_experts(self, x: Value, choices: Value, experts: Experts, first: int, total: int) -> Value:
         return self._apply("experts", x.width, x, choices, **experts._asdict(), first=first, total=total)
@@ -78,9 +80,9 @@ class Tracer(NamedOps):
 ROW_BY_ROW = frozenset(
     {"linear", "add", "rms_norm", "layer_norm", "gelu", "tanh", "rope", "scale", "choose_experts", "experts"}
     | {"head_linear", "concatenate", "gated", "mix_streams", "spread", "agreement"}
-    | {"sum_ranks", "join_ranks", "hand_back"}
+    | {"all_reduce", "all_gather", "hand_back"}
 )
-EXCHANGES = frozenset({"sum_ranks", "join_ranks", "hand_over", "hand_back"})
+EXCHANGES = frozenset({"all_reduce", "all_gather", "send_to_next_stage", "hand_back"})
 
 
 def keep_wanted_rows(nodes: list[Node], output: Value) -> tuple[list[Node], Value]:

@@ -284,13 +284,13 @@ class Ops(Protocol):
 class RankOps(Protocol):
     """What a model that is split over ranks needs as well. All ranks of a group call them in one order."""
 
-    def sum_ranks(self, x: Tensor, group: RankGroup) -> Tensor:
+    def all_reduce(self, x: Tensor, group: RankGroup) -> Tensor:
         """Added in the order of the ranks."""
 
-    def join_ranks(self, x: Tensor, widths: Sequence[int], group: RankGroup) -> Tensor:
+    def all_gather(self, x: Tensor, widths: Sequence[int], group: RankGroup) -> Tensor:
         """Each rank's columns, side by side."""
 
-    def hand_over(self, x: Tensor, stage: int, is_last: bool) -> Tensor:
+    def send_to_next_stage(self, x: Tensor, stage: int, is_last: bool) -> Tensor:
         """That stage's x, on every stage."""
 
     def own_experts(self, x: Tensor, choices: Tensor, experts: Experts, first: int, total: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Reasoning effort, as an upper limit: a model runs at its highest level that is not above it.
+"""Reasoning effort as an upper limit, and what else a chat template can express.
 
 Agents send an effort whatever the model, so refusing each level that a model lacks would shut them out.
 """
@@ -6,14 +6,49 @@ Agents send an effort whatever the model, so refusing each level that a model la
 from typing import Any, NamedTuple
 
 from tailrace.errors import InvalidRequestError
-from tailrace.protocols.probes import has_effort_levels, has_reasoning_switch, reasoning_switch
 from tailrace.service import ModelService
+
+_HELLO = [{"role": "user", "content": "Hello"}]
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 """OpenAI's."""
 
 # A model with one level of reasoning counts as `medium`.
 _BELOW_MEDIUM = ("none", "minimal", "low")
+
+
+def reasoning_switch(is_on: bool) -> dict[str, Any]:
+    """Template variables. Qwen's templates know the first name, and DeepSeek's the second."""
+    return {"enable_thinking": is_on, "thinking": is_on}
+
+
+def has_reasoning_switch(service: ModelService) -> bool:
+    return _tells_apart(service, reasoning_switch(True), reasoning_switch(False))
+
+
+def has_effort_levels(service: ModelService) -> bool:
+    low, high = (reasoning_switch(True) | {"reasoning_effort": level} for level in ("low", "high"))
+    return _tells_apart(service, low, high)
+
+
+def shows_later_system_messages(service: ModelService) -> bool:
+    """Many templates refuse one that is not first, drop it, or move it to the start."""
+    roles = "system", "user", "system"
+    text = _rendered(service, [{"role": role, "content": f"probe{i}"} for i, role in enumerate(roles)], {})
+    return 0 <= text.find("probe1") < text.find("probe2")
+
+
+def _tells_apart(service: ModelService, *variables: dict[str, Any]) -> bool:
+    one, other = (_rendered(service, _HELLO, each) for each in variables)
+    return bool(one and other) and one != other
+
+
+def _rendered(service: ModelService, messages: list[dict[str, str]], variables: dict[str, Any]) -> str:
+    """Empty if the template refuses."""
+    try:
+        return service.tokenizer.render_chat(messages, **variables) if service.tokenizer else ""
+    except InvalidRequestError:
+        return ""
 
 
 class Effort(NamedTuple):

@@ -7,9 +7,9 @@ from typing import Any
 
 from tailrace.errors import InvalidRequestError
 from tailrace.protocols.conversation import Json, fold_system_messages
+from tailrace.protocols.effort import shows_later_system_messages
 from tailrace.protocols.handlers import GeneratedReply
 from tailrace.protocols.json_fields import JsonFields
-from tailrace.protocols.probes import shows_later_system_messages
 from tailrace.service import ChatRequest, Generation, ModelService, Part, Prompt, Reader, Reasoning
 from tailrace.types import FinishReason, SamplingParams
 

@@ -1,21 +1,40 @@
 """A server's ASGI application: every protocol's routes, and those that belong to none."""
 
 import asyncio
+import base64
+import hashlib
+import re
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
+from pathlib import Path
 
 from tailrace.protocols import anthropic, openai
-from tailrace.protocols.http import Exchange, Route
-from tailrace.server.api_key import ApiKey
-from tailrace.server.page import send_page
+from tailrace.protocols.http import Exchange, Headers, Route
+from tailrace.server.access import ApiKey, OriginPolicy
 from tailrace.server.routed_app import RoutedApp, is_kserve
-from tailrace.server.sites import SitePolicy
 from tailrace.service import ModelManager
 from tailrace.version import __version__
 
 
+async def send_page(exchange: Exchange) -> None:
+    page, headers = _page()
+    await exchange.reply(page, b"text/html; charset=utf-8", headers=headers)
+
+
+@cache
+def _page() -> tuple[bytes, Headers]:
+    """The browser is told to run the page's own script and nothing else, and to call only this server."""
+    page = Path(__file__).with_name("page.html").read_bytes()
+    own = [
+        b"%s-src 'sha256-%s'" % (kind, base64.b64encode(hashlib.sha256(text).digest()))
+        for kind, text in re.findall(rb"<(script|style)>(.*?)</\1>", page, re.DOTALL)
+    ]
+    policy = b"; ".join([b"default-src 'none'", *own, b"connect-src 'self'", b"frame-ancestors 'none'"])
+    return page, [(b"content-security-policy", policy), (b"x-content-type-options", b"nosniff")]
+
+
 class App(RoutedApp):
-    def __init__(self, models: ModelManager, key: ApiKey | None, sites: SitePolicy) -> None:
+    def __init__(self, models: ModelManager, key: ApiKey | None, origin_policy: OriginPolicy) -> None:
         self._models = models
         routes = [
             *openai.OpenAiApi(models).routes,
@@ -25,7 +44,7 @@ class App(RoutedApp):
             Route("GET", "(/prometheus)?/metrics", self._metrics),
             Route("GET", "/version", self._version),
         ]
-        super().__init__(routes, key, sites)
+        super().__init__(routes, key, origin_policy)
 
     @cached_property
     def _kserve_routes(self) -> list[Route]:

@@ -15,8 +15,8 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, Protocol, cast
 
-from tailrace.server.descriptors import at_the_limit, descriptors
 from tailrace.server.holdings import Holding, RareWarning
+from tailrace.server.listen import at_the_limit, descriptors
 
 STALLED_CLIENT_SECONDS = 60.0
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from tailrace.config import ModelSpec
 from tailrace.errors import UnavailableError
 from tailrace.protocols.http import Exchange, Route
+from tailrace.server.access import OriginPolicy
 from tailrace.server.app import App
-from tailrace.server.sites import SitePolicy
 from tailrace.service import ModelManager
 
 
@@ -39,7 +39,7 @@ class EmbeddedServer:
             self.models.shutdown(timeout=None)
             raise self.models.failure
         self.app = (_OfflineApp if is_offline else App)(
-            self.models, None, SitePolicy(set(), set(), "", is_loopback=False)
+            self.models, None, OriginPolicy(set(), set(), "", is_loopback=False)
         )
 
     def _on_change(self) -> None:

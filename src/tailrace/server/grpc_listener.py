@@ -6,7 +6,7 @@ import socket
 import sys
 import tempfile
 import traceback
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from functools import partial
 from typing import Any, cast
 
@@ -15,20 +15,18 @@ from google.protobuf.descriptor import FileDescriptor, MethodDescriptor
 from google.protobuf.descriptor_pool import DescriptorPool
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
+from grpc_health.v1.health_pb2 import DESCRIPTOR, HealthCheckResponse
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from tailrace.errors import ConfigError, TailraceError, UnavailableError
+from tailrace.errors import ConfigError, ModelNotFoundError, TailraceError, UnavailableError
 from tailrace.memory import budget
-from tailrace.protocols.faults import as_told
-from tailrace.protocols.grpc import MAX_MESSAGE_BYTES, Context, GrpcService, Received, status_of
-from tailrace.protocols.grpc_turns import WriteTurns
+from tailrace.protocols.errors import as_told
+from tailrace.protocols.grpc import MAX_MESSAGE_BYTES, Context, GrpcService, Received, WriteTurns, status_of
 from tailrace.protocols.kserve.grpc import kserve_service
 from tailrace.protocols.smg import smg_service
-from tailrace.server.api_key import WRONG_KEY, ApiKey
+from tailrace.server.access import WRONG_KEY, ApiKey
 from tailrace.server.connections import Acceptor
-from tailrace.server.descriptors import at_the_limit
 from tailrace.server.grpc_call import Call
-from tailrace.server.grpc_health import health_service
 from tailrace.server.grpc_relay import (
     CALL_BYTES,
     DESCRIPTORS_EACH,
@@ -38,8 +36,12 @@ from tailrace.server.grpc_relay import (
     Stream,
     Tickets,
 )
-from tailrace.server.tls import Tls
+from tailrace.server.listen import Tls, at_the_limit
 from tailrace.service import ModelManager
+
+LIVENESS = "liveness"
+
+_WATCH_SECONDS = 0.2
 
 _LAST_WRITES_SECONDS = 1.0
 _CLOSE_POLL_SECONDS = 0.01
@@ -62,6 +64,34 @@ _OPTIONS = {
     "grpc.http2.max_frame_size": MAX_FRAME_BYTES,
     "grpc.per_message_decompression": 0,
 }
+
+
+def health_service(models: ModelManager, services: Collection[str]) -> GrpcService:
+    def status_of(service: str) -> Any:
+        if service == LIVENESS:
+            return HealthCheckResponse.SERVING
+        if service and service not in services:
+            return HealthCheckResponse.SERVICE_UNKNOWN
+        try:
+            models.check_ready()
+        except UnavailableError:
+            return HealthCheckResponse.NOT_SERVING
+        return HealthCheckResponse.SERVING
+
+    async def check(request: Any, _: Context) -> Any:
+        if (status := status_of(request.service)) == HealthCheckResponse.SERVICE_UNKNOWN:
+            raise ModelNotFoundError(f"There is no service {request.service[:200]!r}.")
+        return HealthCheckResponse(status=status)
+
+    async def watch(request: Any, context: Context) -> None:
+        sent = None
+        while True:  # Polled, since nothing announces a stall.
+            if (status := status_of(request.service)) != sent:
+                await context.write(HealthCheckResponse(status=(sent := status)))
+            await asyncio.sleep(_WATCH_SECONDS)
+
+    handlers = {"Check": check, "Watch": watch}
+    return GrpcService(DESCRIPTOR.services_by_name["Health"], handlers, probes=handlers, endless=["Watch"])
 
 
 class GrpcListener:

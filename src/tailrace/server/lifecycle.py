@@ -15,10 +15,9 @@ from typing import Any
 
 from tailrace.config import LlmArgs
 from tailrace.errors import ConfigError
-from tailrace.server.alarm import Alarm
-from tailrace.server.listen import address_of, listen
+from tailrace.server.listen import address_of, listen, read_tls
 from tailrace.server.options import ServeArgs
-from tailrace.server.tls import read_tls
+from tailrace.server.supervisor import Alarm
 
 logger = logging.getLogger(__name__)
 

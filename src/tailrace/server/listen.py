@@ -1,13 +1,26 @@
-"""Takes the port, before anything slow is done."""
+"""What comes before anything slow: the port, the certificate files and the share of file descriptors.
+
+Connections get all but a few. Half of those few are lent to further connections, each for a moment: long
+enough to answer a probe or to refuse a request. The other half stay free for model files, logs and the like.
+"""
 
 import errno
 import ipaddress
+import math
 import os
 import resource
 import socket
+import sys
+import time
 from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from tailrace.errors import ConfigError
+from tailrace.server.options import ServeArgs
+
+if TYPE_CHECKING:
+    from ssl import SSLContext
 
 BACKLOG = 4096
 
@@ -16,6 +29,9 @@ _OPEN_FILES_WANTED = 65536
 _MOST_UNSENT_BYTES = 2**15
 # "localhost" often names ::1 in containers that have no IPv6.
 _NOT_ON_THIS_MACHINE = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
+
+_FEWEST_SPARE, _MOST_SPARE = 64, 512
+_RECOUNT_SECONDS = 1.0
 
 
 def listen(host: str, port: int, flag: str = "--port", host_flag: str = "--host") -> list[socket.socket]:
@@ -68,3 +84,84 @@ def _allow_many_connections() -> None:
     if 0 <= soft < wanted:
         with suppress(OSError, ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+class Tls(NamedTuple):
+    certificate: Path
+    key: Path
+    client_authorities: Path | None
+
+    def context(self, protocol: str) -> "SSLContext":
+        """`protocol` is the name that the handshake gives it (ALPN)."""
+        import ssl
+
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(self.certificate, self.key)
+        context.set_alpn_protocols([protocol])
+        if self.client_authorities:
+            context.load_verify_locations(self.client_authorities)
+            context.verify_mode = ssl.CERT_REQUIRED
+        return context
+
+
+def read_tls(args: ServeArgs) -> Tls | None:
+    if args.ssl_certfile is None:
+        return None
+    import ssl
+
+    def refuse_password() -> str:
+        raise ConfigError("The TLS key has a password, which is not supported.")
+
+    for name in filter(None, (args.ssl_certfile, args.ssl_keyfile, args.ssl_ca_certs)):
+        if not Path(name).expanduser().is_file():
+            raise ConfigError(f"There is no file {name}, which a TLS option names.")
+    certificate, key = (Path(name or args.ssl_certfile).expanduser() for name in (None, args.ssl_keyfile))
+    tls = Tls(certificate, key, Path(args.ssl_ca_certs).expanduser() if args.ssl_ca_certs else None)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    options = "ssl_certfile and ssl_keyfile must be a PEM certificate and its key"
+    try:
+        context.load_cert_chain(certificate, key, refuse_password)
+        options = "ssl_ca_certs must be PEM certificates"
+        if tls.client_authorities:
+            context.load_verify_locations(tls.client_authorities)
+    except OSError as error:
+        raise ConfigError(f"{options}: {error.strerror}.") from None
+    return tls
+
+
+class Descriptors:
+    """For the event loop's thread only."""
+
+    def __init__(self) -> None:
+        self.taken = 0
+        """By ordinary connections, with those that they may yet open."""
+        self.lent = 0
+        self._others = 0
+        self._counted_at = -math.inf
+
+    def has_room(self, count: int) -> bool:
+        if (now := time.monotonic()) - self._counted_at > _RECOUNT_SECONDS:
+            self._counted_at = now
+            with suppress(OSError):
+                self._others = max(0, len(os.listdir("/dev/fd")) - self.taken - self.lent)
+        return self._others + self.taken + count <= _limit() - _spare()
+
+    def can_lend(self, count: int) -> bool:
+        return self.lent + count <= _spare() // 2
+
+
+def at_the_limit() -> str:
+    return f"The server has as many connections as its limit of {_limit()} open files (ulimit -n) allows."
+
+
+def _limit() -> int:
+    soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return sys.maxsize if soft == resource.RLIM_INFINITY else soft
+
+
+def _spare() -> int:
+    limit = _limit()
+    return min(max(_FEWEST_SPARE, limit // 8), _MOST_SPARE, limit // 2)
+
+
+descriptors = Descriptors()

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from tailrace.errors import TailraceError
 from tailrace.protocols import anthropic, openai
-from tailrace.protocols.faults import as_told
+from tailrace.protocols.errors import as_http_error, as_told
 from tailrace.protocols.http import (
     ClientLeftError,
     Exchange,
@@ -16,9 +16,7 @@ from tailrace.protocols.http import (
     Route,
     Send,
 )
-from tailrace.protocols.statuses import as_http_error
-from tailrace.server.api_key import WRONG_KEY, ApiKey
-from tailrace.server.sites import SitePolicy, answer_preflight, is_preflight
+from tailrace.server.access import WRONG_KEY, ApiKey, OriginPolicy, answer_preflight, is_preflight
 
 _REMEMBERED_PATH_LENGTH = 256
 
@@ -26,10 +24,10 @@ _REMEMBERED_PATH_LENGTH = 256
 class RoutedApp:
     _no_route_advice = ""
 
-    def __init__(self, routes: list[Route], key: ApiKey | None, sites: SitePolicy) -> None:
+    def __init__(self, routes: list[Route], key: ApiKey | None, origin_policy: OriginPolicy) -> None:
         self.open_exchanges = 0
         self._routes = routes
-        self._sites = sites
+        self._origin_policy = origin_policy
         self._key = key
         self._known_matches = lru_cache(256)(self._matches)
 
@@ -37,7 +35,7 @@ class RoutedApp:
         exchange = Exchange(scope, receive, send)
         self.open_exchanges += 1
         try:
-            self._sites.check(exchange)
+            self._origin_policy.check(exchange)
             # A browser sends no key with a preflight.
             await (answer_preflight if is_preflight(exchange) else self._route(exchange).handle)(exchange)
         except ClientLeftError:

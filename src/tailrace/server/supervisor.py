@@ -2,24 +2,62 @@
 
 import asyncio
 import logging
+import os
+import signal
 import socket
+import threading
 import time
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import NamedTuple, Protocol, Self
 
 import uvloop
 
 from tailrace.errors import TailraceError
-from tailrace.server.alarm import Alarm
-from tailrace.server.api_key import ApiKey
-from tailrace.server.listen import is_loopback
+from tailrace.server.access import ApiKey
+from tailrace.server.listen import Tls, is_loopback
 from tailrace.server.options import ServeArgs
-from tailrace.server.tls import Tls
 from tailrace.service import ModelManager, ServedAdapter, ServedModel
 
 logger = logging.getLogger(__name__)
 
 _DRAIN_POLL_SECONDS = 0.02
 _LAST_STEP_SECONDS = 2.0
+
+
+class Alarm:
+    """Within its block, SIGINT or SIGTERM sets `signalled`, and the `fatal`th signal ends the process.
+
+    Only the main thread can have signals.
+    """
+
+    def __init__(self, fatal: int = 2, also: Sequence[signal.Signals] = ()) -> None:
+        self.signals = 0
+        self.on_ring: Callable[[], object] = lambda: None
+        self._fatal, self._numbers = fatal, (signal.SIGINT, signal.SIGTERM, *also)
+
+    @property
+    def signalled(self) -> bool:
+        return self.signals > 0
+
+    def __enter__(self) -> Self:
+        numbers = self._numbers if threading.current_thread() is threading.main_thread() else ()
+        self._earlier = {number: signal.signal(number, self._on_signal) for number in numbers}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._earlier.items():
+            signal.signal(number, handler)
+
+    def ring(self) -> None:
+        with suppress(RuntimeError):  # The event loop has closed.
+            self.on_ring()
+
+    def _on_signal(self, number: int, _: object) -> None:
+        self.signals += 1
+        if self.signals == self._fatal:
+            os._exit(128 + number)
+        self.ring()
 
 
 class Ports(NamedTuple):
@@ -79,17 +117,19 @@ def _listen(args: ServeArgs, ports: Ports, models: ModelManager, listeners: list
 
         listeners.append(GrpcListener(models, key, ports.tls, ports.grpc))
     if ports.http:
+        from tailrace.server.access import OriginPolicy
         from tailrace.server.app import App
         from tailrace.server.http_listener import HttpListener
-        from tailrace.server.sites import SitePolicy
 
-        sites = SitePolicy(args.origins(), args.hosts(), args.host, all(map(is_loopback, ports.http)))
+        origin_policy = OriginPolicy(
+            args.origins(), args.hosts(), args.host, all(map(is_loopback, ports.http))
+        )
         if args.internal_request_auth_key is None:
-            app = App(models, key, sites)
+            app = App(models, key, origin_policy)
         else:
             from tailrace.server.disaggregated.worker import WorkerApp
 
-            app = WorkerApp(models, key, sites, args.internal_request_auth_key, args.server_role)
+            app = WorkerApp(models, key, origin_policy, args.internal_request_auth_key, args.server_role)
         listeners.append(HttpListener(app, ports.http, ports.tls))
 
 

@@ -157,7 +157,7 @@ def read_adapter(name: str, path: str, config: LoraConfig, bases: list[str], sha
 
 
 def _check(files: "PeftAdapter", config: LoraConfig, bases: list[str], shapes: Shapes) -> None:
-    from tailrace.checkpoint.lora.base_name import is_same_model
+    from tailrace.checkpoint.lora.adapter import is_same_model
 
     base = files.settings.base
     if base and config.check_base_model and not any(is_same_model(base, own) for own in bases):

@@ -16,11 +16,11 @@ from tailrace.backends.interface import MAX_ALTERNATIVES, Image, Sampling
 from tailrace.engine.grammars import Grammar, Grammars, Vocabulary, check_given_length
 from tailrace.engine.messages import Beams
 from tailrace.errors import ContextLengthError, InvalidRequestError
-from tailrace.service.images.placing import after_truncation
+from tailrace.service.images.sources import after_truncation
 from tailrace.service.loading import LoadedModel
 from tailrace.service.prompts import Prompt
 from tailrace.text.grammar import lark_of
-from tailrace.text.vocabulary import special_among
+from tailrace.text.tokenizer import special_among
 from tailrace.types import GuidedDecodingParams, SamplingParams, checked_text, checked_token_ids, invalid
 
 MAX_CACHE_SALT_LENGTH = 1024

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from tailrace import host, memory
-from tailrace.backends.fallback import with_backend_settled
+from tailrace.backends.devices import with_backend_settled
 from tailrace.backends.sizing import BYTES_PER_WEIGHT
 from tailrace.checkpoint import Checkpoint
 from tailrace.checkpoint.tensor import ExpandingRef, TensorRef

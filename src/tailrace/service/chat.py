@@ -17,25 +17,35 @@ from tailrace.engine.grammars import check_given_length
 from tailrace.errors import ContextLengthError, InvalidRequestError
 from tailrace.service.admission import ChatParams
 from tailrace.service.generation import Choice
-from tailrace.service.images.placing import Processed
-from tailrace.service.images.sources import take_images
+from tailrace.service.images.sources import Processed, take_images
 from tailrace.service.prompts import Prompt, PromptMaker
 from tailrace.text import Tokenizer
 from tailrace.text.assistant_tags import find_assistant_tags, mark_assistant_tags
 from tailrace.text.control_tokens import unmarked
-from tailrace.text.harmony.constraint import harmony_grammar
-from tailrace.text.harmony.history import describe_functions, harmony_messages, harmony_tool
 from tailrace.text.harmony.reading import HarmonyParser
-from tailrace.text.harmony.tokens import EFFORTS, Harmony, choose_harmony
+from tailrace.text.harmony.tokens import (
+    EFFORTS,
+    Harmony,
+    choose_harmony,
+    describe_functions,
+    harmony_grammar,
+    harmony_messages,
+    harmony_tool,
+)
 from tailrace.text.messages import prepare_messages
-from tailrace.text.output_parser import ExpectedCalls, OutputParser, SplittingParser
-from tailrace.text.reasoning import Thinking, choose_style, thinking_after
+from tailrace.text.output_parser import (
+    ExpectedCalls,
+    OutputParser,
+    SplittingParser,
+    Thinking,
+    choose_style,
+    thinking_after,
+)
+from tailrace.text.tokenizer import special_markers
 from tailrace.text.tools.constraint import AllowedCalls, output_grammar
 from tailrace.text.tools.definitions import NamedTool, Tool, ToolChoice, check_tools
-from tailrace.text.tools.dialect import Dialect, find_dialect
-from tailrace.text.tools.formats import CallFormat
+from tailrace.text.tools.formats import CallFormat, Dialect, find_dialect
 from tailrace.text.tools.history import Mark, describe_tools, has_tool_use, replay, with_preface
-from tailrace.text.vocabulary import special_markers
 from tailrace.types import GuidedDecodingParams, SamplingParams
 
 __all__ = ["ChatRequest", "ChatService", "NamedTool", "OutputParser", "PreparedChat", "Tool"]

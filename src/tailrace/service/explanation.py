@@ -7,9 +7,8 @@ from msgspec.structs import replace
 
 from tailrace import host
 from tailrace.backends import open_checkpoint
-from tailrace.backends.devices import on_chosen_device
+from tailrace.backends.devices import choose_backend, on_chosen_device
 from tailrace.backends.dry_run import DryRun, uses_host_memory
-from tailrace.backends.fallback import choose_backend
 from tailrace.checkpoint import Checkpoint
 from tailrace.checkpoint.source import LocalFolder
 from tailrace.config import LlmArgs

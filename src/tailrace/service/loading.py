@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from tailrace.backends import load_backend, open_checkpoint
-from tailrace.backends.devices import on_chosen_device
-from tailrace.backends.fallback import with_backend_settled
+from tailrace.backends.devices import on_chosen_device, with_backend_settled
 from tailrace.backends.interface import Backend
 from tailrace.checkpoint import Checkpoint, Settings
 from tailrace.checkpoint.pooling import Pooling

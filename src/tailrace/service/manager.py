@@ -21,10 +21,16 @@ from tailrace.errors import (
     UnavailableError,
 )
 from tailrace.service.budget import estimate_weights, size_request_budget, within_budget
-from tailrace.service.load_options import AdapterOptions, requested_spec, shared_options
 from tailrace.service.model_service import ModelService
 from tailrace.service.preflight import check_together
-from tailrace.service.served import ECHO, ServedAdapter, ServedModel
+from tailrace.service.served import (
+    ECHO,
+    AdapterOptions,
+    ServedAdapter,
+    ServedModel,
+    requested_spec,
+    shared_options,
+)
 
 logger = logging.getLogger(__name__)
 

@@ -27,13 +27,12 @@ from tailrace.service.adapters import Adapters, LoadedAdapter
 from tailrace.service.admission import Admission
 from tailrace.service.chat import ChatService
 from tailrace.service.encoding import EncoderInputs
-from tailrace.service.generation import Choice, Generation
-from tailrace.service.kv_feed import KvFeed
+from tailrace.service.generation import Choice, Generation, fire
+from tailrace.service.kv_events import KvFeed
 from tailrace.service.loading import LoadedModel, load_model
 from tailrace.service.metrics import Metrics
 from tailrace.service.prompts import PromptMaker
 from tailrace.service.request_queue import RequestQueue
-from tailrace.service.wakeups import fire
 
 logger = logging.getLogger(__name__)
 

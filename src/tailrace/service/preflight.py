@@ -10,21 +10,42 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tailrace.backends import open_checkpoint
-from tailrace.backends.devices import on_chosen_device
-from tailrace.backends.fallback import choose_backend
-from tailrace.checkpoint import Checkpoint, Settings, resolve_tokenizer
+from tailrace.backends.devices import choose_backend, on_chosen_device
+from tailrace.checkpoint import Checkpoint, GenerationDefaults, Settings, resolve_tokenizer
 from tailrace.checkpoint.downloads import missing_weights
 from tailrace.checkpoint.source import Source, open_source
 from tailrace.config import DraftTargetDecodingConfig, LlmArgs
-from tailrace.errors import ConfigError
+from tailrace.errors import CheckpointError, ConfigError, InvalidRequestError
 from tailrace.models import resolve_target
 from tailrace.models.registry import has_callers_route
-from tailrace.service.sampling_defaults import sampling_defaults
 from tailrace.text import Tokenizer
 from tailrace.text.harmony.tokens import choose_harmony
+from tailrace.types import SamplingParams
 
 if TYPE_CHECKING:
     from tailrace.backends.dry_run import DryRun
+
+_IGNORE_THE_FILE = "Set generation_config to 'trtllm' to run without the file's sampling defaults."
+
+
+def sampling_defaults(file: GenerationDefaults) -> dict[str, Any]:
+    if file.unsupported:
+        names = ", ".join(file.unsupported)
+        raise CheckpointError(f"{file.origin} sets {names}, which we lack. {_IGNORE_THE_FILE}")
+    settings: dict[str, Any] = {
+        "temperature": file.temperature,
+        "top_k": file.top_k,
+        "top_p": file.top_p,
+        "min_p": file.min_p,
+        "repetition_penalty": file.repetition_penalty,
+        "max_tokens": file.max_new_tokens,
+        "min_tokens": file.min_new_tokens,
+    }
+    try:
+        SamplingParams(**settings)
+    except InvalidRequestError as error:
+        raise CheckpointError(f"{file.origin}: {error} {_IGNORE_THE_FILE}") from None
+    return {name: value for name, value in settings.items() if value is not None}
 
 
 class Checked(NamedTuple):

@@ -1,17 +1,27 @@
 """Finds a checkpoint's chat templates, and renders a conversation with the right one."""
 
+import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
+import jinja2
 import msgspec
+from jinja2.exceptions import SecurityError
+from jinja2.ext import Extension, loopcontrols
+from jinja2.lexer import Token, TokenStream
+from jinja2.nodes import Node, Scope
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from tailrace.checkpoint import Settings, is_present, read_text
-from tailrace.errors import ConfigError, InvalidRequestError
-from tailrace.text.control_tokens import ControlTokens, unmarked
-from tailrace.text.messages import prepare_messages, texts_around_images, with_parts
+from tailrace.errors import CheckpointError, ConfigError, InvalidRequestError
+from tailrace.text.control_tokens import ControlTokens, mark_literals, unmarked
+from tailrace.text.messages import Verbatim, prepare_messages, texts_around_images, with_parts
 
 if TYPE_CHECKING:
     import jinja2
@@ -32,8 +42,6 @@ class _Template:
 
     def compiled(self, control: ControlTokens | None) -> "jinja2.Template":
         if control not in self._compiled:
-            from tailrace.text.sandbox import compile_template
-
             self._compiled[control] = compile_template(self.source, self._origin, control)
         return self._compiled[control]
 
@@ -174,3 +182,83 @@ def _resolve_override(override: str, by_name: dict[str, _Template]) -> _Template
     if is_file:
         raise ConfigError(f"The chat_template file {path} holds no Jinja template.")
     raise ConfigError(f"chat_template {override!r} is neither a file that exists nor a Jinja template.")
+
+
+def compile_template(source: str, origin: str, control: ControlTokens | None) -> jinja2.Template:
+    """With `control`, the template writes those tokens with their marks."""
+
+    class Marks(Extension):
+        def filter_stream(self, stream: TokenStream) -> Iterable[Token]:
+            return stream if control is None else mark_literals(list(stream), control)
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols, Marks]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals.update(
+        raise_exception=_raise_exception, strftime_now=_strftime_now, dict=_DictMaker(), namespace=_Namespace
+    )
+    try:
+        return environment.from_string(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise CheckpointError(
+            f"The chat template from {origin} is not valid at line {error.lineno}: {error.message}"
+        ) from None
+    except (SyntaxError, RecursionError) as error:  # Found by Python, in the code that Jinja wrote.
+        raise CheckpointError(f"The chat template from {origin} is not valid: {error}.") from None
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training. Here it only prints its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> Node:
+        line = parser.stream.expect("name:generation").lineno
+        return Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+class _DictMaker:
+    """Stands in for `dict`, whose unbound methods would let a template change the caller's data."""
+
+    fromkeys = staticmethod(dict.fromkeys)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> dict[Any, Any]:
+        return dict(*args, **kwargs)
+
+
+class _Namespace(Namespace):
+    """Refuses private names, through which a template could plant hooks that run unsandboxed."""
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        Namespace.__init__(self)
+        for name, value in dict(*args, **kwargs).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise SecurityError(f"a namespace cannot hold the private name {name!r}")
+        Namespace.__setitem__(self, name, value)
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | str | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
+    if isinstance(value, Verbatim):
+        return value
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _strftime_now(format: str) -> str:
+    return datetime.now().strftime(format)

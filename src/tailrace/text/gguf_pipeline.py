@@ -1,22 +1,100 @@
 """The stages of a tokenizer as llama.cpp runs them, built from GGUF metadata."""
 
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenizers import AddedToken
 
 from tailrace.checkpoint import Settings
 from tailrace.checkpoint.gguf.vocabulary import TokenType, Vocabulary
 from tailrace.errors import CheckpointError
-from tailrace.text.gguf_words import WORD_RULES, WordRules
-from tailrace.text.pipeline import SKIP_ADVICE, Pipeline, build_backend
-from tailrace.text.scored_merges import merges_from_scores
-from tailrace.text.stages import Stage, byte_level, flatten, sentencepiece_decoders, split
+from tailrace.text.pipeline import (
+    QWEN2_WORDS,
+    QWEN35_WORDS,
+    SKIP_ADVICE,
+    Pipeline,
+    Stage,
+    build_backend,
+    byte_level,
+    flatten,
+    sentencepiece_decoders,
+    split,
+    tekken_words,
+)
 
 _TEMPLATE_VARIABLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 # Its other tokens swallow the spaces and line ends that follow them, which no key records.
 _PHI3_KEEPS_SPACES = ("<unk>", "<s>", "<|endoftext|>")
+
+
+class WordRules(NamedTuple):
+    patterns: tuple[str, ...]
+    """Each cuts the pieces that the one before it left."""
+    ignore_merges: bool = False
+    """Whether a word that is in the vocabulary is taken whole."""
+    adds_bos: bool = False
+    """For a file that does not say."""
+
+
+_GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_LLAMA3_WORDS = QWEN2_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+# llama.cpp tells upper from lower case only in ASCII.
+_UPPER, _LOWER = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
+_TEKKEN_WORDS = tekken_words(_UPPER, _LOWER)
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_GPT4O_WORDS = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+{_CONTRACTION}?"
+    rf"|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*{_CONTRACTION}?"
+    rf"|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+)
+_DEEPSEEK3_WORDS = (
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES
+)
+
+WORD_RULES = {
+    name: rules
+    for names, rules in {
+        "llama-bpe llama3 llama-v3 falcon3": WordRules((_LLAMA3_WORDS,), ignore_merges=True, adds_bos=True),
+        "smaug-bpe dbrx": WordRules((_LLAMA3_WORDS,)),
+        "qwen2 deepseek-r1-qwen megrez": WordRules((QWEN2_WORDS,)),
+        "qwen35": WordRules((QWEN35_WORDS,)),
+        "glm4 glm5": WordRules((_LLAMA3_WORDS,), ignore_merges=True),
+        "gpt-4o": WordRules((_GPT4O_WORDS,)),
+        "deepseek-v3": WordRules((r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK3_WORDS)),
+        "tekken pixtral": WordRules((_TEKKEN_WORDS,), ignore_merges=True, adds_bos=True),
+        "smollm starcoder refact minerva-7b": WordRules((r"\p{N}", _GPT2_WORDS)),
+        "gpt-2 mpt olmo": WordRules((_GPT2_WORDS,)),
+        "deepseek-coder": WordRules(
+            (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+", r"\p{N}")
+        ),
+    }.items()
+    for name in names.split()
+}
+
+
+def merges_from_scores(ids: Mapping[str, int], scores: Sequence[float]) -> list[tuple[str, str]]:
+    """SentencePiece joins the two neighbours that make the best-scoring piece, the leftmost if tied.
+
+    Merges cannot tie. The longest left half goes first, so that a run of spaces grows from its left.
+    """
+    merges = [
+        (-scores[token_id], -cut, token_id, piece[:cut], piece[cut:])
+        for piece, token_id in ids.items()
+        for cut in range(1, len(piece))
+        if piece[:cut] in ids and piece[cut:] in ids
+    ]
+    if len({merge[0] for merge in merges}) == 1:
+        merges = [(_rank_without_score(merge[3] + merge[4], merge[2]), *merge[1:]) for merge in merges]
+    return [(left, right) for *_, left, right in sorted(merges)]
+
+
+def _rank_without_score(piece: str, token_id: int) -> float:
+    """A file converted without tokenizer.model has one score for all. Ids run in the lost scores' order,
+    except that runs of spaces came last."""
+    return token_id if piece.strip("▁") else float("inf")
 
 
 def load_gguf_pipeline(metadata: Settings) -> tuple[Pipeline, dict[str, str]]:

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from tailrace.errors import CheckpointError
-from tailrace.text.pipeline import Pipeline
-from tailrace.text.stages import Stage
+from tailrace.text.pipeline import Pipeline, Stage
 
 
 def _byte_alphabet() -> str:

@@ -4,7 +4,7 @@ A named tokenizer class keeps the file's vocabulary, merges and post-processor, 
 stages itself. The file is edited as JSON around its unparsed vocabulary, which is then parsed once.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,16 +15,118 @@ import tokenizers
 
 from tailrace.checkpoint import Settings, is_present, read_json, read_text
 from tailrace.errors import CheckpointError
-from tailrace.text.stages import (
-    QWEN2_WORDS,
-    Stage,
-    byte_level,
-    flatten,
-    sentencepiece_decoders,
-    split,
-    tekken_words,
+
+Stage = dict[str, Any]
+
+QWEN2_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-from tailrace.text.tokenizer_class import AS_WRITTEN, choose_class, declaring_file
+
+AS_WRITTEN = "TokenizersBackend"
+"""The class that uses tokenizer.json as it is written."""
+
+_OTHER_NAMES_OF_AS_WRITTEN = ("PreTrainedTokenizer", "PythonBackend", "BloomTokenizer")
+
+
+def tekken_words(
+    upper: str = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", lower: str = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+) -> str:
+    """A word ends where its case rises again."""
+    return (
+        rf"[^\r\n\p{{L}}\p{{N}}]?{upper}*{lower}+|[^\r\n\p{{L}}\p{{N}}]?{upper}+{lower}*"
+        r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+
+
+def byte_level(add_prefix_space: bool = False, use_regex: bool = True) -> Stage:
+    return {
+        "type": "ByteLevel",
+        "add_prefix_space": add_prefix_space,
+        "trim_offsets": True,
+        "use_regex": use_regex,
+    }
+
+
+def split(pattern: str) -> Stage:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+
+
+def sentencepiece_decoders(has_prefix_space: bool) -> list[Stage]:
+    decoders: list[Stage] = [
+        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+    ]
+    if has_prefix_space:
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    return decoders
+
+
+def flatten(stage: Stage | None, members: str) -> list[Stage]:
+    def leaves(stage: Stage) -> Iterator[Stage]:
+        if members not in stage:
+            yield stage
+        for member in stage.get(members, ()):
+            yield from leaves(member)
+
+    return list(leaves(stage)) if stage else []
+
+
+def _by_model_type(**model_types: str) -> dict[str, str]:
+    return {model_type: name for name, listed in model_types.items() for model_type in listed.split()}
+
+
+# These model types get their class whatever the files declare. Types with no native target are here too,
+# because the mocker and the `tokenizer` option read any model's tokenizer.
+FORCED_CLASSES = _by_model_type(
+    GPT2Tokenizer="hyperclovax_vision_v2",
+    Qwen2Tokenizer="qwen2",
+    Qwen3_5Tokenizer="qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen4_exp",
+    TokenizersBackend="""
+        arctic aria chatlm ernie4_5 ernie4_5_moe flex_olmo fuyu glm glm4 glm4_moe glm4_moe_lite glm4v
+        glm4v_moe gpt_bigcode granite granitemoe granitemoehybrid granitemoeshared h2ovl_chat hyperclovax
+        hyperclovax_vlm internlm2 internlm3 iquestcoder jamba kimi_k25 kimi_linear llava llava_next
+        mimo_v2_flash minicpm3 minicpmv minimax_m2 ministral ministral3 mistral mistral3 mistral_large4
+        mixtral modernbert molmo molmo2 nemotron olmo2 olmo3 olmo_hybrid persimmon phi3 phi3_v phimoe
+        pixtral smolvlm stablelm step3_vl vipllava
+    """,
+)
+# These get theirs when the files declare none.
+DEFAULT_CLASSES = FORCED_CLASSES | _by_model_type(
+    BertTokenizer="bert",
+    GemmaTokenizer="gemma gemma2 gemma3 gemma3_text gemma3n gemma3n_text",
+    GPT2Tokenizer="gpt2",
+    Qwen2Tokenizer="qwen2_5_vl qwen2_moe qwen2_vl qwen3 qwen3_moe qwen3_next qwen3_vl qwen3_vl_moe",
+    Qwen3_5Tokenizer="qwen3_5_text qwen4 qwen4_moe qwen4_moe_text qwen4_text",
+)
+
+
+def declaring_file(settings: Settings, config: Settings) -> Settings:
+    """`settings` is tokenizer_config.json, whose `tokenizer_class` wins over that of config.json."""
+    return settings if settings.get("tokenizer_class") else config
+
+
+def choose_class(settings: Settings, config: Settings, is_byte_level: Callable[[], bool]) -> str:
+    """The class's name without `Fast`, as AutoTokenizer picks it when it may run no code of the model's."""
+    model_type = config.value("model_type", str | None, None)
+    declared: str | None = declaring_file(settings, config).value("tokenizer_class", str | None, None)
+    if not declared:
+        return DEFAULT_CLASSES.get(model_type, AS_WRITTEN)
+    name = declared.removesuffix("Fast")
+    # AutoTokenizer corrects the declared class only for a tokenizer that names no code of its own.
+    if not _names_own_code(settings):
+        if model_type in FORCED_CLASSES:
+            return FORCED_CLASSES[model_type]
+        if name == "LlamaTokenizer" and is_byte_level():
+            return AS_WRITTEN
+    return AS_WRITTEN if name in _OTHER_NAMES_OF_AS_WRITTEN else name
+
+
+def _names_own_code(settings: Settings) -> bool:
+    auto_map = settings.value("auto_map", dict[str, Any] | list[Any] | None, None)
+    return (auto_map.get("AutoTokenizer") if isinstance(auto_map, dict) else auto_map) is not None
+
 
 # Qwen2's, but a combining mark stays with its letter.
 QWEN35_WORDS = QWEN2_WORDS.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")

@@ -1,8 +1,12 @@
-"""A checkpoint's tokenizer. It gives the ids of transformers' AutoTokenizer or, for GGUF, of llama.cpp."""
+"""A checkpoint's tokenizer. It gives the ids of transformers' AutoTokenizer or, for GGUF, of llama.cpp.
+
+The tokenizer takes hundreds of bytes for each token, so a few megabytes of text can fill a container.
+"""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -18,6 +22,11 @@ from tailrace.text.special_tokens import register_special_tokens
 _LONG_TEXT_CHARACTERS = 512
 _FORCED_CLEAN_UP = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
 _SPACED_ENDINGS = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+
+_PIECE_CHARACTERS = 2**14
+_BYTES_ALWAYS_TAKEN_WHOLE = 2**16
+# More than ordinary text has, so that a prompt that fits is seldom tokenized twice.
+_BYTES_PER_TOKEN = 8
 
 
 class Frame(NamedTuple):
@@ -202,3 +211,47 @@ def _refuse_unimplemented(settings: Settings, pipeline: Pipeline) -> None:
     for key in keys:
         if settings.value(key, bool | None, None):
             raise CheckpointError(f"{settings.origin} sets '{key}', which is not implemented.")
+
+
+def encode_end(
+    tokenizer: Tokenizer, text: str, add_special_tokens: bool, limit: int, has_marks: bool = False
+) -> tuple[int, list[int]]:
+    """How many tokens were left off the front, and the rest: all of them, or more than `limit`.
+
+    Those left off are counted in pieces, so their number may be out by a few.
+    """
+    encode = tokenizer.encode_marked if has_marks else tokenizer.encode
+    if len(text.encode()) > max(_BYTES_ALWAYS_TAKEN_WHOLE, _BYTES_PER_TOKEN * limit):
+        cuts = _cuts(text)
+        counts = [len(encode(text[start:end], False)) for start, end in pairwise(cuts)]
+        # Twice the limit, so that the tokens near the cut, which it may change, are never used.
+        kept = 0
+        while counts and kept <= 2 * limit:
+            kept += counts.pop()
+        if counts and len(ids := encode(text[cuts[len(counts)] :], add_special_tokens)) > limit:
+            return sum(counts), ids
+    return 0, encode(text, add_special_tokens)
+
+
+def _cuts(text: str) -> list[int]:
+    """Before a space where there is one, since most tokenizers split there anyway."""
+    cuts = [0]
+    while (end := cuts[-1] + _PIECE_CHARACTERS) < len(text):
+        space = text.rfind(" ", end - _PIECE_CHARACTERS // 2, end)
+        cuts.append(end if space < 0 else space)
+    return [*cuts, len(text)]
+
+
+def special_among(tokenizer: Tokenizer, tokens: Iterable[int]) -> list[int]:
+    shown = tokenizer.pieces(skip_special_tokens=True)
+    return [token for token in tokens if not shown[token] and tokenizer.token_bytes(token)]
+
+
+def special_markers(tokenizer: Tokenizer, markers: Iterable[str]) -> dict[str, int]:
+    """The id of each marker that is a special token."""
+    return {
+        marker: token
+        for marker in markers
+        for token in special_among(tokenizer, tokenizer.encode(marker, add_special_tokens=False))
+        if tokenizer.token_bytes(token) == marker.encode()
+    }

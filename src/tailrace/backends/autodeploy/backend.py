@@ -9,19 +9,17 @@ import torch
 from msgspec.structs import replace
 
 from tailrace.backends.autodeploy import weights
-from tailrace.backends.autodeploy.check import Probe
-from tailrace.backends.autodeploy.cpu import CpuKernels
-from tailrace.backends.autodeploy.deployment import Deployment, choose
+from tailrace.backends.autodeploy.cpu import CpuKernels, take_shortcuts
+from tailrace.backends.autodeploy.deployment import Deployment, Probe, choose
 from tailrace.backends.autodeploy.kernels import BLOCK_SIZE, Kernels, why_unfit
 from tailrace.backends.autodeploy.model import Model, refusing
 from tailrace.backends.autodeploy.ranges import extremes_of
 from tailrace.backends.autodeploy.sequences import Sequences
-from tailrace.backends.autodeploy.shortcuts import take_shortcuts
 from tailrace.backends.autodeploy.stateful import Manner, StatefulPath, state_bytes
 from tailrace.backends.interface import (
-    Admission,
     Backend,
     BackendInfo,
+    NewSequence,
     OpProfile,
     Sampling,
     Step,
@@ -30,9 +28,8 @@ from tailrace.backends.interface import (
     Work,
 )
 from tailrace.backends.kv_range import refusal
-from tailrace.backends.scores import result_of
 from tailrace.backends.sizing import BYTES_PER_WEIGHT, choose_sizes, wanted_context
-from tailrace.backends.slots import lay_out
+from tailrace.backends.slots import lay_out, result_of
 from tailrace.checkpoint import Checkpoint
 from tailrace.config import LlmArgs
 from tailrace.errors import CheckpointError, ConfigError, DeviceError
@@ -79,7 +76,7 @@ class AutoDeployBackend(Backend):
         self._work = Work()
 
     def submit(self, step: Step) -> None:
-        for admission in step.admissions:
+        for admission in step.new_sequences:
             self.sampler.admit(admission)
         self._step, self._rows = step, lay_out(step)
         # torch's threads and ours would spin on the same cores, each in the other's turn.
@@ -187,7 +184,7 @@ class AutoDeployBackend(Backend):
         assert isinstance(stepper.path, StatefulPath)
         sizes = []
         for length in 2, 4:
-            admission = Admission(0, [self.model.vocab_size // 2] * length, length, Sampling())
+            admission = NewSequence(0, [self.model.vocab_size // 2] * length, length, Sampling())
             stepper.run(Step([admission], [], [0], [0], [length]), np.zeros(1, np.int32))
             sizes.append(state_bytes(stepper.path.states.get(0)))
         return sizes[0], max(1, (sizes[1] - sizes[0]) // 2 * BLOCK_SIZE)

@@ -1,22 +1,29 @@
-"""Our C++ kernels on torch's float32 tensors, without copies."""
+"""Our C++ kernels on torch's float32 tensors, without copies.
 
+Between two products the weights sweep the processor's caches, so each of torch's small ops costs
+several times what it does in a loop.
+"""
+
+import inspect
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tailrace import host
 from tailrace.backends.autodeploy.kernels import AttentionSpec, why_unfit
-from tailrace.backends.interface import TokenScore
-from tailrace.backends.native import sampler
-from tailrace.backends.native.loading import (
+from tailrace.backends.autodeploy.weights import Weight
+from tailrace.backends.cpu import sampler
+from tailrace.backends.cpu.loading import (
     GUESSED_MULTIPLY_ADDS_PER_THREAD_SECOND,
     WORKING_BYTES,
     choose_kv_dtype,
     open_store,
 )
+from tailrace.backends.interface import TokenScore
 from tailrace.checkpoint.extremes import ExtremeLayers
 from tailrace.checkpoint.tensor import ArrayRef
 from tailrace.config import LlmArgs
@@ -26,6 +33,9 @@ from tailrace.ops.cpu.store import CpuMatrix
 from tailrace.ops.interface import FLOAT_FORMATS, Floats, Integers
 
 _ALL_ROWS = _native.Rows.tokens
+
+# From where epsilon matters to where any clamp would.
+_TRIED_SIZES = torch.tensor([[1e-4], [1e-2], [1.0], [1e3]])
 
 
 class CpuKernels:
@@ -160,3 +170,42 @@ def _rows(array: Floats) -> Floats:
 def _cache_shapes(specs: Sequence[AttentionSpec]) -> dict[tuple[int, int], CacheShape]:
     layers = Counter((spec.kv_heads, spec.head_dim) for spec in specs)
     return {key: CacheShape(count, *key) for key, count in layers.items()}
+
+
+def take_shortcuts(model: nn.Module, kernels: CpuKernels) -> None:
+    for module in model.modules():
+        if (forward := _product(module, kernels) or _rms_norm(module, kernels)) is not None:
+            module.forward = forward
+
+
+def _product(module: nn.Module, kernels: CpuKernels) -> Callable[[Tensor], Tensor] | None:
+    if type(module) is not nn.Linear or module.bias is not None or not isinstance(module.weight, Weight):
+        return None
+    stored = module.weight.stored
+    return partial(kernels.linear, matrix=stored.packed[0]) if stored.use == "rows" else None
+
+
+@torch.inference_mode()
+def _rms_norm(module: nn.Module, kernels: CpuKernels) -> Callable[[Tensor], Tensor] | None:
+    """Families store the weights in their own ways, so they are read from what the module does."""
+    weight = getattr(module, "weight", None)
+    epsilon = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    is_likely = (
+        type(module).__name__.endswith("RMSNorm") and len(inspect.signature(module.forward).parameters) == 1
+    )
+    # A buffer of that name may be a dummy, of another width than the input.
+    if not (
+        is_likely and isinstance(epsilon, float) and isinstance(weight, nn.Parameter) and weight.ndim == 1
+    ):
+        return None
+    x = (
+        torch.randn(1, len(_TRIED_SIZES), len(weight), generator=torch.Generator().manual_seed(0))
+        * _TRIED_SIZES
+    )
+    try:
+        ours = partial(
+            kernels.rms_norm, weight=module(torch.full_like(x, 2.0**30))[0, 0].numpy().copy(), epsilon=epsilon
+        )
+        return ours if torch.allclose(ours(x), module(x), rtol=1e-5, atol=0) else None
+    except (RuntimeError, ValueError, TypeError):  # It wants another shape.
+        return None

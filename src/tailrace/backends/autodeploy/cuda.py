@@ -1,4 +1,4 @@
-"""Our Triton kernels on torch's tensors on the card."""
+"""The autodeploy backend on a GPU: our Triton kernels on torch's tensors."""
 
 import threading
 from collections import Counter
@@ -9,25 +9,35 @@ from itertools import chain
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
+from tailrace.backends.autodeploy.backend import AutoDeployBackend
 from tailrace.backends.autodeploy.kernels import BLOCK_SIZE, AttentionSpec, why_unfit
-from tailrace.backends.cuda.backend import GUESSED_MULTIPLY_ADDS_PER_MULTIPROCESSOR_SECOND, WORKING_BYTES
+from tailrace.backends.cuda.backend import (
+    GUESSED_MULTIPLY_ADDS_PER_MULTIPROCESSOR_SECOND,
+    MAKE_ROOM,
+    WORKING_BYTES,
+    check_fp8,
+)
+from tailrace.backends.cuda.faults import NotesFaults
 from tailrace.backends.cuda.ranges import refuse_asked_float16
 from tailrace.backends.cuda.runner import FEWEST_LOGITS_ROWS, MOST_SINGLES
 from tailrace.backends.cuda.sampler import Sampler, scores_of
-from tailrace.backends.interface import NO_TOKEN, Admission, TokenScore
-from tailrace.backends.scores import NO_SCORES
+from tailrace.backends.interface import NO_TOKEN, NewSequence, Step, StepResult, TokenScore
 from tailrace.backends.sizing import step_tokens
+from tailrace.backends.slots import NO_SCORES
+from tailrace.checkpoint import Checkpoint
 from tailrace.checkpoint.extremes import ExtremeLayers
 from tailrace.checkpoint.tensor import ArrayRef
 from tailrace.config import LlmArgs
+from tailrace.errors import ConfigError, DeviceError, TailraceError
 from tailrace.ops import Batch, CacheShape
-from tailrace.ops.cuda import CudaDevice, CudaStore, KvCache, StepShape, StepTables, self_test
+from tailrace.ops.cuda import CudaDevice, CudaStore, KvCache, StepShape, StepTables, open_device, self_test
 from tailrace.ops.cuda.attention import Attention, why_too_large
 from tailrace.ops.cuda.cache import FP8
 from tailrace.ops.cuda.launch import IS_INTERPRETED, Launch, run_all
-from tailrace.ops.cuda.products import Products
+from tailrace.ops.cuda.matmul import Matmuls
 from tailrace.ops.cuda.rowwise import embedding
 from tailrace.ops.cuda.store import CudaMatrix, activation_format, wide_format
 from tailrace.ops.interface import Integers
@@ -39,6 +49,9 @@ SAMPLER_BYTES_PER_LOGIT = 16
 # The interpreter keeps the running program in globals, and images are encoded on another thread.
 _one_at_a_time = threading.Lock() if IS_INTERPRETED else nullcontext()
 
+# Fewer than a native target's, because room is kept for the logits of every row.
+DEFAULT_STEP_TOKENS = 2048
+
 
 class CudaKernels:
     """Products and lookups share no scratch, so any thread may call them."""
@@ -47,7 +60,7 @@ class CudaKernels:
     dtype: torch.dtype
 
     def __init__(self, args: LlmArgs, card: CudaDevice) -> None:
-        self._args, self._card = args, card
+        self._args, self._gpu = args, card
         self.place, self.summary = card.place, card.name
         self.multiply_adds_per_s = GUESSED_MULTIPLY_ADDS_PER_MULTIPROCESSOR_SECOND * card.multiprocessors
         self.bytes_by_format: Counter[str] = Counter()
@@ -59,7 +72,7 @@ class CudaKernels:
     def settle(self, stored_bytes: Counter[str], tables: Collection[str], context: int) -> None:
         args = self._args
         asked = None if args.dtype == "auto" else args.dtype
-        self._use_format(activation_format(self._card, asked, stored_bytes, args.quantization is not None))
+        self._use_format(activation_format(self._gpu, asked, stored_bytes, args.quantization is not None))
         self._table_names, self._context = tables, context
         self._max_rows = step_tokens(args, "cuda", context)
 
@@ -67,7 +80,7 @@ class CudaKernels:
         self._extreme = extreme
         if self._format == "float16" and (reason := extreme.reason or why_unfit(specs, "float16")):
             refuse_asked_float16(self._args, reason)
-            self._use_format(wide_format(self._card))
+            self._use_format(wide_format(self._gpu))
 
     def _use_format(self, activations: str) -> None:
         self._format, self.dtype = activations, getattr(torch, activations)
@@ -79,10 +92,10 @@ class CudaKernels:
         step = 4 * self._max_rows * (LOGITS_COPIES * vocab_size + ACTIVATION_COPIES * self._widest)
         sampler = FEWEST_LOGITS_ROWS * vocab_size * SAMPLER_BYTES_PER_LOGIT
         history = 4 * self._args.max_batch_size * self._context
-        return max(0, self._card.free_bytes() - WORKING_BYTES - step - sampler - history)
+        return max(0, self._gpu.free_bytes() - WORKING_BYTES - step - sampler - history)
 
     def pack(self, matrices: Sequence[ArrayRef]) -> list[CudaMatrix]:
-        store = CudaStore(self._card, self._format, self._args.quantization, self._extreme)
+        store = CudaStore(self._gpu, self._format, self._args.quantization, self._extreme)
         packed = [store.matrix([each]) for each in matrices]
         self._tables.update(each for each in packed if each.parts[0].name in self._table_names)
         store.settle(self._tables)
@@ -96,29 +109,29 @@ class CudaKernels:
         # All that a step of any size may launch, so that no request waits for the compiler.
         counts = {matrix: self._row_counts(matrix) for matrix in new.values()}
         launches = (self._launcher(matrix)(rows) for matrix in counts for rows in counts[matrix])
-        self._card.load(list(chain.from_iterable(launches)))
-        for matrix in counts if self._card.self_test_rows else ():
+        self._gpu.load(list(chain.from_iterable(launches)))
+        for matrix in counts if self._gpu.self_test_rows else ():
             matmuls = (self._matmul(matrix, rows) for rows in counts[matrix])
-            self_test.check_matmul(self._card, matrix, None, matmuls)
+            self_test.check_matmul(self._gpu, matrix, None, matmuls)
         return packed
 
     def linear(self, x: Tensor, matrix: CudaMatrix) -> Tensor:
         source = _rows(x, self.dtype)
-        y = self._card.empty(rows := len(source), matrix.outputs, dtype=self._output_dtype(matrix))
+        y = self._gpu.empty(rows := len(source), matrix.outputs, dtype=self._output_dtype(matrix))
         if rows:
-            _run(Products(self._card, [matrix], rows).launches(y, source, matrix, rows))
+            _run(Matmuls(self._gpu, [matrix], rows).launches(y, source, matrix, rows))
         y = y.view(*x.shape[:-1], matrix.outputs)
         # A model may do a part of its work in float32.
         return y if x.dtype == self.dtype else y.to(x.dtype)
 
     def embed(self, ids: Tensor, table: CudaMatrix) -> Tensor:
-        y = self._card.empty(rows := ids.numel(), table.inputs, dtype=self.dtype)
+        y = self._gpu.empty(rows := ids.numel(), table.inputs, dtype=self.dtype)
         if rows:
             flat = ids.reshape(1, rows).long()
             known, positions = flat.clamp(0, table.outputs - 1), torch.arange(rows, device=self.place)
             # One history of stride 0 serves every slot.
             _run([embedding(y, table, known.as_strided((1, rows), (0, 1)), positions, positions, rows)])
-            # To raise, the host would have to wait for the card. This fails the row's sequence alone.
+            # To raise, the host would have to wait for the GPU. This fails the row's sequence alone.
             y.masked_fill_((known != flat).T, np.nan)
         return y.view(*ids.shape, table.inputs)
 
@@ -146,20 +159,20 @@ class CudaKernels:
             heads, kv_heads, head_dim = kind
             shape = CacheShape(layers, kv_heads, head_dim)
             kinds[kind] = Attention(
-                *(self._card, self.dtype, shape, heads * head_dim),
+                *(self._gpu, self.dtype, shape, heads * head_dim),
                 slots=slots,
                 context=context,
                 max_rows=max_rows,
                 max_singles=min(slots, max_rows, MOST_SINGLES),
             )
-            kinds[kind].caches = [KvCache(self._card, shape, self._kv_dtype, blocks)]
-        pages = _Pages(self._card, self.dtype, specs, kinds)
-        if self._card.self_test_rows:
-            pages.check(blocks, min(max_rows, self._card.self_test_rows))
+            kinds[kind].caches = [KvCache(self._gpu, shape, self._kv_dtype, blocks)]
+        pages = _Pages(self._gpu, self.dtype, specs, kinds)
+        if self._gpu.self_test_rows:
+            pages.check(blocks, min(max_rows, self._gpu.self_test_rows))
         return pages
 
     def sampler(self, history: Integers, vocab_size: int) -> "_Sampler":
-        return _Sampler(self._card, history, vocab_size)
+        return _Sampler(self._gpu, history, vocab_size)
 
     def _output_dtype(self, matrix: CudaMatrix) -> torch.dtype:
         """A product with a table gives logits."""
@@ -171,17 +184,17 @@ class CudaKernels:
 
     def _row_counts(self, matrix: CudaMatrix) -> list[int]:
         counts = range(1, self._max_rows + 1, 16)  # Tiles change only at multiples of 16 rows.
-        return self_test.row_counts(self._card, counts, self._launcher(matrix))
+        return self_test.row_counts(self._gpu, counts, self._launcher(matrix))
 
     def _launcher(self, matrix: CudaMatrix) -> Callable[[int], list[Launch]]:
         """Its buffers have one row, so its launches can be compiled but not run."""
         y, x, _ = self._matmul(matrix, 1)
-        return partial(Products(self._card, [matrix], 1).launches, y, x, matrix)
+        return partial(Matmuls(self._gpu, [matrix], 1).launches, y, x, matrix)
 
     def _matmul(self, matrix: CudaMatrix, rows: int) -> self_test.Matmul:
-        x = self._card.empty(rows, matrix.inputs, dtype=self.dtype)
-        y = self._card.empty(rows, matrix.outputs, dtype=self._output_dtype(matrix))
-        return self_test.Matmul(y, x, Products(self._card, [matrix], rows).launches(y, x, matrix, rows))
+        x = self._gpu.empty(rows, matrix.inputs, dtype=self.dtype)
+        y = self._gpu.empty(rows, matrix.outputs, dtype=self._output_dtype(matrix))
+        return self_test.Matmul(y, x, Matmuls(self._gpu, [matrix], rows).launches(y, x, matrix, rows))
 
 
 class _Pages:
@@ -192,7 +205,7 @@ class _Pages:
         specs: Sequence[AttentionSpec],
         kinds: dict[tuple[int, int, int], Attention],
     ) -> None:
-        self._card, self._dtype, self._specs, self._kinds = card, dtype, specs, kinds
+        self._gpu, self._dtype, self._specs, self._kinds = card, dtype, specs, kinds
         of_calls = list(map(_kind_of, specs))
         self._layers = [of_calls[:call].count(kind) for call, kind in enumerate(of_calls)]
         self._shapes = dict.fromkeys(kinds, StepShape(1, 1, 1, 1))
@@ -207,7 +220,7 @@ class _Pages:
     def _check_call(self, call: int, blocks: int, rows: int) -> None:
         spec = self._specs[call]
         heads = spec.heads, spec.heads, spec.kv_heads, spec.kv_heads
-        y, *inputs = (self._card.empty(rows, count * spec.head_dim, dtype=self._dtype) for count in heads)
+        y, *inputs = (self._gpu.empty(rows, count * spec.head_dim, dtype=self._dtype) for count in heads)
 
         def launches(shape: StepShape) -> list[Launch]:
             self._shapes[_kind_of(spec)] = shape
@@ -215,19 +228,19 @@ class _Pages:
 
         tables = self._kinds[_kind_of(spec)].tables
         op = self_test.Attention(tables, tables.block_tables, blocks, y, inputs, launches)
-        self_test.check_paged_attention(self._card, op, spec.head_dim, spec.scale, spec.window)
+        self_test.check_paged_attention(self._gpu, op, spec.head_dim, spec.scale, spec.window)
 
     def begin(self, batch: Batch, counts: Integers) -> None:
-        # Each chunk stands for a slot, so only the block tables in use go to the card.
+        # Each chunk stands for a slot, so only the block tables in use go to the GPU.
         chunks, width = len(counts), int(batch.positions.max()) // BLOCK_SIZE + 1
-        blocks = self._card.upload(batch.block_tables[batch.slots[counts.cumsum() - 1], :width])
+        blocks = self._gpu.upload(batch.block_tables[batch.slots[counts.cumsum() - 1], :width])
         slots = np.arange(chunks, dtype=np.int32).repeat(counts)
         for kind, attention in self._kinds.items():
             attention.tables.block_tables[:chunks, :width].copy_(blocks)
             self._shapes[kind] = attention.tables.write(batch.positions, slots, batch.wanted, counts)
 
     def attend(self, call: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        y = self._card.empty(*q.shape, dtype=self._dtype)
+        y = self._gpu.empty(*q.shape, dtype=self._dtype)
         _run(self._launches(call, y, *(_rows(each, self._dtype) for each in (q, k, v))))
         return y.to(v.dtype)
 
@@ -242,10 +255,10 @@ class _Pages:
 
 
 class _Sampler:
-    """The card has its own copy of the history, for penalties and for the scores of prompts."""
+    """The GPU has its own copy of the history, for penalties and for the scores of prompts."""
 
     def __init__(self, card: CudaDevice, history: Integers, vocab_size: int) -> None:
-        self._card, self._history = card, history
+        self._gpu, self._history = card, history
         slots, context = history.shape
         rows = FEWEST_LOGITS_ROWS
         self._tables = StepTables(card, slots, context, rows, max_singles=rows, tile_tokens=1)
@@ -253,7 +266,7 @@ class _Sampler:
         self._sampler = Sampler(card, self._tables, self._logits)
         card.load(self._sampler.launches(0, 1, scores=True))
 
-    def admit(self, admission: Admission) -> None:
+    def admit(self, admission: NewSequence) -> None:
         self._sampler.admit([admission])
 
     def restrict(self, slot: int, mask: bytes) -> None:
@@ -272,7 +285,7 @@ class _Sampler:
             self._logits[:count].copy_(logits[tile])
             self._tables.write(positions[tile] - 1, slots[tile], rows, np.ones_like(rows))
             _run(sampler.launches(0, count, scores=has_scores))
-            tiles.append(self._card.download([each[:count] for each in outputs]))
+            tiles.append(self._gpu.download([each[:count] for each in outputs]))
         tokens, *scored = map(np.concatenate, zip(*(each.wait() for each in tiles), strict=True))
         drawn = tokens != NO_TOKEN
         self._history[slots[drawn], positions[drawn]] = tokens[drawn]
@@ -294,3 +307,45 @@ def _rows(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _kind_of(spec: AttentionSpec) -> tuple[int, int, int]:
     return spec.heads, spec.kv_heads, spec.head_dim
+
+
+class CudaAutoDeployBackend(NotesFaults, AutoDeployBackend):
+    def __init__(self, checkpoint: Checkpoint, args: LlmArgs, device: CudaDevice | None = None) -> None:
+        if args.asks_for_graphs:
+            raise ConfigError("cuda_graph_config cannot be used: the autodeploy backend captures no graphs.")
+        device = device or open_device()
+        check_fp8(args, device)
+        if args.max_num_tokens is None and args.enable_chunked_prefill:
+            args = replace(args, max_num_tokens=max(DEFAULT_STEP_TOKENS, args.max_batch_size))
+        kernels = CudaKernels(args, device)
+        try:
+            super().__init__(checkpoint, args, kernels)
+            return
+        except (torch.OutOfMemoryError, TailraceError) as error:
+            if torch.OutOfMemoryError in (type(error), type(error.__cause__)):
+                reason = f"The {device.name} ran out of memory while loading. {MAKE_ROOM}"
+            elif kernels.bytes_by_format:  # It has passed the self-check, so the CPU may serve it.
+                reason = f"On the {device.name}: {error}"
+            else:
+                raise
+        # Only now has the traceback let go of the tensors. The CPU may go on to serve for days.
+        del kernels
+        self.close()
+        raise DeviceError(reason)
+
+    def submit(self, step: Step) -> None:
+        with self._noting_faults():
+            super().submit(step)
+
+    def sample(self, masks: dict[int, bytes]) -> None:
+        with self._noting_faults():
+            super().sample(masks)
+
+    def collect(self) -> StepResult:
+        with self._noting_faults():
+            return super().collect()
+
+    def close(self) -> None:
+        if not self._has_faulted:
+            super().close()
+            torch.cuda.empty_cache()

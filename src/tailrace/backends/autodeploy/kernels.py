@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from tailrace.backends.interface import Admission, TokenScore
+from tailrace.backends.interface import NewSequence, TokenScore
 from tailrace.checkpoint.extremes import ExtremeLayers
 from tailrace.checkpoint.tensor import ArrayRef
 from tailrace.ops import Batch, Matrix
@@ -49,7 +49,7 @@ class Pages(Protocol):
 
 
 class Sampler(Protocol):
-    def admit(self, admission: Admission) -> None: ...
+    def admit(self, admission: NewSequence) -> None: ...
 
     def restrict(self, slot: int, mask: bytes) -> None: ...
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tailrace.checkpoint.extremes import ExtremeLayers, extreme_layers, narrows_weights
 from tailrace.config import LlmArgs
-from tailrace.ops.kv_formats import NARROW_FORMATS, Magnitudes, Sizes, effect_on_scores, why_unfit
+from tailrace.ops.kv_ranges import NARROW_FORMATS, Magnitudes, Sizes, effect_on_scores, why_unfit
 
 # How much larger than in a sample of a few tokens the keys and values are allowed to get.
 SAMPLE_MARGIN = 32

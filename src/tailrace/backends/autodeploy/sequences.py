@@ -8,7 +8,7 @@ import torch
 
 from tailrace.backends.autodeploy.kernels import BLOCK_SIZE
 from tailrace.backends.autodeploy.model import Model, describe
-from tailrace.backends.interface import Admission, Image, Step
+from tailrace.backends.interface import Image, NewSequence, Step
 from tailrace.ops import Batch
 from tailrace.ops.cpu.device import reserve
 from tailrace.ops.interface import Integers
@@ -38,7 +38,7 @@ class Sequences:
         """Where the first image starts, and why the model could not place the images."""
 
     def apply(self, step: Step) -> None:
-        for admission in step.admissions:
+        for admission in step.new_sequences:
             self._admit(admission)
         for _, slot, first, blocks in step.new_blocks:
             self.block_tables[slot, first : first + len(blocks)] = blocks
@@ -97,7 +97,7 @@ class Sequences:
         )
         return inputs | features | {name: types for name in TYPE_INPUTS if name in image.inputs}
 
-    def _admit(self, admission: Admission) -> None:
+    def _admit(self, admission: NewSequence) -> None:
         slot, images = admission.slot, admission.images
         self.tokens[slot, : len(admission.tokens)] = admission.tokens
         self._images[slot] = images

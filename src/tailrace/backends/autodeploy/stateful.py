@@ -42,7 +42,7 @@ class StatefulPath:
 
     def release(self, step: Step) -> None:
         """Blocks only count memory here, so a state goes once one of its blocks is another's."""
-        for admission in step.admissions:
+        for admission in step.new_sequences:
             self.states.pop(admission.slot, None)
             self._owners = {block: slot for block, slot in self._owners.items() if slot != admission.slot}
         for _, slot, _, blocks in step.new_blocks:

@@ -29,7 +29,7 @@ class Stepper:
     def run(self, step: Step, wanted: Integers) -> Tensor:
         """The logits of those of the step's rows."""
         self.sequences.apply(step)
-        self._failed.difference_update(admission.slot for admission in step.admissions)
+        self._failed.difference_update(admission.slot for admission in step.new_sequences)
         if isinstance(self.path, StatefulPath):
             self.path.release(step)
         rows, places = np.unique(wanted, return_inverse=True)

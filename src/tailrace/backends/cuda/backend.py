@@ -17,8 +17,8 @@ from tailrace.backends.cuda.runner import Runner
 from tailrace.backends.cuda.self_test import run_self_test
 from tailrace.backends.drafting import check_pair, open_draft
 from tailrace.backends.interface import Adapter, Backend, BackendInfo, OpProfile, Step, StepResult, Work
-from tailrace.backends.pictures import Pictures
-from tailrace.backends.prediction import Traces, prediction_of
+from tailrace.backends.mtp import Traces, mtp_module_of
+from tailrace.backends.multimodal import MultimodalInputs
 from tailrace.backends.sizing import choose_sizes, guess_cost
 from tailrace.backends.slots import placed
 from tailrace.checkpoint import Checkpoint
@@ -44,7 +44,7 @@ WORKING_BYTES = 512 * 2**20
 GUESSED_MULTIPLY_ADDS_PER_MULTIPROCESSOR_SECOND = 1e12
 
 MAKE_ROOM = (
-    "Free the card's memory, or ask for less: quantization, or a lower max_num_tokens, max_batch_size "
+    "Free the GPU's memory, or ask for less: quantization, or a lower max_num_tokens, max_batch_size "
     "or max_seq_len. Device 'cpu' uses the host's memory instead."
 )
 
@@ -107,7 +107,7 @@ class CudaBackend(NotesFaults, Backend):
         return result
 
     def encode_image(self, inputs: dict[str, Any]) -> Any:
-        return self.runner.pictures.encode(inputs)
+        return self.runner.multimodal.encode(inputs)
 
     def read_blocks(self, group: int, blocks: Sequence[int]) -> bytes:
         with self._noting_faults():
@@ -145,14 +145,14 @@ class CudaBackend(NotesFaults, Backend):
         store = CudaStore(device, None if args.dtype == "auto" else args.dtype, args.quantization, extreme)
         weights = Weights(checkpoint.tensors(), store, peers.shard if peers else WHOLE, args.quantization)
         model = target(checkpoint.config, weights)
-        prediction = prediction_of(model, weights, args)
+        mtp_module = mtp_module_of(model, weights, args)
         weights.refuse_leftovers(model.skipped_tensors)
-        traces: Traces[Trace] = Traces.of(Trace, model, prediction)
+        traces: Traces[Trace] = Traces.of(Trace, model, mtp_module)
         forward, logits, *_ = traces
         assert logits is not None
         stacks = [stack for trace in traces if trace for stack in trace.stacks()]
         settle = partial(store.settle, forward.matrices("table") + logits.matrices()[-1:], stacks)
-        dtype, check_adapter = settle_in_range(settle, model, prediction, extreme, args, peers)
+        dtype, check_adapter = settle_in_range(settle, model, mtp_module, extreme, args, peers)
 
         sizes_by_format, free_bytes = store.bytes_by_format(), device.free_bytes()
         formats = " + ".join(name for name, _ in sizes_by_format.most_common())
@@ -165,10 +165,12 @@ class CudaBackend(NotesFaults, Backend):
                 f"and the {device.name} has {format_bytes(free_bytes)} free. {MAKE_ROOM}"
             )
         store.load()
-        pictures = Pictures(checkpoint, model, args, str(device.place), str(dtype).removeprefix("torch."))
+        multimodal = MultimodalInputs(
+            checkpoint, model, args, str(device.place), str(dtype).removeprefix("torch.")
+        )
         adaptable = AdaptableModules(weights.places, forward.nodes, check_adapter)
         runner = Runner(
-            device, model, traces, dtype, args, pictures, adaptable, peers.links if peers else None
+            device, model, traces, dtype, args, multimodal, adaptable, peers.communicator if peers else None
         )
 
         kv_dtype = FP8 if args.kv_cache_config.dtype == "fp8" else dtype
@@ -189,7 +191,7 @@ class CudaBackend(NotesFaults, Backend):
                 block_bytes=block_bytes,
                 free_bytes=free_bytes,
             )
-        except ConfigError as error:  # The host may have the room that the card lacks.
+        except ConfigError as error:  # The host may have the room that the GPU lacks.
             raise DeviceError(str(error)) from None
         logger.info("Compiling kernels for the %s, unless an earlier start has cached them", device.name)
         runner.prepare(Pools(device, layout, kv_dtype, sizes.block_counts), kv_dtype)
@@ -197,7 +199,7 @@ class CudaBackend(NotesFaults, Backend):
 
         rate = GUESSED_MULTIPLY_ADDS_PER_MULTIPROCESSOR_SECOND * device.multiprocessors
         kv_name = str(kv_dtype).removeprefix("torch.")
-        self.runner, self.mtp = runner, runner.predictor
+        self.runner, self.mtp = runner, runner.mtp_runner
         self.info = BackendInfo(
             **sizes._asdict(),
             vocab_size=model.vocab_size,
@@ -220,5 +222,5 @@ class CudaBackend(NotesFaults, Backend):
                 "kernels": device.kernel_set,
                 "cache layout": repr(layout),
             },
-            **pictures.info,
+            **multimodal.info,
         )

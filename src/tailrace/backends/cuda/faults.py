@@ -1,4 +1,4 @@
-"""Keeps a backend's memory once the card has faulted."""
+"""Keeps a backend's memory once the GPU has faulted."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -10,7 +10,7 @@ from tailrace.backends.kv_range import AdapterCheck, KvRangeCheck, refusal
 from tailrace.checkpoint.extremes import ExtremeLayers
 from tailrace.config import LlmArgs
 from tailrace.errors import DeviceError
-from tailrace.layers.prediction import Prediction
+from tailrace.layers.decoder import MtpModule
 from tailrace.ops.cuda.store import CudaMatrix, multiply_stored
 from tailrace.ops.interface import Floats
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def settle_in_range(
     settle: Callable[..., torch.dtype],
     model: Any,
-    prediction: Prediction | None,
+    mtp_module: MtpModule | None,
     extreme: ExtremeLayers,
     args: LlmArgs,
     peers: "Peers | None",
@@ -35,7 +35,7 @@ def settle_in_range(
             products[key] = multiply_stored(x, matrix)
         return products[key]
 
-    check, dtype = KvRangeCheck(model, prediction, multiply, lambda vector: vector.cpu().numpy()), settle()
+    check, dtype = KvRangeCheck(model, mtp_module, multiply, lambda vector: vector.cpu().numpy()), settle()
     if dtype == torch.float16 and (reason := extreme.reason or check.why_unfit("float16", peers)):
         refuse_asked_float16(args, reason)
         dtype = settle(needs_range=True)

@@ -1,5 +1,6 @@
-"""Queues a step on the card without waiting for it, or for the step before it."""
+"""The GPU's model runner. It queues a step without waiting for it, or for the step before it."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain
@@ -10,19 +11,26 @@ import torch
 from torch import Tensor
 
 from tailrace.backends.adapters import AdaptableModules, SlotAdapters
-from tailrace.backends.cuda.graphs import DecodeGraphs
-from tailrace.backends.cuda.predictor import CudaPredictor
 from tailrace.backends.cuda.sampler import Sampler, scores_of
 from tailrace.backends.interface import OpProfile, Step, StepResult, Work
 from tailrace.backends.meter import Meter
-from tailrace.backends.pictures import Pictures
-from tailrace.backends.prediction import Traces
-from tailrace.backends.scores import NO_SCORES, result_of
+from tailrace.backends.mtp import MtpRunner, Traces
+from tailrace.backends.multimodal import MultimodalInputs
 from tailrace.backends.sizing import step_tokens, wanted_context
-from tailrace.backends.slots import StepRows, lay_out
-from tailrace.config import LlmArgs
+from tailrace.backends.slots import NO_SCORES, StepRows, lay_out, result_of
+from tailrace.config import CudaGraphConfig, LlmArgs
 from tailrace.models.target import Target
-from tailrace.ops.cuda import BLOCK_SIZE, CudaDevice, KvCache, Plan, Pools, Sequences, StepShape, Trace
+from tailrace.ops.cuda import (
+    BLOCK_SIZE,
+    CudaDevice,
+    KvCache,
+    Plan,
+    Pools,
+    Sequences,
+    StepShape,
+    StepTables,
+    Trace,
+)
 from tailrace.ops.cuda.adapters import AdapterTables
 from tailrace.ops.cuda.device import Download
 from tailrace.ops.cuda.launch import Launch, run_all
@@ -31,14 +39,79 @@ from tailrace.ops.graph import Node
 from tailrace.ops.interface import Integers
 
 if TYPE_CHECKING:
-    from tailrace.ops.links import Links
+    from tailrace.ops.collectives import Communicator
+
+DEFAULT_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
 
 # A row of logits and its scratch take 16 bytes for each token of the vocabulary.
 FEWEST_LOGITS_ROWS, MOST_LOGITS_ROWS = 64, 256
-# More decoding rows than this fill the card without a split of their KV.
+# More decoding rows than this fill the GPU without a split of their KV.
 MOST_SINGLES = 512
 
 Part = tuple[Node | None, Callable[[], object]]
+
+
+def graph_sizes(config: CudaGraphConfig | None, slots: int) -> list[int]:
+    """In order. A size that no batch can reach gives way to the largest that one can."""
+    if config is None:
+        return []
+    largest = min(slots, config.max_batch_size or max(config.batch_sizes or DEFAULT_SIZES))
+    return sorted({largest, *(size for size in config.batch_sizes or DEFAULT_SIZES if size < largest)})
+
+
+class DecodeGraphs:
+    def __init__(self, config: CudaGraphConfig | None, slots: int) -> None:
+        self.sizes = graph_sizes(config, slots)
+        self._pads = config is not None and config.enable_padding
+        self.replays: dict[int, Callable[[], None]] = {}
+        self.adapted_replays: dict[int, Callable[[], None]] = {}
+
+    def capture(self, device: CudaDevice, plan: Plan) -> None:
+        """The step tables must hold padding rows alone, because capturing runs the launches."""
+        for size in self.sizes:
+            self.replays[size] = device.capture(plan.launches(StepShape(size, size, size)))
+
+    def capture_adapted(self, device: CudaDevice, plan: Plan, adapters: AdapterTables) -> None:
+        """A second set, so that steps with no adapter pay nothing."""
+        nothing = np.zeros(0, np.int32)
+        for size in self.sizes:
+            shape = StepShape(size, size, size, adapter_tiles=adapters.write([], nothing, nothing, size))
+            self.adapted_replays[size] = device.capture(plan.launches(shape))
+
+    def size_for(self, rows: int) -> int:
+        """0 if no graph serves."""
+        index = bisect_left(self.sizes, rows)
+        return (
+            self.sizes[index] if index < len(self.sizes) and (self._pads or self.sizes[index] == rows) else 0
+        )
+
+
+class CudaMtpRunner(MtpRunner):
+    def __init__(
+        self, device: CudaDevice, layer: Plan, logits: Plan, tables: StepTables, sampler: Sampler
+    ) -> None:
+        for node in layer.nodes:
+            if node.op == "embedding":
+                node.settings["ahead"] = 1
+        self._device, self._tables, self._sampler = device, tables, sampler
+        self.layer, self.logits = layer, logits
+
+    def _predict(self, states: Tensor, rows: StepRows) -> Tensor:
+        assert self.layer.given is not None
+        self.layer.given[: len(states)].copy_(states)
+        run_all(self.layer.launches(self._tables.write(rows.positions, rows.slots, rows.wanted, rows.counts)))
+        return self.layer.output[: len(rows.wanted)]
+
+    def _draw(self, states: Tensor, rows: StepRows) -> list[int]:
+        self._tables.write(rows.positions, rows.slots, rows.wanted, rows.counts)
+        for first in range(0, len(states), self.logits.max_rows):
+            tile = states[first : first + self.logits.max_rows]
+            self.logits.inputs[0][: len(tile)].copy_(tile)
+            run_all(self.logits.launches(StepShape(len(tile), len(tile))))
+            self._sampler.logits[: len(tile)].copy_(self.logits.output[: len(tile)])
+            run_all(self._sampler.launches(first, len(tile), scores=False))
+        tokens: list[int] = self._device.download([self._sampler.tokens[: len(states)]]).wait()[0].tolist()
+        return tokens
 
 
 class Runner:
@@ -51,12 +124,12 @@ class Runner:
         traces: Traces[Trace],
         dtype: torch.dtype,
         args: LlmArgs,
-        pictures: Pictures,
+        multimodal: MultimodalInputs,
         adaptable: AdaptableModules,
-        links: "Links | None" = None,
+        communicator: "Communicator | None" = None,
     ) -> None:
-        self.pictures = pictures
-        forward, logits, predict, predicted_logits = traces
+        self.multimodal = multimodal
+        forward, logits, predict, mtp_logits = traces
         assert logits is not None
         context = wanted_context(args, model)
         max_rows = step_tokens(args, "cuda", context)
@@ -78,16 +151,24 @@ class Runner:
             places, most = list(adaptable.places.values()), lora.max_loras or lora.max_cpu_loras
             self.adapters = AdapterTables(device, places, lora.max_lora_rank, max_rows, most)
         self.forward = Plan(
-            device, forward, dtype, max_rows, self.sequences, adapters=self.adapters, links=links
+            device,
+            forward,
+            dtype,
+            max_rows,
+            self.sequences,
+            adapters=self.adapters,
+            communicator=communicator,
         )
         tile_rows = min(max(slots, FEWEST_LOGITS_ROWS), MOST_LOGITS_ROWS)
-        self.logits = Plan(device, logits, dtype, tile_rows, output_dtype=torch.float32, links=links)
+        self.logits = Plan(
+            device, logits, dtype, tile_rows, output_dtype=torch.float32, communicator=communicator
+        )
         self.sampler = Sampler(device, self._tables, self.logits.output)
-        self.predictor = None
-        if predict and predicted_logits:
+        self.mtp_runner = None
+        if predict and mtp_logits:
             layer = Plan(device, predict, dtype, max_rows, self.sequences)
-            head = Plan(device, predicted_logits, dtype, tile_rows, output_dtype=torch.float32)
-            self.predictor = CudaPredictor(device, layer, head, self._tables, self.sampler)
+            head = Plan(device, mtp_logits, dtype, tile_rows, output_dtype=torch.float32)
+            self.mtp_runner = CudaMtpRunner(device, layer, head, self._tables, self.sampler)
 
     def prepare(self, pools: Pools, kv_dtype: torch.dtype) -> None:
         """Compiles all that any step may launch, so that no request waits for the compiler."""
@@ -106,7 +187,7 @@ class Runner:
 
     @property
     def plans(self) -> list[Plan]:
-        predicting = [self.predictor.layer, self.predictor.logits] if self.predictor else []
+        predicting = [self.mtp_runner.layer, self.mtp_runner.logits] if self.mtp_runner else []
         return [self.forward, self.logits, *predicting]
 
     def variants(self) -> Iterator[Launch]:
@@ -119,7 +200,7 @@ class Runner:
         only_verifies = len(step.drafts) == len(step.slots) and not self.pools.states
         is_singles = len(rows.counts) == len(rows.positions) or only_verifies
         graph = self.graphs.size_for(len(rows.positions)) if is_singles else 0
-        wanted = rows.all_wanted().wanted if self.predictor else rows.wanted
+        wanted = rows.all_wanted().wanted if self.mtp_runner else rows.wanted
         shape = self._tables.write(rows.positions, rows.slots, wanted, rows.counts, graph)
         adapters, ids = self._slot_adapters.of_step(step)
         replay = self.graphs.replays.get(graph)
@@ -149,8 +230,8 @@ class Runner:
 
     def _begin(self, step: Step) -> tuple[StepRows, Integers]:
         """Sends the step's changes. Returns its rows, and the alternatives that each wanted one asks for."""
-        if step.admissions:
-            self.sampler.admit(step.admissions)
+        if step.new_sequences:
+            self.sampler.admit(step.new_sequences)
         for group in {change[0] for change in step.new_blocks}:
             changes = (change[1:] for change in step.new_blocks if change[0] == group)
             self._enter(self._tables.block_tables_of(group), changes)
@@ -158,7 +239,7 @@ class Runner:
         if step.drafts:
             guesses = zip(step.slots, (start + 1 for start in step.starts), step.drafts, strict=False)
             self._enter(self._tables.history, guesses)
-        if self.forward.given is not None and (given := self.pictures.given(step)) is not None:
+        if self.forward.given is not None and (given := self.multimodal.given(step)) is not None:
             self.forward.given[: len(given)].copy_(self._device.upload(given))
         rows = lay_out(step)
         self.meter.record(rows)
@@ -167,7 +248,7 @@ class Runner:
     def _enter(self, table: Tensor, runs: Iterable[tuple[int, int, list[int]]]) -> None:
         """Each is (slot, first column, values)."""
         width = table.shape[1]
-        # A dict, because the card would write two entries for one place in either order.
+        # A dict, because the GPU would write two entries for one place in either order.
         changes = {
             slot * width + index: value
             for slot, first, values in runs
@@ -178,7 +259,7 @@ class Runner:
 
     def _sample(self, step: Step, rows: StepRows, alternatives: Integers) -> Callable[[], StepResult]:
         hidden = self.forward.output
-        if self.predictor:  # The model has given all rows.
+        if self.mtp_runner:  # The model has given all rows.
             self._tables.write(rows.positions, rows.slots, rows.wanted, rows.counts)
             hidden = hidden.index_select(0, self._tables.wanted[: len(rows.wanted)])
         for _, part in self._sampling(hidden, alternatives):
@@ -186,8 +267,8 @@ class Runner:
         sampler, has_scores = self.sampler, alternatives.max(initial=NO_SCORES) != NO_SCORES
         outputs = (sampler.tokens, sampler.ranked, sampler.logprobs) if has_scores else (sampler.tokens,)
         download = self._device.download([each[: len(alternatives)] for each in outputs])
-        if self.predictor:
-            self.predictor.follow(self.forward.output[: len(rows.slots)], rows)
+        if self.mtp_runner:
+            self.mtp_runner.follow(self.forward.output[: len(rows.slots)], rows)
         return partial(_finish, step, alternatives, download)
 
     def _sampling(self, hidden: Tensor, alternatives: Integers) -> Iterator[Part]:

@@ -1,4 +1,4 @@
-"""Each slot's sampling settings on the card, and the launches that use them."""
+"""Each slot's sampling settings on the GPU, and the launches that use them."""
 
 from collections.abc import Sequence
 
@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tailrace.backends.interface import MAX_ALTERNATIVES, Admission, TokenScore
-from tailrace.backends.scores import Alternatives, scores_by_row
+from tailrace.backends.interface import MAX_ALTERNATIVES, NewSequence, TokenScore
+from tailrace.backends.slots import Alternatives, scores_by_row
 from tailrace.ops.cuda import CudaDevice, StepTables
 from tailrace.ops.cuda.kernels import sampling
 from tailrace.ops.cuda.launch import Launch, strided
@@ -31,14 +31,16 @@ class Sampler:
         self._edited = device.empty(len(logits), logits.stride(0), dtype=torch.float32)
         self._keys = device.empty(len(logits), logits.stride(0), dtype=torch.int64)
         self._settings = device.zeros(slots, sampling.SETTINGS.value, dtype=torch.int64)
-        # What the settings hold addresses of. torch reuses freed memory only for later work on the card.
+        # What the settings hold addresses of. torch reuses freed memory only for later work on the GPU.
         self._lists: dict[int, Tensor] = {}
         self._masks: dict[int, Tensor] = {}
 
-    def admit(self, admissions: Sequence[Admission]) -> None:
-        rows = self._device.upload(np.array([[each.slot, *self._settings_of(each)] for each in admissions]))
+    def admit(self, new_sequences: Sequence[NewSequence]) -> None:
+        rows = self._device.upload(
+            np.array([[each.slot, *self._settings_of(each)] for each in new_sequences])
+        )
         self._settings.index_copy_(0, rows[:, 0], rows[:, 1:])
-        for each in admissions:
+        for each in new_sequences:
             tokens = self._device.upload(np.array(each.tokens, np.int32))
             self._history[each.slot, : len(tokens)].copy_(tokens)
 
@@ -66,7 +68,7 @@ class Sampler:
             launches.append(Launch(sampling.score, (rows,), *scoring, num_warps=WARPS))
         return launches
 
-    def _settings_of(self, admission: Admission) -> list[int]:
+    def _settings_of(self, admission: NewSequence) -> list[int]:
         """In the order that `kernels/sampling.py` gives."""
         settings, address = admission.sampling, 0
         biases, stops = settings.logit_bias, settings.stop_token_ids if settings.min_tokens else ()

@@ -8,10 +8,10 @@ import torch
 
 from tailrace.backends.cuda.runner import Runner
 from tailrace.ops.cuda import CudaDevice, Plan, self_test
+from tailrace.ops.cuda.cache import StepShape
 from tailrace.ops.cuda.kernels.experts import multiply_pairs
 from tailrace.ops.cuda.launch import Launch, run_all
 from tailrace.ops.cuda.self_test import Attention, Matmul
-from tailrace.ops.cuda.step import StepShape
 from tailrace.ops.graph import Node
 
 

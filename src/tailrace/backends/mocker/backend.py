@@ -1,4 +1,4 @@
-"""Takes the real scheduler's steps, and answers each when a card would have."""
+"""Takes the real scheduler's steps, and answers each when a GPU would have."""
 
 import time
 from collections import deque
@@ -16,8 +16,7 @@ from tailrace.backends.interface import (
     Work,
 )
 from tailrace.backends.mocker.checkpoint import read_shape
-from tailrace.backends.mocker.lexicon import read_lexicon
-from tailrace.backends.mocker.writer import Writer
+from tailrace.backends.mocker.writer import Writer, read_lexicon
 from tailrace.backends.sizing import choose_sizes
 from tailrace.checkpoint import Checkpoint, resolve_tokenizer
 from tailrace.config import KvCacheConfig, LlmArgs
@@ -78,7 +77,7 @@ class MockerBackend(Backend):
 
     def submit(self, step: Step) -> None:
         self._busy_until = max(self._busy_until, time.monotonic()) + self._seconds_of(step)
-        for admission in step.admissions:
+        for admission in step.new_sequences:
             self._writers[admission.slot] = Writer(self._lexicon, admission)
         if step.is_masked:
             self._unsampled = step

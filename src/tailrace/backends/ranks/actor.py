@@ -49,7 +49,7 @@ class RankActor:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
         self._rank = Rank(
-            number, lambda ranks: self._store or TCPStore(address, port, ranks), shares_cards=False
+            number, lambda ranks: self._store or TCPStore(address, port, ranks), shares_gpus=False
         )
 
     def obey(self, call: bytes) -> Any:

@@ -27,7 +27,7 @@ def main(parent: int, descriptor: int, meeting: int, number: int) -> NoReturn:
 
     from tailrace.backends.ranks.rank import Rank
 
-    rank = Rank(number, lambda size: FileStore(f"/dev/fd/{meeting}", size), shares_cards=True)
+    rank = Rank(number, lambda size: FileStore(f"/dev/fd/{meeting}", size), shares_gpus=True)
     connection = Connection(descriptor)
     with suppress(EOFError, OSError):
         while not isinstance(answer := rank.obey(connection.recv_bytes()), Failure):

@@ -14,8 +14,8 @@ from tailrace import host
 from tailrace.errors import ConfigError
 from tailrace.layers.shard import Shard
 from tailrace.ops.caches import CacheSpec
+from tailrace.ops.collectives import Communicator, Group
 from tailrace.ops.interface import RankGroup
-from tailrace.ops.links import Group, Links
 
 # One rank may download and load for far longer than another. Deaths and stalls are the engine's to notice.
 PATIENCE = timedelta(hours=24)
@@ -28,7 +28,7 @@ class Peers:
         store.set_timeout(PATIENCE)
         hosts = self._gather(socket.gethostname())
         self._neighbours = [rank for rank, name in enumerate(hosts) if name == hosts[shard.rank]]
-        self.links = Links(connect(shard, store, transport))
+        self.communicator = Communicator(connect(shard, store, transport))
 
     def default_threads(self) -> tuple[int, str]:
         threads, reason = host.default_threads()

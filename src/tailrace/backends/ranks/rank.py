@@ -25,9 +25,9 @@ _SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 
 class Rank:
-    def __init__(self, number: int, open_store: Callable[[int], Store], *, shares_cards: bool) -> None:
-        """`open_store` takes the number of ranks. If it `shares_cards`, all the ranks see the same ones."""
-        self._number, self._open_store, self._shares_cards = number, open_store, shares_cards
+    def __init__(self, number: int, open_store: Callable[[int], Store], *, shares_gpus: bool) -> None:
+        """`open_store` takes the number of ranks. If it `shares_gpus`, all the ranks see the same ones."""
+        self._number, self._open_store, self._shares_gpus = number, open_store, shares_gpus
         self._backend: Backend
 
     def obey(self, call: bytes) -> Any:
@@ -47,8 +47,8 @@ class Rank:
         transport = "gloo"
         if args.device == "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
             transport = "nccl"
-            if self._shares_cards:
-                _put_own_card_first(self._number, args.world_size)
+            if self._shares_gpus:
+                _put_own_gpu_first(self._number, args.world_size)
         checkpoint = Checkpoint.open(args.model, args.revision)
         shard = Shard(self._number, *args.parallel_sizes.values())
         peers = Peers(shard, self._open_store(args.world_size), transport)
@@ -59,9 +59,9 @@ class Rank:
 
             self._backend = CudaBackend(checkpoint, args, peers=peers)
         else:
-            from tailrace.backends.native import NativeBackend
+            from tailrace.backends.cpu import CpuBackend
 
-            self._backend = NativeBackend(checkpoint, args, peers)
+            self._backend = CpuBackend(checkpoint, args, peers)
         gc.freeze()  # A full collection would walk all of torch, while every other rank waits.
         return Loaded(self._backend.info, peers.weight_bytes, transport)
 
@@ -77,8 +77,8 @@ def _fingerprint(checkpoint: Checkpoint) -> str:
     return digest.hexdigest()[:16]
 
 
-def _put_own_card_first(number: int, ranks: int) -> None:
-    """Our kernels use the first card. The others stay visible, for NCCL's direct copies."""
+def _put_own_gpu_first(number: int, ranks: int) -> None:
+    """Our kernels use the first GPU. The others stay visible, for NCCL's direct copies."""
     count = torch.cuda.device_count()  # It asks NVML, so CUDA has yet to read the variable.
     if count < ranks:
         raise DeviceError(f"{ranks} ranks need a GPU each, and this machine shows {count}.")

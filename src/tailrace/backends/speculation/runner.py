@@ -7,9 +7,8 @@ from typing import Self
 
 from tailrace.backends.drafting import DRAFTED_SEQUENCES
 from tailrace.backends.interface import Backend, Step, StepResult
-from tailrace.backends.speculation.draft_model import DraftModelProposer
 from tailrace.backends.speculation.drafts import Decoding, DraftRequest, Drafts, Proposer
-from tailrace.backends.speculation.proposers import MtpProposer, NgramProposer
+from tailrace.backends.speculation.proposers import DraftModelProposer, MtpProposer, NgramProposer
 from tailrace.config import MTPDecodingConfig, NGramDecodingConfig, SpeculativeConfig
 
 # What `StepTime` leaves out, as a share of each further row's own time.
@@ -41,7 +40,7 @@ class SpeculativeRunner:
             return cls(backend, NgramProposer(config), config.max_draft_len)
         if isinstance(config, MTPDecodingConfig):
             assert backend.mtp is not None
-            return cls(backend, MtpProposer(backend.mtp, backend.info), config.most_guesses)
+            return cls(backend, MtpProposer(backend.mtp, backend.info), config.most_draft_tokens)
         assert backend.draft_model is not None
         proposer = DraftModelProposer(backend.draft_model, backend.info, min(slots, DRAFTED_SEQUENCES))
         return cls(backend, proposer, config.max_draft_len)

@@ -11,8 +11,7 @@ from pathlib import Path
 import msgspec
 
 from tailrace.bench.datasets.records import Record, csv_records, json_records, text_records
-from tailrace.bench.datasets.rows import Row, warn_if_few
-from tailrace.bench.datasets.synthetic import Lengths
+from tailrace.bench.datasets.rows import Lengths, Row, warn_if_few
 from tailrace.bench.errors import DatasetError
 from tailrace.errors import InvalidRequestError
 from tailrace.text import Tokenizer

@@ -1,8 +1,10 @@
-"""The rows of a benchmark's dataset: one request each."""
+"""The rows of a benchmark's dataset, one request each, and rows of random tokens."""
 
 import itertools
 import logging
+import random
 import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -10,11 +12,14 @@ import msgspec
 from tailrace.bench.datasets.records import Record, json_records
 from tailrace.bench.errors import DatasetError
 from tailrace.errors import InvalidRequestError
+from tailrace.text import Tokenizer
 from tailrace.types import MAX_COUNT, checked_integer, checked_text, checked_token_ids
 
 logger = logging.getLogger(__name__)
 
 _UNSUPPORTED_FIELDS = ("lora_request", "media_paths", "turns")
+
+Lengths = Callable[[random.Random], int]
 
 
 class Row(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=True):
@@ -65,3 +70,21 @@ def _row(record: Record, number: int) -> Row:
     if row.prompt is None and row.input_ids is None:
         raise DatasetError(f"{record.place}: the row needs 'input_ids' or a 'prompt' that is not empty.")
     return row
+
+
+def normal_lengths(mean: float, deviation: float) -> Lengths:
+    return lambda draws: max(1, round(draws.gauss(mean, deviation)))
+
+
+def uniform_lengths(least: int, most: int) -> Lengths:
+    return lambda draws: draws.randint(least, most)
+
+
+def random_rows(
+    tokenizer: Tokenizer, count: int, inputs: Lengths, outputs: Lengths, seed: int
+) -> Iterator[Row]:
+    """Special tokens are left out."""
+    draws, pieces = random.Random(seed), tokenizer.pieces(skip_special_tokens=True)
+    ids = [token for token in range(tokenizer.vocab_size) if pieces[token]]
+    for number in range(count):
+        yield Row(task_id=number, input_ids=draws.choices(ids, k=inputs(draws)), output_tokens=outputs(draws))

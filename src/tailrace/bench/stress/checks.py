@@ -1,4 +1,4 @@
-"""From what a run saw to the result of each check."""
+"""From what a run saw to the result of each check, and the JSON report that holds them."""
 
 import statistics
 from collections import Counter
@@ -7,12 +7,12 @@ from typing import Literal
 
 import msgspec
 
-from tailrace.bench.stress.accuracy import Score, losses
-from tailrace.bench.stress.figures import Figures
+from tailrace.bench.stress.options import Mix
 from tailrace.bench.stress.overload import Tally
-from tailrace.bench.stress.probes import Probes
-from tailrace.bench.stress.watch import Reading
-from tailrace.bench.terminal import printable
+from tailrace.bench.stress.own_load import Figures
+from tailrace.bench.stress.tools import Score, losses
+from tailrace.bench.stress.watch import Probes, Reading
+from tailrace.bench.tables import printable
 from tailrace.host import format_bytes
 
 _MOST_FAULTS_SHOWN = 3
@@ -20,6 +20,8 @@ _LEAST_READINGS = 8
 _FULL = 0.99
 # Enough for the connections of our own polls.
 _ALWAYS_RESERVED_BYTES = 2**20
+
+CHECKS = ("stages", "errors", "health", "probes", "memory", "kv_blocks", "overload", "accuracy")
 
 
 class Check(msgspec.Struct, frozen=True):
@@ -125,3 +127,21 @@ def memory_growth(soak: Sequence[Reading]) -> float | None:
 def _first_near_peak(values: Sequence[float]) -> int:
     least = _FULL * max(values, default=0)
     return next((place for place, value in enumerate(values) if value >= least), 0)
+
+
+class Outcome(msgspec.Struct, kw_only=True):
+    version: str
+    model: str
+    load: str
+    mix: Mix
+    passed: bool = False
+    checks: dict[str, Check] = msgspec.field(default_factory=lambda: dict.fromkeys(CHECKS, NOT_REACHED))
+    sweep: list[Figures] = []
+    knee: int | None = None
+    soak: Figures | None = None
+    overload: dict[str, Tally] = {}
+    readings: list[Reading] = []
+
+    @property
+    def rounds(self) -> list[Figures]:
+        return [*self.sweep, *filter(None, [self.soak])]

@@ -11,7 +11,7 @@ from smg_grpc_proto.generated import trtllm_service_pb2 as smg
 from tailrace.bench.errors import RefusedError, RequestFailedError
 from tailrace.bench.load import Reply
 from tailrace.bench.stress.deployment import Deployment
-from tailrace.bench.stress.requests import Request
+from tailrace.bench.stress.http_client import Request
 from tailrace.errors import TRY_AGAIN
 from tailrace.protocols.kserve.schema import SERVICE, message_class
 

@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from tailrace.bench.errors import RefusedError, RequestFailedError
-from tailrace.bench.stress.http_client import HttpClient
-from tailrace.bench.stress.requests import IDS
+from tailrace.bench.stress.http_client import IDS, HttpClient
 from tailrace.errors import TOO_LARGE
 
 if TYPE_CHECKING:

@@ -1,20 +1,26 @@
-"""Our own load generator, over any mix of protocols."""
+"""Our own load generator, over any mix of protocols, and the figures of a round of load."""
 
 import asyncio
 import re
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from itertools import islice
+
+import msgspec
 
 from tailrace.bench.errors import RefusedError, RequestFailedError
 from tailrace.bench.load import Reply, Result, generate_load
 from tailrace.bench.options import Load
 from tailrace.bench.report import Timing, percentiles
-from tailrace.bench.stress.figures import RANKS, Figures, Percentiles
+from tailrace.bench.stress.http_client import Request, requests_of
 from tailrace.bench.stress.options import Mix, Round
-from tailrace.bench.stress.requests import Request, requests_of
+
+RANKS = ("p50", "p90", "p99")
+
+Percentiles = dict[str, float] | None
+"""Milliseconds by rank, or None with nothing to rank."""
 
 Generate = Callable[[Request, Callable[[], None]], Awaitable[Reply]]
 """Calls its second argument for each piece of the reply."""
@@ -22,6 +28,29 @@ Generate = Callable[[Request, Callable[[], None]], Awaitable[Reply]]
 _LEFT, _REFUSED = "The client left.", "The server was full."
 _PAUSE_AFTER_ERROR_SECONDS = 0.1
 _MOST_KINDS_OF_ERROR = 100
+
+
+class Figures(msgspec.Struct, kw_only=True, frozen=True):
+    name: str
+    concurrency: int
+    seconds: float
+    answered: int
+    refused: int
+    """Told to come back later, which is no fault."""
+    disconnected: int
+    errors: dict[str, int]
+    tokens_per_second: float
+    """Of output, in the answered requests."""
+    latency_ms: Percentiles
+    first_token_ms: Percentiles
+    later_token_ms: Percentiles
+
+
+def knee_of(sweep: Sequence[Figures]) -> Figures:
+    """As TensorRT-LLM's stress test: of the levels in the upper half of the range, the fifth from last."""
+    rates = [level.tokens_per_second for level in sweep]
+    upper = [level for level in sweep if level.tokens_per_second > (min(rates) + max(rates)) / 2]
+    return (upper or sweep)[-5:][0]
 
 
 class OwnLoad:

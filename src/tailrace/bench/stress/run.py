@@ -13,13 +13,13 @@ from rich.text import Text
 
 from tailrace.bench.output_files import check_outputs, write_json, write_text
 from tailrace.bench.run import INTERRUPTED
-from tailrace.bench.stress import page, summary
-from tailrace.bench.stress.children import find_tool
-from tailrace.bench.stress.deployment import at_url
+from tailrace.bench.stress import page
+from tailrace.bench.stress import page as summary
+from tailrace.bench.stress.checks import Outcome
+from tailrace.bench.stress.deployment import at_url, find_tool
 from tailrace.bench.stress.options import Stress
-from tailrace.bench.stress.outcome import Outcome
 from tailrace.bench.stress.stages import Stages, Tools
-from tailrace.bench.terminal import facts, printable, show, table
+from tailrace.bench.tables import facts, printable, show, table
 from tailrace.errors import ConfigError
 from tailrace.version import __version__
 

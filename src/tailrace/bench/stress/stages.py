@@ -11,19 +11,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import msgspec
 
 from tailrace.bench.errors import RefusedError, RequestFailedError, StageError
-from tailrace.bench.stress import accuracy, checks, deployment
-from tailrace.bench.stress.aiperf_load import AiperfLoad
-from tailrace.bench.stress.checks import Check
-from tailrace.bench.stress.children import Child
-from tailrace.bench.stress.figures import Figures, knee_of
+from tailrace.bench.stress import checks, deployment
+from tailrace.bench.stress import tools as accuracy
+from tailrace.bench.stress.checks import Check, Outcome
+from tailrace.bench.stress.deployment import Child
 from tailrace.bench.stress.http_client import HttpClient
 from tailrace.bench.stress.options import Round, Stress
-from tailrace.bench.stress.outcome import Outcome
 from tailrace.bench.stress.overload import overload
-from tailrace.bench.stress.own_load import Generate, OwnLoad
-from tailrace.bench.stress.probes import Probes
-from tailrace.bench.stress.watch import POLL_SECONDS, HealthError, Reading, Watch
-from tailrace.bench.terminal import progress
+from tailrace.bench.stress.own_load import Figures, Generate, OwnLoad, knee_of
+from tailrace.bench.stress.tools import AiperfLoad
+from tailrace.bench.stress.watch import POLL_SECONDS, HealthError, Probes, Reading, Watch
+from tailrace.bench.tables import progress
 
 if TYPE_CHECKING:
     from tailrace.bench.stress.grpc_client import GrpcClient

@@ -10,12 +10,12 @@ from functools import partial
 from typing import Any
 
 from tailrace.backends import measure_limits
-from tailrace.bench import roofline
+from tailrace.bench import report as roofline
 from tailrace.bench.datasets.rows import Row
 from tailrace.bench.errors import DatasetError
 from tailrace.bench.load import Reply, Send
 from tailrace.bench.options import Run
-from tailrace.bench.terminal import printable
+from tailrace.bench.tables import printable
 from tailrace.config import LlmArgs
 from tailrace.engine import StepReport
 from tailrace.errors import ConfigError, InvalidRequestError

@@ -1,18 +1,21 @@
-"""An adapter's folder, checked against the modules of the model that is to run it."""
+"""An adapter's folder, checked against the model's modules, and merged into weights that it lies beside."""
 
 import hashlib
+import os
 import re
 from collections.abc import Mapping
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tailrace.checkpoint.lora.settings import LoraSettings
-from tailrace.checkpoint.safetensors import read_header
 from tailrace.checkpoint.settings import Settings
 from tailrace.checkpoint.source import Source, open_source
-from tailrace.checkpoint.tensor import FLOAT_FORMATS, TensorRef
+from tailrace.checkpoint.tensor import FLOAT_FORMATS, ExpandingRef, TensorRef
+from tailrace.checkpoint.weights import read_header
 from tailrace.errors import CheckpointError
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
@@ -20,6 +23,14 @@ CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 _TENSOR_NAME = re.compile(r"base_model\.model\.(?P<module>.+)\.lora_(?P<side>[AB])\.weight")
 _NESTED = "model.language_model."
 _TABLES = {"embed_tokens", "lm_head"}
+
+# A mirror or a quantized copy adds such words to the name of the model that it holds.
+_PACKAGING = re.compile(
+    r"gguf|awq|gptq|bnb|unsloth|hf|meta|dynamic|(mx|nv)?fp\d+|b?f(16|32)|int\d|\dbit|w\da\d+"
+)
+_GGUF_ENDING = re.compile(r"([-_.](ud-)?i?q\d\w*)?(-\d{5}-of-\d{5})?([-_.]gguf)?$")
+
+_TASKS = ("CAUSAL_LM", "FEATURE_EXTRACTION", "SEQ_CLS")
 
 
 class Update(NamedTuple):
@@ -137,3 +148,81 @@ def _why_not(module: str, shapes: Mapping[str, object]) -> str:
         return "but adapters of routed experts are not supported"
     kinds = dict.fromkeys(name.rpartition(".")[2] for name in shapes)
     return f"which this model lacks or cannot adapt. Its layers can adapt {', '.join(kinds)}"
+
+
+def is_same_model(first: str, second: str) -> bool:
+    if os.path.exists(first) and os.path.exists(second) and os.path.samefile(first, second):
+        return True
+    return _words(first) == _words(second)
+
+
+def _words(model: str) -> list[str]:
+    path = os.path.expanduser(model)
+    name = os.path.abspath(path) if os.path.exists(path) else re.sub(r":[\w.-]+$", "", model)
+    parts = Path(name.replace("\\", "/").lower()).parts or ("",)
+    cached = [part for part in parts if part.startswith("models--")]
+    name = _GGUF_ENDING.sub("", cached[-1].rpartition("--")[2] if cached else parts[-1])
+    return [word for word in re.split(r"[-_. ]+", name) if not _PACKAGING.fullmatch(word)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Merged(TensorRef):
+    """A float32 matrix plus its update."""
+
+    is_derived: ClassVar[bool] = True
+    base: TensorRef
+    update: Update = field(compare=False, repr=False)
+
+    def rows(self, start: int, stop: int) -> Self:
+        update = self.update._replace(up=self.update.up[start:stop])
+        return replace(super().rows(start, stop), base=self.base.rows(start, stop), update=update)
+
+    def read(self) -> NDArray[np.float32]:
+        return self.base.read() + self.update.up @ self.update.down
+
+    def stored(self) -> NDArray[np.uint8]:
+        return self.read().view(np.uint8)
+
+    def check_quantizable(self, format: str) -> None:
+        self.base.check_quantizable(format)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _MergedNarrow(_Merged, ExpandingRef):
+    """Of any other matrix. It is loaded as float16, since bfloat16 would round much of an update away."""
+
+    def expanded(self, dtype: str) -> NDArray[Any]:
+        with np.errstate(over="ignore"):
+            values = self.read().astype(dtype, copy=False)
+        if not np.isfinite(values).all():
+            raise CheckpointError(
+                f"With its adapter, tensor {self.name!r} has values beyond {dtype}. Set dtype to float32."
+            )
+        return values
+
+
+def with_adapter_merged(source: Source, tensors: Mapping[str, TensorRef]) -> dict[str, TensorRef]:
+    # transformers stacks routed experts into one tensor, so an adapter does not name them as the file does.
+    shapes = {
+        name.removesuffix(".weight"): (tensor.shape[0], tensor.shape[1])
+        for name, tensor in tensors.items()
+        if name.endswith(".weight") and len(tensor.shape) == 2 and "experts" not in name.split(".")
+    }
+    try:
+        adapter = PeftAdapter(source, _TASKS)
+        # The file may hold modules that training never saw, such as a vision tower or MTP layers.
+        adapter.check_fit(shapes, may_omit=True)
+        updates = adapter.read()
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"{source.name} has an adapter beside its weights, which cannot be applied. {error} Save the "
+            "result of PEFT's merge_and_unload to a new folder or, to serve the weights alone, move "
+            f"{CONFIG_FILE} away."
+        ) from None
+    merged = dict(tensors)
+    for module, update in updates.items():
+        base = tensors[f"{module}.weight"]
+        kind, dtype = (_Merged, "float32") if base.dtype == "float32" else (_MergedNarrow, "merged")
+        place = base.name, base.path, 0, base.nbytes, dtype, base.shape
+        merged[base.name] = kind(*place, base=base, update=update)
+    return merged

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tailrace.checkpoint.quantized.bits import Bytes, unpack
 from tailrace.checkpoint.quantized.fp8 import STORED_TYPE, fp8_ref
 from tailrace.checkpoint.quantized.grouped import Packing, covering, grouped_ref, read_groups
 from tailrace.checkpoint.quantized.options import (
@@ -18,7 +17,7 @@ from tailrace.checkpoint.quantized.options import (
     section,
     word,
 )
-from tailrace.checkpoint.quantized.raw import FLOATS, WORDS, RawTensors
+from tailrace.checkpoint.quantized.raw import FLOATS, WORDS, Bytes, RawTensors, unpack
 from tailrace.checkpoint.settings import Settings
 from tailrace.checkpoint.tensor import TensorRef
 from tailrace.errors import CheckpointError

@@ -1,4 +1,4 @@
-"""Integer weights with a scale and a zero point for each group of inputs: scale * (code - zero)."""
+"""Integer weights with a scale and a zero point for each group, in the layouts of AWQ and GPTQ."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
@@ -8,14 +8,32 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tailrace.checkpoint.gguf.tensor_types import BY_DTYPE
-from tailrace.checkpoint.quantized.bits import BLOCK, Bytes, look_up, rows_for, to_blocks, unpack
-from tailrace.checkpoint.quantized.options import Grouping
-from tailrace.checkpoint.quantized.raw import RawTensors, mapped, to_half
+from tailrace.checkpoint.quantized.options import Grouping, ModuleSettings, group_size, require, word
+from tailrace.checkpoint.quantized.raw import (
+    BLOCK,
+    FLOATS,
+    WORDS,
+    Bytes,
+    RawTensors,
+    look_up,
+    mapped,
+    pair_up,
+    rows_for,
+    to_blocks,
+    to_half,
+    unpack,
+)
+from tailrace.checkpoint.settings import Settings
 from tailrace.checkpoint.tensor import TensorRef, as_floats
 from tailrace.errors import CheckpointError
 
 # Work is done in pieces that stay in the processor's cache.
 _PIECE_WEIGHTS = 2**19
+
+# The output that each four bits of a word belong to, from the lowest.
+_OUTPUTS = np.array([0, 2, 4, 6, 1, 3, 5, 7])
+
+_ONE_IN_EACH_CODE = {4: 0x11111111, 8: 0x01010101}
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,3 +152,96 @@ def covering(rows: slice, per_word: int) -> tuple[slice, slice]:
     """The words that hold some rows, and where those rows lie among the words' own."""
     first, skipped = divmod(rows.start, per_word)
     return slice(first, -(-rows.stop // per_word)), slice(skipped, skipped + rows.stop - rows.start)
+
+
+class Awq:
+    marks: tuple[str, ...] = ("qweight", "qzeros")
+
+    def __init__(self, settings: Settings) -> None:
+        for key in ("version", "format", "checkpoint_format"):
+            word(settings, key, "gemm")
+        # Other backends are only kernels, but this one has a layout of its own.
+        if settings.get("backend") == "llm-awq":
+            require(settings.origin, "backend", "llm-awq", "autoawq")
+        self._settings = ModuleSettings(settings)
+        for each in self._settings.all():
+            _grouping(each)
+
+    def derive(self, raw: RawTensors, module: str) -> TensorRef:
+        grouping = _grouping(self._settings.of(module))
+        codes = raw.take(f"{module}.qweight", WORDS)
+        inputs, words = codes.shape
+        if inputs % 2:
+            raise CheckpointError(f"Tensor {codes.name!r} has {inputs} inputs, which is not an even number.")
+        groups, count = read_groups(raw, None, inputs, grouping)
+        scales = raw.take(f"{module}.scales", FLOATS, (count, 8 * words))
+        zeros = raw.take(f"{module}.qzeros", WORDS, (count, words))
+        return grouped_ref(module, 8 * words, _AwqPacking(grouping, groups, codes, scales, zeros))
+
+
+def _grouping(settings: Settings) -> Grouping:
+    require(settings.origin, "bits", settings.value("bits", int, 4), 4)
+    symmetric = not settings.value("zero_point", bool, True) and settings.value("sym", bool, True)
+    return Grouping(4, group_size(settings, 128), symmetric, reordered=False)
+
+
+class _AwqPacking(Packing):
+    def read_codes(self, words: NDArray[np.uint32], rows: slice) -> Bytes:
+        columns, wanted = covering(rows, 8)
+        by_output = np.ascontiguousarray(words[:, columns]).T.copy()
+        out = np.empty((len(by_output), 8, len(words) // 2), np.uint8)
+        for half, pairs in enumerate(pair_up(by_output[:, 0::2], by_output[:, 1::2])):
+            for byte, output in enumerate(_OUTPUTS[half::2]):
+                out[:, output] = pairs[:, byte::4]
+        return out.reshape(-1, out.shape[2])[wanted]
+
+    def read_zeros(self, words: NDArray[np.uint32], rows: slice) -> Bytes:
+        columns, wanted = covering(rows, 8)
+        zeros = unpack(words[:, columns].view(np.uint8), 4).reshape(len(words), -1, 8)
+        return zeros[..., _OUTPUTS.argsort()].reshape(len(words), -1)[:, wanted].T.copy()
+
+
+class Gptq:
+    marks: tuple[str, ...] = ("qweight", "qzeros")
+
+    def __init__(self, settings: Settings) -> None:
+        formats = {word(settings, key, "gptq", "gptq_v2") for key in ("checkpoint_format", "format")} - {None}
+        if len(formats) > 1:
+            raise CheckpointError(f"{settings.origin} has a checkpoint_format and a format that disagree.")
+        self._is_v1 = "gptq_v2" not in formats
+        self._settings = ModuleSettings(settings)
+        for each in self._settings.all():
+            _grouping_gptq(each)
+
+    def derive(self, raw: RawTensors, module: str) -> TensorRef:
+        grouping = _grouping_gptq(self._settings.of(module))
+        per_word = 32 // grouping.bits
+        codes = raw.take(f"{module}.qweight", WORDS)
+        inputs, outputs = codes.shape[0] * per_word, codes.shape[1]
+        groups, count = read_groups(raw, f"{module}.g_idx", inputs, grouping)
+        scales = raw.take(f"{module}.scales", FLOATS, (count, outputs))
+        zeros = raw.take(f"{module}.qzeros", WORDS, (count, -(-outputs // per_word)))
+        return grouped_ref(module, outputs, _GptqPacking(grouping, groups, codes, scales, zeros, self._is_v1))
+
+
+def _grouping_gptq(settings: Settings) -> Grouping:
+    require(settings.origin, "bits", bits := settings.value("bits", int | float), 4, 8)
+    reordered = settings.value("desc_act", bool | None, None) and not settings.get("static_groups")
+    return Grouping(int(bits), group_size(settings, -1), settings.value("sym", bool, True), bool(reordered))
+
+
+@dataclass(frozen=True, eq=False)
+class _GptqPacking(Packing):
+    is_v1: bool
+
+    def read_codes(self, words: NDArray[np.uint32], rows: slice) -> Bytes:
+        # Gathered first: transposing straight from the file's long rows misses the cache at every word.
+        return np.ascontiguousarray(words[:, rows]).T.copy().view(np.uint8)
+
+    def read_zeros(self, words: NDArray[np.uint32], rows: slice) -> Bytes:
+        bits = self.grouping.bits
+        columns, wanted = covering(rows, 32 // bits)
+        # Version 1 stores each zero point less one. GPTQModel subtracts from the whole word, so that a
+        # zero point of 0 borrows from its neighbour, and only adding to the whole word gives both back.
+        zeros = words[:, columns] + np.uint32(_ONE_IN_EACH_CODE[bits] * self.is_v1)
+        return unpack(zeros.view(np.uint8), bits)[:, wanted].T.copy()

@@ -1,18 +1,37 @@
-"""The tensors as a tool wrote them, each checked as it is taken for a derived one."""
+"""The tensors as a tool wrote them, their codes in bulk, and the memory file that derived tensors pass
+through.
+"""
 
-from collections.abc import Collection, Mapping
-from typing import Any, Protocol
+import math
+import os
+import tempfile
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tailrace.checkpoint.files import unreadable
-from tailrace.checkpoint.tensor import TensorRef
+from tailrace.checkpoint.tensor import ExpandingRef, TensorRef
 from tailrace.errors import CheckpointError
 
 FLOATS = ("float16", "bfloat16", "float32")
 INDICES = ("I32", "I64")
 WORDS = ("I32",)
+
+Bytes: TypeAlias = NDArray[np.uint8]
+
+BLOCK = 32
+
+Reader = TypeVar("Reader")
+
+# Small matrices share a batch, so that they can share huge pages.
+BATCH_BYTES = 64 * 2**20
+_TASK_WEIGHTS = 2**22
+# More would only wait for the GIL.
+_MOST_THREADS = 8
 
 
 class RawTensors:
@@ -67,3 +86,109 @@ def to_half(values: NDArray[np.float32], scales: TensorRef) -> NDArray[np.float1
     if not np.abs(values).max(initial=0) <= np.finfo(np.float16).max:
         raise CheckpointError(f"Tensor {scales.name!r} has a scale that is not finite or is beyond float16.")
     return values.astype(np.float16)
+
+
+def rows_for(weights: int, inputs: int) -> int:
+    """Rows that hold about so many weights, and whole cache lines of a tensor that is stored by input."""
+    return max(weights // inputs // 128, 1) * 128
+
+
+def unpack(packed: Bytes, bits: int) -> Bytes:
+    """One code in each byte of the last axis."""
+    if bits == 8:
+        return packed
+    pairs = packed.astype("<u2", order="C")
+    pairs |= pairs << 4
+    pairs &= 0x0F0F
+    return pairs.view(np.uint8)
+
+
+def pair_up(first: NDArray[Any], second: NDArray[Any]) -> tuple[Bytes, Bytes]:
+    """Joins the low codes of two arrays' bytes, and the high codes, a whole word at a time."""
+    low = np.frombuffer(b"\x0f" * first.itemsize, first.dtype)[0]
+    lows, highs = first & low | (second & low) << 4, first >> 4 & low | second & ~low
+    return lows.view(np.uint8), highs.view(np.uint8)
+
+
+def look_up(tables: NDArray[Any], indices: NDArray[Any]) -> NDArray[Any]:
+    """Each row of indices in its own row of tables."""
+    out = np.empty(indices.shape, tables.dtype)
+    for table, row, values in zip(tables, indices, out, strict=True):
+        table.take(row, out=values, mode="wrap")  # The default mode copies `out`.
+    return out
+
+
+def to_blocks(codes: Bytes, bits: int, headers: list[NDArray[np.float16]], out: Bytes) -> None:
+    """Fills rows of Q8_0, Q4_0 or Q4_1. `headers` are each block's scale and, for Q4_1, its minimum."""
+    if bits == 8:
+        body = codes ^ np.uint8(0x80)
+    else:
+        # A block's byte i holds its codes i and i + 16.
+        halves = codes.view("<u8")
+        even, odd = pair_up(halves[:, 0::2], halves[:, 1::2])
+        body = (odd.astype("<u2") << 8 | even).view(np.uint8)
+    # As opaque fields, whole bodies are copied in one step each.
+    opaque = f"V{BLOCK * bits // 8}"
+    blocks = out.view(np.dtype(",".join(["<f2"] * len(headers) + [opaque])))
+    for index, field in enumerate([*headers, body.view(opaque)]):
+        blocks[f"f{index}"] = field
+
+
+class ScratchFile(Generic[Reader]):
+    """Places are handed out at once. Each batch of them is written only when `batches` reaches it."""
+
+    def __init__(self) -> None:
+        # Some builds of Python lack memfd_create.
+        has_memfd = hasattr(os, "memfd_create")
+        self._file = open(os.memfd_create("weights"), "r+b") if has_memfd else tempfile.TemporaryFile()  # noqa: SIM115
+        self._path = Path(f"/dev/fd/{self._file.fileno()}")
+        self._batches: list[tuple[list[tuple[TensorRef, TensorRef]], list[Reader]]] = []
+        self._end = 0
+
+    def place(self, parts: Sequence[TensorRef], floats: str) -> list[TensorRef]:
+        """One reader's parts as plain tensors. Those that expand become `floats`: float16 or float32."""
+        if not self._batches or self._end >= BATCH_BYTES:
+            self._batches.append(([], []))
+            self._end = 0
+        return [self._place(part, floats) if part.is_derived else part for part in parts]
+
+    def add_reader(self, reader: Reader) -> None:
+        """Names what reads the parts that were placed last."""
+        self._batches[-1][1].append(reader)
+
+    def batches(self, threads: int) -> Iterator[list[Reader]]:
+        """The readers whose parts are in the file now. At the end the file is emptied and closed."""
+        with self._file, ThreadPoolExecutor(min(threads, _MOST_THREADS)) as pool:
+            try:
+                for placed, readers in self._batches:
+                    list(pool.map(self._write, [task for pair in placed for task in _tasks(*pair)]))
+                    yield readers
+            finally:
+                self._file.truncate(0)  # Readers may keep it open.
+
+    def _place(self, part: TensorRef, floats: str) -> TensorRef:
+        dtype, nbytes = part.dtype, part.nbytes
+        if isinstance(part, ExpandingRef):
+            dtype, nbytes = floats, math.prod(part.shape) * {"float16": 2, "float32": 4}[floats]
+        place = TensorRef(part.name, self._path, self._end, nbytes, dtype, part.shape)
+        self._batches[-1][0].append((part, place))
+        self._end += nbytes
+        return place
+
+    def _write(self, task: tuple[TensorRef, TensorRef]) -> None:
+        part, place = task
+        values = part.expanded(place.dtype) if isinstance(part, ExpandingRef) else part.stored()
+        data, done = values.data.cast("B"), 0
+        try:
+            while done < len(data):
+                done += os.pwrite(self._file.fileno(), data[done:], place.offset + done)
+        except OSError as error:
+            raise CheckpointError(f"Cannot convert tensor {part.name!r}: {error.strerror}.") from None
+
+
+def _tasks(part: TensorRef, place: TensorRef) -> Iterator[tuple[TensorRef, TensorRef]]:
+    rows, inputs = part.shape
+    step = rows_for(_TASK_WEIGHTS, inputs)
+    for start in range(0, rows, step):
+        stop = min(start + step, rows)
+        yield part.rows(start, stop), place.rows(start, stop)

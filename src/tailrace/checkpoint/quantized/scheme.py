@@ -2,11 +2,9 @@
 
 from collections.abc import Callable, Mapping
 
-from tailrace.checkpoint.quantized.awq import Awq
-from tailrace.checkpoint.quantized.block_fp8 import Fp8
 from tailrace.checkpoint.quantized.compressed_tensors import CompressedTensors
-from tailrace.checkpoint.quantized.gptq import Gptq
-from tailrace.checkpoint.quantized.modelopt import ModelOpt
+from tailrace.checkpoint.quantized.fp8 import Fp8, ModelOpt
+from tailrace.checkpoint.quantized.grouped import Awq, Gptq
 from tailrace.checkpoint.quantized.options import require
 from tailrace.checkpoint.quantized.raw import RawTensors, Scheme
 from tailrace.checkpoint.settings import Settings

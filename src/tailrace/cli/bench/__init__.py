@@ -3,11 +3,9 @@
 import click
 
 from tailrace.cli.bench.prepare import prepare_dataset
-from tailrace.cli.bench.profile import profile
-from tailrace.cli.bench.runs import latency, throughput
+from tailrace.cli.bench.runs import latency, profile, throughput
 from tailrace.cli.bench.shared import Model, refused
-from tailrace.cli.flags import NO_TELEMETRY
-from tailrace.cli.logs import LEVELS, log_to_stderr
+from tailrace.cli.flags import LEVELS, NO_TELEMETRY, log_to_stderr
 
 
 @click.group(

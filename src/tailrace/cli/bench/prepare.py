@@ -11,7 +11,7 @@ import click
 
 from tailrace.bench.output_files import STDOUT, check_outputs, write_json_lines
 from tailrace.cli.bench.shared import FILE, Model, Whole, refused
-from tailrace.cli.logs import LEVELS, log_to_stderr
+from tailrace.cli.flags import LEVELS, log_to_stderr
 
 if TYPE_CHECKING:
     from tailrace.bench.datasets.rows import Row
@@ -75,7 +75,7 @@ def prepare_dataset(
 @click.pass_obj
 def token_norm_dist(job: _Job, /, num_requests: int, **given: int) -> None:
     """Random tokens, with normally distributed lengths."""
-    from tailrace.bench.datasets.synthetic import normal_lengths, random_rows
+    from tailrace.bench.datasets.rows import normal_lengths, random_rows
 
     inputs, outputs = (
         normal_lengths(given[f"{each}_mean"], given[f"{each}_stdev"]) for each in ("input", "output")
@@ -96,7 +96,7 @@ def token_unif_dist(job: _Job, /, num_requests: int, **given: int) -> None:
         if given[f"{each}_min"] > given[f"{each}_max"]:
             raise click.UsageError(f"--{each}-min is above --{each}-max.")
 
-    from tailrace.bench.datasets.synthetic import random_rows, uniform_lengths
+    from tailrace.bench.datasets.rows import random_rows, uniform_lengths
 
     inputs, outputs = (
         uniform_lengths(given[f"{each}_min"], given[f"{each}_max"]) for each in ("input", "output")
@@ -134,7 +134,7 @@ def real_dataset(
         raise click.UsageError("--output-len-dist takes a mean and a standard deviation, as in 100,10.")
 
     from tailrace.bench.datasets.real import Source, real_rows
-    from tailrace.bench.datasets.synthetic import normal_lengths
+    from tailrace.bench.datasets.rows import normal_lengths
 
     source = Source(**{name.removeprefix("dataset_"): value for name, value in given.items()})
     outputs = normal_lengths(*map(int, distribution.groups())) if distribution else None

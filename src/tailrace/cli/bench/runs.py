@@ -1,8 +1,9 @@
-"""`tailrace bench throughput` and `latency`."""
+"""`tailrace bench throughput`, `latency` and `profile`."""
 
 import os
 from collections.abc import Iterable, Mapping
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -10,7 +11,7 @@ import msgspec
 from click.core import ParameterSource
 from msgspec.structs import replace
 
-from tailrace.bench.options import Load, Run, SamplerOptions, Server
+from tailrace.bench.options import Load, Run, SamplerOptions, Server, StepShape
 from tailrace.cli.bench.shared import (
     API_KEY_VARIABLE,
     ENGINE_DEFAULTS,
@@ -30,7 +31,6 @@ from tailrace.types import checked_text
 if TYPE_CHECKING:
     from tailrace.bench.targets import Target
     from tailrace.text import Tokenizer
-
 
 _FIELDS_OF_THE_RUN = ("prompt", "messages", "stream", "n")
 
@@ -89,6 +89,19 @@ _REFUSED = (
 )
 _STREAMING = click.Option(["--streaming"], is_flag=True, help="Stream, and report the times of tokens.")
 _LATENCY_DEFAULTS = {"max_batch_size": 1, "enable_chunked_prefill": False}
+
+# No tokenizer or scheduler takes part.
+_FLAGS = tuple(
+    flag
+    for flag in ENGINE_FLAGS
+    if flag.key
+    in (
+        *("revision", "trust_remote_code", "backend", "modeling_v2", "device", "dtype", "quantization"),
+        *("threads", "tensor_parallel_size", "pipeline_parallel_size"),
+        *("max_seq_len", "free_gpu_memory_fraction", "kv_cache_dtype"),
+    )
+)
+_CONTEXT_TOKENS_PER_STEP = 512
 
 
 def _engine_options(defaults: Values) -> list[click.Parameter]:
@@ -221,3 +234,30 @@ def _refuse_if_given(options: Iterable[click.Parameter], problem: str) -> None:
         was_typed = context.get_parameter_source(str(option.name)) is ParameterSource.COMMANDLINE
         if was_typed and (option.name, context.params[str(option.name)]) != ("eos_id", -1):
             raise click.UsageError(f"{'/'.join(option.opts + option.secondary_opts)} {problem}.")
+
+
+@click.command(params=parameters(LlmArgs, _FLAGS), context_settings={"show_default": True})
+@click.option("--batch", type=Whole(1), default=1, help="Sequences in the step.")
+@click.option("--new_tokens", type=Whole(1), default=1, help="Tokens that each computes; 1 is a decode step.")
+@click.option("--context", type=Whole(0), default=0, help="Tokens that each already has in the KV cache.")
+@click.option("--repeats", type=Whole(1), default=20, help="Runs of the step, of which the median is taken.")
+@click.option("--report_json", type=FILE, help="Save the profile.")
+@click.pass_obj
+def profile(
+    model: Model,
+    /,
+    batch: int,
+    new_tokens: int,
+    context: int,
+    repeats: int,
+    report_json: Path | None,
+    **given: Any,
+) -> None:
+    """Time each op of one step."""
+    defaults = {"max_batch_size": batch, "max_num_tokens": max(batch * new_tokens, _CONTEXT_TOKENS_PER_STEP)}
+    args = model.args(_FLAGS, given, defaults)
+
+    from tailrace.bench.profile import profile_step
+
+    shape = StepShape(batch=batch, new_tokens=new_tokens, context=context)
+    profile_step(model.name, args, shape, repeats, report_json)

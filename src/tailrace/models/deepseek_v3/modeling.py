@@ -1,10 +1,10 @@
 from tailrace.checkpoint import ModelConfig
 from tailrace.layers.decoder_spec import SmallSize
-from tailrace.layers.latent_decoder import LatentDecoder
+from tailrace.layers.mla import MlaDecoder
 from tailrace.layers.weights import Weights
 
 
-class DeepseekV3(LatentDecoder):
+class DeepseekV3(MlaDecoder):
     def __init__(self, config: ModelConfig, weights: Weights) -> None:
         config = config.with_defaults(
             qk_nope_head_dim=128, v_head_dim=128, n_group=8, topk_group=4, max_position_embeddings=4096

@@ -1,16 +1,68 @@
-from typing import Literal
+from typing import Annotated, Literal
+
+import msgspec
 
 from tailrace.checkpoint import ModelConfig
 from tailrace.errors import CheckpointError
 from tailrace.layers.decoder import Mixer
-from tailrace.layers.decoder_spec import DecoderSpec, SmallSize
-from tailrace.layers.latent import LatentAttention
-from tailrace.layers.latent_decoder import LatentDecoder
+from tailrace.layers.decoder_spec import DecoderSpec, Size, SmallSize
+from tailrace.layers.mla import MlaAttention, MlaDecoder
+from tailrace.layers.norm import LayerNorm
 from tailrace.layers.weights import Weights
-from tailrace.models.glm_moe_dsa.indexer import Indexer, has_indexer
+from tailrace.ops import Ops, Tensor
 
 
-class GlmMoeDsa(LatentDecoder):
+class Indexer:
+    """Scores every earlier token with a few small heads, so that attention reads only the best."""
+
+    def __init__(
+        self, weights: Weights, module: str, spec: DecoderSpec, config: ModelConfig, query_rank: int
+    ) -> None:
+        heads = config.value("index_n_heads", SmallSize, 32)
+        self.head_dim = config.value("index_head_dim", SmallSize, 128)
+        if self.head_dim < spec.head_dim:
+            raise CheckpointError(
+                f"index_head_dim ({self.head_dim}) is below qk_rope_head_dim ({spec.head_dim})."
+            )
+        self.owner = module
+        self.budget = config.value("index_topk", Annotated[int, msgspec.Meta(ge=1, le=2**16)], 2048)
+        self.query = weights.matrix({f"{module}.wq_b": heads * self.head_dim}, query_rank)
+        self.key = weights.matrix({f"{module}.wk": self.head_dim}, spec.hidden_size)
+        self.key_norm = LayerNorm(weights, f"{module}.k_norm", self.head_dim, 1e-6)
+        self.head_weights = weights.matrix({f"{module}.weights_proj": heads}, spec.hidden_size, exact=True)
+
+    def choose(self, ops: Ops, x: Tensor, query_latent: Tensor, angles: Tensor) -> Tensor:
+        """The scores lack their positive factors, which change no rank."""
+        q, k = (
+            ops.rope(each, angles, self.head_dim, in_pairs=True)
+            for each in (ops.linear(query_latent, self.query), self.key_norm(ops, ops.linear(x, self.key)))
+        )
+        self._chosen = ops.choose_positions(q, k, ops.linear(x, self.head_weights), self.owner, self.budget)
+        return self._chosen
+
+    def repeat(self, ops: Ops, x: Tensor, query_latent: Tensor, angles: Tensor) -> Tensor:
+        """For the later layers that share this one's choice."""
+        return self._chosen
+
+
+def has_indexer(config: ModelConfig, layers: int) -> list[bool]:
+    """By layer. A config has one of three ways to say."""
+    Kinds = list[Literal["full", "shared"]]
+    kinds = config.value("indexer_types", Kinds | None, None) or config.value(
+        "index_topk_pattern", Kinds | Annotated[str, msgspec.Meta(pattern="^[FS]*$")] | None, None
+    )
+    if kinds is None:
+        period = config.value("index_topk_freq", Size, 1)
+        offset = config.value("index_skip_topk_offset", int, 2)
+        return [max(layer - offset + 1, 0) % period == 0 or not layer for layer in range(layers)]
+    if len(kinds) < layers or kinds[0] not in ("full", "F"):
+        raise CheckpointError(
+            f"indexer_types needs an entry for each of {layers} layers, and the first is 'full'."
+        )
+    return [kind in ("full", "F") for kind in kinds]
+
+
+class GlmMoeDsa(MlaDecoder):
     """Latent attention over the positions that an indexer chooses."""
 
     # No pipeline: a layer may use the positions that an earlier one chose.
@@ -26,7 +78,7 @@ class GlmMoeDsa(LatentDecoder):
             rms_norm_eps=1e-5,
         )
         layers = config.value("num_hidden_layers", SmallSize)
-        self.has_indexer = [*has_indexer(config, layers)[:layers], True]  # The last is the prediction layer.
+        self.has_indexer = [*has_indexer(config, layers)[:layers], True]  # The last is the MTP layer.
         self.query_rank = config.value("q_lora_rank", SmallSize, 2048)
         super().__init__(config, weights, self.query_rank, in_pairs=True)
 
@@ -42,4 +94,4 @@ class GlmMoeDsa(LatentDecoder):
         if self.has_indexer[layer]:
             self.indexer = Indexer(weights, f"{module}.self_attn.indexer", spec, self.config, self.query_rank)
         choose = self.indexer.choose if self.has_indexer[layer] else self.indexer.repeat
-        return LatentAttention(weights, f"{module}.self_attn", spec, self.shape, choose)
+        return MlaAttention(weights, f"{module}.self_attn", spec, self.shape, choose)

@@ -1,8 +1,7 @@
 from tailrace.checkpoint import ModelConfig
 from tailrace.layers.decoder import Decoder
 from tailrace.layers.decoder_spec import DecoderSpec, Size, SmallSize, read_spec
-from tailrace.layers.mlp import inner_cuts
-from tailrace.layers.moe import Moe, Routing, expert_modules
+from tailrace.layers.mlp import Moe, Routing, expert_modules, inner_cuts
 from tailrace.layers.rope import Positive
 from tailrace.layers.weights import Weights
 from tailrace.ops import Experts, Gate

@@ -1,7 +1,7 @@
 from tailrace.checkpoint import ModelConfig
 from tailrace.layers.decoder import Decoder, Mlp
 from tailrace.layers.decoder_spec import DecoderSpec, Size, read_optional_window, read_spec
-from tailrace.layers.moe import Moe, Routing
+from tailrace.layers.mlp import Moe, Routing
 from tailrace.layers.weights import Weights
 
 

@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from functools import partial, reduce
 from typing import Annotated, Literal
 
@@ -6,22 +7,154 @@ import numpy as np
 
 from tailrace.checkpoint import ModelConfig
 from tailrace.errors import CheckpointError
-from tailrace.layers.decoder import Mixer
+from tailrace.layers.decoder import EmbeddingAndHead, Mixer, MtpModule, require_layer
 from tailrace.layers.decoder_spec import DecoderSpec, Size, SmallSize, read_spec
-from tailrace.layers.delta_net import DeltaNet
-from tailrace.layers.mlp import GatedMlp
-from tailrace.layers.moe import Moe, Routing
-from tailrace.layers.prediction import Prediction, require_layer
-from tailrace.layers.tables import Tables
+from tailrace.layers.delta_net import DeltaNet, read_taps
+from tailrace.layers.mlp import GatedMlp, Moe, Routing
+from tailrace.layers.norm import RmsNorm
 from tailrace.layers.weights import Weights
-from tailrace.models.qwen4_exp.attention import SparseAttention
 from tailrace.models.qwen4_exp.config import text_config
-from tailrace.models.qwen4_exp.ngrams import Ngrams
-from tailrace.models.qwen4_exp.streams import Connection, stream_norm
 from tailrace.models.target import IMAGE_COLUMNS
-from tailrace.ops import CacheShape, Ops, Tensor
+from tailrace.ops import CacheShape, NgramHash, Ops, RowLayout, Tensor
 
 _LayerType = Literal["linear_attention", "full_attention", "indexed_attention"]
+
+
+class SparseAttention:
+    """Gated attention over the groups of tokens that a small indexer chooses."""
+
+    def __init__(self, weights: Weights, module: str, spec: DecoderSpec, config: ModelConfig) -> None:
+        self.owner, size = module, spec.head_dim
+        index_heads, self.index_dim = (
+            config.value(f"indexer_{key}", SmallSize) for key in ("n_heads", "head_dim")
+        )
+        self.group = config.value("indexer_compress_ratio", Annotated[int, msgspec.Meta(ge=1, le=256)])
+        self.budget = config.value("indexer_budget", Annotated[int, msgspec.Meta(ge=1, le=2**16)])
+        rotated = 2 * len(spec.rotary.frequencies)
+        if self.budget % self.group or self.index_dim < rotated:
+            raise CheckpointError(
+                "indexer_budget must be a multiple of indexer_compress_ratio, and indexer_head_dim must hold "
+                f"RoPE's {rotated} dimensions."
+            )
+        keys, queries = spec.kv_heads * size, spec.heads * size
+        self.layout = RowLayout(spec.kv_heads, size, keys, size)
+        self.widths = [queries, queries, keys, keys, index_heads * self.index_dim, self.index_dim]
+        # Each head's query is stored beside its gate.
+        both = weights.tensor(f"{module}.q_proj.weight", 2 * queries, spec.hidden_size)
+        parts = [
+            both.rows(at, at + size) for first in (0, size) for at in range(first, 2 * queries, 2 * size)
+        ]
+        indexer = {"indexer.index_qk_proj": sum(self.widths[-2:])}
+        if f"{module}.indexer.q_proj.weight" in weights:  # As GGUF has it.
+            indexer = {"indexer.q_proj": self.widths[-2], "indexer.k_proj": self.widths[-1]}
+        for name, rows in {"k_proj": keys, "v_proj": keys, **indexer}.items():
+            parts.append(weights.tensor(f"{module}.{name}.weight", rows, spec.hidden_size))
+        self.input = weights.matrix_of(parts)
+        self.norms = [spec.norm(weights, f"{module}.{name}_norm", size) for name in "qk"]
+        self.index_norms = [
+            spec.norm(weights, f"{module}.indexer.{name}_layernorm", self.index_dim) for name in "qk"
+        ]
+        # A group's key is the mean of its tokens', at the angles of its first.
+        self.mean = weights.constant(np.full((self.group, self.index_dim), 1 / self.group, np.float32))
+        self.first = weights.constant(np.eye(self.group, 1, dtype=np.float32).repeat(rotated, axis=1))
+        self.output = weights.matrix({f"{module}.o_proj": spec.hidden_size}, queries)
+
+    def __call__(self, ops: Ops, x: Tensor, angles: Tensor) -> Tensor:
+        q, gate, k, v, index_q, index_k = ops.split(ops.linear(x, self.input), self.widths)
+        chosen = self._choose(ops, index_q, index_k, angles)
+        size = self.layout.key_width
+        q, k = (
+            ops.rope(norm(ops, each), angles, size) for norm, each in zip(self.norms, (q, k), strict=True)
+        )
+        attended = ops.row_attention(q, ops.concatenate(k, v), self.layout, self.owner, size**-0.5, chosen)
+        return ops.linear(ops.gated(attended, gate), self.output)
+
+    def _choose(self, ops: Ops, q: Tensor, k: Tensor, angles: Tensor) -> Tensor:
+        owner, (query_norm, key_norm) = f"{self.owner}.indexer", self.index_norms
+        q = ops.rope(query_norm(ops, q), angles, self.index_dim)
+        k = key_norm(ops, ops.convolve(k, self.mean, f"{owner}.keys"))
+        k = ops.rope(k, ops.convolve(angles, self.first, f"{owner}.angles"), self.index_dim)
+        return ops.choose_positions(q, k, None, owner, self.budget, self.group)
+
+
+def stream_norm(weights: Weights, module: str, spec: DecoderSpec, streams: int) -> RmsNorm:
+    return RmsNorm(weights, module, spec.hidden_size, spec.epsilon, spec.norm_offset, streams)
+
+
+class Connection:
+    def __init__(
+        self, weights: Weights, module: str, spec: DecoderSpec, streams: int, rank: int, adds: bool = True
+    ) -> None:
+        self.streams, self.widths = streams, [rank, streams * adds]
+        self.norm = stream_norm(weights, f"{module}.hc_norm", spec, streams)
+        modules = {f"{module}.input_mix_weight_down": rank} | (
+            {f"{module}.block_inject_weight": streams} if adds else {}
+        )
+        self.down = weights.matrix(modules, streams * spec.hidden_size)
+        self.up = weights.matrix({f"{module}.input_mix_weight_up": streams * spec.hidden_size}, rank)
+
+    def read(self, ops: Ops, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The mixture, and the logits of what each stream is to gain."""
+        normed = self.norm(ops, x)
+        low, gains = ops.split(ops.scale(ops.linear(normed, self.down), 1 / self.streams), self.widths)
+        return ops.mix_streams(normed, ops.linear(ops.gated(low, low), self.up), self.streams), gains
+
+    def around(self, ops: Ops, x: Tensor, block: Callable[[Tensor], Tensor]) -> Tensor:
+        mixture, gains = self.read(ops, x)
+        return ops.spread(block(mixture), gains, 2, x)
+
+
+class Ngrams:
+    """Adds what a hashed table has for the last few tokens, to each stream as far as it agrees."""
+
+    def __init__(
+        self, weights: Weights, module: str, spec: DecoderSpec, config: ModelConfig, streams: int
+    ) -> None:
+        self.owner, self.streams = module, streams
+        self.length = config.value("ngram_size", Annotated[int, msgspec.Meta(ge=2, le=16)], 3)
+        heads = (self.length - 1) * config.value("heads_per_ngram", SmallSize, 8)
+        width = config.value("ple_embed_dim", Size | None, None) or spec.hidden_size
+        if width % heads:
+            raise CheckpointError(f"ple_embed_dim ({width}) is no multiple of the {heads} n-gram heads.")
+        ends = config.value("eos_token_id", int | Annotated[list[int], msgspec.Meta(min_length=1)])
+        embedding = f"{module}.ple_embedding"
+        self.hash = NgramHash(
+            weights.integers(f"{embedding}.layer_multipliers", self.length),
+            weights.integers(f"{embedding}.ngram_heads_vocab_sizes", heads),
+            weights.integers(f"{embedding}.ngram_heads_offsets", heads),
+            ends if isinstance(ends, int) else ends[0],
+        )
+        multipliers, sizes, offsets, boundary = self.hash
+        largest_id = max(spec.vocab_size - 1, boundary)
+        if (
+            min(sizes) < 1
+            or min(*multipliers, *offsets, boundary) < 0
+            or max(multipliers) * largest_id >= 2**63
+        ):
+            raise CheckpointError(f"The hash of {embedding!r} has a number that is out of range.")
+        rows = max(
+            heads * config.value("ngram_vocab_size_base", Size, 20_000_000), *map(int.__add__, sizes, offsets)
+        )
+        self.table = weights.table(f"{embedding}.ngram_embedding", rows, width // heads)
+        self.widths = [streams * spec.hidden_size, spec.hidden_size]
+        self.input = weights.matrix(
+            {f"{module}.key_proj": self.widths[0], f"{module}.value_proj": self.widths[1]}, width
+        )
+        self.key_norm, self.query_norm, self.norm = (
+            stream_norm(weights, f"{module}.norm_{name}", spec, streams) for name in ("key", "query", "conv")
+        )
+        taps = config.value("ple_conv_kernel_size", SmallSize, 4)
+        self.taps = read_taps(weights, f"{module}.conv1d", self.widths[0], taps)
+
+    def __call__(self, ops: Ops, x: Tensor) -> Tensor:
+        key, value = ops.split(
+            ops.linear(ops.ngram_embedding(self.table, self.hash), self.input), self.widths
+        )
+        taken = ops.spread(
+            value, ops.agreement(self.key_norm(ops, key), self.query_norm(ops, x), self.streams)
+        )
+        nearby = ops.convolve(self.norm(ops, taken), self.taps, self.owner, self.length, has_silu=True)
+        return ops.add(x, ops.add(taken, nearby))
 
 
 class Qwen4ExpLayer:
@@ -103,7 +236,7 @@ class Qwen4Exp:
         self.last = Connection(
             weights, f"{prefix}.hyper_connection_mixer", spec, *_read_streams(config), adds=False
         )
-        tables = Tables(weights, spec, f"{prefix}.embed_tokens")
+        tables = EmbeddingAndHead(weights, spec, f"{prefix}.embed_tokens")
         self.embedding, self.head = tables.embedding, tables.head
 
     def embed(self, ops: Ops) -> Tensor:
@@ -124,7 +257,7 @@ class Qwen4Exp:
     def logits(self, ops: Ops, hidden: Tensor) -> Tensor:
         return ops.linear(hidden, self.head)
 
-    def prediction(self, weights: Weights) -> Prediction:
+    def mtp_module(self, weights: Weights) -> MtpModule:
         spec, hidden, streams = self.spec, self.hidden_size, self.last.streams
         require_layer(weights, "mtp.fc_hidden")
         next_norm = spec.norm(weights, "mtp.pre_fc_norm_embedding")
@@ -142,7 +275,7 @@ class Qwen4Exp:
         def logits(mixer: Connection, ops: Ops, states: Tensor) -> Tensor:
             return self.logits(ops, mixer.read(ops, states)[0])
 
-        return Prediction(
+        return MtpModule(
             streams * hidden, self._streams, partial(logits, self.last), predict, partial(logits, last)
         )
 

@@ -1,5 +1,6 @@
 """A traced function over preallocated buffers, replayed by C++ without the GIL."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Self
 
@@ -9,16 +10,47 @@ from numpy.typing import NDArray
 from tailrace.ops.cpu import _native
 from tailrace.ops.cpu.cache import CpuCache
 from tailrace.ops.cpu.device import CpuDevice, reserve
-from tailrace.ops.cpu.fusion import fuse
 from tailrace.ops.cpu.ops import append_op
 from tailrace.ops.graph import Node, Tracer, Value, assign_buffers, keep_wanted_rows
 from tailrace.ops.interface import Batch, Floats, Integers, Ops, Tensor
 
 if TYPE_CHECKING:
+    from tailrace.ops.collectives import Communicator
     from tailrace.ops.cpu.segments import Segments
-    from tailrace.ops.links import Links
 
 CACHE_LINE_FLOATS = 16
+
+
+def fuse(nodes: list[Node], output: Value) -> list[Node]:
+    """Folds into a linear the norm before it, and the GELU and the residual add after it. No bit changes."""
+    uses = Counter(value.node for node in nodes for value in node.inputs)
+    uses[output.node] += 1
+    absorbed: set[Node] = set()
+
+    def is_private(value: Value, op: str) -> bool:
+        return value.node.op == op and value == value.node.value and uses[value.node] == 1
+
+    for node in nodes:
+        if node.op == "linear" and is_private(node.inputs[0], "rms_norm"):
+            norm = node.inputs[0].node
+            if len(norm.settings["norm"]) == norm.width and "size" not in norm.settings:
+                node.inputs, node.settings = norm.inputs, node.settings | norm.settings
+                absorbed.add(norm)
+        elif node.op == "gelu" and is_private(node.inputs[0], "linear"):
+            linear = node.inputs[0].node
+            is_plain = not linear.settings["matrix"].gated and "has_gelu" not in linear.settings
+            if is_plain and len(linear.inputs) == 1:
+                node.op, node.inputs = "linear", linear.inputs
+                node.settings = linear.settings | {"has_gelu": True}
+                absorbed.add(linear)
+        elif node.op == "add":
+            for product, residual in (node.inputs[::-1], node.inputs):
+                if is_private(product, "linear") and len(product.node.inputs) == 1:
+                    node.op, node.settings = "linear", product.node.settings
+                    node.inputs = [product.node.inputs[0], residual]
+                    absorbed.add(product.node)
+                    break
+    return [node for node in nodes if node not in absorbed]
 
 
 class Trace(NamedTuple):
@@ -49,7 +81,7 @@ class Plan:
         trace: Trace,
         max_rows: int,
         cache: CpuCache | None = None,
-        links: "Links | None" = None,
+        communicator: "Communicator | None" = None,
     ) -> None:
         def allocate(width: int) -> Floats:
             # An odd number of cache lines to a row, so that a column's values spread over the cache's sets.
@@ -68,14 +100,14 @@ class Plan:
         self._output = array(output)
         placed = [(node, [array(value) for value in (node.value, *node.inputs)]) for node in self.nodes]
         self._segment: _native.Segment | Segments
-        if links is None:
+        if communicator is None:
             self._segment = _native.Segment(device.native)
             for node, arrays in placed:
                 append_op(self._segment, node.op, node.rows, arrays, node.settings, cache)
         else:
             from tailrace.ops.cpu import segments
 
-            self._segment = segments.Segments(device, placed, cache, links)
+            self._segment = segments.Segments(device, placed, cache, communicator)
         self.seconds: NDArray[np.float64] | None = None
         """Set it to zeros, one for each of `nodes`, and every run adds its times."""
 

@@ -15,7 +15,7 @@ from tailrace.ops.graph import EXCHANGES, Node, Rows
 from tailrace.ops.interface import Floats
 
 if TYPE_CHECKING:
-    from tailrace.ops.links import Links
+    from tailrace.ops.collectives import Communicator
 
 Placed = tuple[Node, list[Floats]]
 """A node with its output, then its inputs."""
@@ -25,7 +25,7 @@ class Segments:
     """Runs as one `Segment` does, but takes no timers and no adapters."""
 
     def __init__(
-        self, device: CpuDevice, nodes: Sequence[Placed], cache: CpuCache | None, links: "Links"
+        self, device: CpuDevice, nodes: Sequence[Placed], cache: CpuCache | None, communicator: "Communicator"
     ) -> None:
         self._parts: list[Callable[..., None]] = []
         scratches: dict[tuple[int, ...], list[Floats]] = {}
@@ -38,7 +38,7 @@ class Segments:
                 continue
             for node, arrays in run:
                 if node.op in EXCHANGES:
-                    call = links.exchange(node, *arrays)
+                    call = communicator.exchange(node, *arrays)
                 else:
                     call = _OwnExperts(device, node, arrays, scratches).run
                 self._parts.append(partial(_on_rows, call, node.rows))

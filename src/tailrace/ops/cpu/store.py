@@ -1,10 +1,10 @@
-"""Weights for the CPU kernels."""
+"""Weights and LoRA adapters for the CPU kernels."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import accumulate, groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,12 +16,14 @@ from tailrace.checkpoint.tensor import ArrayRef, ExpandingRef
 from tailrace.errors import CheckpointError
 from tailrace.ops.cpu import _native
 from tailrace.ops.cpu.device import CpuDevice, reserve
-from tailrace.ops.interface import FLOAT_FORMATS, Floats
+from tailrace.ops.interface import FLOAT_FORMATS, Floats, StackedUpdate
 
 if TYPE_CHECKING:
-    from tailrace.checkpoint.quantized.scratch import ScratchFile
+    from tailrace.checkpoint.quantized.raw import ScratchFile
 
 _REARRANGED_BYTES = 2**27
+
+CpuAdapter = _native.Adapter
 
 
 @dataclass(frozen=True)
@@ -125,7 +127,7 @@ class CpuStore:
     ) -> _native.Matrix:
         add: Callable[[_native.Matrix], None] = self._unloaded.append
         if any(part.is_derived for part in run):
-            from tailrace.checkpoint.quantized.scratch import ScratchFile
+            from tailrace.checkpoint.quantized.raw import ScratchFile
 
             self._scratch = self._scratch or ScratchFile()
             run = self._scratch.place(run, "float16" if format == "float16" else "float32")
@@ -167,3 +169,31 @@ class CpuStore:
             part.shape[0],
             part.interleaved_head_dim,
         )
+
+
+def load_adapter(
+    device: CpuDevice, matrices: Iterable[tuple[CpuMatrix, Sequence[StackedUpdate]]]
+) -> CpuAdapter:
+    """In float32, whatever the base's format. Safe beside a step."""
+    adapter, downs = CpuAdapter(), []
+    for matrix, updates in matrices:
+        start = 0
+        for part in matrix.parts:  # Each holds whole modules.
+            end = start + part.outputs * (1 + matrix.gated)
+            if own := [each for each in updates if start <= each.first_row < end]:
+                downs.append(_stacked_down(device, own))
+                ranks = accumulate((len(each.down) for each in own), initial=0)
+                up = [(each.first_row - start, rank, each.up) for each, rank in zip(own, ranks, strict=False)]
+                adapter.add(part, downs[-1], up)
+            start = end
+    _native.load_matrices(device.native, downs)
+    return adapter
+
+
+def _stacked_down(device: CpuDevice, updates: Sequence[StackedUpdate]) -> _native.Matrix:
+    format = _native.Format.float32
+    sources = [
+        _native.Source(_native.InputFile(each.down.view(np.uint8)), 0, format, len(each.down), 0)
+        for each in updates
+    ]
+    return _native.Matrix(device.native, format, sources, updates[0].down.shape[1], False, None)

@@ -1,4 +1,4 @@
-"""Adapters on the card. Kernels find them through tables at fixed addresses, so a graph serves any."""
+"""Adapters on the GPU. Kernels find them through tables at fixed addresses, so a graph serves any."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

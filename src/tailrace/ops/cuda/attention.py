@@ -8,11 +8,10 @@ from torch import Tensor
 from tailrace.errors import DeviceError
 from tailrace.ops.caches import CacheLayout
 from tailrace.ops.cuda import tiles
-from tailrace.ops.cuda.cache import KvCache
+from tailrace.ops.cuda.cache import KvCache, StepShape, StepTables
 from tailrace.ops.cuda.device import CudaDevice
 from tailrace.ops.cuda.kernels import attention, rotary
 from tailrace.ops.cuda.launch import Launch, ceil_div, power_of_two, strided
-from tailrace.ops.cuda.step import StepShape, StepTables
 from tailrace.ops.interface import CacheShape
 
 NO_WINDOW = 2**30

@@ -1,4 +1,4 @@
-"""The card, and the stand-in for it that Triton's interpreter runs on. Only `Download.wait` blocks."""
+"""The GPU, and the stand-in for it that Triton's interpreter runs on. Only `Download.wait` blocks."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ from tailrace import host
 from tailrace.errors import DeviceError
 from tailrace.ops.cuda.launch import IS_INTERPRETED, Launch, run_all
 
-# Lets the host queue a whole step before the card starts on it: about 50 ms.
+# Lets the host queue a whole step before the GPU starts on it: about 50 ms.
 HEAD_START_CYCLES = 10**8
 
 
@@ -26,7 +26,7 @@ class Download(NamedTuple):
     done: Callable[[], object]
 
     def wait(self) -> list[NDArray[Any]]:
-        """Raises if the card has faulted."""
+        """Raises if the GPU has faulted."""
         self.done()
         return [each.numpy() for each in self.arrays]
 
@@ -52,7 +52,7 @@ class CudaDevice:
 
     @property
     def is_hopper(self) -> bool:
-        """Later cards do not all have its 227 KB of shared memory."""
+        """Later GPUs do not all have its 227 KB of shared memory."""
         return self.capability[0] == 9
 
     def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
@@ -66,7 +66,7 @@ class CudaDevice:
         return torch.cuda.mem_get_info(self.place)[0]
 
     def upload(self, array: NDArray[Any]) -> Tensor:
-        # torch keeps the pinned copy until the card has read it.
+        # torch keeps the pinned copy until the GPU has read it.
         return torch.from_numpy(array).pin_memory().to(self.place, non_blocking=True)
 
     def download(self, tensors: Sequence[Tensor]) -> Download:

@@ -8,7 +8,7 @@ from torch import Tensor
 from tailrace.ops.cuda.device import CudaDevice
 from tailrace.ops.cuda.kernels import experts, pointwise
 from tailrace.ops.cuda.launch import Launch, TorchCall, ceil_div, power_of_two, strided
-from tailrace.ops.cuda.products import RoundedRows, gate_of, row_warps, tile_of, tile_options
+from tailrace.ops.cuda.matmul import RoundedRows, gate_of, row_warps, tile_of, tile_options
 from tailrace.ops.cuda.rowwise import by_pieces
 from tailrace.ops.cuda.store import CudaMatrix
 from tailrace.ops.graph import Node
@@ -17,7 +17,7 @@ from tailrace.ops.interface import Gate
 LISTED_PAIRS = 4096  # that a program looks through at once
 
 
-class ExpertProducts:
+class ExpertMatmuls:
     """Owns the scratch that the `experts` nodes share."""
 
     def __init__(self, device: CudaDevice, nodes: Sequence[Node], dtype: torch.dtype, max_rows: int) -> None:

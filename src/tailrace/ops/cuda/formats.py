@@ -1,4 +1,4 @@
-"""Turns rows of weights into the form that `kernels/weights.py` reads. All of it runs on the card."""
+"""Turns rows of weights into the form that `kernels/weights.py` reads. All of it runs on the GPU."""
 
 from typing import NamedTuple
 
@@ -59,7 +59,7 @@ def from_floats(values: Tensor, format: str) -> Packed:
         if format == "float16" and (converted.isinf() & values.isfinite()).any():
             raise CheckpointError("Cannot load the weights: a weight is too large for float16.")
         return Packed(converted)
-    # Divisors are tensors, because on a card torch would multiply by a number's reciprocal.
+    # Divisors are tensors, because on a GPU torch would multiply by a number's reciprocal.
     values = values.float()
     if format == "fp8":
         scales = (values.abs().amax(1, keepdim=True) / values.new_full((), torch.finfo(FP8).max)).clamp(

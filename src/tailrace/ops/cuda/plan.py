@@ -1,5 +1,6 @@
 """A traced function over preallocated buffers. It allocates nothing when it runs, and so can be captured."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -9,21 +10,63 @@ from torch import Tensor
 from tailrace.ops.cuda import rowwise
 from tailrace.ops.cuda.adapters import AdapterTables
 from tailrace.ops.cuda.attention import rope
+from tailrace.ops.cuda.cache import StepShape
 from tailrace.ops.cuda.device import CudaDevice
-from tailrace.ops.cuda.experts import ExpertProducts, choose_experts, head_linear
-from tailrace.ops.cuda.fusion import fuse
+from tailrace.ops.cuda.experts import ExpertMatmuls, choose_experts, head_linear
 from tailrace.ops.cuda.launch import Launch, TorchCall
-from tailrace.ops.cuda.products import Products
+from tailrace.ops.cuda.matmul import Matmuls
 from tailrace.ops.cuda.sequences import Sequences
-from tailrace.ops.cuda.step import StepShape
 from tailrace.ops.cuda.store import CudaMatrix
 from tailrace.ops.graph import EXCHANGES, Node, Rows, Tracer, Value, assign_buffers, keep_wanted_rows
 from tailrace.ops.interface import Ops
 
 if TYPE_CHECKING:
-    from tailrace.ops.links import Links
+    from tailrace.ops.collectives import Communicator
 
 _FLOAT32_OPS = {"given", "rotary_angles", "choose_experts", "choose_positions", "agreement"}
+
+
+def fuse(nodes: list[Node], output: Value) -> tuple[list[Node], Value]:
+    return _fuse_norms(_split_attention(nodes, output), output)
+
+
+def _split_attention(nodes: list[Node], output: Value) -> list[Node]:
+    """Puts the write to the cache before each attention, and in it the ropes of q and k."""
+    uses = Counter(value.node for value in (output, *(value for node in nodes for value in node.inputs)))
+    absorbed: set[Node] = set()
+    result = []
+    for node in nodes:
+        if node.op == "paged_attention":
+            q, k, v = inputs = node.inputs
+            is_rotated = all(x.node.op == "rope" and x == x.node.value and uses[x.node] == 1 for x in (q, k))
+            settings = {"layer": node.settings["layer"]}
+            if is_rotated and (q.node.inputs[1], q.node.settings) == (k.node.inputs[1], k.node.settings):
+                settings |= q.node.settings
+                inputs = [q.node.inputs[0], k.node.inputs[0], v, q.node.inputs[1]]
+                absorbed |= {q.node, k.node}
+            result.append(Node("rope_and_store", q.width, inputs, settings))
+            node.inputs = [result[-1].value]
+        result.append(node)
+    return [node for node in result if node not in absorbed]
+
+
+def _fuse_norms(nodes: list[Node], output: Value) -> tuple[list[Node], Value]:
+    """An add and the norm of its result become one node, whose columns are [sum | norm]."""
+    moved: dict[Node, Value] = {}
+
+    def current(value: Value) -> Value:
+        if (norm := moved.get(value.node)) is None:
+            return value
+        return Value(norm.node, norm.start + value.start, value.width)
+
+    for node in nodes:
+        node.inputs = [current(value) for value in node.inputs]
+        if node.op != "rms_norm" or len(node.settings["norm"]) != node.width:
+            continue
+        if (source := node.inputs[0].node).op == "add" and node.inputs[0] == source.value:
+            moved[node] = Value(source, source.width, source.width)
+            source.op, source.width, source.settings = "add_rms_norm", 2 * source.width, node.settings
+    return [node for node in nodes if node not in moved], current(output)
 
 
 class Trace(NamedTuple):
@@ -65,7 +108,7 @@ class Plan:
         sequences: Sequences | None = None,
         output_dtype: torch.dtype | None = None,
         adapters: AdapterTables | None = None,
-        links: "Links | None" = None,
+        communicator: "Communicator | None" = None,
     ) -> None:
         """Only ops that read ids, positions or the cache need `sequences`."""
         last = trace.output.node
@@ -87,14 +130,14 @@ class Plan:
         """Float32 [row, column], if the model takes any. Nothing here clears what was written to it."""
         self.output = array(trace.output)
         self._arrays = {node: [array(value) for value in (node.value, *node.inputs)] for node in self.nodes}
-        self._products = Products(device, trace.matrices(), max_rows)
-        self._experts = ExpertProducts(
+        self._products = Matmuls(device, trace.matrices(), max_rows)
+        self._experts = ExpertMatmuls(
             device, [node for node in self.nodes if node.op == "experts"], dtype, max_rows
         )
         self._exchanges = {
-            node: links.exchange(node, *arrays)
+            node: communicator.exchange(node, *arrays)
             for node, arrays in self._arrays.items()
-            if links and node.op in EXCHANGES
+            if communicator and node.op in EXCHANGES
         }
         self._device, self._sequences, self._adapters = device, sequences, adapters
 

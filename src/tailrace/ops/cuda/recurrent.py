@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
+from tailrace.ops.cuda.cache import StepShape, StepTables
 from tailrace.ops.cuda.kernels import recurrent
 from tailrace.ops.cuda.launch import Launch, ceil_div, power_of_two, strided
-from tailrace.ops.cuda.step import StepShape, StepTables
 
 CONVOLVED_VALUES, TILES_PER_LANE = 2048, 4
 # Tokens follow one another, so a prompt's speed is a warp's: each has few columns, and waits for no other.

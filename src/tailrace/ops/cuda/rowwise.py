@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tailrace.ops.cuda.kernels import pointwise, rowwise
 from tailrace.ops.cuda.launch import Launch, ceil_div, power_of_two, strided
-from tailrace.ops.cuda.products import row_warps
+from tailrace.ops.cuda.matmul import row_warps
 from tailrace.ops.cuda.store import CudaMatrix
 
 PIECE = 1024  # columns of a row that one program takes

@@ -15,10 +15,9 @@ from torch import Tensor
 
 from tailrace.errors import DeviceError
 from tailrace.ops.cuda import formats
-from tailrace.ops.cuda.cache import BLOCK_SIZE
+from tailrace.ops.cuda.cache import BLOCK_SIZE, StepShape, StepTables
 from tailrace.ops.cuda.device import CudaDevice
 from tailrace.ops.cuda.launch import Launch, TorchCall, ceil_div, run_all
-from tailrace.ops.cuda.step import StepShape, StepTables
 from tailrace.ops.cuda.store import CudaMatrix
 from tailrace.ops.interface import Floats, Gate, Integers, RowLayout
 from tailrace.ops.reference import ReferenceMatrix, ReferenceOps

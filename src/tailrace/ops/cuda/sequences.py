@@ -9,14 +9,12 @@ from torch import Tensor
 from tailrace.ops.caches import STATE, CacheLayout
 from tailrace.ops.cuda import recurrent
 from tailrace.ops.cuda.attention import Attention
-from tailrace.ops.cuda.cache import Pools
+from tailrace.ops.cuda.cache import Pools, StepShape, StepTables
 from tailrace.ops.cuda.device import CudaDevice
-from tailrace.ops.cuda.indexer import Indexer
 from tailrace.ops.cuda.kernels import rotary, rowwise
 from tailrace.ops.cuda.launch import Launch, ceil_div, power_of_two, strided
-from tailrace.ops.cuda.row_attention import RowAttention
+from tailrace.ops.cuda.row_attention import Indexer, RowAttention
 from tailrace.ops.cuda.rowwise import PIECE, by_pieces, embedding
-from tailrace.ops.cuda.step import StepShape, StepTables
 from tailrace.ops.graph import Node
 from tailrace.ops.interface import CacheShape
 

@@ -1,4 +1,4 @@
-"""Weights for the CUDA kernels, streamed from the files to the card."""
+"""Weights for the CUDA kernels, streamed from the files to the GPU."""
 
 from collections import Counter
 from collections.abc import Collection, Container, Iterable, Sequence

@@ -1,7 +1,7 @@
-"""The shapes that kernels are launched in. They are reasoned from the cards' sizes, and not yet tuned on one.
+"""The shapes that kernels are launched in. They are reasoned from the GPUs' sizes, and not yet tuned on one.
 
 Tiles may vary with the number of rows because they change no sum: a tensor core adds 16 products to
-the sum so far, in input order, in any tile. `make gpu-check` holds a card to that.
+the sum so far, in input order, in any tile. `make gpu-check` holds a GPU to that.
 """
 
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from tailrace.ops.cuda.device import CudaDevice
 from tailrace.ops.cuda.launch import ceil_div, power_of_two
 
 
-class ProductTile(NamedTuple):
+class MatmulTile(NamedTuple):
     channels: int
     rows: int
     depth: int
@@ -20,19 +20,19 @@ class ProductTile(NamedTuple):
     stages: int
 
 
-# Each list has the largest first. Those for other cards than Hopper stay within 99 KB of shared memory.
-_NARROW = [ProductTile(32, 32, 256, 4, 4), ProductTile(32, 16, 256, 4, 4), ProductTile(16, 16, 256, 2, 6)]
+# Each list has the largest first. Those for other GPUs than Hopper stay within 99 KB of shared memory.
+_NARROW = [MatmulTile(32, 32, 256, 4, 4), MatmulTile(32, 16, 256, 4, 4), MatmulTile(16, 16, 256, 2, 6)]
 _HOPPER = [
-    ProductTile(128, 256, 64, 8, 4),
-    ProductTile(128, 128, 64, 8, 4),
-    ProductTile(64, 64, 128, 4, 4),
+    MatmulTile(128, 256, 64, 8, 4),
+    MatmulTile(128, 128, 64, 8, 4),
+    MatmulTile(64, 64, 128, 4, 4),
     *_NARROW,
 ]
-_OTHER = [ProductTile(128, 128, 64, 8, 3), ProductTile(64, 64, 64, 4, 5), *_NARROW]
+_OTHER = [MatmulTile(128, 128, 64, 8, 3), MatmulTile(64, 64, 64, 4, 5), *_NARROW]
 # Unpacking can regroup inputs differently for the two kinds of tensor-core instruction, and FP8 is summed
 # differently by them. With 64 channels or more, Hopper always takes the same kind.
-_PACKED = [ProductTile(128, 128, 128, 8, 3), ProductTile(64, 64, 128, 4, 4), ProductTile(64, 16, 256, 4, 4)]
-_FLOAT32 = [ProductTile(64, 64, 32, 4, 2), ProductTile(32, 16, 32, 4, 2)]
+_PACKED = [MatmulTile(128, 128, 128, 8, 3), MatmulTile(64, 64, 128, 4, 4), MatmulTile(64, 16, 256, 4, 4)]
+_FLOAT32 = [MatmulTile(64, 64, 32, 4, 2), MatmulTile(32, 16, 32, 4, 2)]
 
 SEGMENT_UNIT = 256  # a multiple of every depth
 MOST_SPREAD_ROWS = 64
@@ -40,7 +40,7 @@ MOST_SPREAD_ROWS = 64
 
 
 def segment_inputs(channels: int, inputs: int) -> int:
-    """A narrow matrix, or a small one in the wide packed tiles, cannot fill the card, so it is cut.
+    """A narrow matrix, or a small one in the wide packed tiles, cannot fill the GPU, so it is cut.
 
     This fixes the order of the sums, and so depends on the matrix alone.
     """
@@ -48,9 +48,9 @@ def segment_inputs(channels: int, inputs: int) -> int:
     return ceil_div(inputs, segments * SEGMENT_UNIT) * SEGMENT_UNIT
 
 
-def product_tile(
+def matmul_tile(
     device: CudaDevice, dtype: torch.dtype, is_packed: bool, channels: int, rows: int, spread: int
-) -> ProductTile:
+) -> MatmulTile:
     """The largest tile that is not mostly padding and gives nearly every multiprocessor a program.
 
     A launch has `spread` such products: segments, experts or heads.

@@ -2,17 +2,28 @@
 
 import os
 from collections.abc import Iterator
+from typing import Any
 
 import msgspec
 
 from tailrace.errors import InvalidRequestError, TailraceError
-from tailrace.protocols.anthropic.errors import error_body
 from tailrace.protocols.anthropic.requests import MessageRequest
 from tailrace.protocols.conversation import Json, pack_reasoning
+from tailrace.protocols.errors import as_http_error
 from tailrace.protocols.http import named_event
 from tailrace.protocols.json_fields import JsonFields, check_structure
 from tailrace.protocols.turn import TurnReply, field_names
 from tailrace.service import CallArguments, CallStart, ModelService, Part, Reasoning, Text
+
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
 
 # For each type of block: the type of its deltas, and their field.
 _DELTAS = {
@@ -20,6 +31,17 @@ _DELTAS = {
     "thinking": ("thinking_delta", "thinking"),
     "tool_use": ("input_json_delta", "partial_json"),
 }
+
+
+def error_body(error: TailraceError) -> dict[str, Any]:
+    error = as_http_error(error)
+    message = str(error)
+    if error.code == "context_length_exceeded":
+        message = f"prompt is too long: {message}"  # Agents look for these words, and then compact.
+    elif error.param and f"'{error.param}" not in message:
+        message = f"{error.param}: {message}"
+    kind = _TYPES.get(error.status, "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": message}}
 
 
 class MessageReply(TurnReply):

@@ -8,11 +8,11 @@ from typing import Any
 from tailrace.errors import InvalidRequestError
 from tailrace.protocols.http import ClientLeftError, Exchange, Route, json_event
 from tailrace.protocols.json_fields import JsonFields
-from tailrace.protocols.kserve import catalog, repository
-from tailrace.protocols.kserve.inference import start_run
+from tailrace.protocols.kserve import catalog
+from tailrace.protocols.kserve import catalog as repository
 from tailrace.protocols.kserve.request import Streaming
 from tailrace.protocols.kserve.rest_bodies import JSON_LENGTH_HEADER, InferBodies, generated, read_generate
-from tailrace.protocols.kserve.runs import Run
+from tailrace.protocols.kserve.runs import Run, start_run
 from tailrace.protocols.offload import pool_for, prepare_on, run_on
 from tailrace.service import ModelManager, ServedModel
 

@@ -1,7 +1,10 @@
-"""A checked request on its way through each kind of model."""
+"""An inference request from either transport, checked and on its way through each kind of model."""
 
 import math
+import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,17 +12,20 @@ import numpy as np
 from tailrace.errors import InvalidRequestError
 from tailrace.protocols.adapters import take_adapter
 from tailrace.protocols.json_fields import JsonFields
-from tailrace.protocols.kserve.parameters import as_fields
-from tailrace.protocols.kserve.request import InferRequest
-from tailrace.protocols.kserve.signatures import check_outputs, signature_of
+from tailrace.protocols.kserve.catalog import check_outputs, find_model, signature_of
+from tailrace.protocols.kserve.request import MAX_ID_LENGTH, InferRequest, as_fields, has_grammar
 from tailrace.protocols.kserve.tensors import Tensor, pack_strings, tensor_error
+from tailrace.protocols.offload import COPIES_OF_TENSORS, grammar_work, pool_for, prepare_on
 from tailrace.protocols.sampling_fields import COMPLETION_DEFAULT_MAX_TOKENS, SamplingFields
-from tailrace.service import Delta, Encodings, Generation, ModelService, Reader, ServedModel
-from tailrace.types import MAX_COUNT, checked_integer
+from tailrace.service import Delta, Encodings, Generation, ModelManager, ModelService, Reader, ServedModel
+from tailrace.types import MAX_COUNT, checked_integer, require_neutral
 
 MAX_TEXTS = 2048
 
 _NO_TOKEN = -1
+
+# Triton's clients send these for features that we lack. 0 and false turn them off.
+_SCHEDULING_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end", "priority", "timeout")
 
 
 class Run(ABC):
@@ -212,3 +218,37 @@ def _is_streaming(request: InferRequest, fields: JsonFields) -> bool:
         message = "This call gives one response. To stream, use ModelStreamInfer or generate_stream."
         raise InvalidRequestError(message, "stream")
     return bool(wishes.pop()) if wishes else request.streaming == "by_default"
+
+
+async def start_run(
+    models: ModelManager, decode: Callable[[], InferRequest], size: int, copies: int = COPIES_OF_TENSORS
+) -> Run:
+    """`size` is the bytes that `decode` reads, and `copies` how many of them are yet to be reserved.
+
+    The caller must `stop` the run.
+    """
+    arrival_time = time.monotonic()
+    pool = pool_for(size)
+    request = await prepare_on(pool, decode, size, copies)
+    pool = grammar_work if has_grammar(request.parameters) else pool
+    run = await prepare_on(pool, partial(_prepare, models, request, size), size, copies)
+    # On the event loop, so that a caller who has left by now starts nothing.
+    run.start(arrival_time)
+    return run
+
+
+def _prepare(models: ModelManager, request: InferRequest, size: int) -> Run:
+    if len(request.id) > MAX_ID_LENGTH:
+        raise InvalidRequestError(
+            f"'id' has {len(request.id)} characters; the limit is {MAX_ID_LENGTH}.", "id"
+        )
+    model = find_model(models, request.model_name, request.model_version)
+    for name in _SCHEDULING_PARAMETERS:
+        require_neutral(name, request.parameters.pop(name, None), 0)
+    if model.is_echo:
+        model.check_ready()
+        return EchoRun(model.name, request, size)
+    service = model.get()
+    if service.info.task == "generate":
+        return TextRun(model, request, service)
+    return EncoderRun(model.name, request, service)

@@ -6,8 +6,7 @@ from typing import Any
 from tailrace.backends.interface import TokenScore
 from tailrace.errors import InvalidRequestError
 from tailrace.protocols.json_fields import JsonFields
-from tailrace.protocols.openai.replies import Json, Reply
-from tailrace.protocols.openai.requests import CommonFields
+from tailrace.protocols.openai.replies import CommonFields, Json, Reply
 from tailrace.protocols.sampling_fields import COMPLETION_DEFAULT_MAX_TOKENS
 from tailrace.service import Delta, ModelService, Prompt
 from tailrace.text import TextStream

@@ -1,4 +1,4 @@
-"""What the replies of both generation routes share: the envelope, usage and the event stream."""
+"""What both generation routes share: request fields, the envelope, usage, errors and the event stream."""
 
 import os
 import time
@@ -7,19 +7,47 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any, ClassVar
 
+import msgspec
+
 from tailrace.backends.interface import TokenScore
-from tailrace.errors import TailraceError
+from tailrace.errors import InvalidRequestError, TailraceError
+from tailrace.protocols.errors import as_http_error
 from tailrace.protocols.handlers import GeneratedReply
 from tailrace.protocols.http import json_event
-from tailrace.protocols.openai.errors import error_body
-from tailrace.protocols.openai.requests import CommonFields
+from tailrace.protocols.json_fields import JsonFields
 from tailrace.protocols.pieces import json_pieces
+from tailrace.protocols.sampling_fields import SamplingFields
 from tailrace.service import Choice, Delta, Generation, ModelService, Reader, Request
+from tailrace.types import require_neutral
+
+_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
 Json = dict[str, Any]
 
 _DONE_EVENT = b"data: [DONE]\n\n"
 _INLINE_BACKLOG = 2048
+
+
+def error_body(error: TailraceError) -> dict[str, Any]:
+    error = as_http_error(error)
+    kind = _TYPES.get(error.status, "invalid_request_error")
+    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
+
+
+class StreamOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+    include_obfuscation: bool | None = None
+
+
+class CommonFields(SamplingFields):
+    def __init__(self, fields: JsonFields, vocab_size: int, **settings: Any) -> None:
+        super().__init__(fields, vocab_size, **settings)
+        self.stream: bool = fields.take("stream", bool, False)
+        self.stream_options: StreamOptions = fields.take("stream_options", StreamOptions, StreamOptions())
+        require_neutral("stream_options.include_obfuscation", self.stream_options.include_obfuscation, False)
+        if self.stream and self.params.prompt_logprobs is not None:
+            raise InvalidRequestError("'prompt_logprobs' cannot be used with 'stream'.", "prompt_logprobs")
 
 
 class Reply(GeneratedReply):

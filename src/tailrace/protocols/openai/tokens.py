@@ -7,7 +7,7 @@ from tailrace.memory import Reservation, budget
 from tailrace.protocols.conversation import counted
 from tailrace.protocols.json_fields import JsonFields
 from tailrace.protocols.offload import MOST_TOKENIZED_BYTES, TOKENIZER_BYTES_PER_BYTE
-from tailrace.protocols.openai.messages import template_messages
+from tailrace.protocols.openai.chat import template_messages
 from tailrace.service import ChatRequest, ModelService
 from tailrace.text import Tokenizer
 from tailrace.text.tools.definitions import MAX_TOOLS, read_tool_choice, read_tools

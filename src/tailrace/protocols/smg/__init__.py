@@ -4,8 +4,7 @@ from functools import partial
 
 from smg_grpc_proto.generated import trtllm_service_pb2
 
-from tailrace.protocols.grpc import GrpcService
-from tailrace.protocols.grpc_turns import WriteTurns
+from tailrace.protocols.grpc import GrpcService, WriteTurns
 from tailrace.protocols.smg.calls import Calls
 from tailrace.protocols.smg.info import health_check, model_info, server_info
 from tailrace.protocols.smg.kv_events import send_kv_events

@@ -1,19 +1,19 @@
 """The calls that use the engine, and Abort, which ends them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 from smg_grpc_proto.generated import trtllm_service_pb2 as proto
 
+from tailrace.backends.interface import TokenScore
 from tailrace.errors import InvalidRequestError, UnavailableError
-from tailrace.protocols.grpc import Context
-from tailrace.protocols.grpc_turns import WriteTurns
+from tailrace.protocols.grpc import Context, WriteTurns
 from tailrace.protocols.offload import big_work, grammar_work, image_work, run_on
-from tailrace.protocols.smg.replies import Replies
 from tailrace.protocols.smg.requests import ADD_SPECIAL_TOKENS, arrival_time, encodings_of, generation_of
 from tailrace.protocols.smg.served import embedding_model, first_model
-from tailrace.service import Generation, ModelManager, ModelService, Reader
+from tailrace.service import Choice, Delta, Generation, ModelManager, ModelService, Reader
 
 # Every chunk repeats the id.
 MAX_ID_LENGTH = 1024
@@ -21,6 +21,68 @@ MAX_ID_LENGTH = 1024
 # Up to these, the work takes about a millisecond. More leaves the event loop.
 _INLINE_REQUEST_BYTES = 16384
 _INLINE_SCORES = 64
+
+
+class Replies:
+    def __init__(self, message: proto.GenerateRequest, generation: Generation) -> None:
+        request = generation.requests[0]
+        self._request_id = message.request_id
+        self._params = request.params
+        self._prompt = request.prompt.token_ids
+        # The later choices share the first one's blocks, which is no hit in the cache.
+        self._first_choice = generation.choices[0]
+        self._hidden = (
+            frozenset() if message.include_stop_token_in_output else request.sampling.stop_token_ids
+        )
+        self._counts = [0] * len(generation.choices)
+
+    def chunk(self, delta: Delta) -> bytes | None:
+        self._counts[delta.index] += len(delta.token_ids)
+        if not (tokens := self._shown(delta.token_ids)):
+            return None
+        response = proto.GenerateResponse(request_id=self._request_id)
+        chunk = response.chunk
+        chunk.token_ids.extend(tokens)
+        chunk.prompt_tokens = len(self._prompt)
+        chunk.sequence_index = delta.index
+        chunk.completion_tokens = self._counts[delta.index]
+        chunk.cached_tokens = self._first_choice.cached_tokens
+        if delta.scores:
+            _add_logprobs(chunk.logprobs, tokens, delta.scores, self._params.logprobs)
+        data: bytes = response.SerializeToString()
+        return data
+
+    def complete(self, choice: Choice) -> bytes:
+        response = proto.GenerateResponse(request_id=self._request_id)
+        complete, tokens = response.complete, self._shown(choice.token_ids)
+        complete.output_token_ids.extend(tokens)
+        complete.sequence_index = choice.number
+        complete.finish_reason = choice.finish_reason or ""
+        if isinstance(choice.stop_reason, str):
+            complete.matched_stop_str = choice.stop_reason
+        elif choice.stop_reason is not None:
+            complete.matched_token_id = choice.stop_reason
+        complete.prompt_tokens = len(self._prompt)
+        complete.completion_tokens = len(choice.token_ids)
+        complete.cached_tokens = self._first_choice.cached_tokens
+        _add_logprobs(complete.logprobs, tokens, choice.scores, self._params.logprobs)
+        if choice.prompt_scores:
+            _add_logprobs(
+                complete.prompt_logprobs, self._prompt[1:], choice.prompt_scores, self._params.prompt_logprobs
+            )
+        data: bytes = response.SerializeToString()
+        return data
+
+    def _shown(self, tokens: Sequence[int]) -> Sequence[int]:
+        """A stop token can only be the last."""
+        return tokens[:-1] if tokens and tokens[-1] in self._hidden else tokens
+
+
+def _add_logprobs(entries: Any, tokens: Sequence[int], scores: Sequence[TokenScore], top: int | None) -> None:
+    for token, score in zip(tokens, scores, strict=False):
+        likeliest = entries.add(token_id=token, logprob=score.logprob).top_logprobs
+        for other, logprob in zip(score.top_ids[:top], score.top_logprobs, strict=False):
+            likeliest.add(token_id=other, logprob=logprob)
 
 
 class _Call:

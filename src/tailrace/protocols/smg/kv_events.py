@@ -10,7 +10,7 @@ from tailrace.engine.messages import BlockChange
 from tailrace.protocols.grpc import Context, TurnedOffError
 from tailrace.protocols.smg.served import first_model, loaded_model
 from tailrace.service import ModelManager, ModelService
-from tailrace.service.kv_feed import KvNews
+from tailrace.service.kv_events import KvNews
 from tailrace.types import checked_integer
 
 # About a millisecond of the event loop.

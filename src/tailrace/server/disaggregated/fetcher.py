@@ -18,7 +18,6 @@ from tailrace.engine import SequenceRequest
 from tailrace.engine.kv_transfer import Found, KvTransfer, pieces_of
 from tailrace.errors import TailraceError
 from tailrace.protocols.offload import pool_for, run_on
-from tailrace.server.disaggregated.calls import cause_of, open_session, refusal_in
 from tailrace.server.disaggregated.wire import (
     BLOCKS_PATH,
     FRAME_HEAD,
@@ -28,6 +27,9 @@ from tailrace.server.disaggregated.wire import (
     FrameSigner,
     PeerKey,
     Referral,
+    cause_of,
+    open_session,
+    refusal_in,
 )
 from tailrace.service import Generation, ModelService
 

@@ -2,26 +2,36 @@
 
 import asyncio
 import logging
+import socket
+import time
+from contextlib import ExitStack
 from urllib.parse import quote
 
 import aiohttp
 import msgspec
+import uvloop
 from yarl import URL
 
-from tailrace.errors import UnavailableError
+from tailrace.errors import ConfigError, TailraceError, UnavailableError
 from tailrace.protocols.http import (
     ClientLeftError,
     Exchange,
     HttpError,
     Route,
 )
-from tailrace.server.disaggregated.calls import cause_of
-from tailrace.server.disaggregated.groups import Group, Worker
+from tailrace.server.access import OriginPolicy
+from tailrace.server.disaggregated.groups import Group, Worker, check_agreement
 from tailrace.server.disaggregated.options import Deployment
-from tailrace.server.disaggregated.wire import REFERRAL_HEADER, PeerKey, Referral
+from tailrace.server.disaggregated.wire import REFERRAL_HEADER, PeerKey, Referral, cause_of, open_session
+from tailrace.server.http_listener import HttpListener
+from tailrace.server.listen import address_of, is_loopback, listen
+from tailrace.server.options import listed_hosts, listed_origins
 from tailrace.server.relayed_events import RESPONSES_PATH, relay_body, relay_events
 from tailrace.server.routed_app import RoutedApp
-from tailrace.server.sites import SitePolicy
+from tailrace.server.supervisor import Alarm, wait_for_open_requests
+
+_START_POLL_SECONDS = 0.02
+
 
 logger = logging.getLogger(__name__)
 
@@ -42,9 +52,11 @@ _OWN_REPLY_HEADERS = (
 class FrontApp(RoutedApp):
     _no_route_advice = " A worker may have it."
 
-    def __init__(self, deployment: Deployment, session: aiohttp.ClientSession, sites: SitePolicy) -> None:
+    def __init__(
+        self, deployment: Deployment, session: aiohttp.ClientSession, origin_policy: OriginPolicy
+    ) -> None:
         routes = [Route(method, _PASSED_ON, self._answer) for method in ("GET", "POST", "DELETE")]
-        super().__init__([*routes, Route("GET", "/health", self._health)], None, sites)
+        super().__init__([*routes, Route("GET", "/health", self._health)], None, origin_policy)
         self.why_closed: str | None = "The workers are starting."
         self.context, self.generation = Group(deployment.context), Group(deployment.generation)
         self.key = PeerKey(deployment.key)
@@ -141,3 +153,79 @@ def _is_stored_elsewhere(exchange: Exchange, status: int, reply: bytes) -> bool:
 
 def _passed_headers(response: aiohttp.ClientResponse) -> list[tuple[bytes, bytes]]:
     return [(name, value) for name, value in response.raw_headers if name.lower() not in _OWN_REPLY_HEADERS]
+
+
+def serve(deployment: Deployment, start_seconds: float, silence_seconds: float, grace: float) -> int:
+    """Runs until a signal, or raises what ended the server."""
+    with ExitStack() as cleanup:
+        config = deployment.config
+        sockets = [
+            cleanup.enter_context(each) for each in listen(config.hostname, config.port, "port", "hostname")
+        ]
+        origins, hosts = listed_origins(config.allowed_origins), listed_hosts(config.allowed_hosts)
+        origin_policy = OriginPolicy(origins, hosts, config.hostname, all(map(is_loopback, sockets)))
+        alarm = cleanup.enter_context(Alarm())
+        logger.info("Listening on http://%s, and waiting for the workers", address_of(sockets[0]))
+        uvloop.run(
+            _supervise(deployment, sockets, origin_policy, alarm, start_seconds, silence_seconds, grace)
+        )
+    return 0
+
+
+async def _supervise(
+    deployment: Deployment,
+    sockets: list[socket.socket],
+    origin_policy: OriginPolicy,
+    alarm: Alarm,
+    start_seconds: float,
+    silence_seconds: float,
+    grace: float,
+) -> None:
+    woken, loop = asyncio.Event(), asyncio.get_running_loop()
+    alarm.on_ring = lambda: loop.call_soon_threadsafe(woken.set)
+    async with open_session(silence_seconds) as session:
+        app = FrontApp(deployment, session, origin_policy)
+        # A request has a connection to a context server, and one to a generation server.
+        listener = HttpListener(app, sockets, descriptors_each=3)
+        workers = [*app.context.workers, *app.generation.workers]
+        tasks = [listener.task, *(asyncio.create_task(each.watch(session, app.key)) for each in workers)]
+        for task in tasks:
+            task.add_done_callback(lambda _: woken.set())
+        try:
+            if await _await_workers(app, alarm, start_seconds):
+                app.why_closed = None
+                logger.info(
+                    "Serving on http://%s: prompts go to %s, and are decoded on %s",
+                    address_of(sockets[0]),
+                    ", ".join(deployment.context.addresses),
+                    ", ".join(deployment.generation.addresses),
+                )
+                await woken.wait()
+            if not alarm.signalled:
+                error = next(task for task in tasks if task.done()).exception()
+                raise TailraceError(f"A part of the server has stopped: {error!r}.")
+            app.why_closed = "The server is shutting down."
+            await wait_for_open_requests([listener], grace)
+        finally:
+            for task in tasks[1:]:
+                task.cancel()
+            app.fail_open_requests()
+            await listener.close()
+
+
+async def _await_workers(app: FrontApp, alarm: Alarm, seconds: float) -> bool:
+    """False after a signal."""
+    deadline = time.monotonic() + seconds
+    while down := [each for each in (*app.context.workers, *app.generation.workers) if each.fault]:
+        if refusing := [each for each in down if each.is_refusing]:
+            raise ConfigError(f"The worker {refusing[0].address} cannot be used: {refusing[0].fault}")
+        if time.monotonic() > deadline:
+            raise ConfigError(
+                f"The worker {down[0].address} was not ready within {seconds:g} s "
+                f"(--server_start_timeout): {down[0].fault}"
+            )
+        if alarm.signalled:
+            return False
+        await asyncio.sleep(_START_POLL_SECONDS)
+    check_agreement(app.context, app.generation)
+    return not alarm.signalled

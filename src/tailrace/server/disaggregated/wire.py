@@ -6,6 +6,7 @@ import struct
 from enum import IntEnum
 from typing import Annotated, Any
 
+import aiohttp
 import msgspec
 
 from tailrace.protocols.http import Exchange, HttpError
@@ -19,6 +20,10 @@ FRAME_HEAD = struct.Struct("<BQ32s")
 """A frame's kind, the size of what follows, and its signature."""
 MAX_NOTE_BYTES = 4096
 """Of a frame that is no piece."""
+
+CONNECT_SECONDS = 5.0
+
+_MAX_REFUSAL_BYTES = 4096
 
 
 class Frame(IntEnum):
@@ -96,3 +101,30 @@ class FrameSigner:
         signature = self._key.sign("frame", self._request, struct.pack("<QB", self._count, kind), payload)
         self._count += 1
         return FRAME_HEAD.pack(kind, len(payload), signature)
+
+
+def open_session(silence_seconds: float) -> aiohttp.ClientSession:
+    """It takes no proxy from the environment, and keeps no cookie of one client's for another."""
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        timeout=aiohttp.ClientTimeout(connect=CONNECT_SECONDS, sock_read=silence_seconds),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        auto_decompress=False,
+        read_bufsize=2**20,
+    )
+
+
+async def refusal_in(response: aiohttp.ClientResponse) -> str:
+    try:
+        message = msgspec.json.decode(await response.content.read(_MAX_REFUSAL_BYTES))["error"]["message"]
+    except (msgspec.DecodeError, LookupError, TypeError):
+        return f"HTTP {response.status}"
+    return f"HTTP {response.status}: {message}"
+
+
+def cause_of(error: BaseException) -> str:
+    if isinstance(error, TimeoutError):
+        return "it timed out"
+    if isinstance(error, EOFError | aiohttp.ClientPayloadError):
+        return "its reply broke off"
+    return str(error) or type(error).__name__

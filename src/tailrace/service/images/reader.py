@@ -1,13 +1,17 @@
 """Reads, checks and processes a request's images. It blocks, so it must never run on an event loop."""
 
 import hashlib
+import io
 import threading
 import time
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import PIL.Image
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from tailrace.backends.interface import BackendInfo
 from tailrace.bounded_cache import BoundedCache
@@ -17,11 +21,21 @@ from tailrace.errors import ContextLengthError, InvalidRequestError
 from tailrace.host import format_bytes
 from tailrace.memory import Reservation, budget
 from tailrace.service.images import limits
-from tailrace.service.images.decoding import decode, measure
-from tailrace.service.images.placing import Processed
-from tailrace.service.images.sources import ImageSource
+from tailrace.service.images.sources import ImageSource, Processed
 from tailrace.service.images.urls import read_url
 from tailrace.types import invalid
+
+# Pillow has dozens of other decoders, and some of them run programs.
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 CACHE_BYTES = 512 * 2**20
 """A chat sends its images again with each turn, so the latest are kept, in up to an eighth of the budget."""
@@ -29,6 +43,57 @@ CACHE_BYTES = 512 * 2**20
 # What an image takes on its way through a processor: about a gigabyte for the largest.
 _WORKING_BYTES_PER_PIXEL = 16
 _decoders = threading.Semaphore(2)
+
+
+def measure(source: ImageSource, data: bytes | Image.Image) -> tuple[int, int]:
+    """The width and height, checked. Only the header is read."""
+    width, height = _open(source, data).size
+    if width * height > limits.MAX_PIXELS:
+        raise source.error(f"is {width} by {height}, over the limit of {limits.MAX_PIXELS} pixels")
+    if not 0 < max(width, height) <= limits.MAX_ASPECT * min(width, height):
+        raise source.error(f"is {width} by {height}: a side may be 1 to {limits.MAX_ASPECT} times the other")
+    return width, height
+
+
+def decode(source: ImageSource, data: bytes | Image.Image) -> Image.Image:
+    """Of an animation, the first frame."""
+    image = _open(source, data)
+    try:
+        image.load()
+        turn = None
+        with suppress(Exception):  # Viewers show a photo whose EXIF is damaged, too.
+            turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        image = _in_rgb(image)
+    except Exception as error:  # The decoders have no errors in common.
+        raise source.error(f"is damaged: {error!s:.200}") from None
+    return image if turn is None else image.transpose(turn)
+
+
+def _open(source: ImageSource, data: bytes | Image.Image) -> Image.Image:
+    if isinstance(data, Image.Image):
+        return data
+    try:
+        return Image.open(io.BytesIO(data), formats=_FORMATS)
+    except UnidentifiedImageError:
+        raise source.error("is not a PNG, JPEG, WebP or GIF file") from None
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise source.error(f"is over the limit of {limits.MAX_PIXELS} pixels") from None
+    except Exception as error:
+        raise source.error(f"is damaged: {error!s:.200}") from None
+
+
+def _in_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip to white rather than scale.
+        levels = np.asarray(image)
+        grey = (levels.clip(0, 65535) >> 8).astype(np.uint8)
+        if isinstance(clear := image.info.get("transparency"), int):
+            grey[levels == clear] = 255
+        image = Image.fromarray(grey)
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    layer, canvas = image.convert("RGBA"), Image.new("RGB", image.size, "white")
+    canvas.paste(layer, mask=layer)
+    return canvas
 
 
 class ImageReader:

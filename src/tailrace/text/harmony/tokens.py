@@ -1,12 +1,23 @@
-"""Whether a model speaks Harmony, its control tokens, and where a prompt leaves off."""
+"""Harmony's control tokens, a conversation in its form, and the grammar of its output.
 
-from collections.abc import Iterable, Sequence
-from typing import Literal
+It stops short of `<|call|>` and `<|return|>`. They end the sequence, so a turn has one call at most.
+"""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal
 
 import msgspec
 
 from tailrace.errors import ConfigError
+from tailrace.text.grammar import lark_of, quoted
+from tailrace.text.messages import Verbatim
 from tailrace.text.tokenizer import Tokenizer
+from tailrace.text.tools.constraint import AllowedCalls, arguments_schema
+from tailrace.text.tools.definitions import Tool, to_json
+from tailrace.text.tools.formats import HERMES, Dialect
+from tailrace.text.tools.history import Message, list_tools, replay
+from tailrace.types import GuidedDecodingParams
 
 START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
 END, CALL, RETURN = "<|end|>", "<|call|>", "<|return|>"
@@ -19,6 +30,13 @@ REASONING_PARSERS = ("harmony", "gpt_oss", "openai_gptoss")
 
 Opening = Literal["message", "header", "analysis", "final"]
 """An output begins a message, or goes on with the assistant's header or with the text of a channel."""
+
+# The template shows only a message's first call, and names each result after the call before it.
+# It writes the calls itself, so the format is never used.
+_DIALECT = Dialect(
+    format=HERMES, arguments="string", shows_parallel_calls=False, shows_results=True, shows_system=True
+)
+_INSTRUCTIONS = ("system", "developer")
 
 
 class Harmony(msgspec.Struct, frozen=True):
@@ -67,3 +85,86 @@ def choose_harmony(tokenizer: Tokenizer, tool_parser: str, reasoning_parser: str
         else:
             return None
     return Harmony(ids)
+
+
+def harmony_messages(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
+    shown: list[Message] = []
+    for message in replay(messages, _DIALECT):
+        if message["role"] in _INSTRUCTIONS:
+            # The template drops any but the first.
+            if len(shown) == 1 and shown[0]["role"] == "system":
+                shown[0]["content"] += f"\n\n{message['content']}"
+                continue
+            message["role"] = "user" if shown else "system"
+        elif message["role"] == "tool":
+            message["content"] = Verbatim(message["content"])
+        elif "tool_calls" in message:
+            function = message["tool_calls"][0]["function"]
+            function["arguments"] = Verbatim(function["arguments"])
+            # The template shows either as analysis, and refuses the two together.
+            texts = (str(message.get(key, "")) for key in ("reasoning_content", "content"))
+            thought = "\n\n".join(filter(None, texts))
+            message |= {"content": "", "thinking": thought, "reasoning_content": thought}
+        shown.append(message)
+    return shown
+
+
+def harmony_tool(tool: Tool) -> dict[str, Any]:
+    """The template fails on the default of an `enum` or a `oneOf`, unless that is a string."""
+    shown = tool.for_template()
+    parameters = shown["function"]["parameters"]
+    if isinstance(properties := parameters.get("properties"), Mapping):
+        parameters["properties"] = {name: _with_text_default(each) for name, each in properties.items()}
+    return shown
+
+
+def describe_functions(tools: Sequence[Tool]) -> str:
+    return (
+        f"You can call these functions. Each has a JSON schema of its arguments.\n{list_tools(tools)}\n\n"
+        f"To call one, send its arguments to {NAMESPACE}NAME on the commentary channel."
+    )
+
+
+def _with_text_default(schema: Any) -> Any:
+    is_choice = isinstance(schema, Mapping) and (schema.get("enum") or schema.get("oneOf"))
+    if not is_choice or isinstance(schema.get("default", ""), str):
+        return schema
+    return {**schema, "default": to_json(schema["default"], "tools")}
+
+
+def harmony_grammar(
+    harmony: Harmony,
+    opening: Opening,
+    calls: AllowedCalls | None,
+    answer: GuidedDecodingParams | None,
+    splits_reasoning: bool,
+) -> str:
+    start, channel, constrain, message, end = (
+        f"<[{harmony.ids[marker]}]>" for marker in (START, CHANNEL, CONSTRAIN, MESSAGE, END)
+    )
+    must_call = calls is not None and calls.required
+    rules = [
+        f'next: {end} {start} "assistant"',
+        f'body: (" json" | " "? {constrain} ("json" | "JSON"))? {message}',
+        "answer: TEXT?" if answer is None else f"answer: %lark {{\n{lark_of(answer)}\n}}",
+    ]
+    # Whatever reaches the content must meet the constraint, and a required call comes with no content.
+    is_content_free = answer is None and not must_call
+    asides = ['"analysis"'] if splits_reasoning or is_content_free else []
+    asides += ['"commentary"'] if is_content_free and calls else []
+    endings = [] if must_call else [f'{channel} "final" body answer']
+    if calls:
+        rules.append(f'call_channel: {channel} ("commentary" | "analysis")')
+        for number, tool in enumerate(calls.tools):
+            recipient = quoted(f" to={NAMESPACE}{tool.name}")
+            rules.append(f"arguments_{number}: %json {json.dumps(arguments_schema(tool, must_call))}")
+            endings.append(f"({recipient} call_channel | call_channel {recipient}) body arguments_{number}")
+    lead = f"({channel} ({' | '.join(asides)}) {message} TEXT? next)*" if asides else ""
+    rules.append(f"turn: {lead} ({' | '.join(endings)})")
+    first = {
+        "message": f'{start} "assistant" turn',
+        "header": "turn",
+        "analysis": "TEXT? next turn" if asides else "next turn",
+        "final": "next turn" if must_call else "answer",
+    }[opening]
+    return "\n".join(["%llguidance {}", f"start: {first}", *rules, "TEXT: /(?s:.+)/\n"])

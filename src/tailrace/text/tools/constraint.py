@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from tailrace.text.grammar import JSON_LAYOUT, lark_of, quoted
-from tailrace.text.reasoning import Thinking
+from tailrace.text.output_parser import Thinking
 from tailrace.text.tools.definitions import Tool
 from tailrace.text.tools.formats import CallFormat
 from tailrace.types import GuidedDecodingParams

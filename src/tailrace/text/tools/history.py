@@ -10,8 +10,7 @@ import msgspec
 from tailrace.errors import InvalidRequestError
 from tailrace.text.messages import prepare_messages
 from tailrace.text.tools.definitions import Tool, to_json
-from tailrace.text.tools.dialect import Dialect
-from tailrace.text.tools.formats import CallFormat
+from tailrace.text.tools.formats import CallFormat, Dialect
 
 Message = dict[str, Any]
 Mark = Callable[[str], str]

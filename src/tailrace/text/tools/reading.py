@@ -9,8 +9,7 @@ from collections.abc import Callable, Collection
 
 import msgspec
 
-from tailrace.text.cursor import Cursor, Read
-from tailrace.text.parts import CallArguments, CallStart, Part, new_call_id
+from tailrace.text.parts import CallArguments, CallStart, Cursor, Part, Read, new_call_id
 from tailrace.text.tools.definitions import NAME_CHARACTER
 
 DEEPSEEK_CALLS = "<｜tool▁calls▁begin｜>"

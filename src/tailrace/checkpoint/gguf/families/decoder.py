@@ -5,8 +5,7 @@ from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta
 
-from tailrace.checkpoint.gguf.keys import Keys
-from tailrace.checkpoint.gguf.rope import rope_parameters
+from tailrace.checkpoint.gguf.keys import Keys, rope_parameters
 from tailrace.checkpoint.gguf.tensor_table import TensorTable
 from tailrace.checkpoint.model_config import ModelConfig
 from tailrace.checkpoint.tensor import TensorRef

@@ -4,8 +4,7 @@ import math
 from typing import Any, ClassVar
 
 from tailrace.checkpoint.gguf.families.decoder import SHARED_EXPERT, Decoder
-from tailrace.checkpoint.gguf.keys import Keys, ZeroIfUnset
-from tailrace.checkpoint.gguf.rope import rope_parameters
+from tailrace.checkpoint.gguf.keys import Keys, ZeroIfUnset, rope_parameters
 from tailrace.checkpoint.gguf.tensor_table import TensorTable
 from tailrace.errors import CheckpointError
 

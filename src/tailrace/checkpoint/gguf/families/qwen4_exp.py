@@ -9,8 +9,7 @@ from msgspec import Meta
 from numpy.typing import NDArray
 
 from tailrace.checkpoint.gguf.families.decoder import SHARED_EXPERT, Decoder
-from tailrace.checkpoint.gguf.keys import Count, Keys
-from tailrace.checkpoint.gguf.rope import rope_parameters, rotated_share
+from tailrace.checkpoint.gguf.keys import Count, Keys, rope_parameters, rotated_share
 from tailrace.checkpoint.gguf.tensor_table import ComputedRef, TensorTable
 from tailrace.errors import CheckpointError
 

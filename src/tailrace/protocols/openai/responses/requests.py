@@ -14,9 +14,8 @@ from tailrace.protocols.json_fields import JsonFields
 from tailrace.protocols.json_object import JsonObject
 from tailrace.protocols.metadata import take_metadata
 from tailrace.protocols.offload import bytes_to_prepare
-from tailrace.protocols.openai.responses.items import add_items
+from tailrace.protocols.openai.responses.items import Tools, add_items, tool_choice
 from tailrace.protocols.openai.responses.store import ResponseStore, not_stored
-from tailrace.protocols.openai.responses.tools import Tools, tool_choice
 from tailrace.protocols.turn import placed_for_template, take_sampling
 from tailrace.service import ChatRequest, ModelService
 from tailrace.text.tools.definitions import MAX_TOOLS

@@ -1,0 +1,110 @@
+"""The backend of a native target that reads whole texts, packed side by side with no padding."""
+
+from typing import cast
+
+import numpy as np
+from msgspec.structs import replace
+
+from tailrace.backends.cpu.loading import load_on_cpu
+from tailrace.backends.interface import Backend, OpProfile, Step, StepResult, Work
+from tailrace.backends.slots import SlotTable, lay_out
+from tailrace.checkpoint import Checkpoint
+from tailrace.checkpoint.pooling import Mode
+from tailrace.config import LlmArgs
+from tailrace.layers.weights import Weights
+from tailrace.models import resolve_target
+from tailrace.models.target import EncoderTarget
+from tailrace.ops.cpu import BLOCK_SIZE, Plan
+from tailrace.ops.cpu.device import reserve
+from tailrace.ops.interface import Floats, Integers
+
+STEP_TOKENS = 512
+
+
+class EncoderBackend(Backend):
+    def __init__(self, checkpoint: Checkpoint, args: LlmArgs) -> None:
+        target = cast(type[EncoderTarget], resolve_target(checkpoint.config, args))
+        self._pooling = pooling = checkpoint.pooling
+        self._modes: tuple[Mode, ...] = pooling.modes if target.task == "embed" else ("cls",)
+
+        def build(weights: Weights) -> EncoderTarget:
+            model = target(checkpoint.config, weights)
+            model.default_context = int(min(model.default_context, pooling.max_tokens))
+            return model
+
+        longest = args.max_seq_len or min(
+            checkpoint.config.value("max_position_embeddings", int, 0), pooling.max_tokens
+        )
+        args = replace(
+            args,
+            enable_chunked_prefill=False,
+            max_num_tokens=args.max_num_tokens or int(max(STEP_TOKENS, longest)),
+            kv_cache_config=replace(args.kv_cache_config, max_reuse_bytes=0),
+        )
+        device, model, (forward, *_), cache, _, info, _ = load_on_cpu(build, checkpoint, args)
+        size = len(self._modes) * model.hidden_size if target.task == "embed" else 1
+        size = min(size, pooling.dimensions or size)
+        self.info = replace(info, task=target.task, encoding_size=size, reuses_blocks=False)
+        self._last_type = min(model.token_types - 1, 1)
+        self.plan = Plan(device, forward, info.max_num_tokens, cache)
+        self._table = SlotTable(
+            reserve(args.max_batch_size, info.max_seq_len, np.int32),
+            reserve(args.max_batch_size, -(-info.max_seq_len // BLOCK_SIZE), np.int32)[None],
+        )
+
+    def submit(self, step: Step) -> None:
+        rows = lay_out(step)
+        firsts = np.flatnonzero(rows.positions == 0).astype(np.int32)
+        seconds = np.array([each.second_text or each.prompt_length for each in step.new_sequences])
+        types = (rows.positions >= seconds.repeat(rows.counts)) * np.int32(self._last_type)
+        only_first = self._modes == ("cls",)
+        wanted = firsts if only_first else np.arange(len(types), dtype=np.int32)
+        batch = self._table.apply(step, rows)
+        values = self.plan.run_step(
+            batch._replace(wanted=wanted, types=types, ends=rows.counts.repeat(rows.counts))
+        )
+        with np.errstate(all="ignore"):
+            if not only_first:
+                values = np.hstack([_pool(mode, values, firsts, rows.counts) for mode in self._modes])
+            if self.info.task == "rerank" and self._pooling.has_sigmoid:
+                values = np.exp(-np.logaddexp(np.float32(0), -values))
+            if self.info.task == "embed" and self._pooling.normalizes:
+                values = values / np.maximum(np.linalg.norm(values, axis=1, keepdims=True), 1e-12)
+        values = values[:, : self.info.encoding_size]
+        encoded = zip(values.astype("<f4", copy=False), np.isfinite(values).min(axis=1), strict=True)
+        self._result = StepResult(
+            [], encodings=[row.tobytes() if is_finite else None for row, is_finite in encoded]
+        )
+
+    def sample(self, masks: dict[int, bytes]) -> None:
+        raise NotImplementedError("An encoder draws no tokens.")
+
+    def collect(self) -> StepResult:
+        return self._result
+
+    def work(self) -> Work:
+        raise NotImplementedError("An encoder's steps are not metered.")
+
+    def profile(self, step: Step) -> list[OpProfile]:
+        raise NotImplementedError("An encoder's steps are not metered.")
+
+    def close(self) -> None:
+        self.__dict__.pop("plan", None)
+
+
+def _pool(mode: Mode, hidden: Floats, firsts: Integers, counts: Integers) -> Floats:
+    """One text at a time, so that the order of a sum depends on no other text."""
+    pooled = np.empty((len(firsts), hidden.shape[1]), np.float32)
+    for out, first, count in zip(pooled, firsts.tolist(), counts.tolist(), strict=True):
+        text = hidden[first : first + count]
+        match mode:
+            case "cls" | "lasttoken":
+                out[:] = text[0 if mode == "cls" else -1]
+            case "max":
+                out[:] = text.max(axis=0)
+            case "mean" | "mean_sqrt_len_tokens":
+                out[:] = text.sum(axis=0) / (count if mode == "mean" else count**0.5)
+            case "weightedmean":
+                weights = np.arange(1, count + 1, dtype=np.float32)
+                out[:] = (text * weights[:, None]).sum(axis=0) / weights.sum()
+    return pooled

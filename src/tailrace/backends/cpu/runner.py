@@ -1,0 +1,136 @@
+"""The CPU's model runner: a target's plan, then logits and sampling a tile of rows at a time, and MTP."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tailrace.backends.adapters import SlotAdapters
+from tailrace.backends.cpu.loading import Loaded
+from tailrace.backends.cpu.sampler import Sampler
+from tailrace.backends.interface import OpProfile, Step, StepResult, TokenScore, Work
+from tailrace.backends.meter import Meter
+from tailrace.backends.mtp import MtpRunner
+from tailrace.backends.multimodal import MultimodalInputs
+from tailrace.backends.slots import SlotTable, StepRows, lay_out, result_of
+from tailrace.models.target import Target
+from tailrace.ops.cpu import BLOCK_SIZE, Plan
+from tailrace.ops.cpu.device import reserve
+from tailrace.ops.cpu.store import CpuMatrix
+from tailrace.ops.interface import FLOAT_FORMATS, Floats, Integers
+
+if TYPE_CHECKING:
+    from tailrace.ops.collectives import Communicator
+
+# Enough rows that reading the head's weights once for each tile costs little beside the arithmetic.
+LOGITS_TILE_ROWS = 48
+
+
+class CpuMtpRunner(MtpRunner):
+    def __init__(self, layer: Plan, logits: Plan, table: SlotTable, sampler: Sampler) -> None:
+        self._layer, self._logits, self._table, self._sampler = layer, logits, table, sampler
+
+    def _predict(self, states: Floats, rows: StepRows) -> Floats:
+        assert self._layer.given is not None
+        self._layer.given[: len(states)] = states
+        # Nothing follows a prompt that fills the context.
+        following = np.minimum(rows.positions + 1, self._table.tokens.shape[1] - 1)
+        batch = self._table.batch_of(rows)._replace(ids=self._table.tokens[rows.slots, following])
+        return self._layer.run_step(batch)
+
+    def _draw(self, states: Floats, rows: StepRows) -> list[int]:
+        tokens = []
+        for start in range(0, len(states), self._logits.max_rows):
+            tile = slice(start, start + self._logits.max_rows)
+            logits = self._logits.run_rows(states[tile])
+            tokens += self._sampler.sample(logits, rows.slots[tile], rows.positions[tile] + 1)[0]
+        return tokens
+
+
+class Runner:
+    def __init__(
+        self,
+        loaded: Loaded[Target],
+        slots: int,
+        multimodal: MultimodalInputs,
+        communicator: "Communicator | None" = None,
+    ) -> None:
+        self.multimodal = multimodal
+        device, model, (forward, logits, predict, mtp_logits), cache, kv_dtype, info, _ = loaded
+        self.device, self.adaptable, self._adapters = device, loaded.adaptable, SlotAdapters()
+        assert logits is not None
+        self.cache = cache
+        self.forward = Plan(device, forward, info.max_num_tokens, cache, communicator)
+        self.logits = Plan(device, logits, LOGITS_TILE_ROWS, communicator=communicator)
+        groups = len(info.cache_groups)
+        tables = reserve(groups * slots, -(-info.max_seq_len // BLOCK_SIZE), np.int32)
+        self._table = SlotTable(reserve(slots, info.max_seq_len, np.int32), tables.reshape(groups, slots, -1))
+        self.sampler = Sampler(device, self._table.tokens, model.vocab_size)
+        self.mtp_runner = None
+        if predict and mtp_logits:
+            plans = (
+                Plan(device, predict, info.max_num_tokens, cache),
+                Plan(device, mtp_logits, LOGITS_TILE_ROWS),
+            )
+            self.mtp_runner = CpuMtpRunner(*plans, self._table, self.sampler)
+        layer = model.cache_shape._replace(layers=1)
+        position_bytes = device.block_bytes(layer, kv_dtype) / BLOCK_SIZE
+        number_bytes = np.dtype(kv_dtype).itemsize
+        self.meter = Meter(self.forward.nodes, self.logits.nodes, position_bytes, _work_per_row, number_bytes)
+
+    def profile(self, step: Step) -> list[OpProfile]:
+        plans = self.forward, self.logits
+        timers = [np.zeros(len(plan.nodes)) for plan in plans]
+        self.forward.seconds, self.logits.seconds = timers
+        before, began = self.meter.work_by_node(), time.perf_counter()
+        try:
+            self.run(step)
+        finally:
+            self.forward.seconds = self.logits.seconds = None
+        elapsed, seconds = time.perf_counter() - began, np.concatenate(timers).tolist()
+        return self.meter.profile(before, seconds, elapsed)
+
+    def run(self, step: Step) -> StepResult:
+        return self.start(step)()
+
+    def start(self, step: Step) -> Callable[[], StepResult]:
+        """Runs the model. Returns the function that makes the logits and samples them."""
+        for admission in step.new_sequences:
+            self.sampler.admit(admission)
+        self.cache.copy_blocks(step.copies)
+        rows = lay_out(step)
+        if self.forward.given is not None and (given := self.multimodal.given(step)) is not None:
+            self.forward.given[: len(given)] = given
+        batch = self._table.apply(step, rows.all_wanted() if self.mtp_runner else rows)
+        hidden = self.forward.run_step(batch, *self._adapters.of_step(step))
+        self.meter.record(rows)
+        return partial(self._finish, step, hidden, rows)
+
+    def _finish(self, step: Step, hidden: Floats, rows: StepRows) -> StepResult:
+        places = rows.slots[rows.wanted], rows.positions[rows.wanted] + 1
+        if self.mtp_runner is None:
+            return self._sample(step, hidden, *places)
+        result = self._sample(step, hidden[rows.wanted], *places)
+        self.mtp_runner.follow(hidden, rows)
+        return result
+
+    def _sample(self, step: Step, hidden: Floats, slots: Integers, positions: Integers) -> StepResult:
+        tokens: list[int] = []
+        scores: dict[int, TokenScore] = {}
+        for start in range(0, len(hidden), LOGITS_TILE_ROWS):
+            tile = slice(start, start + LOGITS_TILE_ROWS)
+            logits = self.logits.run_rows(hidden[tile])
+            tile_tokens, tile_scores = self.sampler.sample(logits, slots[tile], positions[tile])
+            tokens += tile_tokens
+            scores.update((start + row, score) for row, score in tile_scores.items())
+        return result_of(step, tokens, scores)
+
+
+def _work_per_row(matrix: CpuMatrix) -> Work:
+    work = Work()
+    for part, name in zip(matrix.parts, matrix.formats, strict=True):
+        ops = 2 * part.inputs * part.outputs * (1 + matrix.gated)
+        work += Work(part.bytes, *((ops, 0) if name in FLOAT_FORMATS else (0, ops)))
+    return work
