@@ -375,12 +375,5 @@ def _refuse_what_ranks_lack(args: LlmArgs) -> None:
             f"so tensor_parallel_size ({args.tensor_parallel_size}) must be a multiple of it."
         )
     layout = "a tensor_parallel_size or pipeline_parallel_size above 1"
-    if args.world_size == 1:
-        if args.orchestrator_type is not None:
-            raise ConfigError(f"The option 'orchestrator_type' places ranks, so it needs {layout}.")
-    elif args.lora_config is not None:
-        raise ConfigError(f"The option 'lora_config' cannot be used with {layout}.")
-    elif args.cache_transceiver_config is not None:
-        raise ConfigError(f"The option 'cache_transceiver_config' cannot be used with {layout}.")
-    elif isinstance(args.speculative_config, DraftTargetDecodingConfig | MTPDecodingConfig):
-        raise ConfigError(f"With {layout}, speculative_config can only be NGram.")
+    if args.world_size == 1 and args.orchestrator_type is not None:
+        raise ConfigError(f"The option 'orchestrator_type' places ranks, so it needs {layout}.")
