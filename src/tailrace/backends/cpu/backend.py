@@ -27,11 +27,11 @@ class CpuBackend(Backend):
 
     def __init__(self, checkpoint: Checkpoint, args: LlmArgs, peers: "Peers | None" = None) -> None:
         build = partial(resolve_target(checkpoint.config, args), checkpoint.config)
-        if isinstance(args.speculative_config, DraftTargetDecodingConfig):
+        is_first_rank, draft_bytes = peers is None or peers.shard.rank == 0, 0
+        if isinstance(args.speculative_config, DraftTargetDecodingConfig) and is_first_rank:
             self.draft_model = CpuBackend(*open_draft(args.speculative_config, args, "cpu"))
-            cache, pool = args.kv_cache_config, self.draft_model.info.pool_bytes
-            args = replace(args, kv_cache_config=replace(cache, reserved_bytes=cache.reserved_bytes + pool))
-        loaded = load_on_cpu(build, checkpoint, args, peers)
+            draft_bytes = self.draft_model.info.pool_bytes
+        loaded = load_on_cpu(build, checkpoint, args, peers, draft_bytes)
         if self.draft_model is not None:
             check_pair(loaded.info, self.draft_model.info)
         multimodal = MultimodalInputs(checkpoint, loaded.model, args)

@@ -65,7 +65,11 @@ def wider_kv_dtype(kv_dtype: str, reason: str) -> str:
 
 
 def load_on_cpu(
-    build: Callable[[Weights], AnyModel], checkpoint: Checkpoint, args: LlmArgs, peers: "Peers | None" = None
+    build: Callable[[Weights], AnyModel],
+    checkpoint: Checkpoint,
+    args: LlmArgs,
+    peers: "Peers | None" = None,
+    draft_bytes: int = 0,
 ) -> Loaded[AnyModel]:
     threads, threads_reason = (
         (args.threads, "as asked") if args.threads else (peers or host).default_threads()
@@ -84,7 +88,9 @@ def load_on_cpu(
     if peers is not None:
         peers.require_same("kernels and KV type", f"{device.instruction_set} with {kv_dtype}")
         peers.weight_bytes = weight_bytes
-        needed_bytes, free_bytes, sharers = peers.host_room(needed_bytes, free_bytes)
+        needed_bytes, free_bytes, sharers = peers.host_room(needed_bytes, free_bytes - draft_bytes)
+    else:
+        free_bytes -= draft_bytes
     if needed_bytes > free_bytes:
         raise ConfigError(
             f"The model needs {host.format_bytes(needed_bytes)} of memory in {dtype}, "
@@ -97,7 +103,7 @@ def load_on_cpu(
     sizes = size_pool(kv_dtype)
     agree = peers.first_fault if peers else None
     if not device.passes_self_test(store.bytes_by_format, [kv_dtype], bool(layout.groups[FULL].rows), agree):
-        return load_on_cpu(build, checkpoint, args, peers)
+        return load_on_cpu(build, checkpoint, args, peers, draft_bytes)
     store.load()
     ranges = KvRangeCheck(model, mtp_module, EagerOps(device).linear)
     if reason := ranges.why_unfit(kv_dtype, peers):

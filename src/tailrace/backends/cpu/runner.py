@@ -71,8 +71,8 @@ class Runner:
         self.mtp_runner = None
         if predict and mtp_logits:
             plans = (
-                Plan(device, predict, info.max_num_tokens, cache),
-                Plan(device, mtp_logits, LOGITS_TILE_ROWS),
+                Plan(device, predict, info.max_num_tokens, cache, communicator),
+                Plan(device, mtp_logits, LOGITS_TILE_ROWS, communicator=communicator),
             )
             self.mtp_runner = CpuMtpRunner(*plans, self._table, self.sampler)
         layer = model.cache_shape._replace(layers=1)

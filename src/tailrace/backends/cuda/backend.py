@@ -65,7 +65,8 @@ class CudaBackend(NotesFaults, Backend):
         device = device or open_device()
         self._results: deque[Callable[[], StepResult]] = deque()
         try:
-            if isinstance(args.speculative_config, DraftTargetDecodingConfig):
+            is_first_rank = peers is None or peers.shard.rank == 0
+            if isinstance(args.speculative_config, DraftTargetDecodingConfig) and is_first_rank:
                 self.draft_model = CudaBackend(*open_draft(args.speculative_config, args, "cuda"), device)
             self._load(checkpoint, args, device, peers)
             if self.draft_model is not None:

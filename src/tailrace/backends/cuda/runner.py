@@ -166,8 +166,10 @@ class Runner:
         self.sampler = Sampler(device, self._tables, self.logits.output)
         self.mtp_runner = None
         if predict and mtp_logits:
-            layer = Plan(device, predict, dtype, max_rows, self.sequences)
-            head = Plan(device, mtp_logits, dtype, tile_rows, output_dtype=torch.float32)
+            layer = Plan(device, predict, dtype, max_rows, self.sequences, communicator=communicator)
+            head = Plan(
+                device, mtp_logits, dtype, tile_rows, output_dtype=torch.float32, communicator=communicator
+            )
             self.mtp_runner = CudaMtpRunner(device, layer, head, self._tables, self.sampler)
 
     def prepare(self, pools: Pools, kv_dtype: torch.dtype) -> None:
