@@ -1,6 +1,6 @@
 """One step from the scheduler's side: the rows that it holds, and what its result means for each sequence."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 
 from tailrace.backends.interface import NewSequence, Step, StepResult
 from tailrace.engine.kv_cache_manager import KvCacheManager
@@ -36,7 +36,7 @@ class Batch:
                 self._cache.publish(sequence, [end // size - 1])
 
     def add_drafts(self, drafts: list[list[int]]) -> None:
-        """Reserves rows for the decoding sequences' draft tokens. They count as computed only once accepted."""
+        """Reserves rows for the decoding sequences' draft tokens, which count as computed once accepted."""
         for chunk, tokens in enumerate(drafts):
             if tokens:
                 del tokens[self._cache.reserve_drafts(self._sampled[chunk], len(tokens)) :]
@@ -79,47 +79,59 @@ class Batch:
         self._cache.publish(sequence, range(start // self._block_size, end // self._block_size))
 
     def close(self) -> None:
-        self._guided = [(row, sequence) for row, sequence in enumerate(self._sampled) if sequence.guide]
+        self._guided = [sequence for sequence in self._sampled if sequence.guide]
         self.step.is_masked = bool(self._guided)
         self._cache.end_step(self.step)
 
     def masks(self) -> dict[int, bytes]:
         """By slot. They need the tokens of all earlier steps, and any thread may compute them."""
-        drafts = self.step.drafts
+        drafts = dict(zip(self.step.slots, self.step.drafts, strict=False))
         return {
-            each.slot: each.guide.mask_after(each.tokens, drafts[row] if row < len(drafts) else ())
-            for row, each in self._guided
+            each.slot: each.guide.mask_after(each.tokens, drafts.get(each.slot, ()))
+            for each in self._guided
             if each.guide and not each.has_ended
         }
 
-    def updates(self, result: StepResult) -> Iterator[tuple[Sequence, SequenceUpdate]]:
-        """The caller ends a sequence as soon as it gets an update with a finish reason."""
-        for sequence, scores in zip(self._scored, result.prompt_scores, strict=True):
-            if scores is not None:
+    def apply(self, result: StepResult, finish: Callable[[Sequence], None]) -> list[SequenceUpdate]:
+        """Gives each sequence its new tokens, and calls `finish` for those that end."""
+        updates = []
+        for index, sequence in enumerate(self._scored):
+            if (scores := result.prompt_scores[index]) is not None:
                 sequence.prompt_scores += scores
             elif not sequence.has_ended:
-                yield sequence, sequence.fail()
+                updates.append(sequence.fail())
+                finish(sequence)
 
         row, tokens, score_of = 0, result.tokens, result.scores.get
-        for sequence, drafts, accepted in zip(self._sampled, self.step.drafts, result.accepted, strict=False):
-            if not sequence.has_ended:
-                update = sequence.advance(tokens[row], score_of(row))
-                for later in range(row + 1, row + 1 + accepted):
-                    if not update.finish_reason:
-                        update.absorb(sequence.advance(tokens[later], score_of(later)))
-                        sequence.length += 1
-                if drafts:
-                    self._cache.accept_drafts(sequence, len(drafts), max(0, len(update.tokens) - 1))
-                yield sequence, update
+        for chunk, accepted in enumerate(result.accepted):
+            if not (sequence := self._sampled[chunk]).has_ended:
+                updates.append(update := self._accept(chunk, result, range(row, row + 1 + accepted)))
+                if update.finish_reason:
+                    finish(sequence)
             row += 1 + accepted
-        for at, sequence in enumerate(self._sampled[len(self.step.drafts) :], row):
+        for at, sequence in enumerate(self._sampled[len(result.accepted) :], row):
             if not sequence.has_ended:
-                yield sequence, sequence.advance(tokens[at], score_of(at))
+                updates.append(update := sequence.advance(tokens[at], score_of(at)))
+                if update.finish_reason:
+                    finish(sequence)
 
         for index, sequence in enumerate(self._ending):
             if not sequence.has_ended:
                 encodings = result.encodings
-                yield (
-                    sequence,
-                    sequence.end_with(encodings[index]) if encodings else sequence.end_without_tokens(),
+                updates.append(
+                    sequence.end_with(encodings[index]) if encodings else sequence.end_without_tokens()
                 )
+                finish(sequence)
+        return updates
+
+    def _accept(self, chunk: int, result: StepResult, rows: range) -> SequenceUpdate:
+        """`rows` give the chunk's token and one for each accepted draft token. A stop cuts them short."""
+        sequence = self._sampled[chunk]
+        update = sequence.advance(result.tokens[rows[0]], result.scores.get(rows[0]))
+        for row in rows[1:]:
+            if not update.finish_reason:
+                update.absorb(sequence.advance(result.tokens[row], result.scores.get(row)))
+                sequence.length += 1
+        if drafted := len(self.step.drafts[chunk]):
+            self._cache.accept_drafts(sequence, drafted, max(0, len(update.tokens) - 1))
+        return update

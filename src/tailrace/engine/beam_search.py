@@ -140,7 +140,7 @@ class BeamSearches:
         return passed_on
 
     def unpin_for(self, newcomer: Sequence) -> bool:
-        """A request with nothing running may take the blocks of all but the oldest search of another request."""
+        """A request with nothing running may take the blocks of all but the oldest search of another."""
         for beam, _ in () if newcomer.group.slots else reversed(self._beams.values()):
             group = beam.group
             is_spare = (

@@ -143,7 +143,7 @@ class Guide:
         return self._after(tokens).deep_copy().validate_tokens(drafts) if drafts else 0
 
     def _after(self, tokens: Sequence[int]) -> "LLMatcher":
-        """Guesses are consumed only by copies of it."""
+        """Draft tokens are consumed only by copies of it."""
         if self._consumed < len(tokens):
             self._matcher.consume_tokens(list(tokens[self._consumed :]))
             self._consumed = len(tokens)

@@ -67,7 +67,7 @@ class KvCacheManager:
         """Puts the changes to the block tables in the step. An empty one never runs, so they wait."""
         for group in self._others:
             group.end_of_step()
-        if step.slots:
+        if step.slots and (self._new_blocks or self._copies):
             step.new_blocks, step.copies, self._copies = self._new_blocks.copy(), self._copies, []
             self._new_blocks.clear()
 
@@ -139,7 +139,7 @@ class KvCacheManager:
             self.detach(sequence)
 
     def short_of_blocks(self, running: Collection[Sequence]) -> list[Sequence]:
-        """Those that need to `grow` for their next token. First returns the blocks that none reads any more."""
+        """Frees the blocks that no token reads any more, and returns the sequences that need to `grow`."""
         if not self._others:
             return [each for each in running if each.length > each.capacity]
         for group in self._others:
@@ -149,11 +149,13 @@ class KvCacheManager:
 
     def grow(self, sequence: Sequence) -> bool:
         """False, and takes nothing, if a group has no block left."""
-        groups = [group for group in self.groups if group.lacks_next(sequence)]
-        if has_room := all(group.pool.available for group in groups):
-            for group in groups:
-                group.grow(sequence)
-        return has_room
+        groups = [each for each in self.groups if each.lacks_next(sequence)] if self._others else self.groups
+        for group in groups:
+            if not group.pool.available:
+                return False
+        for group in groups:
+            group.grow(sequence)
+        return True
 
     def publish(self, sequence: Sequence, indices: Iterable[int]) -> None:
         """Offers blocks for reuse in the very step that fills them. Each layer stores all of a step's rows
@@ -177,7 +179,7 @@ class KvCacheManager:
                 group.publish(sequence, index, None)
 
     def reserve_drafts(self, sequence: Sequence, count: int) -> int:
-        """Takes blocks for as many of `count` draft tokens as it can without preempting. Returns that number."""
+        """Takes free blocks for as many of `count` draft tokens as it can, and returns that number."""
         for group in self.groups:
             count = group.draft_room(sequence, count)
         if count:
@@ -276,8 +278,9 @@ class KvCacheManager:
         The fullest group is the one that makes requests wait, so its share stands for the blocks in use.
         """
         pool = self.full.pool
-        in_use, filled = 0, 0
-        for group in self.groups:
+        in_use = pool.held
+        filled = (in_use + pool.reusable) * self.full.block_bytes
+        for group in self._others:
             in_use = max(in_use, -(-group.pool.held * pool.size // group.pool.size))
             filled += (group.pool.held + group.pool.reusable) * group.block_bytes
         return in_use, min(pool.reusable, pool.size - in_use), filled

@@ -101,7 +101,7 @@ class Scheduler:
             if not self.cache.evict_pin(waits_for_transfers=True):
                 self.is_blocked = True
                 return batch.step
-        batch.expected_cost = self._pacer.price()
+        batch.expected_cost = self._pacer.planned_cost()
         self._in_flight.append(batch)
         return batch.step
 
@@ -110,16 +110,13 @@ class Scheduler:
         return self._in_flight[-1].masks()
 
     def complete(self, result: StepResult, seconds: float) -> list[SequenceUpdate]:
-        batch, updates = self._in_flight.popleft(), []
+        batch = self._in_flight.popleft()
         self._steps += 1
-        self._drafted += sum(map(len, batch.step.drafts))
-        self._accepted += sum(result.accepted)
+        if result.accepted:
+            self._drafted += sum(map(len, batch.step.drafts))
+            self._accepted += sum(result.accepted)
         self._pacer.learn(batch.expected_cost, seconds)
-        for sequence, update in batch.updates(result):
-            updates.append(update)
-            if update.finish_reason:
-                self._finish(sequence)
-        return self._beams.advance(updates)
+        return self._beams.advance(batch.apply(result, self._finish))
 
     def _next_batch(self) -> Batch:
         batch = Batch(self.cache, self._info.block_size, self._info.max_num_tokens)
@@ -150,15 +147,20 @@ class Scheduler:
             prefilling.sort(key=lambda sequence: sequence.uncomputed)
             self._admit_waiting(batch, most_tokens=prefilling[0].uncomputed // 2)
         # Once a prompt is cut, the step is full.
-        if all(self._prefill(batch, each, self._chunk_size(batch, each)) for each in prefilling):
+        for sequence in prefilling:
+            if not self._prefill(batch, sequence, self._chunk_size(batch, sequence)):
+                break
+        else:
             self._admit_waiting(batch)
         batch.close()
         return batch
 
     def _must_be_short(self, decoding: list[Sequence]) -> bool:
         """Whether somebody waits for this step to end: a client for a token, or a transfer for its turn."""
-        has_transfers = any(pin.is_transfer for pin in self.cache.pins.values())
-        return has_transfers or not all(sequence.request.offline for sequence in decoding)
+        for sequence in decoding:
+            if not sequence.request.offline:
+                return True
+        return any(pin.is_transfer for pin in self.cache.pins.values())
 
     def _grow_running(self) -> None:
         """Finds room for each sequence's next token, by preemption if need be."""

@@ -1,4 +1,4 @@
-"""The model runner's side of speculation: proposes the draft tokens that are worth a row, and verifies them."""
+"""The model runner's side of speculation: it proposes draft tokens, and verifies them."""
 
 import time
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ class SpeculativeRunner:
         self._drafts: dict[int, Drafts] = {}
         self._proposed: list[Drafts] = []  # For each decoding sequence of the coming step, or for none.
         self._time = StepTime()
-        self._decodes, self._row_price = 0, 0.0
+        self._decodes, self._row_cost = 0, 0.0
 
     @classmethod
     def of(cls, backend: Backend, config: SpeculativeConfig, slots: int) -> Self:
@@ -46,8 +46,8 @@ class SpeculativeRunner:
         return cls(backend, proposer, config.max_draft_len)
 
     def propose(self, sequences: Sequence[Decoding], seconds: float, most_rows: int) -> list[list[int]]:
-        """Chooses for the most tokens a second, as if no prompt shared the step. Empty if none is worth it."""
-        self._decodes, self._row_price = len(sequences), seconds / len(sequences)
+        """Chooses the draft tokens that give the most tokens a second, as if no prompt shared the step."""
+        self._decodes, self._row_cost = len(sequences), seconds / len(sequences)
         if self._time.computing(seconds) >= self._time.reading or not most_rows:  # Rows are no longer free.
             return []
         began = time.perf_counter()
@@ -93,7 +93,7 @@ class SpeculativeRunner:
         del self._step  # Its admissions may be all that keeps an adapter or an image.
         if len(step.slots) == self._decodes:  # A step with prompts says nothing of the time of draft rows.
             rows = len(result.tokens)
-            self._time.learn(rows * self._row_price, rows, max(time.perf_counter() - self._began, 1e-6))
+            self._time.learn(rows * self._row_cost, rows, max(time.perf_counter() - self._began, 1e-6))
         result, row = verify(step, result), 0
         for index, drafts in enumerate(self._proposed):
             count = 1 + (result.accepted[index] if result.accepted else 0)
@@ -111,12 +111,12 @@ class SpeculativeRunner:
 
     def _rates(self, chances: list[float], spent: float, most_rows: int) -> list[float]:
         """The tokens a second with no draft token, with the likeliest, with the likeliest two, and so on."""
-        rates, times, price = [], self._time, self._row_price
+        rates, times, cost = [], self._time, self._row_cost
         gains = accumulate(sorted(chances, reverse=True)[:most_rows], initial=float(self._decodes))
         for drafted, gain in enumerate(gains):
             rows = self._decodes + drafted
-            overhead = ROW_OVERHEAD * times.computing(drafted * price)
-            rates.append(gain / (spent + times.of(rows * price, rows) + overhead))
+            overhead = ROW_OVERHEAD * times.computing(drafted * cost)
+            rates.append(gain / (spent + times.of(rows * cost, rows) + overhead))
         return rates
 
 
@@ -147,25 +147,25 @@ class StepTime:
         # Kernels take rows in tiles, so the true curve has stairs. By rows: its ratio to ours, and when.
         self._stairs: dict[int, tuple[float, int]] = {}
 
-    def computing(self, price: float) -> float:
-        """The seconds of rows that the pacer gives this price."""
-        return self._factor * price
+    def computing(self, cost: float) -> float:
+        """The seconds of the arithmetic of rows that have this cost in the pacer's model."""
+        return self._factor * cost
 
-    def of(self, price: float, rows: int) -> float:
-        return self._smooth(price) * self._stair(rows)
+    def of(self, cost: float, rows: int) -> float:
+        return self._smooth(cost) * self._stair(rows)
 
-    def learn(self, price: float, rows: int, seconds: float) -> None:
+    def learn(self, cost: float, rows: int, seconds: float) -> None:
         """Each part moves by its share of the time. One step that lost its processor cannot throw it far."""
-        self.reading = self.reading or (seconds if self.computing(price) < seconds / 2 else seconds / 4)
-        expected = self._smooth(price)
+        self.reading = self.reading or (seconds if self.computing(cost) < seconds / 2 else seconds / 4)
+        expected = self._smooth(cost)
         error, share = min(max(seconds / expected, 0.25), 2), (self.reading / expected) ** SHARPNESS
         self.reading *= error ** (LEARNING_RATE * max(share, 0.05))
         self._factor *= error ** (LEARNING_RATE * (1 - share))
         self._steps += 1
         self._stairs[rows] = self._stair(rows) ** (1 - STAIR_RATE) * error**STAIR_RATE, self._steps
 
-    def _smooth(self, price: float) -> float:
-        return float((self.reading**SHARPNESS + self.computing(price) ** SHARPNESS) ** (1 / SHARPNESS))
+    def _smooth(self, cost: float) -> float:
+        return float((self.reading**SHARPNESS + self.computing(cost) ** SHARPNESS) ** (1 / SHARPNESS))
 
     def _stair(self, rows: int) -> float:
         ratio, step = self._stairs.get(rows, (1, 0))
