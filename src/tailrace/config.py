@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self, TypeAlias
 
 import msgspec
 
+from tailrace.aliases import resolve_aliases
 from tailrace.errors import ConfigError
 from tailrace.option_groups import Layer, as_plain, merge_layers
 from tailrace.option_groups import Options as Options
@@ -92,22 +93,22 @@ class MockerConfig(Options, kw_only=True, frozen=True):
 
 class _DecodingConfig(Options, kw_only=True, frozen=True, tag_field="decoding_type"):
     max_draft_len: Annotated[int, msgspec.Meta(ge=1, le=64)] = 16
-    """The most guesses for a sequence in a step. Fewer are used where more would not pay."""
+    """The most draft tokens for a sequence in a step. Fewer are used where more would be slower."""
 
 
 class NGramDecodingConfig(_DecodingConfig, kw_only=True, frozen=True, tag="NGram"):
     max_matching_ngram_size: Annotated[int, msgspec.Meta(ge=1, le=64)] = 12
     is_use_oldest: bool = False
-    """Which of several equal matches is copied."""
+    """Whether the oldest of several equally long matches is copied, and not the newest."""
     is_keep_all: Literal[True] = True
     is_public_pool: Literal[False] = False
-    """One request's text would show in another's speed."""
+    """A pool shared between requests would leak one request's text through another's timing."""
 
 
 class DraftTargetDecodingConfig(_DecodingConfig, kw_only=True, frozen=True, tag="Draft_Target"):
     speculative_model: Annotated[str, msgspec.Meta(min_length=1)] | None = None
     speculative_model_dir: Annotated[str, msgspec.Meta(min_length=1)] | None = None
-    """Another name for it."""
+    """TensorRT-LLM's keyword for the constructor. Parsing moves it to `speculative_model`."""
     quantization: Literal["q8_0", "q4_0"] | None = None
 
     def __post_init__(self) -> None:
@@ -121,7 +122,7 @@ class DraftTargetDecodingConfig(_DecodingConfig, kw_only=True, frozen=True, tag=
 
 class MTPDecodingConfig(_DecodingConfig, kw_only=True, frozen=True, tag="MTP"):
     num_nextn_predict_layers: Annotated[int, msgspec.Meta(ge=1, le=64)] | None = None
-    """TensorRT-LLM's name for the most guesses. The lower of the two holds."""
+    """TensorRT-LLM's keyword for the constructor. Parsing moves it to `max_draft_len`, if it is lower."""
 
     @property
     def most_draft_tokens(self) -> int:
@@ -185,11 +186,11 @@ class LoraConfig(Options, kw_only=True, frozen=True):
 class CacheTransceiverConfig(Options, kw_only=True, frozen=True):
     """Makes a server a worker of `tailrace disaggregated`."""
 
-    backend: Literal["DEFAULT", "HTTP"] = "DEFAULT"
+    backend: Literal["HTTP"] = "HTTP"
     kv_transfer_timeout_ms: Count = 60_000
-    """For the blocks of one prompt once they are computed, and for a peer's silence before that."""
+    """Limits the transfer of one prompt's KV blocks, and a peer's silence while it computes them."""
     max_tokens_in_buffer: Count | None = None
-    """Of one prompt's blocks that have left the pool and wait to be sent. None is 128 MiB."""
+    """Cap on one prompt's KV that has been copied out and waits to be sent. None is 128 MiB."""
 
 
 class LlmArgs(Options, kw_only=True, frozen=True):
@@ -202,12 +203,9 @@ class LlmArgs(Options, kw_only=True, frozen=True):
     chat_template: str | None = None
     """A Jinja template, or the path of a file that holds one."""
     tool_parser: Literal[
-        "auto", "hermes", "qwen3", "llama3", "mistral", "mistral_v11", "deepseek_v3", "deepseek_v31",
-        "harmony", "gpt_oss", "openai",
-    ] = "auto"  # fmt: skip
-    reasoning_parser: Literal[
-        "auto", "none", "qwen3", "deepseek-r1", "mistral", "harmony", "gpt_oss", "openai_gptoss"
+        "auto", "hermes", "llama3", "mistral", "mistral_v11", "deepseek_v3", "deepseek_v31", "harmony"
     ] = "auto"
+    reasoning_parser: Literal["auto", "none", "qwen3", "deepseek-r1", "mistral", "harmony"] = "auto"
     allow_control_tokens: bool = False
     """Whether a control token that is spelt out in a chat message gets that token's id, or stays text."""
     generation_config: Literal["auto", "trtllm"] = "auto"
@@ -217,7 +215,7 @@ class LlmArgs(Options, kw_only=True, frozen=True):
     allowed_image_hosts: str | tuple[str, ...] | None = None
     """A permission only: where a request's image URLs may point. A list, or its items with commas."""
 
-    backend: Literal["native", "pytorch", "autodeploy", "_autodeploy", "mocker"] = "native"
+    backend: Literal["native", "autodeploy", "mocker"] = "native"
     modeling_v2: Literal["auto", "require", "off"] = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
@@ -227,12 +225,12 @@ class LlmArgs(Options, kw_only=True, frozen=True):
     tensor_parallel_size: Ranks = 1
     pipeline_parallel_size: Ranks = 1
     moe_expert_parallel_size: Ranks | None = None
-    """Groups of a stage's ranks, each with experts of its own. None is 1: all ranks split every expert."""
+    """Expert-parallel groups among the tensor-parallel ranks. None is 1: each expert is sharded over all."""
     orchestrator_type: Literal["ray"] | None = None
-    """Ranks are local processes, unless they are Ray's actors."""
+    """`ray` runs the ranks as Ray actors. By default they are local processes."""
     max_beam_width: Annotated[int, msgspec.Meta(ge=1, le=MAX_BEAM_WIDTH)] = MAX_BEAM_WIDTH
     speculative_config: SpeculativeConfig | Literal["auto"] | None = "auto"
-    """`auto` is NGram where the backend says that wrong guesses cost next to nothing, and elsewhere None."""
+    """`auto` is NGram on a backend where rejected draft tokens cost almost nothing, and elsewhere None."""
     lora_config: LoraConfig | None = None
     cache_transceiver_config: CacheTransceiverConfig | None = None
 
@@ -260,7 +258,7 @@ class LlmArgs(Options, kw_only=True, frozen=True):
         args = super().parse(values)
         # Not in `__post_init__`: a server goes on to fill in each model's share of the memory.
         _refuse_options_of_other_backends(args)
-        _refuse_what_ranks_lack(args)
+        _check_parallel_sizes(args)
         return args
 
     def __post_init__(self) -> None:
@@ -277,7 +275,7 @@ class LlmArgs(Options, kw_only=True, frozen=True):
 
     @property
     def parallel_sizes(self) -> dict[str, int]:
-        """By what comes before `_parallel_size` in each option's name."""
+        """Keyed by each option's name without `_parallel_size`."""
         return {
             "tensor": self.tensor_parallel_size,
             "pipeline": self.pipeline_parallel_size,
@@ -295,7 +293,7 @@ class LlmArgs(Options, kw_only=True, frozen=True):
 
     @property
     def asks_for_graphs(self) -> bool:
-        """With settings of its own. The default ones ask for nothing where there are no graphs."""
+        """Whether CUDA graphs were configured. The defaults are accepted by backends that have none."""
         return self.cuda_graph_config not in (None, CudaGraphConfig())
 
     @property
@@ -320,7 +318,7 @@ class ModelSpec(NamedTuple):
             raise ConfigError("Each item of 'models' needs the key 'model'.")
         layers = (
             Layer("the server's options", as_plain(defaults)),
-            Layer(f"the options of the model {own['model']!r:.200}", as_plain(own)),
+            Layer(f"the options of the model {own['model']!r:.200}", resolve_aliases(as_plain(own))),
         )
         args = LlmArgs.parse(merge_layers(layers))
         return cls(checked_name(args.model if name is None else name), args)
@@ -333,7 +331,7 @@ class ModelSpec(NamedTuple):
 
     @property
     def names(self) -> list[str]:
-        """Its own, then those of the adapters that it starts with."""
+        """The model's name, then those of the LoRA adapters that it starts with."""
         lora = self.args.lora_config
         return [self.name, *(name for name, _ in (lora.adapters if lora else ()))]
 
@@ -368,7 +366,7 @@ def _refuse_options_of_other_backends(args: LlmArgs) -> None:
         )
 
 
-def _refuse_what_ranks_lack(args: LlmArgs) -> None:
+def _check_parallel_sizes(args: LlmArgs) -> None:
     if args.tensor_parallel_size % (groups := args.moe_expert_parallel_size or 1):
         raise ConfigError(
             f"moe_expert_parallel_size ({groups}) shares the experts out among the tensor-parallel ranks, "

@@ -9,10 +9,12 @@ from typing import Any, Literal, NamedTuple, Self, get_args, get_origin
 
 import msgspec
 
+from tailrace.aliases import resolve_aliases
 from tailrace.conversion import convert
 from tailrace.errors import ConfigError
 
-# Unsetting one of these lets more in, or lifts a limit. A blank is too often a variable that was not set.
+# Unsetting one of these widens access or lifts a limit. A blank value usually comes from an unset shell
+# variable, so it may not override a value that is set.
 PROTECTIVE_OPTIONS = (
     *("api_key", "internal_request_auth_key", "server_role", "allowed_origins", "allowed_hosts"),
     *("ssl_certfile", "ssl_keyfile", "ssl_ca_certs", "revision", "tokenizer_revision"),
@@ -29,7 +31,7 @@ class Options(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fields=T
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
-        plain = as_plain(values)
+        plain = resolve_aliases(as_plain(values))
         _refuse_unknown_keys(cls, plain, prefix="")
         try:
             return convert(plain, cls)

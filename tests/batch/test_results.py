@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 
 import pytest
 
@@ -104,3 +105,13 @@ def test_two_jobs_cannot_share_a_file(requests, tmp_path):
 def test_a_place_that_cannot_be_written(requests, tmp_path, name, words):
     with pytest.raises(ConfigError, match=words):
         finish(requests, tmp_path / name)
+
+
+def test_results_that_hashed_an_alias_as_it_was_spelt_resume(requests, tmp_path):
+    """Before aliases were resolved at parse time, these options had the key below."""
+    options, old_key = {"backend": "pytorch", "tool_parser": "openai"}, b"d0aa153bb206"
+    finish(requests, out := tmp_path / "out", **options)
+    first = out.read_bytes().splitlines(keepends=True)[0]
+    out.write_bytes(re.sub(rb"(?<=batch_req_)[0-9a-f]{12}", old_key, first))
+    assert finish(requests, out, **options) == ["ü", "c"]
+    assert finish(requests, out, backend="native", tool_parser="harmony") == []

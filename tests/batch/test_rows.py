@@ -30,7 +30,7 @@ def test_encodings_and_line_ends_give_the_same_rows(tmp_path, encoding, end):
 
 def test_blank_lines_joined_files_and_an_open_last_line(tmp_path):
     first, second = TEXT.split("\n")[:2]
-    rows = read(tmp_path, f"\n \t\n{first}  \n\n\ufeff{second}\x1a".encode())
+    rows = read(tmp_path, f"\n \t\n{first}  \n\n\ufeff{second}".encode())
     assert [(each.line, each.custom_id, each.fault) for each in rows] == [(3, "a", None), (5, "ß", None)]
 
 

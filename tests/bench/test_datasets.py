@@ -167,7 +167,6 @@ def test_hub_datasets_go_through_the_datasets_package(prepare, monkeypatch):
         ("a.csv", TABLE + "3,a,b\n", "line 5: the row has 3 cells"),
         ("a.csv", TABLE + '3,"a\n4,b\n', "line 5: the row's quotes"),
         ("a.csv", "id,question\n", "no column 'text'"),
-        ("a.csv", "```csv\ntext\na\n```\n", "begins with a Markdown code fence"),
         ("a.xlsx", "PK", "must end in .json"),
     ],
 )

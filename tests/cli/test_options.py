@@ -70,7 +70,12 @@ def test_no_flag_has_a_default_of_its_own(run):
             "--disable-chunked-prefill --trust_remote_code",
             {"enable_chunked_prefill": False, "trust_remote_code": True},
         ),
-        ("--backend pytorch --modeling-v2 off", {"backend": "pytorch", "modeling_v2": "off"}),
+        ("--backend pytorch --modeling-v2 off", {"backend": "native", "modeling_v2": "off"}),
+        ("--log_level VERBOSE --tool_parser openai", {"log_level": "debug", "tool_parser": "harmony"}),
+        (
+            "--set speculative_config.decoding_type=MTP --set speculative_config.num_nextn_predict_layers=2",
+            {"speculative_config": {"decoding_type": "MTP", "max_draft_len": 2}},
+        ),
         (
             "--set modeling_v2=off --set kv-cache-config.max-bytes=2e9",
             {"modeling_v2": "off", "kv_cache_config": {"max_bytes": 2 * 10**9}},
@@ -173,7 +178,8 @@ def test_text_options_keep_their_text(run):
         ("threads: !!python/object/apply:os.getpid []", "python/object"),
         ("threads: " + "[" * 2000, "nested"),
         ("threads: \x00\x01", "not YAML"),
-        (YAML.encode("cp1252"), "line 1: the text is not UTF-8"),
+        (YAML.encode("cp1252"), "not valid UTF-8 text at line 1"),
+        ("port: 1\n\x1a", "line 2 has the control character U+001A"),
     ],
     ids=lambda value: ascii(value[:30]),
 )

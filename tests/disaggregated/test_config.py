@@ -44,10 +44,10 @@ def read(tmp_path):
 )
 def test_a_file_of_trtllm_serve_is_read(read, encoding, newline):
     _, key, context, generation = read(FILE.replace("\n", newline), encoding)
-    options = {"backend": "pytorch", "kv_cache_config.enable_block_reuse": False}
+    options = {"backend": "native", "kv_cache_config.enable_block_reuse": False}
     assert key == KEY
     assert context[1:] == (["localhost:8001", "[::1]:8002"], "load_balancing", options)
-    assert generation[1:] == (["localhost:8003"], "round_robin", {"backend": "pytorch"})
+    assert generation[1:] == (["localhost:8003"], "round_robin", {"backend": "native"})
 
 
 @pytest.mark.parametrize(

@@ -17,11 +17,12 @@ from pathlib import Path
 import msgspec
 
 from tailrace import host
+from tailrace.aliases import VALUE_ALIASES
 from tailrace.checkpoint import Settings, read_text
 from tailrace.checkpoint.files import unreadable
-from tailrace.checkpoint.gguf.file_names import choose_model, models_among, parts_of
+from tailrace.checkpoint.gguf.file_names import parts_of
 from tailrace.checkpoint.model_config import read_config
-from tailrace.checkpoint.source import LocalFolder, Source, open_source
+from tailrace.checkpoint.source import LocalFolder, Source, gguf_model, open_source
 from tailrace.checkpoint.weights import entry_file
 from tailrace.config import LlmArgs, ModelSpec
 
@@ -78,7 +79,7 @@ def _digest_of(path: Path) -> str:
             is_kept = status.st_size >= LARGE_BYTES and time.time() - status.st_ctime >= SETTLED_SECONDS
             record = _record_of(path, status)
             with suppress(OSError, UnicodeError):
-                if is_kept and len(digest := record.read_text()) == _DIGEST_LENGTH:  # Or it was cut short.
+                if is_kept and len(digest := record.read_text()) == _DIGEST_LENGTH:
                     return digest
             if status.st_size >= _LOGGED_BYTES:
                 logger.info("Hashing %s, so that the job resumes only with these weights", path)
@@ -100,21 +101,39 @@ def _record_of(path: Path, status: os.stat_result) -> Path:
 
 
 def options_key(spec: ModelSpec) -> str:
-    given = _given(spec, (*_OPTIONS_THAT_CHANGE_ANSWERS, *_PERMISSIONS))
-    is_local = any(os.path.exists(os.path.expanduser(each)) for each in _places(spec.args.model))
-    return _hash(given if is_local else given | {"model": spec.args.model}, 12)
+    return _hash(_answer_options(spec), 12)
 
 
-def key_without_files(spec: ModelSpec) -> str:
+def accepted_options_keys(spec: ModelSpec) -> set[str]:
+    """`options_key`, and the keys of earlier releases, which hashed an alias as the user had spelt it."""
+    return {_hash(given, 12) for given in _in_every_spelling(spec, _answer_options(spec))}
+
+
+def keys_without_files(spec: ModelSpec) -> set[str]:
     """The only key in results from version 0.1.0, which knew files by their paths alone."""
     given = _given(spec, (*_OPTIONS_THAT_CHANGE_ANSWERS, *_OPTIONS_THAT_NAME_FILES))
     if os.path.exists(spec.args.model):
         given["model"] = os.fsencode(os.path.realpath(spec.args.model))
-    return _hash(given, 12)
+    return {_hash(each, 12) for each in _in_every_spelling(spec, given)}
+
+
+def _answer_options(spec: ModelSpec) -> dict[str, object]:
+    given = _given(spec, (*_OPTIONS_THAT_CHANGE_ANSWERS, *_PERMISSIONS))
+    is_local = any(os.path.exists(os.path.expanduser(each)) for each in _places(spec.args.model))
+    return given if is_local else given | {"model": spec.args.model}
+
+
+def _in_every_spelling(spec: ModelSpec, given: dict[str, object]) -> list[dict[str, object]]:
+    spellings = [given]
+    for name in _OPTIONS_THAT_CHANGE_ANSWERS:
+        value = attrgetter(name)(spec.args)
+        aliases = [theirs for theirs, ours in VALUE_ALIASES.get(name, {}).items() if ours == value]
+        spellings += [each | {name: alias} for each in spellings for alias in aliases]
+    return spellings
 
 
 def files_key(args: LlmArgs) -> str:
-    """Of the files that this machine would load. Downloads no weights."""
+    """A hash of the files that this machine would load. Downloads no weights."""
     model = open_source(args.model, args.revision)
     settings = [_settings(model, args.trust_remote_code)]
     if args.tokenizer or args.tokenizer_revision:
@@ -135,7 +154,7 @@ def files_key(args: LlmArgs) -> str:
 
 
 def what_differs(first: str, second: str) -> str:
-    """Of two results of `files_key`."""
+    """Names the parts in which two results of `files_key` differ."""
     starts = range(0, FILES_KEY_LENGTH, _PART_LENGTH)
     return ", and other ".join(
         name
@@ -160,11 +179,9 @@ def _given(spec: ModelSpec, options: Iterable[str]) -> dict[str, object]:
 def _weights(source: Source, only_gguf: bool = False) -> object:
     """A GGUF file holds the tokenizer too, so it counts even where no weights are read."""
     if not isinstance(source, LocalFolder):
-        return (
-            source.folder.name,
-            source.gguf_file,
-        )  # The folder is named for the commit, which fixes the rest.
-    if gguf_file := _gguf_file(source):
+        # The folder is named for the commit, which fixes every file.
+        return source.folder.name, source.gguf_file
+    if gguf_file := gguf_model(source):
         return digests_of([source.folder / name for name in parts_of(gguf_file)])
     if only_gguf:
         return None
@@ -177,18 +194,6 @@ def _weights(source: Source, only_gguf: bool = False) -> object:
     else:
         files = [entry]
     return _by_name(source.folder, [*files, *_matching(names, ["adapter_model.*"])])
-
-
-def _gguf_file(source: Source) -> str | None:
-    """As in `Checkpoint`, safetensors win over a GGUF file that was not asked for."""
-    names = source.file_names()
-    if (
-        source.gguf_file
-        or _matching(names, ["*.safetensors", "*.safetensors.index.json"])
-        or not models_among(names)
-    ):
-        return source.gguf_file
-    return choose_model(source.name, names, None)
 
 
 def _settings(source: Source, with_code: bool) -> object:

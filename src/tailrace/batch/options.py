@@ -1,10 +1,8 @@
 """The options of `tailrace batch`: a model's, and the job's own."""
 
-from typing import Literal
-
 from tailrace.config import Count, LlmArgs, ModelSpec
 from tailrace.errors import ConfigError
-from tailrace.server.options import Name
+from tailrace.server.options import LogLevel, Name
 
 
 class BatchArgs(LlmArgs, kw_only=True, frozen=True):
@@ -12,7 +10,7 @@ class BatchArgs(LlmArgs, kw_only=True, frozen=True):
     ray: bool = False
     num_replicas: Count | None = None
     """Engines on the Ray cluster."""
-    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    log_level: LogLevel = "info"
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -4,7 +4,6 @@ A result's id is `batch_req_OPTIONS-FILES_ROW`: hashes of the job's options, of 
 row that it answers. Lines are only ever appended, so a kill leaves at worst a part of the last one.
 """
 
-import codecs
 import fcntl
 import logging
 import os
@@ -16,7 +15,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import msgspec
 
-from tailrace.batch.fingerprint import key_without_files, options_key, what_differs
+from tailrace.batch.fingerprint import accepted_options_keys, keys_without_files, options_key, what_differs
 from tailrace.batch.rows import Row
 from tailrace.bench.output_files import writing_to
 from tailrace.config import ModelSpec
@@ -46,11 +45,12 @@ class Results:
     def __init__(self, path: Path, file: BinaryIO, rows: Sequence[Row], spec: ModelSpec) -> None:
         self.errors = 0
         self.open_rows = {row.key: row for row in rows}
-        """Those with no result yet."""
+        """The rows that have no result yet."""
         self._path, self._file = path, file
-        self._options_key, self._key_without_files = options_key(spec), key_without_files(spec)
+        self._options_key = options_key(spec)
+        self._accepted_keys, self._keys_without_files = accepted_options_keys(spec), keys_without_files(spec)
         self._first_lines: dict[str, int] = {}
-        """Of the earlier results, by the key of their files. That is empty in those that have none."""
+        """For each files key in the earlier results, its first line. Version 0.1.0 wrote an empty key."""
         self._files_key = ""
         self._repair: Callable[[], object] | None = None
         self._read_earlier()
@@ -118,34 +118,35 @@ class Results:
                 self._repair = partial(self._file.truncate, whole_bytes)
                 return
             whole_bytes += len(line)
-            if (line := line.removeprefix(codecs.BOM_UTF8)).strip():  # An editor may have added one.
-                self._count(number, line)
+            # We append UTF-8, so no other encoding will do. An editor may have added a byte order mark.
+            if (text := line.decode("utf-8-sig", "replace")).strip():
+                self._count(number, text)
 
     def _is_torn(self, line: bytes) -> bool:
         starts = (
-            f'{{"id":"{_ID_START}{key}'.encode() for key in (self._options_key, self._key_without_files)
+            f'{{"id":"{_ID_START}{key}'.encode() for key in self._accepted_keys | self._keys_without_files
         )
         # After a power cut, a file may end in zeros.
         return not line.endswith(b"\n") and any(
             start.startswith(line.rstrip(b"\0")[: len(start)]) for start in starts
         )
 
-    def _count(self, number: int, line: bytes) -> None:
+    def _count(self, number: int, line: str) -> None:
         try:
             earlier = msgspec.json.decode(line, type=_Earlier)
-        except (msgspec.MsgspecError, UnicodeError, RecursionError):
+        except (msgspec.MsgspecError, RecursionError):
             earlier = _Earlier("", None)
         keys, _, row_key = earlier.id.removeprefix(_ID_START).partition("_")
         options, _, files = keys.partition("-")
         if not earlier.id.startswith(_ID_START):
             problem = "is not a result of tailrace batch"
-        elif options != self._options_key and keys != self._key_without_files:
+        elif options not in self._accepted_keys and keys not in self._keys_without_files:
             problem = "is from another model, or from other options that change its answers"
         elif self.open_rows.pop(row_key, None) is None:
             problem = "answers a row that the input does not have on that line, or one answered before"
         else:
             self.errors += earlier.error is not None
-            if not line.endswith(b"\n"):  # An editor has saved it so.
+            if not line.endswith("\n"):  # An editor has dropped the last newline.
                 self._repair = partial(os.write, self._file.fileno(), b"\n")
             self._first_lines.setdefault(files, number)
             return

@@ -1,33 +1,32 @@
 """The input file: a request on each line."""
 
 import hashlib
-import io
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import msgspec
 
+from tailrace.conversion import decode_text
 from tailrace.errors import ConfigError
 
 URLS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings", "/v1/rerank")
 
-# Joined files have byte order marks within them, and old Windows tools end a file with Ctrl-Z.
-_PADDING = "\ufeff\x1a \t\n"
+# Concatenated files keep their byte order marks, each at the start of a line.
+_PADDING = "\ufeff \t\n"
 _NOT_A_REQUEST = (msgspec.MsgspecError, RecursionError)
 
 
 class Row(NamedTuple):
     line: int
     key: str
-    """Stands for the line's number and text, so that a result can be traced to the row that it answers."""
+    """A hash of the line's text, and its number. It ties a result to the row that it answers."""
     custom_id: str | None
     url: str = ""
     body: bytes = b""
     model: object = None
     fault: str | None = None
-    """Why the line is no request."""
+    """Why the line is not a valid request."""
 
 
 class _Request(msgspec.Struct, forbid_unknown_fields=True):
@@ -73,14 +72,11 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
         data = path.read_bytes()
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
-    encoding = json.detect_encoding(data)
-    try:
-        lines = io.TextIOWrapper(io.BytesIO(data), encoding, errors="surrogateescape")
-        for number, line in enumerate(lines, start=1):
-            if text := line.strip(_PADDING):
-                yield number, text
-    except UnicodeError:
-        raise ConfigError(f"{path} begins as {encoding} text, but is not. Save it as UTF-8.") from None
+    # Undecodable bytes are kept as surrogates, so that only the rows that have them fail.
+    lines = decode_text(data, path, ConfigError, errors="surrogateescape").split("\n")
+    for number, line in enumerate(lines, start=1):
+        if text := line.strip(_PADDING):
+            yield number, text
 
 
 def _parse(number: int, text: str) -> Row:

@@ -1,10 +1,10 @@
 """The one reader for a model's text and JSON files, however an editor saved them."""
 
-import codecs
 import json
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from tailrace.conversion import decode_text
 from tailrace.errors import CheckpointError
 
 _TEXT_FILES = (
@@ -30,15 +30,7 @@ def read_text(path: Path) -> str:
     except OSError as error:
         raise unreadable(path, error) from None
     refuse_lfs_pointer(path, data)
-    encoding = _encoding_of(data)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise CheckpointError(
-            f"{path} is not valid {error.encoding.upper()} text at line {line}. Save it as UTF-8."
-        ) from None
-    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+    return decode_text(data, path, CheckpointError)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -65,7 +57,7 @@ def is_present(path: Path) -> bool:
 
 
 def check_inside(origin: str | Path, name: str) -> None:
-    """For a file that `origin` names. Real paths are no guide: the hub cache links out of its folders."""
+    """Checks a path that the file `origin` gives. Links are not resolved: the hub cache uses them."""
     path = PurePosixPath(name)
     if path.is_absolute() or ".." in path.parts or not path.parts or not name.isprintable():
         raise CheckpointError(f"{origin} names {name!r}, which is not a file inside the model's folder.")
@@ -83,7 +75,7 @@ def check_for_transformers(path: Path) -> None:
     (read_json if path.suffix == ".json" else read_text)(path)
     with path.open("rb") as file:
         start = file.read(4)
-    if start.startswith(codecs.BOM_UTF8) or _encoding_of(start) != "utf-8-sig":
+    if json.detect_encoding(start) != "utf-8":
         raise CheckpointError(
             f"{path} is read by transformers, so it must be saved as UTF-8 without a byte order mark."
         ) from None
@@ -106,15 +98,3 @@ def cut_short(path: Path, size: int, needed: int) -> CheckpointError:
     return CheckpointError(
         f"{path} is cut short: it has {size:,} bytes and needs {needed:,}. Download or copy it again."
     )
-
-
-def _encoding_of(data: bytes) -> str:
-    # The UTF-32 mark begins with the UTF-16 one, so it is tried first.
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # Without a mark, the zero half of the first ASCII character gives UTF-16 away.
-    if data[:1] == b"\0":
-        return "utf-16-be"
-    return "utf-16-le" if data[1:2] == b"\0" else "utf-8-sig"

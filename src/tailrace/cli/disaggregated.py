@@ -2,7 +2,7 @@
 
 import click
 
-from tailrace.cli.flags import LEVELS, NO_TELEMETRY, from_environment, log_to_stderr
+from tailrace.cli.flags import NO_TELEMETRY, LogLevelChoice, from_environment, log_to_stderr
 from tailrace.option_groups import Layer, merge_layers
 from tailrace.server.options import PEER_KEY_VARIABLE
 
@@ -47,9 +47,7 @@ def _finite(context: click.Context, parameter: click.Parameter, seconds: float) 
     default=5,
     help="Seconds that open requests may run on after SIGTERM or SIGINT.",
 )
-@click.option(
-    "-l", "--log_level", type=click.Choice(list(LEVELS)), default="info", help="Least level to log."
-)
+@click.option("-l", "--log_level", type=LogLevelChoice(), default="info", help="Least level to log.")
 def disaggregated(
     path: str, server_start_timeout: float, request_timeout: float, shutdown_grace: float, log_level: str
 ) -> int:

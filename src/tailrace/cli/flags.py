@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import click
 
+from tailrace.aliases import FLAG_ALIASES, resolve_value
 from tailrace.cli.values import Values, choices_of, from_text, kinds_of, nest
 from tailrace.option_groups import Layer, Options, merge_layers
 
@@ -15,16 +16,15 @@ Group = TypeVar("Group", bound=Options)
 
 NO_MODEL = "MODEL is missing: give a Hugging Face name, a folder or a GGUF file."
 
-# trtllm-serve's levels.
-LEVELS = {
-    "trace": logging.DEBUG,
-    "debug": logging.DEBUG,
-    "verbose": logging.DEBUG,
-    "info": logging.INFO,
-    "warning": logging.WARNING,
-    "error": logging.ERROR,
-    "internal_error": logging.CRITICAL,
-}
+
+class LogLevelChoice(click.Choice):
+    """For the commands whose --log_level is not a field of an options group."""
+
+    def __init__(self) -> None:
+        super().__init__(("debug", "info", "warning", "error", "critical"))
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return super().convert(resolve_value("log_level", value), param, ctx)
 
 
 class Flag(NamedTuple):
@@ -45,7 +45,7 @@ class Flag(NamedTuple):
 
 
 MODEL_FLAGS = (
-    Flag("revision hf_revision", "Branch, tag or commit of a hub model."),
+    Flag("revision", "Branch, tag or commit of a hub model."),
     Flag("tokenizer", "Hub name or folder of a tokenizer to use in place of the model's."),
     Flag("tokenizer_revision", "Branch, tag or commit of the tokenizer."),
     Flag("skip_tokenizer_init/no_skip_tokenizer_init", "Load no tokenizer: token ids in, token ids out."),
@@ -71,10 +71,10 @@ MODEL_FLAGS = (
         "threads",
         "Each rank's threads on the CPU. By default, the cores that affinity and the container allow.",
     ),
-    Flag("tensor_parallel_size tp_size", "Devices that each layer is split over."),
-    Flag("pipeline_parallel_size pp_size", "Stages that the layers are split into."),
+    Flag("tensor_parallel_size", "Devices that each layer is split over."),
+    Flag("pipeline_parallel_size", "Stages that the layers are split into."),
     Flag(
-        "moe_expert_parallel_size ep_size",
+        "moe_expert_parallel_size",
         "Groups of the tensor-parallel devices that share out the experts.",
     ),
     Flag("orchestrator_type", "ray places the ranks on a running Ray cluster. By default they are local."),
@@ -86,7 +86,7 @@ MODEL_FLAGS = (
     Flag("enable_chunked_prefill/disable_chunked_prefill", "Cut long prompts into several steps."),
     Flag("stall_timeout", "Seconds that one step may take before the engine counts as hung."),
     Flag(
-        "free_gpu_memory_fraction kv_cache_free_gpu_memory_fraction",
+        "free_gpu_memory_fraction",
         "Share of the free memory that the KV cache may take.",
         "kv_cache_config.free_gpu_memory_fraction",
     ),
@@ -107,7 +107,7 @@ def parameters(
     return [
         *(_click_option(unset, flag) for flag in flags),
         click.Option(
-            ["--config", "--extra_llm_api_options", "config_files"],
+            ["--config", f"--{FLAG_ALIASES['config']}", "config_files"],
             metavar="FILE",
             multiple=True,
             help="A YAML file of options. Flags win over it.",
@@ -153,7 +153,8 @@ def gather(
 def _click_option(unset: Options, flag: Flag) -> click.Option:
     """Values stay text here, and None when not given, so that `gather` alone converts and ranks them."""
     group, default = type(unset), reduce(getattr, flag.option, unset)
-    declarations = ["--" + name.replace("/", "/--") for name in flag.names.split()]
+    names = f"{flag.names} {FLAG_ALIASES.get(flag.key, '')}".split()
+    declarations = ["--" + name.replace("/", "/--") for name in names]
     if isinstance(default, bool):
         help_text = f"{flag.help}  [default: {'on' if default else 'off'}]"
         return click.Option([*declarations, flag.key], default=None, help=help_text)
@@ -165,8 +166,8 @@ def _click_option(unset: Options, flag: Flag) -> click.Option:
 
 
 def log_to_stderr(level_name: str) -> None:
-    """Libraries are heard only when they warn."""
-    level = LEVELS[level_name]
+    """Other libraries log only warnings and errors, whatever the level."""
+    level = logging.getLevelNamesMapping()[level_name.upper()]
     logging.basicConfig(
         format="%(asctime)s %(levelname)s %(message)s",
         datefmt="%Y-%m-%d %H:%M:%S",

@@ -45,7 +45,7 @@ def choices_of(group: type[Options], path: Sequence[str]) -> tuple[Any, ...]:
 
 
 def is_group(group: type[Options], path: Sequence[str]) -> bool:
-    return _group_of(_hint(group, path)) is not None
+    return bool(_groups_of(_hint(group, path)))
 
 
 def nest(path: Sequence[str], value: Any) -> Values:
@@ -55,14 +55,13 @@ def nest(path: Sequence[str], value: Any) -> Values:
 def _hint(group: type[Options], path: Sequence[str]) -> Any:
     hint: Any = group
     for name in path:
-        hint = _hints(inner).get(name) if (inner := _group_of(hint)) else None
+        hint = next((_hints(inner)[name] for inner in _groups_of(hint) if name in _hints(inner)), None)
     return hint
 
 
-def _group_of(hint: Any) -> type[Options] | None:
-    """A group may be optional."""
-    kinds = (each for each in (hint, *get_args(hint)) if isinstance(each, type))
-    return next((kind for kind in kinds if issubclass(kind, Options)), None)
+def _groups_of(hint: Any) -> list[type[Options]]:
+    """A group may be optional, or one of several kinds."""
+    return [each for each in (hint, *get_args(hint)) if isinstance(each, type) and issubclass(each, Options)]
 
 
 @cache

@@ -1,6 +1,5 @@
 """Options written in YAML: `--config` files and `--set` values."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import yaml
 
 from tailrace.cli.values import Values, choices_of, from_text, is_group, kinds_of, nest
+from tailrace.conversion import decode_text
 from tailrace.errors import ConfigError
 from tailrace.option_groups import Layer, Options, merge, merge_layers
 
@@ -18,16 +18,10 @@ _ODD_SPACE = re.compile(r"(?m)^ *(?:-|[\w.-]+:)?[^\S \n\r]")
 
 def read_file(group: type[Options], path: str) -> Values:
     try:
-        data = Path(path).expanduser().read_bytes()
-        # The standard library's sniffer of UTF-8, -16 and -32, with or without a byte order mark.
-        text = data.decode(json.detect_encoding(data))
+        text = decode_text(Path(path).expanduser().read_bytes(), path, ConfigError)
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"{path}, line {line}: the text is not UTF-8. Save the file as UTF-8.") from None
-    # Old Windows tools end a file with Ctrl-Z.
-    values = _read(group, [], text.rstrip("\x1a"), path)
+    values = _read(group, [], text, path)
     if not isinstance(values, dict):
         raise ConfigError(f"{path} must hold options as 'name: value' lines.{_odd_space_note(text)}")
     return values
@@ -55,8 +49,11 @@ def _read(group: type[Options], path: list[str], text: str, source: str) -> Any:
         problem = ", ".join(filter(None, (error.context, error.problem)))
         line = mark.line + 1 if mark else 1
         raise ConfigError(f"{source}, line {line}: {problem}.{_odd_space_note(text)}") from None
-    except yaml.YAMLError as error:
-        raise ConfigError(f"{source} is not YAML: {str(error).splitlines()[0]}.") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise ConfigError(
+            f"{source} is not YAML: line {line} has the control character U+{error.character:04X}. Remove it."
+        ) from None
     except RecursionError:
         raise ConfigError(f"{source} is nested too deeply.") from None
 

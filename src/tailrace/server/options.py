@@ -14,6 +14,7 @@ Names = str | tuple[str, ...] | None
 """A list, or its items with commas between them."""
 Port = Annotated[int, msgspec.Meta(ge=0, le=65535)]
 """0 takes any free one."""
+LogLevel = Literal["debug", "info", "warning", "error", "critical"]
 PeerSecret = Annotated[str, msgspec.Meta(min_length=16)]
 """Anyone who sees a signature can try keys against it, so it must be long."""
 
@@ -32,7 +33,7 @@ class ServeArgs(LlmArgs, kw_only=True, frozen=True):
     models: tuple[Name | dict[str, Any], ...] = ()
     """More models: each a name, or `model` with the options in which it differs from the others."""
     served_model_name: Name | None = None
-    """Of `model`."""
+    """The name of `model` in requests."""
     echo_model: bool = False
     allow_model_management: bool = False
     host: Name = "localhost"
@@ -46,13 +47,13 @@ class ServeArgs(LlmArgs, kw_only=True, frozen=True):
     api_key: str | None = None
     """Never blank, so that an unset shell variable cannot open the server by accident."""
     shutdown_grace: Annotated[float, msgspec.Meta(ge=0, le=1e9)] = 5.0
-    log_level: Literal["trace", "debug", "verbose", "info", "warning", "error", "internal_error"] = "info"
+    log_level: LogLevel = "info"
     allowed_origins: Names = None
     allowed_hosts: Names = None
     internal_request_auth_key: PeerSecret | None = None
     """Shared by the workers and the front of a disaggregated deployment."""
     server_role: Literal["CONTEXT", "GENERATION"] | None = None
-    """None can be either."""
+    """A worker without a role can do both prefill and decode."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -76,7 +77,7 @@ class ServeArgs(LlmArgs, kw_only=True, frozen=True):
 
     @property
     def is_worker(self) -> bool:
-        """Of a disaggregated deployment."""
+        """Whether this server is a worker of a disaggregated deployment."""
         return self.server_role is not None or self.cache_transceiver_config is not None
 
     @property
@@ -112,7 +113,7 @@ class ServeArgs(LlmArgs, kw_only=True, frozen=True):
         return listed_hosts(self.allowed_hosts)
 
     def llm_args(self) -> LlmArgs:
-        """Without the server's options, so that the key goes no further."""
+        """The model's options alone, so that the API key never reaches the engine."""
         values = {name: getattr(self, name) for name in LlmArgs.__struct_fields__}
         if self.is_worker:
             values["cache_transceiver_config"] = self.cache_transceiver_config or CacheTransceiverConfig()

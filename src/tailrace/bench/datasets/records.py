@@ -13,7 +13,6 @@ from tailrace.checkpoint import read_text
 from tailrace.errors import CheckpointError
 
 _SPACE = re.compile(r"[\s\ufeff]*")  # Files that were joined keep their byte order marks.
-_FENCE = re.compile(r"\s*```\w* *\n")
 _DELIMITERS = ",;\t|"
 
 
@@ -91,12 +90,9 @@ def text_records(path: Path, key: str) -> Iterator[Record]:
 
 def _read(path: Path) -> str:
     try:
-        text = read_text(path).rstrip("\x1a")  # Old Windows tools end a file with Ctrl-Z.
+        return read_text(path)
     except CheckpointError as error:
         raise DatasetError(str(error)) from None
-    if _FENCE.match(text):  # In a file of one column, its end would pass for a row.
-        raise DatasetError(f"{path} begins with a Markdown code fence. Remove it, and the one that ends it.")
-    return text
 
 
 def _find_header(path: Path, lines: list[str], key: str) -> tuple[int, str, list[str]]:

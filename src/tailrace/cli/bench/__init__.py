@@ -5,7 +5,7 @@ import click
 from tailrace.cli.bench.prepare import prepare_dataset
 from tailrace.cli.bench.runs import latency, profile, throughput
 from tailrace.cli.bench.shared import Model, refused
-from tailrace.cli.flags import LEVELS, NO_TELEMETRY, log_to_stderr
+from tailrace.cli.flags import NO_TELEMETRY, LogLevelChoice, log_to_stderr
 
 
 @click.group(
@@ -21,7 +21,7 @@ from tailrace.cli.flags import LEVELS, NO_TELEMETRY, log_to_stderr
 @click.option(
     "--workspace", "-w", expose_value=False, help="Changes nothing: there are no intermediate files."
 )
-@click.option("--log_level", type=click.Choice(list(LEVELS)), default="info", help="Least level to log.")
+@click.option("--log_level", type=LogLevelChoice(), default="info", help="Least level to log.")
 @click.pass_context
 def bench(
     context: click.Context, model: str | None, model_path: str | None, revision: str | None, log_level: str

@@ -11,7 +11,7 @@ import click
 
 from tailrace.bench.output_files import STDOUT, check_outputs, write_json_lines
 from tailrace.cli.bench.shared import FILE, Model, Whole, refused
-from tailrace.cli.flags import LEVELS, log_to_stderr
+from tailrace.cli.flags import LogLevelChoice, log_to_stderr
 
 if TYPE_CHECKING:
     from tailrace.bench.datasets.rows import Row
@@ -48,7 +48,7 @@ class _Job(NamedTuple):
 @click.option("--output", type=FILE, help="The file to write.  [default: preprocessed_dataset.json]")
 @click.option("--stdout", is_flag=True, help="Write to standard output.")
 @click.option("--random-seed", type=int, default=420, help="Fixes the tokens and lengths.")
-@click.option("--log-level", type=click.Choice(list(LEVELS)), help="Least level to log.")
+@click.option("--log-level", type=LogLevelChoice(), help="Least level to log.")
 @click.option("--trust-remote-code", is_flag=True, expose_value=False, help="A permission only: none is run.")
 @click.pass_context
 def prepare_dataset(

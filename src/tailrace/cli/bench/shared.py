@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
+from tailrace.aliases import BENCH_FLAG_ALIASES
 from tailrace.cli.flags import MODEL_FLAGS, Flag, gather
 from tailrace.cli.values import Values
 from tailrace.config import LlmArgs
@@ -19,23 +20,11 @@ API_KEY_VARIABLE = "TAILRACE_BENCH_API_KEY"
 FILE = click.Path(path_type=Path, readable=False)
 ENGINE_DEFAULTS = {"generation_config": "trtllm"}
 
-_TRTLLM_BENCH_NAMES = {
-    "tensor_parallel_size": "tp",
-    "pipeline_parallel_size": "pp",
-    "moe_expert_parallel_size": "ep",
-    "free_gpu_memory_fraction": "kv_cache_free_gpu_mem_fraction",
-    "enable_chunked_prefill": "enable_chunked_context/disable_chunked_context",
-}
-
-ENGINE_FLAGS = (
-    *(
-        flag._replace(names=f"{flag.names} {_TRTLLM_BENCH_NAMES.get(flag.key, '')}")
-        for flag in MODEL_FLAGS
-        # Datasets hold no conversations, and the width has another meaning here.
-        if flag.key not in ("chat_template", "max_beam_width")
-    ),
+_ENGINE_FLAGS = (
+    # Datasets hold no conversations, and the beam width has another meaning here.
+    *(flag for flag in MODEL_FLAGS if flag.key not in ("chat_template", "max_beam_width")),
     Flag(
-        "max_beam_width beam_width",
+        "max_beam_width",
         "Above 1, makes each request a beam search of this width. By default there is none.",
         shows_default=False,
     ),
@@ -44,6 +33,9 @@ ENGINE_FLAGS = (
         "Whether a running request may be preempted.",
         "scheduler_config.capacity_scheduler_policy",
     ),
+)
+ENGINE_FLAGS = tuple(
+    flag._replace(names=f"{flag.names} {BENCH_FLAG_ALIASES.get(flag.key, '')}") for flag in _ENGINE_FLAGS
 )
 
 

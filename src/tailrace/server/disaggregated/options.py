@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import msgspec
 
+from tailrace.aliases import resolve_aliases
 from tailrace.config import Count, LlmArgs, Options, merge
 from tailrace.errors import ConfigError
 from tailrace.server.options import NO_PEER_KEY, Name, Names, PeerSecret, Port
@@ -70,7 +71,7 @@ class GroupPlan(NamedTuple):
     addresses: list[str]
     router: str
     options: dict[str, Any]
-    """By path, those of a model that the file gives for this group."""
+    """The model options that the file gives for this group, keyed by path."""
 
 
 class Deployment(NamedTuple):
@@ -84,7 +85,10 @@ class Deployment(NamedTuple):
         for name, reason in _NOT_IMPLEMENTED.items():
             if str(values.get(name) or "false").lower() not in ("false", "0"):
                 raise ConfigError(f"The option '{name}' is not supported: {reason}.")
-        values = {name: value for name, value in values.items() if name not in _NOT_IMPLEMENTED}
+        values = resolve_aliases({key: value for key, value in values.items() if key not in _NOT_IMPLEMENTED})
+        values |= {
+            name: resolve_aliases(values[name]) for name in GROUPS if isinstance(values.get(name), dict)
+        }
         config = DisaggregatedConfig.parse(values)
         context, generation = (_plan(name, config, values) for name in GROUPS)
         if config.internal_request_auth_key is None:
