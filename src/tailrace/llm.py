@@ -1,10 +1,13 @@
 """The Python API."""
 
+import queue
 import sys
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import islice
 from os import PathLike
 from typing import Any, Self
 
@@ -26,13 +29,15 @@ from tailrace.service import (
     Prompt,
     Reader,
 )
-from tailrace.service.feeding import as_finished
 from tailrace.service.images.sources import multi_modal_sources
 from tailrace.text import Tokenizer
 from tailrace.text.tools.definitions import read_tool_choice, read_tools
 from tailrace.types import CompletionOutput as CompletionOutput
 from tailrace.types import Logprob as Logprob
 from tailrace.types import LoRARequest, SamplingParams, invalid
+
+# Other callers may fill the queue, and nothing tells us when their requests end.
+_RETRY_FULL_QUEUE_SECONDS = 0.05
 
 PromptInput = str | Sequence[int] | Mapping[str, Any]
 """Text, token ids, `{"prompt": text}` or `{"prompt_token_ids": ids}`. A dict may add `multi_modal_data`."""
@@ -43,6 +48,38 @@ LoraRequests = LoRARequest | Sequence[LoRARequest | None] | None
 # A finalizer may run while its thread holds a lock that the engine needs, so it cannot wait for ever.
 _WAIT_WHEN_DROPPED_SECONDS = 1.0
 _ENCODED_TOGETHER = 256
+
+
+def as_finished(service: ModelService, generations: Sequence[Generation]) -> Iterator[int]:
+    """Submits them in order, and yields each one's position when it ends. They must not stream."""
+    finished: queue.SimpleQueue[int] = queue.SimpleQueue()
+    unqueued = deque(generations)
+    for position, generation in enumerate(unqueued):
+        generation.changed.waiters.append(partial(finished.put, position))
+    for _ in generations:
+        while True:
+            _queue_what_fits(service, unqueued, offline=len(generations) > 1)
+            with suppress(queue.Empty):
+                position = finished.get(timeout=_RETRY_FULL_QUEUE_SECONDS if unqueued else None)
+                break
+        yield position
+
+
+def _queue_what_fits(service: ModelService, unqueued: deque[Generation], offline: bool) -> None:
+    room, count = service.free_places, 0
+    for generation in unqueued:
+        if (room := room - len(generation.choices)) < 0:
+            break
+        count += 1
+    while count:
+        try:
+            service.submit(list(islice(unqueued, count)), offline=offline)
+        except OverloadedError:  # They do not all fit in memory, or another thread took the room first.
+            count //= 2
+        else:
+            for _ in range(count):
+                unqueued.popleft()
+            return
 
 
 class LLM:

@@ -6,7 +6,7 @@ import pytest
 
 from tailrace.protocols.conversation import fold_system_messages
 from tailrace.service.images.sources import ImageSource, take_images
-from tailrace.text.messages import image_mark
+from tailrace.text.chat_template import image_mark
 from tests.images.clients import NAME, anthropic_client, check_chat
 from tests.images.pictures import anthropic_block, asking, chat_part, picture, responses_part, user
 from tests.support.server import CHAT

@@ -8,8 +8,8 @@ import pytest
 from tailrace import LLM
 from tailrace.config import LlmArgs
 from tailrace.errors import ConfigError, InvalidRequestError
+from tailrace.service.images.reader import read_url
 from tailrace.service.images.sources import ImageSource
-from tailrace.service.images.urls import read_url
 from tests.images.clients import NAME, anthropic_client, check_chat
 from tests.images.host import PICTURE, ImageHost
 from tests.images.pictures import asking, chat_part, user

@@ -1,5 +1,7 @@
 import pytest
 
+from tailrace.errors import OverloadedError
+from tailrace.memory import budget
 from tailrace.text import Tokenizer
 from tailrace.text.tokenizer import encode_end
 
@@ -25,3 +27,14 @@ def test_a_long_text_that_fits_is_left_whole(tokenizer):
     text = ("-" * 500 + "\n") * 200
     whole = tokenizer.encode(text)
     assert encode_end(tokenizer, text, True, len(whole)) == (0, whole)
+
+
+def test_a_text_beyond_what_every_request_reserves_takes_the_excess_from_the_budget(tokenizer):
+    text, used = "word " * 60_000, budget.used
+    with budget.reserve() as others:
+        others.resize(budget.limit, force=True)
+        assert encode_end(tokenizer, text[:250_000], True, 2**17)[0] == 0
+        with pytest.raises(OverloadedError):
+            encode_end(tokenizer, text, True, 2**17)
+    assert encode_end(tokenizer, text, True, 2**17) == (0, tokenizer.encode(text))
+    assert budget.used <= used

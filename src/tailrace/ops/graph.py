@@ -1,16 +1,184 @@
-"""Records a model's ops as a list of nodes, for a device to rewrite and replay."""
+"""The op graph: a tracer records a model's ops as nodes, which a device fuses and replays."""
 
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
+from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
-from tailrace.ops.interface import Experts, RankGroup
-from tailrace.ops.named import NamedOps
+from tailrace.ops.interface import (
+    DeltaRule,
+    Experts,
+    Gate,
+    Grouping,
+    Matrix,
+    NgramHash,
+    RankGroup,
+    RowLayout,
+    Tensor,
+    Vector,
+)
 
 Buffer = TypeVar("Buffer")
 Kind = TypeVar("Kind", bound=Hashable)
+
+
+class NamedOps(ABC):
+    """Names the op behind each call. A subclass runs it at once, or records it."""
+
+    @abstractmethod
+    def _apply(self, op: str, width: int, *inputs: Tensor, **settings: Any) -> Tensor: ...
+
+    @abstractmethod
+    def _width(self, x: Tensor) -> int: ...
+
+    @abstractmethod
+    def _columns(self, x: Tensor, start: int, stop: int) -> Tensor: ...
+
+    def given(self, width: int) -> Tensor:
+        return self._apply("given", width)
+
+    def overlay(self, x: Tensor, rows: Tensor, flags: Tensor) -> Tensor:
+        return self._apply("overlay", self._width(x), x, rows, flags)
+
+    def ngram_embedding(self, table: Matrix, hash: NgramHash) -> Tensor:
+        return self._apply("ngram_embedding", table.inputs * len(hash.sizes), table=table, **hash._asdict())
+
+    def embedding(self, table: Matrix) -> Tensor:
+        return self._apply("embedding", table.inputs, table=table)
+
+    def position_embedding(self, table: Vector) -> Tensor:
+        return self._apply("position_embedding", table.shape[1], table=table)
+
+    def type_embedding(self, table: Vector) -> Tensor:
+        return self._apply("type_embedding", table.shape[1], table=table)
+
+    def linear(self, x: Tensor, matrix: Matrix, gate: Gate | None = None) -> Tensor:
+        return self._apply("linear", matrix.outputs, x, matrix=matrix, **_given(gate=gate))
+
+    def head_linear(self, x: Tensor, matrices: Sequence[Matrix]) -> Tensor:
+        growth = sum(matrix.outputs - matrix.inputs for matrix in matrices)
+        return self._apply("head_linear", self._width(x) + growth, x, matrices=matrices)
+
+    def choose_experts(
+        self, logits: Tensor, count: int, renormalizes: bool, grouping: Grouping | None = None
+    ) -> Tensor:
+        settings = {"renormalizes": renormalizes, **(grouping._asdict() if grouping else {})}
+        return self._apply("choose_experts", 2 * count, logits, **settings)
+
+    def experts(self, x: Tensor, choices: Tensor, experts: Experts) -> Tensor:
+        return self._apply("experts", self._width(x), x, choices, **experts._asdict())
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return self._apply("scale", self._width(x), x, factor=factor)
+
+    def add(self, a: Tensor, b: Tensor) -> Tensor:
+        return self._apply("add", self._width(a), a, b)
+
+    def split(self, x: Tensor, widths: Sequence[int]) -> list[Tensor]:
+        if sum(widths) != self._width(x):
+            raise ValueError(f"split: {list(widths)} do not add up to {self._width(x)} columns")
+        return [self._columns(x, start, stop) for start, stop in pairwise(accumulate(widths, initial=0))]
+
+    def concatenate(self, a: Tensor, b: Tensor) -> Tensor:
+        return self._apply("concatenate", self._width(a) + self._width(b), a, b)
+
+    def gated(self, x: Tensor, by: Tensor, is_silu: bool = False) -> Tensor:
+        return self._apply("gated", self._width(x), x, by, is_silu=is_silu)
+
+    def mix_streams(self, x: Tensor, logits: Tensor, count: int) -> Tensor:
+        return self._apply("mix_streams", self._width(x) // count, x, logits)
+
+    def spread(self, x: Tensor, logits: Tensor, factor: float = 1, onto: Tensor | None = None) -> Tensor:
+        width = self._width(x) * self._width(logits)
+        return self._apply("spread", width, x, logits, *_present(onto), factor=factor)
+
+    def agreement(self, a: Tensor, b: Tensor, count: int) -> Tensor:
+        return self._apply("agreement", count, a, b)
+
+    def rms_norm(self, x: Tensor, weight: Vector, epsilon: float, size: int | None = None) -> Tensor:
+        run = _given(size=None if size == len(weight) else size)
+        return self._apply("rms_norm", self._width(x), x, norm=weight, epsilon=epsilon, **run)
+
+    def layer_norm(self, x: Tensor, weight: Vector, bias: Vector, epsilon: float) -> Tensor:
+        return self._apply("layer_norm", self._width(x), x, weight=weight, bias=bias, epsilon=epsilon)
+
+    def gelu(self, x: Tensor) -> Tensor:
+        return self._apply("gelu", self._width(x), x)
+
+    def tanh(self, x: Tensor) -> Tensor:
+        return self._apply("tanh", self._width(x), x)
+
+    def rotary_angles(
+        self, frequencies: Vector, scale: float, shifts: Tensor | None = None, axes: Vector | None = None
+    ) -> Tensor:
+        settings = {"frequencies": frequencies, "scale": scale, **_given(axes=axes)}
+        return self._apply("rotary_angles", 2 * len(frequencies), *_present(shifts), **settings)
+
+    def rope(
+        self, x: Tensor, angles: Tensor, head_dim: int | None = None, start: int = 0, in_pairs: bool = False
+    ) -> Tensor:
+        head_dim = None if head_dim == self._width(angles) else head_dim
+        settings = _given(head_dim=head_dim, start=start or None, in_pairs=in_pairs or None)
+        return self._apply("rope", self._width(x), x, angles, **settings)
+
+    def paged_attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        layer: int,
+        scale: float,
+        window: int | None = None,
+        sinks: Vector | None = None,
+    ) -> Tensor:
+        settings = {"layer": layer, "scale": scale, "window": window or 0, **_given(sinks=sinks)}
+        return self._apply("paged_attention", self._width(q), q, k, v, **settings)
+
+    def full_attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        return self._apply("full_attention", self._width(q), q, k, v, scale=scale)
+
+    def choose_positions(
+        self, q: Tensor, key: Tensor, weights: Tensor | None, owner: str, budget: int, group: int = 1
+    ) -> Tensor:
+        inputs = q, key, *_present(weights)
+        return self._apply("choose_positions", budget + group - 1, *inputs, owner=owner, group=group)
+
+    def row_attention(
+        self,
+        q: Tensor,
+        row: Tensor,
+        layout: RowLayout,
+        owner: str,
+        scale: float,
+        chosen: Tensor | None = None,
+    ) -> Tensor:
+        width = self._width(q) // layout.key_width * layout.value_width
+        return self._apply(
+            "row_attention", width, q, row, *_present(chosen), layout=layout, owner=owner, scale=scale
+        )
+
+    def convolve(
+        self, x: Tensor, taps: Vector, owner: str, dilation: int = 1, has_silu: bool = False
+    ) -> Tensor:
+        return self._apply(
+            "convolve", self._width(x), x, taps=taps, owner=owner, dilation=dilation, has_silu=has_silu
+        )
+
+    def delta_rule(
+        self, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, rule: DeltaRule, owner: str
+    ) -> Tensor:
+        return self._apply("delta_rule", self._width(v), q, k, v, a, b, **rule._asdict(), owner=owner)
+
+
+def _present(tensor: Tensor | None) -> list[Tensor]:
+    return [] if tensor is None else [tensor]
+
+
+def _given(**settings: Any) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if value is not None}
 
 
 class Rows(Enum):

@@ -20,7 +20,7 @@ from tailrace.service.generation import Choice
 from tailrace.service.images.sources import Processed, take_images
 from tailrace.service.prompts import Prompt, PromptMaker
 from tailrace.text import Tokenizer
-from tailrace.text.assistant_tags import find_assistant_tags, mark_assistant_tags
+from tailrace.text.chat_template import prepare_messages
 from tailrace.text.control_tokens import unmarked
 from tailrace.text.harmony.reading import HarmonyParser
 from tailrace.text.harmony.tokens import (
@@ -32,7 +32,6 @@ from tailrace.text.harmony.tokens import (
     harmony_messages,
     harmony_tool,
 )
-from tailrace.text.messages import prepare_messages
 from tailrace.text.output_parser import (
     ExpectedCalls,
     OutputParser,
@@ -45,7 +44,15 @@ from tailrace.text.tokenizer import special_markers
 from tailrace.text.tools.constraint import AllowedCalls, output_grammar
 from tailrace.text.tools.definitions import NamedTool, Tool, ToolChoice, check_tools
 from tailrace.text.tools.formats import CallFormat, Dialect, find_dialect
-from tailrace.text.tools.history import Mark, describe_tools, has_tool_use, replay, with_preface
+from tailrace.text.tools.history import (
+    Mark,
+    describe_tools,
+    find_assistant_tags,
+    has_tool_use,
+    mark_assistant_tags,
+    replay,
+    with_preface,
+)
 from tailrace.types import GuidedDecodingParams, SamplingParams
 
 __all__ = ["ChatRequest", "ChatService", "NamedTool", "OutputParser", "PreparedChat", "Tool"]

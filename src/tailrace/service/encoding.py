@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from tokenizers import normalizers
 
 from tailrace.backends.interface import Sampling
 from tailrace.engine import SequenceRequest, SequenceUpdate
@@ -48,7 +47,7 @@ class EncoderInputs:
         self._tokenizer = model.tokenizer
         self._pooling = model.pooling
         if model.tokenizer and model.pooling and model.pooling.lowers_case:
-            _lower_case(model.tokenizer)
+            model.tokenizer.enable_lower_casing()
 
     def require_special_tokens(self, items: Iterable[Any], param: str, opt_out: str) -> None:
         """Refuses ids that look like another tokenizer's. `opt_out` says how a client overrules this."""
@@ -169,17 +168,6 @@ class EncoderInputs:
         if self._tokenizer is None:
             raise InvalidRequestError(f"'{param}' is text, but skip_tokenizer_init is set.", param)
         return self._tokenizer
-
-
-def _lower_case(tokenizer: Tokenizer) -> None:
-    """In the normalizer, as sentence-transformers does it. `str.lower` would turn special tokens such as
-    [SEP] into text, and it gives a word's last sigma another letter.
-    """
-    backend = tokenizer._backend
-    given: Any = backend.normalizer
-    stages = list(given) if type(given).__name__ == "Sequence" else [] if given is None else [given]
-    if not any(isinstance(stage, normalizers.Lowercase) for stage in stages):
-        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *stages])
 
 
 def _is_enclosed(ids: list[int], before: list[int], after: list[int]) -> bool:

@@ -9,8 +9,8 @@ from tailrace.backends.interface import BackendInfo, Image, Task
 from tailrace.errors import ContextLengthError, InvalidRequestError
 from tailrace.service.images.sources import ImageSource, Processed, expand, place
 from tailrace.text import Tokenizer
+from tailrace.text.chat_template import marked_images
 from tailrace.text.control_tokens import ControlTokens, unmarked
-from tailrace.text.messages import marked_images
 from tailrace.text.tokenizer import encode_end
 from tailrace.types import checked_text, checked_token_ids, invalid
 

@@ -120,7 +120,6 @@ def load_gguf_pipeline(metadata: Settings) -> tuple[Pipeline, dict[str, str]]:
         class_name="GGUF",
         file_tokens=[],
         normalizers=flatten(document.get("normalizer"), "normalizers"),
-        pre_tokenizers=flatten(document.get("pre_tokenizer"), "pretokenizers"),
         decoders=flatten(document["decoder"], "decoders"),
         default_tokens={},
         added_tokens_are_plain_text=True,

@@ -9,8 +9,7 @@ import msgspec
 from tailrace.text.parts import CallArguments, CallStart, Cursor, Part, Read, Reasoning, Sink, Text
 from tailrace.text.stream import Marker
 from tailrace.text.tokenizer import Tokenizer
-from tailrace.text.tools.formats import CallFormat
-from tailrace.text.tools.reading import CallReader
+from tailrace.text.tools.formats import CallFormat, CallReader
 
 
 class ReasoningStyle(msgspec.Struct, frozen=True):

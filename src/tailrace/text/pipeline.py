@@ -152,7 +152,6 @@ class Pipeline:
     file_tokens: list[dict[str, Any]]
     """The `added_tokens` of tokenizer.json."""
     normalizers: list[Stage]
-    pre_tokenizers: list[Stage]
     decoders: list[Stage]
     default_tokens: dict[str, str]
     """The special tokens that the class assumes where the files name none."""
@@ -185,7 +184,6 @@ def load_pipeline(folder: Path, settings: Settings) -> Pipeline:
         class_name,
         file_tokens,
         flatten(document.normalizer, "normalizers"),
-        flatten(document.pre_tokenizer, "pretokenizers"),
         flatten(document.decoder, "decoders"),
         default_tokens,
     )

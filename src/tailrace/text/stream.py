@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tailrace.errors import InvalidRequestError
-from tailrace.text.pieces import PieceTable
-from tailrace.text.tokenizer import Tokenizer
+from tailrace.text.tokenizer import PieceTable, Tokenizer
 
 _REPLACEMENT = "\ufffd"
 _LONGEST_UNFINISHED_CHARACTER = 3

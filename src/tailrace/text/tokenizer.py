@@ -4,18 +4,22 @@ The tokenizer takes hundreds of bytes for each token, so a few megabytes of text
 """
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from tokenizers import normalizers
+
 from tailrace.checkpoint import Settings
 from tailrace.errors import CheckpointError, InvalidRequestError
+from tailrace.memory import budget
 from tailrace.text.chat_template import ChatTemplates
 from tailrace.text.control_tokens import ControlTokens, marked, unmarked
-from tailrace.text.pieces import PieceTable
-from tailrace.text.pipeline import Pipeline, load_pipeline
+from tailrace.text.pipeline import Pipeline, Stage, load_pipeline
 from tailrace.text.special_tokens import register_special_tokens
 
 # Only the library's batch call releases the GIL. Below this, the text takes less time than a thread switch.
@@ -27,6 +31,103 @@ _PIECE_CHARACTERS = 2**14
 _BYTES_ALWAYS_TAKEN_WHOLE = 2**16
 # More than ordinary text has, so that a prompt that fits is seldom tokenized twice.
 _BYTES_PER_TOKEN = 8
+# Tokenizing takes about this much memory for each byte of text. Every request reserves it for up to
+# MOST_TOKENIZED_BYTES, and whoever tokenizes a longer text in one call reserves the excess.
+TOKENIZER_BYTES_PER_BYTE, MOST_TOKENIZED_BYTES = 200, 2**18
+
+
+def _byte_alphabet() -> str:
+    """Byte-level vocabularies write a visible byte as itself, and the others from U+0100 up."""
+    stand_ins = map(chr, range(0x100, 0x200))
+    return "".join(
+        chr(byte) if chr(byte).isprintable() and byte != 0x20 else next(stand_ins) for byte in range(256)
+    )
+
+
+BYTE_ALPHABET = _byte_alphabet()
+_BYTE_OF = {letter: byte for byte, letter in enumerate(BYTE_ALPHABET)}
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class PieceTable(dict[int, bytes]):
+    """Token id to bytes, filled on demand: most of a vocabulary is never used, and start-up is short."""
+
+    def __init__(self, pipeline: Pipeline, skip_special_tokens: bool) -> None:
+        self._backend = backend = pipeline.backend
+        self.texts: dict[int, str] = {}
+        """Of those filled on demand that are whole characters. Outputs share these strings."""
+        self._to_bytes, self.at_start = _decoding_rules(pipeline)
+        """`at_start` gives the form of a text's first piece: SentencePiece drops the space it added."""
+        if pipeline.added_tokens_are_plain_text:
+            for token_id, token in backend.get_added_tokens_decoder().items():
+                self[token_id] = token.content.encode()
+        if skip_special_tokens:
+            for token_id in backend.get_added_tokens_decoder():
+                # Asked by decoding, since a token that was special once stays so whatever its flag says.
+                if backend.decode([token_id], True) != backend.decode([token_id], False):
+                    self[token_id] = b""
+
+    def __missing__(self, token_id: int) -> bytes:
+        token = self._backend.id_to_token(token_id) if 0 <= token_id < 2**32 else None
+        if token is None:
+            return b""
+        piece = self[token_id] = self._to_bytes(token)
+        with suppress(UnicodeDecodeError):
+            self.texts[token_id] = piece.decode()
+        return piece
+
+
+def _decoding_rules(pipeline: Pipeline) -> tuple[Callable[[str], bytes], Callable[[bytes], bytes]]:
+    """Only decoders under which a token's text does not depend on its neighbours can be streamed."""
+    match pipeline.decoders:
+        case [{"type": "ByteLevel"}]:
+            return _from_byte_level, bytes
+        case [{"type": "WordPiece"}]:
+            # The library's rule for a token that follows another.
+            decode = pipeline.backend.decoder.decode
+            return lambda token: decode(["", token]).encode(), _without_leading_space
+        case []:
+            return lambda token: b" " + token.encode(), _without_leading_space
+        case [{"type": "Metaspace", "replacement": str(space)} as stage]:
+            prepends = stage.get("prepend_scheme") != "never" and stage.get("add_prefix_space") is not False
+            return (
+                lambda token: token.replace(space, " ").encode(),
+                (lambda piece: piece.replace(b" ", b"")) if prepends else bytes,
+            )
+        case [{"type": "Replace", "pattern": {"String": str(space)}, "content": " "}, *rest]:
+            kinds = [stage["type"] for stage in rest]
+            if kinds in (["ByteFallback"], ["ByteFallback", "Fuse"]):
+                return _sentencepiece_rule(space), bytes
+            if kinds == ["ByteFallback", "Fuse", "Strip"] and _strips_one_space(rest[-1]):
+                return _sentencepiece_rule(space), _without_leading_space
+    names = ", ".join(str(stage.get("type")) for stage in pipeline.decoders)
+    raise CheckpointError(
+        f"{pipeline.origin}: the decoder ({names}) is not implemented; byte-level, "
+        "SentencePiece and WordPiece ones are."
+    )
+
+
+def _from_byte_level(token: str) -> bytes:
+    try:
+        return bytes([_BYTE_OF[letter] for letter in token])
+    except KeyError:  # An added token, in plain text.
+        return token.encode()
+
+
+def _sentencepiece_rule(space: str) -> Callable[[str], bytes]:
+    def to_bytes(token: str) -> bytes:
+        byte = _BYTE_TOKEN.fullmatch(token)
+        return bytes.fromhex(byte[1]) if byte else token.replace(space, " ").encode()
+
+    return to_bytes
+
+
+def _strips_one_space(stage: Stage) -> bool:
+    return (stage["content"], stage["start"], stage["stop"]) == (" ", 1, 0)
+
+
+def _without_leading_space(piece: bytes) -> bytes:
+    return piece.removeprefix(b" ")
 
 
 class Frame(NamedTuple):
@@ -81,6 +182,17 @@ class Tokenizer:
         templates = ChatTemplates.from_gguf(metadata, chat_template)
         return cls(*load_gguf_pipeline(metadata), templates)
 
+    def enable_lower_casing(self) -> None:
+        """Lower-cases all text in the normalizer, as sentence-transformers does. Call it before any encoding.
+
+        `str.lower` would turn special tokens such as [SEP] into plain text, and treats a final sigma
+        differently.
+        """
+        given: Any = self._backend.normalizer
+        stages = list(given) if type(given).__name__ == "Sequence" else [] if given is None else [given]
+        if not any(isinstance(stage, normalizers.Lowercase) for stage in stages):
+            self._backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *stages])
+
     def files(self) -> dict[str, str]:
         """By name, for another program that must tokenize as this does."""
         config = {"tokenizer_class": "PreTrainedTokenizerFast", **self._special_tokens}
@@ -114,7 +226,7 @@ class Tokenizer:
             else:
                 [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         except Exception as error:  # Such as an unknown word, in a vocabulary with no token for those.
-            raise InvalidRequestError(f"This model's tokenizer cannot encode the text: {error}") from None
+            raise _encoding_error(error) from None
         ids: list[int] = encoding.ids
         return ids
 
@@ -126,7 +238,7 @@ class Tokenizer:
             try:
                 ids = control.encode(text)
             except Exception as error:
-                raise InvalidRequestError(f"This model's tokenizer cannot encode the text: {error}") from None
+                raise _encoding_error(error) from None
         if not add_special_tokens:
             return ids
         frame = self.frame(is_pair=False)
@@ -137,7 +249,7 @@ class Tokenizer:
         try:
             return [each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
         except Exception as error:
-            raise InvalidRequestError(f"This model's tokenizer cannot encode the text: {error}") from None
+            raise _encoding_error(error) from None
 
     def frame(self, is_pair: bool) -> Frame:
         probe = self._backend.encode("a", "a" if is_pair else None)
@@ -197,6 +309,10 @@ class Tokenizer:
         return self.templates.render(messages, variables, continue_final_message, control)
 
 
+def _encoding_error(error: Exception) -> InvalidRequestError:
+    return InvalidRequestError(f"This model's tokenizer cannot encode the text: {error}")
+
+
 def _refuse_unimplemented(settings: Settings, pipeline: Pipeline) -> None:
     if set(settings.value("fast_tokenizer_files", list[str] | None, None) or ()) - {"tokenizer.json"}:
         raise CheckpointError(
@@ -220,7 +336,14 @@ def encode_end(
 
     Those left off are counted in pieces, so their number may be out by a few.
     """
-    encode = tokenizer.encode_marked if has_marks else tokenizer.encode
+
+    def encode(piece: str, add_special_tokens: bool) -> list[int]:
+        method = tokenizer.encode_marked if has_marks else tokenizer.encode
+        if (excess := len(piece.encode()) - MOST_TOKENIZED_BYTES) <= 0:
+            return method(piece, add_special_tokens)
+        with budget.reserve(TOKENIZER_BYTES_PER_BYTE * excess):
+            return method(piece, add_special_tokens)
+
     if len(text.encode()) > max(_BYTES_ALWAYS_TAKEN_WHOLE, _BYTES_PER_TOKEN * limit):
         cuts = _cuts(text)
         counts = [len(encode(text[start:end], False)) for start, end in pairwise(cuts)]

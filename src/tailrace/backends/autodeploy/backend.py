@@ -13,9 +13,9 @@ from tailrace.backends.autodeploy.cpu import CpuKernels, take_shortcuts
 from tailrace.backends.autodeploy.deployment import Deployment, Probe, choose
 from tailrace.backends.autodeploy.kernels import BLOCK_SIZE, Kernels, why_unfit
 from tailrace.backends.autodeploy.model import Model, refusing
-from tailrace.backends.autodeploy.ranges import extremes_of
+from tailrace.backends.autodeploy.paged import extremes_of
 from tailrace.backends.autodeploy.sequences import Sequences
-from tailrace.backends.autodeploy.stateful import Manner, StatefulPath, state_bytes
+from tailrace.backends.autodeploy.stepper import Manner, StatefulPath, state_bytes
 from tailrace.backends.interface import (
     Backend,
     BackendInfo,

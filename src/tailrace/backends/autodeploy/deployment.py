@@ -13,8 +13,7 @@ from tailrace.backends.autodeploy.kernels import BLOCK_SIZE, AttentionSpec, Kern
 from tailrace.backends.autodeploy.model import Model, describe, refusing
 from tailrace.backends.autodeploy.paged import PagedPath, find_attention
 from tailrace.backends.autodeploy.sequences import Sequences
-from tailrace.backends.autodeploy.stateful import MANNERS, Manner, StatefulPath
-from tailrace.backends.autodeploy.stepper import Stepper
+from tailrace.backends.autodeploy.stepper import MANNERS, Manner, StatefulPath, Stepper
 from tailrace.backends.interface import Image, NewSequence, Sampling, Step
 from tailrace.backends.sizing import step_tokens
 from tailrace.checkpoint import Checkpoint

@@ -1,20 +1,118 @@
-"""A scheduled step as passes through the model."""
+"""Runs a scheduled step as forward passes: on the paged path, or with the model's own cache."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import DynamicCache
 
 from tailrace.backends.autodeploy.model import Model, describe
 from tailrace.backends.autodeploy.paged import PagedPath
-from tailrace.backends.autodeploy.sequences import Piece, Sequences
-from tailrace.backends.autodeploy.stateful import StatefulPath
+from tailrace.backends.autodeploy.sequences import TYPE_INPUTS, Piece, Sequences
 from tailrace.backends.interface import Step
 from tailrace.ops.interface import Integers
 
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+
 logger = logging.getLogger(__name__)
+
+
+class Manner(NamedTuple):
+    """How a model can be made to go on from where it stopped."""
+
+    resumes: Literal["in chunks", "a token at a time", "from the start"]
+    takes_positions: bool
+
+
+# The fastest first.
+MANNERS = [
+    Manner("in chunks", True),
+    Manner("in chunks", False),
+    Manner("a token at a time", True),
+    Manner("a token at a time", False),
+    Manner("from the start", False),
+]
+
+
+class StatefulPath:
+    def __init__(self, model: Model, sequences: Sequences, manner: Manner) -> None:
+        self._model, self._sequences, self._manner = model, sequences, manner
+        self.states: dict[int, dict[str, Any]] = {}
+        """By slot: the model's cache, under the name of its argument."""
+        self._owners: dict[int, int] = {}
+
+    def release(self, step: Step) -> None:
+        """Blocks only count memory here, so a state goes once one of its blocks is another's."""
+        for admission in step.new_sequences:
+            self.states.pop(admission.slot, None)
+            self._owners = {block: slot for block, slot in self._owners.items() if slot != admission.slot}
+        for _, slot, _, blocks in step.new_blocks:
+            for block in blocks:
+                if (owner := self._owners.get(block, slot)) != slot:
+                    self.states.pop(owner, None)
+                self._owners[block] = slot
+
+    def joins(self, before: Piece, piece: Piece) -> bool:
+        return False
+
+    def run(self, pieces: Sequence[Piece], wanted: Integers) -> Tensor:
+        (piece,) = pieces
+        if self._manner.resumes == "from the start":
+            return self._forward(piece._replace(start=0), wanted + piece.start, {"use_cache": False})
+        if self._manner.resumes == "in chunks" or not piece.start:
+            return self._resume(piece, wanted)
+        singles = (piece._replace(start=at, end=at + 1) for at in range(piece.start, piece.end))
+        return torch.cat(
+            [self._resume(single, wanted[wanted == row] - row) for row, single in enumerate(singles)]
+        )
+
+    def fail(self, pieces: Sequence[Piece], dtype: torch.dtype) -> None:
+        self.states.pop(pieces[0].slot, None)
+
+    def _resume(self, piece: Piece, wanted: Integers) -> Tensor:
+        state = self.states[piece.slot] if piece.start else self._new_state()
+        return self._forward(piece, wanted, {"use_cache": True, **state})
+
+    def _new_state(self) -> dict[str, Any]:
+        """As `generate` does. The models that cannot use this cache make their own."""
+        model = self._model
+        if "cache" in model.arguments and model.module._supports_default_dynamic_cache():
+            return {"cache": DynamicCache(config=model.config)}
+        return {}
+
+    def _forward(self, piece: Piece, wanted: Integers, caching: dict[str, Any]) -> Tensor:
+        inputs = self._sequences.inputs([piece], self._sequences.batch([piece])[0])
+        if not self._manner.takes_positions:
+            del inputs["position_ids"]
+        for types in inputs.keys() & TYPE_INPUTS:  # Masks are made from the types of all keys.
+            inputs[types] = self._model.tensor(
+                self._sequences.tokens[piece.slot, None, : piece.end] == self._model.image_token
+            )
+        logits, output = self._model.run(inputs | caching, wanted)
+        if caching["use_cache"]:
+            given = {**caching, **output}
+            name = next((name for name in _CACHE_NAMES if name in given), None)
+            if name is None:
+                raise NotImplementedError("it returns no cache")
+            self.states[piece.slot] = {name: given[name]}
+        return logits
+
+
+def state_bytes(state: object, seen: set[int] | None = None) -> int:
+    """Of all the tensors that it leads to."""
+    seen = set() if seen is None else seen
+    if id(state) in seen or isinstance(state, torch.nn.Module | type | np.ndarray):
+        return 0
+    seen.add(id(state))
+    if isinstance(state, Tensor):
+        return state.nbytes
+    if isinstance(state, dict):
+        state = list(state.values())
+    inner = state if isinstance(state, list | tuple) else getattr(state, "__dict__", {}).values()
+    return sum(state_bytes(each, seen) for each in inner)
 
 
 class Stepper:

@@ -7,9 +7,8 @@ import numpy as np
 from tailrace.ops.cpu import _native
 from tailrace.ops.cpu.cache import CpuCache
 from tailrace.ops.cpu.device import CpuDevice
-from tailrace.ops.graph import Rows
+from tailrace.ops.graph import NamedOps, Rows
 from tailrace.ops.interface import Batch, Floats
-from tailrace.ops.named import NamedOps
 
 
 def append_op(

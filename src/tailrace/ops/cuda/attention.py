@@ -10,7 +10,7 @@ from tailrace.ops.caches import CacheLayout
 from tailrace.ops.cuda import tiles
 from tailrace.ops.cuda.cache import KvCache, StepShape, StepTables
 from tailrace.ops.cuda.device import CudaDevice
-from tailrace.ops.cuda.kernels import attention, rotary
+from tailrace.ops.cuda.kernels import attention
 from tailrace.ops.cuda.launch import Launch, ceil_div, power_of_two, strided
 from tailrace.ops.interface import CacheShape
 
@@ -81,7 +81,7 @@ class Attention:
         """`turn` has the settings of the rope, if there are `angles`."""
         stored, where = self._place(layer)
         return Launch(
-            rotary.rotate_and_store,
+            attention.rotate_and_store,
             (rows, ceil_div(self._query_heads, ROTATED_HEADS)),
             *(*strided(y, q, k, v, angles), *stored, *where),
             *(self._query_heads, self._heads, self._head_dim, ROTATED_HEADS, self._padded),
@@ -136,7 +136,7 @@ def rope(y: Tensor, x: Tensor, angles: Tensor, rows: int, **turn: int) -> Launch
     heads, padded = x.shape[1] // head_dim, power_of_two(head_dim)
     piece = max(1, min(ROTATED_HEADS, 2048 // padded, power_of_two(heads)))
     return Launch(
-        rotary.rotate_and_store,
+        attention.rotate_and_store,
         (rows, ceil_div(heads, piece)),
         *(*strided(y, x, None, None, angles), *[None] * 8),
         *(heads, 0, head_dim, piece, padded, _turn(angles, **turn)),

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tailrace.ops.cuda.device import CudaDevice
-from tailrace.ops.cuda.kernels import experts, pointwise
+from tailrace.ops.cuda.kernels import experts, rowwise
 from tailrace.ops.cuda.launch import Launch, TorchCall, ceil_div, power_of_two, strided
 from tailrace.ops.cuda.matmul import RoundedRows, gate_of, row_warps, tile_of, tile_options
 from tailrace.ops.cuda.rowwise import by_pieces
@@ -105,7 +105,7 @@ class ExpertMatmuls:
             *launches,
             *multiply(inner, x, gate_up[0], count),
             *multiply(outer, inner, down[0], 1),
-            by_pieces(pointwise.sum_choices, y, [outer.view(rows, -1), choices], rows, count),
+            by_pieces(rowwise.sum_choices, y, [outer.view(rows, -1), choices], rows, count),
         ]
 
 

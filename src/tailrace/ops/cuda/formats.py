@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tailrace.errors import CheckpointError
 from tailrace.ops.cuda.cache import FP8
-from tailrace.ops.cuda.kernels.weights import MXFP4_BITS
+from tailrace.ops.cuda.kernels.matmul import MXFP4_BITS
 
 GROUP = 32
 CODE_BITS = {"q8_0": 8, "q4_0": 4, "q4_1": 4, "mxfp4": 4}

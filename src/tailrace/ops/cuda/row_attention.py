@@ -11,7 +11,7 @@ from tailrace.ops.cuda import tiles
 from tailrace.ops.cuda.attention import MERGED_HEADS, NO_WINDOW, SPLIT_PROGRAMS
 from tailrace.ops.cuda.cache import StepShape, StepTables
 from tailrace.ops.cuda.device import CudaDevice
-from tailrace.ops.cuda.kernels import attention, indexer, row_attention
+from tailrace.ops.cuda.kernels import attention, row_attention
 from tailrace.ops.cuda.launch import Launch, ceil_div, power_of_two, strided
 from tailrace.ops.cuda.rowwise import PIECE
 from tailrace.ops.graph import Node
@@ -162,14 +162,17 @@ class Indexer:
                 )
                 where = (self._scores, pitch, starts, counts, first, item_rows, tables.positions)
                 score = Launch(
-                    indexer.score_groups,
+                    row_attention.score_groups,
                     (count, lanes),
                     *(*where, tables.slots, *strided(tables.block_tables, q, weights), cache),
                     *(kept, group, heads, width, *padded, tile),
                     num_stages=2,
                 )
                 arguments = (*where, self._keys, *strided(y), kept, group, power_of_two(kept))
-                launches += [score, Launch(indexer.keep_best, (count, item_rows), *arguments, num_warps=16)]
+                launches += [
+                    score,
+                    Launch(row_attention.keep_best, (count, item_rows), *arguments, num_warps=16),
+                ]
         return launches
 
 

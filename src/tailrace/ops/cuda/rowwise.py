@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tailrace.ops.cuda.kernels import pointwise, rowwise
+from tailrace.ops.cuda.kernels import rowwise
 from tailrace.ops.cuda.launch import Launch, ceil_div, power_of_two, strided
 from tailrace.ops.cuda.matmul import row_warps
 from tailrace.ops.cuda.store import CudaMatrix
@@ -29,22 +29,22 @@ def launch_of(op: str, y: Tensor, inputs: list[Tensor], rows: int, settings: dic
                 rowwise.agreement, (rows, width), *strided(y, *inputs), inputs[0].shape[1] // width, PIECE
             )
         case "add":
-            return by_pieces(pointwise.add, y, inputs, rows)
+            return by_pieces(rowwise.add, y, inputs, rows)
         case "overlay":
-            return by_pieces(pointwise.overlay, y, inputs, rows)
+            return by_pieces(rowwise.overlay, y, inputs, rows)
         case "scale":
-            return by_pieces(pointwise.scale, y, inputs, rows, float(settings["factor"]))
+            return by_pieces(rowwise.scale, y, inputs, rows, float(settings["factor"]))
         case "concatenate":
-            return by_pieces(pointwise.concatenate, y, inputs, rows, inputs[0].shape[1])
+            return by_pieces(rowwise.concatenate, y, inputs, rows, inputs[0].shape[1])
         case "gated":
-            return by_pieces(pointwise.gated, y, inputs, rows, settings["is_silu"])
+            return by_pieces(rowwise.gated, y, inputs, rows, settings["is_silu"])
         case "mix_streams":
-            return by_pieces(pointwise.mix_streams, y, inputs, rows, inputs[0].shape[1] // width)
+            return by_pieces(rowwise.mix_streams, y, inputs, rows, inputs[0].shape[1] // width)
         case "spread":
             x, logits, onto = inputs[0], inputs[1], inputs[2] if len(inputs) > 2 else None
             grid = (rows, ceil_div(x.shape[1], PIECE), logits.shape[1])
             return Launch(
-                pointwise.spread,
+                rowwise.spread,
                 grid,
                 *strided(y, x, logits, onto),
                 float(settings["factor"]),

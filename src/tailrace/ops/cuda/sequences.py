@@ -11,7 +11,7 @@ from tailrace.ops.cuda import recurrent
 from tailrace.ops.cuda.attention import Attention
 from tailrace.ops.cuda.cache import Pools, StepShape, StepTables
 from tailrace.ops.cuda.device import CudaDevice
-from tailrace.ops.cuda.kernels import rotary, rowwise
+from tailrace.ops.cuda.kernels import attention, rowwise
 from tailrace.ops.cuda.launch import Launch, ceil_div, power_of_two, strided
 from tailrace.ops.cuda.row_attention import Indexer, RowAttention
 from tailrace.ops.cuda.rowwise import PIECE, by_pieces, embedding
@@ -97,7 +97,7 @@ class Sequences:
                 shifts, pairs = inputs[0] if inputs else None, node.width // 2
                 where = (*strided(y, shifts), settings.get("axes"), tables.positions)
                 arguments = (settings["frequencies"], float(settings["scale"]), pairs, power_of_two(pairs))
-                return [Launch(rotary.rotary_angles, (rows,), *where, *arguments)]
+                return [Launch(attention.rotary_angles, (rows,), *where, *arguments)]
         raise NotImplementedError(f"The op {node.op} has no CUDA kernel.")
 
     def _states(self, owner: str) -> tuple[Tensor, Tensor]:

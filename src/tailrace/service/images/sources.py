@@ -7,7 +7,7 @@ import msgspec
 
 from tailrace.backends.interface import Image
 from tailrace.errors import InvalidRequestError
-from tailrace.text.messages import image_mark, text_of
+from tailrace.text.chat_template import image_mark, text_of
 from tailrace.types import invalid, require_neutral
 
 # The model's processor always gets the whole image, and chooses the resolution itself.

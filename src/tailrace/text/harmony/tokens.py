@@ -10,8 +10,8 @@ from typing import Any, Literal
 import msgspec
 
 from tailrace.errors import ConfigError
+from tailrace.text.chat_template import Verbatim
 from tailrace.text.grammar import lark_of, quoted
-from tailrace.text.messages import Verbatim
 from tailrace.text.tokenizer import Tokenizer
 from tailrace.text.tools.constraint import AllowedCalls, arguments_schema
 from tailrace.text.tools.definitions import Tool, to_json

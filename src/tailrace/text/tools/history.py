@@ -1,16 +1,24 @@
-"""Rewrites a conversation so that its template shows the tools, every call and every result."""
+"""Rewrites a conversation so that its chat template shows tools, calls, results and reasoning tags.
+
+Clients send past reasoning and calls back as content, which templates split at these tags, and system prompts
+show the model how to write them. No message may hold a token that opens or ends a turn or a tool's result.
+"""
 
 import hashlib
 import itertools
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Literal
 
 import msgspec
 
 from tailrace.errors import InvalidRequestError
-from tailrace.text.messages import prepare_messages
+from tailrace.text.chat_template import prepare_messages
+from tailrace.text.control_tokens import unmarked, with_marks
+from tailrace.text.tokenizer import Tokenizer
 from tailrace.text.tools.definitions import Tool, to_json
-from tailrace.text.tools.formats import CallFormat, Dialect
+from tailrace.text.tools.formats import FORMATS, CallFormat, Dialect
 
 Message = dict[str, Any]
 Mark = Callable[[str], str]
@@ -18,6 +26,11 @@ Mark = Callable[[str], str]
 
 # Decoding arguments takes far more memory than their text.
 MAX_ARGUMENT_BRACKETS = 2**18
+
+_ROLES = ("assistant", "system", "developer")
+_CALL_MARKERS = frozenset(marker for each in FORMATS.values() for marker in each.markers)
+_REASONING = re.compile("think|thought", re.IGNORECASE)
+_PROBES = (("system", "user"), ("user", "assistant", "user"), ("user", "assistant", "tool"))
 
 
 def has_tool_use(messages: Sequence[Any]) -> bool:
@@ -179,3 +192,32 @@ def _results(results: list[Message], dialect: Dialect, mark: Mark) -> list[Messa
     opening, closing = mark("<tool_response>\n"), mark("\n</tool_response>")
     content = "\n".join(opening + result["content"] + closing for result in results)
     return [{"role": "user", "content": content}]
+
+
+def find_assistant_tags(tokenizer: Tokenizer) -> list[str]:
+    control, mention = tokenizer.control_tokens, tokenizer.templates.mention
+    splits = tokenizer.templates.separators()
+    tags = {each for each in control.spellings if _REASONING.search(each)}
+    tags |= control.spellings & (_CALL_MARKERS | splits)
+    # Such as the `<arg_key>` in a GLM's calls. They are not special, so replies have them as text.
+    others = {each for each in control.not_special - tags if mention(each) and each[1:2] not in "|｜"}
+    turns = _plain_turns(tokenizer) if others else ""
+    return sorted(tags | {each for each in others if each not in turns})
+
+
+def mark_assistant_tags(messages: Sequence[Mapping[str, Any]], tags: Sequence[str]) -> list[dict[str, Any]]:
+    prepared = prepare_messages(messages)
+    for message in prepared:
+        if message["role"] in _ROLES and "content" in message:
+            message["content"] = with_marks(message["content"], tags)
+    return prepared
+
+
+def _plain_turns(tokenizer: Tokenizer) -> str:
+    """What the template writes around messages of each role."""
+    text = ""
+    for roles in _PROBES:
+        with suppress(InvalidRequestError):
+            messages = [{"role": role, "content": "Hello"} for role in roles]
+            text += unmarked(tokenizer.render_chat(messages, tokenizer.control_tokens))
+    return text
