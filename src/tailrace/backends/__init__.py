@@ -8,6 +8,7 @@ from tailrace.checkpoint import Checkpoint
 from tailrace.config import LlmArgs
 from tailrace.errors import ConfigError, DeviceError, TailraceError
 from tailrace.models import resolve_target
+from tailrace.models.target import is_encoder
 
 logger = logging.getLogger(__name__)
 
@@ -38,11 +39,11 @@ def load_backend(checkpoint: Checkpoint, args: LlmArgs) -> Backend:
             from tailrace.backends.autodeploy import AutoDeployBackend
 
             return AutoDeployBackend(checkpoint, args)
-        if hasattr(resolve_target(checkpoint.config, args), "task"):
+        if is_encoder(target := resolve_target(checkpoint.config, args)):
             check_encoder_options(args)
             from tailrace.backends.cpu.encoder import EncoderBackend
 
-            return EncoderBackend(checkpoint, args)
+            return EncoderBackend(target, checkpoint, args)
         from tailrace.backends.cpu import CpuBackend
 
         return CpuBackend(checkpoint, args)

@@ -12,7 +12,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TypeVar
 
-import msgspec
 from msgspec.structs import replace
 
 from tailrace.checkpoint import Checkpoint
@@ -20,16 +19,14 @@ from tailrace.config import LlmArgs
 from tailrace.errors import ConfigError, DeviceError
 from tailrace.models import NoTarget, resolve_target
 
-AUTODEPLOY_EXTRA = "pip install 'tailrace[autodeploy]'"
-
-
 logger = logging.getLogger(__name__)
 
 Loaded = TypeVar("Loaded")
 
+AUTODEPLOY_EXTRA = "pip install 'tailrace[autodeploy]'"
 INSTALL_EXTRA = "pip install 'tailrace[cuda]'"
 OLDEST_VERSIONS = {"torch": (2, 11), "triton": (3, 6)}
-# Linux, Windows' Linux, and Tegra.
+# Linux, WSL, and Tegra.
 DEVICE_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/nvgpu")
 
 _settled: ContextVar[LlmArgs | None] = ContextVar("settled", default=None)
@@ -76,7 +73,7 @@ def on_chosen_device(args: LlmArgs, load: Callable[[LlmArgs], Loaded]) -> Loaded
 
 
 def _load_on(device: str, args: LlmArgs, load: Callable[[LlmArgs], Loaded]) -> Loaded:
-    settled = msgspec.structs.replace(args, device=device)
+    settled = replace(args, device=device)
     before = _settled.set(settled)
     try:
         return load(settled)

@@ -1,13 +1,16 @@
 """The options of the small model that drafts for a large one, and what the two must have in common."""
 
 from collections.abc import Sized
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from tailrace.checkpoint import Checkpoint
 from tailrace.config import CudaGraphConfig, DraftTargetDecodingConfig, KvCacheConfig, LlmArgs
 from tailrace.errors import ConfigError
 
-# More sequences than this leave a step no free rows to speak of.
+if TYPE_CHECKING:
+    from tailrace.backends.ranks.peers import Peers
+
+# With more sequences than this, decoding is no longer memory-bound enough for draft tokens to pay.
 DRAFTED_SEQUENCES = 4
 STEP_TOKENS = 512
 MOST_VOCABULARY_PADDING = 1024
@@ -24,8 +27,12 @@ class Outline(Protocol):
 
 
 def open_draft(
-    config: DraftTargetDecodingConfig, args: LlmArgs, device: Literal["cpu", "cuda"]
-) -> tuple[Checkpoint, LlmArgs]:
+    args: LlmArgs, device: Literal["cpu", "cuda"], peers: "Peers | None" = None
+) -> tuple[Checkpoint, LlmArgs] | None:
+    """The draft model to load, if any. It is never split: rank 0 holds all of it, and the others none."""
+    config = args.speculative_config
+    if not isinstance(config, DraftTargetDecodingConfig) or (peers is not None and peers.shard.rank > 0):
+        return None
     checkpoint, cache = Checkpoint.open(config.model), args.kv_cache_config
     context = checkpoint.config.value("max_position_embeddings", int | None, None)
     return checkpoint, LlmArgs(

@@ -1,30 +1,31 @@
 """Builds a model without its matrices. That raises what the load would, and counts what it would take."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from msgspec.structs import replace
 
 from tailrace import host
 from tailrace.backends import check_encoder_options
-from tailrace.backends.adapters import AdaptableModules
 from tailrace.backends.drafting import check_pair, open_draft
-from tailrace.backends.mtp import mtp_module_of
+from tailrace.backends.loader import BuiltModel, Device
 from tailrace.backends.ranks.needs import require_packages
-from tailrace.backends.sizing import BYTES_PER_WEIGHT, choose_sizes, wanted_context
+from tailrace.backends.sizing import BYTES_PER_WEIGHT, Contexts, choose_sizes, wanted_context
 from tailrace.checkpoint import Checkpoint, ModelConfig, TensorRef
 from tailrace.checkpoint.downloads import missing_weights
-from tailrace.config import DraftTargetDecodingConfig, LlmArgs
+from tailrace.config import LlmArgs
 from tailrace.errors import ConfigError
 from tailrace.layers.shard import WHOLE, Shard
 from tailrace.layers.weights import Weights
 from tailrace.models import resolve_target
-from tailrace.ops import Matrix, WeightStore
+from tailrace.models.target import is_encoder
+from tailrace.ops import Matrix, Ops, Tensor, WeightStore
 from tailrace.ops.caches import FULL, CacheLayout, CacheSpec
-from tailrace.ops.graph import Tracer
+from tailrace.ops.graph import Node, Tracer
 from tailrace.ops.interface import Floats
 
 _UNLIMITED_BYTES = 2**62
@@ -60,6 +61,39 @@ class DummyWeights(Weights):
 
     def table(self, module: str, least_rows: int, width: int) -> Matrix:
         return self._store.table([self.tensor(f"{module}.weight", least_rows, width)])
+
+
+class _Trace(NamedTuple):
+    """Ops as the model calls them. Nothing runs them, so none is fused."""
+
+    nodes: list[Node]
+
+    @classmethod
+    def of_step(cls, function: Callable[[Ops], Tensor]) -> Self:
+        function(tracer := Tracer())
+        return cls(tracer.nodes)
+
+    @classmethod
+    def of_rows(cls, function: Callable[[Ops, Tensor], Tensor], width: int) -> Self:
+        function(tracer := Tracer(), tracer.input(width))
+        return cls(tracer.nodes)
+
+
+class MetaDevice(Device[_Trace]):
+    """Holds no weights, like torch's meta device. `stores` has one count for each model built on it."""
+
+    trace_type = _Trace
+
+    def __init__(self, checkpoint: Checkpoint, args: LlmArgs, is_local: bool) -> None:
+        self._checkpoint, self._args, self._is_local = checkpoint, args, is_local
+        self.stores: list[CountingStore] = []
+
+    def open_weights(self, shard: Shard) -> Weights:
+        config, quantization = self._checkpoint.config, self._args.quantization
+        self.stores.append(store := CountingStore(config, self._args))
+        if self._is_local:
+            return Weights(self._checkpoint.tensors(), store, shard, quantization)
+        return DummyWeights(config, store, shard, quantization)
 
 
 class Part(NamedTuple):
@@ -117,10 +151,8 @@ def dry_run(checkpoint: Checkpoint, args: LlmArgs, *, is_config_only: bool = Fal
     if args.backend == "autodeploy":
         return _of_autodeploy(checkpoint, args, is_local)
     run = _of_target(checkpoint, args, is_local)
-    if isinstance(args.speculative_config, DraftTargetDecodingConfig):
-        draft = dry_run(
-            *open_draft(args.speculative_config, args, "cuda" if args.device == "cuda" else "cpu")
-        )
+    if draft_model := open_draft(args, "cuda" if args.device == "cuda" else "cpu"):
+        draft = dry_run(*draft_model)
         check_pair(run, draft)
         return run._replace(least_bytes=run.least_bytes + draft.least_bytes)
     return run
@@ -147,43 +179,33 @@ def _of_target(checkpoint: Checkpoint, args: LlmArgs, is_local: bool) -> DryRun:
     target = resolve_target(config, args)
     if args.world_size > 1:
         require_packages(args)
-    if is_encoder := hasattr(target, "task"):
+    build = partial(target, config)
+    if is_encoder(target):
         check_encoder_options(args)
         checkpoint.pooling  # noqa: B018 Reading it checks its files.
     if not is_local:
         _refuse_quantizing_twice(checkpoint, args)
 
-    def build(shard: Shard) -> tuple[Any, Weights, CountingStore]:
-        store = CountingStore(config, args)
-        if is_local:
-            weights = Weights(checkpoint.tensors(), store, shard, args.quantization)
-        else:
-            weights = DummyWeights(config, store, shard, args.quantization)
-        return target(config, weights), weights, store
-
-    model, weights, store = build(WHOLE)
-    mtp_module = mtp_module_of(model, weights, args)
-    weights.refuse_leftovers(model.skipped_tensors)
+    device = MetaDevice(checkpoint, args, is_local)
+    whole = BuiltModel(device, build, args, WHOLE)
+    model, store = whole.model, device.stores[0]
     stored = checkpoint.gguf_tensors if not args.quantization and args.dtype == "auto" else None
     size = sum(each.nbytes for each in stored.values()) - store.table_bytes if stored else store.bytes
     run = DryRun(size, store.parameters * _least_bytes_per_weight(checkpoint, args), target.__name__)
     context = wanted_context(args, model)
-    if is_encoder:
+    if is_encoder(target):
         return run
 
-    def trace(model: Any) -> tuple[Tracer, CacheLayout]:
-        tracer = Tracer()
-        model.forward(tracer, model.embed(tracer))
-        if mtp_module is not None:
-            mtp_module.predict(tracer, tracer.given(mtp_module.width), model.embed(tracer))
-        return tracer, CacheLayout.of(tracer.nodes, model.cache_shape, context)
-
-    tracer, cache = trace(model)
-    stages = [Part(size, cache)]
+    stages = [Part(size, whole.cache_layout)]
     if args.world_size > 1:
         firsts = range(0, args.world_size, args.tensor_parallel_size)
-        ranks = [build(Shard(rank, *args.parallel_sizes.values())) for rank in firsts]
-        stages = [Part(size * own.bytes / store.bytes, trace(part)[1]) for part, _, own in ranks]
+        ranks = [
+            BuiltModel(device, build, args, Shard(rank, *args.parallel_sizes.values())) for rank in firsts
+        ]
+        stages = [
+            Part(size * own.bytes / store.bytes, rank.cache_layout)
+            for rank, own in zip(ranks, device.stores[1:], strict=True)
+        ]
     least_number_bytes = 2 if args.kv_cache_config.dtype == "auto" else 1
     cache = stages[0].cache
     _check_sizes(args, model, least_number_bytes * 2 * math.prod(cache.shape_of(cache.groups[FULL])))
@@ -193,11 +215,11 @@ def _of_target(checkpoint: Checkpoint, args: LlmArgs, is_local: bool) -> DryRun:
         context=context,
         vocab_size=model.vocab_size,
         stages=stages,
-        adaptable=AdaptableModules(weights.places, tracer.nodes, check=lambda _: None).shapes,
+        adaptable=whole.adaptable(check=lambda _: None).shapes,
     )
 
 
-def _check_sizes(args: LlmArgs, model: Any, token_bytes: int) -> None:
+def _check_sizes(args: LlmArgs, model: Contexts, token_bytes: int) -> None:
     """Refuses the limits that no amount of free memory would satisfy."""
     if args.max_seq_len is None:  # Then the load lowers the context until it fits.
         return

@@ -1,12 +1,13 @@
 """Checks at load that the KV cache's format can hold a model's keys and values, and with each adapter."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
 from tailrace.errors import CheckpointError, ConfigError
 from tailrace.layers.decoder import MtpModule
+from tailrace.models.target import Model
 from tailrace.ops.graph import Tracer
 from tailrace.ops.interface import Floats, Matrix, StackedUpdate, Vector
 from tailrace.ops.kv_ranges import NARROW_FORMATS, KvRanges, Multiply
@@ -21,12 +22,12 @@ AdapterCheck: TypeAlias = Callable[[MatrixUpdates], None]
 class KvRangeCheck:
     def __init__(
         self,
-        model: Any,
+        model: Model,
         mtp_module: MtpModule | None,
         multiply: Multiply,
         read: Callable[[Vector], Floats] = np.asarray,
     ) -> None:
-        self._model, self._prediction, self._multiply, self._read = model, mtp_module, multiply, read
+        self._model, self._mtp_module, self._multiply, self._read = model, mtp_module, multiply, read
 
     def why_unfit(self, format: str, peers: "Peers | None" = None) -> str | None:
         """Each rank checks its own part of the model, and all get the same answer."""
@@ -56,7 +57,7 @@ class KvRangeCheck:
     def _why_unfit(self, format: str, multiply: Multiply) -> str | None:
         if format not in NARROW_FORMATS:
             return None
-        model, mtp_module, tracer = self._model, self._prediction, Tracer()
+        model, mtp_module, tracer = self._model, self._mtp_module, Tracer()
         states = (mtp_module or model).forward(tracer, model.embed(tracer))
         if mtp_module is not None:
             mtp_module.predict(tracer, states, model.embed(tracer))

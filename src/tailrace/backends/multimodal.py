@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -12,24 +11,23 @@ from tailrace.backends.interface import Image, Step
 from tailrace.checkpoint import Checkpoint
 from tailrace.config import LlmArgs
 from tailrace.errors import CheckpointError
-from tailrace.models.target import IMAGE_COLUMNS, Model
+from tailrace.models.target import IMAGE_COLUMNS, HasVisionTower, Model
 from tailrace.ops.interface import Floats
 
 logger = logging.getLogger(__name__)
 
 
 class MultimodalInputs:
-    def __init__(
-        self, checkpoint: Checkpoint, model: Model, args: LlmArgs, place: str = "cpu", dtype: str = "float32"
-    ) -> None:
-        self.info: dict[str, Any] = {}
-        """Fields of `BackendInfo`."""
+    def __init__(self, checkpoint: Checkpoint, model: Model, args: LlmArgs, place: str, dtype: str) -> None:
+        self.image_token: int | None = None
+        self.why_no_images: str | None = None
+        """Set if the model has a vision tower that cannot be loaded."""
         self._width = model.hidden_size
         self._images: dict[int, Sequence[Image]] = {}
         self._shifts: dict[int, Floats] = {}
         """[position, axis] up to the position after the last image. Its shifts hold for all that follow."""
         self._written = 0
-        module = getattr(model, "vision_tower", None)
+        module = model.vision_tower if isinstance(model, HasVisionTower) else None
         if module is None or args.skip_tokenizer_init:
             return
         try:
@@ -40,13 +38,13 @@ class MultimodalInputs:
             tower = VisionTower(checkpoint, module, place, dtype)
             if tower.width != self._width:
                 raise CheckpointError(f"The vision tower gives {tower.width} features, not {self._width}.")
-            self.encode, self.info = tower.encode, {"image_token": tower.image_token}
+            self.encode, self.image_token = tower.encode, tower.image_token
         except CheckpointError as error:
-            self.info = {"why_no_images": f"This model's images cannot be served. {error}"}
-            logger.warning("%s", self.info["why_no_images"])
+            self.why_no_images = f"This model's images cannot be served. {error}"
+            logger.warning("%s", self.why_no_images)
 
     def given(self, step: Step) -> Floats | None:
-        """What to write over the first rows of the plan's, if anything."""
+        """The values for the first rows of the plan's `given` buffer, or None if it needs no change."""
         for admission in step.new_sequences:
             self._shifts.pop(admission.slot, None)
             self._images[admission.slot] = admission.images

@@ -25,10 +25,9 @@ DEFAULT_REUSE_BYTES = {"cpu": 2 * 2**30, "cuda": 2**62}
 # Memory is shared out between the cache groups for sequences of this many tokens.
 USUAL_LENGTH = 4096
 KEYS_PER_WINDOWED_BLOCK = 4
-# The state that a chunk starts from, its snapshot and its last.
+# A prefill chunk needs three recurrent states: the one that it starts from, a snapshot, and its final one.
 FEWEST_STATES = 3
-# A context that nobody asked for is lowered before a window or state pool gets too small for so many
-# sequences.
+# Without max_seq_len, the context is lowered to keep room for this many sequences in a window or state pool.
 FEWEST_SEQUENCES = 16
 
 
@@ -182,7 +181,7 @@ def guess_cost(forward: Iterable["Node"], logits: Iterable["Node"], multiply_add
 
 
 def _lower(args: LlmArgs, context: int, limit: int, cause: str) -> int:
-    """A request that could never run must be refused at the door, so the advertised limit comes down."""
+    """A request that could never run must be refused on arrival, so the advertised limit comes down."""
     if context <= limit:
         return context
     if args.max_seq_len is not None:

@@ -43,7 +43,7 @@ def lay_out(step: Step) -> StepRows:
 
 
 def placed(masks: dict[int, bytes], step: Step) -> list[tuple[int, bytes, int]]:
-    """Each slot and its masks, with the position that the first is for if there can be several."""
+    """Each slot, its grammar masks, and the position of the first mask if the slot has draft tokens."""
     starts = dict(zip(step.slots[: len(step.drafts)], step.starts, strict=False))
     return [(slot, mask, starts.get(slot, 0) + 1) for slot, mask in masks.items()]
 

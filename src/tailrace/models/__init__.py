@@ -1,6 +1,7 @@
 """Model families. Each has a cheap `routing.py`, and a target that is imported only when chosen."""
 
 from tailrace.models.bert import routing as _bert  # noqa: F401
+from tailrace.models.checks import NoTarget
 from tailrace.models.deepseek_v3 import routing as _deepseek_v3  # noqa: F401
 from tailrace.models.gemma3 import routing as _gemma3  # noqa: F401
 from tailrace.models.glm_moe_dsa import routing as _glm_moe_dsa  # noqa: F401
@@ -13,6 +14,6 @@ from tailrace.models.qwen2 import routing as _qwen2  # noqa: F401
 from tailrace.models.qwen3 import routing as _qwen3  # noqa: F401
 from tailrace.models.qwen3_moe import routing as _qwen3_moe  # noqa: F401
 from tailrace.models.qwen4_exp import routing as _qwen4_exp  # noqa: F401
-from tailrace.models.registry import NoTarget, registered_routes, resolve_target, routes
+from tailrace.models.registry import registered_routes, resolve_target, routes
 
 __all__ = ["NoTarget", "registered_routes", "resolve_target", "routes"]

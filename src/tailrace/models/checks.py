@@ -1,14 +1,17 @@
-"""Reasons to decline a checkpoint that several routes share."""
+"""`NoTarget`, and the checks that several routes share to decline a checkpoint or a parallel layout."""
 
-from typing import Any
+from typing import TypeAlias
 
 from tailrace.checkpoint import ModelConfig
 from tailrace.config import LlmArgs
-from tailrace.errors import CheckpointError
-from tailrace.models.registry import ComputeCapability, NoTarget
+from tailrace.errors import CheckpointError, ConfigError
+from tailrace.models.target import Splittable
+
+ComputeCapability: TypeAlias = tuple[int, int] | None
+"""A CUDA device's (major, minor); None on the CPU."""
 
 # Settings that change a model's answers, with the values at which they do not.
-NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
+NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "hidden_act": ("silu", "swish"),
     "is_causal": (None, True),
     "rope_interleaved": (None, False),
@@ -27,11 +30,15 @@ _GPU_LIMITS = {
     **dict.fromkeys(("index_head_dim", "indexer_head_dim"), 256),
     "linear_key_head_dim": 512,
 }
-# In 16 bits. Float32 has half.
+# For 16-bit types. With float32 the limits are half of these.
 _GPU_WIDTHS = {"head_dim": 256, "kv_lora_rank": 512, "qk_rope_head_dim": 128}
 
 
-def require_neutral(config: ModelConfig, values: dict[str, tuple[Any, ...]]) -> None:
+class NoTarget(CheckpointError):
+    """No native target serves this checkpoint with these options. The message is the reason."""
+
+
+def require_neutral(config: ModelConfig, values: dict[str, tuple[object, ...]]) -> None:
     for key, neutral in values.items():
         if key in config and config[key] not in neutral:
             raise NoTarget(f"config.json sets {key} to {config[key]!r:.200}, which is not implemented.")
@@ -44,7 +51,7 @@ def require_plain_decoder(config: ModelConfig) -> None:
 
 
 def require_latent_decoder(config: ModelConfig, args: LlmArgs) -> None:
-    """The same for `layers.mla`."""
+    """Like `require_plain_decoder`, for the MLA decoder of `layers.mla`."""
     routing = {"scoring_func": ("sigmoid",), "topk_method": ("noaux_tc",), "moe_layer_freq": (1,)}
     require_neutral(config, {**NEUTRAL_VALUES, **routing, "mlp_bias": (False,)})
     require_rope(config)
@@ -57,7 +64,7 @@ def require_gpu_sizes(
     """Raises NoTarget if the device is a GPU, and a size is beyond what its kernels' tiles hold.
 
     The device is known before its capability is, and so before torch is imported.
-    With latent attention, `latent_rank` is the family's default.
+    With MLA, `latent_rank` is the family's default.
     """
     if compute_capability is None and args.device != "cuda":
         return
@@ -102,7 +109,7 @@ def require_own_class(config: ModelConfig, args: LlmArgs) -> None:
     """
     architecture = config.architecture
     family, is_head, task = architecture.partition("For")
-    auto_map = config.value("auto_map", dict[str, Any] | None, None) or {}
+    auto_map = config.value("auto_map", dict[str, object] | None, None) or {}
     auto_class = (
         "AutoModelForImageTextToText" if task == "ConditionalGeneration" else f"AutoModel{is_head}{task}"
     )
@@ -119,3 +126,32 @@ def require_own_class(config: ModelConfig, args: LlmArgs) -> None:
             f"config.json names the architecture {architecture}, but transformers goes by its model_type, "
             f"{model_type!r:.200}. If the architecture is right, correct model_type."
         )
+
+
+def require_layout(target: type[object], config: ModelConfig, args: LlmArgs) -> None:
+    """Raises NoTarget unless the target can be split over ranks as the options ask.
+
+    Sizes that the config leaves to the family's defaults are checked later, as the layers are built.
+    """
+    from tailrace.layers.shard import Shard
+
+    name = target.__name__
+    ways = target.split_by if isinstance(target, Splittable) else ()
+    for way, size in args.parallel_sizes.items():
+        if size > 1 and way not in ways:
+            raise NoTarget(f"The native target {name} cannot take {way}_parallel_size {size}.")
+
+    def count(key: str) -> int | None:
+        value: int | None = config.value(key, int | None, None)
+        return value
+
+    shard = Shard(0, *args.parallel_sizes.values())
+    try:
+        if (heads := count("num_attention_heads")) and (kv_heads := count("num_key_value_heads")):
+            shard.heads(heads, kv_heads)
+        if layers := count("num_hidden_layers"):
+            shard.stages.parts(layers, "layers")
+        if experts := next(filter(None, map(count, EXPERT_COUNT_KEYS)), None):
+            shard.experts.parts(experts, "experts")
+    except ConfigError as error:
+        raise NoTarget(str(error)) from None

@@ -2,25 +2,17 @@
 
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import TYPE_CHECKING, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 from tailrace.checkpoint import ModelConfig
 from tailrace.config import LlmArgs
-from tailrace.errors import CheckpointError
+from tailrace.models.checks import ComputeCapability, NoTarget, require_layout, require_own_class
+from tailrace.models.target import Target
 
-if TYPE_CHECKING:
-    from tailrace.models.target import Target
-
-ComputeCapability: TypeAlias = tuple[int, int] | None
-"""A CUDA device's (major, minor); None on the CPU."""
-Route: TypeAlias = Callable[[ModelConfig, LlmArgs, ComputeCapability], "type[Target]"]
+Route: TypeAlias = Callable[[ModelConfig, LlmArgs, ComputeCapability], type[Target]]
 AnyRoute = TypeVar("AnyRoute", bound=Route)
 
 _routes: dict[str, Route] = {}
-
-
-class NoTarget(CheckpointError):
-    """No native target serves this checkpoint with these options. The message is the reason."""
 
 
 def routes(*architectures: str) -> Callable[[AnyRoute], AnyRoute]:
@@ -52,7 +44,7 @@ def has_callers_route(architecture: str) -> bool:
 
 def resolve_target(
     model_config: ModelConfig, llm_args: LlmArgs, compute_capability: ComputeCapability = None
-) -> "type[Target]":
+) -> type[Target]:
     if llm_args.modeling_v2 == "off":
         raise NoTarget("modeling_v2='off' turns native targets off.")
     architecture = model_config.architecture
@@ -61,13 +53,9 @@ def resolve_target(
             f"No route serves the architecture {architecture!r}. Registered: {', '.join(sorted(_routes))}."
         )
     if not has_callers_route(architecture):
-        from tailrace.models.checks import require_own_class
-
         require_own_class(model_config, llm_args)
     target = _routes[architecture](model_config, llm_args, compute_capability)
     if llm_args.world_size > 1:
-        from tailrace.models.layouts import require_layout
-
         if has_callers_route(architecture):
             raise NoTarget(
                 "Ranks are other processes, which would not know a route that you have registered."

@@ -1,14 +1,19 @@
-"""What a backend needs of a model."""
+"""What a backend needs of a model, and the protocols by which a target declares what else it can do.
 
-from typing import ClassVar, Literal, Protocol
+A target has a capability if it has the protocol's members. It need not subclass anything.
+"""
 
-from tailrace.checkpoint import ModelConfig
-from tailrace.layers.weights import Weights
-from tailrace.ops import CacheShape, Ops, Tensor
+from typing import TYPE_CHECKING, ClassVar, Literal, Protocol, TypeGuard, runtime_checkable
+
+if TYPE_CHECKING:  # Routes import this module before a target is chosen, so it must stay cheap.
+    from tailrace.checkpoint import ModelConfig
+    from tailrace.layers.decoder import MtpModule
+    from tailrace.layers.weights import Weights
+    from tailrace.ops import CacheShape, Ops, Tensor
 
 IMAGE_COLUMNS = (1, 3)
-"""A target with a `vision_tower` is `given` each token's image features, then 1 if it has any, and then how
-far its time, height and width are from its position."""
+"""The widths that follow each token's image features in the rows that `HasVisionTower` is `given`: a flag
+that is 1 for an image token, and the offsets of its time, height and width from its position (M-RoPE)."""
 
 
 class Model(Protocol):
@@ -20,24 +25,54 @@ class Model(Protocol):
     query_width: int
     default_context: int
     longest_context: int
-    cache_shape: CacheShape
+    cache_shape: "CacheShape"
 
-    def __init__(self, config: ModelConfig, weights: Weights) -> None: ...
+    def __init__(self, config: "ModelConfig", weights: "Weights") -> None: ...
 
-    def embed(self, ops: Ops) -> Tensor: ...
+    def embed(self, ops: "Ops") -> "Tensor": ...
 
-    def forward(self, ops: Ops, x: Tensor) -> Tensor:
+    def forward(self, ops: "Ops", x: "Tensor") -> "Tensor":
         """Embeddings to final hidden states."""
 
 
-class Target(Model, Protocol):
-    """A model that generates. If its checkpoints have an MTP layer, `mtp_module(weights)` reads it."""
+@runtime_checkable
+class HasLogits(Protocol):
+    def logits(self, ops: "Ops", hidden: "Tensor") -> "Tensor": ...
 
-    def logits(self, ops: Ops, hidden: Tensor) -> Tensor: ...
+
+class Target(Model, HasLogits, Protocol):
+    """A decoder: a model that generates."""
 
 
-class EncoderTarget(Model, Protocol):
+@runtime_checkable
+class HasTask(Protocol):
+    task: ClassVar[Literal["embed", "rerank"]]
+
+
+class EncoderTarget(Model, HasTask, Protocol):
     """A model that reads whole texts. To rerank, `forward` gives the first token's row a score."""
 
-    task: ClassVar[Literal["embed", "rerank"]]
     token_types: int
+
+
+def is_encoder(target: object) -> TypeGuard[type[EncoderTarget]]:
+    """Takes the class that a route returned."""
+    return isinstance(target, HasTask)
+
+
+@runtime_checkable
+class HasMtp(Protocol):
+    def mtp_module(self, weights: "Weights") -> "MtpModule":
+        """Builds the checkpoint's MTP layer. It is called only with `decoding_type: MTP`."""
+
+
+@runtime_checkable
+class HasVisionTower(Protocol):
+    vision_tower: str | None
+    """The prefix of the tower's tensors, or None if this checkpoint is for text only."""
+
+
+@runtime_checkable
+class Splittable(Protocol):
+    split_by: tuple[str, ...]
+    """A class attribute, which names the `<name>_parallel_size` options that the target takes."""

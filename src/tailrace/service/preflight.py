@@ -18,6 +18,7 @@ from tailrace.config import DraftTargetDecodingConfig, LlmArgs
 from tailrace.errors import CheckpointError, ConfigError, InvalidRequestError
 from tailrace.models import resolve_target
 from tailrace.models.registry import has_callers_route
+from tailrace.models.target import is_encoder
 from tailrace.text import Tokenizer
 from tailrace.text.harmony.tokens import choose_harmony
 from tailrace.types import SamplingParams
@@ -109,9 +110,16 @@ def needs_download(source: Source, args: LlmArgs) -> bool:
 
 
 def check_options(args: LlmArgs) -> None:
-    """Those that conflict whatever the model."""
-    for name in ("tokenizer", "tokenizer_revision", "chat_template", "tool_parser", "reasoning_parser"):
-        if args.skip_tokenizer_init and getattr(args, name) not in (None, "auto"):
+    """Refuses the options that conflict whatever the model."""
+    needs_tokenizer = {
+        "tokenizer": args.tokenizer,
+        "tokenizer_revision": args.tokenizer_revision,
+        "chat_template": args.chat_template,
+        "tool_parser": args.tool_parser,
+        "reasoning_parser": args.reasoning_parser,
+    }
+    for name, value in needs_tokenizer.items():
+        if args.skip_tokenizer_init and value not in (None, "auto"):
             raise ConfigError(f"The option '{name}' cannot be used with 'skip_tokenizer_init'.")
 
 
@@ -121,7 +129,7 @@ def check_settings(checkpoint: Checkpoint, args: LlmArgs) -> dict[str, Any]:
         from tailrace.service.identity import refuse_what_keeps_its_blocks
 
         refuse_what_keeps_its_blocks(args)
-        if hasattr(resolve_target(checkpoint.config, args), "task"):
+        if is_encoder(resolve_target(checkpoint.config, args)):
             raise ConfigError(
                 f"cache_transceiver_config cannot be used with {checkpoint.name!r}: "
                 "it does not generate text from a KV cache."

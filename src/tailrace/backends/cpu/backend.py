@@ -1,21 +1,22 @@
 """The backend of a native target that generates on the CPU."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from tailrace.backends.cpu.loading import load_on_cpu
+from tailrace.backends.cpu.loading import Cpu
 from tailrace.backends.cpu.runner import Runner
-from tailrace.backends.drafting import check_pair, open_draft
+from tailrace.backends.drafting import open_draft
 from tailrace.backends.interface import Adapter, Backend, BackendInfo, OpProfile, Step, StepResult, Work
-from tailrace.backends.multimodal import MultimodalInputs
+from tailrace.backends.loader import load_model
 from tailrace.backends.slots import placed
 from tailrace.checkpoint import Checkpoint
-from tailrace.config import DraftTargetDecodingConfig, LlmArgs
+from tailrace.config import LlmArgs
 from tailrace.models import resolve_target
 from tailrace.ops.cpu.store import load_adapter
+from tailrace.ops.interface import Floats
 
 if TYPE_CHECKING:
     from tailrace.backends.ranks.peers import Peers
@@ -27,26 +28,24 @@ class CpuBackend(Backend):
 
     def __init__(self, checkpoint: Checkpoint, args: LlmArgs, peers: "Peers | None" = None) -> None:
         build = partial(resolve_target(checkpoint.config, args), checkpoint.config)
-        is_first_rank, draft_bytes = peers is None or peers.shard.rank == 0, 0
-        if isinstance(args.speculative_config, DraftTargetDecodingConfig) and is_first_rank:
-            self.draft_model = CpuBackend(*open_draft(args.speculative_config, args, "cpu"))
-            draft_bytes = self.draft_model.info.pool_bytes
-        loaded = load_on_cpu(build, checkpoint, args, peers, draft_bytes)
-        if self.draft_model is not None:
-            check_pair(loaded.info, self.draft_model.info)
-        multimodal = MultimodalInputs(checkpoint, loaded.model, args)
-        self.info = replace(
-            loaded.info,
-            copies_blocks=True,
-            adaptable=loaded.adaptable.shapes,
-            # A rejected draft token costs a recurrent state a whole step.
-            drafts_cheaply=not loaded.info.has_states,
-            **multimodal.info,
-        )
-        self.runner = Runner(loaded, args.max_batch_size, multimodal, peers.communicator if peers else None)
-        self.mtp = self.runner.mtp_runner
+        if draft := open_draft(args, "cpu", peers):
+            self.draft_model = CpuBackend(*draft)
+        draft_info = self.draft_model.info if self.draft_model else None
+        cpu = Cpu(checkpoint, args, peers, draft_info.pool_bytes if draft_info else 0)
+        loaded = load_model(cpu, build, checkpoint, args, peers, draft_info)
+        # A rejected draft token costs a model with recurrent state a whole step.
+        self.info = replace(loaded.info, drafts_cheaply=not loaded.info.has_states)
+        runner = Runner(cpu, loaded, args.max_batch_size, peers.communicator if peers else None)
+        self._runner: Runner | None = runner
+        self._submitted: tuple[Step, Callable[[], StepResult]] | None = None
+        self.mtp = runner.mtp_runner
 
-    def encode_image(self, inputs: dict[str, Any]) -> Any:
+    @property
+    def runner(self) -> Runner:
+        assert self._runner is not None, "The backend is closed."
+        return self._runner
+
+    def encode_image(self, inputs: dict[str, Any]) -> Floats:
         return self.runner.multimodal.encode(inputs)
 
     def read_blocks(self, group: int, blocks: Sequence[int]) -> bytes:
@@ -60,14 +59,18 @@ class CpuBackend(Backend):
 
     def submit(self, step: Step) -> None:
         # The caller's thread is one of the compute threads, so the work happens here and in `collect`.
-        self._step, self._finish = step, self.runner.start(step)
+        self._submitted = step, self.runner.start(step)
 
     def sample(self, masks: dict[int, bytes]) -> None:
-        for slot, mask, first_position in placed(masks, self._step):
+        assert self._submitted is not None
+        step, _ = self._submitted
+        for slot, mask, first_position in placed(masks, step):
             self.runner.sampler.restrict(slot, mask, first_position)
 
     def collect(self) -> StepResult:
-        return self._finish()
+        assert self._submitted is not None
+        _, finish = self._submitted
+        return finish()
 
     def work(self) -> Work:
         return self.runner.meter.work()
@@ -78,5 +81,4 @@ class CpuBackend(Backend):
     def close(self) -> None:
         if self.draft_model is not None:
             self.draft_model.close()
-        for name in "_step", "_finish", "runner", "mtp":
-            self.__dict__.pop(name, None)
+        self._runner = self._submitted = self.mtp = None

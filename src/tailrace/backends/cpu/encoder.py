@@ -1,18 +1,16 @@
 """The backend of a native target that reads whole texts, packed side by side with no padding."""
 
-from typing import cast
-
 import numpy as np
 from msgspec.structs import replace
 
-from tailrace.backends.cpu.loading import load_on_cpu
+from tailrace.backends.cpu.loading import Cpu
 from tailrace.backends.interface import Backend, OpProfile, Step, StepResult, Work
+from tailrace.backends.loader import load_model
 from tailrace.backends.slots import SlotTable, lay_out
 from tailrace.checkpoint import Checkpoint
 from tailrace.checkpoint.pooling import Mode
 from tailrace.config import LlmArgs
 from tailrace.layers.weights import Weights
-from tailrace.models import resolve_target
 from tailrace.models.target import EncoderTarget
 from tailrace.ops.cpu import BLOCK_SIZE, Plan
 from tailrace.ops.cpu.device import reserve
@@ -22,8 +20,7 @@ STEP_TOKENS = 512
 
 
 class EncoderBackend(Backend):
-    def __init__(self, checkpoint: Checkpoint, args: LlmArgs) -> None:
-        target = cast(type[EncoderTarget], resolve_target(checkpoint.config, args))
+    def __init__(self, target: type[EncoderTarget], checkpoint: Checkpoint, args: LlmArgs) -> None:
         self._pooling = pooling = checkpoint.pooling
         self._modes: tuple[Mode, ...] = pooling.modes if target.task == "embed" else ("cls",)
 
@@ -41,18 +38,23 @@ class EncoderBackend(Backend):
             max_num_tokens=args.max_num_tokens or int(max(STEP_TOKENS, longest)),
             kv_cache_config=replace(args.kv_cache_config, max_reuse_bytes=0),
         )
-        device, model, (forward, *_), cache, _, info, _ = load_on_cpu(build, checkpoint, args)
+        cpu = Cpu(checkpoint, args)
+        loaded = load_model(cpu, build, checkpoint, args)
+        model, info = loaded.model, loaded.info
         size = len(self._modes) * model.hidden_size if target.task == "embed" else 1
         size = min(size, pooling.dimensions or size)
-        self.info = replace(info, task=target.task, encoding_size=size, reuses_blocks=False)
+        self.info = replace(
+            info, task=target.task, encoding_size=size, reuses_blocks=False, copies_blocks=False, adaptable={}
+        )
         self._last_type = min(model.token_types - 1, 1)
-        self.plan = Plan(device, forward, info.max_num_tokens, cache)
+        self._plan: Plan | None = Plan(cpu.kernels, loaded.traces.forward, info.max_num_tokens, cpu.cache)
         self._table = SlotTable(
             reserve(args.max_batch_size, info.max_seq_len, np.int32),
             reserve(args.max_batch_size, -(-info.max_seq_len // BLOCK_SIZE), np.int32)[None],
         )
 
     def submit(self, step: Step) -> None:
+        assert self._plan is not None, "The backend is closed."
         rows = lay_out(step)
         firsts = np.flatnonzero(rows.positions == 0).astype(np.int32)
         seconds = np.array([each.second_text or each.prompt_length for each in step.new_sequences])
@@ -60,7 +62,7 @@ class EncoderBackend(Backend):
         only_first = self._modes == ("cls",)
         wanted = firsts if only_first else np.arange(len(types), dtype=np.int32)
         batch = self._table.apply(step, rows)
-        values = self.plan.run_step(
+        values = self._plan.run_step(
             batch._replace(wanted=wanted, types=types, ends=rows.counts.repeat(rows.counts))
         )
         with np.errstate(all="ignore"):
@@ -77,7 +79,7 @@ class EncoderBackend(Backend):
         )
 
     def sample(self, masks: dict[int, bytes]) -> None:
-        raise NotImplementedError("An encoder draws no tokens.")
+        raise NotImplementedError("An encoder samples no tokens.")
 
     def collect(self) -> StepResult:
         return self._result
@@ -89,7 +91,7 @@ class EncoderBackend(Backend):
         raise NotImplementedError("An encoder's steps are not metered.")
 
     def close(self) -> None:
-        self.__dict__.pop("plan", None)
+        self._plan = None
 
 
 def _pool(mode: Mode, hidden: Floats, firsts: Integers, counts: Integers) -> Floats:

@@ -1,24 +1,22 @@
-"""Loads a checkpoint's native target onto the CPU, and sizes the memory around it."""
+"""The CPU's part in loading a native target: its kernels, weight formats, KV type and free memory."""
 
 import logging
-from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Literal
 
 from tailrace import host
 from tailrace.backends.adapters import AdaptableModules
-from tailrace.backends.interface import BackendInfo
 from tailrace.backends.kv_range import KvRangeCheck, refusal
-from tailrace.backends.mtp import Traces, mtp_module_of
-from tailrace.backends.sizing import Sizes, choose_sizes, guess_cost, wanted_context
+from tailrace.backends.loader import Allocation, BuiltModel, ComputeDevice, Formats, SizePool
+from tailrace.backends.multimodal import MultimodalInputs
 from tailrace.checkpoint import Checkpoint
 from tailrace.checkpoint.extremes import ExtremeLayers, find_extreme_layers
 from tailrace.config import LlmArgs
 from tailrace.errors import ConfigError
-from tailrace.layers.shard import WHOLE
+from tailrace.layers.shard import Shard
 from tailrace.layers.weights import Weights
 from tailrace.models.target import Model
-from tailrace.ops.caches import FULL, CacheLayout
+from tailrace.ops.caches import FULL
 from tailrace.ops.cpu import BLOCK_SIZE, CpuCache, CpuDevice, CpuStore, EagerOps, Trace
 
 if TYPE_CHECKING:
@@ -31,118 +29,99 @@ WORKING_BYTES = 256 * 2**20
 # Only sets the length of the first few prompt chunks.
 GUESSED_MULTIPLY_ADDS_PER_THREAD_SECOND = 40e9
 
-AnyModel = TypeVar("AnyModel", bound=Model)
-
-
-class Loaded(NamedTuple, Generic[AnyModel]):
-    device: CpuDevice
-    model: AnyModel
-    traces: Traces[Trace]
-    cache: CpuCache
-    kv_dtype: str
-    info: BackendInfo
-    adaptable: AdaptableModules
-
 
 def open_store(device: CpuDevice, args: LlmArgs, extreme: ExtremeLayers) -> CpuStore:
     return CpuStore(device, args.quantization or (None if args.dtype == "auto" else args.dtype), extreme)
 
 
 def choose_kv_dtype(args: LlmArgs, store: CpuStore) -> str:
-    """Once the store has been given the weights."""
+    """Call it once the model is built, because the default depends on the formats of its weights."""
     if args.kv_cache_config.dtype != "auto":
         return args.kv_cache_config.dtype
     # float16 has three more bits than bfloat16, and ordinary keys and values do not need the range.
     return "float32" if store.bytes_by_format.keys() <= {"float32"} else "float16"
 
 
-def wider_kv_dtype(kv_dtype: str, reason: str) -> str:
-    """For a model whose keys or values do not fit `kv_dtype`."""
-    if kv_dtype != "float16":
-        raise refusal(kv_dtype, reason)
-    logger.info("The KV cache is float32, because %s", reason)
-    return "float32"
+class Cpu(ComputeDevice[Trace]):
+    name: Literal["cpu", "cuda"] = "cpu"
+    block_size = BLOCK_SIZE
+    trace_type = Trace
+    vision_placement = "cpu", "float32"
 
-
-def load_on_cpu(
-    build: Callable[[Weights], AnyModel],
-    checkpoint: Checkpoint,
-    args: LlmArgs,
-    peers: "Peers | None" = None,
-    draft_bytes: int = 0,
-) -> Loaded[AnyModel]:
-    threads, threads_reason = (
-        (args.threads, "as asked") if args.threads else (peers or host).default_threads()
-    )
-    device = CpuDevice(threads)
-    store = open_store(device, args, find_extreme_layers(checkpoint.tensors().values(), args))
-    weights = Weights(checkpoint.tensors(), store, peers.shard if peers else WHOLE, args.quantization)
-    model = build(weights)
-    mtp_module = mtp_module_of(model, weights, args)
-    weights.refuse_leftovers(model.skipped_tensors)
-
-    dtype = " + ".join(name for name, _ in store.bytes_by_format.most_common())
-    kv_dtype = choose_kv_dtype(args, store)
-    weight_bytes, free_bytes = store.bytes_by_format.total(), host.free_memory()
-    needed_bytes, sharers = weight_bytes + WORKING_BYTES, 1
-    if peers is not None:
-        peers.require_same("kernels and KV type", f"{device.instruction_set} with {kv_dtype}")
-        peers.weight_bytes = weight_bytes
-        needed_bytes, free_bytes, sharers = peers.host_room(needed_bytes, free_bytes - draft_bytes)
-    else:
-        free_bytes -= draft_bytes
-    if needed_bytes > free_bytes:
-        raise ConfigError(
-            f"The model needs {host.format_bytes(needed_bytes)} of memory in {dtype}, "
-            f"and {host.format_bytes(free_bytes)} is free within this host's and container's limits."
+    def __init__(
+        self, checkpoint: Checkpoint, args: LlmArgs, peers: "Peers | None" = None, draft_pool_bytes: int = 0
+    ) -> None:
+        """A draft model's pool takes memory only as it fills, so free memory does not yet show it."""
+        self._checkpoint, self._args, self._peers = checkpoint, args, peers
+        self._draft_pool_bytes = draft_pool_bytes
+        default_threads = peers.default_threads if peers else host.default_threads
+        self._threads, self._threads_reason = (
+            (args.threads, "as asked") if args.threads else default_threads()
         )
-    traces: Traces[Trace] = Traces.of(Trace, model, mtp_module)
-    forward, logits, *_ = traces
-    layout = CacheLayout.of(traces.caching_nodes, model.cache_shape, wanted_context(args, model))
-    size_pool = partial(_size_pool, args, model, layout, (free_bytes - needed_bytes) // sharers, peers)
-    sizes = size_pool(kv_dtype)
-    agree = peers.first_fault if peers else None
-    if not device.passes_self_test(store.bytes_by_format, [kv_dtype], bool(layout.groups[FULL].rows), agree):
-        return load_on_cpu(build, checkpoint, args, peers, draft_bytes)
-    store.load()
-    ranges = KvRangeCheck(model, mtp_module, EagerOps(device).linear)
-    if reason := ranges.why_unfit(kv_dtype, peers):
-        kv_dtype = wider_kv_dtype(kv_dtype, reason)
-        sizes = size_pool(kv_dtype)
 
-    info = BackendInfo(
-        **sizes._asdict(),
-        vocab_size=model.vocab_size,
-        block_size=BLOCK_SIZE,
-        cost=guess_cost(
-            forward.nodes, logits.nodes if logits else (), GUESSED_MULTIPLY_ADDS_PER_THREAD_SECOND * threads
-        ),
-        block_format={
-            "target": type(model).__qualname__,
-            "weight formats": dtype,
-            "KV type": kv_dtype,
-            "kernels": device.instruction_set,
-            "cache layout": repr(layout),
-        },
-        summary=(
-            f"target {type(model).__name__}, {device.instruction_set}, {threads} thread{'s' * (threads > 1)} "
-            f"({threads_reason}), weights {host.format_bytes(weight_bytes)} in {dtype}, "
-            f"KV pool up to {host.format_bytes(sizes.pool_bytes)} in {kv_dtype} "
-            f"({sizes.block_count * BLOCK_SIZE} tokens), context {sizes.max_seq_len}"
-        ),
-    )
-    cache = CpuCache(layout, kv_dtype, sizes.block_counts)
-    adaptable = AdaptableModules(weights.places, forward.nodes, partial(ranges.check_adapter, [kv_dtype]))
-    return Loaded(device, model, traces, cache, kv_dtype, info, adaptable)
+    def open_weights(self, shard: Shard) -> Weights:
+        self.kernels = CpuDevice(self._threads)  # It skips any instruction set that has failed its self-test.
+        tensors, args = self._checkpoint.tensors(), self._args
+        self._store = open_store(self.kernels, args, find_extreme_layers(tensors.values(), args))
+        return Weights(tensors, self._store, shard, args.quantization)
 
+    def choose_formats(self, built: BuiltModel[Model, Trace]) -> Formats:
+        self.kv_dtype = choose_kv_dtype(self._args, self._store)
+        # Measured before the ranks meet, so that no rank on this host has begun to load.
+        self._free_bytes = host.free_memory()
+        choice = f"{self.kernels.instruction_set} with {self.kv_dtype}"
+        return Formats(self._store.bytes_by_format, ("kernels and KV type", choice))
 
-def _size_pool(
-    args: LlmArgs, model: Model, layout: CacheLayout, free_bytes: int, peers: "Peers | None", kv_dtype: str
-) -> Sizes:
-    block_bytes = CpuCache.block_bytes(layout, kv_dtype)
-    if peers is not None:
-        block_bytes, free_bytes = peers.one_pool(block_bytes, free_bytes)
-        layout.align(block_bytes)
-    return choose_sizes(
-        args, model, device="cpu", block_size=BLOCK_SIZE, block_bytes=block_bytes, free_bytes=free_bytes
-    )
+    def load_weights(self, built: BuiltModel[Model, Trace], formats: Formats, size_pool: SizePool) -> bool:
+        room, layout = self._room_for_pool(formats), built.cache_layout
+        # The pool is sized first, so that limits that cannot be met are refused before any weight is read.
+        self._sizes = size_pool(layout, CpuCache.block_bytes(layout, self.kv_dtype), room)
+        has_row_attention = bool(layout.groups[FULL].rows)
+        agree = self._peers.first_fault if self._peers else None
+        if not self.kernels.passes_self_test(
+            formats.bytes_by_format, [self.kv_dtype], has_row_attention, agree
+        ):
+            return False
+        self._store.load()
+
+        ranges = KvRangeCheck(built.model, built.mtp_module, EagerOps(self.kernels).linear)
+        if reason := ranges.why_unfit(self.kv_dtype, self._peers):
+            if self.kv_dtype != "float16":
+                raise refusal(self.kv_dtype, reason)
+            logger.info("The KV cache is float32, because %s", reason)
+            self.kv_dtype = "float32"
+            self._sizes = size_pool(layout, CpuCache.block_bytes(layout, self.kv_dtype), room)
+        self.check_adapter = partial(ranges.check_adapter, [self.kv_dtype])
+        return True
+
+    def allocate(
+        self,
+        built: BuiltModel[Model, Trace],
+        formats: Formats,
+        multimodal: MultimodalInputs,
+        adaptable: AdaptableModules,
+        size_pool: SizePool,
+    ) -> Allocation:
+        self.cache = CpuCache(built.cache_layout, self.kv_dtype, self._sizes.block_counts)
+        instruction_set, threads = self.kernels.instruction_set, self._threads
+        return Allocation(
+            self._sizes,
+            built.cache_layout,
+            self.kv_dtype,
+            weight_formats=formats.names,
+            kernels=instruction_set,
+            hardware=f"{instruction_set}, {threads} thread{'s' * (threads > 1)} ({self._threads_reason})",
+            multiply_adds_per_s=GUESSED_MULTIPLY_ADDS_PER_THREAD_SECOND * threads,
+        )
+
+    def _room_for_pool(self, formats: Formats) -> int:
+        """This rank's share of what the weights leave free. Raises if they do not fit."""
+        needed, free, local_ranks = formats.weight_bytes + WORKING_BYTES, self._free_bytes, 1
+        if self._peers is not None:
+            needed, free, local_ranks = self._peers.host_room(needed, free)
+        if needed > free:
+            raise ConfigError(
+                f"The model needs {host.format_bytes(needed)} of memory in {formats.names}, "
+                f"and {host.format_bytes(free)} is free within this host's and container's limits."
+            )
+        return (free - needed - self._draft_pool_bytes) // local_ranks

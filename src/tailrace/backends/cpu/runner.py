@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tailrace.backends.adapters import SlotAdapters
-from tailrace.backends.cpu.loading import Loaded
+from tailrace.backends.cpu.loading import Cpu
 from tailrace.backends.cpu.sampler import Sampler
 from tailrace.backends.interface import OpProfile, Step, StepResult, TokenScore, Work
+from tailrace.backends.loader import Loaded
 from tailrace.backends.meter import Meter
 from tailrace.backends.mtp import MtpRunner
-from tailrace.backends.multimodal import MultimodalInputs
 from tailrace.backends.slots import SlotTable, StepRows, lay_out, result_of
 from tailrace.models.target import Target
-from tailrace.ops.cpu import BLOCK_SIZE, Plan
+from tailrace.ops.cpu import BLOCK_SIZE, Plan, Trace
 from tailrace.ops.cpu.device import reserve
 from tailrace.ops.cpu.store import CpuMatrix
 from tailrace.ops.interface import FLOAT_FORMATS, Floats, Integers
@@ -28,9 +28,12 @@ if TYPE_CHECKING:
 LOGITS_TILE_ROWS = 48
 
 
-class CpuMtpRunner(MtpRunner):
+class CpuMtpRunner(MtpRunner[Floats]):
     def __init__(self, layer: Plan, logits: Plan, table: SlotTable, sampler: Sampler) -> None:
         self._layer, self._logits, self._table, self._sampler = layer, logits, table, sampler
+
+    def _take(self, states: Floats, rows: list[int]) -> Floats:
+        return states[rows]
 
     def _predict(self, states: Floats, rows: StepRows) -> Floats:
         assert self._layer.given is not None
@@ -52,13 +55,14 @@ class CpuMtpRunner(MtpRunner):
 class Runner:
     def __init__(
         self,
-        loaded: Loaded[Target],
+        cpu: Cpu,
+        loaded: Loaded[Target, Trace],
         slots: int,
-        multimodal: MultimodalInputs,
         communicator: "Communicator | None" = None,
     ) -> None:
-        self.multimodal = multimodal
-        device, model, (forward, logits, predict, mtp_logits), cache, kv_dtype, info, _ = loaded
+        device, cache, model, info = cpu.kernels, cpu.cache, loaded.model, loaded.info
+        forward, logits, mtp_layer, mtp_logits = loaded.traces
+        self.multimodal = loaded.multimodal
         self.device, self.adaptable, self._adapters = device, loaded.adaptable, SlotAdapters()
         assert logits is not None
         self.cache = cache
@@ -69,15 +73,15 @@ class Runner:
         self._table = SlotTable(reserve(slots, info.max_seq_len, np.int32), tables.reshape(groups, slots, -1))
         self.sampler = Sampler(device, self._table.tokens, model.vocab_size)
         self.mtp_runner = None
-        if predict and mtp_logits:
+        if mtp_layer and mtp_logits:
             plans = (
-                Plan(device, predict, info.max_num_tokens, cache, communicator),
+                Plan(device, mtp_layer, info.max_num_tokens, cache, communicator),
                 Plan(device, mtp_logits, LOGITS_TILE_ROWS, communicator=communicator),
             )
             self.mtp_runner = CpuMtpRunner(*plans, self._table, self.sampler)
         layer = model.cache_shape._replace(layers=1)
-        position_bytes = device.block_bytes(layer, kv_dtype) / BLOCK_SIZE
-        number_bytes = np.dtype(kv_dtype).itemsize
+        position_bytes = device.block_bytes(layer, cpu.kv_dtype) / BLOCK_SIZE
+        number_bytes = np.dtype(cpu.kv_dtype).itemsize
         self.meter = Meter(self.forward.nodes, self.logits.nodes, position_bytes, _work_per_row, number_bytes)
 
     def profile(self, step: Step) -> list[OpProfile]:

@@ -1,36 +1,38 @@
-"""Loads a checkpoint's native target onto the GPU, and gives the KV pool the memory that is left."""
+"""The backend of a native target on a GPU, and the GPU's part in loading it."""
 
 import gc
 import logging
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from tailrace.backends.adapters import AdaptableModules
 from tailrace.backends.cuda.faults import NotesFaults
 from tailrace.backends.cuda.ranges import settle_in_range
 from tailrace.backends.cuda.runner import Runner
 from tailrace.backends.cuda.self_test import run_self_test
-from tailrace.backends.drafting import check_pair, open_draft
-from tailrace.backends.interface import Adapter, Backend, BackendInfo, OpProfile, Step, StepResult, Work
-from tailrace.backends.mtp import Traces, mtp_module_of
+from tailrace.backends.drafting import open_draft
+from tailrace.backends.interface import Adapter, Backend, OpProfile, Step, StepResult, Work
+from tailrace.backends.loader import Allocation, BuiltModel, ComputeDevice, Formats, SizePool, load_model
 from tailrace.backends.multimodal import MultimodalInputs
-from tailrace.backends.sizing import choose_sizes, guess_cost
 from tailrace.backends.slots import placed
 from tailrace.checkpoint import Checkpoint
 from tailrace.checkpoint.extremes import find_extreme_layers
-from tailrace.config import DraftTargetDecodingConfig, LlmArgs
+from tailrace.config import LlmArgs
 from tailrace.errors import ConfigError, DeviceError
 from tailrace.host import format_bytes
-from tailrace.layers.shard import WHOLE
+from tailrace.layers.shard import Shard
 from tailrace.layers.weights import Weights
 from tailrace.models import NoTarget, resolve_target
+from tailrace.models.target import Model
 from tailrace.ops.cuda import BLOCK_SIZE, CudaDevice, CudaStore, Pools, Trace, open_device
 from tailrace.ops.cuda.cache import FP8
+from tailrace.ops.interface import Floats
 
 if TYPE_CHECKING:
     from tailrace.backends.ranks.peers import Peers
@@ -54,6 +56,83 @@ def check_fp8(args: LlmArgs, device: CudaDevice) -> None:
         raise DeviceError(f"FP8 needs compute capability 9.0 (Hopper), which the {device.name} lacks.")
 
 
+class Gpu(ComputeDevice[Trace]):
+    name: Literal["cpu", "cuda"] = "cuda"
+    block_size = BLOCK_SIZE
+    trace_type = Trace
+
+    def __init__(
+        self, device: CudaDevice, checkpoint: Checkpoint, args: LlmArgs, peers: "Peers | None"
+    ) -> None:
+        self._device, self._checkpoint, self._args, self._peers = device, checkpoint, args, peers
+
+    def open_weights(self, shard: Shard) -> Weights:
+        tensors, args = self._checkpoint.tensors(), self._args
+        self._extreme = find_extreme_layers(tensors.values(), args)
+        dtype = None if args.dtype == "auto" else args.dtype
+        self._store = CudaStore(self._device, dtype, args.quantization, self._extreme)
+        return Weights(tensors, self._store, shard, args.quantization)
+
+    def choose_formats(self, built: BuiltModel[Model, Trace]) -> Formats:
+        forward, logits, *_ = built.traces
+        assert logits is not None
+        stacks = [stack for trace in built.traces if trace for stack in trace.stacks()]
+        settle = partial(self._store.settle, forward.matrices("table") + logits.matrices()[-1:], stacks)
+        self._dtype, self.check_adapter = settle_in_range(
+            settle, built.model, built.mtp_module, self._extreme, self._args, self._peers
+        )
+        self.vision_placement = str(self._device.place), str(self._dtype).removeprefix("torch.")
+        choice = f"{self._device.name} with {self._dtype}"
+        return Formats(self._store.bytes_by_format(), ("card and type of activations", choice))
+
+    def load_weights(self, built: BuiltModel[Model, Trace], formats: Formats, size_pool: SizePool) -> bool:
+        needed, free = formats.weight_bytes + WORKING_BYTES, self._device.free_bytes()
+        if needed > free:
+            raise DeviceError(
+                f"The model needs {format_bytes(needed)} of memory in {formats.names}, "
+                f"and the {self._device.name} has {format_bytes(free)} free. {MAKE_ROOM}"
+            )
+        self._store.load()
+        return True  # The self-test needs the KV pool, so it comes last, and a failure there raises.
+
+    def allocate(
+        self,
+        built: BuiltModel[Model, Trace],
+        formats: Formats,
+        multimodal: MultimodalInputs,
+        adaptable: AdaptableModules,
+        size_pool: SizePool,
+    ) -> Allocation:
+        device, dtype, args = self._device, self._dtype, self._args
+        communicator = self._peers.communicator if self._peers else None
+        self.runner = Runner(
+            device, built.model, built.traces, dtype, args, multimodal, adaptable, communicator
+        )
+
+        kv_dtype = FP8 if args.kv_cache_config.dtype == "fp8" else dtype
+        layout = self.runner.sequences.layout
+        block_bytes = Pools.block_bytes(layout, kv_dtype)
+        spare_bytes = sum(block_bytes.values())  # Each group has one more block, for padding rows.
+        if (free_bytes := device.free_bytes() - WORKING_BYTES - spare_bytes) < 2 * spare_bytes:
+            raise DeviceError(f"The model leaves the {device.name} no room for a KV cache. {MAKE_ROOM}")
+        try:
+            sizes = size_pool(layout, block_bytes, free_bytes)
+        except ConfigError as error:  # The host may have the room that the GPU lacks.
+            raise DeviceError(str(error)) from None
+        logger.info("Compiling kernels for the %s, unless an earlier start has cached them", device.name)
+        self.runner.prepare(Pools(device, layout, kv_dtype, sizes.block_counts), kv_dtype)
+        run_self_test(device, self.runner)
+        return Allocation(
+            sizes,
+            layout,
+            kv_dtype=str(kv_dtype).removeprefix("torch."),
+            weight_formats=f"{formats.names}, computed in {dtype}",
+            kernels=device.kernel_set,
+            hardware=device.name,
+            multiply_adds_per_s=GUESSED_MULTIPLY_ADDS_PER_MULTIPROCESSOR_SECOND * device.multiprocessors,
+        )
+
+
 class CudaBackend(NotesFaults, Backend):
     def __init__(
         self,
@@ -64,13 +143,12 @@ class CudaBackend(NotesFaults, Backend):
     ) -> None:
         device = device or open_device()
         self._results: deque[Callable[[], StepResult]] = deque()
+        self._runner: Runner | None = None
+        self._unsampled: tuple[Step, Callable[[], Callable[[], StepResult]]] | None = None
         try:
-            is_first_rank = peers is None or peers.shard.rank == 0
-            if isinstance(args.speculative_config, DraftTargetDecodingConfig) and is_first_rank:
-                self.draft_model = CudaBackend(*open_draft(args.speculative_config, args, "cuda"), device)
+            if draft := open_draft(args, "cuda", peers):
+                self.draft_model = CudaBackend(*draft, device)
             self._load(checkpoint, args, device, peers)
-            if self.draft_model is not None:
-                check_pair(self.info, self.draft_model.info)
             return
         except torch.OutOfMemoryError:
             reason = f"The {device.name} ran out of memory while loading. {MAKE_ROOM}"
@@ -79,6 +157,11 @@ class CudaBackend(NotesFaults, Backend):
         # Only now has the traceback let go of the tensors. The CPU may go on to serve for days.
         self.close()
         raise DeviceError(reason)
+
+    @property
+    def runner(self) -> Runner:
+        assert self._runner is not None, "The backend is closed."
+        return self._runner
 
     def load_adapter(self, key: bytes, updates: "Updates") -> Adapter:
         assert self.runner.adapters is not None
@@ -91,15 +174,18 @@ class CudaBackend(NotesFaults, Backend):
 
     def submit(self, step: Step) -> None:
         with self._noting_faults():
-            self._step, self._sample = step, self.runner.start(step)
+            self._unsampled = step, self.runner.start(step)
         if not step.is_masked:
             self.sample({})
 
     def sample(self, masks: dict[int, bytes]) -> None:
+        assert self._unsampled is not None
+        step, queue_sampling = self._unsampled
         with self._noting_faults():
-            for slot, mask, first_position in placed(masks, self._step) if masks else ():
+            for slot, mask, first_position in placed(masks, step) if masks else ():
                 self.runner.sampler.restrict(slot, np.frombuffer(mask, np.int32).copy(), first_position)
-            self._results.append(self.__dict__.pop("_sample")())
+            self._results.append(queue_sampling())
+        self._unsampled = None
 
     def collect(self) -> StepResult:
         with self._noting_faults():
@@ -107,7 +193,7 @@ class CudaBackend(NotesFaults, Backend):
         self._results.popleft()
         return result
 
-    def encode_image(self, inputs: dict[str, Any]) -> Any:
+    def encode_image(self, inputs: dict[str, Any]) -> Floats:
         return self.runner.multimodal.encode(inputs)
 
     def read_blocks(self, group: int, blocks: Sequence[int]) -> bytes:
@@ -129,8 +215,7 @@ class CudaBackend(NotesFaults, Backend):
             self._results.clear()
             if self.draft_model is not None:
                 self.draft_model.close()
-            for name in "_step", "_sample", "runner", "mtp":
-                self.__dict__.pop(name, None)
+            self._runner = self._unsampled = self.mtp = None
             gc.collect()
             torch.cuda.empty_cache()
 
@@ -142,86 +227,9 @@ class CudaBackend(NotesFaults, Backend):
             # If the CPU has none either, the device is not the cause.
             resolve_target(checkpoint.config, args)
             raise DeviceError(str(error)) from None
-        extreme = find_extreme_layers(checkpoint.tensors().values(), args)
-        store = CudaStore(device, None if args.dtype == "auto" else args.dtype, args.quantization, extreme)
-        weights = Weights(checkpoint.tensors(), store, peers.shard if peers else WHOLE, args.quantization)
-        model = target(checkpoint.config, weights)
-        mtp_module = mtp_module_of(model, weights, args)
-        weights.refuse_leftovers(model.skipped_tensors)
-        traces: Traces[Trace] = Traces.of(Trace, model, mtp_module)
-        forward, logits, *_ = traces
-        assert logits is not None
-        stacks = [stack for trace in traces if trace for stack in trace.stacks()]
-        settle = partial(store.settle, forward.matrices("table") + logits.matrices()[-1:], stacks)
-        dtype, check_adapter = settle_in_range(settle, model, mtp_module, extreme, args, peers)
-
-        sizes_by_format, free_bytes = store.bytes_by_format(), device.free_bytes()
-        formats = " + ".join(name for name, _ in sizes_by_format.most_common())
-        if peers is not None:
-            peers.require_same("card and type of activations", f"{device.name} with {dtype}")
-            peers.weight_bytes = sizes_by_format.total()
-        if (needed := sizes_by_format.total() + WORKING_BYTES) > free_bytes:
-            raise DeviceError(
-                f"The model needs {format_bytes(needed)} of memory in {formats}, "
-                f"and the {device.name} has {format_bytes(free_bytes)} free. {MAKE_ROOM}"
-            )
-        store.load()
-        multimodal = MultimodalInputs(
-            checkpoint, model, args, str(device.place), str(dtype).removeprefix("torch.")
-        )
-        adaptable = AdaptableModules(weights.places, forward.nodes, check_adapter)
-        runner = Runner(
-            device, model, traces, dtype, args, multimodal, adaptable, peers.communicator if peers else None
-        )
-
-        kv_dtype = FP8 if args.kv_cache_config.dtype == "fp8" else dtype
-        layout = runner.sequences.layout
-        block_bytes = Pools.block_bytes(layout, kv_dtype)
-        spare_bytes = sum(block_bytes.values())
-        if (free_bytes := device.free_bytes() - WORKING_BYTES - spare_bytes) < 2 * spare_bytes:
-            raise DeviceError(f"The model leaves the {device.name} no room for a KV cache. {MAKE_ROOM}")
-        if peers is not None:
-            block_bytes, free_bytes = peers.one_pool(block_bytes, free_bytes)
-            layout.align(block_bytes)
-        try:
-            sizes = choose_sizes(
-                args,
-                model,
-                device="cuda",
-                block_size=BLOCK_SIZE,
-                block_bytes=block_bytes,
-                free_bytes=free_bytes,
-            )
-        except ConfigError as error:  # The host may have the room that the GPU lacks.
-            raise DeviceError(str(error)) from None
-        logger.info("Compiling kernels for the %s, unless an earlier start has cached them", device.name)
-        runner.prepare(Pools(device, layout, kv_dtype, sizes.block_counts), kv_dtype)
-        run_self_test(device, runner)
-
-        rate = GUESSED_MULTIPLY_ADDS_PER_MULTIPROCESSOR_SECOND * device.multiprocessors
-        kv_name = str(kv_dtype).removeprefix("torch.")
-        self.runner, self.mtp = runner, runner.mtp_runner
-        self.info = BackendInfo(
-            **sizes._asdict(),
-            vocab_size=model.vocab_size,
-            block_size=BLOCK_SIZE,
-            cost=guess_cost(forward.nodes, logits.nodes, rate),
-            summary=(
-                f"target {target.__name__}, {device.name}, "
-                f"weights {format_bytes(sizes_by_format.total())} in {formats}, "
-                f"KV pool {format_bytes(sizes.pool_bytes)} in {kv_name} "
-                f"({sizes.block_count * BLOCK_SIZE} tokens), context {sizes.max_seq_len}"
-            ),
-            device="cuda",
-            steps_in_flight=1 if args.disable_overlap_scheduler or args.asked_speculation else 2,
-            copies_blocks=True,
-            adaptable=adaptable.shapes,
-            block_format={
-                "target": target.__qualname__,
-                "weight formats": f"{formats}, computed in {dtype}",
-                "KV type": kv_name,
-                "kernels": device.kernel_set,
-                "cache layout": repr(layout),
-            },
-            **multimodal.info,
-        )
+        gpu = Gpu(device, checkpoint, args, peers)
+        draft_info = self.draft_model.info if self.draft_model else None
+        info = load_model(gpu, partial(target, checkpoint.config), checkpoint, args, peers, draft_info).info
+        overlaps = not args.disable_overlap_scheduler and not args.asked_speculation
+        self.info = replace(info, steps_in_flight=2 if overlaps else 1)
+        self._runner, self.mtp = gpu.runner, gpu.runner.mtp_runner

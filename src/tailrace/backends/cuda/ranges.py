@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -11,6 +11,7 @@ from tailrace.checkpoint.extremes import ExtremeLayers
 from tailrace.config import LlmArgs
 from tailrace.errors import DeviceError
 from tailrace.layers.decoder import MtpModule
+from tailrace.models.target import Model
 from tailrace.ops.cuda.store import CudaMatrix, multiply_stored
 from tailrace.ops.interface import Floats
 
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 def settle_in_range(
     settle: Callable[..., torch.dtype],
-    model: Any,
+    model: Model,
     mtp_module: MtpModule | None,
     extreme: ExtremeLayers,
     args: LlmArgs,

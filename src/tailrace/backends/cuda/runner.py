@@ -13,13 +13,14 @@ from torch import Tensor
 from tailrace.backends.adapters import AdaptableModules, SlotAdapters
 from tailrace.backends.cuda.sampler import Sampler, scores_of
 from tailrace.backends.interface import OpProfile, Step, StepResult, Work
+from tailrace.backends.loader import Traces
 from tailrace.backends.meter import Meter
-from tailrace.backends.mtp import MtpRunner, Traces
+from tailrace.backends.mtp import MtpRunner
 from tailrace.backends.multimodal import MultimodalInputs
 from tailrace.backends.sizing import step_tokens, wanted_context
 from tailrace.backends.slots import NO_SCORES, StepRows, lay_out, result_of
 from tailrace.config import CudaGraphConfig, LlmArgs
-from tailrace.models.target import Target
+from tailrace.models.target import Model
 from tailrace.ops.cuda import (
     BLOCK_SIZE,
     CudaDevice,
@@ -86,7 +87,7 @@ class DecodeGraphs:
         )
 
 
-class CudaMtpRunner(MtpRunner):
+class CudaMtpRunner(MtpRunner[Tensor]):
     def __init__(
         self, device: CudaDevice, layer: Plan, logits: Plan, tables: StepTables, sampler: Sampler
     ) -> None:
@@ -95,6 +96,9 @@ class CudaMtpRunner(MtpRunner):
                 node.settings["ahead"] = 1
         self._device, self._tables, self._sampler = device, tables, sampler
         self.layer, self.logits = layer, logits
+
+    def _take(self, states: Tensor, rows: list[int]) -> Tensor:
+        return states[rows]
 
     def _predict(self, states: Tensor, rows: StepRows) -> Tensor:
         assert self.layer.given is not None
@@ -115,12 +119,12 @@ class CudaMtpRunner(MtpRunner):
 
 
 class Runner:
-    """Takes all its memory when made, but for the pools that `prepare` brings."""
+    """Allocates all its buffers at once, so that the KV pools that `prepare` brings can take the rest."""
 
     def __init__(
         self,
         device: CudaDevice,
-        model: Target,
+        model: Model,
         traces: Traces[Trace],
         dtype: torch.dtype,
         args: LlmArgs,
@@ -129,13 +133,13 @@ class Runner:
         communicator: "Communicator | None" = None,
     ) -> None:
         self.multimodal = multimodal
-        forward, logits, predict, mtp_logits = traces
+        forward, logits, mtp_layer, mtp_logits = traces
         assert logits is not None
         context = wanted_context(args, model)
         max_rows = step_tokens(args, "cuda", context)
         slots = min(args.max_batch_size, max_rows)
-        guesses = args.asked_speculation.max_draft_len if args.asked_speculation else 0
-        self.graphs = DecodeGraphs(args.cuda_graph_config, min(slots * (1 + guesses), max_rows))
+        draft_len = args.asked_speculation.max_draft_len if args.asked_speculation else 0
+        self.graphs = DecodeGraphs(args.cuda_graph_config, min(slots * (1 + draft_len), max_rows))
         self._device = device
         self.sequences = Sequences(
             *(device, dtype, traces.caching_nodes, model.cache_shape, model.query_width),
@@ -165,8 +169,8 @@ class Runner:
         )
         self.sampler = Sampler(device, self._tables, self.logits.output)
         self.mtp_runner = None
-        if predict and mtp_logits:
-            layer = Plan(device, predict, dtype, max_rows, self.sequences, communicator=communicator)
+        if mtp_layer and mtp_logits:
+            layer = Plan(device, mtp_layer, dtype, max_rows, self.sequences, communicator=communicator)
             head = Plan(
                 device, mtp_logits, dtype, tile_rows, output_dtype=torch.float32, communicator=communicator
             )
@@ -189,8 +193,8 @@ class Runner:
 
     @property
     def plans(self) -> list[Plan]:
-        predicting = [self.mtp_runner.layer, self.mtp_runner.logits] if self.mtp_runner else []
-        return [self.forward, self.logits, *predicting]
+        mtp_plans = [self.mtp_runner.layer, self.mtp_runner.logits] if self.mtp_runner else []
+        return [self.forward, self.logits, *mtp_plans]
 
     def variants(self) -> Iterator[Launch]:
         return chain(*(plan.variants() for plan in self.plans), self.sampler.launches(0, 1, scores=True))
@@ -239,8 +243,8 @@ class Runner:
             self._enter(self._tables.block_tables_of(group), changes)
         self.pools.copy_blocks(step.copies)
         if step.drafts:
-            guesses = zip(step.slots, (start + 1 for start in step.starts), step.drafts, strict=False)
-            self._enter(self._tables.history, guesses)
+            drafts = zip(step.slots, (start + 1 for start in step.starts), step.drafts, strict=False)
+            self._enter(self._tables.history, drafts)
         if self.forward.given is not None and (given := self.multimodal.given(step)) is not None:
             self.forward.given[: len(given)].copy_(self._device.upload(given))
         rows = lay_out(step)

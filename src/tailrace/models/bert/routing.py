@@ -1,12 +1,10 @@
-from typing import Any
-
 from tailrace.checkpoint import ModelConfig
 from tailrace.config import LlmArgs
 from tailrace.errors import CheckpointError, DeviceError
-from tailrace.models.checks import require_neutral
-from tailrace.models.registry import ComputeCapability, NoTarget, routes
+from tailrace.models.checks import ComputeCapability, NoTarget, require_neutral
+from tailrace.models.registry import routes
 
-_NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
+_NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "hidden_act": ("gelu",),
     "position_embedding_type": (None, "absolute"),
     "is_decoder": (False,),
@@ -26,7 +24,7 @@ def route(model_config: ModelConfig, llm_args: LlmArgs, compute_capability: Comp
 
     if model_config.architecture == "BertModel":
         return Bert
-    names = model_config.value("id2label", dict[str, Any] | None, None)
+    names = model_config.value("id2label", dict[str, object] | None, None)
     labels = len(names) if names else model_config.value("num_labels", int, 2)
     if labels != 1:
         raise CheckpointError(

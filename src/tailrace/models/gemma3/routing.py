@@ -1,12 +1,10 @@
-from typing import Any
-
 from tailrace.checkpoint import ModelConfig
 from tailrace.config import LlmArgs
-from tailrace.models.checks import require_gpu_sizes, require_neutral, require_rope
+from tailrace.models.checks import ComputeCapability, require_gpu_sizes, require_neutral, require_rope
 from tailrace.models.gemma3.config import with_rope_of
-from tailrace.models.registry import ComputeCapability, routes
+from tailrace.models.registry import routes
 
-_NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
+_NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "hidden_activation": ("gelu_pytorch_tanh",),
     "attn_logit_softcapping": (None,),
     "final_logit_softcapping": (None,),

@@ -1,7 +1,7 @@
 from tailrace.checkpoint import ModelConfig
 from tailrace.config import LlmArgs
-from tailrace.models.checks import require_gpu_sizes, require_plain_decoder
-from tailrace.models.registry import ComputeCapability, routes
+from tailrace.models.checks import ComputeCapability, require_gpu_sizes, require_plain_decoder
+from tailrace.models.registry import routes
 
 
 @routes("GptOssForCausalLM")

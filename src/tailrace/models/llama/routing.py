@@ -1,7 +1,7 @@
 from tailrace.checkpoint import ModelConfig
 from tailrace.config import LlmArgs
-from tailrace.models.checks import require_plain_decoder
-from tailrace.models.registry import ComputeCapability, NoTarget, routes
+from tailrace.models.checks import ComputeCapability, NoTarget, require_plain_decoder
+from tailrace.models.registry import routes
 
 
 @routes("LlamaForCausalLM")

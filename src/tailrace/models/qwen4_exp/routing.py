@@ -1,13 +1,14 @@
 from tailrace.checkpoint import ModelConfig
 from tailrace.config import LlmArgs
 from tailrace.models.checks import (
+    ComputeCapability,
     require_float_cache,
     require_gpu_sizes,
     require_neutral,
     require_plain_decoder,
 )
 from tailrace.models.qwen4_exp.config import text_config
-from tailrace.models.registry import ComputeCapability, routes
+from tailrace.models.registry import routes
 
 
 @routes("Qwen4ExpForConditionalGeneration", "Qwen4ExpForCausalLM")
