@@ -21,6 +21,8 @@ class MockHub(ThreadingHTTPServer):
         self.requests = []
         """Each one's method and path. A request for a part of a file has the method RANGE."""
         self.knows_ranges = True
+        self.limits_rate = False
+        """If set, each request is answered with 429 the first time that it is made."""
         self.range_bytes = 0
         self.user_agents = set()
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
@@ -47,6 +49,8 @@ class _Handler(BaseHTTPRequestHandler):
         asked = self.headers["Range"]
         hub.requests.append(("RANGE" if asked else self.command, path))
         hub.user_agents.add(self.headers["User-Agent"])
+        if hub.limits_rate and hub.requests.count(hub.requests[-1]) == 1:
+            return self.reply(429, {"Retry-After": "0"})
         if path.startswith(f"/api/models/{REPO}/revision/"):
             revision, name = path.split("/", 6)[6], None
         elif path.startswith(f"/{REPO}/resolve/"):

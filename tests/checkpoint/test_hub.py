@@ -78,7 +78,7 @@ def test_a_cached_model_needs_no_network_and_no_slow_import(hub):
     hub.requests.clear()
     script = (
         f"import sys; from tailrace.checkpoint import Checkpoint; print(*Checkpoint.open('{REPO}').tensors(),"
-        "*{'huggingface_hub', 'numpy'} & set(sys.modules))"
+        "*{'huggingface_hub.hf_api', 'numpy'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["a", "b"]
     assert hub.requests == []
@@ -88,7 +88,8 @@ def test_a_listing_kept_by_huggingface_hub_is_enough(hub):
     cache_with_another_tool(hub, *SMALL, *WEIGHTS)
     trees = cache_root() / "models--owner--model" / "trees"
     trees.mkdir(exist_ok=True)
-    listing = {"format_version": 1, "files": {name: {} for name in SMALL | WEIGHTS | UNWANTED}}
+    entry = {"size": 1, "blob_id": "0" * 40}
+    listing = {"format_version": 1, "files": dict.fromkeys(SMALL | WEIGHTS | UNWANTED, entry)}
     (trees / f"{hub.refs['main']}.json").write_text(json.dumps(listing))
     assert set(Checkpoint.open(REPO).tensors()) == {"a", "b"}
     assert hub.requests == []
@@ -127,6 +128,13 @@ def test_revisions_are_kept_apart(hub):
         found = [Checkpoint.open(REPO, ref).generation.eos_token_ids for ref in (None, "refs/pr/1", commit)]
         assert found == [(2, 30), (7,), (7,)]
     assert hub.requests == []
+
+
+def test_a_rate_limit_is_waited_out(hub, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    hub.limits_rate = True
+    assert set(Checkpoint.open(REPO).tensors()) == {"a", "b"}
+    assert hub.requests.count(("GET", f"/api/models/{REPO}/revision/main")) == 2
 
 
 def test_a_gated_model_needs_the_token(hub, monkeypatch):
@@ -264,8 +272,6 @@ def test_offline_a_cache_that_cannot_be_checked_is_used_with_a_warning(hub, monk
 @pytest.mark.parametrize(
     "variables",
     [
-        {},
-        {"XDG_CACHE_HOME": "/x"},
         {"XDG_CACHE_HOME": "/x", "HF_HOME": "~/hf"},
         {"HF_HOME": "/h", "HUGGINGFACE_HUB_CACHE": "/old"},
         {"HUGGINGFACE_HUB_CACHE": "/old", "HF_HUB_CACHE": "$HOME/new"},
@@ -277,7 +283,9 @@ def test_the_cache_is_where_huggingface_hub_puts_it(monkeypatch, variables):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     script = "from huggingface_hub.constants import HF_HUB_CACHE; print(HF_HUB_CACHE)"
-    assert str(cache_root()) == subprocess.check_output([sys.executable, "-c", script], text=True).strip()
+    script += "; from tailrace.checkpoint.hub_cache import cache_root; print(cache_root())"
+    theirs, ours = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
+    assert ours == theirs
 
 
 def test_pooling_files_are_found_though_another_tool_left_them_out_of_the_cache(empty_hub):

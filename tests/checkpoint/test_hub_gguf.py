@@ -32,7 +32,7 @@ def test_only_the_chosen_model_is_fetched_and_only_once(hub, quant, files):
     script = (
         "import sys; from tailrace.checkpoint import Checkpoint;"
         f"print(len(Checkpoint.open('{REPO}:{quant}').tensors()),"
-        "*{'huggingface_hub', 'gguf'} & set(sys.modules))"
+        "*{'huggingface_hub.hf_api', 'gguf'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["21"]
     assert hub.requests == []

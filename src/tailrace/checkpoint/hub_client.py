@@ -4,20 +4,32 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+from urllib.parse import quote
 
 from tailrace.checkpoint.hub_cache import COMMIT
 from tailrace.errors import CheckpointError
 
-_TIMEOUT_SECONDS = 20
+# A rate limit is waited out. An unreachable hub fails at once, so that a cached copy can be used.
+_REQUEST_SETTINGS: dict[str, Any] = {
+    "timeout": 20,
+    "follow_redirects": True,
+    "retry_on_status_codes": 429,
+    "retry_on_exceptions": (),
+}
 _TOKEN_ADVICE = "set HF_TOKEN to a token that has access"
 
 
 def list_files(repo: str, revision: str) -> tuple[str, frozenset[str]]:
     """The commit that `revision` stands for now, and its files."""
     with _hub_call(repo, revision, f"look up {repo}"):
-        from huggingface_hub import HfApi
+        from huggingface_hub import ModelInfo, constants, utils
 
-        info = HfApi(endpoint=_endpoint()).model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS)
+        # The request of `HfApi.model_info`, which does not retry.
+        url = f"{_endpoint() or constants.ENDPOINT}/api/models/{repo}/revision/{quote(revision, safe='')}"
+        reply = utils.http_backoff("GET", url, headers=utils.build_hf_headers(), **_REQUEST_SETTINGS)
+        utils.hf_raise_for_status(reply)
+        info = ModelInfo(**reply.json())
         if not COMMIT.fullmatch(info.sha or "") or info.siblings is None:
             raise ValueError("the reply has no commit or no list of files")
         return str(info.sha), frozenset(sibling.rfilename for sibling in info.siblings)
@@ -35,15 +47,13 @@ def download(repo: str, commit: str, names: Sequence[str], cache_root: Path) -> 
 def read_range(repo: str, commit: str, name: str, start: int, stop: int) -> tuple[bytes, int]:
     """The bytes from `start` to `stop` or to the file's end, and the file's size. Nothing is cached."""
     with _hub_call(repo, commit, f"download {name} of {repo}"):
-        from huggingface_hub import get_hf_file_metadata, get_session, hf_hub_url
-        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url, utils
 
         url = hf_hub_url(repo, name, revision=commit, endpoint=_endpoint())
-        headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-        with get_session().stream(
-            "GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS
-        ) as reply:
-            hf_raise_for_status(reply)
+        headers = utils.build_hf_headers()
+        headers |= {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        with utils.http_stream_backoff("GET", url, headers=headers, **_REQUEST_SETTINGS) as reply:
+            utils.hf_raise_for_status(reply)
             # A mirror that knows no ranges sends the whole file, of which we read only what we need.
             is_part = reply.status_code == 206
             skipped, data = 0 if is_part else start, bytearray()

@@ -46,10 +46,13 @@ class HubSnapshot:
         return self._listing
 
     def all_file_names(self) -> Collection[str]:
-        if not self._is_unrecorded and self._cache.listing(self._commit) is None:
-            _, self._listing = hub_client.list_files(self.name, self._commit)
+        if self._is_unrecorded:
+            return self._listing
+        if (listing := self._cache.listing(self._commit)) is None:
+            _, listing = hub_client.list_files(self.name, self._commit)
             self._is_unrecorded = True
-        return self._listing
+        self._listing = listing
+        return listing
 
     def has_file(self, name: str) -> bool:
         if name in self._listing or self._cache.is_known_absent(self._commit, name):
@@ -74,11 +77,13 @@ class HubSnapshot:
     def _resolve(self, revision: str) -> tuple[str, Collection[str], bool]:
         """The commit, its files, and whether the hub has just been asked for them."""
         cached = self._cache.commit_of(revision)
-        if cached and (listing := self._cache.listing(cached)) is not None:
+        if cached and (listing := self._cache.recorded_listing(cached)) is not None:
             return cached, listing, False
         present = self._cached_files(cached) if cached else set()
-        if cached and not self._in_doubt(cached, present):
+        if cached and not self._unknown_files(cached, present):
             return cached, present, False
+        if cached and (listing := self._cache.listing(cached)) is not None:
+            return cached, listing, False
         try:
             commit, listing = hub_client.list_files(self.name, revision)
         except CheckpointError as error:
@@ -89,7 +94,7 @@ class HubSnapshot:
                 or models_among(present)
             ):
                 raise
-            if needed := ", ".join(self._needed_and_in_doubt(cached, present)):
+            if needed := ", ".join(self._unknown_settings_files(cached, present)):
                 if not hub_client.offline_switch():
                     raise CheckpointError(
                         f"{error} The cached copy has no {needed}, which would change the results if the "
@@ -117,8 +122,8 @@ class HubSnapshot:
         folder = self._cache.snapshot(commit)
         return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
 
-    def _in_doubt(self, commit: str, present: set[str]) -> list[str]:
-        """Files that would matter, and of which the cache knows nothing."""
+    def _unknown_files(self, commit: str, present: set[str]) -> list[str]:
+        """Files that a load would read, and that are neither cached nor known to be absent."""
         wanted = [*_SMALL_FILES, "adapter_config.json"]
         if "tokenizer.json" not in present:
             wanted += _WITHOUT_TOKENIZER_JSON
@@ -128,8 +133,8 @@ class HubSnapshot:
             name for name in wanted if name not in present and not self._cache.is_known_absent(commit, name)
         ]
 
-    def _needed_and_in_doubt(self, commit: str, present: set[str]) -> list[str]:
-        """Those without which the cached files would load, but might give other results.
+    def _unknown_settings_files(self, commit: str, present: set[str]) -> list[str]:
+        """The unknown files without which the model would load, but might give other results.
 
         An adapter is not among them. transformers asks for one only if PEFT is installed, so its caches
         often say nothing of one, and it then runs the same weights as we do.
@@ -145,7 +150,7 @@ class HubSnapshot:
         is_encoder = "modules.json" in present or self._cache.is_known_absent(commit, "modules.json")
         if is_encoder or not has_weights:
             needed.remove("generation_config.json")
-        return [name for name in self._in_doubt(commit, present) if name in needed]
+        return [name for name in self._unknown_files(commit, present) if name in needed]
 
 
 def _small_files(listing: Collection[str]) -> list[str]:
