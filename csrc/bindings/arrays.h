@@ -38,7 +38,7 @@ inline std::span<const int32_t> span_of(const std::optional<Integers>& values) {
   return values ? std::span(values->data(), values->size()) : std::span<const int32_t>();
 }
 
-// Converting an array would bind to a copy of it.
+// Forbids implicit conversion, which would bind the op to a temporary copy of the array.
 inline auto exact(const char* name) { return nb::arg(name).noconvert(); }
 
 void bind_segment(nb::module_& module);

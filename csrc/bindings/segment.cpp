@@ -117,7 +117,7 @@ void bind_stream_ops(nb::class_<Self>& segment) {
           "factor"_a);
 }
 
-// Those that read more of a sequence than the step's own tokens.
+// Binds the ops that read a sequence's earlier tokens, from its cache or its history.
 void bind_sequence_ops(nb::class_<Self>& segment) {
   using Numbers = std::vector<int64_t>;
   segment

@@ -1,5 +1,5 @@
-// Paged attention. Scores put positions across the lanes and values put dimensions there, so both
-// are summed in one order for every row. A hidden position has weight 0 and changes no sum.
+// Paged attention with GQA. SIMD lanes hold positions for the scores and dimensions for the values, so every
+// row is summed in the same order. A masked position has weight 0 and changes no sum.
 #pragma once
 
 #include "kernels/kernels.h"
@@ -8,10 +8,10 @@
 namespace tailrace::TAILRACE_ISA {
 
 constexpr int BLOCK_VECTORS = BLOCK / LANES;
-// With more than 8, the rows' addresses and inputs no longer fit the registers.
+// With more than 8 query rows, their addresses and inputs no longer fit in registers.
 constexpr int ATTENTION_ROWS = smaller(8, ACCUMULATORS / BLOCK_VECTORS);
 
-// From one slice to the next.
+// The stride between consecutive slices of a block.
 template <class Stored>
 constexpr int SLICE = slice_bytes(sizeof(Stored)) / sizeof(Stored);
 
@@ -54,8 +54,8 @@ struct BlockProduct {
   bool adds;  // or starts from zero
 };
 
-// Four places in the next span. While one slice of this span is read, a quarter of a slice is
-// fetched from each: memory delivers more over several streams than over one.
+// Prefetch pointers into the next span. While one slice of this span is read, a quarter of a slice is
+// prefetched from each, since several streams get more memory bandwidth than one.
 template <class Stored>
 struct Ahead {
   static constexpr int STREAMS = 4, SLICE_SHARE = slice_bytes(sizeof(Stored)) / STREAMS;

@@ -1,5 +1,5 @@
-// Attention over rows that are cached whole, and may be scattered. Many query heads share each key, so
-// they lie across the lanes and the cached numbers are broadcast: no lane's sums depend on another's.
+// MLA and sparse attention, over cached rows that may be scattered. Many query heads share each key, so the
+// heads lie across the SIMD lanes and the cached values are broadcast. The lanes are independent.
 #pragma once
 
 #include "kernels/kernels.h"
@@ -83,7 +83,7 @@ class CachedRows {
 
   float* queries_of(int band) const { return queries_ + band * task_.key_width * BAND; }
   float* sums_of(int band) const { return sums_ + band * sums_size_; }
-  // The highest scores so far, and then the total weights.
+  // The online softmax's state: the running maxima, and then the running sums.
   float* tops_of(int band) const { return sums_of(band + 1) - 2 * BAND; }
 
   void widen_tile(int first, int count, int start, int width, float* to) const {
@@ -129,7 +129,7 @@ class CachedRows {
       multiply<false>(keys_ + i * stride_, queries_of(band), task_.key_width, nullptr, scores_ + i * BAND);
   }
 
-  // Turns the tile's scores into weights. `kept` is what the earlier tiles' sums are now worth.
+  // The online softmax step: turns the tile's scores into weights. `kept` rescales the earlier tiles' sums.
   void weigh(int band, int count, Floats (&kept)[VECTORS]) {
     float *tops = tops_of(band), *totals = tops + BAND;
     Floats top[VECTORS], total[VECTORS];

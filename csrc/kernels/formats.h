@@ -1,4 +1,4 @@
-// The forms that numbers are stored in.
+// The storage formats of weights and of the KV cache.
 #pragma once
 
 #include <cstdint>
@@ -16,7 +16,7 @@ constexpr int GROUP = 32;
 
 constexpr int8_t IQ4_NL_VALUES[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
                                       1,    13,   25,  38,  53,  69,  89,  113};
-// Twice the four-bit floats.
+// The FP4 (E2M1) values, doubled so that they are integers.
 constexpr int8_t MXFP4_VALUES[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
 
 // Every integer format is a case of one rule:

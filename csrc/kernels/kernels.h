@@ -1,6 +1,6 @@
 // The kernels of one instruction set, as a table. Each call does one chunk on one thread.
 //
-// The rule they all keep: a row's result never depends on the rows beside it or on the chunking.
+// All kernels are batch-invariant: a row's result never depends on the other rows or on the chunking.
 #pragma once
 
 #include <cstddef>
@@ -20,7 +20,7 @@ struct Tensor {
   __attribute__((always_inline)) float* row(ptrdiff_t index) const { return data + index * stride; }
 };
 
-// ---- Matrix products ----
+// ---- Matmul ----
 //
 // Weights lie in panels of two vectors of output channels. A panel runs along the inputs in groups
 // of GROUP, zero-padded. Activations lie in tiles of a few rows, as [group][row][input].
@@ -38,14 +38,14 @@ struct Gate {
   float slope = 0, cubic = 0, limit = 0, shift = 0;
 };
 
-// One panel's part of an adapter's second matrix, as [rank][channel]. Each vector starts at its own rank.
+// One panel's part of a LoRA B matrix, as [rank][channel]. Each vector starts at its own rank.
 struct RankBand {
   const float* weights;
   int first_ranks[2];
   int ranks;
 };
 
-// What one adapter adds to a product.
+// What one LoRA adapter adds to a matmul.
 struct RowsUpdate {
   const RankBand* bands;  // by panel
   const int32_t* rows;    // those that have the adapter, in order
@@ -70,7 +70,7 @@ struct Product {
   int update_count = 0;
 };
 
-// One chunk of a product: some tiles of rows, against panels `panel`, `panel + panel_step`, ...
+// One chunk of a matmul: some tiles of rows, against panels `panel`, `panel + panel_step`, ...
 struct ProductChunk {
   int first_tile, end_tile;
   int panel, panel_step, panels;  // more than one panel only with one tile
@@ -105,8 +105,8 @@ static constexpr int slice_bytes(int number_bytes) {
   return BLOCK * BLOCK * number_bytes + (number_bytes == 1 ? BLOCK * sizeof(float) : 0);
 }
 
-// Consecutive tokens of one sequence, and the query heads that share one KV head.
-// Row r is head r % group of token r / group.
+// Consecutive tokens of one sequence, and the query heads that share one KV head (GQA). Row r is head r %
+// group of token r / group.
 struct AttentionTask {
   Tensor q, out;  // start at the first token and the first head
   int tokens, group, head_dim;
@@ -128,7 +128,7 @@ struct AttentionTask {
   __attribute__((always_inline)) int end_span() const { return (end_seen_by(tokens - 1) - 1) / SPAN + 1; }
 };
 
-// A row's softmax over some positions: its weighted values, then its maximum score and total weight.
+// A row's partial online softmax: its weighted values, then its maximum score and its sum of weights.
 static constexpr int summary_floats(int head_dim) { return round_up(head_dim, BLOCK) + 16; }
 
 static constexpr int SCORES_STRIDE = SPAN + 16;
@@ -143,7 +143,7 @@ struct AttentionKernels {
   void (*summarize)(const AttentionTask&, int span, float* summaries, float* scratch);
 };
 
-// ---- Cached rows ----
+// ---- MLA and sparse attention ----
 
 constexpr int MOST_PRODUCT_ROWS = 12, ROW_TILE = 4 * MOST_PRODUCT_ROWS;
 
@@ -172,7 +172,7 @@ struct RowKernels {
   void (*store)(const float* row, int count, uint8_t* to);
   // Writes each head's values, weighted by the softmax of its scores.
   void (*attend)(const RowsTask&, float* scratch);
-  // Writes for each row the weighted sum of the heads' scores, of those above 0.
+  // The sparse indexer: writes for each row the weighted sum over heads of relu(score).
   void (*score)(const RowsTask&, const float* weights, float* scratch);
 };
 
@@ -192,7 +192,7 @@ struct Kernels {
   int lanes;
   MatmulKernels matmul[FORMATS];
   AttentionKernels attention_f32, attention_f16, attention_int8;
-  // Folds `next` into `total`. A total weight of 0 marks a row that has seen no position.
+  // Merges two partial softmax results, as split-KV needs. A sum of 0 marks a row with no positions yet.
   void (*merge_summaries)(float* total, const float* next, int rows, int head_dim);
   RowKernels rows_f32, rows_f16;
   // A null input counts as zeros. Each tap's weights are `stride` after the last's.

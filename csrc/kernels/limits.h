@@ -1,4 +1,4 @@
-// Loops that do nothing but read or multiply, to find the rates that no kernel can pass.
+// Loops that only read or only multiply, to measure the roofline.
 #pragma once
 
 #include "simd/simd.h"

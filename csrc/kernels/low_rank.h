@@ -1,11 +1,11 @@
-// The second half of an adapter's update, added to a product's sums before they are gated or stored.
+// LoRA's expand step, which is added to a matmul's accumulators before they are gated or stored.
 #pragma once
 
 #include "kernels/tile.h"
 
 namespace tailrace::TAILRACE_ISA {
 
-// Asked for a share at a time during the panel's own product, which hides the wait.
+// Prefetches the LoRA weights a part at a time during the panel's own matmul, which hides the latency.
 ALWAYS_INLINE void fetch_updates(const Product& product, int panel, int share, int shares) {
   for (int index = share; index < product.update_count; index += shares) {
     const RankBand& band = product.updates[index].bands[panel];

@@ -1,5 +1,5 @@
-// Matrix products over packed panels. Output channels lie across the lanes and activations are
-// broadcast, so each output is summed in input order whatever the number of rows.
+// Matmul over packed weight panels. Output channels lie across the SIMD lanes and activations are broadcast,
+// so each output is summed in input order whatever the batch size.
 #pragma once
 
 #include "kernels/low_rank.h"
@@ -63,7 +63,7 @@ ALWAYS_INLINE void gelu_rows(Floats (*sums)[2]) {
   UNROLL for (int i = 0; i < 2 * ROWS; i++) sums[i / 2][i % 2] = values[i];
 }
 
-// Adds the adapters' updates and the bias, gates or activates, adds the residual, and stores.
+// The matmul's epilogue: adds LoRA updates and the bias, activates, adds the residual, and stores.
 inline void finish_rows(const Product& product, int first_row, int rows, int panel, Floats (*sums)[2]) {
   if (product.update_count) add_updates(product, first_row, rows, panel, sums);
   for (int row = 0; product.bias && row < rows; row++)
@@ -125,13 +125,13 @@ void multiply_tiles(const Product& product, const ProductChunk& chunk, int first
   }
 }
 
-// Paces the requests of `tiles` tiles so that together they fetch the bytes of one group for each group.
+// Paces the prefetches of `tiles` tiles, so that together they fetch one group for each group multiplied.
 template <class F>
 Prefetcher pace(const uint8_t* start, int group_bytes, int tiles) {
   return {start, ceil_div(group_bytes, F::PREFETCHES * tiles)};
 }
 
-// Formats whose weights are costly to unpack do it once for all tiles, a cacheful at a time.
+// Formats that are costly to dequantize do it once for all tiles, in pieces that fit the cache.
 template <class F>
 void multiply_expanded(const Product& product, const ProductChunk& chunk, Tile tile, size_t panel_bytes) {
   using Expanded = typename F::Expanded;

@@ -1,4 +1,4 @@
-// Kernels that carry a state from token to token. They take one token at a time, in a prompt too.
+// Causal conv1d and the gated delta rule. They take one token at a time, in prefill too.
 #pragma once
 
 #include "kernels/kernels.h"

@@ -22,7 +22,7 @@ inline void rms_norm(const float* x, const float* weight, float epsilon, int cou
 
 inline void layer_norm(const float* x, const float* weight, const float* bias, float epsilon, int count,
                        float* y) {
-  // Four sums side by side, since one would wait on itself.
+  // Four independent accumulators hide the latency of the additions.
   auto mean_of = [&](float fill, auto term) INLINED {
     Floats sums[4] = {};
     int i = 0;

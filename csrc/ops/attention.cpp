@@ -9,7 +9,7 @@ namespace {
 
 // Query rows that share one pass over a span's keys and values.
 constexpr int TASK_ROWS = 96;
-// With fewer tasks than this for each thread, spans become chunks of their own.
+// With fewer tasks than this for each thread, attention is split-KV: each span is a chunk of its own.
 constexpr int TASKS_PER_THREAD = 8;
 
 // Consecutive tokens of one sequence.
@@ -126,7 +126,7 @@ struct Attention {
     write_output(task, total);
   }
 
-  // The same sums and merges as attend_whole, in the same order.
+  // Split-KV attention. It does the same sums and merges as attend_whole, in the same order.
   void attend_by_span(const Device& device, const std::vector<AttentionTask>& tasks) const {
     struct Piece {
       const AttentionTask* task;

@@ -6,7 +6,7 @@
 
 namespace tailrace::ops {
 
-// Work on fewer floats than this is quicker done than handed to another thread.
+// Below this many floats, doing the work is quicker than handing it to another thread.
 constexpr int CHUNK_FLOATS = 16384;
 
 template <class Body>

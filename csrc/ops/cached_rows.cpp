@@ -1,4 +1,4 @@
-// The ops that cache a row for each token: attention over such rows, and the choice of which to attend to.
+// MLA and sparse attention, which cache one row for each token, and the indexer that selects positions.
 #include <bit>
 #include <functional>
 
@@ -29,7 +29,7 @@ class RowCache {
     return blocks_.at(batch.block_table(0, batch.slots[row])[position / BLOCK]) + within * row_bytes_;
   }
 
-  // All before any is read: a sequence may read blocks that another fills in this very step.
+  // All rows are stored before any is read: a sequence may read blocks that another fills in this step.
   void store(const Device& device, const Batch& batch, int rows, Tensor x) const {
     batch.require_places(rows);
     for_each_row(device, rows, x.columns, [&](int row) {
@@ -116,7 +116,7 @@ struct PositionChoice {
     cache.kernels(device).score(task, weights.row(row), floats);
   }
 
-  // A total order, even with NaN, in which the first of equal scores is the higher.
+  // A total order, even with NaN. Of equal scores, the earlier position ranks higher.
   static uint64_t rank_of(const float* scores, int index) {
     uint32_t bits = std::bit_cast<uint32_t>(scores[index] + 0.f);
     return uint64_t(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~uint32_t(index);

@@ -74,7 +74,7 @@ struct Experts {
     });
     multiply(down, [&](int first) { return Product{.x = from(inner, first), .y = from(outputs, first)}; });
 
-    // In the order of each token's own choices, which no other token can change.
+    // Expert outputs are added in the token's own top-k order, so other tokens cannot change the sum.
     device.pool->run(rows, [&](int row, Scratch&) {
       std::fill_n(y.row(row), y.columns, 0.f);
       for (int i = 0; i < chosen(); i++)
@@ -84,7 +84,7 @@ struct Experts {
   }
 };
 
-// Puts the `wanted` of the indices with the highest scores first, and of equals the lowest.
+// Moves the `wanted` indices with the highest scores to the front. Ties go to the lowest index.
 void sort_best(int* indices, int count, int wanted, const float* scores) {
   // A NaN would break the ordering. It goes first, and so reaches the output.
   auto key = [&](int i) { return std::pair(std::isnan(scores[i]) ? -INFINITY : -scores[i], i); };

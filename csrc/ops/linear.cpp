@@ -6,8 +6,8 @@
 namespace tailrace::ops {
 namespace {
 
-// Multiplies each adapter's rows by its first matrix. The results lie in the pool's shared scratch, after
-// `kept` bytes.
+// LoRA's shrink step: multiplies each adapter's rows by its A matrix. The results lie in the pool's shared
+// scratch, after `kept` bytes.
 std::vector<RowsUpdate> reduce_rows(const Device& device, const Matrix& matrix, const Product& product,
                                     std::span<const AdaptedRows> adapted, size_t kept) {
   auto reduced_bytes = [](const Matrix& down, int rows) {

@@ -43,7 +43,7 @@ struct Ngrams {
 
   void operator()(const Device& device, const Batch& batch, int rows) const {
     batch.require_places(rows);
-    // All are asked for before any is awaited, so that a disk works on many at once.
+    // All rows are prefetched before any is read, so that the disk serves many at once.
     device.pool->run(rows * heads(), [&](int chunk, Scratch&) {
       auto [part, offset, bytes] = place_of(batch, chunk / heads(), chunk % heads());
       part.source.file->expect(offset, bytes);

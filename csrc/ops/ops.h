@@ -23,11 +23,11 @@ struct Norm {
 Op linear(Tensor x, const std::vector<std::shared_ptr<Matrix>>& matrices, Norm norm, Tensor residual,
           Tensor y, bool has_gelu = false, Gate gate = {});
 
-// Multiplies the start of each head by its own matrix. The rest of the head follows unchanged.
+// A matmul for each head, as in MLA's weight absorption. A head's remaining columns are copied.
 Op head_linear(Tensor x, std::vector<std::shared_ptr<Matrix>> matrices, Tensor y);
 
-// Each row gets its likeliest experts, the lowest of equals first, and then their shares of a softmax
-// over all experts or, if it `renormalizes`, over the chosen ones.
+// Top-k routing. Each row gets its best experts, with ties to the lowest id, and then their weights: a
+// softmax over all experts or, if it `renormalizes`, over the chosen ones.
 Op choose_experts(Tensor logits, bool renormalizes, Tensor y);
 // Experts rank by sigmoid(logit) + bias, within the `best` of `groups` by the sum of their top two.
 struct Grouping {
@@ -36,7 +36,7 @@ struct Grouping {
   float factor;  // multiplies the shares, which are the sigmoids
 };
 Op choose_experts(Tensor logits, bool renormalizes, Grouping grouping, Tensor y);
-// The sum of each row's chosen experts' outputs, by their shares.
+// The MoE layer: sums each row's chosen experts' outputs, scaled by their routing weights.
 Op experts(Tensor x, Tensor choices, std::vector<std::shared_ptr<Matrix>> gate_up,
            std::vector<std::shared_ptr<Matrix>> down, Gate gate, Tensor y);
 

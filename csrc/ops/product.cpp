@@ -37,8 +37,8 @@ ProductJob::ProductJob(const Device& device, const Matrix& matrix, Product opera
   product_.tiles = {rows, tiles};
   product_.packed_x = packed_x;
   if (tiles == 1) {
-    // Memory sets the pace, and delivers more over several streams than over one. Each thread's
-    // share of the panels is cut into streams, and a chunk takes the next panel of each.
+    // This case is memory-bound, and several streams get more bandwidth than one. Each thread's share of the
+    // panels is cut into streams, and a chunk takes the next panel of each.
     parts_ = {panels_, std::min(panels_, device.pool->size())};
     chunks_ = parts_.count * ceil_div(ceil_div(panels_, parts_.count), kernels_->streams(rows));
   } else {

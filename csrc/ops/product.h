@@ -1,4 +1,4 @@
-// Matrix products as jobs for the pool. Several that do not depend on each other share its two rounds.
+// Matmuls as jobs for the thread pool. Independent ones share its two rounds: packing, then multiplying.
 #pragma once
 
 #include <span>

@@ -11,7 +11,7 @@ namespace {
 constexpr float INF = std::numeric_limits<float>::infinity();
 // Only keeps 1 / temperature finite for any caller: the service decides what counts as greedy.
 constexpr double GREEDY_BELOW = 1e-6;
-// Penalties and temperatures are held to this, so that no logit overflows into a NaN.
+// Penalties and temperatures are clamped to this, so that no logit overflows into a NaN.
 constexpr double LARGEST = 1e30;
 
 struct Candidate {
@@ -71,7 +71,7 @@ class Row {
       total = 0;
       for (int i = 0; i < count; i++) total += weights_[candidates_[i].id];
     } else {
-      // All tokens lighter than the second term weigh less together than top-p leaves out.
+      // Tokens below the second term together weigh less than top-p discards, so they can be skipped.
       count = select_heavier(logits, std::max(settings.min_p, (1 - settings.top_p) * total / size_));
       if (settings.top_p < 1) count = sort_nucleus(count, settings.top_p * total);
     }
@@ -96,7 +96,7 @@ class Row {
   }
 
  private:
-  // Bias, then penalties, then the ban on stopping early and the mask.
+  // The logits processors: logit bias, penalties, min_tokens, and then the grammar mask.
   const float* edit(const SamplingSettings& settings, std::span<const int32_t> history) {
     auto output = history.subspan(settings.prompt_length);
     bool too_early = output.size() < size_t(settings.min_tokens);
@@ -248,7 +248,7 @@ void Sampler::run(const SamplingJob& job) const {
     require(token >= 0 && token < vocabulary_, "sampler: a token of the prompt is out of range");
     if (alternatives >= 0) row.score(token, alternatives, job, index);
   });
-  // Only now, since a sequence's later rows read the guess at this position.
+  // The history is written last, since a sequence's later rows read the draft token at this position.
   for (size_t i = 0; i < job.slots.size(); i++)
     if (job.tokens[i] != NO_TOKEN)
       job.history[size_t(job.slots[i]) * job.history_width + job.positions[i]] = job.tokens[i];

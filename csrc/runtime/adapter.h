@@ -1,4 +1,4 @@
-// Low-rank updates to some of a model's matrices: a row that has the adapter gets x @ down.T @ up.T more.
+// LoRA adapters. A row that uses one gets x @ down.T @ up.T added to each adapted matmul.
 #pragma once
 
 #include <memory>

@@ -42,7 +42,7 @@ std::vector<const Kernels*> usable_kernels() {
   if (has_##isa) usable.push_back(&isa::kernels);
 #include "kernel_sets.inc"
 #if defined(__x86_64__)
-  // Intel's BF16 product does half the multiply-adds a second that its float32 one does.
+  // On Intel, the BF16 dot product has half the multiply-add rate of float32.
   if (std::string(usable[0]->name) == "avx512_bf16" && __builtin_cpu_is("intel"))
     std::swap(usable[0], usable[1]);
 #endif

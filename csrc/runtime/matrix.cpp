@@ -7,8 +7,8 @@
 
 namespace tailrace {
 
-// Of a load: enough that threads stay out of each other's huge pages, and little enough that the models
-// that share them go on serving.
+// The bytes that each thread loads in one turn: enough to keep threads out of each other's huge pages, and
+// few enough that other models on the same threads keep serving.
 constexpr size_t TURN_BYTES_PER_THREAD = 16 << 20;
 
 Matrix::Matrix(const Device& device, Format format, std::vector<Source> sources, int inputs, bool gated,

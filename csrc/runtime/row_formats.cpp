@@ -127,7 +127,7 @@ CodedGroup quantize(Format format, const float* values) {
   for (int i = 0; i < GROUP; i++) largest = std::max(largest, bits_of(values[i]) & 0x7fffffff);
   float magnitude = float_from_bits(largest), scale = magnitude / 127;
   if (!std::isfinite(magnitude)) throw std::runtime_error("a weight is not finite");
-  // In four bits, the extreme takes the longer end of -8 to 7.
+  // In q4_0, the value of largest magnitude maps to -8.
   if (format == Format::q4_0)
     scale =
         *std::find_if(values, values + GROUP, [&](float value) { return std::abs(value) == magnitude; }) / -8;

@@ -13,10 +13,10 @@ _ENTRY_SHARE = 4
 
 
 class BoundedCache(Generic[Key, Value]):
-    """No entry takes over a quarter of it. It has no lock: only `peek` is safe beside a writer.
+    """An LRU cache in which no entry takes over a quarter. It has no lock: only `peek` is thread-safe.
 
-    Entries are grouped in size classes. Room is made in the class that holds the most, from its least
-    recently used entry on, so any number of large entries leaves the small ones their share.
+    Entries are grouped in size classes. Eviction takes the least recently used entry of the class that holds
+    the most, so large entries cannot evict all the small ones.
     """
 
     def __init__(
@@ -53,7 +53,7 @@ class BoundedCache(Generic[Key, Value]):
         return self.capacity // _ENTRY_SHARE
 
     def peek(self, key: Key) -> Value | None:
-        """Does not count as a use."""
+        """Returns the value without updating its recency."""
         entry = self._entries.get(key)
         return None if entry is None else entry[0]
 
@@ -63,7 +63,7 @@ class BoundedCache(Generic[Key, Value]):
         return self.peek(key)
 
     def put(self, key: Key, value: Value, size: int) -> bool:
-        """False, with nothing changed, if the entry is too large."""
+        """Stores the value, or returns False and changes nothing if it is too large."""
         if size > self.max_entry_size:
             return False
         self.pop(key)
@@ -87,7 +87,7 @@ class BoundedCache(Generic[Key, Value]):
             self.pop(key)
 
     def _victim(self, new_size: int) -> Key:
-        sizes = +self._class_sizes  # Without the empty classes.
+        sizes = +self._class_sizes  # Unary plus drops the empty classes.
         if (own := _size_class(new_size)) in sizes:
             sizes[own] += new_size
         fullest = max(sizes, key=sizes.__getitem__)
@@ -96,7 +96,7 @@ class BoundedCache(Generic[Key, Value]):
     def _count(self, size: int, sign: int) -> None:
         self._class_sizes[_size_class(size)] += sign * size
         self._count_cached(sign * size)
-        if self._reservation is not None:  # Forced, since the capacity bounds it and the memory is taken.
+        if self._reservation is not None:  # The memory is already allocated, and the capacity bounds it.
             self._reservation.resize(self._class_sizes.total(), force=True)
 
 

@@ -8,7 +8,7 @@ ROOT = Path("/")
 
 
 def default_threads(root: Path = ROOT) -> tuple[int, str]:
-    """A thread count, and the reason for it."""
+    """Returns the default thread count, and the reason for it."""
     cpus = len(_allowed_cpus())
     quota = min(_cpu_quotas(root), default=cpus)
     if quota < cpus:
@@ -26,14 +26,14 @@ def numa_nodes(root: Path = ROOT) -> list[list[int]]:
 
 
 def free_memory(root: Path = ROOT) -> int:
-    """Bytes that can still be taken. The page cache counts as free, since it gives way."""
+    """Returns the bytes that can still be allocated. The page cache is reclaimable, so it counts as free."""
     available = _counters(root / "proc/meminfo").get("MemAvailable:")
     host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if available is None else available * 1024
     return max(0, min([host, *_cgroup_headrooms(root)]))
 
 
 def return_free_memory() -> None:
-    """glibc keeps freed pages that lie below any block in use."""
+    """Returns freed heap pages to the system. glibc otherwise keeps those below any block in use."""
     import ctypes
 
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):

@@ -36,14 +36,14 @@ from tailrace.types import CompletionOutput as CompletionOutput
 from tailrace.types import Logprob as Logprob
 from tailrace.types import LoRARequest, SamplingParams, invalid
 
-# Other callers may fill the queue, and nothing tells us when their requests end.
+# Other callers may fill the queue, and there is no notification when their requests end.
 _RETRY_FULL_QUEUE_SECONDS = 0.05
 
 PromptInput = str | Sequence[int] | Mapping[str, Any]
 """Text, token ids, `{"prompt": text}` or `{"prompt_token_ids": ids}`. A dict may add `multi_modal_data`."""
 Conversation = Sequence[Mapping[str, Any]]
 LoraRequests = LoRARequest | Sequence[LoRARequest | None] | None
-"""One for all prompts, or one for each."""
+"""One LoRA request for all prompts, or one for each."""
 
 # A finalizer may run while its thread holds a lock that the engine needs, so it cannot wait for ever.
 _WAIT_WHEN_DROPPED_SECONDS = 1.0
@@ -51,7 +51,7 @@ _ENCODED_TOGETHER = 256
 
 
 def as_finished(service: ModelService, generations: Sequence[Generation]) -> Iterator[int]:
-    """Submits them in order, and yields each one's position when it ends. They must not stream."""
+    """Submits non-streaming generations as the queue has room, and yields each index as it finishes."""
     finished: queue.SimpleQueue[int] = queue.SimpleQueue()
     unqueued = deque(generations)
     for position, generation in enumerate(unqueued):
@@ -171,14 +171,14 @@ class LLM:
         try:
             self._service.submit([generation])
         except OverloadedError:
-            self._service.abort([generation])  # Or it would count as a user of its adapter.
+            self._service.abort([generation])  # Otherwise it would keep its LoRA adapter loaded.
             raise
         return RequestOutput(self, self._service, generation, new_parser)
 
     def embed(
         self, inputs: PromptInput | Iterable[PromptInput], *, truncate_prompt_tokens: int | None = None
     ) -> Floats:
-        """A vector for one text or list of token ids, or a row for each of any number."""
+        """Returns the embedding of one text or list of token ids, or a matrix with a row for each input."""
         items, is_batch = _as_batch(inputs)
         texts = self._service.encoder.texts(map(_unwrap_array, items), "inputs", truncate_prompt_tokens)
         vectors = self._encode(texts)
@@ -187,7 +187,7 @@ class LLM:
     def score(
         self, query: str, documents: Iterable[str], *, truncate_prompt_tokens: int | None = None
     ) -> Floats:
-        """How well each document answers the query, in the documents' order."""
+        """Returns each document's relevance to the query, in the documents' order."""
         if isinstance(documents, str) or not isinstance(documents, Iterable):
             raise invalid("documents", "a list of strings", documents)
         return self._encode(self._service.encoder.pairs(query, documents, truncate_prompt_tokens))[:, 0]
@@ -207,7 +207,7 @@ class LLM:
         groups = [Encodings(inputs[start : start + size]) for start in range(0, len(inputs), size)]
         try:
             for position in as_finished(self._service, groups):
-                Reader(groups[position]).read()  # Raises its error.
+                Reader(groups[position]).read()  # This raises if the request failed.
         except BaseException:
             self._service.abort(groups)
             raise

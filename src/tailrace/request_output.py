@@ -34,7 +34,7 @@ class RequestOutput:
         self.truncated_tokens = request.truncated_tokens
         self._outputs = [CompletionOutput(index) for index in range(request.params.n)]
         self._owner = owner
-        """The LLM. It keeps the engine running for us, even if the caller has let go of it."""
+        """A reference to the LLM, which keeps the engine running even if the caller drops its own."""
         self._service: ModelService | None = service
         self._generation = generation
         self._reader = Reader(generation)
@@ -48,7 +48,7 @@ class RequestOutput:
 
     @property
     def messages(self) -> list[dict[str, Any]]:
-        """Each choice as an assistant's message, with a chat's reasoning and calls split out. Waits."""
+        """Waits for the end, and returns each choice as a chat message with reasoning and tool calls."""
         if self._messages is None:
             pairs = zip(self._generation.choices, self.result().outputs, strict=True)
             parsers = [(self._new_parser().watching(choice.markers), each.text) for choice, each in pairs]
@@ -73,7 +73,7 @@ class RequestOutput:
         return self._generation.cached_tokens
 
     def result(self, timeout: float | None = None) -> Self:
-        """Waits for the end. After a `TimeoutError` the request runs on."""
+        """Waits for the request to finish. After a `TimeoutError`, the request keeps running."""
         self._check_process()
         deadline = None if timeout is None else time.monotonic() + timeout
         while not self._reader.done:
@@ -90,7 +90,7 @@ class RequestOutput:
         return self
 
     def abort(self) -> None:
-        """Keeps the output so far. Open choices finish as `cancelled`."""
+        """Cancels the request and keeps its output so far. Unfinished choices end as `cancelled`."""
         if (service := self._service) is not None:
             service.abort([self._generation])
 
@@ -132,7 +132,7 @@ class RequestOutput:
             service.check_process()
 
     def _take_turn(self) -> bool:
-        """True if there is something to yield."""
+        """Reads new output, and returns True if the iterator has something to yield."""
         self._check_process()
         if not (self._generation.streaming or self._generation.finished):
             return False
@@ -145,7 +145,7 @@ class RequestOutput:
         return True
 
     def _catch_up_unless_iterating(self) -> None:
-        """The body of a loop must see one still picture."""
+        """Reads the final output, except inside a loop, whose body must see a consistent snapshot."""
         if self._generation.finished and not (self._is_iterating or self._reader.done):
             self._catch_up()
 
@@ -163,7 +163,7 @@ class RequestOutput:
 
 
 class _Loop:
-    """Lives as long as one `for` or `async for`, so that leaving it early lets the output move on."""
+    """The iterator of one `for` or `async for`. When it is dropped, the output can update again."""
 
     def __init__(self, output: RequestOutput) -> None:
         self._output = output
@@ -193,7 +193,7 @@ def _extend(output: CompletionOutput, delta: Delta) -> None:
     output.token_ids += delta.token_ids
     if choice.request.params.logprobs is not None:
         output.logprobs += map(_logprobs, delta.token_ids, delta.scores)
-        # Added one by one, so that the sum does not depend on how the stream was cut.
+        # Logprobs are added one by one, so that the sum does not depend on how the stream was chunked.
         total = output.cumulative_logprob or 0.0
         for score in delta.scores:
             total += score.logprob

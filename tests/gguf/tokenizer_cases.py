@@ -1,6 +1,6 @@
 """The tokenizers and texts whose ids from llama.cpp are recorded in `files/token_ids.json`."""
 
-from tailrace.text.gguf_pipeline import WORD_RULES
+from tailrace.text.gguf_pipeline import PRE_TOKENIZERS
 from tests.text.toy_tokenizers import CORPUS
 
 # Each is a file, and the keys that are changed in it.
@@ -12,7 +12,7 @@ TOKENIZERS = {
     "phi3": ("phi3", {"general.name": "Phi-3"}),
     **{
         name: ("llama3", {"tokenizer.ggml.pre": name, "tokenizer.ggml.add_bos_token": None})
-        for name in WORD_RULES
+        for name in PRE_TOKENIZERS
     },
 }
 TEXTS = [

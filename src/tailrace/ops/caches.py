@@ -33,11 +33,11 @@ class CacheSpec(NamedTuple):
         return max(0, position - self._lookback) // block_size
 
     def blocks_to_resume(self, positions: int, block_size: int) -> range:
-        """The blocks that a sequence needs in order to go on after so many positions."""
+        """The blocks that a sequence needs in order to continue after `positions` tokens."""
         return range(self.first_block(positions, block_size), -(-positions // block_size))
 
     def blocks_while_decoding(self, block_size: int) -> int:
-        """The most that one sequence holds of a group that is not `full`."""
+        """The most blocks that a decoding sequence holds in a sliding-window or state group."""
         return -(-self._lookback // block_size) + 1
 
     @property
@@ -62,11 +62,11 @@ class GroupLayout:
     """What one block of a cache group holds. Rows and states are listed by the module that owns them."""
 
     layers: list[int] = field(default_factory=list)
-    """The attention layers whose keys and values it has."""
+    """The attention layers whose keys and values are in this group."""
     rows: dict[str, RowShape] = field(default_factory=dict)
-    """In the KV cache's type."""
+    """MLA latents and indexer keys, which are stored in the KV cache's type."""
     states: dict[str, int] = field(default_factory=dict)
-    """How many float32 values each has."""
+    """The number of float32 values in each recurrent state."""
 
     def row_numbers(self, block_size: int) -> int:
         return sum(shape.width * shape.rows_in(block_size) for shape in self.rows.values())

@@ -26,7 +26,10 @@ Kind = TypeVar("Kind", bound=Hashable)
 
 
 class NamedOps(ABC):
-    """Names the op behind each call. A subclass runs it at once, or records it."""
+    """Implements `Ops` by passing each op's name, width, inputs and settings to `_apply`.
+
+    A subclass runs the op at once, or records it.
+    """
 
     @abstractmethod
     def _apply(self, op: str, width: int, *inputs: Tensor, **settings: Any) -> Tensor: ...
@@ -225,7 +228,7 @@ class Tracer(NamedOps):
         return self._apply("all_gather", sum(widths), x, group=group, widths=widths)
 
     def send_to_next_stage(self, x: Value, stage: int, is_last: bool) -> Value:
-        # No attention follows the last stage, so every rank cuts that one down to the wanted rows.
+        # No attention follows the last pipeline stage, so its output is sent only for the wanted rows.
         return self._apply(
             "hand_back" if is_last else "send_to_next_stage", x.width, x, group="stages", stage=stage
         )
@@ -244,7 +247,7 @@ class Tracer(NamedOps):
         return Value(x.node, x.start + start, stop - start)
 
 
-# A row of these depends only on the same row of their inputs.
+# In these ops, an output row depends only on the same row of the inputs.
 ROW_BY_ROW = frozenset(
     {"linear", "add", "rms_norm", "layer_norm", "gelu", "tanh", "rope", "scale", "choose_experts", "experts"}
     | {"head_linear", "concatenate", "gated", "mix_streams", "spread", "agreement"}
@@ -275,7 +278,7 @@ def keep_wanted_rows(nodes: list[Node], output: Value) -> tuple[list[Node], Valu
 def assign_buffers(
     nodes: list[Node], output: Value, kind_of: Callable[[Node], Kind], allocate: Callable[[Kind], Buffer]
 ) -> dict[Node, Buffer]:
-    """A buffer is used again once its last reader has run, so all layers share a few of each kind."""
+    """Assigns buffers by liveness: one is reused after its last reader, so all layers share a few."""
     last_reader = {value.node: node for node in nodes for value in node.inputs}
     last_reader.pop(output.node, None)
     given = {node: allocate(kind_of(node)) for node in nodes if node.op == "given"}  # written before the step

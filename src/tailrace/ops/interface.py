@@ -18,13 +18,13 @@ Integers: TypeAlias = NDArray[np.int32]
 
 INTEGER_FORMATS = ("q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k", "iq4_nl", "mxfp4")
 
-# Each implementation has its own, and a model only passes them along.
+# Each implementation has its own types, and a model only passes the values along.
 Tensor: TypeAlias = Any
 Matrix: TypeAlias = Any
 Vector: TypeAlias = Any
 
 RankGroup: TypeAlias = Literal["world", "tensor", "stages"]
-"""All ranks, those of one stage, or one from each stage."""
+"""A process group: all ranks, the tensor-parallel group, or the pipeline-parallel group."""
 
 
 class Batch(NamedTuple):
@@ -34,16 +34,16 @@ class Batch(NamedTuple):
     positions: Integers
     slots: Integers
     wanted: Integers
-    """The rows whose output is needed."""
+    """The rows whose logits or hidden states are needed."""
     block_tables: Integers
     """[cache group, slot, position // block size] is the block that holds the position. See `ops.caches`.
     With one group, the first axis may be left out."""
     types: Integers | None = None
-    """For an encoder: which text of a pair each token is in."""
+    """An encoder's token type ids, which tell the two texts of a pair apart."""
     ends: Integers | None = None
-    """Where attention sees ahead: the end of the positions that each token sees, or 0 for none ahead."""
+    """For bidirectional attention: the end of the range that each token attends to, or 0 for causal."""
     history: Integers | None = None
-    """[slot, position] is the token's id."""
+    """All token ids so far, as [slot, position]."""
 
 
 class CacheShape(NamedTuple):
@@ -53,7 +53,10 @@ class CacheShape(NamedTuple):
 
 
 class Gate(NamedTuple):
-    """g * sigmoid(slope * g + cubic * g³) * (up + shift), with g at most `limit`, and up within it of 0."""
+    """A gated activation such as SwiGLU or GeGLU: g * sigmoid(slope * g + cubic * g³) * (up + shift).
+
+    First g is clamped to at most `limit`, and up to the range from -`limit` to `limit`.
+    """
 
     slope: float
     cubic: float = 0
@@ -68,17 +71,24 @@ class Experts(NamedTuple):
 
 
 class Grouping(NamedTuple):
-    """Experts rank by sigmoid(logit) + bias, within the `best` of `groups` by the sum of their top two."""
+    """DeepSeek-V3's group-limited top-k routing.
+
+    Experts are ranked by sigmoid(logit) + bias. Only the `best` of `groups` are eligible, as ranked by the
+    sum of their top two experts.
+    """
 
     bias: Vector
     groups: int
     best: int
     factor: float
-    """Multiplies the shares, which are the sigmoids without the bias."""
+    """`routed_scaling_factor`. It multiplies the routing weights, which are the sigmoids without the bias."""
 
 
 class RowLayout(NamedTuple):
-    """A cached row starts with a key for each head. The values start at `value_start`, and may overlap."""
+    """The layout of a cached row: a key for each head, then the values from `value_start`.
+
+    In MLA there is one head, and the value overlaps the key, since both are the latent.
+    """
 
     heads: int
     key_width: int
@@ -87,7 +97,7 @@ class RowLayout(NamedTuple):
 
 
 class DeltaRule(NamedTuple):
-    """For each value head, the state decays by exp(-rate * softplus(a + bias)) at each token."""
+    """Gated DeltaNet's parameters. At each token, a state decays by exp(-rate * softplus(a + bias))."""
 
     rates: Vector
     biases: Vector
@@ -116,7 +126,7 @@ class ModulePlace(NamedTuple):
 
 
 class StackedUpdate(NamedTuple):
-    """An adapter adds x @ down.T @ up.T to a matrix's stacked rows from `first_row` on, before any gate."""
+    """A LoRA update: adds x @ down.T @ up.T to a matrix's outputs from `first_row` on, before any gate."""
 
     first_row: int
     down: Floats
@@ -134,22 +144,22 @@ class WeightStore(Protocol):
         gated: bool = False,
         exact: bool = False,
     ) -> Matrix:
-        """Stacks parts of shape [outputs, inputs]. If `gated`, the halves are gate and up.
+        """Fuses parts of shape [outputs, inputs] into one matrix. If `gated`, the halves are gate and up.
 
-        An `exact` one computes in float32, whatever the others become.
+        An `exact` matrix, such as a MoE router, computes in float32 whatever the model's format.
         """
 
     def table(self, parts: Sequence[TensorRef]) -> Matrix:
-        """Stacks rows that are only ever looked up, a few at a time."""
+        """Stacks the parts into an embedding table, which is never used in a matmul."""
 
     def vector(self, values: Floats) -> Vector: ...
 
 
 class Ops(Protocol):
-    """An op with an `owner` keeps something of each sequence between steps, under that name."""
+    """The ops. One that takes an `owner` caches data for each sequence between steps, under that name."""
 
     def given(self, width: int) -> Tensor:
-        """Float32 rows that the backend writes before a step. They are zeros unless it does."""
+        """A float32 input that the backend writes before a step, such as image embeddings. It starts as 0."""
 
     def overlay(self, x: Tensor, rows: Tensor, flags: Tensor) -> Tensor:
         """`rows` where the one column of `flags` is not 0, and x elsewhere."""
@@ -161,34 +171,35 @@ class Ops(Protocol):
         """The table's row for each token's id."""
 
     def position_embedding(self, table: Vector) -> Tensor:
-        """The row for each token's position, of a vector with two axes."""
+        """Learned position embeddings: the row of the two-dimensional `table` for each token's position."""
 
     def type_embedding(self, table: Vector) -> Tensor:
-        """The same for each token's type."""
+        """Token type embeddings: the row of `table` for each token's type."""
 
     def linear(self, x: Tensor, matrix: Matrix, gate: Gate | None = None) -> Tensor:
         """x @ matrix.T + bias. A gated matrix's halves are joined by `gate`, or else as silu(gate) * up."""
 
     def head_linear(self, x: Tensor, matrices: Sequence[Matrix]) -> Tensor:
-        """Multiplies the start of each head by that head's matrix. The rest of the head follows as it is."""
+        """A matmul for each head, as in MLA's weight absorption. A head's remaining columns are copied."""
 
     def choose_experts(
         self, logits: Tensor, count: int, renormalizes: bool, grouping: Grouping | None = None
     ) -> Tensor:
-        """[the likeliest experts | their shares of a softmax], over them alone if it `renormalizes`.
+        """Top-k routing. Returns float32 rows of [`count` expert ids | their routing weights].
 
-        In float32. The best comes first, and of equals the lowest.
+        The weights are a softmax over all experts, or over the chosen ones if it `renormalizes`. The best
+        expert comes first, and ties go to the lowest id.
         """
 
     def experts(self, x: Tensor, choices: Tensor, experts: Experts) -> Tensor:
-        """The sum of the chosen gated MLPs' outputs, by their shares."""
+        """The MoE layer: the sum of the chosen experts' gated MLPs, scaled by their routing weights."""
 
     def scale(self, x: Tensor, factor: float) -> Tensor: ...
 
     def add(self, a: Tensor, b: Tensor) -> Tensor: ...
 
     def split(self, x: Tensor, widths: Sequence[int]) -> list[Tensor]:
-        """Runs of columns, without a copy."""
+        """Splits the columns into views of these widths, without copying."""
 
     def concatenate(self, a: Tensor, b: Tensor) -> Tensor: ...
 
@@ -205,29 +216,29 @@ class Ops(Protocol):
         """For each of `count` runs of n columns: sign(d) * sqrt(max(|d|, 1e-6)), with d = a·b / sqrt(n)."""
 
     def rms_norm(self, x: Tensor, weight: Vector, epsilon: float, size: int | None = None) -> Tensor:
-        """Normalizes each run of `size` columns, or of len(weight). A shorter weight repeats."""
+        """RMSNorm over each group of `size` columns, by default len(weight). A shorter weight is repeated."""
 
     def layer_norm(self, x: Tensor, weight: Vector, bias: Vector, epsilon: float) -> Tensor: ...
 
     def gelu(self, x: Tensor) -> Tensor:
-        """The exact form, not the one with tanh."""
+        """The exact GELU, not the tanh approximation."""
 
     def tanh(self, x: Tensor) -> Tensor: ...
 
     def rotary_angles(
         self, frequencies: Vector, scale: float, shifts: Tensor | None = None, axes: Vector | None = None
     ) -> Tensor:
-        """scale * [cos | sin] of each token's position times the frequencies, in float32.
+        """RoPE's table: scale * [cos | sin] of each token's position times the frequencies, in float32.
 
-        For frequency i, column `axes[i]` of `shifts` is added to the position.
+        For M-RoPE, column `axes[i]` of `shifts` is added to the position for frequency i.
         """
 
     def rope(
         self, x: Tensor, angles: Tensor, head_dim: int | None = None, start: int = 0, in_pairs: bool = False
     ) -> Tensor:
-        """Of n dimensions of each head from `start`, as many as `angles` has, rotates i with i + n / 2.
+        """Applies RoPE to n dimensions of each head from `start`, where n is the width of `angles`.
 
-        Or, `in_pairs`, 2i with 2i + 1.
+        Dimension i pairs with i + n / 2 (NeoX style), or 2i with 2i + 1 if `in_pairs` (GPT-J style).
         """
 
     def paged_attention(
@@ -240,23 +251,25 @@ class Ops(Protocol):
         window: int | None = None,
         sinks: Vector | None = None,
     ) -> Tensor:
-        """Stores k and v in the layer's cache, then attends causally over the last `window` positions.
+        """Writes k and v to the layer's paged KV cache, then attends causally over the last `window`
+        positions.
 
-        `sinks` has one more score for each head, which takes its share and adds no value.
+        k and v may have fewer heads than q (GQA or MQA). `sinks` has an attention sink for each head: a score
+        that enters the softmax and has no value.
         """
 
     def full_attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        """Each token sees up to its end, and all that must be in the step. The cache's layer 0 is scratch."""
+        """Bidirectional attention for encoders. A sequence must fit in the step. Cache layer 0 is scratch."""
 
     def choose_positions(
         self, q: Tensor, key: Tensor, weights: Tensor | None, owner: str, budget: int, group: int = 1
     ) -> Tensor:
-        """The positions that each token is to attend to, in order and then -1s, as float32.
+        """The indexer of sparse attention. Returns each token's top positions in order, padded with -1.
 
-        Positions form groups from 0, and a group has the `key` of its last token. Of the groups that end
-        by a token's position, the budget / group with the highest Σ weight * relu(q·key) over q's heads
-        are chosen, and of equals the first. The unfinished group always is, so there are
-        budget + group - 1 columns.
+        Positions form groups of `group`, and a group has the `key` of its last token. Among the groups that
+        are complete at a token's position, it takes the budget / group with the highest Σ weight *
+        relu(q·key) over q's heads, and ties go to the earliest. The incomplete group is always included, so
+        the float32 result has budget + group - 1 columns.
         """
 
     def row_attention(
@@ -268,30 +281,33 @@ class Ops(Protocol):
         scale: float,
         chosen: Tensor | None = None,
     ) -> Tensor:
-        """Stores each token's row, then attends over the `chosen` positions, or all up to its own."""
+        """MLA or sparse attention: caches each row, then attends causally or over `chosen` positions."""
 
     def convolve(
         self, x: Tensor, taps: Vector, owner: str, dilation: int = 1, has_silu: bool = False
     ) -> Tensor:
-        """For each column, Σ taps[i] * x over tokens `dilation` apart. The last tap has the token's own."""
+        """Depthwise causal conv1d, with taps `dilation` tokens apart. The last is for the current token."""
 
     def delta_rule(
         self, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, rule: DeltaRule, owner: str
     ) -> Tensor:
-        """Each value head's state S, [key, value], decays, gains sigmoid(b) * kᵀ(v - kS), and gives qS."""
+        """The gated delta rule: a head's state S, [key, value], decays and gains sigmoid(b) * kᵀ(v - kS).
+
+        The output is qS.
+        """
 
 
 class RankOps(Protocol):
-    """What a model that is split over ranks needs as well. All ranks of a group call them in one order."""
+    """The collectives for tensor, pipeline and expert parallelism. All ranks call them in the same order."""
 
     def all_reduce(self, x: Tensor, group: RankGroup) -> Tensor:
-        """Added in the order of the ranks."""
+        """Sums x over the group, always in rank order, so that the all-reduce is deterministic."""
 
     def all_gather(self, x: Tensor, widths: Sequence[int], group: RankGroup) -> Tensor:
-        """Each rank's columns, side by side."""
+        """Concatenates the ranks' columns, in rank order."""
 
     def send_to_next_stage(self, x: Tensor, stage: int, is_last: bool) -> Tensor:
-        """That stage's x, on every stage."""
+        """Returns the x of pipeline stage `stage`, on every stage."""
 
     def own_experts(self, x: Tensor, choices: Tensor, experts: Experts, first: int, total: int) -> Tensor:
-        """Like `experts`, for those from number `first` on. A choice of any other adds nothing."""
+        """`experts` under expert parallelism, for this rank's experts from `first` on. Others add 0."""

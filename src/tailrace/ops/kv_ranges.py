@@ -20,7 +20,7 @@ from tailrace.ops.interface import Floats, Matrix, RowLayout, Vector
 Magnitudes: TypeAlias = NDArray[np.float64]
 
 NARROW_FORMATS = ("float16", "int8", "fp8")
-"""The others have the range of float32."""
+"""The KV cache formats that can overflow or lose small channels. The others have float32's range."""
 
 FLOAT16_LARGEST = 65504
 # Below 2^-14, float16's numbers are this far apart however small they are.
@@ -33,8 +33,8 @@ _TOLERANCE = {"float16": 2.0**-12, "int8": 2.0**-4, "fp8": 2.0**-4}
 
 Multiply: TypeAlias = Callable[[Floats, Matrix], Floats]
 
-# They give a channel's size to within about a third. That is enough, since its bound is reached only by an
-# input that lies along that channel's weights, and a value that does overflow fails its request.
+# This many random rows estimate a channel's size to within about a third. That is enough: only an input
+# parallel to the channel's weights reaches the bound, and an overflow fails just its own request.
 PROBE_ROWS = 7
 
 
@@ -46,10 +46,11 @@ class Sizes(NamedTuple):
 
 
 def why_unfit(format: str, sizes: Sizes, head_dim: int, effect: Callable[[Magnitudes], float]) -> str | None:
-    """The reason, to follow "the keys" or "the values", or None if they fit.
+    """Returns why the format cannot hold these keys or values, as a clause for a message, or None.
 
-    `effect` gives the size of what columns of some magnitudes add to attention's result. It tells a dead
-    channel, which may be lost, from a tiny one that is scaled up again. It is called only if some are tiny.
+    `effect` estimates how much columns of given magnitudes add to attention's output. It tells a dead
+    channel, which may be lost, from a tiny one that is scaled up later. It is called only if some channels
+    are tiny.
     """
     typical, largest = sizes
     if format not in NARROW_FORMATS:
@@ -70,7 +71,7 @@ def why_unfit(format: str, sizes: Sizes, head_dim: int, effect: Callable[[Magnit
 
 
 def effect_on_scores(queries: Magnitudes, keys: Magnitudes, head_dim: int) -> float:
-    """Each head of the keys meets a run of the queries' heads."""
+    """Estimates the size of the attention scores. With GQA, each KV head meets several query heads."""
     keys = keys.reshape(-1, 1, head_dim)
     return float(np.sqrt(np.square(queries.reshape(len(keys), -1, head_dim) * keys).sum()))
 
@@ -174,7 +175,7 @@ class KvRanges:
 
     def _rotated(self, node: Node) -> Sizes:
         (typical, largest), angles = self._of(node.inputs[0]), node.inputs[1].node
-        while angles.op == "convolve":  # It picks an earlier token's angles.
+        while angles.op == "convolve":  # This convolution only selects an earlier token's angles.
             angles = angles.inputs[0].node
         if angles.op != "rotary_angles":
             raise _UnknownOp
@@ -184,7 +185,7 @@ class KvRanges:
         return Sizes(typical * factors, largest * factors * math.sqrt(2))
 
     def _after_next_matmul(self, node: Node, magnitudes: Magnitudes) -> float:
-        """The size of what an output of `node` with these magnitudes becomes."""
+        """Estimates the norm after the output projection, if the output of `node` has these magnitudes."""
         for reader in self._nodes:
             if reader.inputs[:1] == [node.value]:
                 if reader.op == "gated":

@@ -1,4 +1,4 @@
-"""Checks a prompt and its settings against the model, so that the engine need refuse nothing."""
+"""Validates a prompt and its sampling parameters against the model, before they reach the engine."""
 
 import copy
 import dataclasses
@@ -25,8 +25,8 @@ from tailrace.types import GuidedDecodingParams, SamplingParams, checked_text, c
 
 MAX_CACHE_SALT_LENGTH = 1024
 
-# Below this, dividing by the temperature could overflow, and the draw is all but certain anyway.
-_LEAST_TEMPERATURE = 1e-5
+# Lower temperatures count as greedy: dividing by them could overflow, and would barely change the result.
+_MIN_TEMPERATURE = 1e-5
 
 
 @dataclasses.dataclass(kw_only=True, slots=True)
@@ -34,7 +34,7 @@ class ChatParams(SamplingParams):
     """The caller's settings, with what tools and reasoning add to them."""
 
     marker_ids: tuple[int, ...] = ()
-    """The special tokens around calls and reasoning, which `skip_special_tokens` must spare."""
+    """The special tokens around tool calls and reasoning, which `skip_special_tokens` must keep."""
     holds_calls: bool = False
     """`guided_decoding` was made from the tools."""
     answer: GuidedDecodingParams | None = None
@@ -47,7 +47,7 @@ class ChatParams(SamplingParams):
 
 
 class Request(msgspec.Struct, frozen=True, kw_only=True):
-    """One prompt, with everything about its `params.n` choices settled."""
+    """One validated prompt, with the resolved settings for its `params.n` choices."""
 
     prompt: Prompt
     truncated_tokens: int
@@ -59,7 +59,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     grammar: Grammar | None = None
     beams: Beams | None = None
     images: list[Image] = []
-    """Moved here from the prompt. Emptied once the engine has them, since their tensors are large."""
+    """The prompt's images. The list is cleared once the engine has them, since their tensors are large."""
 
 
 class Admission:
@@ -70,8 +70,8 @@ class Admission:
         self._eos_token_ids = model.eos_token_ids
         self._harmony = model.harmony
         self._file_defaults = model.sampling_defaults
-        # Every sampler already takes a bias, so a ban needs nothing more of a backend.
-        self._bans = {id: -math.inf for id in model.suppressed_token_ids if id < self._info.vocab_size}
+        # Suppressed tokens become a logit bias of -inf, which every sampler already supports.
+        self._suppressed = {id: -math.inf for id in model.suppressed_token_ids if id < self._info.vocab_size}
         self._grammars: Grammars | None = None
         self._making_grammars = threading.Lock()
 
@@ -82,7 +82,7 @@ class Admission:
         cache_salt: str | None = None,
         fallbacks: Mapping[str, Any] | None = None,
     ) -> Request:
-        """What `params` leaves as None comes from generation_config.json, then from `fallbacks`."""
+        """Validates one prompt. Unset parameters come from generation_config.json, then from `fallbacks`."""
         return self.admit_all([prompt], params, cache_salt, fallbacks)[0]
 
     def admit_all(
@@ -92,8 +92,8 @@ class Admission:
         cache_salt: str | None = None,
         fallbacks: Mapping[str, Any] | None = None,
     ) -> list[Request]:
-        """The settings are checked once and shared: biases and grammars can be far larger than a prompt."""
-        params = dataclasses.replace(params)  # Checks it again, and shields us from later changes.
+        """Validates several prompts. They share the logit bias and the grammar, which can be very large."""
+        params = dataclasses.replace(params)  # The copy is validated again, and the caller cannot change it.
         self._check_against_model(params)
         if cache_salt is not None and len(checked_text("cache_salt", cache_salt)) > MAX_CACHE_SALT_LENGTH:
             raise invalid("cache_salt", f"at most {MAX_CACHE_SALT_LENGTH} characters", cache_salt)
@@ -102,7 +102,7 @@ class Admission:
         for prompt in prompts:
             if (sibling := requests[0] if requests else None) is not None:
                 params = copy.copy(params)
-                params.min_tokens = min_tokens  # The only setting that is changed to suit a prompt.
+                params.min_tokens = min_tokens  # This is the only parameter that depends on the prompt.
             requests.append(self._request(prompt, params, cache_salt, fallbacks, sibling))
         return requests
 
@@ -150,9 +150,9 @@ class Admission:
             raise InvalidRequestError(message, "use_beam_search")
         if width > self._max_beam_width:
             raise invalid(param, f"at most max_beam_width ({self._max_beam_width}) in a beam search", width)
-        passed_over = len(sampling.stop_token_ids.union(self._bans))
-        if width + passed_over > (most := min(MAX_ALTERNATIVES, self._info.vocab_size)):
-            bans = f", with the model's {len(self._bans)} suppressed tokens" if self._bans else ""
+        excluded = len(sampling.stop_token_ids.union(self._suppressed))
+        if width + excluded > (most := min(MAX_ALTERNATIVES, self._info.vocab_size)):
+            bans = f", with the model's {len(self._suppressed)} suppressed tokens" if self._suppressed else ""
             raise InvalidRequestError(
                 f"The beams and the stop token ids may be {most} together{bans}.", param
             )
@@ -173,7 +173,7 @@ class Admission:
             )
         if cache_salt is None:
             return images
-        # Encoded images are cached by key, and a quick answer would show what another tenant has sent.
+        # The encoder cache is salted too, or a fast reply would reveal that another tenant sent the image.
         salt = cache_salt.encode(errors="surrogatepass")
         return [
             msgspec.structs.replace(image, key=hashlib.sha256(image.key + salt).digest()) for image in images
@@ -185,7 +185,7 @@ class Admission:
         if not (isinstance(params, ChatParams) and params.holds_calls):
             return self._compile(params.guided_decoding)
         if params.answer is not None:
-            self._compile(params.answer)  # Alone first, so that any later fault is the tools'.
+            self._compile(params.answer)  # Compiled alone first, so that a later error is the tools'.
         try:
             return self._compile(params.guided_decoding)
         except InvalidRequestError as error:
@@ -206,8 +206,8 @@ class Admission:
             raise InvalidRequestError(message, "guided_decoding")
         ids = range(self._info.vocab_size)
         pieces = list(map(self._tokenizer.token_bytes, ids))
-        # A grammar never allows a token without text. It must still be able to end.
-        for token in self._bans.keys() - end_ids:
+        # A grammar never allows a token without text, which suppresses it. EOS tokens must stay allowed.
+        for token in self._suppressed.keys() - end_ids:
             pieces[token] = b""
         # A GGUF file may have Harmony's markers as ordinary text, which a grammar's free text would match.
         special = {
@@ -232,7 +232,7 @@ class Admission:
     def _output_limit(
         self, length: int, prompt_param: str, params: SamplingParams, default: int | None
     ) -> int:
-        """A limit that was asked for must fit the context. A default one gives way."""
+        """Returns `max_tokens`. An explicit value must fit the context, and a default is clamped to it."""
         context = self._info.max_seq_len
         needed = params.max_tokens if params.max_tokens is not None else params.min_tokens or 1
         if length + needed > context:
@@ -253,14 +253,14 @@ class Admission:
         temperature = params.temperature
         if temperature is None:
             temperature = float(any(cut is not None for cut in (params.top_k, params.top_p, params.min_p)))
-        # The likeliest token always has at least 1 / vocab_size of the mass.
-        is_greedy = temperature < _LEAST_TEMPERATURE or top_k == 1 or top_p * vocab_size <= 1
+        # The top token has at least 1 / vocab_size of the probability, so a smaller top-p keeps only it.
+        is_greedy = temperature < _MIN_TEMPERATURE or top_k == 1 or top_p * vocab_size <= 1
 
         if sibling is not None and sibling.prompt.is_chat == prompt.is_chat:
             stop_token_ids = sibling.sampling.stop_token_ids
         else:
             stop_token_ids = frozenset((*self._end_ids(prompt, params), *(params.stop_token_ids or ())))
-        if params.min_tokens and len(stop_token_ids.union(self._bans)) == vocab_size:
+        if params.min_tokens and len(stop_token_ids.union(self._suppressed)) == vocab_size:
             message = "'stop_token_ids' leaves no token to generate before 'min_tokens'."
             raise InvalidRequestError(message, "stop_token_ids")
         return Sampling(
@@ -280,9 +280,9 @@ class Admission:
         )
 
     def _logit_bias(self, params: SamplingParams) -> dict[int, float]:
-        """The model's bans win over the request's biases. The result is shared, and never changed."""
-        asked = cast(dict[int, float], params.logit_bias or {})  # The check made it our own.
-        return asked | self._bans if asked and self._bans else asked or self._bans
+        """Merges the request's bias with the suppressed tokens, which win. Callers must not modify it."""
+        asked = cast(dict[int, float], params.logit_bias or {})  # Validation made it a dict of ints.
+        return asked | self._suppressed if asked and self._suppressed else asked or self._suppressed
 
     def _end_ids(self, prompt: Prompt, params: SamplingParams) -> list[int]:
         if params.ignore_eos:
@@ -296,5 +296,5 @@ class Admission:
         # Chat models end a turn with the tokenizer's EOS, which their configs often leave out.
         if self._tokenizer is not None and (with_the_tokenizers or not ids):
             ids += [] if self._tokenizer.eos_token_id is None else [self._tokenizer.eos_token_id]
-        # An id beyond the vocabulary can never be drawn, and must not index the logits.
+        # An id beyond the vocabulary can never be sampled, and must not index the logits.
         return [token for token in dict.fromkeys(ids) if token < self._info.vocab_size]

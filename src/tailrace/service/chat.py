@@ -1,4 +1,4 @@
-"""A conversation with tools and reasoning, whatever protocol it came by.
+"""Prepares chat requests with tools and reasoning, for every protocol.
 
 prepared = service.chat.prepare(ChatRequest(messages=..., tools=...), params)
 request = service.admission.admit(prepared.prompt, prepared.params)
@@ -80,7 +80,7 @@ class ChatRequest(msgspec.Struct, frozen=True, kw_only=True):
 class PreparedChat(msgspec.Struct, frozen=True):
     prompt: Prompt
     params: SamplingParams
-    """The caller's, with what tools and reasoning need. Admit the prompt with these."""
+    """The caller's parameters, extended for tools and reasoning. Admit the prompt with these."""
     new_parser: Callable[[], OutputParser]
 
     def parser_for(self, choice: Choice) -> OutputParser:
@@ -163,7 +163,7 @@ class ChatService:
         opening = harmony.opening_after(prompt.token_ids, self._prompts.require_tokenizer("messages"))
         guided = answer = params.guided_decoding
         allowed = _allowed_calls(chat, answer) if has_tools else None
-        # After earlier calls, leaving the tools out of the prompt would not keep the model from another.
+        # With `tool_choice` "none", a grammar is still needed: earlier calls would lead the model to another.
         if allowed or answer or (chat.tools and not has_tools):
             grammar = harmony_grammar(harmony, opening, allowed, answer, self.has_reasoning)
             guided = GuidedDecodingParams(grammar=grammar)
@@ -192,14 +192,14 @@ class ChatService:
         messages: Sequence[Mapping[str, Any]],
         tools: Sequence[Mapping[str, Any]],
     ) -> Prompt | None:
-        """None if the template does not show these tools."""
+        """Renders the prompt with the tools, or returns None if the template does not show them."""
         try:
             prompt = self._prompt(chat, images, messages, tools)
         except ContextLengthError:
             raise
         except InvalidRequestError:
-            return None  # Some fail on some schemas. A fault in the messages comes up again without tools.
-        # The caller's template variables may hide them too.
+            return None  # Some templates fail on some schemas. An error in the messages recurs without tools.
+        # `chat_template_kwargs` may hide the tools too.
         return prompt if chat.tools[-1].name in (prompt.text or "") else None
 
     def _prompt_with_tools(self, chat: ChatRequest, images: list[Processed]) -> tuple[Prompt, CallFormat]:
@@ -259,7 +259,7 @@ class ChatService:
 
 
 def _allowed_calls(chat: ChatRequest, answer: GuidedDecodingParams | None) -> AllowedCalls | None:
-    """None if the model may write what it likes."""
+    """Returns the tool calls that a grammar must enforce, or None if the output is unconstrained."""
     choice = chat.tool_choice
     if isinstance(choice, NamedTool):
         named = [tool for tool in chat.tools if tool.name == choice.name]

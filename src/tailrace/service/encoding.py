@@ -1,4 +1,4 @@
-"""Embeddings and reranking: texts become an encoder's sequences, and those come back as numbers."""
+"""Embeddings and reranking: tokenizes the inputs of an encoder model, and collects its outputs."""
 
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
@@ -36,11 +36,11 @@ class EncoderInput(NamedTuple):
     truncated_tokens: int
     second_text: int | None = None
     output_size: int = 0
-    """How many numbers the model gives for it."""
+    """The number of floats that the model returns for this input."""
 
 
 class EncoderInputs:
-    """`truncate` is the most tokens to keep, special ones included; -1 is the model's context."""
+    """Tokenizes encoder inputs. `truncate` counts special tokens too, and -1 means the context length."""
 
     def __init__(self, model: LoadedModel) -> None:
         self._info = model.backend.info
@@ -85,7 +85,7 @@ class EncoderInputs:
                 ids, is_enclosed = next(encoded), add_special_tokens is not False
             else:
                 ids = checked_token_ids(param, item, self._info.vocab_size)
-                # Their special tokens are taken off and put back, so that a cut keeps the closing ones.
+                # The special tokens are removed and added back, so that truncation keeps the closing ones.
                 if is_enclosed := bool(add_special_tokens) or _is_enclosed(ids, before, after):
                     ids = _without(ids, before, after)
             start, end = (before, after) if is_enclosed else ([], [])
@@ -109,7 +109,7 @@ class EncoderInputs:
         (first,) = self._encode([query], "query", has_prefix=True)
         inputs = []
         for position, second in enumerate(self._encode(documents, "documents", has_prefix=False)):
-            counts = _share(room, len(first), min(len(second), max_document_tokens))
+            counts = _truncate_pair(room, len(first), min(len(second), max_document_tokens))
             start = before + first[: counts[0]]
             pair = EncoderInput(
                 start + between + second[: counts[1]] + after,
@@ -120,7 +120,7 @@ class EncoderInputs:
         return inputs
 
     def _special_tokens(self) -> tuple[list[int], list[int]]:
-        """Those before and after one text. Without a tokenizer, none are known."""
+        """Returns the special tokens before and after one text, or none without a tokenizer."""
         before, _, after, _ = self._tokenizer.frame(is_pair=False) if self._tokenizer else ([], [], [], None)
         return before, after
 
@@ -142,7 +142,7 @@ class EncoderInputs:
                 f"needs {length}. Set 'truncate_prompt_tokens' to -1 to keep the start of it.",
                 param,
             )
-        if max(item.token_ids) >= self._info.vocab_size:  # An added token that the model has no row for.
+        if max(item.token_ids) >= self._info.vocab_size:  # An added token may have no embedding.
             raise invalid(param, "text within the model's vocabulary", max(item.token_ids))
         # An array takes a tenth of a list's memory.
         return item._replace(token_ids=array("i", item.token_ids), output_size=self._info.encoding_size)
@@ -180,8 +180,8 @@ def _without(ids: list[int], before: list[int], after: list[int]) -> list[int]:
     return ids[start:end] if end >= start and ids[end:] == after else ids[start:]
 
 
-def _share(room: int, first: int, second: int) -> tuple[int, int]:
-    """How many tokens of each text fit. As in transformers, the longer gives way first."""
+def _truncate_pair(room: int, first: int, second: int) -> tuple[int, int]:
+    """Returns how many tokens of each text fit, by transformers' `longest_first` truncation."""
     if first + second <= room:
         return first, second
     shorter = min(first, second, room // 2)
@@ -217,7 +217,7 @@ class _Encoding(Choice):
 
 
 class Encodings(Generation):
-    """The inputs of one call. Submit it, and wait with a `Reader`, as for any generation."""
+    """The encoder inputs of one call. It is submitted, and awaited with a `Reader`, like any generation."""
 
     def __init__(self, inputs: Sequence[EncoderInput]) -> None:
         super().__init__((), None, streaming=False)

@@ -1,4 +1,4 @@
-"""Tells subscribers, such as routers, what the prefix cache holds: all of it at first, then the changes."""
+"""KV cache events for subscribers such as routers: a snapshot of the prefix cache, then its changes."""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -13,8 +13,10 @@ MAX_SUBSCRIBERS = 64
 
 
 class KvIndex:
-    """A cached block can outlive one before it. No request can then reach it, and a router would take
-    it for the start of a prompt. So it is withdrawn, until the gap is filled.
+    """Tracks which cached blocks are reachable from the start of a prompt.
+
+    A block can stay cached after its parent is evicted. No request can then hit it, and a router would
+    mistake it for the start of a prompt, so it is reported as removed until the parent is cached again.
     """
 
     def __init__(self) -> None:
@@ -60,14 +62,14 @@ class KvIndex:
 class KvNews(NamedTuple):
     changes: list[BlockChange]
     is_snapshot: bool
-    """If so, they replace all that came before."""
+    """If true, `changes` replaces everything that the subscriber has received before."""
 
 
 class Subscription:
     def __init__(self, max_backlog: int) -> None:
         self.max_backlog = max_backlog
         self.backlog: list[BlockChange] | None = None
-        """None while it is owed a snapshot: when it is new, or has fallen too far behind."""
+        """None if the subscriber needs a snapshot, because it is new or has fallen too far behind."""
 
 
 class KvFeed:
@@ -129,6 +131,6 @@ class KvFeed:
         fire([self._changed])
 
     def close(self) -> None:
-        """Takes no lock, since a finalizer may call it from inside any allocation."""
+        """Ends all subscriptions. It takes no lock, since a finalizer may call it during any allocation."""
         self._is_closed, self._watch = True, None
         fire([self._changed])

@@ -1,4 +1,4 @@
-"""The models of one server through their lives: loading, ready, unloading, and all draining at the end."""
+"""The lifecycle of a server's models: loading, serving, unloading, and draining at shutdown."""
 
 import asyncio
 import gc
@@ -40,7 +40,7 @@ _DRAIN_POLL_SECONDS = 0.02
 
 
 class ModelManager:
-    """Protocols find their models here. Loads take turns on one thread, each sized beside those before it.
+    """The registry in which protocols find models. Loads run one at a time, each in the memory that is left.
 
     `on_change` is called, from any thread, when a model's state changes and when `failure` is set.
     """
@@ -54,11 +54,11 @@ class ModelManager:
         managed_defaults: LlmArgs | None = None,
         has_peers: bool = False,
     ) -> None:
-        """Requests may load and unload models only if there are `managed_defaults` to load them with."""
+        """Requests may load and unload models only if `managed_defaults` gives the options to use."""
         self.failure: BaseException | None = None
-        """Ends the server: a model that it started with did not load, or an engine died."""
+        """An error that ends the server: an initial model failed to load, or an engine died."""
         self.first_name = specs[0].name if specs else None
-        """For a protocol whose requests name no model. Once set, it never changes."""
+        """The default model for a protocol whose requests name none. Once set, it never changes."""
         self._at_start = [ServedModel(spec) for spec in specs]
         adapters = [adapter for model in self._at_start for adapter in ServedAdapter.those_of(model)]
         everything = [*self._at_start, *adapters, *([ServedModel(None)] if has_echo else [])]
@@ -79,7 +79,7 @@ class ModelManager:
         self._loader.submit(self._load_those_at_start)
 
     def index(self) -> list[ServedModel]:
-        """Those that have been unloaded too."""
+        """Returns all the models, including those that have been unloaded."""
         return list(self._models.values())
 
     def served(self) -> list[ServedModel]:
@@ -105,7 +105,7 @@ class ModelManager:
         return self.find(name).get()
 
     def check_ready(self) -> None:
-        """A model that a request loads or unloads does not make the others' server unready."""
+        """Raises unless the server is ready. Loading or unloading one model on request does not count."""
         self._check_not_draining()
         if self._is_starting:
             raise UnavailableError("The model is loading.")
@@ -117,10 +117,11 @@ class ModelManager:
                 service.check_health()
 
     async def load(self, name: str, options: Mapping[str, Any] | None = None) -> None:
-        """`options` are those of an item of `models` in the YAML. Unless they have `model`, a name that has
-        been served stands for the same files, and any other is taken for a hub name or a path.
+        """Loads a model, or a LoRA adapter if `options` has `lora_path`.
 
-        With `lora_path` they load an adapter instead."""
+        `options` are those of an item of `models` in the YAML. Without `model` in them, a name that was
+        served before reloads the same files, and any other name is taken as a hub name or a path.
+        """
         options = options or {}
         is_adapter_again = not options and isinstance(self._models.get(name), ServedAdapter)
         if is_adapter_again or "lora_path" in options:
@@ -140,7 +141,7 @@ class ModelManager:
             await _outcome(change)
 
     async def unload(self, name: str) -> None:
-        """Refuses new work, waits for what is open, and frees the memory."""
+        """Rejects new requests, waits for the running ones, and frees the memory."""
         with self._lock:
             self._check_management()
             model = self._known(name) or self.find(name or "?")
@@ -161,20 +162,20 @@ class ModelManager:
         await _outcome(model.change)
 
     def drain(self) -> None:
-        """Refuses new work, and lets what is open run on."""
+        """Rejects new requests, and lets the running ones finish."""
         with self._lock:
             self._is_draining = True
             for model in self._models.values():
                 model.is_draining = True
 
     def shutdown(self, timeout: float | None) -> bool:
-        """Fails what is open. False if a load, or after `timeout` seconds a step, is still running."""
+        """Fails all requests. Returns False if a load, or a step after `timeout` seconds, still runs."""
         self.drain()
         with self._lock:
             self._is_shut_down = True
             services, is_loading = self._services(), self._is_loading
         self._loader.shutdown(wait=False)
-        for service in services:  # All are told first, since they may be waiting for each other's threads.
+        for service in services:  # Signal all before waiting, since they may share a thread pool.
             service.shutdown(0)
         return all([service.shutdown(timeout) for service in services]) and not is_loading  # noqa: C419
 
@@ -187,7 +188,7 @@ class ModelManager:
         ]
 
     def _known(self, name: str) -> ServedModel | None:
-        """Even if it has been unloaded."""
+        """Finds a model by name, even if it has been unloaded."""
         found = [each for each in self._models.values() if each.spec and name == each.spec.short_name]
         return self._models.get(name) or (found[0] if len(found) == 1 else None)
 
@@ -243,10 +244,11 @@ class ModelManager:
         self._models = self._models | {each.name: each for each in (model, *adapters)}
 
     def _load_those_at_start(self) -> None:
-        changes = [model.change for model in self._at_start]  # An unload may replace one that is ready.
+        changes = [model.change for model in self._at_start]  # An unload may replace `change`.
         specs = [model.spec for model in self._at_start if model.spec]
         try:
-            with self._loading():  # The first too, so that a fault in it is not found after every download.
+            # All models are checked first, so that an error does not wait for downloads.
+            with self._loading():
                 weights = []
                 if len(specs) > 1:
                     check_together([spec.args for spec in specs])
@@ -278,7 +280,7 @@ class ModelManager:
                 gone = [model, *self._adapters_of(model)]
                 others = {name: each for name, each in self._models.items() if each not in gone}
                 self._models = others | ({model.name: earlier} if earlier else {})
-            # A new error, whose traceback holds none of the model's memory.
+            # A new exception is made, because the original's traceback would keep the model in memory.
             kind = (
                 InvalidRequestError if isinstance(error, ConfigError | CheckpointError) else UnavailableError
             )
@@ -290,7 +292,7 @@ class ModelManager:
 
     @contextmanager
     def _loading(self) -> Iterator[None]:
-        """Around work that cannot be called off, so that the process knows not to wait for it."""
+        """Marks a load in progress. It cannot be cancelled, so shutdown must know not to wait for it."""
         with self._lock:
             self._check_not_draining()
             self._is_loading = True
@@ -347,7 +349,7 @@ class ModelManager:
 
 
 def _check_repeated_load(model: ServedModel, is_same: bool) -> None:
-    """A request for a name that is in use is harmless only if it asks for what is there."""
+    """Loading a name that is in use is allowed only if it asks for the same model and options."""
     if model.state == "unloading":
         raise UnavailableError("The model is unloading.")
     if not is_same:
@@ -355,5 +357,5 @@ def _check_repeated_load(model: ServedModel, is_same: bool) -> None:
 
 
 async def _outcome(change: Future[None]) -> None:
-    """A caller who leaves does not call the change off."""
+    """Waits for a load or unload, which continues even if the caller is cancelled."""
     await asyncio.shield(asyncio.wrap_future(change))

@@ -1,4 +1,4 @@
-"""One model's counts and timings, as plain numbers that cost next to nothing to update."""
+"""One model's counters and latency histograms, as plain numbers that are cheap to update."""
 
 from bisect import bisect_left
 
@@ -15,7 +15,7 @@ class Histogram:
 
     def __init__(self) -> None:
         self.counts = [0] * (len(self.bounds) + 1)
-        """Not cumulative. The last is for values beyond every bound."""
+        """The count in each bucket, not cumulative. The last bucket is +Inf."""
         self.total = 0.0
 
     def observe(self, seconds: float) -> None:
@@ -34,7 +34,7 @@ class Metrics:
         self.rejected = 0
         self.finished = dict.fromkeys(("stop", "length", "cancelled", "error"), 0)
         self.transfers = dict.fromkeys(("done", "recomputed"), 0)
-        """Prompts whose KV was wanted from a context server."""
+        """Prompts whose KV cache was requested from a context server, by outcome."""
         self.sent_bytes = self.received_bytes = 0
         self.first_token = Histogram()
         self.inter_token = Histogram()

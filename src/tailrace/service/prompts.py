@@ -1,4 +1,4 @@
-"""Text in: strings, token ids and conversations become checked prompts."""
+"""Turns strings, token ids and conversations into validated prompts."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -37,7 +37,7 @@ def require_task(info: BackendInfo, task: Task) -> None:
 
 
 class Prompt(msgspec.Struct, frozen=True):
-    """Not empty, and every id is in the vocabulary."""
+    """A prompt that is not empty, and whose ids are all in the vocabulary."""
 
     token_ids: Sequence[int]
     text: str | None
@@ -45,7 +45,7 @@ class Prompt(msgspec.Struct, frozen=True):
     """The request field that it came from, for errors."""
     is_chat: bool = False
     omitted_tokens: int = 0
-    """Come before `token_ids`, which alone are then too many for the context."""
+    """The tokens left out before `token_ids`. If not 0, `token_ids` alone exceeds the context."""
     images: tuple[Image, ...] = ()
     marked_text: str | None = None
     """Kept only if tokens were omitted. `Tokenizer.encode_marked` gives all the ids from it."""
@@ -61,7 +61,7 @@ class PromptMaker:
         self._max_characters = max(_CHARACTERS_ALWAYS_TAKEN, _CHARACTERS_PER_CONTEXT_TOKEN * info.max_seq_len)
 
     def read_images(self, sources: Sequence[ImageSource], param: str) -> list[Processed]:
-        """Slow, unless there are none."""
+        """Fetches and preprocesses the images, which blocks."""
         if not sources:
             return []
         require_task(self._info, "generate")
@@ -73,7 +73,7 @@ class PromptMaker:
     def from_ids(
         self, ids: object, param: str = "prompt", *, is_chat: bool = False, images: Sequence[Processed] = ()
     ) -> Prompt:
-        """Each image's placeholder is already expanded."""
+        """Validates token ids, in which the images' placeholders are already expanded."""
         require_task(self._info, "generate")
         token_ids = checked_token_ids(param, ids, self._info.vocab_size)
         if not token_ids:
@@ -92,7 +92,7 @@ class PromptMaker:
         images: Sequence[Processed] = (),
         control: ControlTokens | None = None,
     ) -> Prompt:
-        """The text has one placeholder for each image. With `control`, its control tokens have marks."""
+        """Tokenizes a text that has one placeholder for each image. With `control`, it is marked text."""
         tokenizer = self.require_tokenizer(param)
         plain = checked_text(param, unmarked(text) if control else text)
         if len(plain) > self._max_characters:
@@ -111,7 +111,7 @@ class PromptMaker:
                 f"needs about {omitted + len(ids)} for the prompt and its images.",
                 param,
             )
-        # A tokenizer may know added tokens that the model has no row for.
+        # The ids are checked too, since a tokenizer may have added tokens that the embedding lacks.
         checked = self.from_ids(ids, param, images=images)
         marked_text = text if control and omitted else None
         return Prompt(checked.token_ids, plain, param, is_chat, omitted, checked.images, marked_text)
@@ -129,10 +129,10 @@ class PromptMaker:
         images: Sequence[Processed] = (),
         control: ControlTokens | None,
     ) -> Prompt:
-        """By default a new turn is opened, unless the last one is to be continued.
+        """Renders and tokenizes a chat. By default the generation prompt is added, unless continuing.
 
-        The messages' marks number the `images`. With `control`, those tokens stay text wherever the request
-        spells them, unless they have marks.
+        The image placeholders in the messages index `images`. With `control`, a control token that the
+        request spells out is tokenized as plain text unless it is marked.
         """
         tokenizer = self.require_tokenizer("messages")
         if not messages or not all(isinstance(message, Mapping) for message in messages):
@@ -161,7 +161,7 @@ class PromptMaker:
         if documents and text == render(None):
             raise InvalidRequestError("This model's chat template does not use 'documents'.", "documents")
         if add_special_tokens is None and (reader := self._image_reader) is not None:
-            # As transformers' processors do: LLaVA's template leaves the first token to the tokenizer.
+            # This follows transformers' processors. LLaVA's template leaves BOS to the tokenizer.
             add_special_tokens = not (reader.bos_token and unmarked(text).startswith(reader.bos_token))
         shown = [images[number] for number in marked_images(messages)] if images else []
         return self.from_text(

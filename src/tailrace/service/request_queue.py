@@ -36,7 +36,7 @@ class RequestQueue:
                 raise OverloadedError
 
     def add(self, generations: Sequence[Generation]) -> None:
-        """All of them or none."""
+        """Adds all of the generations, or raises and adds none."""
         try:
             for generation in generations:
                 self.check_size(size := len(generation.choices), "n")
@@ -50,7 +50,7 @@ class RequestQueue:
             raise
 
     def remove(self, generation: Generation) -> None:
-        """Harmless for one that is not in the queue."""
+        """Removes a generation, and does nothing if it is not in the queue."""
         if (reservation := self._reservations.pop(generation, None)) is not None:
             reservation.release()
             self.sequences -= (size := len(generation.choices))

@@ -1,4 +1,4 @@
-"""What a name in a request stands for, and what a request to load a model or an adapter may set."""
+"""The models and LoRA adapters that requests name, and the options that a load request may set."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ ECHO = "echo"
 
 _PERMISSIONS = ("trust_remote_code", "allowed_image_hosts", "allow_control_tokens")
 _SOURCES = ("model", "revision", "tokenizer", "tokenizer_revision")
-# Right for one checkpoint, and silently wrong or unsafe for another.
+# These options belong to one checkpoint, and would be silently wrong or unsafe if another inherited them.
 _OWN_OPTIONS = (
     *_SOURCES,
     "chat_template",
@@ -29,7 +29,7 @@ _OWN_OPTIONS = (
 
 
 class ServedModel:
-    """With no `spec` it is `echo`, which takes tensors and has no engine."""
+    """A model under its served name. With no `spec` it is KServe's `echo` model, which has no engine."""
 
     def __init__(self, spec: ModelSpec | None) -> None:
         self.spec = spec
@@ -55,7 +55,7 @@ class ServedModel:
             service.check_health()
 
     def get(self) -> ModelService:
-        """Its service, if it can take work now."""
+        """Returns the model's service, or raises if it cannot take requests now."""
         service = self.service
         self.check_ready()
         if self.is_echo:
@@ -66,7 +66,7 @@ class ServedModel:
 
 
 class ServedAdapter(ServedModel):
-    """It has no service of its own: its requests go to its base's, with `adapter` once that is loaded."""
+    """A LoRA adapter under its served name. Its requests go to the base model's service."""
 
     def __init__(self, name: str, path: str, base: ServedModel) -> None:
         super().__init__(None)
@@ -75,7 +75,7 @@ class ServedAdapter(ServedModel):
 
     @classmethod
     def those_of(cls, base: ServedModel) -> list["ServedAdapter"]:
-        """The ones in its lora_dir, which load with it."""
+        """Returns the adapters in the base model's `lora_dir`, which load along with it."""
         lora = base.spec.args.lora_config if base.spec else None
         adapters = [cls(name, path, base) for name, path in (lora.adapters if lora else ())]
         for adapter in adapters:
@@ -98,11 +98,11 @@ class ServedAdapter(ServedModel):
 class AdapterOptions(Options, kw_only=True, frozen=True):
     lora_path: str
     base_model: str | None = None
-    """Its served name. It may be left out if there is only one."""
+    """The base model's served name. It may be left out if only one model is served."""
 
 
 def shared_options(args: LlmArgs) -> LlmArgs:
-    """Those of one model's that another may inherit."""
+    """Returns the options that another model may inherit from this one."""
     return _with_own_options(args, LlmArgs(model=""))
 
 
@@ -111,7 +111,7 @@ def _with_own_options(args: LlmArgs, owner: LlmArgs) -> LlmArgs:
 
 
 def _with_permissions(args: LlmArgs, grantors: Sequence[LlmArgs]) -> LlmArgs:
-    """What all of `grantors` allow. Loading a name again must not gain what its item in `models` denies."""
+    """Keeps the permissions that all `grantors` have, so that reloading a model cannot gain any."""
     events = min(each.kv_cache_config.event_buffer_max_size for each in grantors)
     hosts = frozenset.intersection(*(each.image_hosts for each in grantors))
     first = grantors[0]

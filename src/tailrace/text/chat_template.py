@@ -23,7 +23,7 @@ from tailrace.errors import CheckpointError, ConfigError, InvalidRequestError
 from tailrace.text.control_tokens import ControlTokens, mark_literals, unmarked
 
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-# Random, so that no text can pass for an image.
+# The image placeholder is random, so that a request's text cannot imitate it.
 _MARK = f"<image {os.urandom(16).hex()} "
 _MARKS = re.compile(rf"{_MARK}(\d+)>")
 
@@ -35,23 +35,23 @@ _SEPARATOR = re.compile(r"""split\(\s*['"]([^'"]+)""")
 
 
 class Verbatim(str):
-    """Text that a template's `tojson` leaves as it is, where it would be encoded a second time."""
+    """Text that is already JSON, which the template's `tojson` must not encode again."""
 
 
 def prepare_messages(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """Copies, with null fields left out and content as one string."""
+    """Returns copies of the messages, without null fields and with the content as one string."""
     if not isinstance(messages, list | tuple) or not messages:
         raise InvalidRequestError("messages must be a list of at least one message.", "messages")
     return [_prepare(message, f"messages[{index}]") for index, message in enumerate(messages)]
 
 
 def image_mark(number: int) -> str:
-    """Stands for an image in a message's text, until the template gets the message."""
+    """Returns the placeholder that stands for an image in a message's text until the template runs."""
     return f"{_MARK}{number}>"
 
 
 def marked_images(messages: Sequence[Mapping[str, Any]]) -> list[int]:
-    """Their numbers, in the order that they now come in."""
+    """Returns the numbers of the images, in the order in which they appear in the messages."""
     contents = (each for message in messages if isinstance(each := message.get("content"), str))
     return [int(number) for content in contents for number in _MARKS.findall(content)]
 
@@ -61,7 +61,7 @@ def texts_around_images(content: str) -> list[str]:
 
 
 def with_parts(message: dict[str, Any], even_for_text: bool) -> dict[str, Any]:
-    """Templates know an image only as a part, and some know text in no other form."""
+    """Turns content into a list of parts, which templates need for images and some need for text too."""
     if (content := message.get("content")) is None or not (even_for_text or _MARK in content):
         return message
     parts = []
@@ -113,7 +113,8 @@ class _Template:
     def run(
         self, messages: list[dict[str, Any]], variables: dict[str, Any], control: ControlTokens | None
     ) -> str:
-        if not self.source.strip():  # Not at load, since plain prompts need no template.
+        # An empty template is not an error at load time, since plain prompts need none.
+        if not self.source.strip():
             raise InvalidRequestError(f"The chat template in {Path(self._origin).name} is empty.", "messages")
         template = self.compiled(control)
         if self._needs_parts is None:
@@ -122,7 +123,7 @@ class _Template:
 
 
 def _drops_strings(template: jinja2.Template) -> bool:
-    """LLaVA's template silently drops content that is a plain string."""
+    """Whether the template silently drops content that is a plain string, as LLaVA's does."""
 
     def shows(as_parts: bool) -> bool:
         message = with_parts({"role": "user", "content": "probe_text"}, as_parts)
@@ -213,7 +214,8 @@ class ChatTemplates:
 def _run(template: jinja2.Template, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
     try:
         return template.render(variables | {"messages": messages})
-    except Exception as error:  # A template is a program, and may fail in any way on input it dislikes.
+    # A template is a program, and may raise any exception on input that it does not expect.
+    except Exception as error:
         problem = f"The chat template refused the messages: {unmarked(str(error))}"
         raise InvalidRequestError(problem, "messages") from None
 
@@ -250,7 +252,7 @@ def _resolve_override(override: str, by_name: dict[str, _Template]) -> _Template
 
 
 def compile_template(source: str, origin: str, control: ControlTokens | None) -> jinja2.Template:
-    """With `control`, the template writes those tokens with their marks."""
+    """Compiles a template in Jinja's sandbox. With `control`, the control tokens in its source are marked."""
 
     class Marks(Extension):
         def filter_stream(self, stream: TokenStream) -> Iterable[Token]:
@@ -269,7 +271,7 @@ def compile_template(source: str, origin: str, control: ControlTokens | None) ->
         raise CheckpointError(
             f"The chat template from {origin} is not valid at line {error.lineno}: {error.message}"
         ) from None
-    except (SyntaxError, RecursionError) as error:  # Found by Python, in the code that Jinja wrote.
+    except (SyntaxError, RecursionError) as error:  # Python raises these when it compiles Jinja's output.
         raise CheckpointError(f"The chat template from {origin} is not valid: {error}.") from None
 
 

@@ -16,8 +16,9 @@ from itertools import takewhile
 import tokenizers
 from jinja2.lexer import Token
 
-# It follows a spelling's first character, so a template that cuts a text at a token never parts the two.
-# It is random so that no request has it, and digits pass unchanged through `tojson`, `upper` and normalizers.
+# The mark goes after a token's first character, so a template that splits text at the token keeps the two
+# together. It is random so that no request contains it, and is all digits because those pass unchanged
+# through `tojson`, `upper` and normalizers.
 MARK = str(10**19 + secrets.randbelow(9 * 10**19))
 
 # Added tokens also include words, runs of spaces and HTML tags, which are ordinary text.
@@ -42,7 +43,7 @@ def unmarked(text: str) -> str:
 
 
 def any_of(spellings: Iterable[str]) -> str:
-    """A pattern that, like the tokenizer, prefers the longest."""
+    """Returns a regex that matches any of the strings, preferring the longest as the tokenizer does."""
     return "|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)"
 
 
@@ -74,11 +75,11 @@ class ControlTokens:
         )
 
     def mark(self, text: str) -> str:
-        """For a text that the server wrote, with nothing of a request's in it."""
+        """Marks every control token. Use it only on text that the server wrote, never on a request's."""
         return with_marks(text, self.spellings)
 
     def agree_with_marks(self, ids: list[int], text: str) -> bool:
-        """Whether the control tokens in `ids`, the usual encoding of the unmarked `text`, are the marked."""
+        """Whether `ids`, the encoding of `text` without marks, has just the marked control tokens."""
         if self._depend_on_context:
             return False  # A marked spelling might be missed, and an unmarked one counted in its place.
         found = list(filter(None, map(self._spelling_of.get, ids)))
@@ -88,7 +89,7 @@ class ControlTokens:
         )
 
     def encode(self, text: str) -> list[int]:
-        """Unmarked spellings get the ids that they would have if the tokenizer had no such added token."""
+        """Encodes marked text. An unmarked control token is split as if it were not an added token."""
         encoder, real_ids = self._encoder
         model = self._backend.model
         while True:
@@ -99,7 +100,7 @@ class ControlTokens:
                 if token_id in real_ids and token != model.id_to_token(token_id):
                     ids.append(real_ids[token_id])
                     spans += [span] if MARK in token else []
-                elif token_id in self._spelling_of and self._is_spelt(token_id, text[slice(*span)]):
+                elif token_id in self._spelling_of and self._is_spelled_out(token_id, text[slice(*span)]):
                     ids += [piece.id for character in token for piece in model.tokenize(character)]
                 else:
                     ids.append(token_id)
@@ -108,15 +109,19 @@ class ControlTokens:
             # A mark that began no token must not reach the model as digits.
             text = _unmarked_outside(text, spans)
 
-    def _is_spelt(self, token_id: int, source: str) -> bool:
-        """The vocabulary proper may hold a control token too, as Unigram's do. It also has the unknown."""
+    def _is_spelled_out(self, token_id: int, source: str) -> bool:
+        """Whether the source text spells out this control token.
+
+        A Unigram vocabulary may contain a control token as an ordinary piece. The unknown token has the same
+        kind of id, but arises from other text.
+        """
         spelling = self._spelling_of[token_id]
         normalizer = self._backend.normalizer
         return spelling in (normalizer.normalize_str(source) if normalizer else source)
 
     @cached_property
     def _encoder(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
-        """A tokenizer that knows control tokens only with marks, and the real ids of its added tokens."""
+        """A tokenizer that recognises only marked control tokens, and a map from its ids to the real ones."""
         backend = self._backend
         encoder = tokenizers.Tokenizer(backend.model)  # The vocabulary is shared, not copied.
         encoder.normalizer, encoder.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
@@ -154,10 +159,11 @@ def _unmarked_outside(text: str, spans: list[tuple[int, int]]) -> str:
 
 
 def mark_literals(tokens: Sequence[Token], control: ControlTokens) -> Iterator[Token]:
-    """Some templates build a token from pieces, as in `'<|' + role + '|>'`, so its first piece is marked.
+    """Marks the control tokens in the string literals of a lexed Jinja template.
 
-    Others put a request's strings in brackets, as in `'<' + key + '>'`, which must stay text. So a bracket
-    alone is marked only if it is joined to a role or a constant that goes on to spell a control token.
+    Some templates build a token from pieces, as in `'<|' + role + '|>'`, so the first piece is marked. Others
+    put a request's strings in brackets, as in `'<' + key + '>'`, which must stay text. A lone bracket is
+    therefore marked only if it is joined to a role or a constant that continues a control token.
     """
     literals = "\n".join(token.value for token in tokens if token.type in _LITERALS)
     pattern = re.compile(f"{any_of(each for each in control.spellings if each in literals)}|{_UNFINISHED}")
@@ -170,7 +176,7 @@ def mark_literals(tokens: Sequence[Token], control: ControlTokens) -> Iterator[T
             return start not in _BRACKETS and control.begins_one(start)
         following = tokens[at + 1].type if at + 1 < len(tokens) else None
         if start not in _BRACKETS:
-            # As an argument or before `in`, it is looked for in a message, and not written.
+            # As a call's argument or before `in`, the literal is searched for, not written to the prompt.
             return following not in ("rparen", "comma", "name") and control.begins_one(start)
         values = _values_of_operand(tokens, at + 2, constants) if following in _JOINS else []
         return any(value and control.begins_one(start + value.partition(">")[0]) for value in values)
@@ -183,7 +189,7 @@ def mark_literals(tokens: Sequence[Token], control: ControlTokens) -> Iterator[T
 
 
 def _constants(tokens: Sequence[Token]) -> dict[str, list[str]]:
-    """The strings in each variable's assignments."""
+    """Maps each template variable to the string literals that are assigned to it."""
     constants: dict[str, list[str]] = defaultdict(list)
     for at, token in enumerate(tokens):
         if token.type == "assign":
@@ -193,7 +199,7 @@ def _constants(tokens: Sequence[Token]) -> dict[str, list[str]]:
 
 
 def _values_of_operand(tokens: Sequence[Token], at: int, constants: dict[str, list[str]]) -> list[str]:
-    """Those that the template, and not a request, decides."""
+    """Returns the values of the operand at `at` that come from the template rather than from a request."""
     values: list[str] = []
     for token in takewhile(lambda each: each.type not in _ENDS_OF_OPERAND, _from(tokens, at)):
         if token.type in ("name", "string") and "role" in token.value:

@@ -1,4 +1,4 @@
-"""Any tokenizer that transformers can build, in the form that ours reads. Needs the autodeploy extra."""
+"""Loads any tokenizer that transformers can build, by converting it. Needs the autodeploy extra."""
 
 import json
 import tempfile
@@ -17,7 +17,7 @@ from tailrace.text.tokenizer import Tokenizer
 def load_through_transformers(folder: Path, chat_template: str | None, trusts_code: bool) -> Tokenizer:
     try:
         theirs = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trusts_code)
-    except Exception as error:  # Hundreds of classes have no errors in common.
+    except Exception as error:  # The tokenizer classes share no exception type.
         check_text_files(folder)
         raise CheckpointError(
             f"transformers cannot load the tokenizer in {folder}: {error!s:.300} {SKIP_ADVICE}"
@@ -28,9 +28,9 @@ def load_through_transformers(folder: Path, chat_template: str | None, trusts_co
         )
     if not is_present(folder / "tokenizer.json") and is_present(folder / "merges.txt"):
         _check_merges(folder / "merges.txt")
-    if len(theirs) <= len(theirs.all_special_ids) + 1:  # Built from its defaults, for lack of any file.
+    if len(theirs) <= len(theirs.all_special_ids) + 1:  # With no files, transformers builds a default.
         raise CheckpointError(f"{folder} has no tokenizer files. {SKIP_ADVICE}")
-    # A processor's template is the one that knows of images.
+    # chat_template.json is the processor's template, which is the one that handles images.
     older = Settings.read_if_present(folder / "chat_template.json").value("chat_template", str | None, None)
     templates = theirs.chat_template if older is None or (folder / "chat_template.jinja").exists() else older
     if isinstance(templates, dict):
@@ -44,7 +44,7 @@ def load_through_transformers(folder: Path, chat_template: str | None, trusts_co
     with tempfile.TemporaryDirectory() as scratch:
         theirs.backend_tokenizer.save(f"{scratch}/tokenizer.json", pretty=False)
         Path(scratch, "tokenizer_config.json").write_text(json.dumps(settings))
-        # Read again by us, because transformers would leave a byte order mark in every prompt.
+        # The template files are copied as we read them, because transformers keeps a byte order mark.
         for path in template_files(folder).values():
             copy = scratch / path.relative_to(folder)
             copy.parent.mkdir(exist_ok=True)
@@ -56,6 +56,6 @@ def load_through_transformers(folder: Path, chat_template: str | None, trusts_co
 
 
 def _check_merges(path: Path) -> None:
-    """Where transformers finds no merges it says nothing, and spells every word letter by letter."""
+    """Rejects CR line endings, with which transformers silently loads no merges at all."""
     if read_merges(path) and b"\r" in path.read_bytes().replace(b"\r\n", b"").rstrip():
         raise CheckpointError(f"{path} is read by transformers, so its lines must end in LF or CRLF, not CR.")

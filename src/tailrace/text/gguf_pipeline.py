@@ -25,17 +25,17 @@ from tailrace.text.pipeline import (
 )
 
 _TEMPLATE_VARIABLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
-# Its other tokens swallow the spaces and line ends that follow them, which no key records.
+# Phi-3's other special tokens strip the whitespace that follows them, which no GGUF key records.
 _PHI3_KEEPS_SPACES = ("<unk>", "<s>", "<|endoftext|>")
 
 
-class WordRules(NamedTuple):
+class PreTokenizerRules(NamedTuple):
     patterns: tuple[str, ...]
-    """Each cuts the pieces that the one before it left."""
+    """The pre-tokenizer's regexes. Each one splits the pieces that the previous one left."""
     ignore_merges: bool = False
     """Whether a word that is in the vocabulary is taken whole."""
     adds_bos: bool = False
-    """For a file that does not say."""
+    """The default for a file that does not set `add_bos_token`."""
 
 
 _GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -54,20 +54,22 @@ _DEEPSEEK3_WORDS = (
     r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES
 )
 
-WORD_RULES = {
+PRE_TOKENIZERS = {
     name: rules
     for names, rules in {
-        "llama-bpe llama3 llama-v3 falcon3": WordRules((_LLAMA3_WORDS,), ignore_merges=True, adds_bos=True),
-        "smaug-bpe dbrx": WordRules((_LLAMA3_WORDS,)),
-        "qwen2 deepseek-r1-qwen megrez": WordRules((QWEN2_WORDS,)),
-        "qwen35": WordRules((QWEN35_WORDS,)),
-        "glm4 glm5": WordRules((_LLAMA3_WORDS,), ignore_merges=True),
-        "gpt-4o": WordRules((_GPT4O_WORDS,)),
-        "deepseek-v3": WordRules((r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK3_WORDS)),
-        "tekken pixtral": WordRules((_TEKKEN_WORDS,), ignore_merges=True, adds_bos=True),
-        "smollm starcoder refact minerva-7b": WordRules((r"\p{N}", _GPT2_WORDS)),
-        "gpt-2 mpt olmo": WordRules((_GPT2_WORDS,)),
-        "deepseek-coder": WordRules(
+        "llama-bpe llama3 llama-v3 falcon3": PreTokenizerRules(
+            (_LLAMA3_WORDS,), ignore_merges=True, adds_bos=True
+        ),
+        "smaug-bpe dbrx": PreTokenizerRules((_LLAMA3_WORDS,)),
+        "qwen2 deepseek-r1-qwen megrez": PreTokenizerRules((QWEN2_WORDS,)),
+        "qwen35": PreTokenizerRules((QWEN35_WORDS,)),
+        "glm4 glm5": PreTokenizerRules((_LLAMA3_WORDS,), ignore_merges=True),
+        "gpt-4o": PreTokenizerRules((_GPT4O_WORDS,)),
+        "deepseek-v3": PreTokenizerRules((r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK3_WORDS)),
+        "tekken pixtral": PreTokenizerRules((_TEKKEN_WORDS,), ignore_merges=True, adds_bos=True),
+        "smollm starcoder refact minerva-7b": PreTokenizerRules((r"\p{N}", _GPT2_WORDS)),
+        "gpt-2 mpt olmo": PreTokenizerRules((_GPT2_WORDS,)),
+        "deepseek-coder": PreTokenizerRules(
             (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+", r"\p{N}")
         ),
     }.items()
@@ -76,9 +78,11 @@ WORD_RULES = {
 
 
 def merges_from_scores(ids: Mapping[str, int], scores: Sequence[float]) -> list[tuple[str, str]]:
-    """SentencePiece joins the two neighbours that make the best-scoring piece, the leftmost if tied.
+    """Derives BPE merges from SentencePiece scores.
 
-    Merges cannot tie. The longest left half goes first, so that a run of spaces grows from its left.
+    SentencePiece joins the adjacent pair that makes the best-scoring piece, and the leftmost on a tie. A
+    merge list cannot express ties, so the longest left half goes first and a run of spaces grows from its
+    left.
     """
     merges = [
         (-scores[token_id], -cut, token_id, piece[:cut], piece[cut:])
@@ -92,13 +96,15 @@ def merges_from_scores(ids: Mapping[str, int], scores: Sequence[float]) -> list[
 
 
 def _rank_without_score(piece: str, token_id: int) -> float:
-    """A file converted without tokenizer.model has one score for all. Ids run in the lost scores' order,
-    except that runs of spaces came last."""
+    """Ranks a piece in a file that was converted without tokenizer.model, where all scores are equal.
+
+    Token ids follow the order of the lost scores, except that runs of spaces came last.
+    """
     return token_id if piece.strip("▁") else float("inf")
 
 
 def load_gguf_pipeline(metadata: Settings) -> tuple[Pipeline, dict[str, str]]:
-    """Also returns the special tokens that have a role, such as `eos_token`."""
+    """Returns the pipeline, and the special tokens that have a role, such as `eos_token`."""
     kind = metadata.value("tokenizer.ggml.model", str, "none")
     if kind not in ("gpt2", "llama"):
         problem = "no tokenizer" if kind in ("none", "no_vocab") else f"a tokenizer of kind {kind!r}"
@@ -108,9 +114,9 @@ def load_gguf_pipeline(metadata: Settings) -> tuple[Pipeline, dict[str, str]]:
     if vocabulary.is_sentencepiece:
         document, adds_bos = _sentencepiece(metadata, vocabulary, ids), True
     else:
-        rules = _word_rules(metadata)
+        rules = _pre_tokenizer_rules(metadata)
         document, adds_bos = _byte_level(metadata, rules, ids), rules.adds_bos
-    document["post_processor"] = _framing(
+    document["post_processor"] = _bos_eos_processor(
         _added_id(metadata, vocabulary, "bos", adds_bos), _added_id(metadata, vocabulary, "eos", False)
     )
     origin = Path(metadata.origin)
@@ -125,13 +131,13 @@ def load_gguf_pipeline(metadata: Settings) -> tuple[Pipeline, dict[str, str]]:
         added_tokens_are_plain_text=True,
     )
     is_phi3 = vocabulary.is_sentencepiece and metadata.get("general.architecture") == "phi3"
-    pipeline.backend.add_tokens(_tokens_matched_whole(vocabulary, is_phi3))
+    pipeline.backend.add_tokens(_added_tokens(vocabulary, is_phi3))
     roles = {name: vocabulary.role_id(role) for role, name in _TEMPLATE_VARIABLES.items()}
     return pipeline, {name: vocabulary.tokens[index] for name, index in roles.items() if index is not None}
 
 
 def _ids_by_text(metadata: Settings, vocabulary: Vocabulary) -> dict[str, int]:
-    """Without the fillers that pad the table to the model's size: they stand for no text."""
+    """Maps each token's text to its id, leaving out the tokens that only pad the vocabulary."""
     tokens = vocabulary.tokens
     ids = dict(zip(tokens, range(len(tokens)), strict=True))
     ids.pop("", None)
@@ -147,18 +153,18 @@ def _ids_by_text(metadata: Settings, vocabulary: Vocabulary) -> dict[str, int]:
     return ids
 
 
-def _word_rules(metadata: Settings) -> WordRules:
+def _pre_tokenizer_rules(metadata: Settings) -> PreTokenizerRules:
     name = metadata.value("tokenizer.ggml.pre", str, None)
-    if name not in WORD_RULES:
+    if name not in PRE_TOKENIZERS:
         problem = "lacks tokenizer.ggml.pre" if name is None else f"sets tokenizer.ggml.pre to {name!r}"
         raise CheckpointError(
             f"{metadata.origin} {problem}, so we cannot tell how it splits words; "
-            f"supported: {', '.join(WORD_RULES)}. {SKIP_ADVICE}"
+            f"supported: {', '.join(PRE_TOKENIZERS)}. {SKIP_ADVICE}"
         )
-    return WORD_RULES[name]
+    return PRE_TOKENIZERS[name]
 
 
-def _byte_level(metadata: Settings, rules: WordRules, ids: dict[str, int]) -> dict[str, Any]:
+def _byte_level(metadata: Settings, rules: PreTokenizerRules, ids: dict[str, int]) -> dict[str, Any]:
     merges = metadata.value("tokenizer.ggml.merges", list[str])
     splits = [*map(split, rules.patterns), byte_level(use_regex=False)]
     return {
@@ -170,7 +176,7 @@ def _byte_level(metadata: Settings, rules: WordRules, ids: dict[str, int]) -> di
 
 def _sentencepiece(metadata: Settings, vocabulary: Vocabulary, ids: dict[str, int]) -> dict[str, Any]:
     adds_space = metadata.value("tokenizer.ggml.add_space_prefix", bool, True)
-    # Normalizers run on each stretch between special tokens, so each gets the space, as in llama.cpp.
+    # Normalizers run on each segment between special tokens, so each gets the space, as in llama.cpp.
     normalizers: list[Stage] = [{"type": "Prepend", "prepend": "▁"}] if adds_space else []
     normalizers.append({"type": "Replace", "pattern": {"String": " "}, "content": "▁"})
     unknown = vocabulary.role_id("unknown")
@@ -197,8 +203,8 @@ def _added_id(metadata: Settings, vocabulary: Vocabulary, role: str, default: bo
     return token_id
 
 
-def _framing(bos: int | None, eos: int | None) -> Stage:
-    """The post-processor that puts these tokens around a text."""
+def _bos_eos_processor(bos: int | None, eos: int | None) -> Stage:
+    """Returns the post-processor that adds the BOS and EOS tokens."""
     ids = {name: token_id for name, token_id in (("bos", bos), ("eos", eos)) if token_id is not None}
     first, last = ([{"SpecialToken": {"id": name, "type_id": 0}}] * (name in ids) for name in ("bos", "eos"))
     single = [*first, {"Sequence": {"id": "A", "type_id": 0}}, *last]
@@ -212,8 +218,8 @@ def _framing(bos: int | None, eos: int | None) -> Stage:
     }
 
 
-def _tokens_matched_whole(vocabulary: Vocabulary, is_phi3: bool) -> list[AddedToken]:
-    """Those that are found in the text before it is cut into words. Special ones are hidden in output."""
+def _added_tokens(vocabulary: Vocabulary, is_phi3: bool) -> list[AddedToken]:
+    """Returns the added tokens, which are matched before pre-tokenization. Output hides the special ones."""
     whole_types = {TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED}
     whole = {token_id for token_id, kind in enumerate(vocabulary.types) if kind in whole_types}
     lookalikes = set(vocabulary.end_lookalikes())

@@ -1,4 +1,4 @@
-"""Every kind of constraint as one kind of text: llguidance's Lark, with a `start` rule."""
+"""Translates each kind of guided decoding constraint into llguidance's Lark syntax."""
 
 import json
 import re
@@ -10,12 +10,12 @@ from tailrace.conversion import convert
 from tailrace.errors import InvalidRequestError
 from tailrace.types import GuidedDecodingParams
 
-# Left free, white space lets a small model run on for ever without breaking the schema.
+# With flexible whitespace, a small model can emit spaces forever without violating the schema.
 JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-# Translating a chain of them takes the square of its length.
+# Translating a chain of GBNF rules takes time quadratic in its length.
 MAX_GBNF_RULES = 10_000
 
-# llguidance's own test takes the square of a run of blank lines.
+# Detects Lark syntax. llguidance's own check takes quadratic time on a run of blank lines.
 _LARK_MARK = re.compile(r"(?m)^[^\S\n]*(%llguidance\b|start\s*:)")
 
 
@@ -44,7 +44,7 @@ class _TriggeredTags(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class _StructuralTag(msgspec.Struct, forbid_unknown_fields=True):
-    """In either of the two forms that clients write."""
+    """A structural tag, in either the `structures` form or the `format` form."""
 
     type: Literal["structural_tag"] = "structural_tag"
     structures: list[_Structure] = []
@@ -59,7 +59,7 @@ def lark_of(guided: GuidedDecodingParams) -> str:
         if guided.json is not None or guided.json_object:
             return f"start: %json {_schema_text({'type': 'object'} if guided.json_object else guided.json)}\n"
         if guided.regex is not None:
-            # Unicode has hundreds of other digits, and small models do pick them.
+            # Restrict \d to ASCII: Unicode has hundreds of other digits, and small models do pick them.
             regex = llguidance.regex_to_lark(guided.regex, "d")
             return f"start: /{regex}/\n" if regex else 'start: ""\n'
         if guided.choice is not None:
@@ -67,14 +67,14 @@ def lark_of(guided: GuidedDecodingParams) -> str:
         if guided.structural_tag is not None:
             return _structural_lark(guided.structural_tag)
         return _as_lark(guided.grammar or "")
-    except Exception as error:  # The GBNF reader raises plain ones.
+    except Exception as error:  # The GBNF parser raises plain `Exception`s.
         raise InvalidRequestError(
             f"'guided_decoding' is malformed: {error!s:.500}", "guided_decoding"
         ) from None
 
 
 def quoted(text: str) -> str:
-    """Lark's strings are JSON's, but take no bare DEL."""
+    """Returns a Lark string literal. The syntax is JSON's, except that DEL must be escaped."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 

@@ -16,9 +16,9 @@ class ReasoningStyle(msgspec.Struct, frozen=True):
     opener: str
     closer: str
     gap: str
-    """What the model writes between the closer and its answer."""
+    """The text that the model writes between the closing tag and its answer."""
     always: bool = False
-    """The model reasons first even if nobody writes the opener."""
+    """Whether the output starts with reasoning even without an opening tag."""
 
 
 STYLES = {
@@ -29,13 +29,13 @@ STYLES = {
 
 
 class Thinking(msgspec.Struct, frozen=True):
-    """How one output begins."""
+    """Whether an output starts inside a reasoning block ("open"), or may start one ("optional")."""
 
     style: ReasoningStyle
     state: Literal["optional", "open"]
 
     def read(self, cursor: Cursor, sink: Sink) -> Read[None]:
-        """Takes the reasoning, if there is any, and leaves the cursor at the answer."""
+        """Consumes the reasoning, if there is any, and leaves the cursor at the answer."""
         style = self.style
         opened = yield from cursor.literal(style.opener, f"\n{style.opener}")
         if not opened and self.state == "optional":
@@ -48,7 +48,7 @@ class Thinking(msgspec.Struct, frozen=True):
 
 
 def after_newlines(marker: str) -> tuple[str, ...]:
-    """The line breaks before a tag are layout, which the template puts back."""
+    """Returns the marker with and without leading newlines, which are formatting and not content."""
     return f"\n\n{marker}", f"\n{marker}", marker
 
 
@@ -62,7 +62,10 @@ def choose_style(name: str, tokenizer: Tokenizer) -> ReasoningStyle | None:
 
 
 def thinking_after(style: ReasoningStyle, prompt: str, continued: str) -> Thinking | None:
-    """Only the prompt's end and the message being `continued` count: a user may well quote a tag."""
+    """Decides from the prompt whether the output starts in a reasoning block.
+
+    Only the end of the prompt and the `continued` message count, since a user may quote a tag.
+    """
     end = prompt.rstrip()
     if end.endswith(style.opener) or continued.rfind(style.opener) > continued.rfind(style.closer):
         return Thinking(style, "open")
@@ -72,22 +75,25 @@ def thinking_after(style: ReasoningStyle, prompt: str, continued: str) -> Thinki
 
 
 class OutputParser:
-    """However the text is cut into feeds, the parts join to the same reply. This one finds only text."""
+    """The base of the streaming parsers, which treats all output as text.
+
+    A parser gives the same reply however the text is divided among calls to `feed`.
+    """
 
     @property
     def call_count(self) -> int:
-        """Calls begun so far."""
+        """The number of tool calls that have started so far."""
         return 0
 
     def watching(self, markers: Sequence[Marker]) -> Self:
-        """`markers` grows with the output, and has each before its text is fed."""
+        """Gives the parser the stream's list of marker tokens. Each is appended before its text is fed."""
         return self
 
     def feed(self, text: str) -> list[Part]:
         return [Text(text)] if text else []
 
     def finish(self) -> list[Part]:
-        """All that was held back."""
+        """Returns the parts that were held back."""
         return []
 
 
@@ -95,16 +101,16 @@ class ExpectedCalls(msgspec.Struct, frozen=True):
     format: CallFormat
     names: Collection[str]
     or_constrained_answer: bool = False
-    """The output is either calls from the trigger on, or an answer that must come through unchanged."""
+    """The output is either tool calls, or a guided answer that must be passed on unchanged."""
     enforced: bool = False
-    """A grammar lets nothing but calls follow the start of one."""
+    """A grammar guarantees that only tool calls follow the start of one."""
     required: bool = False
-    """It allows no text before them either."""
+    """The grammar also forbids text before the calls."""
 
 
 class SplittingParser(OutputParser):
     def __init__(self, thinking: Thinking | None, expected: ExpectedCalls | None) -> None:
-        # The reader must not refer back to us, or an abandoned output would wait for the collector.
+        # The generator must not refer to `self`: the cycle would keep an abandoned output in memory.
         self._cursor = cursor = Cursor()
         self._parts = parts = list[Part]()
         self._calls = CallReader(cursor, parts.append, expected.names if expected else ())
@@ -156,10 +162,10 @@ def _read(
     thinking: Thinking | None,
     expected: ExpectedCalls | None,
 ) -> Read[None]:
-    # Under a grammar, what is left of a call that was cut short is no text.
+    # Under a grammar, the remainder of a truncated tool call must not be reported as text.
     only_calls = bool(expected and expected.required)
 
-    def say(text: str) -> None:
+    def emit_text(text: str) -> None:
         if text and not only_calls:
             parts.append(Text(text))
 
@@ -177,23 +183,23 @@ def _read(
         only_calls |= expected.enforced and (yield from cursor.peek()) == "{"
         yield from calls.objects(unmarked=True)
     while expected and triggers:
-        # Spaces between and after calls are layout. Anything else still held was not a call after all.
+        # Whitespace between and after calls is dropped. Other held text turned out not to be a call.
         yield from cursor.spaces()
         held = cursor.release()
         is_layout = not held.strip()
         if (yield from cursor.literal(expected.format.trigger)):
-            say("" if is_layout else held)
+            emit_text("" if is_layout else held)
         else:
-            say("" if is_layout and calls.count and not (yield from cursor.peek()) else held)
-            if not (yield from cursor.until(triggers, say)):
+            emit_text("" if is_layout and calls.count and not (yield from cursor.peek()) else held)
+            if not (yield from cursor.until(triggers, emit_text)):
                 return
         only_calls = expected.enforced
         yield from expected.format.read(calls)
-    yield from cursor.until((), say)
+    yield from cursor.until((), emit_text)
 
 
 def joined(parts: list[Part]) -> list[Part]:
-    """One part for each run of a kind, so that a protocol sends one event for it."""
+    """Merges consecutive parts of one kind, so that a protocol sends one event for them."""
     if len(parts) < 2:
         return list(parts)
     runs: list[Part] = []

@@ -1,7 +1,7 @@
-"""What a chat model's output is split into, and a cursor over text that is still arriving.
+"""The parts of a chat model's output, and a cursor for parsing text that is still being generated.
 
-Each read is a generator that pauses until there is enough text to be sure of its result. So a parser
-written with them reads like one for a whole string, and cannot depend on where the text was cut.
+Each read is a generator that pauses until there is enough text to decide its result. A parser written with
+them looks like one for a whole string, and does not depend on where the chunks end.
 """
 
 import os
@@ -23,13 +23,13 @@ _SCALAR = re.compile(r"[\w.+-]*")
 
 
 class Text(msgspec.Struct, frozen=True):
-    """More of the answer. Never empty."""
+    """A non-empty delta of the answer."""
 
     text: str
 
 
 class Reasoning(msgspec.Struct, frozen=True):
-    """More of the reasoning. Never empty. Only in Harmony may it follow another part."""
+    """A non-empty delta of the reasoning. Only in Harmony can it follow another kind of part."""
 
     text: str
 
@@ -43,9 +43,9 @@ class CallStart(msgspec.Struct, frozen=True):
 
 
 class CallArguments(msgspec.Struct, frozen=True):
-    """More of the latest call's arguments. Never empty, and no other part comes in between.
+    """A non-empty delta of the latest tool call's arguments. No other part comes between these.
 
-    Joined, they are a JSON object, unless the output was cut off or an unconstrained model erred.
+    Together they form a JSON object, unless the output was truncated or an unconstrained model made an error.
     """
 
     index: int
@@ -70,18 +70,18 @@ class Cursor:
         self._text, self._at = self._text[self._at :] + text, 0
 
     def release(self) -> str:
-        """What was read without a sink since the last release: syntax, or text that only looked like it."""
+        """Returns and clears the held text: all that was read without a sink since the last release."""
         held, self._held = "".join(self._held), []
         return held
 
     def peek(self) -> Read[str]:
-        """The next character, or nothing at the end."""
+        """Returns the next character, or an empty string at the end of the output."""
         while self._at == len(self._text) and not self.ended:
             yield
         return self._text[self._at : self._at + 1]
 
     def literal(self, *options: str) -> Read[str]:
-        """Takes the first option that comes next, if any does."""
+        """Consumes and returns the first option that matches here, or returns an empty string."""
         for option in options:
             while self._is_start_of(option) and not self.ended:
                 yield
@@ -90,7 +90,7 @@ class Cursor:
         return ""
 
     def closer(self, marker: str) -> Read[None]:
-        """Drops a marker that may be missing, or cut short by the end, with the spaces before it."""
+        """Drops an optional closing marker and the spaces before it, even if the output ends inside it."""
         start = len(self._held)
         yield from self.spaces()
         if not (yield from self.literal(marker)):
@@ -100,7 +100,7 @@ class Cursor:
         del self._held[start:]
 
     def run(self, pattern: re.Pattern[str]) -> Read[str]:
-        """`pattern` is any number of one class of characters."""
+        """Consumes the longest match of `pattern`, which must be a repeated character class."""
         pieces = []
         while True:
             match = pattern.match(self._text, self._at)
@@ -113,7 +113,7 @@ class Cursor:
         return self.run(_SPACES)
 
     def until(self, markers: Sequence[str], sink: Sink) -> Read[str]:
-        """Sends text to `sink` up to the first marker, which it takes. Returns nothing if none comes."""
+        """Sends text to `sink` up to the first marker, and returns that marker, or "" if none comes."""
         while not markers:
             self._take(len(self._text), sink)
             if self.ended:

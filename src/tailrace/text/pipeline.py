@@ -32,7 +32,7 @@ _OTHER_NAMES_OF_AS_WRITTEN = ("PreTrainedTokenizer", "PythonBackend", "BloomToke
 def tekken_words(
     upper: str = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", lower: str = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 ) -> str:
-    """A word ends where its case rises again."""
+    """Returns Tekken's pre-tokenizer regex, in which a word ends where lower case turns to upper case."""
     return (
         rf"[^\r\n\p{{L}}\p{{N}}]?{upper}*{lower}+|[^\r\n\p{{L}}\p{{N}}]?{upper}+{lower}*"
         r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -92,7 +92,7 @@ FORCED_CLASSES = _by_model_type(
         pixtral smolvlm stablelm step3_vl vipllava
     """,
 )
-# These get theirs when the files declare none.
+# These model types get their class only when the files declare none.
 DEFAULT_CLASSES = FORCED_CLASSES | _by_model_type(
     BertTokenizer="bert",
     GemmaTokenizer="gemma gemma2 gemma3 gemma3_text gemma3n gemma3n_text",
@@ -103,12 +103,12 @@ DEFAULT_CLASSES = FORCED_CLASSES | _by_model_type(
 
 
 def declaring_file(settings: Settings, config: Settings) -> Settings:
-    """`settings` is tokenizer_config.json, whose `tokenizer_class` wins over that of config.json."""
+    """Returns the file that declares `tokenizer_class`: tokenizer_config.json, or else config.json."""
     return settings if settings.get("tokenizer_class") else config
 
 
 def choose_class(settings: Settings, config: Settings, is_byte_level: Callable[[], bool]) -> str:
-    """The class's name without `Fast`, as AutoTokenizer picks it when it may run no code of the model's."""
+    """Returns the class that AutoTokenizer picks without `trust_remote_code`, less its `Fast` suffix."""
     model_type = config.value("model_type", str | None, None)
     declared: str | None = declaring_file(settings, config).value("tokenizer_class", str | None, None)
     if not declared:
@@ -128,7 +128,7 @@ def _names_own_code(settings: Settings) -> bool:
     return (auto_map.get("AutoTokenizer") if isinstance(auto_map, dict) else auto_map) is not None
 
 
-# Qwen2's, but a combining mark stays with its letter.
+# This is Qwen2's regex, except that a combining mark stays with its letter.
 QWEN35_WORDS = QWEN2_WORDS.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
 SKIP_ADVICE = "Name another tokenizer with `tokenizer`, or set `skip_tokenizer_init` and send token ids."
 
@@ -156,11 +156,11 @@ class Pipeline:
     default_tokens: dict[str, str]
     """The special tokens that the class assumes where the files name none."""
     added_tokens_are_plain_text: bool = False
-    """Whether they decode as they are written. In transformers they pass through the decoders."""
+    """Whether added tokens decode as written. In transformers they pass through the decoders."""
 
 
 def load_pipeline(folder: Path, settings: Settings) -> Pipeline:
-    """`settings` is tokenizer_config.json."""
+    """Loads a folder's tokenizer. `settings` is its tokenizer_config.json."""
     config = Settings.read_if_present(folder / "config.json")
     origin, document = _read_document(folder)
     class_name = _implemented_class(settings, config, document)
@@ -190,18 +190,18 @@ def load_pipeline(folder: Path, settings: Settings) -> Pipeline:
 
 
 def build_backend(origin: Path, document: object) -> tokenizers.Tokenizer:
-    """`document` is what tokenizer.json would hold."""
+    """Builds a `tokenizers.Tokenizer` from `document`, which has the content of a tokenizer.json."""
     try:
         return tokenizers.Tokenizer.from_str(msgspec.json.encode(document).decode())
-    except Exception as error:  # The library raises no narrower kind.
-        # Its line and column are those of our edited copy.
+    except Exception as error:  # The library raises plain `Exception`s.
+        # The position in the message refers to our edited copy, so it is left out.
         reason = str(error).partition(" at line ")[0]
         raise CheckpointError(f"{origin} is not a valid tokenizer: {reason}.") from None
 
 
 def read_merges(path: Path) -> list[str]:
     text = read_text(path)
-    if not text.strip():  # It would load, and spell every word letter by letter.
+    if not text.strip():  # An empty file would load, and split every word into letters.
         raise CheckpointError(f"{path} is empty.")
     merges = []
     for number, line in enumerate(text.split("\n"), start=1):
@@ -219,7 +219,7 @@ def _read_document(folder: Path) -> tuple[Path, _Document]:
         try:
             return path, msgspec.json.decode(read_text(path), type=_Document)
         except (msgspec.DecodeError, RecursionError) as error:
-            read_json(path)  # For bad syntax, its error gives the line.
+            read_json(path)  # On a syntax error, this raises with the line number.
             raise CheckpointError(f"{path} is not a valid tokenizer: {error}.") from None
     if is_present(vocab) and is_present(merges):
         return vocab, _Document(_raw(vocab=read_json(vocab), merges=read_merges(merges)))

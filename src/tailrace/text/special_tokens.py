@@ -15,7 +15,7 @@ from tailrace.text.pipeline import Pipeline
 
 logger = logging.getLogger(__name__)
 
-# In the order in which tokens that the vocabulary lacks are given their ids.
+# Tokens that the vocabulary lacks get their ids in this order.
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
 _TokenId = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
@@ -47,7 +47,7 @@ class _FileToken(_Token, kw_only=True):
 
 
 def register_special_tokens(folder: Path, settings: Settings, pipeline: Pipeline) -> dict[str, str]:
-    """Adds them to the pipeline as transformers does. Returns those with a role, such as `eos_token`."""
+    """Adds the tokens as transformers does, and returns those that have a role, such as `eos_token`."""
     named = {role: _special(text) for role, text in pipeline.default_tokens.items()}
     extra = _read_special(settings, named)
     if "added_tokens_decoder" in settings:
@@ -114,7 +114,7 @@ def _add(pipeline: Pipeline, numbered: dict[int, _Token], named: list[_Token], e
     if pipeline.class_name == "Qwen2Tokenizer":
         # This class registers its special tokens once more, which clears their other flags.
         backend.add_tokens([AddedToken(token.content, special=True) for token in [*named, *extra]])
-    # transformers also passes over a declared id: a token keeps the vocabulary's id, or gets the next one.
+    # Like transformers, we ignore a declared id: a token keeps the vocabulary's id, or gets the next one.
     for token_id, token in numbered.items():
         if (actual := backend.token_to_id(token.content)) != token_id:
             logger.warning(
@@ -126,7 +126,7 @@ def _add(pipeline: Pipeline, numbered: dict[int, _Token], named: list[_Token], e
 
 
 def _add_bos_and_eos(pipeline: Pipeline, settings: Settings, named: dict[str, str]) -> None:
-    """Only for vocab.json. With a tokenizer.json, its post-processor overrules these two settings."""
+    """Applies `add_bos_token` and `add_eos_token`. A tokenizer.json's post-processor overrides both."""
     first, last = (
         [named[role]] if settings.value(f"add_{role}", bool | None, None) and role in named else []
         for role in ("bos_token", "eos_token")

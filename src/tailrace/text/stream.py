@@ -1,18 +1,21 @@
-"""Turns generated tokens into text, one at a time."""
+"""Incremental detokenization, with stop strings."""
 
 from codecs import utf_8_decode
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from tailrace.errors import InvalidRequestError
-from tailrace.text.tokenizer import PieceTable, Tokenizer
+from tailrace.text.tokenizer import TokenBytes, Tokenizer
 
 _REPLACEMENT = "\ufffd"
 _LONGEST_UNFINISHED_CHARACTER = 3
 
 
 class StopScanner:
-    """The stop string that ends first wins, then the longest, so fragment boundaries do not matter."""
+    """Finds stop strings in streamed text.
+
+    The match that ends first wins, and then the longest, so the result does not depend on chunk boundaries.
+    """
 
     def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
         self._stops = (stops,) if isinstance(stops, str) else tuple(stops)
@@ -21,11 +24,11 @@ class StopScanner:
         self._include_stop = include_stop
         self._first_characters = frozenset(stop[0] for stop in self._stops)
         self._tail = ""
-        """The longest end of the text that begins a stop string. Unless stops are included, it is unshown."""
+        """The longest suffix that could start a stop string. It is held back unless stops are included."""
         self.match: str | None = None
 
     def feed(self, text: str, may_stop: bool) -> str:
-        """The text that no stop string can take back."""
+        """Returns the text that is safe to emit, because no later stop string can include it."""
         if not self._tail and self._first_characters.isdisjoint(text):
             return text
         window, seen = self._tail + text, len(self._tail)
@@ -42,7 +45,7 @@ class StopScanner:
         return "" if self._include_stop else tail
 
     def _first_match(self, window: str, seen: int) -> tuple[int, int] | None:
-        """Among matches that end after `seen`: one that ended before was passed over on purpose."""
+        """Returns the first match that ends after `seen`. Earlier ones were skipped for `min_tokens`."""
         best = None
         for stop in self._stops:
             start = window.find(stop, max(0, seen - len(stop) + 1))
@@ -60,17 +63,17 @@ class StopScanner:
 
 
 class Marker(NamedTuple):
-    """Where the text has a marker's own token, and not only the same characters."""
+    """A position in the text where the model generated a marker token, and not just the same characters."""
 
     start: int
     text: str
 
 
 class TextStream:
-    """The text that the output adds to the prompt. It keeps only an unfinished character and a
-    possible start of a stop string, so a token costs the same however many came before it.
+    """An incremental detokenizer, which gives the text that the output adds to the prompt.
 
-    As with the end-of-sequence token, none of the first `min_tokens` tokens can end the output.
+    It keeps only an incomplete UTF-8 character and a possible start of a stop string, so the cost of a token
+    is constant. As with EOS, a stop string cannot end the output within the first `min_tokens` tokens.
     """
 
     def __init__(
@@ -104,7 +107,7 @@ class TextStream:
         return self._scanner.match
 
     def push(self, token_id: int) -> str:
-        """The text that is now safe to show, which may be none."""
+        """Adds a token, and returns the text that is now safe to emit, which may be empty."""
         if self._scanner.match is not None:
             return ""
         self._token_count += 1
@@ -121,7 +124,7 @@ class TextStream:
         return text
 
     def finish(self) -> str:
-        """All that was held back. A character that was cut off becomes U+FFFD."""
+        """Returns the text that was held back. An incomplete character becomes U+FFFD."""
         return self._advance(b"", final=True) + self._scanner.flush()
 
     def _advance(self, piece: bytes, final: bool) -> str:
@@ -132,7 +135,7 @@ class TextStream:
         self._unfinished = data[used:]
         if self._began_in_prompt and text:
             self._began_in_prompt = False
-            # A character that the prompt began and the output did not finish is the prompt's own flaw.
+            # If the output does not complete a character that the prompt began, no U+FFFD is emitted.
             if not data.startswith(_REPLACEMENT.encode()):
                 text = text.removeprefix(_REPLACEMENT)
         return self._release(text)
@@ -142,7 +145,7 @@ class TextStream:
         return self._scanner.feed(text, may_stop=self._token_count > self._min_tokens)
 
 
-def _last_bytes(pieces: PieceTable, ids: Sequence[int]) -> bytes:
+def _last_bytes(pieces: TokenBytes, ids: Sequence[int]) -> bytes:
     end = b""
     for token_id in reversed(ids):
         end = pieces[token_id] + end

@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer. It gives the ids of transformers' AutoTokenizer or, for GGUF, of llama.cpp.
 
-The tokenizer takes hundreds of bytes for each token, so a few megabytes of text can fill a container.
+Tokenizing takes hundreds of bytes for each token, so a few megabytes of text could exhaust a container's
+memory. Prompts therefore go through `encode_end`, which bounds that.
 """
 
 import json
@@ -27,9 +28,9 @@ _LONG_TEXT_CHARACTERS = 512
 _FORCED_CLEAN_UP = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
 _SPACED_ENDINGS = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
-_PIECE_CHARACTERS = 2**14
+_CHUNK_CHARACTERS = 2**14
 _BYTES_ALWAYS_TAKEN_WHOLE = 2**16
-# More than ordinary text has, so that a prompt that fits is seldom tokenized twice.
+# Ordinary text has fewer bytes for each token, so a prompt that fits is seldom tokenized twice.
 _BYTES_PER_TOKEN = 8
 # Tokenizing takes about this much memory for each byte of text. Every request reserves it for up to
 # MOST_TOKENIZED_BYTES, and whoever tokenizes a longer text in one call reserves the excess.
@@ -49,21 +50,22 @@ _BYTE_OF = {letter: byte for byte, letter in enumerate(BYTE_ALPHABET)}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
-class PieceTable(dict[int, bytes]):
-    """Token id to bytes, filled on demand: most of a vocabulary is never used, and start-up is short."""
+class TokenBytes(dict[int, bytes]):
+    """Maps token ids to bytes, so that detokenizing is a join. It is filled on demand, for a fast start."""
 
     def __init__(self, pipeline: Pipeline, skip_special_tokens: bool) -> None:
         self._backend = backend = pipeline.backend
         self.texts: dict[int, str] = {}
-        """Of those filled on demand that are whole characters. Outputs share these strings."""
+        """The text of the tokens seen so far that are valid UTF-8 on their own. Outputs share these strings.
+        """
         self._to_bytes, self.at_start = _decoding_rules(pipeline)
-        """`at_start` gives the form of a text's first piece: SentencePiece drops the space it added."""
+        """`at_start` adjusts a text's first piece, from which SentencePiece drops the space that it added."""
         if pipeline.added_tokens_are_plain_text:
             for token_id, token in backend.get_added_tokens_decoder().items():
                 self[token_id] = token.content.encode()
         if skip_special_tokens:
             for token_id in backend.get_added_tokens_decoder():
-                # Asked by decoding, since a token that was special once stays so whatever its flag says.
+                # Decoding is the only reliable test: a token that was once special stays so despite its flag.
                 if backend.decode([token_id], True) != backend.decode([token_id], False):
                     self[token_id] = b""
 
@@ -78,7 +80,10 @@ class PieceTable(dict[int, bytes]):
 
 
 def _decoding_rules(pipeline: Pipeline) -> tuple[Callable[[str], bytes], Callable[[bytes], bytes]]:
-    """Only decoders under which a token's text does not depend on its neighbours can be streamed."""
+    """Returns the rule for a token's bytes, and the adjustment for a text's first token.
+
+    Only decoders in which a token's text does not depend on its neighbours can be streamed.
+    """
     match pipeline.decoders:
         case [{"type": "ByteLevel"}]:
             return _from_byte_level, bytes
@@ -110,7 +115,7 @@ def _decoding_rules(pipeline: Pipeline) -> tuple[Callable[[str], bytes], Callabl
 def _from_byte_level(token: str) -> bytes:
     try:
         return bytes([_BYTE_OF[letter] for letter in token])
-    except KeyError:  # An added token, in plain text.
+    except KeyError:  # An added token is stored as plain text.
         return token.encode()
 
 
@@ -137,24 +142,24 @@ class Frame(NamedTuple):
     between: list[int]
     after: list[int]
     first_type_between: int | None
-    """How many of `between` have the first text's type. None if all tokens have that type."""
+    """How many tokens of `between` have token type 0, or None if the model does not use token types."""
 
 
 class Tokenizer:
-    """Safe to share between threads."""
+    """Encodes, decodes and renders chats. It is safe to share between threads."""
 
     def __init__(self, pipeline: Pipeline, special_tokens: dict[str, str], templates: ChatTemplates) -> None:
         self._backend = backend = pipeline.backend
         self._special_tokens = special_tokens
         self.templates = templates
-        self._all_pieces = PieceTable(pipeline, skip_special_tokens=False)
-        self._plain_pieces = PieceTable(pipeline, skip_special_tokens=True)
+        self._all_pieces = TokenBytes(pipeline, skip_special_tokens=False)
+        self._plain_pieces = TokenBytes(pipeline, skip_special_tokens=True)
         eos = special_tokens.get("eos_token")
         self.eos_token_id: int | None = None if eos is None else backend.token_to_id(eos)
         self.vocab_size: int = backend.get_vocab_size()
-        """With added tokens. The model's own vocabulary is often padded beyond it."""
+        """This includes added tokens. The model's embedding is often padded to a larger size."""
         self.has_chat_template: bool = bool(templates)
-        self._closes_up_spaces = False
+        self._cleans_up_spaces = False
         self._normalizes = bool(pipeline.normalizers)
 
     @classmethod
@@ -170,7 +175,7 @@ class Tokenizer:
         )
         tokenizer = cls(pipeline, special_tokens, templates)
         if pipeline.class_name == "BertTokenizer":
-            tokenizer._closes_up_spaces = bool(
+            tokenizer._cleans_up_spaces = bool(
                 settings.value("clean_up_tokenization_spaces", bool | None, None)
             )
         return tokenizer
@@ -194,7 +199,7 @@ class Tokenizer:
             self._backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *stages])
 
     def files(self) -> dict[str, str]:
-        """By name, for another program that must tokenize as this does."""
+        """Returns the tokenizer's files by name, for another program that must tokenize identically."""
         config = {"tokenizer_class": "PreTrainedTokenizerFast", **self._special_tokens}
         if (template := self.templates.default_source()) is not None:
             config["chat_template"] = template
@@ -225,13 +230,13 @@ class Tokenizer:
                 encoding = self._backend.encode(text, add_special_tokens=add_special_tokens)
             else:
                 [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        except Exception as error:  # Such as an unknown word, in a vocabulary with no token for those.
+        except Exception as error:  # For example, an unknown word when there is no UNK token.
             raise _encoding_error(error) from None
         ids: list[int] = encoding.ids
         return ids
 
     def encode_marked(self, text: str, add_special_tokens: bool) -> list[int]:
-        """Only the control tokens that have marks get their ids. Other spellings of them are text."""
+        """Encodes a rendered chat. Only marked control tokens get their ids, and the rest are plain text."""
         control = self.control_tokens
         ids = self.encode(unmarked(text), add_special_tokens=False)
         if not control.agree_with_marks(ids, text):
@@ -245,7 +250,7 @@ class Tokenizer:
         return [*frame.before, *ids, *frame.after]
 
     def encode_many(self, texts: Sequence[str]) -> list[list[int]]:
-        """Without special tokens, and without the GIL. The texts are valid Unicode."""
+        """Encodes valid Unicode texts without special tokens, and without holding the GIL."""
         try:
             return [each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
         except Exception as error:
@@ -266,7 +271,7 @@ class Tokenizer:
         table = self.pieces(skip_special_tokens)
         pieces = filter(None, map(table.__getitem__, ids))
         text = (table.at_start(next(pieces, b"")) + b"".join(pieces)).decode(errors="replace")
-        for ending in _SPACED_ENDINGS if self._closes_up_spaces else ():
+        for ending in _SPACED_ENDINGS if self._cleans_up_spaces else ():
             text = text.replace(ending, ending.strip())
         return text
 
@@ -274,7 +279,7 @@ class Tokenizer:
         """The token's bytes in the middle of a text, which may be only part of a character."""
         return self._all_pieces[token_id]
 
-    def pieces(self, skip_special_tokens: bool) -> PieceTable:
+    def pieces(self, skip_special_tokens: bool) -> TokenBytes:
         return self._plain_pieces if skip_special_tokens else self._all_pieces
 
     def render_chat(
@@ -289,7 +294,7 @@ class Tokenizer:
         documents: Sequence[Mapping[str, Any]] | None = None,
         **template_kwargs: Any,
     ) -> str:
-        """With `control`, the template's own control tokens have marks, for `encode_marked`."""
+        """Renders the chat template. With `control`, its control tokens are marked for `encode_marked`."""
         if add_generation_prompt and continue_final_message:
             raise InvalidRequestError(
                 "continue_final_message needs add_generation_prompt to be false: one continues the last "
@@ -332,9 +337,10 @@ def _refuse_unimplemented(settings: Settings, pipeline: Pipeline) -> None:
 def encode_end(
     tokenizer: Tokenizer, text: str, add_special_tokens: bool, limit: int, has_marks: bool = False
 ) -> tuple[int, list[int]]:
-    """How many tokens were left off the front, and the rest: all of them, or more than `limit`.
+    """Encodes a text that may be far too long, in bounded memory. Returns (omitted tokens, ids).
 
-    Those left off are counted in pieces, so their number may be out by a few.
+    The ids are the whole text's, or else more than `limit` from its end. The omitted tokens are counted in
+    chunks, so their number may be off by a few.
     """
 
     def encode(piece: str, add_special_tokens: bool) -> list[int]:
@@ -345,9 +351,9 @@ def encode_end(
             return method(piece, add_special_tokens)
 
     if len(text.encode()) > max(_BYTES_ALWAYS_TAKEN_WHOLE, _BYTES_PER_TOKEN * limit):
-        cuts = _cuts(text)
+        cuts = _chunk_boundaries(text)
         counts = [len(encode(text[start:end], False)) for start, end in pairwise(cuts)]
-        # Twice the limit, so that the tokens near the cut, which it may change, are never used.
+        # Keep twice the limit, so that the tokens near the cut, which the cut may change, are never used.
         kept = 0
         while counts and kept <= 2 * limit:
             kept += counts.pop()
@@ -356,11 +362,11 @@ def encode_end(
     return 0, encode(text, add_special_tokens)
 
 
-def _cuts(text: str) -> list[int]:
-    """Before a space where there is one, since most tokenizers split there anyway."""
+def _chunk_boundaries(text: str) -> list[int]:
+    """Returns chunk boundaries, before a space if possible, since most tokenizers split there anyway."""
     cuts = [0]
-    while (end := cuts[-1] + _PIECE_CHARACTERS) < len(text):
-        space = text.rfind(" ", end - _PIECE_CHARACTERS // 2, end)
+    while (end := cuts[-1] + _CHUNK_CHARACTERS) < len(text):
+        space = text.rfind(" ", end - _CHUNK_CHARACTERS // 2, end)
         cuts.append(end if space < 0 else space)
     return [*cuts, len(text)]
 

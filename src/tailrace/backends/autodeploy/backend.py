@@ -9,13 +9,13 @@ import torch
 from msgspec.structs import replace
 
 from tailrace.backends.autodeploy import weights
-from tailrace.backends.autodeploy.cpu import CpuKernels, take_shortcuts
+from tailrace.backends.autodeploy.cpu import CpuKernels, replace_forwards
 from tailrace.backends.autodeploy.deployment import Deployment, Probe, choose
 from tailrace.backends.autodeploy.kernels import BLOCK_SIZE, Kernels, why_unfit
 from tailrace.backends.autodeploy.model import Model, refusing
 from tailrace.backends.autodeploy.paged import extremes_of
 from tailrace.backends.autodeploy.sequences import Sequences
-from tailrace.backends.autodeploy.stepper import Manner, StatefulPath, state_bytes
+from tailrace.backends.autodeploy.stepper import ResumeMode, StatefulPath, state_bytes
 from tailrace.backends.interface import (
     Backend,
     BackendInfo,
@@ -38,7 +38,7 @@ from tailrace.ops.caches import FULL
 
 logger = logging.getLogger(__name__)
 
-# Of the median row, once the weights are packed: far above rounding, and below a model that is broken.
+# The median row's allowed logit error after packing: far above rounding, and below a broken model's.
 _PACKED_TOLERANCE, _QUANTIZED_TOLERANCE = 0.15, 0.8
 
 
@@ -48,7 +48,7 @@ class AutoDeployBackend(Backend):
         free_bytes = kernels.free_bytes()
         self.model = model = Model(checkpoint, args)
         extreme = extremes_of(model.module.named_parameters(), args)
-        stored = weights.stand_in(model.module)
+        stored = weights.install_proxies(model.module)
         weights.settle(model.module, stored, kernels, wanted_context(args, model))
         each = BYTES_PER_WEIGHT.get(args.quantization or args.dtype)
         needed = int(sum(one.shape.numel() * (each or one.tensor.itemsize) for one in stored))
@@ -61,12 +61,12 @@ class AutoDeployBackend(Backend):
         torch.set_num_threads(exact.threads)
         deployment, probe = choose(model, checkpoint, args, wanted_context(args, model), exact, kernels)
         self.deployment = deployment
-        if isinstance(deployment.way, Manner) and args.kv_cache_config.dtype != "auto":
+        if isinstance(deployment.way, ResumeMode) and args.kv_cache_config.dtype != "auto":
             raise ConfigError(
                 f"kv_cache_config.dtype cannot be used: {model.name} keeps its own cache, "
                 f"as {deployment.why_not_paged}."
             )
-        specs = [] if isinstance(deployment.way, Manner) else deployment.way
+        specs = [] if isinstance(deployment.way, ResumeMode) else deployment.way
         if reason := why_unfit(specs, args.kv_cache_config.dtype):
             raise refusal(args.kv_cache_config.dtype, reason)
         kernels.keep_in_range(specs, extreme)
@@ -79,7 +79,7 @@ class AutoDeployBackend(Backend):
         for admission in step.new_sequences:
             self.sampler.admit(admission)
         self._step, self._rows = step, lay_out(step)
-        # torch's threads and ours would spin on the same cores, each in the other's turn.
+        # torch's thread pool and ours would otherwise spin against each other on the same cores.
         torch.set_num_threads(1)
         self._logits = self.stepper.run(step, self._rows.wanted)
         self._work += Work(self._weight_bytes, 2 * self._parameters * len(self._rows.positions))
@@ -116,7 +116,7 @@ class AutoDeployBackend(Backend):
         weights.pack(model.module, stored, kernels)
         model.place = kernels.place
         if isinstance(kernels, CpuKernels):
-            take_shortcuts(model.module, kernels)
+            replace_forwards(model.module, kernels)
         gc.collect()
         with refusing(f"{model.name} does not run on our kernels"):
             error = float(self.deployment.errors(model, kernels, probe).median())
@@ -129,7 +129,7 @@ class AutoDeployBackend(Backend):
     def _size(self, stored: list[weights.Stored], args: LlmArgs) -> None:
         model, kernels, deployment = self.model, self._kernels, self.deployment
         way, free_bytes = deployment.way, kernels.free_bytes()
-        if isinstance(way, Manner):
+        if isinstance(way, ResumeMode):
             fixed, block_bytes = self._measure_state(way)
             args = replace(args, kv_cache_config=replace(args.kv_cache_config, max_reuse_bytes=0))
             if (free_bytes := free_bytes - fixed * args.max_batch_size) < 0:
@@ -156,7 +156,7 @@ class AutoDeployBackend(Backend):
         self._parameters = max(1, sum(each.shape.numel() for each in stored))
         formats = " + ".join(name for name, _ in kernels.bytes_by_format.most_common())
         rate = kernels.multiply_adds_per_s
-        attended = 0 if isinstance(way, Manner) else sum(2 * spec.heads * spec.head_dim for spec in way)
+        attended = 0 if isinstance(way, ResumeMode) else sum(2 * spec.heads * spec.head_dim for spec in way)
         if model.image_token is not None and deployment.why_no_images and not args.skip_tokenizer_init:
             logger.warning("%s", deployment.why_no_images)
         self.info = BackendInfo(
@@ -172,15 +172,15 @@ class AutoDeployBackend(Backend):
                 f"({sizes.block_count * BLOCK_SIZE} tokens), context {sizes.max_seq_len}"
             ),
             device=kernels.device,
-            reuses_blocks=not isinstance(way, Manner),
+            reuses_blocks=not isinstance(way, ResumeMode),
             image_token=None if deployment.why_no_images else model.image_token,
             why_no_images=deployment.why_no_images,
             keeps_images_whole=deployment.keeps_images_whole,
         )
 
-    def _measure_state(self, manner: Manner) -> tuple[int, int]:
-        """The bytes that any sequence has, and those that a block of tokens adds."""
-        stepper = Deployment(manner).stepper(self.model, self._kernels, Sequences(self.model, 1, 8), 1, 8)
+    def _measure_state(self, mode: ResumeMode) -> tuple[int, int]:
+        """Returns the fixed bytes of a sequence's cache, and the bytes that each block of tokens adds."""
+        stepper = Deployment(mode).stepper(self.model, self._kernels, Sequences(self.model, 1, 8), 1, 8)
         assert isinstance(stepper.path, StatefulPath)
         sizes = []
         for length in 2, 4:

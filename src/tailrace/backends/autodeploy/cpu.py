@@ -1,7 +1,7 @@
 """Our C++ kernels on torch's float32 tensors, without copies.
 
-Between two products the weights sweep the processor's caches, so each of torch's small ops costs
-several times what it does in a loop.
+Each matmul's weights flush the CPU caches, so a small torch op between two matmuls costs several times what
+it does in a loop. Linear layers and RMSNorm are therefore called directly.
 """
 
 import inspect
@@ -34,8 +34,8 @@ from tailrace.ops.interface import FLOAT_FORMATS, Floats, Integers
 
 _ALL_ROWS = _native.Rows.tokens
 
-# From where epsilon matters to where any clamp would.
-_TRIED_SIZES = torch.tensor([[1e-4], [1e-2], [1.0], [1e3]])
+# The input scales that a norm is tested at, from where epsilon matters to where a clamp would.
+_TEST_SCALES = torch.tensor([[1e-4], [1e-2], [1.0], [1e3]])
 
 
 class CpuKernels:
@@ -105,7 +105,7 @@ class CpuKernels:
         return torch.from_numpy(y.reshape(*ids.shape, table.inputs))
 
     def check_pageable(self, specs: Sequence[AttentionSpec]) -> None:
-        """All are."""
+        """Does nothing: the CPU's paged attention supports every spec."""
 
     def block_bytes(self, specs: Sequence[AttentionSpec]) -> int:
         return sum(self._cpu.block_bytes(shape, self._kv_dtype) for shape in _cache_shapes(specs).values())
@@ -172,13 +172,13 @@ def _cache_shapes(specs: Sequence[AttentionSpec]) -> dict[tuple[int, int], Cache
     return {key: CacheShape(count, *key) for key, count in layers.items()}
 
 
-def take_shortcuts(model: nn.Module, kernels: CpuKernels) -> None:
+def replace_forwards(model: nn.Module, kernels: CpuKernels) -> None:
     for module in model.modules():
-        if (forward := _product(module, kernels) or _rms_norm(module, kernels)) is not None:
+        if (forward := _linear(module, kernels) or _rms_norm(module, kernels)) is not None:
             module.forward = forward
 
 
-def _product(module: nn.Module, kernels: CpuKernels) -> Callable[[Tensor], Tensor] | None:
+def _linear(module: nn.Module, kernels: CpuKernels) -> Callable[[Tensor], Tensor] | None:
     if type(module) is not nn.Linear or module.bias is not None or not isinstance(module.weight, Weight):
         return None
     stored = module.weight.stored
@@ -187,7 +187,10 @@ def _product(module: nn.Module, kernels: CpuKernels) -> Callable[[Tensor], Tenso
 
 @torch.inference_mode()
 def _rms_norm(module: nn.Module, kernels: CpuKernels) -> Callable[[Tensor], Tensor] | None:
-    """Families store the weights in their own ways, so they are read from what the module does."""
+    """Returns our RMSNorm kernel as a replacement for the module's `forward`, if the results match.
+
+    Families store the weight differently (Gemma adds 1), so it is read from the module's output.
+    """
     weight = getattr(module, "weight", None)
     epsilon = getattr(module, "variance_epsilon", getattr(module, "eps", None))
     is_likely = (
@@ -199,13 +202,13 @@ def _rms_norm(module: nn.Module, kernels: CpuKernels) -> Callable[[Tensor], Tens
     ):
         return None
     x = (
-        torch.randn(1, len(_TRIED_SIZES), len(weight), generator=torch.Generator().manual_seed(0))
-        * _TRIED_SIZES
+        torch.randn(1, len(_TEST_SCALES), len(weight), generator=torch.Generator().manual_seed(0))
+        * _TEST_SCALES
     )
     try:
         ours = partial(
             kernels.rms_norm, weight=module(torch.full_like(x, 2.0**30))[0, 0].numpy().copy(), epsilon=epsilon
         )
         return ours if torch.allclose(ours(x), module(x), rtol=1e-5, atol=0) else None
-    except (RuntimeError, ValueError, TypeError):  # It wants another shape.
+    except (RuntimeError, ValueError, TypeError):  # The module expects another input shape.
         return None

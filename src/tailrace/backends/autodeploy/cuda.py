@@ -47,22 +47,22 @@ LOGITS_COPIES, ACTIVATION_COPIES = 3, 8
 SAMPLER_BYTES_PER_LOGIT = 16
 
 # The interpreter keeps the running program in globals, and images are encoded on another thread.
-_one_at_a_time = threading.Lock() if IS_INTERPRETED else nullcontext()
+_launch_lock = threading.Lock() if IS_INTERPRETED else nullcontext()
 
-# Fewer than a native target's, because room is kept for the logits of every row.
+# This is below a native model's default, because memory is reserved for the logits of every token.
 DEFAULT_STEP_TOKENS = 2048
 
 
 class CudaKernels:
-    """Products and lookups share no scratch, so any thread may call them."""
+    """`Kernels` on a GPU. Matmuls and embedding lookups share no scratch, so any thread may call them."""
 
     device = "cuda"
     dtype: torch.dtype
 
-    def __init__(self, args: LlmArgs, card: CudaDevice) -> None:
-        self._args, self._gpu = args, card
-        self.place, self.summary = card.place, card.name
-        self.multiply_adds_per_s = GUESSED_MULTIPLY_ADDS_PER_MULTIPROCESSOR_SECOND * card.multiprocessors
+    def __init__(self, args: LlmArgs, gpu: CudaDevice) -> None:
+        self._args, self._gpu = args, gpu
+        self.place, self.summary = gpu.place, gpu.name
+        self.multiply_adds_per_s = GUESSED_MULTIPLY_ADDS_PER_MULTIPROCESSOR_SECOND * gpu.multiprocessors
         self.bytes_by_format: Counter[str] = Counter()
         self._tables: set[CudaMatrix] = set()
         self._compiled: set[tuple[object, ...]] = set()
@@ -87,7 +87,7 @@ class CudaKernels:
         self._kv_dtype = FP8 if self._args.kv_cache_config.dtype == "fp8" else self.dtype
 
     def free_bytes(self) -> int:
-        """Less what a step takes beside them, as far as the matrices packed so far show it."""
+        """Returns free GPU memory less a step's activations, as estimated from the matrices packed so far."""
         vocab_size = max((table.outputs for table in self._tables), default=0)
         step = 4 * self._max_rows * (LOGITS_COPIES * vocab_size + ACTIVATION_COPIES * self._widest)
         sampler = FEWEST_LOGITS_ROWS * vocab_size * SAMPLER_BYTES_PER_LOGIT
@@ -102,11 +102,11 @@ class CudaKernels:
         store.load()
         self.bytes_by_format += store.bytes_by_format()
         for matrix in packed:
-            matrix.parts = ()  # They would keep the weights on the host too.
+            matrix.parts = ()  # This frees the host's copy of the weights.
             self._widest = max(self._widest, matrix.inputs, 0 if matrix in self._tables else matrix.outputs)
         new = {kind: each for each in packed if (kind := self._kind_of(each)) not in self._compiled}
         self._compiled.update(new)
-        # All that a step of any size may launch, so that no request waits for the compiler.
+        # Compile every kernel variant that a step may launch, so that no request waits for Triton.
         counts = {matrix: self._row_counts(matrix) for matrix in new.values()}
         launches = (self._launcher(matrix)(rows) for matrix in counts for rows in counts[matrix])
         self._gpu.load(list(chain.from_iterable(launches)))
@@ -131,7 +131,7 @@ class CudaKernels:
             known, positions = flat.clamp(0, table.outputs - 1), torch.arange(rows, device=self.place)
             # One history of stride 0 serves every slot.
             _run([embedding(y, table, known.as_strided((1, rows), (0, 1)), positions, positions, rows)])
-            # To raise, the host would have to wait for the GPU. This fails the row's sequence alone.
+            # Raising on a bad id would need a GPU sync. A NaN row fails only its own sequence.
             y.masked_fill_((known != flat).T, np.nan)
         return y.view(*ids.shape, table.inputs)
 
@@ -175,7 +175,7 @@ class CudaKernels:
         return _Sampler(self._gpu, history, vocab_size)
 
     def _output_dtype(self, matrix: CudaMatrix) -> torch.dtype:
-        """A product with a table gives logits."""
+        """The lm_head gives float32 logits, and all other matmuls give the activations' type."""
         return torch.float32 if matrix in self._tables else self.dtype
 
     def _kind_of(self, matrix: CudaMatrix) -> tuple[object, ...]:
@@ -187,7 +187,7 @@ class CudaKernels:
         return self_test.row_counts(self._gpu, counts, self._launcher(matrix))
 
     def _launcher(self, matrix: CudaMatrix) -> Callable[[int], list[Launch]]:
-        """Its buffers have one row, so its launches can be compiled but not run."""
+        """Returns a function from a row count to launches that can be compiled, but not run."""
         y, x, _ = self._matmul(matrix, 1)
         return partial(Matmuls(self._gpu, [matrix], 1).launches, y, x, matrix)
 
@@ -200,18 +200,18 @@ class CudaKernels:
 class _Pages:
     def __init__(
         self,
-        card: CudaDevice,
+        gpu: CudaDevice,
         dtype: torch.dtype,
         specs: Sequence[AttentionSpec],
         kinds: dict[tuple[int, int, int], Attention],
     ) -> None:
-        self._gpu, self._dtype, self._specs, self._kinds = card, dtype, specs, kinds
+        self._gpu, self._dtype, self._specs, self._kinds = gpu, dtype, specs, kinds
         of_calls = list(map(_kind_of, specs))
         self._layers = [of_calls[:call].count(kind) for call, kind in enumerate(of_calls)]
         self._shapes = dict.fromkeys(kinds, StepShape(1, 1, 1, 1))
         for heads, kv_heads, head_dim in kinds:
-            q, k = (card.empty(1, count * head_dim, dtype=dtype) for count in (heads, kv_heads))
-            card.load(self._launches(of_calls.index((heads, kv_heads, head_dim)), q, q, k, k))
+            q, k = (gpu.empty(1, count * head_dim, dtype=dtype) for count in (heads, kv_heads))
+            gpu.load(self._launches(of_calls.index((heads, kv_heads, head_dim)), q, q, k, k))
 
     def check(self, blocks: int, rows: int) -> None:
         for call in {(_kind_of(spec), spec.window): call for call, spec in enumerate(self._specs)}.values():
@@ -248,7 +248,7 @@ class _Pages:
         spec, layer = self._specs[call], self._layers[call]
         attention, shape = self._kinds[_kind_of(spec)], self._shapes[_kind_of(spec)]
         return [
-            # The model has rotated them already, so the copy of q that this makes is not needed.
+            # The model has already applied RoPE, so the copy of q that this writes to y is unused.
             attention.store(y, q, k, v, None, layer, shape.tokens),
             *attention.attend(y, q, shape, layer, spec.scale, spec.window),
         ]
@@ -257,14 +257,14 @@ class _Pages:
 class _Sampler:
     """The GPU has its own copy of the history, for penalties and for the scores of prompts."""
 
-    def __init__(self, card: CudaDevice, history: Integers, vocab_size: int) -> None:
-        self._gpu, self._history = card, history
+    def __init__(self, gpu: CudaDevice, history: Integers, vocab_size: int) -> None:
+        self._gpu, self._history = gpu, history
         slots, context = history.shape
         rows = FEWEST_LOGITS_ROWS
-        self._tables = StepTables(card, slots, context, rows, max_singles=rows, tile_tokens=1)
-        self._logits = card.empty(rows, vocab_size, dtype=torch.float32)
-        self._sampler = Sampler(card, self._tables, self._logits)
-        card.load(self._sampler.launches(0, 1, scores=True))
+        self._tables = StepTables(gpu, slots, context, rows, max_singles=rows, tile_tokens=1)
+        self._logits = gpu.empty(rows, vocab_size, dtype=torch.float32)
+        self._sampler = Sampler(gpu, self._tables, self._logits)
+        gpu.load(self._sampler.launches(0, 1, scores=True))
 
     def admit(self, admission: NewSequence) -> None:
         self._sampler.admit([admission])
@@ -293,12 +293,12 @@ class _Sampler:
 
 
 def _run(launches: Iterable[Launch]) -> None:
-    with _one_at_a_time:
+    with _launch_lock:
         run_all(launches)
 
 
 def _rows(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Dense and aligned, since Triton compiles a kernel anew for each other layout."""
+    """Returns x as contiguous, aligned rows, since Triton would recompile a kernel for any other layout."""
     flat = x.to(dtype).contiguous().view(-1)
     if flat.storage_offset() * dtype.itemsize % 16:
         flat = flat.clone()
@@ -324,11 +324,11 @@ class CudaAutoDeployBackend(NotesFaults, AutoDeployBackend):
         except (torch.OutOfMemoryError, TailraceError) as error:
             if torch.OutOfMemoryError in (type(error), type(error.__cause__)):
                 reason = f"The {device.name} ran out of memory while loading. {MAKE_ROOM}"
-            elif kernels.bytes_by_format:  # It has passed the self-check, so the CPU may serve it.
+            elif kernels.bytes_by_format:  # The model passed the self-check, so the CPU may still serve it.
                 reason = f"On the {device.name}: {error}"
             else:
                 raise
-        # Only now has the traceback let go of the tensors. The CPU may go on to serve for days.
+        # The traceback held the tensors until here. They must be freed before falling back to the CPU.
         del kernels
         self.close()
         raise DeviceError(reason)

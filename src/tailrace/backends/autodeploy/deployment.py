@@ -13,7 +13,7 @@ from tailrace.backends.autodeploy.kernels import BLOCK_SIZE, AttentionSpec, Kern
 from tailrace.backends.autodeploy.model import Model, describe, refusing
 from tailrace.backends.autodeploy.paged import PagedPath, find_attention
 from tailrace.backends.autodeploy.sequences import Sequences
-from tailrace.backends.autodeploy.stepper import MANNERS, Manner, StatefulPath, Stepper
+from tailrace.backends.autodeploy.stepper import RESUME_MODES, ResumeMode, StatefulPath, Stepper
 from tailrace.backends.interface import Image, NewSequence, Sampling, Step
 from tailrace.backends.sizing import step_tokens
 from tailrace.checkpoint import Checkpoint
@@ -25,7 +25,7 @@ SLOTS = 2
 TEXT_TOKENS = 37
 
 MakeStepper = Callable[[Sequences, int], Stepper]
-"""Of the sequences, and the number of blocks that they need."""
+"""Makes a `Stepper` from the sequences and the number of KV blocks that they need."""
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,11 @@ TOLERANCE = 1e-3
 
 
 class Probe:
-    """Two sequences of the same tokens, one behind the other and cut in other places, in the same steps."""
+    """A self-check input, with its logits from the unmodified model.
+
+    It runs as two sequences of the same tokens, chunked differently and batched together, which exercises
+    batching, chunked prefill and decoding.
+    """
 
     def __init__(self, model: Model, ids: list[int], image_inputs: dict[str, Any] | None = None) -> None:
         self.ids = ids
@@ -47,7 +51,7 @@ class Probe:
         if logits.shape[:2] != (1, len(ids)):
             raise NotImplementedError("it does not give one row of logits for each token")
         model.vocab_size = min(model.vocab_size, logits.shape[2])
-        # Only some rows, since an image has hundreds.
+        # Only the last rows are compared, since an image has hundreds.
         self._first = max(0, len(ids) - TEXT_TOKENS)
         self._truth: Tensor = logits[0, self._first :, : model.vocab_size].float().clone()
         if self._truth.isnan().any():
@@ -73,7 +77,7 @@ class Probe:
         return cls(model, np.random.default_rng(0).choice(plain, min(TEXT_TOKENS, context)).tolist())
 
     def errors(self, make: MakeStepper, keeps_images_whole: bool = True) -> Tensor:
-        """Of each row, as a share of the spread of its true logits."""
+        """Returns each row's logit error, relative to the spread of its reference logits."""
         length = len(self.ids)
         width = -(-length // BLOCK_SIZE)
         stepper = make(Sequences(self._model, SLOTS, length), SLOTS * width)
@@ -118,7 +122,7 @@ def _errors(logits: Tensor, truth: Tensor) -> Tensor:
 
 
 class Deployment(NamedTuple):
-    way: list[AttentionSpec] | Manner
+    way: list[AttentionSpec] | ResumeMode
     why_not_paged: str = ""
     why_no_images: str = ""
     keeps_images_whole: bool = False
@@ -126,7 +130,7 @@ class Deployment(NamedTuple):
     def stepper(
         self, model: Model, kernels: Kernels, sequences: Sequences, blocks: int, max_rows: int
     ) -> Stepper:
-        if isinstance(self.way, Manner):
+        if isinstance(self.way, ResumeMode):
             return Stepper(model, sequences, StatefulPath(model, sequences, self.way))
         slots, context = sequences.tokens.shape
         pages = kernels.pages(self.way, blocks, slots, context, max_rows)
@@ -140,14 +144,17 @@ class Deployment(NamedTuple):
 def choose(
     model: Model, checkpoint: Checkpoint, args: LlmArgs, context: int, exact: Kernels, kernels: Kernels
 ) -> tuple[Deployment, Probe]:
-    """Before the weights are packed, in float32 on the `exact` kernels. Returns the text's probe too."""
+    """Returns the fastest deployment that passes the self-check, and the text probe.
+
+    It runs before the weights are packed, in float32 on the `exact` kernels.
+    """
     with refusing(f"{model.name} does not run in transformers"):
         text = Probe.of_text(model, context)
-    picture, type_inputs, why_no_images = _image_probe(model, checkpoint, args)
-    is_whole = "token_type_ids" in type_inputs  # With these, placeholders may see those after them.
+    image_probe, type_inputs, why_no_images = _image_probe(model, checkpoint, args)
+    is_whole = "token_type_ids" in type_inputs  # Image tokens then attend bidirectionally.
     text_only, faults = None, []
 
-    def fault_of(way: list[AttentionSpec] | Manner, probe: Probe) -> str:
+    def fault_of(way: list[AttentionSpec] | ResumeMode, probe: Probe) -> str:
         try:
             error = float(Deployment(way, keeps_images_whole=is_whole).errors(model, exact, probe).max())
         except Exception as problem:
@@ -155,7 +162,7 @@ def choose(
             return describe(problem)
         return "" if error <= TOLERANCE else f"its logits are out by {error:.1%} of their spread"
 
-    def ways() -> Iterator[list[AttentionSpec] | Manner]:
+    def ways() -> Iterator[list[AttentionSpec] | ResumeMode]:
         try:
             with torch.inference_mode():
                 specs = find_attention(
@@ -167,15 +174,15 @@ def choose(
             faults.append(describe(problem))
         else:
             yield specs
-        yield from MANNERS
+        yield from RESUME_MODES
 
     for way in ways():
         if not (fault := fault_of(way, text)):
             chosen = Deployment(way, faults[0] if faults else "", why_no_images, is_whole)
-            if picture is None or not (fault := fault_of(way, picture)):
+            if image_probe is None or not (fault := fault_of(way, image_probe)):
                 return chosen, text
             text_only = text_only or chosen._replace(why_no_images=f"With an image, {fault}.")
-            if isinstance(way, Manner):  # The slower ones could not take an image anyway.
+            if isinstance(way, ResumeMode):  # The slower modes cannot take an image either.
                 break
         faults.append(fault)
     if text_only is not None:
@@ -187,7 +194,7 @@ def choose(
 
 
 def _image_probe(model: Model, checkpoint: Checkpoint, args: LlmArgs) -> tuple[Probe | None, list[str], str]:
-    """Also the names of the processor's outputs, or else the reason why images cannot be used."""
+    """Returns an image probe, the names of the processor's outputs, and why images are unusable, if so."""
     if model.image_token is None or not hasattr(model.module.base_model, "get_image_features"):
         return None, [], "This model does not read images."
     if args.skip_tokenizer_init:

@@ -1,4 +1,4 @@
-"""What a device gives a transformers model: matrix products, paged attention and sampling."""
+"""The kernels that a device gives a transformers model: matmul, paged attention and sampling."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -25,10 +25,10 @@ class AttentionSpec(NamedTuple):
     head_dim: int
     scale: float
     window: int
-    """0 is none, and so for `cap`."""
+    """The sliding window, or 0 for none. Likewise, a `cap` of 0 means no logit soft-capping."""
     cap: float
     sinks: Any
-    """None, or a float32 array with a score for each head."""
+    """The attention sinks as a float32 array with a score for each head, or None."""
     sees_images_whole: bool
     unfit_formats: Mapping[str, str] = MappingProxyType({})
     """The KV formats that cannot hold its keys or values, each with the reason."""
@@ -39,13 +39,13 @@ def why_unfit(specs: Sequence[AttentionSpec], format: str) -> str | None:
 
 
 class Pages(Protocol):
-    """A KV cache for each call to attention. All use the same block numbers."""
+    """A paged KV cache for each attention call of the model. All of them share one block table."""
 
     def begin(self, batch: Batch, counts: Integers) -> None:
-        """For the next forward pass. `counts` is the rows of each of its chunks."""
+        """Sets up the next forward pass. `counts` has the number of tokens in each chunk."""
 
     def attend(self, call: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Each is [row, heads * head_dim]."""
+        """Caches k and v, and runs paged attention. All tensors are [token, heads * head_dim]."""
 
 
 class Sampler(Protocol):
@@ -56,27 +56,27 @@ class Sampler(Protocol):
     def sample(
         self, logits: Tensor, slots: Integers, positions: Integers
     ) -> tuple[list[int], dict[int, TokenScore]]:
-        """The token at each of those places, drawn or from its prompt, and by row the scores asked for."""
+        """Returns each row's token, sampled or taken from the prompt, and the requested logprobs by row."""
 
 
 class Kernels(Protocol):
     device: str
     place: torch.device
     dtype: torch.dtype
-    """Of activations, and of the weights that stay in torch."""
+    """The type of the activations, and of the weights that stay in torch."""
     summary: str
     multiply_adds_per_s: float
     bytes_by_format: Counter[str]
-    """Of all that has been packed."""
+    """The size of the weights packed so far."""
 
     def settle(self, stored_bytes: Counter[str], tables: Collection[str], context: int) -> None:
-        """Fixes `dtype`, before all but `free_bytes`. `tables` names the embeddings and the head."""
+        """Chooses `dtype`. Only `free_bytes` may come first. `tables` names the embeddings and lm_head."""
 
     def keep_in_range(self, specs: Sequence[AttentionSpec], extreme: ExtremeLayers) -> None:
-        """Before `pack`, widens any type that is too narrow, or raises if the options ask for it."""
+        """Widens any type that would overflow, or raises if the user chose that type. Call before `pack`."""
 
     def free_bytes(self) -> int:
-        """For weights and caches."""
+        """Returns the memory that is available for weights and the KV cache."""
 
     def pack(self, matrices: Sequence[ArrayRef]) -> list[Matrix]: ...
 
@@ -86,7 +86,7 @@ class Kernels(Protocol):
     def embed(self, ids: Tensor, table: Matrix) -> Tensor: ...
 
     def check_pageable(self, specs: Sequence[AttentionSpec]) -> None:
-        """Raises NotImplementedError with the reason."""
+        """Raises NotImplementedError with the reason if paged attention cannot run these specs."""
 
     def block_bytes(self, specs: Sequence[AttentionSpec]) -> int: ...
 
@@ -95,4 +95,4 @@ class Kernels(Protocol):
     ) -> Pages: ...
 
     def sampler(self, history: Integers, vocab_size: int) -> Sampler:
-        """`history` is [slot, position]. Each drawn token is written to it."""
+        """Makes a sampler, which writes each sampled token to `history`, [slot, position]."""

@@ -1,4 +1,4 @@
-"""Has transformers build the model, and reads from it what serving needs to know."""
+"""Builds the model with transformers, and reads the properties that serving needs."""
 
 import copy
 import inspect
@@ -18,7 +18,7 @@ from tailrace.checkpoint import Checkpoint
 from tailrace.config import LlmArgs
 from tailrace.errors import CheckpointError, TailraceError
 
-# For a model whose positions have no end.
+# These apply to a model whose config has no maximum position.
 DEFAULT_CONTEXT, LONGEST_CONTEXT = 8192, 2**20
 
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions", "context_length")
@@ -43,7 +43,7 @@ class Model:
         return torch.as_tensor(array, dtype=torch.int64, device=self.place)
 
     def run(self, inputs: dict[str, Any], wanted: Any) -> tuple[Tensor, Any]:
-        """The logits of the wanted rows of one batch row, and the whole output."""
+        """Runs a batch of size 1. Returns the logits of the `wanted` tokens, and the model's whole output."""
         rows = self.tensor(wanted if len(wanted) else [0])
         if "logits_to_keep" in self.arguments:
             output = self.module(**inputs, logits_to_keep=rows, return_dict=True)
@@ -54,7 +54,7 @@ class Model:
         return logits[: len(wanted), : self.vocab_size].float(), output
 
     def encode_image(self, inputs: dict[str, Any]) -> Any:
-        """Safe beside a step, on another thread."""
+        """Runs the vision encoder. It may run on another thread during a step."""
         encode = self.module.base_model.get_image_features
         names = inspect.signature(encode).parameters
         with torch.inference_mode():
@@ -72,7 +72,7 @@ class Model:
 
 @contextmanager
 def refusing(what: str) -> Iterator[None]:
-    """Hundreds of models' code has no errors in common."""
+    """Turns any exception from the model's code into a `CheckpointError` that starts with `what`."""
     try:
         yield
     except (TailraceError, MemoryError):
@@ -87,7 +87,7 @@ def describe(error: Exception) -> str:
 
 
 def outline(checkpoint: Checkpoint, args: LlmArgs) -> tuple[int, int, int]:
-    """From a model built without weights: its parameters, its default context and its longest."""
+    """Returns the parameter count, the default context and the longest, without loading any weights."""
     with (
         refusing(f"transformers {transformers.__version__} cannot load {checkpoint.name}"),
         torch.device("meta"),
@@ -109,7 +109,7 @@ def _class_and_config(checkpoint: Checkpoint, trusts_code: bool) -> tuple[Any, A
     architecture = file.architecture
     if "For" in architecture and not architecture.endswith(("CausalLM", "ConditionalGeneration", "CLM")):
         raise CheckpointError(f"{architecture} does not generate text.")
-    if checkpoint.has_adapter and not transformers.utils.is_peft_available():  # It would skip the adapter.
+    if checkpoint.has_adapter and not transformers.utils.is_peft_available():  # transformers would skip it.
         raise CheckpointError(
             f"{checkpoint.name} has an adapter beside its weights. The autodeploy backend needs PEFT to "
             "apply it: pip install peft. To serve the weights alone, move adapter_config.json away."
@@ -132,12 +132,12 @@ def _load(checkpoint: Checkpoint, trusts_code: bool) -> Any:
     module, report = kind.from_pretrained(
         checkpoint.folder,
         config=config,
-        dtype="auto",  # So that the tensors stay the file's own pages.
-        experts_implementation="eager",  # Its loop multiplies by one expert's matrix at a time.
+        dtype="auto",  # The tensors then stay memory-mapped.
+        experts_implementation="eager",  # This loop multiplies by one expert's matrix at a time.
         trust_remote_code=trusts_code,
         weights_only=True,
         output_loading_info=True,
-        # Here transformers finds no adapter. If it loaded one, it would not report on the model's tensors.
+        # Hide any adapter: if transformers loaded one here, it would not report the model's missing keys.
         adapter_kwargs={"subfolder": os.devnull},
     )
     _refuse_any("The checkpoint lacks the tensors", report["missing_keys"])
@@ -169,7 +169,7 @@ def _contexts(config: Any) -> tuple[int, int]:
         return DEFAULT_CONTEXT, LONGEST_CONTEXT
     ropes = getattr(config, "rope_parameters", None) or {}
     for rope in ropes, *ropes.values():
-        # Past it, the longest sequence of a batch would change every position's angles.
+        # Beyond this length, LongRoPE would change every sequence's angles to suit the batch's longest.
         if isinstance(rope, dict) and rope.get("rope_type") == "longrope":
             context = min(context, rope["original_max_position_embeddings"])
     return min(context, LONGEST_CONTEXT), context

@@ -1,4 +1,4 @@
-"""The fast path: a step's tokens go through the model as one row, and attention is ours."""
+"""The fast path: a step's tokens run as one packed sequence, through our paged attention."""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,18 +20,18 @@ from tailrace.config import LlmArgs
 from tailrace.ops.interface import Integers
 from tailrace.ops.kv_ranges import NARROW_FORMATS, Magnitudes, Sizes, effect_on_scores, why_unfit
 
-# How much larger than in a sample of a few tokens the keys and values are allowed to get.
+# Real keys and values may be this many times larger than those of the few sampled tokens.
 SAMPLE_MARGIN = 32
 
 _IMPLEMENTATION = "tailrace"
 _PAGEABLE_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
-# What attention may be given that changes nothing for a packed row, or that a spec holds.
+# The attention arguments that have no effect on a packed sequence, or that `AttentionSpec` covers.
 _KNOWN_ARGUMENTS = {
     *("dropout", "scaling", "sliding_window", "softcap", "s_aux", "is_causal"),
     *("position_ids", "use_cache", "cache_position", "return_dict", "logits_to_keep", *TYPE_INPUTS),
 }
 
-# transformers finds attention by name, so the pass under way on this thread is found here.
+# transformers looks attention up by name in a global registry, so the current pass is kept by thread.
 _current = threading.local()
 
 
@@ -46,11 +46,14 @@ def extremes_of(parameters: Iterable[tuple[str, Tensor]], args: LlmArgs) -> Extr
 
 
 def unfit_formats(call: int, q: Tensor, k: Tensor, v: Tensor) -> dict[str, str]:
-    """The reason for each, from one call to attention. Its inputs are [1, head, token, dimension]."""
+    """Returns the KV cache formats that cannot hold this call's keys or values, each with the reason.
+
+    The inputs are [1, head, token, dimension].
+    """
     queries, keys, values = map(_sizes, (q, k, v))
 
     def on_output(magnitudes: Magnitudes) -> float:
-        """The next matrix is not known here, so any channel might be scaled up to matter as much as any."""
+        """The output projection is unknown here, so every channel is assumed to matter equally."""
         return float(np.linalg.norm(magnitudes[values.typical > 0] / values.typical[values.typical > 0]))
 
     reasons = {}
@@ -70,7 +73,7 @@ def _sizes(heads: Tensor) -> Sizes:
 
 class _Mask(NamedTuple):
     sees: Callable[..., Tensor]
-    """Of (batch row, head, query position, key position)."""
+    """transformers' mask function, of (batch index, head, query position, key position)."""
 
 
 AttentionInterface.register(_IMPLEMENTATION, lambda *args, **kwargs: _current.attend(*args, **kwargs))
@@ -92,9 +95,10 @@ def _our_attention(model: Model, attend: Callable[..., Any], mask: Callable[[Any
 def find_attention(
     model: Model, context: int, max_rows: int, type_inputs: Sequence[str]
 ) -> list[AttentionSpec]:
-    """Describes each call to attention, or raises with the reason why the model cannot be paged.
+    """Describes each attention call, or raises with the reason why the model cannot be paged.
 
-    A window shows only in long texts, so it is read from the mask's own rule, at the end of the context.
+    A short trace cannot reveal a sliding window, so the window is read from the mask function at the end of
+    the context.
     """
     if others := set(getattr(model.config, "layer_types", None) or ()) - _PAGEABLE_LAYERS:
         raise NotImplementedError(f"it has layers of the type {min(others)}")
@@ -106,7 +110,7 @@ def find_attention(
         raise NotImplementedError("it scales far queries by their place in the batch")
     window_of = cache(lambda mask: _window(mask, context))
     specs: list[AttentionSpec] = []
-    sees_ahead: list[bool] = []
+    is_bidirectional: list[bool] = []
 
     def describe(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **given: Any) -> None:
         if unknown := [
@@ -133,7 +137,7 @@ def find_attention(
         )
 
     def look_ahead(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: _Mask, **_: Any) -> None:
-        sees_ahead.append(bool(mask.sees(*torch.tensor([0, 0, 1, 2]))))
+        is_bidirectional.append(bool(mask.sees(*torch.tensor([0, 0, 1, 2]))))
 
     def trace(observe: Callable[..., None], **more: Tensor) -> None:
         def attend(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **given: Any) -> Any:
@@ -150,7 +154,9 @@ def find_attention(
     if "token_type_ids" not in type_inputs:
         return specs
     trace(look_ahead, token_type_ids=model.tensor([[0, 1, 1, 0]]))
-    return [spec._replace(sees_images_whole=ahead) for spec, ahead in zip(specs, sees_ahead, strict=True)]
+    return [
+        spec._replace(sees_images_whole=ahead) for spec, ahead in zip(specs, is_bidirectional, strict=True)
+    ]
 
 
 def _window(mask: _Mask, context: int) -> int:
@@ -184,7 +190,7 @@ class PagedPath:
         return logits
 
     def fail(self, pieces: Sequence[Piece], dtype: torch.dtype) -> None:
-        """Their blocks are already on offer to other sequences, which must fail too rather than go wrong."""
+        """Writes NaN to the pieces' KV blocks, so that a sequence that shares them fails too."""
         batch, counts = self._sequences.batch(pieces)
         self._pages.begin(batch, counts)
         for call, spec in enumerate(self._specs):

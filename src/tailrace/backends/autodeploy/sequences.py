@@ -1,4 +1,4 @@
-"""The running sequences, and runs of their tokens as a transformers model's inputs."""
+"""The running sequences, and the conversion of their chunks to a transformers model's inputs."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,12 +13,12 @@ from tailrace.ops import Batch
 from tailrace.ops.cpu.device import reserve
 from tailrace.ops.interface import Integers
 
-# Each has a value for each token: 1 in an image.
+# These model inputs have a value for each token, which is 1 inside an image.
 TYPE_INPUTS = ("token_type_ids", "mm_token_type_ids")
 
 
 class Piece(NamedTuple):
-    """Positions of one sequence: all text, or from within one image's first and last placeholders."""
+    """A range of one sequence's positions that is all text, or lies within one image's placeholders."""
 
     slot: int
     start: int
@@ -33,9 +33,9 @@ class Sequences:
         self._model = model
         self._images: dict[int, Sequence[Image]] = {}
         self._positions: dict[int, Any] = {}
-        """[axis, position] of a prompt whose images the model places along several axes."""
-        self._unplaced: dict[int, tuple[int, str]] = {}
-        """Where the first image starts, and why the model could not place the images."""
+        """By slot: the M-RoPE position ids of a prompt with images, as [axis, position]."""
+        self._position_errors: dict[int, tuple[int, str]] = {}
+        """By slot: where the first image starts, and why the model could not compute its position ids."""
 
     def apply(self, step: Step) -> None:
         for admission in step.new_sequences:
@@ -47,7 +47,7 @@ class Sequences:
         for slot, start, count in zip(step.slots, step.starts, step.counts, strict=True):
             end = start + count
             images = self._images[slot]
-            # Or an idle slot would keep the encoded images of its last request.
+            # Drop finished images, or an idle slot would keep those of its last request.
             self._images[slot] = [image for image in images if image.rows[-1] >= end]
             for image in images:
                 first, last = max(start, image.rows[0]), min(end, image.rows[-1] + 1)
@@ -60,7 +60,7 @@ class Sequences:
                 yield Piece(slot, start, end)
 
     def batch(self, pieces: Sequence[Piece]) -> tuple[Batch, Integers]:
-        """And the rows of each piece. A piece with an image comes alone."""
+        """Returns the batch and each piece's token count. A piece with an image must be the only one."""
         slots, starts, ends = np.array([piece[:3] for piece in pieces], np.int32).T
         counts = ends - starts
         row_slots = slots.repeat(counts)
@@ -70,19 +70,19 @@ class Sequences:
         ids = self.tokens[row_slots, positions]
         seen = np.zeros_like(positions)
         if pieces[0].image is not None:
-            # A placeholder sees to the end of its run of placeholders.
+            # An image token attends up to the end of its run of image tokens.
             others = np.append(positions[ids != self._model.image_token], ends[0])
             seen = np.where(ids == self._model.image_token, others[np.searchsorted(others, positions)], seen)
         return Batch(ids, positions, row_slots, positions[:0], self.block_tables, ends=seen), counts
 
     def inputs(self, pieces: Sequence[Piece], batch: Batch) -> dict[str, Any]:
         model, positions = self._model, batch.positions[None]
-        for piece in pieces if self._unplaced else ():
-            first, reason = self._unplaced.get(piece.slot, (piece.end, ""))
+        for piece in pieces if self._position_errors else ():
+            first, reason = self._position_errors.get(piece.slot, (piece.end, ""))
             if piece.end > first:
                 raise NotImplementedError(f"it cannot place the images: {reason}")
         if placed := [self._positions[piece.slot] for piece in pieces if piece.slot in self._positions]:
-            positions = np.hstack([self._placed(piece, len(placed[0])) for piece in pieces])[:, None]
+            positions = np.hstack([self._mrope_positions(piece, len(placed[0])) for piece in pieces])[:, None]
         inputs = {"input_ids": model.tensor(batch.ids[None]), "position_ids": model.tensor(positions)}
         if (image := pieces[0].image) is None:
             return inputs
@@ -102,7 +102,7 @@ class Sequences:
         self.tokens[slot, : len(admission.tokens)] = admission.tokens
         self._images[slot] = images
         self._positions.pop(slot, None)
-        self._unplaced.pop(slot, None)
+        self._position_errors.pop(slot, None)
         if images and "image_grid_thw" in images[0].inputs:
             ids = self._model.tensor(self.tokens[slot : slot + 1, : admission.prompt_length])
             given = {
@@ -113,14 +113,14 @@ class Sequences:
             }
             try:
                 positions = self._model.module._prepare_position_ids_for_generation(ids, given)
-            except Exception as error:  # Raised by the sequence's own pass, so that it fails alone.
-                self._unplaced[slot] = images[0].rows[0], describe(error)
+            except Exception as error:  # It is raised in the sequence's own pass, so that only it fails.
+                self._position_errors[slot] = images[0].rows[0], describe(error)
                 return
             if positions.ndim == 3:
                 self._positions[slot] = positions[:, 0].cpu().numpy()
 
-    def _placed(self, piece: Piece, axes: int) -> Any:
-        """Past the prompt, each axis counts on from its last position."""
+    def _mrope_positions(self, piece: Piece, axes: int) -> Any:
+        """Returns the M-RoPE position ids. After the prompt, each axis continues from its last position."""
         positions = np.arange(piece.start, piece.end)
         if (prompt := self._positions.get(piece.slot)) is None:
             return np.tile(positions, (axes, 1))
@@ -129,7 +129,7 @@ class Sequences:
 
 
 def _rows_of(encoded: Any, rows: torch.Tensor) -> Any:
-    """An encoder's output for some of its placeholders, by the function that `generate` cuts it with."""
+    """Slices a vision encoder's output to some of its tokens, in the same way as `generate` does."""
     from transformers.generation.utils import _slice_mm_encoder_output
 
     return _slice_mm_encoder_output(encoded, rows)

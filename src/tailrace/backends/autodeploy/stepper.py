@@ -20,32 +20,32 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 logger = logging.getLogger(__name__)
 
 
-class Manner(NamedTuple):
-    """How a model can be made to go on from where it stopped."""
+class ResumeMode(NamedTuple):
+    """How a model that keeps its own cache can continue a sequence."""
 
     resumes: Literal["in chunks", "a token at a time", "from the start"]
     takes_positions: bool
 
 
-# The fastest first.
-MANNERS = [
-    Manner("in chunks", True),
-    Manner("in chunks", False),
-    Manner("a token at a time", True),
-    Manner("a token at a time", False),
-    Manner("from the start", False),
+# These are tried in order, from the fastest.
+RESUME_MODES = [
+    ResumeMode("in chunks", True),
+    ResumeMode("in chunks", False),
+    ResumeMode("a token at a time", True),
+    ResumeMode("a token at a time", False),
+    ResumeMode("from the start", False),
 ]
 
 
 class StatefulPath:
-    def __init__(self, model: Model, sequences: Sequences, manner: Manner) -> None:
-        self._model, self._sequences, self._manner = model, sequences, manner
+    def __init__(self, model: Model, sequences: Sequences, mode: ResumeMode) -> None:
+        self._model, self._sequences, self._mode = model, sequences, mode
         self.states: dict[int, dict[str, Any]] = {}
         """By slot: the model's cache, under the name of its argument."""
         self._owners: dict[int, int] = {}
 
     def release(self, step: Step) -> None:
-        """Blocks only count memory here, so a state goes once one of its blocks is another's."""
+        """Frees stale caches. Blocks only account for memory here, so reusing one frees its last owner."""
         for admission in step.new_sequences:
             self.states.pop(admission.slot, None)
             self._owners = {block: slot for block, slot in self._owners.items() if slot != admission.slot}
@@ -60,9 +60,9 @@ class StatefulPath:
 
     def run(self, pieces: Sequence[Piece], wanted: Integers) -> Tensor:
         (piece,) = pieces
-        if self._manner.resumes == "from the start":
+        if self._mode.resumes == "from the start":
             return self._forward(piece._replace(start=0), wanted + piece.start, {"use_cache": False})
-        if self._manner.resumes == "in chunks" or not piece.start:
+        if self._mode.resumes == "in chunks" or not piece.start:
             return self._resume(piece, wanted)
         singles = (piece._replace(start=at, end=at + 1) for at in range(piece.start, piece.end))
         return torch.cat(
@@ -77,7 +77,7 @@ class StatefulPath:
         return self._forward(piece, wanted, {"use_cache": True, **state})
 
     def _new_state(self) -> dict[str, Any]:
-        """As `generate` does. The models that cannot use this cache make their own."""
+        """Makes a cache as `generate` does. The models that cannot use it make their own."""
         model = self._model
         if "cache" in model.arguments and model.module._supports_default_dynamic_cache():
             return {"cache": DynamicCache(config=model.config)}
@@ -85,9 +85,9 @@ class StatefulPath:
 
     def _forward(self, piece: Piece, wanted: Integers, caching: dict[str, Any]) -> Tensor:
         inputs = self._sequences.inputs([piece], self._sequences.batch([piece])[0])
-        if not self._manner.takes_positions:
+        if not self._mode.takes_positions:
             del inputs["position_ids"]
-        for types in inputs.keys() & TYPE_INPUTS:  # Masks are made from the types of all keys.
+        for types in inputs.keys() & TYPE_INPUTS:  # The model builds its mask from all the keys' types.
             inputs[types] = self._model.tensor(
                 self._sequences.tokens[piece.slot, None, : piece.end] == self._model.image_token
             )
@@ -102,7 +102,7 @@ class StatefulPath:
 
 
 def state_bytes(state: object, seen: set[int] | None = None) -> int:
-    """Of all the tensors that it leads to."""
+    """Returns the total size of the tensors that are reachable from `state`."""
     seen = set() if seen is None else seen
     if id(state) in seen or isinstance(state, torch.nn.Module | type | np.ndarray):
         return 0
@@ -119,20 +119,20 @@ class Stepper:
     def __init__(self, model: Model, sequences: Sequences, path: PagedPath | StatefulPath) -> None:
         self.sequences, self.path = sequences, path
         self.survives_errors = False
-        """If so, a pass that fails for one sequence's sake gives it logits that are not finite."""
+        """If true, a sequence on which the model raises gets NaN logits, and the others continue."""
         self._model = model
         self._failed: set[int] = set()
 
     @torch.inference_mode()
     def run(self, step: Step, wanted: Integers) -> Tensor:
-        """The logits of those of the step's rows."""
+        """Runs the step, and returns the logits of the `wanted` rows."""
         self.sequences.apply(step)
         self._failed.difference_update(admission.slot for admission in step.new_sequences)
         if isinstance(self.path, StatefulPath):
             self.path.release(step)
         rows, places = np.unique(wanted, return_inverse=True)
         logits, first = [], 0
-        # In the step's order: a sequence may read blocks that one before it has just filled.
+        # Keep the step's order: a sequence may read shared blocks that an earlier one has just filled.
         for pieces in self._passes(step):
             end = first + sum(piece.end - piece.start for piece in pieces)
             logits.append(self._run(pieces, rows[(rows >= first) & (rows < end)] - first))
@@ -160,9 +160,9 @@ class Stepper:
                 if not self.survives_errors or isinstance(error, torch.AcceleratorError):
                     raise
                 reason = describe(error)
-            # Down to the token at fault, since other sequences may share the blocks before it.
+            # Bisect down to the failing token, since other sequences may share the blocks before it.
             if self.path.joins(first, first) and (len(pieces) > 1 or first.end - first.start > 1):
-                front, back = _halves(pieces)
+                front, back = _bisect(pieces)
                 rows = sum(piece.end - piece.start for piece in front)
                 return torch.cat(
                     [self._run(front, wanted[wanted < rows]), self._run(back, wanted[wanted >= rows] - rows)]
@@ -173,7 +173,7 @@ class Stepper:
         return torch.full((len(wanted), self._model.vocab_size), np.nan, device=self._model.place)
 
 
-def _halves(pieces: list[Piece]) -> tuple[list[Piece], list[Piece]]:
+def _bisect(pieces: list[Piece]) -> tuple[list[Piece], list[Piece]]:
     if count := len(pieces) // 2:
         return pieces[:count], pieces[count:]
     (piece,) = pieces

@@ -33,7 +33,7 @@ class VisionTower:
             self.width = self.encode(example).shape[1]
 
     def encode(self, inputs: dict[str, Any]) -> Floats:
-        """A row for each placeholder. Safe beside a step, on another thread."""
+        """Returns an embedding for each image token. It may run on another thread during a step."""
         with torch.inference_mode():
             pixels = torch.as_tensor(inputs["pixel_values"], dtype=self._dtype, device=self._place)
             output = self._tower(

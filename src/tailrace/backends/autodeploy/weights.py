@@ -1,8 +1,8 @@
-"""Stands in for a model's matrices, so that its own code calls our kernels.
+"""Replaces a model's weight matrices with proxies, so that its own code calls our kernels.
 
-A `Weight` looks like a tensor of the activations' type. At first it computes in torch, from the
-checkpoint's pages, and notes how the model uses it. One that is only multiplied by, or looked up in,
-is then packed for our kernels, and the original is dropped. Any other becomes a plain parameter.
+A `Weight` looks like a tensor of the activations' type. At first it computes in torch, from the memory-mapped
+checkpoint, and records how the model uses it. A weight that is used only in matmuls or embedding lookups is
+then packed for our kernels, and the original is dropped. Any other becomes a plain parameter.
 """
 
 from collections import Counter
@@ -20,10 +20,10 @@ from tailrace.backends.autodeploy.kernels import Kernels
 from tailrace.checkpoint.tensor import FLOAT_FORMATS, ArrayRef
 from tailrace.ops import Matrix
 
-# Converted at a time, in a product before packing and in packing itself.
+# How much is converted at a time, in a matmul before packing and during packing.
 _SLICE_WEIGHTS = 2**21
 _PACKED_TOGETHER_BYTES = 2**28
-# A wrong choice of expert costs far more than any other rounding, and these are tiny.
+# MoE routers are not packed: they are tiny, and a wrong expert costs far more than other rounding.
 _ROUTERS = ("gate", "router")
 
 Use = Literal["rows", "columns", "other"]
@@ -39,7 +39,7 @@ class Stored:
         self.shape = tensor.shape
         self.uses: set[Use] = set()
         self.likely_use = likely_use
-        """If the self-check never touches it."""
+        """The use to assume if the self-check never touches this weight."""
         self.owners: list[tuple[nn.Module, str]] = []
         self.kernels: Kernels | None = None
         self.packed: list[Matrix] = []
@@ -164,7 +164,7 @@ def _transposed(weight: Weight) -> Weight | None:
 
 
 def _converted(weight: Weight, *args: Any, **kwargs: Any) -> Weight | None:
-    """Models move a weight to where it already is, or widen it for a product in float32."""
+    """Handles `Tensor.to` when it keeps the device, and keeps the type or widens it to float32."""
     if not isinstance(weight, Weight):
         return None
     own = torch.empty(0, dtype=weight.dtype, device=weight.device)
@@ -186,8 +186,8 @@ _HANDLERS: dict[Any, Callable[..., Tensor | None]] = {
 }
 
 
-def stand_in(model: nn.Module) -> list[Stored]:
-    """Makes the model compute in float32, with no matrix converted."""
+def install_proxies(model: nn.Module) -> list[Stored]:
+    """Installs the `Weight` proxies. The model then computes in float32 without converting any matrix."""
     by_tensor: dict[int, Stored] = {}
     for prefix, module in model.named_modules():
         for name, parameter in list(module._parameters.items()):
@@ -245,15 +245,15 @@ def _install(stored: Stored, tensor: Any) -> None:
 
 
 def _convert_the_rest(model: nn.Module, place: torch.device, dtype: torch.dtype) -> None:
-    """Always to a copy, so that nothing keeps the checkpoint's pages mapped. Buffers keep their precision."""
-    converted: dict[int, tuple[Tensor, Tensor]] = {}  # Holds the originals, or their ids would be reused.
+    """Copies the other tensors, so that none keeps the checkpoint mapped. Buffers keep their precision."""
+    converted: dict[int, tuple[Tensor, Tensor]] = {}  # Keeping the originals keeps their ids unique.
     for module in model.modules():
         for name, value in vars(module).items():
             if type(value) is Tensor:  # Neither a parameter nor a buffer, so `to` would leave it behind.
                 vars(module)[name] = value.to(place)
         tables: tuple[tuple[Any, torch.dtype], ...] = (
             (module._parameters, dtype),
-            # A table of positions is added to the activations, and would widen them.
+            # Sinusoidal position embeddings are added to the activations, and must not widen them.
             (module._buffers, dtype if "Sinusoidal" in type(module).__name__ else torch.float32),
         )
         for table, wanted in tables:

@@ -1,4 +1,4 @@
-"""Takes the real scheduler's steps, and answers each when a GPU would have."""
+"""Runs the real scheduler's steps with a simulated GPU's timing."""
 
 import time
 from collections import deque
@@ -16,7 +16,7 @@ from tailrace.backends.interface import (
     Work,
 )
 from tailrace.backends.mocker.checkpoint import read_shape
-from tailrace.backends.mocker.writer import Writer, read_lexicon
+from tailrace.backends.mocker.writer import TokenGenerator, read_vocabulary
 from tailrace.backends.sizing import choose_sizes
 from tailrace.checkpoint import Checkpoint, resolve_tokenizer
 from tailrace.config import KvCacheConfig, LlmArgs
@@ -25,9 +25,9 @@ from tailrace.ops.caches import FULL
 
 DEFAULT_POOL_TOKENS = 2**20
 
-# The pool holds nothing, so it must take nothing from the budget that it shares with real models.
+# The KV pool is simulated, so it must take next to nothing of the memory budget of real models.
 _BLOCK_BYTES = 1
-# The pacer divides by a token's price.
+# The scheduler divides by a token's cost, so that must not be 0.
 _LEAST_TOKEN_SECONDS = 1e-7
 
 
@@ -37,7 +37,7 @@ class MockerBackend(Backend):
         origin = checkpoint.tokenizer_origin
         if args.tokenizer or args.tokenizer_revision:
             origin = resolve_tokenizer(args.tokenizer or args.model, args.tokenizer_revision)
-        self._lexicon = read_lexicon(origin, shape.vocab_size, checkpoint.generation.eos_token_ids)
+        self._vocabulary = read_vocabulary(origin, shape.vocab_size, checkpoint.generation.eos_token_ids)
 
         seconds_per_ms = 1e-3 / args.speedup_ratio if args.speedup_ratio else 0.0
         self._step_seconds = timing.step_ms * seconds_per_ms
@@ -52,7 +52,7 @@ class MockerBackend(Backend):
         sizes = choose_sizes(
             replace(args, kv_cache_config=KvCacheConfig(max_tokens=pool_tokens)),
             shape,
-            device="cuda",  # for its size of step
+            device="cuda",  # This selects the GPU's default `max_num_tokens`.
             block_size=block_size,
             block_bytes={FULL: _BLOCK_BYTES},
             free_bytes=2**62,
@@ -70,7 +70,7 @@ class MockerBackend(Backend):
             steps_in_flight=1 if args.disable_overlap_scheduler else 2,
         )
         self._busy_until = 0.0
-        self._writers: dict[int, Writer] = {}
+        self._generators: dict[int, TokenGenerator] = {}
         self._results: deque[tuple[float, StepResult]] = deque()
         self._unsampled = Step()
         time.sleep(timing.startup_seconds)
@@ -78,7 +78,7 @@ class MockerBackend(Backend):
     def submit(self, step: Step) -> None:
         self._busy_until = max(self._busy_until, time.monotonic()) + self._seconds_of(step)
         for admission in step.new_sequences:
-            self._writers[admission.slot] = Writer(self._lexicon, admission)
+            self._generators[admission.slot] = TokenGenerator(self._vocabulary, admission)
         if step.is_masked:
             self._unsampled = step
         else:
@@ -100,7 +100,7 @@ class MockerBackend(Backend):
         raise ConfigError("The mocker runs no ops, so it cannot be profiled.")
 
     def close(self) -> None:
-        self._writers.clear()
+        self._generators.clear()
         self._results.clear()
 
     def _seconds_of(self, step: Step) -> float:
@@ -108,14 +108,14 @@ class MockerBackend(Backend):
         return self._step_seconds + tokens * self._token_seconds + context * self._context_token_seconds
 
     def _result_of(self, step: Step, masks: dict[int, bytes]) -> StepResult:
-        result, writers = StepResult([]), self._writers
+        result, generators = StepResult([]), self._generators
         for chunk in step.sampled:
             slot, position = step.slots[chunk], step.starts[chunk] + step.counts[chunk]
-            writer = writers[slot]
+            writer = generators[slot]
             token = writer.write(position, masks.get(slot))
             if (alternatives := writer.sampling.logprobs) is not None and token != NO_TOKEN:
                 result.scores[len(result.tokens)] = writer.score(position, token, alternatives)
             result.tokens.append(token)
         for chunk, first, end in step.scored:
-            result.prompt_scores.append(writers[step.slots[chunk]].prompt_scores(first, end))
+            result.prompt_scores.append(generators[step.slots[chunk]].prompt_scores(first, end))
         return result

@@ -1,4 +1,4 @@
-"""The tokens and logprobs that the mocker writes, from a made-up distribution.
+"""The mocker's tokens and logprobs, from a synthetic distribution.
 
 At each position a hash of the prompt and the position picks a run of words, each half as likely as the
 one before it. Nothing depends on the batch, so neither do the tokens.
@@ -32,16 +32,16 @@ _GGUF_NORMAL_TOKEN = 1
 LIKELY_WORDS = 20
 
 
-class Lexicon(NamedTuple):
+class MockVocabulary(NamedTuple):
     words: list[int]
-    """Never empty."""
+    """The ids of ordinary words. There is always at least one."""
     closers: list[int]
-    """They end a JSON value or a tagged span."""
+    """The ids of tokens that close a JSON value or a tag."""
     is_visible: NDArray[np.bool_]
     """For each id of the model, whether it is printable ASCII and no special token."""
 
 
-def read_lexicon(origin: Path | Settings, vocab_size: int, end_ids: Collection[int]) -> Lexicon:
+def read_vocabulary(origin: Path | Settings, vocab_size: int, end_ids: Collection[int]) -> MockVocabulary:
     """With no tokenizer in `origin`, every id but `end_ids` counts as a word."""
     spellings, added = _read_folder(origin) if isinstance(origin, Path) else _read_gguf(origin)
     spellings = {token: text for token, text in sorted(spellings.items()) if 0 <= token < vocab_size}
@@ -58,7 +58,7 @@ def read_lexicon(origin: Path | Settings, vocab_size: int, end_ids: Collection[i
     closers += [token for token in sorted(added) if _CLOSING_TAG.fullmatch(spellings.get(token, ""))]
     is_visible = np.zeros(vocab_size, np.bool_)
     is_visible[visible] = True
-    return Lexicon(words, closers, is_visible)
+    return MockVocabulary(words, closers, is_visible)
 
 
 def _read_folder(folder: Path) -> tuple[dict[int, str], set[int]]:
@@ -83,18 +83,18 @@ _LOGPROBS = array("f", [-math.log(2) * rank for rank in range(1, LIKELY_WORDS + 
 _WORD_BITS = 2**64 - 1
 
 
-class Writer:
-    def __init__(self, lexicon: Lexicon, admission: NewSequence) -> None:
+class TokenGenerator:
+    def __init__(self, vocabulary: MockVocabulary, admission: NewSequence) -> None:
         self.sampling = sampling = admission.sampling
-        self._lexicon = lexicon
-        self._words = lexicon.words
+        self._vocabulary = vocabulary
+        self._words = vocabulary.words
         self._prompt = array("I", admission.tokens[: admission.prompt_length])
         self._prompt_key = zlib.crc32(self._prompt)
         self._draw_key = _mix(_mix(self._prompt_key, sampling.seed), sampling.choice)
 
-        self._vocab_size = len(lexicon.is_visible)
-        self._likely_count = count = min(LIKELY_WORDS, len(lexicon.words))
-        # The other tokens share what the likely ones leave.
+        self._vocab_size = len(vocabulary.is_visible)
+        self._likely_count = count = min(LIKELY_WORDS, len(vocabulary.words))
+        # The remaining probability is divided evenly among the other tokens.
         unlikely = _LOGPROBS[count - 1] - math.log(max(self._vocab_size - count, 1))
         (self._unlikely_logprob,) = array("f", [unlikely])
         self._odds = _cumulative_odds(_LOGPROBS[:count], sampling)
@@ -141,10 +141,10 @@ class Writer:
         return bisect(cumulative_odds, share * cumulative_odds[-1], hi=len(cumulative_odds) - 1)
 
     def _adjusted_logits(self, position: int, mask: bytes | None) -> dict[int, float]:
-        """Of the tokens that may be drawn."""
+        """Returns the logits of the candidate tokens, after the mask, bias and penalties."""
         sampling = self.sampling
         is_too_short = position - len(self._prompt) < sampling.min_tokens
-        barred = sampling.stop_token_ids if is_too_short else frozenset()
+        banned = sampling.stop_token_ids if is_too_short else frozenset()
         candidates = self._likely(position) if mask is None else self._likely_in_grammar(position, mask)
         logits = dict(zip(candidates, _LOGPROBS, strict=False))
         for token, bias in sampling.logit_bias.items():
@@ -157,17 +157,17 @@ class Writer:
             logits[token] = (
                 logit - times * sampling.frequency_penalty - bool(times) * sampling.presence_penalty
             )
-        barred |= {token for token, bias in sampling.logit_bias.items() if bias == -math.inf}
-        logits = {token: logit for token, logit in logits.items() if token not in barred}
+        banned |= {token for token, bias in sampling.logit_bias.items() if bias == -math.inf}
+        logits = {token: logit for token, logit in logits.items() if token not in banned}
         if not logits and mask is None:
-            return dict.fromkeys(islice(filterfalse(barred.__contains__, range(self._vocab_size)), 1), 0.0)
+            return dict.fromkeys(islice(filterfalse(banned.__contains__, range(self._vocab_size)), 1), 0.0)
         return logits
 
     def _likely_in_grammar(self, position: int, mask: bytes) -> list[int]:
-        """Words half of the time, and otherwise whatever brings the end nearer, or no string would close."""
-        chance, closers = _mix(self._prompt_key, position), self._lexicon.closers
+        """Returns candidates that the grammar allows. Half the time closers come first, so that JSON ends."""
+        chance, closers = _mix(self._prompt_key, position), self._vocabulary.closers
         is_wordy = chance & 1 or position == len(self._prompt)
-        # A mark that is only text here must not always come before the one that closes.
+        # Rotate the closers, or one that is plain text inside a string could always beat the closing quote.
         turn = (chance >> 2) % len(closers) if closers and chance & 2 else 0
         preferred = [
             *(self._likely(position) if is_wordy else ()),
@@ -176,7 +176,7 @@ class Writer:
             *closers[:turn],
         ]
         bits = np.unpackbits(np.frombuffer(mask, np.uint8), count=self._vocab_size, bitorder="little")
-        allowed = np.flatnonzero(bits.view(np.bool_) & self._lexicon.is_visible)
+        allowed = np.flatnonzero(bits.view(np.bool_) & self._vocabulary.is_visible)
         allowed = allowed if len(allowed) else np.flatnonzero(bits)
         count = min(len(allowed), LIKELY_WORDS)
         others = [int(allowed[((chance >> 16) + rank) % len(allowed)]) for rank in range(count)]
@@ -188,7 +188,7 @@ def _allows(mask: bytes, token: int) -> bool:
 
 
 def _cumulative_odds(falling_logits: Sequence[float], sampling: Sampling) -> list[float]:
-    """Of the first few, which the temperature and the cuts leave."""
+    """Returns the cumulative weights of the tokens that top-k, top-p and min-p keep."""
     if not sampling.temperature:
         return [1.0]
     best, kept = falling_logits[0], falling_logits[: sampling.top_k or None]
@@ -199,7 +199,7 @@ def _cumulative_odds(falling_logits: Sequence[float], sampling: Sampling) -> lis
 
 
 def _mix(key: int, number: int) -> int:
-    """64 well-stirred bits, the same on every machine and Python."""
+    """Returns a 64-bit hash that is the same on every machine and version of Python."""
     mixed = (key + number * 0x9E3779B97F4A7C15) & _WORD_BITS
     mixed = (mixed ^ mixed >> 32) * 0xD6E8FEB86659FD93 & _WORD_BITS
     return mixed ^ mixed >> 32

@@ -1,4 +1,4 @@
-"""The memory of a `CacheLayout`. It is reserved, and backed only where blocks are used."""
+"""The CPU's KV cache pools. They are virtual memory, and a page is allocated when first used."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -36,7 +36,7 @@ class CpuCache:
         }
 
     def copy_blocks(self, copies: Iterable[tuple[int, int, int]]) -> None:
-        """Each is (cache group, from, to)."""
+        """Copies blocks, each given as (cache group, source, target)."""
         for group, source, target in copies:
             for part in self._parts[group]:
                 part[target] = part[source]
@@ -52,7 +52,7 @@ class CpuCache:
             start += part.shape[1]
 
     def of_layer(self, layer: int) -> dict[str, Any]:
-        """This and `of_owner` give the settings of the native op."""
+        """Returns the native op's cache arguments for an attention layer. Other ops use `of_owner`."""
         group, index = self._layout.place_of(layer)
         return {"cache": self._kv[group], "layer": index, "cache_group": group}
 

@@ -1,4 +1,4 @@
-"""The choice of instruction set and threads."""
+"""The CPU device: its instruction set and its thread pool."""
 
 import logging
 import mmap
@@ -31,7 +31,7 @@ KV_FORMATS = {
 # The instruction sets that have failed their self-test. This process does not choose them again.
 _failed_sets: set[str] = set()
 
-# Models that ask for the same number of threads take turns on the same ones.
+# Models that ask for the same number of threads share one pool.
 _pools: weakref.WeakValueDictionary[int, _native.ThreadPool] = weakref.WeakValueDictionary()
 _pools_lock = threading.Lock()
 
@@ -71,10 +71,10 @@ class CpuDevice:
         has_row_attention: bool = False,
         agree: Callable[[str | None], str | None] | None = None,
     ) -> bool:
-        """If not, the caller starts again with a new device, which takes the next instruction set.
+        """Runs the kernel self-test. If it fails, the caller makes a new device, which tries the next ISA.
 
-        Raises if the set was forced, or is the last. For ranks, `agree` turns this process's fault into the
-        first that any of them has found.
+        It raises if the instruction set was forced, or is the last. With several ranks, `agree` turns this
+        process's result into the first failure that any rank found.
         """
         name = self.instruction_set
         fault = find_fault(name, formats, kv_dtypes, has_row_attention)
@@ -91,7 +91,7 @@ class CpuDevice:
         return False
 
     def measure_limits(self, memory_bytes: int) -> tuple[float, float, float]:
-        """The most bytes read, float operations and 8-bit operations in a second."""
+        """Returns the peak memory bandwidth in bytes/s, the peak FLOP/s, and the peak int8 op/s."""
         return _native.measure_limits(self.native, memory_bytes)
 
     @staticmethod
@@ -104,6 +104,6 @@ class CpuDevice:
 
 
 def reserve(rows: int, columns: int, dtype: DTypeLike) -> NDArray[Any]:
-    """Zeros that take memory only where they are touched, a small page at a time. Page-aligned."""
+    """Returns page-aligned zeros that take physical memory only where they are touched."""
     pages = mmap.mmap(-1, rows * columns * np.dtype(dtype).itemsize, flags=mmap.MAP_PRIVATE)
     return np.frombuffer(pages, dtype).reshape(rows, columns)

@@ -1,4 +1,4 @@
-"""Named ops as native ops, and the way to run them one at a time."""
+"""Binds graph ops to the C++ kernels, and runs them eagerly."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ def append_op(
     settings: dict[str, Any],
     cache: CpuCache | None,
 ) -> None:
-    """`arrays` is the output, then the inputs."""
+    """Appends an op to a native segment. `arrays` has the output, and then the inputs."""
     settings = dict(settings)
     match op:
         case "embedding":

@@ -20,7 +20,7 @@ from tailrace.ops.self_test import Expected, MismatchError, attention, exact_inp
 
 # The inputs that share a scale when they are quantized to 8 bits, and their largest code.
 GROUP, LARGEST_CODE = 32, 127
-# In the widest set, these outputs make four panels, which few rows read side by side. The last is ragged.
+# With the widest vectors these outputs make four panels, the last of them partial.
 OUTPUTS = 103
 # Each tile height has code of its own. The last count takes several tiles, and widens float16 weights first.
 FLOAT_ROW_COUNTS, INTEGER_ROW_COUNTS = (*range(1, 13), 37), (*range(1, 9), 17)
@@ -30,7 +30,7 @@ SCALE_BYTES = dict.fromkeys(("q4_1", "q5_1", "q4_k", "q5_k"), (0, 2)) | {"q6_k":
 
 # A matmul's tolerance is relative to the product of the two vectors' norms. This one allows for float32 sums.
 TOLERANCE = 1e-5
-# Without VNNI, x86 drops three bits from the products of full-byte weights, and halves a row of extremes.
+# Without VNNI, x86 drops three bits of each product with 8-bit weights, and halves rows of extreme values.
 FULL_BYTE_FORMATS, DROPPED_BITS_TOLERANCE, HALVED_ROW_TOLERANCE = ("q8_0", "iq4_nl"), 2e-4, 1e-2
 ATTENTION_TOLERANCE = 1e-4
 
@@ -131,7 +131,7 @@ def _check_paged_attention(device: _native.Device, dtype: str) -> None:
 
 
 def _check_row_attention(device: _native.Device, dtype: str) -> None:
-    """Latent and sparse attention. They have one kernel for heads that fit a vector, and one for more."""
+    """Checks MLA and sparse attention, with few heads and with many, since the kernels differ."""
     length, heads = 51, 17  # More than one tile of 48 positions, and than the widest vector.
     q = exact_inputs("q", length, heads * HEAD_DIM, LARGEST_CODE, GROUP)
     row = exact_inputs("row", length, HEAD_DIM, LARGEST_CODE, GROUP)

@@ -1,4 +1,4 @@
-"""The launches that write to the KV cache and attend over it."""
+"""Launches the kernels for RoPE, the KV cache write and paged attention."""
 
 import math
 
@@ -16,8 +16,8 @@ from tailrace.ops.interface import CacheShape
 
 NO_WINDOW = 2**30
 ROTATED_HEADS, MERGED_HEADS = 8, 4
-# A split launch has about this many programs for each multiprocessor, or two for each row and head.
-SPLIT_PROGRAMS = 8
+# A split-KV launch has about this many programs for each SM, and at least two for each row and head.
+SPLIT_KV_PROGRAMS = 8
 
 
 def why_too_large(dtype: torch.dtype, head_dim: int, group: int) -> str | None:
@@ -26,13 +26,13 @@ def why_too_large(dtype: torch.dtype, head_dim: int, group: int) -> str | None:
         return None
     return (
         f"The GPU's attention takes heads of up to {largest_head} dimensions, with up to "
-        f"{tiles.LARGEST_GROUP} queries to a key. This model has {head_dim} and {group}."
+        f"{tiles.LARGEST_GROUP} query heads for each KV head. This model has {head_dim} and {group}."
     )
 
 
 class Attention:
     caches: list[KvCache]
-    """By cache group. They are set last, since they take the memory that all else leaves."""
+    """The KV cache of each cache group. It is set last, since it takes all the remaining memory."""
 
     def __init__(
         self,
@@ -48,10 +48,10 @@ class Attention:
         layout: CacheLayout | None = None,
     ) -> None:
         self._layout = layout or CacheLayout.plain(shape)
-        _, self._heads, self._head_dim = shape
+        _, self._kv_heads, self._head_dim = shape
         self._query_heads = query_width // shape.head_dim
-        self._group = self._query_heads // shape.heads
-        if reason := why_too_large(dtype, shape.head_dim, self._group):
+        self._gqa_group = self._query_heads // shape.heads
+        if reason := why_too_large(dtype, shape.head_dim, self._gqa_group):
             raise DeviceError(reason)
         self._device = device
         self._padded = max(16, power_of_two(shape.head_dim))
@@ -64,7 +64,7 @@ class Attention:
             max_singles, self._query_heads, self._spans, summary, dtype=torch.float32
         )
         self.tables = StepTables(
-            device, slots, context, max_rows, max_singles, self._whole.queries // self._group
+            device, slots, context, max_rows, max_singles, self._whole.queries // self._gqa_group
         )
 
     def store(
@@ -76,16 +76,16 @@ class Attention:
         angles: Tensor | None,
         layer: int,
         rows: int,
-        **turn: int,
+        **rope_settings: int,
     ) -> Launch:
-        """`turn` has the settings of the rope, if there are `angles`."""
+        """Applies RoPE if there are `angles`, and writes k and v to the cache."""
         stored, where = self._place(layer)
         return Launch(
             attention.rotate_and_store,
             (rows, ceil_div(self._query_heads, ROTATED_HEADS)),
             *(*strided(y, q, k, v, angles), *stored, *where),
-            *(self._query_heads, self._heads, self._head_dim, ROTATED_HEADS, self._padded),
-            None if angles is None else _turn(angles, **turn),
+            *(self._query_heads, self._kv_heads, self._head_dim, ROTATED_HEADS, self._padded),
+            None if angles is None else _rope_constants(angles, **rope_settings),
         )
 
     def attend(
@@ -106,14 +106,21 @@ class Attention:
                 grid,
                 *(*strided(y, q), *stored, *where, tables.tile_starts, tables.tile_counts),
                 *(sinks, summaries, self._spans, scale * math.log2(math.e), window),
-                *(self._heads, self._group, self._head_dim, self._padded, tile.queries, tile.positions),
+                *(
+                    self._kv_heads,
+                    self._gqa_group,
+                    self._head_dim,
+                    self._padded,
+                    tile.queries,
+                    tile.positions,
+                ),
                 num_warps=tile.warps,
                 num_stages=tile.stages,
             )
 
-        launches = [launch(self._whole, (shape.tiles * self._heads, 1), None)] if shape.tiles else []
-        if items := shape.singles * self._heads:
-            lanes = min(self._spans, max(2, SPLIT_PROGRAMS * self._device.multiprocessors // items))
+        launches = [launch(self._whole, (shape.tiles * self._kv_heads, 1), None)] if shape.tiles else []
+        if items := shape.singles * self._kv_heads:
+            lanes = min(self._spans, max(2, SPLIT_KV_PROGRAMS * self._device.multiprocessors // items))
             merge = Launch(
                 attention.merge_spans,
                 (shape.singles, ceil_div(self._query_heads, MERGED_HEADS)),
@@ -124,24 +131,26 @@ class Attention:
         return launches
 
     def _place(self, layer: int) -> tuple[tuple[Tensor | None, ...], list[Tensor | int | None]]:
-        """The layer's cache, and what leads to a row's place in it."""
+        """Returns the layer's cache tensors, and the arguments that map a token to its place in them."""
         tables, (group, index) = self.tables, self._layout.place_of(layer)
         where = [*strided(tables.block_tables_of(group)), tables.positions, tables.slots]
         return self.caches[group].layers[index], where
 
 
-def rope(y: Tensor, x: Tensor, angles: Tensor, rows: int, **turn: int) -> Launch:
-    """On its own, where no attention takes it in."""
-    head_dim = turn.get("head_dim", angles.shape[1])
+def rope(y: Tensor, x: Tensor, angles: Tensor, rows: int, **rope_settings: int) -> Launch:
+    """Launches RoPE alone, where it is not fused with the KV cache write."""
+    head_dim = rope_settings.get("head_dim", angles.shape[1])
     heads, padded = x.shape[1] // head_dim, power_of_two(head_dim)
     piece = max(1, min(ROTATED_HEADS, 2048 // padded, power_of_two(heads)))
     return Launch(
         attention.rotate_and_store,
         (rows, ceil_div(heads, piece)),
         *(*strided(y, x, None, None, angles), *[None] * 8),
-        *(heads, 0, head_dim, piece, padded, _turn(angles, **turn)),
+        *(heads, 0, head_dim, piece, padded, _rope_constants(angles, **rope_settings)),
     )
 
 
-def _turn(angles: Tensor, head_dim: int = 0, start: int = 0, in_pairs: int = False) -> tuple[int, int, int]:
+def _rope_constants(
+    angles: Tensor, head_dim: int = 0, start: int = 0, in_pairs: int = False
+) -> tuple[int, int, int]:
     return start, angles.shape[1] // 2, in_pairs

@@ -1,4 +1,4 @@
-"""The memory of each cache group on the GPU, and the tables that kernels read of a step."""
+"""The GPU's KV cache pools, and the attention metadata that kernels read in each step."""
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -19,7 +19,7 @@ FP8 = torch.float8_e4m3fn
 
 
 class KvCache:
-    """FP8 has a scale for each token of each head. One block more than `blocks` takes padding rows."""
+    """A paged KV cache. FP8 has a scale for each token and head. An extra block takes padding tokens."""
 
     def __init__(self, device: CudaDevice, shape: CacheShape, dtype: torch.dtype, blocks: int) -> None:
         self.shape = shape
@@ -30,7 +30,7 @@ class KvCache:
             (*stored[layer], *((None, None) if scales is None else scales[layer]))
             for layer in range(shape.layers)
         ]
-        """Keys, values, and the scales of each."""
+        """For each layer: keys, values, key scales and value scales."""
         self.by_block = [each.movedim(2, 0) for each in (stored, scales) if each is not None and shape.layers]
 
     @staticmethod
@@ -40,7 +40,7 @@ class KvCache:
 
 
 class Pools:
-    """Each group has one block more than is asked for, which takes padding rows."""
+    """The memory of all cache groups. Each has one extra block, to which padding tokens write."""
 
     def __init__(
         self, device: CudaDevice, layout: CacheLayout, dtype: torch.dtype, block_counts: Sequence[int]
@@ -71,13 +71,13 @@ class Pools:
         }
 
     def copy_blocks(self, copies: Iterable[tuple[int, int, int]]) -> None:
-        """Each is (cache group, from, to)."""
+        """Copies blocks, each given as (cache group, source, target)."""
         for group, source, target in copies:
             for part in self._parts[group]:
                 part[target].copy_(part[source])
 
     def read_blocks(self, group: int, blocks: Sequence[int]) -> bytes:
-        """Waits for the steps that are queued."""
+        """Copies blocks to the host, after waiting for the queued steps."""
         ids = self._device.upload(np.array(blocks, np.int64))
         parts = [each.view(torch.uint8).index_select(0, ids).flatten(1) for each in self._parts[group]]
         return self._device.download([torch.cat(parts, 1)]).wait()[0].tobytes() if parts else b""
@@ -94,20 +94,20 @@ class Pools:
 
 
 class StepShape(NamedTuple):
-    """All that a step's launches depend on."""
+    """The sizes that determine a step's kernel launches."""
 
     tokens: int
     wanted: int
     singles: int = 0
-    """The first rows, each alone in its chunk. Their attention is split over the KV."""
+    """The leading chunks of one token each, which are usually decodes. They use split-KV attention."""
     tiles: int = 0
-    """The runs of rows that the rest are cut into for attention."""
+    """The query tiles into which the other rows are divided for attention."""
     chunks: int = 0
     """The chunks after the singles."""
     reach: int = 0
-    """No position is this high. 0 stands for the context."""
+    """An upper bound on the sequence lengths, or 0 for the whole context."""
     adapter_tiles: int = 0
-    """0 if no row has an adapter."""
+    """The number of LoRA tiles, or 0 if no row has an adapter."""
 
 
 class StepTables:
@@ -117,9 +117,9 @@ class StepTables:
         self.context = context
         self.max_singles = max_singles
         self.spare_slot = slots
-        """Padding rows are all its position 0, so they write the same values to the same place."""
+        """Padding tokens are all at position 0 of this slot, so they write equal values to one place."""
         self.block_tables = device.zeros(slots + 1, ceil_div(context, BLOCK_SIZE), dtype=torch.int32)
-        """Of the first cache group."""
+        """The block tables of the first cache group."""
         self._tables_by_group = {0: self.block_tables}
         self.tile_tokens = tile_tokens
         self._device = device
@@ -134,13 +134,16 @@ class StepTables:
 
     @cached_property
     def history(self) -> Tensor:
-        """[slot, position]. Attention alone never needs it."""
+        """Token ids as [slot, position]. They are allocated on first use, since attention needs none."""
         return self._device.zeros(self.spare_slot + 1, self.context, dtype=torch.int32)
 
     def write(
         self, positions: Integers, slots: Integers, wanted: Integers, counts: Integers, padded: int = 0
     ) -> StepShape:
-        """`counts` is the rows of each chunk. A step of singles alone may be `padded` to that many rows."""
+        """Uploads a step's metadata. `counts` has the number of tokens in each chunk.
+
+        A decode-only step may be `padded` to the batch size of a CUDA graph.
+        """
         tokens = len(positions)
         rows = np.zeros((7, padded or tokens), np.int32)
         rows[0, :tokens], rows[1, :tokens], rows[2, : len(wanted)] = positions, slots, wanted
@@ -159,7 +162,7 @@ class StepTables:
         return shape
 
     def _cut(self, first_row: int, counts: Integers, positions: Integers) -> Integers:
-        """[first rows | lengths], with the most work first, so that no long tile starts last."""
+        """Returns the query tiles as [first rows, lengths], longest context first for load balance."""
         ends = first_row + counts.cumsum()
         tiles = -(-counts // self.tile_tokens)
         index = np.arange(tiles.sum()) - (tiles.cumsum() - tiles).repeat(tiles)

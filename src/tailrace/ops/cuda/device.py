@@ -1,4 +1,4 @@
-"""The GPU, and the stand-in for it that Triton's interpreter runs on. Only `Download.wait` blocks."""
+"""The GPU device, and a CPU stand-in that runs Triton's interpreter. Only `Download.wait` blocks."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ from tailrace import host
 from tailrace.errors import DeviceError
 from tailrace.ops.cuda.launch import IS_INTERPRETED, Launch, run_all
 
-# Lets the host queue a whole step before the GPU starts on it: about 50 ms.
+# When timing, the GPU first sleeps for about 50 ms, so that the host can queue a whole step.
 HEAD_START_CYCLES = 10**8
 
 
@@ -26,7 +26,7 @@ class Download(NamedTuple):
     done: Callable[[], object]
 
     def wait(self) -> list[NDArray[Any]]:
-        """Raises if the GPU has faulted."""
+        """Waits for the copy and returns the arrays. Raises if the GPU has faulted."""
         self.done()
         return [each.numpy() for each in self.arrays]
 
@@ -34,7 +34,7 @@ class Download(NamedTuple):
 class CudaDevice:
     has_bfloat16 = True
     self_test_rows = 300
-    """Enough to fill the tallest tile, and to reach attention's second span. 0 if kernels cannot run."""
+    """The self-test's token count, which fills the tallest tile and two KV spans. 0 skips the test."""
 
     def __init__(self, place: str, name: str, capability: tuple[int, int], multiprocessors: int) -> None:
         self.place = torch.device(place)
@@ -70,7 +70,7 @@ class CudaDevice:
         return torch.from_numpy(array).pin_memory().to(self.place, non_blocking=True)
 
     def download(self, tensors: Sequence[Tensor]) -> Download:
-        """What they hold once the work queued so far is done."""
+        """Starts an asynchronous copy to the host, which follows the work that is already queued."""
         copies = [torch.empty(each.shape, dtype=each.dtype, pin_memory=True) for each in tensors]
         for copy, tensor in zip(copies, tensors, strict=True):
             copy.copy_(tensor, non_blocking=True)
@@ -79,7 +79,7 @@ class CudaDevice:
         return Download(copies, event.synchronize)
 
     def compile(self, launches: Sequence[Launch]) -> None:
-        """On every core, or from Triton's cache on disk."""
+        """Compiles the kernels in parallel, or reads them from Triton's disk cache."""
         with ThreadPoolExecutor(host.default_threads()[0]) as pool, triton.AsyncCompileMode(pool):
             for launch in launches:
                 launch.compile()
@@ -91,7 +91,7 @@ class CudaDevice:
             launch.compile()._init_handles()
 
     def capture(self, launches: Sequence[Launch]) -> Callable[[], None]:
-        run_all(launches)  # A fault is clearer here than inside a capture.
+        run_all(launches)  # A fault gives a clearer error here than during CUDA graph capture.
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, capture_error_mode="thread_local"):
             run_all(launches)
@@ -112,8 +112,8 @@ class CudaDevice:
 class InterpretedDevice(CudaDevice):
     """A "graph" here is its list of launches, with every address and size as frozen as in a real one."""
 
-    has_bfloat16 = False  # The interpreter's arithmetic on it is silently wrong.
-    self_test_rows = 8  # It takes milliseconds for each row.
+    has_bfloat16 = False  # The interpreter's bfloat16 arithmetic is silently wrong.
+    self_test_rows = 8  # The interpreter takes milliseconds for each row.
 
     def free_bytes(self) -> int:
         return min(host.free_memory(), 4 * 2**30)
@@ -139,15 +139,15 @@ class InterpretedDevice(CudaDevice):
 
 
 def open_device() -> CudaDevice:
-    """The first of CUDA_VISIBLE_DEVICES."""
+    """Opens the first GPU of CUDA_VISIBLE_DEVICES."""
     if IS_INTERPRETED:
         return InterpretedDevice("cpu", "Triton interpreter", (9, 0), multiprocessors=4)
     try:
-        card = torch.cuda.get_device_properties(0)
+        gpu = torch.cuda.get_device_properties(0)
     except (RuntimeError, AssertionError) as error:
         raise DeviceError(f"torch {torch.__version__} cannot use a GPU: {error}") from None
-    if card.major < 8:
+    if gpu.major < 8:
         raise DeviceError(
-            f"The {card.name} has compute capability {card.major}.{card.minor}, and our kernels need 8.0."
+            f"The {gpu.name} has compute capability {gpu.major}.{gpu.minor}, and our kernels need 8.0."
         )
-    return CudaDevice("cuda:0", card.name, (card.major, card.minor), card.multi_processor_count)
+    return CudaDevice("cuda:0", gpu.name, (gpu.major, gpu.minor), gpu.multi_processor_count)

@@ -1,4 +1,4 @@
-"""The launches of routing, and of products with a stack of matrices. The host never learns the choices."""
+"""Launches MoE top-k routing and grouped matmuls. The routing never leaves the GPU."""
 
 from collections.abc import Sequence
 
@@ -8,13 +8,13 @@ from torch import Tensor
 from tailrace.ops.cuda.device import CudaDevice
 from tailrace.ops.cuda.kernels import experts, rowwise
 from tailrace.ops.cuda.launch import Launch, TorchCall, ceil_div, power_of_two, strided
-from tailrace.ops.cuda.matmul import RoundedRows, gate_of, row_warps, tile_of, tile_options
+from tailrace.ops.cuda.matmul import Fp8Activations, gate_of, row_warps, tile_of, tile_options
 from tailrace.ops.cuda.rowwise import by_pieces
 from tailrace.ops.cuda.store import CudaMatrix
 from tailrace.ops.graph import Node
 from tailrace.ops.interface import Gate
 
-LISTED_PAIRS = 4096  # that a program looks through at once
+LISTED_PAIRS = 4096  # The (token, expert) pairs that a program scans at once.
 
 
 class ExpertMatmuls:
@@ -34,7 +34,7 @@ class ExpertMatmuls:
         uses = [
             use for stack, down, count in layers for use in ((stack[0], max_rows), (down, max_rows * count))
         ]
-        self._rounded = RoundedRows(device, uses)
+        self._fp8_inputs = Fp8Activations(device, uses)
         self._own_choices = {
             width: device.empty(max_rows, width, dtype=torch.float32)
             for width in {node.inputs[1].width for node in nodes if "first" in node.settings}
@@ -52,7 +52,7 @@ class ExpertMatmuls:
         first: int = 0,
         total: int | None = None,
     ) -> list[Launch]:
-        """With a `total`, the stacks have only some of the experts, from number `first` on."""
+        """With expert parallelism, this rank has some of `total` experts, from `first`."""
         count, stacked = choices.shape[1] // 2, len(down)
         pairs, lists = rows * count, self._lists if rows > 1 or total else None
         inner = self._inner[: pairs * down[0].inputs].view(pairs, -1)
@@ -60,15 +60,15 @@ class ExpertMatmuls:
         # Tiles are chosen for an even routing, and change only at powers of two.
         nominal = ceil_div(power_of_two(rows) * count * stacked, total or stacked)
         busy = min(stacked, nominal)
-        # A list's last tile is half empty, so the tallest tiles are only for lists that fill several.
+        # An expert's last tile is half empty on average, so the tallest tiles need several full ones.
         length = ceil_div(nominal, busy)
         tallest = min(length, max(128, length // 4))
 
         def multiply(y: Tensor, x: Tensor, first: CudaMatrix, sharing: int) -> list[Launch]:
             tile = tile_of(self._device, first, tallest, busy * (length // tallest))
             most_tiles = (pairs + min(stacked, pairs) * (tile.rows - 1)) // tile.rows
-            before, source, row_scales = self._rounded.of(x, first, pairs // sharing)
-            product = Launch(
+            before, source, row_scales = self._fp8_inputs.of(x, first, pairs // sharing)
+            matmul = Launch(
                 experts.multiply_pairs,
                 (most_tiles * ceil_div(first.channels, tile.channels),),
                 *(*strided(y), *source, row_scales, *first.arguments, first.bias),
@@ -84,12 +84,12 @@ class ExpertMatmuls:
                 *(sharing, stacked, power_of_two(stacked), gate_of(first, gate)),
                 **tile_options(first, tile),
             )
-            return [*before, product]
+            return [*before, matmul]
 
         launches: list[Launch] = []
         listed = choices
         if total:
-            # Another rank's expert gets a number outside the stack. So no list has its pairs, which stay 0.
+            # Another rank's expert gets an index outside the stack, so it is skipped and its output stays 0.
             listed = self._own_choices[choices.shape[1]]
             launches += [
                 TorchCall(torch.sub, choices[:rows], first, out=listed[:rows]),
@@ -132,7 +132,7 @@ def choose_experts(
 def head_linear(
     device: CudaDevice, y: Tensor, x: Tensor, rows: int, matrices: Sequence[CudaMatrix]
 ) -> Launch:
-    """The inputs are never rounded to FP8: a head's product is too small to gain by it."""
+    """Launches a matmul for each head, as MLA's weight absorption needs. It is too small to gain from FP8."""
     first, heads = matrices[0], len(matrices)
     tile = tile_of(device, first, power_of_two(rows), heads)
     return Launch(

@@ -1,4 +1,4 @@
-"""Turns rows of weights into the form that `kernels/weights.py` reads. All of it runs on the GPU."""
+"""Packs and quantizes weights, on the GPU, into the layouts that `kernels/matmul.py` reads."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ PACKED_FORMATS = (*CODE_BITS, "fp8")
 
 
 class Packed(NamedTuple):
-    """Each has one row for each channel. FP8 is held as bytes."""
+    """A packed matrix. Each tensor has one row for each output channel. FP8 is stored as bytes."""
 
     codes: Tensor
     scales: Tensor | None = None
@@ -30,7 +30,7 @@ def layout(format: str, inputs: int) -> list[tuple[int, torch.dtype] | None]:
     if format not in CODE_BITS:
         return [(inputs, getattr(torch, format)), None, None, None]
     groups = -(-inputs // GROUP)
-    if format == "mxfp4":  # Only aligned rows of scales can be copied ahead.
+    if format == "mxfp4":  # Rows of scales are padded, since only aligned ones can be prefetched.
         return [(groups * 4, torch.int32), (-(-groups // 16) * 16, torch.uint8), None, (1, torch.float32)]
     scales = (groups, torch.float16)
     return [
@@ -53,7 +53,7 @@ def from_blocks(stored: Tensor, format: str) -> Packed:
 
 
 def from_floats(values: Tensor, format: str) -> Packed:
-    """Integers get the codes that llama.cpp's quantizer gives them."""
+    """Converts or quantizes float weights. The integer formats match llama.cpp's quantizer."""
     if format not in PACKED_FORMATS:
         converted = values.to(getattr(torch, format))
         if format == "float16" and (converted.isinf() & values.isfinite()).any():
@@ -69,7 +69,7 @@ def from_floats(values: Tensor, format: str) -> Packed:
 
     groups = torch.nn.functional.pad(values, (0, -values.shape[1] % GROUP)).view(len(values), -1, GROUP)
     extremes = groups.gather(2, groups.abs().argmax(2, keepdim=True))
-    # In four bits, the extreme takes the longer end of -8 to 7.
+    # In q4_0, the value of largest magnitude maps to -8.
     scales = extremes / -8 if format == "q4_0" else extremes.abs() / extremes.new_full((), 127)
     scaled = groups * torch.where(scales.abs() > 1e-30, 1 / scales, 0)
     if format == "q4_0":
@@ -80,7 +80,7 @@ def from_floats(values: Tensor, format: str) -> Packed:
 
 
 def to_floats(packed: Packed, format: str, dtype: torch.dtype) -> Tensor:
-    """The weights that a kernel multiplies activations of `dtype` by, in float32. Rows keep their padding."""
+    """Dequantizes to the values that a kernel uses with activations of `dtype`. Rows keep their padding."""
     codes, scales, offsets, channel_scales = packed
     if scales is None:
         values = (codes.view(FP8) if format == "fp8" else codes).float()
@@ -100,7 +100,10 @@ def to_floats(packed: Packed, format: str, dtype: torch.dtype) -> Tensor:
 
 
 def _from_mxfp4(blocks: Tensor) -> Packed:
-    """The kernel's codes are 2^126 too small. A scale makes up for it, and the channel's takes any excess."""
+    """Repacks MXFP4. The kernel decodes values 2^126 too small, and the group scales compensate.
+
+    An exponent that would then overflow is moved to the channel's scale.
+    """
     exponents, codes = blocks[..., 0].int(), blocks[..., 1:]
     excess = (exponents.amax(1, keepdim=True) - 128).clamp(min=0)
     scales = (exponents + 126 - excess).clamp(min=0).to(torch.uint8)

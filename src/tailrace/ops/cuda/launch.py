@@ -14,7 +14,7 @@ class Launch:
 
     def __init__(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
         self.kernel, self.grid, self.arguments = kernel, grid, arguments
-        # A contraction that one tile shape made and another did not would change the answer with the load.
+        # FMA fusion may differ between tile shapes, which would make results depend on the batch size.
         self.options = {**options, "enable_fp_fusion": False}
 
     def __call__(self) -> None:

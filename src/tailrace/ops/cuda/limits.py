@@ -1,4 +1,4 @@
-"""The GPU's own best rates, from torch's kernels."""
+"""Measures the GPU's roofline with torch's kernels."""
 
 from collections.abc import Callable
 
@@ -11,7 +11,7 @@ REPEATS = 10
 
 
 def measure(device: CudaDevice) -> tuple[float, float, float]:
-    """The most bytes read, 16-bit operations and 8-bit operations in a second."""
+    """Returns the peak memory bandwidth in bytes/s, the peak 16-bit FLOP/s, and the peak FP8 FLOP/s."""
     is_gpu = device.place.type == "cuda"
     side, read_bytes = (8192, min(2**31, device.free_bytes() // 4)) if is_gpu else (128, 2**22)
 

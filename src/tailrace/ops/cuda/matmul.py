@@ -1,4 +1,4 @@
-"""The launches of a matrix product."""
+"""Launches a matmul, with its FP8 input quantization and split-K reduction."""
 
 from collections.abc import Collection, Iterable
 
@@ -14,14 +14,14 @@ from tailrace.ops.cuda.launch import Launch, ceil_div, power_of_two, strided
 from tailrace.ops.cuda.store import CudaMatrix
 from tailrace.ops.interface import Gate
 
-JOINED_CHANNELS, JOINED_ROWS = 128, 4
+REDUCE_CHANNELS, REDUCE_ROWS = 128, 4
 
 
-class RoundedRows:
-    """Scratch for the inputs of the matrices that take them in FP8."""
+class Fp8Activations:
+    """Scratch for the activations that are quantized to FP8 before a matmul."""
 
     def __init__(self, device: CudaDevice, uses: Iterable[tuple[CudaMatrix, int]]) -> None:
-        """Each matrix comes with the most rows that it gets."""
+        """`uses` pairs each matrix with the most rows that it is multiplied by."""
         sizes = [(rows, matrix.inputs) for matrix, rows in uses if matrix.rounds_inputs] or [(0, 0)]
         self._codes = device.empty(max(rows * inputs for rows, inputs in sizes), dtype=FP8)
         self._scales = device.empty(max(sizes)[0], dtype=torch.float32)
@@ -29,7 +29,7 @@ class RoundedRows:
     def of(
         self, x: Tensor, matrix: CudaMatrix, rows: int
     ) -> tuple[list[Launch], list[Tensor | int | None], Tensor | None]:
-        """What must run first, then the rows that the product reads with their stride, and their scales."""
+        """Returns the launches that quantize x, the matmul's input with its stride, and the row scales."""
         if not matrix.rounds_inputs:
             return [], strided(x), None
         padded = power_of_two(matrix.inputs)
@@ -45,7 +45,7 @@ class Matmuls:
         self._device = device
         sums = max((_segments(each) * each.channels for each in matrices if _segments(each) > 1), default=0)
         self._partials = device.empty(sums * tiles.MOST_SPREAD_ROWS, dtype=torch.float32)
-        self._rounded = RoundedRows(device, ((each, max_rows) for each in matrices))
+        self._fp8_inputs = Fp8Activations(device, ((each, max_rows) for each in matrices))
 
     def launches(
         self,
@@ -59,7 +59,7 @@ class Matmuls:
         inputs, channels, segments = matrix.inputs, matrix.channels, _segments(matrix)
         spread = segments if rows <= tiles.MOST_SPREAD_ROWS else 1
         tile = tile_of(self._device, matrix, rows, spread)
-        launches, source, row_scales = self._rounded.of(x, matrix, rows)
+        launches, source, row_scales = self._fp8_inputs.of(x, matrix, rows)
         launches.append(
             Launch(
                 matmul.multiply,
@@ -77,7 +77,7 @@ class Matmuls:
             launches.append(
                 Launch(
                     matmul.join_segments,
-                    (ceil_div(channels, JOINED_CHANNELS), ceil_div(rows, JOINED_ROWS)),
+                    (ceil_div(channels, REDUCE_CHANNELS), ceil_div(rows, REDUCE_ROWS)),
                     *(
                         *strided(y),
                         row_scales,
@@ -92,8 +92,8 @@ class Matmuls:
                         matrix.outputs,
                         segments,
                         gate_of(matrix, gate),
-                        JOINED_CHANNELS,
-                        JOINED_ROWS,
+                        REDUCE_CHANNELS,
+                        REDUCE_ROWS,
                     ),
                 )
             )
@@ -102,7 +102,7 @@ class Matmuls:
 
 def tile_of(device: CudaDevice, matrix: CudaMatrix, rows: int, spread: int) -> tiles.MatmulTile:
     if matrix.format == "mxfp4" and not device.is_hopper:
-        rows = min(rows, 64)  # There, a taller tile of it needs over 99 KB of shared memory.
+        rows = min(rows, 64)  # A taller MXFP4 tile needs over 99 KB of shared memory.
     is_packed = matrix.format in PACKED_FORMATS
     return tiles.matmul_tile(device, matrix.packed.codes.dtype, is_packed, matrix.channels, rows, spread)
 
@@ -124,7 +124,7 @@ def gate_of(matrix: CudaMatrix, gate: Gate | None) -> tuple[float, ...] | None:
 
 
 def row_warps(columns: int) -> int:
-    """For a program that holds this many values at once."""
+    """Returns `num_warps` for a program that holds this many values at once."""
     return min(16, max(1, columns // 512))
 
 

@@ -1,4 +1,4 @@
-"""A traced function over preallocated buffers. It allocates nothing when it runs, and so can be captured."""
+"""A traced function over preallocated buffers. It never allocates, so a CUDA graph can capture it."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -31,7 +31,7 @@ def fuse(nodes: list[Node], output: Value) -> tuple[list[Node], Value]:
 
 
 def _split_attention(nodes: list[Node], output: Value) -> list[Node]:
-    """Puts the write to the cache before each attention, and in it the ropes of q and k."""
+    """Adds a KV cache write before each paged attention, and fuses the RoPE of q and k into it."""
     uses = Counter(value.node for value in (output, *(value for node in nodes for value in node.inputs)))
     absorbed: set[Node] = set()
     result = []
@@ -51,7 +51,7 @@ def _split_attention(nodes: list[Node], output: Value) -> list[Node]:
 
 
 def _fuse_norms(nodes: list[Node], output: Value) -> tuple[list[Node], Value]:
-    """An add and the norm of its result become one node, whose columns are [sum | norm]."""
+    """Fuses a residual add with the RMSNorm that follows. The new node's columns are [sum | norm]."""
     moved: dict[Node, Value] = {}
 
     def current(value: Value) -> Value:
@@ -89,7 +89,7 @@ class Trace(NamedTuple):
         return [node.settings[setting] for node in self.nodes if setting in node.settings]
 
     def stacks(self) -> list[Sequence[CudaMatrix]]:
-        """The experts' matrices, and the heads', that one launch takes together."""
+        """Returns the stacks of expert or per-head matrices, each of which is one grouped matmul."""
         return [
             stack
             for name in ("gate_up", "down", "matrices")
@@ -127,10 +127,11 @@ class Plan:
         self.nodes = [node for node in trace.nodes if node.op not in ("input", "given")]
         self.inputs = [array(node.value) for node in trace.nodes if node.op == "input"]
         self.given = next((buffers[node].zero_() for node in trace.nodes if node.op == "given"), None)
-        """Float32 [row, column], if the model takes any. Nothing here clears what was written to it."""
+        """The float32 input that the backend writes before a step, if the model has one. It is not cleared.
+        """
         self.output = array(trace.output)
         self._arrays = {node: [array(value) for value in (node.value, *node.inputs)] for node in self.nodes}
-        self._products = Matmuls(device, trace.matrices(), max_rows)
+        self._matmuls = Matmuls(device, trace.matrices(), max_rows)
         self._experts = ExpertMatmuls(
             device, [node for node in self.nodes if node.op == "experts"], dtype, max_rows
         )
@@ -145,7 +146,7 @@ class Plan:
         return [launch for node in self.nodes for launch in self.launches_of(node, shape)]
 
     def arrays_of(self, node: Node) -> list[Tensor]:
-        """Its output, and then its inputs."""
+        """Returns the node's output, and then its inputs."""
         return self._arrays[node]
 
     def distinct_nodes(self) -> list[Node]:
@@ -162,14 +163,14 @@ class Plan:
         return list(distinct.values())
 
     def row_counts(self, node: Node) -> Sequence[int]:
-        """Between them, these launch every compiled form of the node."""
+        """Returns row counts that together launch every compiled variant of the node's kernels."""
         # A matmul's tiles change only at multiples of 16 rows, and a stack's at powers of two.
         if node.op in ("experts", "head_linear"):
             return [min(2**power, self.max_rows) for power in range(self.max_rows.bit_length() + 1)]
         return range(1, self.max_rows + 1, 16) if node.op == "linear" else [2]
 
     def variants(self) -> Iterator[Launch]:
-        """Between them, every compiled form that a step of any shape may launch."""
+        """Yields launches that cover every kernel variant that a step of any shape may need."""
         for node in self.distinct_nodes():
             for rows in self.row_counts(node):
                 launches = self.launches_of(node, StepShape(rows, rows, 1, 1, 1))
@@ -186,9 +187,9 @@ class Plan:
             case "linear" if shape.adapter_tiles and self._adapters and self._is_adaptable(node):
                 x, matrix, gate = inputs[0], settings["matrix"], settings.get("gate")
                 launches = self._adapters.launches(x, matrix, node.rows, shape.adapter_tiles)
-                return launches + self._products.launches(y, x, matrix, rows, gate, self._adapters.updates)
+                return launches + self._matmuls.launches(y, x, matrix, rows, gate, self._adapters.updates)
             case "linear":
-                return self._products.launches(y, inputs[0], settings["matrix"], rows, settings.get("gate"))
+                return self._matmuls.launches(y, inputs[0], settings["matrix"], rows, settings.get("gate"))
             case "experts":
                 return self._experts.launches(y, inputs[0], inputs[1], rows, **settings)
             case "choose_experts":
@@ -215,7 +216,7 @@ def _is_float32(node: Node) -> bool:
 
 
 def _form_of(setting: Any) -> Hashable:
-    """As much of it as a kernel may be compiled for."""
+    """Returns the part of a setting that a kernel may be specialized on."""
     match setting:
         case CudaMatrix():
             return (

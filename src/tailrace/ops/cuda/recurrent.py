@@ -1,4 +1,4 @@
-"""The launches of the ops that keep a state."""
+"""Launches the recurrent ops: causal conv1d and the gated delta rule."""
 
 from torch import Tensor
 
@@ -7,7 +7,7 @@ from tailrace.ops.cuda.kernels import recurrent
 from tailrace.ops.cuda.launch import Launch, ceil_div, power_of_two, strided
 
 CONVOLVED_VALUES, TILES_PER_LANE = 2048, 4
-# Tokens follow one another, so a prompt's speed is a warp's: each has few columns, and waits for no other.
+# The recurrence is serial in tokens, so prefill is fastest with few columns for each warp.
 STATE_COLUMNS = 8
 
 

@@ -1,4 +1,4 @@
-"""The launches of MLA and sparse attention: caching rows, choosing positions and attending over them."""
+"""Launches MLA and sparse attention: the cache write, the top-k indexer and the attention itself."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tailrace.errors import DeviceError
 from tailrace.ops.cuda import tiles
-from tailrace.ops.cuda.attention import MERGED_HEADS, NO_WINDOW, SPLIT_PROGRAMS
+from tailrace.ops.cuda.attention import MERGED_HEADS, NO_WINDOW, SPLIT_KV_PROGRAMS
 from tailrace.ops.cuda.cache import StepShape, StepTables
 from tailrace.ops.cuda.device import CudaDevice
 from tailrace.ops.cuda.kernels import attention, row_attention
@@ -17,10 +17,10 @@ from tailrace.ops.cuda.rowwise import PIECE
 from tailrace.ops.graph import Node
 from tailrace.ops.interface import RowLayout
 
-# Decoding rows are split over their positions only while their summaries fit in this many floats.
+# Decoding uses split-KV only while the partial results fit in this many floats.
 MOST_SUMMARY_FLOATS = 2**27
 
-# Of 12 bytes each. A step that has more takes its rows in turns.
+# The indexer's scratch, at 12 bytes a score. A step with more scores processes its rows in groups.
 MOST_SCORES = 2**25
 KEY_TILE_BYTES = 2**15
 
@@ -100,7 +100,7 @@ class RowAttention:
         if split < shape.tokens:
             launches.append(launch(shape.tokens, ((shape.tokens - split) * per_row, 1), None))
         if split:
-            lanes = min(spans, max(2, SPLIT_PROGRAMS * self._device.multiprocessors // (split * per_row)))
+            lanes = min(spans, max(2, SPLIT_KV_PROGRAMS * self._device.multiprocessors // (split * per_row)))
             merge = Launch(
                 attention.merge_spans,
                 (split, ceil_div(query_heads, MERGED_HEADS)),
@@ -116,18 +116,18 @@ def _padded(width: int) -> int:
 
 
 def _is_latent(layout: RowLayout) -> bool:
-    """Whether the value is the start of the key, and so is read with it."""
+    """Whether the value is the start of the key, as in MLA, and so is loaded with it."""
     return (layout.heads, layout.value_start) == (1, 0) and layout.value_width <= layout.key_width
 
 
 def _key_parts(layout: RowLayout) -> tuple[int, int]:
-    """Two powers of two that cover it, or one and 0."""
+    """Returns two powers of two that together cover the key's width. The second may be 0."""
     main = _padded(layout.value_width if _is_latent(layout) else layout.key_width)
     return main, _padded(layout.key_width - main) if layout.key_width > main else 0
 
 
 def _read_width(layout: RowLayout) -> int:
-    """What a program holds of each position."""
+    """Returns how many values a program loads for each position."""
     return sum(_key_parts(layout)) + (0 if _is_latent(layout) else _padded(layout.value_width))
 
 
@@ -158,7 +158,7 @@ class Indexer:
             for first in range(0, items, at_once):
                 count = min(at_once, items - first)
                 lanes = min(
-                    ceil_div(pitch, tile), ceil_div(SPLIT_PROGRAMS * self._device.multiprocessors, count)
+                    ceil_div(pitch, tile), ceil_div(SPLIT_KV_PROGRAMS * self._device.multiprocessors, count)
                 )
                 where = (self._scores, pitch, starts, counts, first, item_rows, tables.positions)
                 score = Launch(
@@ -177,5 +177,5 @@ class Indexer:
 
 
 def _pitch(positions: int, group: int) -> int:
-    """Always a multiple of 16, or a kernel would be compiled again for it."""
+    """Returns the scores' row stride. It is a multiple of 16, or Triton would compile another variant."""
     return ceil_div(positions, 16 * group) * 16

@@ -1,4 +1,4 @@
-"""The launches of the ops that have no matrix, and in which a row needs only the same row of the inputs."""
+"""Launches the embedding, norm and elementwise kernels."""
 
 from typing import Any
 
@@ -9,11 +9,11 @@ from tailrace.ops.cuda.launch import Launch, ceil_div, power_of_two, strided
 from tailrace.ops.cuda.matmul import row_warps
 from tailrace.ops.cuda.store import CudaMatrix
 
-PIECE = 1024  # columns of a row that one program takes
+PIECE = 1024  # The columns of a row that one program takes.
 
 
 def launch_of(op: str, y: Tensor, inputs: list[Tensor], rows: int, settings: dict[str, Any]) -> Launch | None:
-    """None if it is no such op."""
+    """Returns the op's launch, or None if it is not a norm or an elementwise op."""
     width = y.shape[1]
     match op:
         case "rms_norm" | "add_rms_norm":

@@ -29,8 +29,8 @@ LARGEST_INPUT = 14
 DISTINCT_ROWS = 17
 # The reference covers this many outputs at each end of a matrix, which is the widest tile.
 END_OUTPUTS = 128
-# Of the sum of the products' magnitudes. Tensor cores truncate their sums, and Hopper's keep about 14 bits
-# for FP8.
+# These are relative to the sum of the products' magnitudes. Tensor cores truncate their sums, and Hopper's
+# keep about 14 bits for FP8.
 SUM_TOLERANCE, FP8_SUM_TOLERANCE = 1e-4, 5e-3
 # Attention's reference covers every 7th position, and the decoded ones.
 POSITION_STEP, DECODES = 7, 2
@@ -65,7 +65,7 @@ def failure(device: CudaDevice, fault: object) -> DeviceError:
 def row_counts(
     device: CudaDevice, counts: Iterable[int], launches: Callable[[int], Iterable[Launch]]
 ) -> list[int]:
-    """One of the rising `counts` for each compiled form, large enough to fill its tiles, and one row."""
+    """Returns 1, and for each kernel variant one of the ascending `counts` that fills its tiles."""
     by_form: dict[str, int] = {}
     for rows in counts:
         form = str([each.options for each in launches(rows) if not isinstance(each, TorchCall)])

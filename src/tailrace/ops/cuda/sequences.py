@@ -1,4 +1,4 @@
-"""The launches of the ops that read the step's tables: ids, positions, and what the pools keep."""
+"""Launches the ops that need the step's metadata: token ids, positions or the caches."""
 
 from collections.abc import Sequence
 
@@ -18,12 +18,12 @@ from tailrace.ops.cuda.rowwise import PIECE, by_pieces, embedding
 from tailrace.ops.graph import Node
 from tailrace.ops.interface import CacheShape
 
-# The rows that share an indexer's keys, in a model with no paged attention to set the size of a tile.
+# The indexer's query tile size, for a model that has no paged attention to set one.
 INDEXED_ROWS = 16
 
 
 class Sequences:
-    """Takes its scratch when made. The pools come later, since they take the memory that all else leaves."""
+    """Allocates its scratch at once. The KV pools come later, since they take the remaining memory."""
 
     def __init__(
         self,

@@ -19,7 +19,7 @@ from tailrace.ops.cuda.kernels.matmul import GATE_RUN
 from tailrace.ops.cuda.launch import ceil_div
 from tailrace.ops.interface import FLOAT_FORMATS, Floats
 
-# The host holds a piece for each reader, and never the model.
+# Weights stream in pieces of this size, so the host never holds the whole model.
 PIECE_WEIGHTS = 2**23
 READERS = 4
 
@@ -34,7 +34,7 @@ class CudaMatrix:
     packed: Packed = field(init=False)
     bias: Tensor | None = None
     rounds_inputs: bool = False
-    """To FP8, for twice the rate."""
+    """Whether activations are quantized to FP8 too (W8A8), which doubles the matmul's peak rate."""
 
     def __post_init__(self) -> None:
         self.inputs = self.parts[0].shape[1]
@@ -62,12 +62,12 @@ class CudaMatrix:
             *(codes.view(FP8) if self.format == "fp8" else codes, scales, offsets),
             *(codes.shape[1], 0 if scales is None else scales.shape[1], channel_scales),
         )
-        """As kernels take them."""
+        """The weights as kernel arguments."""
         if bias is not None and self.stored_bias is not None:
             bias[self.channels_of(0, len(self.stored_bias), device)] = device.upload(self.stored_bias)
 
     def channels_of(self, first: int, count: int, device: CudaDevice) -> Tensor:
-        """Where these of the parts' stacked rows go."""
+        """Returns the packed channel of each of these source rows. Gate and up rows are interleaved."""
         rows, run = torch.arange(first, first + count, device=device.place), int(GATE_RUN.value)
         if not self.gated:
             return rows
@@ -76,7 +76,7 @@ class CudaMatrix:
 
 
 def _allocate(stack: Sequence[CudaMatrix], device: CudaDevice) -> None:
-    """One after another, so that a kernel reaches them all from the first."""
+    """Allocates the matrices contiguously, so that a grouped matmul can index them from the first."""
     first = stack[0]
     rows = len(stack), first.channels
     fields = [
@@ -131,11 +131,11 @@ class CudaStore:
         stacks: Iterable[Sequence[CudaMatrix]] = (),
         needs_range: bool = False,
     ) -> torch.dtype:
-        """Gives each matrix its format, and returns the activations' type.
+        """Chooses each matrix's format, and returns the activations' type.
 
-        `tables` are those that rows are looked up in, and the head, which FP8 leaves alone by custom.
-        The matrices of each of `stacks` have one shape, and get one format.
-        If the model `needs_range`, the activations are not float16.
+        `tables` are the embeddings and lm_head, which are not quantized to FP8, as is usual. The matrices of
+        each of `stacks` have one shape, and get one format. If the model `needs_range`, the activations are
+        not float16.
         """
         self._stacks = list({stack[0]: stack for stack in stacks}.values())
         stacked = {matrix for stack in self._stacks for matrix in stack}
@@ -193,7 +193,7 @@ class CudaStore:
                 whole[channels] = part
 
     def _packed_format(self, stack: Sequence[CudaMatrix], is_table: bool) -> str | None:
-        """None is the activations' type: also for what no kernel here reads, which is expanded."""
+        """Returns the quantized format, or None for the activations' type. Unsupported formats get None."""
         if stack[0].exact or any(part.name in self._extreme for part in _parts_of(stack)):
             return None
         stored = {part.dtype for part in _parts_of(stack)}
@@ -206,7 +206,7 @@ class CudaStore:
 
 
 def multiply_stored(x: Floats, matrix: CudaMatrix) -> Floats:
-    """A few rows times the weights in the files, on the host, since it comes before they have a format."""
+    """Multiplies a few rows by the checkpoint's weights on the host, before a format has been chosen."""
 
     def product(rows: TensorRef) -> Tensor:
         if rows.dtype in FLOAT_FORMATS:
@@ -234,9 +234,9 @@ def _pieces_of(part: TensorRef) -> list[TensorRef]:
 
 
 def activation_format(device: CudaDevice, asked: str | None, sizes: Counter[str], has_packed: bool) -> str:
-    """Unless asked, the float type with the most stored bytes.
+    """Returns the activations' type: the one asked for, or else the checkpoint's main float type.
 
-    Beside quantized weights, float32 would only waste the tensor cores.
+    With quantized weights it is never float32, which would only leave the tensor cores idle.
     """
     if asked == "bfloat16" and not device.has_bfloat16:
         raise DeviceError(f"The {device.name} has no bfloat16.")
@@ -247,5 +247,5 @@ def activation_format(device: CudaDevice, asked: str | None, sizes: Counter[str]
 
 
 def wide_format(device: CudaDevice) -> str:
-    """What stands in for float16 in a model that needs more range."""
+    """Returns the type that replaces float16 in a model that needs more range."""
     return "bfloat16" if device.has_bfloat16 else "float32"

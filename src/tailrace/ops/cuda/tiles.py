@@ -1,7 +1,7 @@
-"""The shapes that kernels are launched in. They are reasoned from the GPUs' sizes, and not yet tuned on one.
+"""Tile sizes for the kernels. They are derived from the GPUs' specifications, and not yet tuned on one.
 
-Tiles may vary with the number of rows because they change no sum: a tensor core adds 16 products to
-the sum so far, in input order, in any tile. `make gpu-check` holds a GPU to that.
+Tiles may vary with the batch size without changing any result, because a tensor core adds 16 products to the
+accumulator in input order, in any tile. `make gpu-check` verifies that on a GPU.
 """
 
 from typing import NamedTuple
@@ -36,13 +36,13 @@ _FLOAT32 = [MatmulTile(64, 64, 32, 4, 2), MatmulTile(32, 16, 32, 4, 2)]
 
 SEGMENT_UNIT = 256  # a multiple of every depth
 MOST_SPREAD_ROWS = 64
-"""Up to this many rows, a matrix's segments go to programs of their own."""
+"""Up to this many rows, split-K segments run as separate programs."""
 
 
 def segment_inputs(channels: int, inputs: int) -> int:
-    """A narrow matrix, or a small one in the wide packed tiles, cannot fill the GPU, so it is cut.
+    """Returns the split-K segment length, for a matrix with too few output tiles to fill the GPU.
 
-    This fixes the order of the sums, and so depends on the matrix alone.
+    It fixes the order of summation, so it depends only on the matrix and never on the batch.
     """
     segments = max(1, min(8, 384 // ceil_div(channels, 64), inputs // (2 * SEGMENT_UNIT)))
     return ceil_div(inputs, segments * SEGMENT_UNIT) * SEGMENT_UNIT
@@ -51,9 +51,9 @@ def segment_inputs(channels: int, inputs: int) -> int:
 def matmul_tile(
     device: CudaDevice, dtype: torch.dtype, is_packed: bool, channels: int, rows: int, spread: int
 ) -> MatmulTile:
-    """The largest tile that is not mostly padding and gives nearly every multiprocessor a program.
+    """Returns the largest tile that is not mostly padding and gives nearly every SM a program.
 
-    A launch has `spread` such products: segments, experts or heads.
+    A launch has `spread` such matmuls: split-K segments, experts or heads.
     """
     tiles = (
         _PACKED
@@ -84,8 +84,8 @@ LARGEST_ROW_BYTES = 1280
 
 
 def attention_tile(device: CudaDevice, dtype: torch.dtype, head_dim: int, is_split: bool) -> AttentionTile:
-    """Split or not, a warp has the same share of a tile, so that a row's weights add up alike."""
-    if dtype == torch.float32:  # Without tensor cores, anything larger spills.
+    """A warp has the same share of a tile with and without split-KV, so both sum in the same order."""
+    if dtype == torch.float32:  # float32 does not use tensor cores, and a larger tile spills.
         return AttentionTile(LARGEST_GROUP, 16, 8, 1)
     if head_dim > 128:
         return AttentionTile(LARGEST_GROUP, 32, 4, 2)
@@ -95,7 +95,7 @@ def attention_tile(device: CudaDevice, dtype: torch.dtype, head_dim: int, is_spl
 
 
 def row_attention_tile(device: CudaDevice, dtype: torch.dtype, group: int, width: int) -> AttentionTile:
-    """`group` queries share a key, and `width` numbers are read for a position. Split or not, it is one."""
+    """Returns the MLA tile, the same with and without split-KV. `group` query heads share a key."""
     if dtype == torch.float32:
         return AttentionTile(16, 16, 8, 1)
     if device.is_hopper and group > 32 and width <= 576:

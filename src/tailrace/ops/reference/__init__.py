@@ -57,7 +57,7 @@ class ReferenceCache:
         self.values = np.zeros_like(self.keys)
         self.dtype = dtype
         self.kept: dict[tuple[str, int, int], Array] = {}
-        """By owner, slot and position."""
+        """Cached rows and recurrent states, by owner, slot and position."""
 
 
 class ReferenceOps:

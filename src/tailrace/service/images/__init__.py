@@ -1,1 +1,1 @@
-"""From a request's images to the engine's. Only `reader` and `decoding` need the autodeploy extra."""
+"""Image inputs, from a request to the engine's tensors. Only `reader` needs the autodeploy extra."""

@@ -1,4 +1,4 @@
-"""What one request's images may cost."""
+"""The limits on one request's images."""
 
 MAX_IMAGES = 200
 MAX_FILE_BYTES = 32 * 2**20

@@ -44,15 +44,15 @@ _UPRIGHT = {
 }
 
 CACHE_BYTES = 512 * 2**20
-"""A chat sends its images again with each turn, so the latest are kept, in up to an eighth of the budget."""
+"""A chat resends its images on every turn, so recent ones are cached, in up to an eighth of the budget."""
 
-# What an image takes on its way through a processor: about a gigabyte for the largest.
+# The peak memory of preprocessing, which comes to about a gigabyte for the largest image.
 _WORKING_BYTES_PER_PIXEL = 16
 _decoders = threading.Semaphore(2)
 
 
 def read_url(source: ImageSource, hosts: Collection[str], deadline: float) -> bytes:
-    """A download stops one byte past the limit on a file's size."""
+    """Reads a data URL, or downloads from an allowed host. It stops one byte past the file size limit."""
     url: str = source.data
     if url[:5].lower() == "data:":
         return _read_data_url(source, url)
@@ -75,7 +75,7 @@ def read_url(source: ImageSource, hosts: Collection[str], deadline: float) -> by
 
 
 def _read_data_url(source: ImageSource, url: str) -> bytes:
-    """The bytes tell the format: clients often name the wrong one."""
+    """Decodes a base64 data URL. Its media type is ignored, since clients often give the wrong one."""
     head, comma, text = url.partition(",")
     if comma and head.lower().endswith(";base64"):
         with suppress(ValueError):
@@ -105,14 +105,14 @@ def _checked_url(source: ImageSource, url: str, hosts: Collection[str], verb: st
 
 
 def _http_get(source: ImageSource, url: SplitResult, deadline: float) -> bytes | str:
-    """The body, or where it redirects to. No proxy is used."""
+    """Returns the response's body, or the location that it redirects to. No proxy is used."""
     if (seconds := deadline - time.monotonic()) <= 0:
         raise TimeoutError
     kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
     target = quote((url.path or "/") + (f"?{url.query}" if url.query else ""), safe="%/:=&?+!$,;'@()*[]")
     with closing(kind(url.hostname or "", url.port or _PORTS[url.scheme], timeout=seconds)) as connection:
         connection.connect()
-        # The socket's own timeout starts again with each byte, so a trickle would never meet it.
+        # A socket timeout restarts with each byte, so a timer enforces the deadline on a slow sender.
         alarm = threading.Timer(deadline - time.monotonic(), _abort_connection, [connection.sock])
         alarm.daemon = True
         alarm.start()
@@ -135,11 +135,11 @@ def _http_get(source: ImageSource, url: SplitResult, deadline: float) -> bytes |
 
 def _abort_connection(connection: socket.socket) -> None:
     with suppress(OSError):
-        socket.socket.shutdown(connection, socket.SHUT_RDWR)  # Beneath TLS, which a read is using.
+        socket.socket.shutdown(connection, socket.SHUT_RDWR)  # This bypasses TLS, which a read is using.
 
 
 def measure(source: ImageSource, data: bytes | Image.Image) -> tuple[int, int]:
-    """The width and height, checked. Only the header is read."""
+    """Returns the width and height, checked against the limits. Only the header is read."""
     width, height = _open(source, data).size
     if width * height > limits.MAX_PIXELS:
         raise source.error(f"is {width} by {height}, over the limit of {limits.MAX_PIXELS} pixels")
@@ -149,15 +149,15 @@ def measure(source: ImageSource, data: bytes | Image.Image) -> tuple[int, int]:
 
 
 def decode(source: ImageSource, data: bytes | Image.Image) -> Image.Image:
-    """Of an animation, the first frame."""
+    """Decodes an image to upright RGB. For an animation, it takes the first frame."""
     image = _open(source, data)
     try:
         image.load()
         turn = None
-        with suppress(Exception):  # Viewers show a photo whose EXIF is damaged, too.
+        with suppress(Exception):  # Like image viewers, we ignore damaged EXIF data.
             turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
         image = _in_rgb(image)
-    except Exception as error:  # The decoders have no errors in common.
+    except Exception as error:  # Pillow's decoders share no exception type.
         raise source.error(f"is damaged: {error!s:.200}") from None
     return image if turn is None else image.transpose(turn)
 
@@ -190,7 +190,7 @@ def _in_rgb(image: Image.Image) -> Image.Image:
 
 
 class ImageReader:
-    """Safe from any thread."""
+    """Turns image sources into the processor's outputs, with a cache. It is thread-safe."""
 
     def __init__(self, folder: Path, args: LlmArgs, info: BackendInfo) -> None:
         self._processor = processor = Processor(folder, args.trust_remote_code)
@@ -209,7 +209,7 @@ class ImageReader:
         with budget.reserve() as for_files:
             for source, data in zip(sources, self._files(sources, param, for_files), strict=True):
                 images.append(image := self._processed(source, data))
-                # Again, since not every processor can tell in advance.
+                # The totals are checked again, since not every processor can predict its token count.
                 tokens, size = tokens + len(image.rows), size + image.size
                 self._check_totals(tokens, size, param)
         return images
@@ -217,7 +217,7 @@ class ImageReader:
     def _files(
         self, sources: Sequence[ImageSource], param: str, memory: Reservation
     ) -> list[bytes | Image.Image]:
-        """Every limit is checked on all of them before any is decoded."""
+        """Fetches all the files, and checks every limit before any of them is decoded."""
         deadline = time.monotonic() + limits.DOWNLOAD_SECONDS
         files, size, pixels, tokens = [], 0, 0, 0
         for source in sources:
@@ -271,7 +271,7 @@ class ImageReader:
             pixels = decode(source, data) if isinstance(data, bytes) else data
             try:
                 text, ids, inputs = self._processor.expand(pixels)
-            except Exception as error:  # Hundreds of processors have no errors in common.
+            except Exception as error:  # The processors share no exception type.
                 raise source.error(f"was refused by the model's processor: {error!s:.200}") from None
         rows = [at for at, token in enumerate(ids) if token == self._info.image_token]
         if not rows:
@@ -284,7 +284,7 @@ class ImageReader:
             return self._cache.get(key)
 
     def _keep(self, image: Processed) -> None:
-        # A file of a hundred bytes can become a hundred megabytes. They stay reserved until freed.
+        # A 100-byte file can become 100 MB of tensors, so they stay reserved until they are freed.
         for array in image.inputs.values():
             weakref.finalize(array, budget.reserve(array.nbytes).release)
         with self._lock:

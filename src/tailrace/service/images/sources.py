@@ -15,7 +15,7 @@ DETAILS = ("auto", "high")
 
 
 class ImageSource(msgspec.Struct, frozen=True):
-    """It may stand as a part of a message's content."""
+    """An image as a request gives it. It can be used as a part of a message's content."""
 
     data: Any
     """A URL, a file's bytes or a PIL image."""
@@ -26,7 +26,7 @@ class ImageSource(msgspec.Struct, frozen=True):
 
 
 def take_images(messages: Sequence[Any]) -> tuple[Sequence[Any], list[ImageSource]]:
-    """Content with images becomes a string with their marks, which can be moved and joined as any text."""
+    """Extracts the images, leaving text placeholders that survive when messages are moved or joined."""
     sources: list[ImageSource] = []
     marked = list(messages) if isinstance(messages, list | tuple) else []
     for index, message in enumerate(marked):
@@ -61,7 +61,7 @@ def multi_modal_sources(data: object) -> list[ImageSource]:
 
 
 def _source_of(part: object, where: str) -> ImageSource | None:
-    """The dicts are OpenAI's, transformers' and vLLM's forms, from the Python API."""
+    """Recognises an image part in the form of OpenAI, transformers or vLLM."""
     match part:
         case ImageSource():
             return part
@@ -105,7 +105,7 @@ def expand(
     is_chat: bool,
     mark: Callable[[str], str],
 ) -> str:
-    """`mark` gives control tokens the form that they have in `text`."""
+    """Expands each image's placeholder. `mark` marks control tokens in the same way as in `text`."""
     first, *others = text.split(mark(placeholder))
     if len(others) == len(images):
         return first + "".join(mark(image.text) + after for image, after in zip(images, others, strict=True))
@@ -129,11 +129,11 @@ def place(ids: list[int], image_token: int, images: Sequence[Processed], param: 
     placed, start = [], 0
     for number, image in enumerate(images):
         rows = positions[start : start + len(image.rows)]
-        # The total may be right while one image has another's share.
+        # The total can be right even when the placeholders are divided wrongly among the images.
         if [row - rows[0] + image.rows[0] for row in rows] != image.rows:
             problem = f"The placeholders of image {number} are not the {len(rows)} that its processor gives."
             raise InvalidRequestError(problem, param)
-        # Such a model tells where a grid ends by the text after it.
+        # An M-RoPE model finds the end of an image's grid from the token that follows it.
         if "image_grid_thw" in image.inputs and ids[rows[-1] + 1 : rows[-1] + 2] in ([], [image_token]):
             problem = (
                 f"This model needs a token after the placeholders of image {number}, as its template has."
@@ -145,7 +145,7 @@ def place(ids: list[int], image_token: int, images: Sequence[Processed], param: 
 
 
 def after_truncation(images: Sequence[Image], dropped: int) -> list[Image]:
-    """Those that are left once so many tokens are taken off the front."""
+    """Returns the images that remain after `dropped` tokens are removed from the start of the prompt."""
     if any(image.rows[0] < dropped <= image.rows[-1] for image in images):
         message = "'truncate_prompt_tokens' would cut through an image. Keep more tokens, or fewer."
         raise InvalidRequestError(message, "truncate_prompt_tokens")

@@ -1,1 +1,1 @@
-"""gpt-oss's format. An output is a run of messages, each with a header that says what it is for."""
+"""Harmony, the chat format of gpt-oss. An output is a series of messages, each with a channel header."""

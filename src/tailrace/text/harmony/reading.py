@@ -1,4 +1,4 @@
-"""Splits an output by its messages' headers. Only a marker's own token counts, never its spelling."""
+"""Parses Harmony output into reasoning, text and tool calls. A marker counts only as its own token."""
 
 import re
 from collections.abc import Sequence
@@ -22,18 +22,18 @@ _Kind = type[Text] | type[Reasoning] | type[CallArguments]
 class HarmonyParser(OutputParser):
     def __init__(self, opening: Opening, *, has_tools: bool, splits_reasoning: bool) -> None:
         self._has_tools = has_tools
-        self._thought: _Kind = Reasoning if splits_reasoning else Text
+        self._reasoning_kind: _Kind = Reasoning if splits_reasoning else Text
         self._markers: Sequence[Marker] = ()
         self._markers_read = 0
         self._fed = 0
         self._read = 0
-        """Characters. Ahead of `_fed` while a stop string holds back the rest of a marker."""
+        """Characters consumed. This is ahead of `_fed` while a stop string holds back part of a marker."""
         self._header: list[str] = []
         self._header_has_markers = False
-        self._kind: _Kind | None = {"analysis": self._thought, "final": Text}.get(opening)
-        """Of the message whose text is being read. None in a header."""
+        self._kind: _Kind | None = {"analysis": self._reasoning_kind, "final": Text}.get(opening)
+        """The kind of the current message, or None while its header is being read."""
         self._is_empty = True
-        self._kinds_said: set[_Kind] = set()
+        self._kinds_emitted: set[_Kind] = set()
         self._calls = 0
         self._parts: list[Part] = []
 
@@ -75,9 +75,9 @@ class HarmonyParser(OutputParser):
         elif self._kind is CallArguments:
             self._parts.append(CallArguments(self._calls - 1, text))
         else:
-            text = _BETWEEN_MESSAGES + text if self._is_empty and self._kind in self._kinds_said else text
+            text = _BETWEEN_MESSAGES + text if self._is_empty and self._kind in self._kinds_emitted else text
             self._parts.append(Text(text) if self._kind is Text else Reasoning(text))
-            self._kinds_said.add(self._kind)
+            self._kinds_emitted.add(self._kind)
         self._is_empty = False
 
     def _mark(self, marker: str) -> None:
@@ -101,21 +101,21 @@ class HarmonyParser(OutputParser):
         role, recipient = _ROLE.match(header), _RECIPIENT.search(header)
         name = recipient[1].removeprefix(NAMESPACE) if recipient and recipient[1] not in _NOT_TOOLS else ""
         if (role and role[1] != "assistant") or (name and not self._has_tools):
-            # Words put in another's mouth, or a call that nobody can answer, are no answer.
-            self._kind = self._thought
+            # A message in another role, or a call when the request has no tools, counts as reasoning.
+            self._kind = self._reasoning_kind
         elif name:
             self._parts.append(CallStart(self._calls, new_call_id(), name))
             self._calls += 1
             self._kind = CallArguments
         else:
-            self._kind = self._thought if _ANALYSIS.search(header) else Text
+            self._kind = self._reasoning_kind if _ANALYSIS.search(header) else Text
         self._is_empty = True
 
     def _close(self) -> None:
         if self._kind is CallArguments and self._is_empty:
             self._add("{}")
         elif self._kind is None and not self._header_has_markers:
-            # A model that writes no header at all has just answered.
+            # If the model wrote no header at all, its text is the answer.
             text = "".join(self._header)
             if not "to=".startswith(text.lstrip()[:3]):
                 self._kind, self._is_empty = Text, True

@@ -1,6 +1,7 @@
-"""Harmony's control tokens, a conversation in its form, and the grammar of its output.
+"""Harmony's control tokens, the conversion of messages to it, and the grammar of its output.
 
-It stops short of `<|call|>` and `<|return|>`. They end the sequence, so a turn has one call at most.
+The grammar stops before `<|call|>` and `<|return|>`. They end the sequence, so a turn has at most one tool
+call.
 """
 
 import json
@@ -29,7 +30,7 @@ TOOL_PARSERS = ("harmony", "gpt_oss", "openai")
 REASONING_PARSERS = ("harmony", "gpt_oss", "openai_gptoss")
 
 Opening = Literal["message", "header", "analysis", "final"]
-"""An output begins a message, or goes on with the assistant's header or with the text of a channel."""
+"""Where the prompt ends: before a new message, in the assistant's header, or in a channel's text."""
 
 # The template shows only a message's first call, and names each result after the call before it.
 # It writes the calls itself, so the format is never used.
@@ -41,10 +42,13 @@ _INSTRUCTIONS = ("system", "developer")
 
 class Harmony(msgspec.Struct, frozen=True):
     ids: dict[str, int]
-    """Of each marker."""
+    """The token id of each marker."""
 
     def end_ids(self, given: Iterable[int]) -> tuple[int, ...]:
-        """Early checkpoints leave out `<|call|>`. GGUF's rules take `<|end|>`, which ends only a message."""
+        """Returns the EOS ids, corrected for Harmony.
+
+        Early checkpoints omit `<|call|>`, and GGUF's rules include `<|end|>`, which ends only a message.
+        """
         ids = dict.fromkeys([*given, self.ids[RETURN], self.ids[CALL]])
         return tuple(token for token in ids if token != self.ids[END])
 
@@ -61,7 +65,10 @@ class Harmony(msgspec.Struct, frozen=True):
 
 
 def choose_harmony(tokenizer: Tokenizer, tool_parser: str, reasoning_parser: str) -> Harmony | None:
-    """One format holds both calls and reasoning, so either option decides for both."""
+    """Returns the model's Harmony tokens, or None if it does not use Harmony.
+
+    Harmony covers both tool calls and reasoning, so either parser option selects it for both.
+    """
     is_named = tool_parser in TOOL_PARSERS or reasoning_parser in REASONING_PARSERS
     if tool_parser not in ("auto", *TOOL_PARSERS) or reasoning_parser not in (
         "auto",
@@ -91,7 +98,7 @@ def harmony_messages(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
     shown: list[Message] = []
     for message in replay(messages, _DIALECT):
         if message["role"] in _INSTRUCTIONS:
-            # The template drops any but the first.
+            # The template drops every system message but the first.
             if len(shown) == 1 and shown[0]["role"] == "system":
                 shown[0]["content"] += f"\n\n{message['content']}"
                 continue
@@ -101,7 +108,7 @@ def harmony_messages(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
         elif "tool_calls" in message:
             function = message["tool_calls"][0]["function"]
             function["arguments"] = Verbatim(function["arguments"])
-            # The template shows either as analysis, and refuses the two together.
+            # The template renders both reasoning and content as analysis, and raises if it gets both.
             texts = (str(message.get(key, "")) for key in ("reasoning_content", "content"))
             thought = "\n\n".join(filter(None, texts))
             message |= {"content": "", "thinking": thought, "reasoning_content": thought}
@@ -110,7 +117,7 @@ def harmony_messages(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
 
 
 def harmony_tool(tool: Tool) -> dict[str, Any]:
-    """The template fails on the default of an `enum` or a `oneOf`, unless that is a string."""
+    """Returns the tool for the template, which fails on a non-string default of an `enum` or `oneOf`."""
     shown = tool.for_template()
     parameters = shown["function"]["parameters"]
     if isinstance(properties := parameters.get("properties"), Mapping):
@@ -148,7 +155,7 @@ def harmony_grammar(
         f'body: (" json" | " "? {constrain} ("json" | "JSON"))? {message}',
         "answer: TEXT?" if answer is None else f"answer: %lark {{\n{lark_of(answer)}\n}}",
     ]
-    # Whatever reaches the content must meet the constraint, and a required call comes with no content.
+    # All content must satisfy the constraint, and a required tool call allows no content.
     is_content_free = answer is None and not must_call
     asides = ['"analysis"'] if splits_reasoning or is_content_free else []
     asides += ['"commentary"'] if is_content_free and calls else []

@@ -1,1 +1,1 @@
-"""Tool calling: how each family of models is told of tools, writes calls, and is held to them."""
+"""Tool calling: how each model family is shown tools, writes calls, and is constrained to valid ones."""

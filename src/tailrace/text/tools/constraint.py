@@ -16,7 +16,7 @@ from tailrace.text.tools.definitions import Tool
 from tailrace.text.tools.formats import CallFormat
 from tailrace.types import GuidedDecodingParams
 
-# With only these at its top, a schema's `properties` are all the arguments that it knows.
+# If a schema has only these top-level keywords, its `properties` list all of its arguments.
 _PLAIN_KEYWORDS = {
     "type",
     "properties",
@@ -46,7 +46,7 @@ def output_grammar(
     answer: GuidedDecodingParams | None,
     special_ids: Mapping[str, int],
 ) -> str:
-    """`special_ids` has those markers that are special tokens."""
+    """Returns the Lark grammar. `special_ids` has the ids of the markers that are special tokens."""
     grammar = _Grammar(special_ids)
     options = [grammar.calls(form, calls, amid_text=answer is None)] if form and calls else []
     if answer is not None and not (calls and calls.required):
@@ -64,7 +64,7 @@ class _Grammar:
     def reasoning(self, thinking: Thinking) -> str:
         style = thinking.style
         rest = f"{self._text_through('thought', style.closer)} {self._fixed(style.gap)}"
-        # Lazy, or free text in the answer would swallow it.
+        # The rule is lazy, or the answer's free text would match the opening tag too.
         self.rules.append(f"opener[lazy]: {quoted(style.opener)}")
         token = self._special_ids.get(style.opener)
         if thinking.state == "open":
@@ -113,17 +113,17 @@ def arguments_schema(tool: Tool, is_required: bool) -> dict[str, Any]:
         is_plain = (
             schema.keys() <= _PLAIN_KEYWORDS and isinstance(properties, dict) and isinstance(required, list)
         )
-        # A schema allows other keys unless it says not to, but no tool wants a model's inventions.
+        # JSON Schema allows extra keys by default, but a tool cannot use arguments that the model invents.
         if is_plain and all(isinstance(key, str) and key in schema["properties"] for key in required):
             schema["additionalProperties"] = False
-    # Only `strict` asks for a refusal when a keyword cannot be enforced.
+    # A keyword that cannot be enforced is an error only for a `strict` tool.
     if not tool.strict:
         schema = _enforceable(schema)
     return schema | {"x-guidance": JSON_LAYOUT | {"lenient": not tool.strict}}
 
 
 def _enforceable(schema: Any) -> Any:
-    """Without what even a lenient llguidance refuses, such as Zod's email pattern and int64's bounds."""
+    """Removes what even a lenient llguidance rejects, such as Zod's email pattern and int64's bounds."""
     if isinstance(schema, list):
         return list(map(_enforceable, schema))
     if not isinstance(schema, dict):

@@ -1,4 +1,4 @@
-"""Tools as a caller gives them, and their checks."""
+"""Tool definitions and `tool_choice`, with their validation."""
 
 import json
 import re
@@ -19,19 +19,19 @@ class Tool(msgspec.Struct, frozen=True):
     name: str
     description: str | None = None
     parameters: Mapping[str, Any] | None = None
-    """A JSON schema of an object. None takes no arguments."""
+    """The JSON schema of the arguments object, or None if the tool takes no arguments."""
     strict: bool = False
-    """Holds the arguments to the schema even when the model is free to choose."""
+    """Whether guided decoding enforces the schema even when `tool_choice` is "auto"."""
 
     def for_template(self) -> dict[str, Any]:
-        """Every field is there, since some templates fail without one."""
+        """Returns the tool with every field present, since some templates fail if one is missing."""
         parameters = dict(self.parameters or {"type": "object", "properties": {}})
         function = {"name": self.name, "description": self.description or "", "parameters": parameters}
         return {"type": "function", "function": function}
 
 
 class NamedTool(msgspec.Struct, frozen=True):
-    """As `tool_choice`: exactly one call, of this tool."""
+    """A `tool_choice` that requires exactly one call of this tool."""
 
     name: str
 
@@ -62,7 +62,7 @@ def check_tools(tools: Sequence[Tool], choice: ToolChoice) -> None:
 
 
 def to_json(value: Any, param: str) -> str:
-    """Spaced as chat templates do it."""
+    """Serializes with the same spacing as chat templates use."""
     try:
         return json.dumps(value, ensure_ascii=False, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
@@ -70,7 +70,7 @@ def to_json(value: Any, param: str) -> str:
 
 
 def read_tools(tools: object) -> list[Tool]:
-    """From the form that OpenAI's chat API and transformers share."""
+    """Parses tools in the form that OpenAI's chat API and transformers share."""
     if not isinstance(tools, list | tuple):
         raise invalid("tools", "a list of tools", tools)
     return [_read_tool(f"tools[{index}]", tool) for index, tool in enumerate(tools)]

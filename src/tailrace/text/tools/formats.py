@@ -1,7 +1,7 @@
 """Each model family's tool call syntax, the parsers for it, and its detection from a chat template.
 
-Models stray from their format, so these accept more than is ever written. Whatever turns out not to be
-a call is left held in the cursor, and becomes text.
+Models stray from their format, so the parsers are lenient. Whatever turns out not to be a call stays held in
+the cursor, and is emitted as text.
 """
 
 import re
@@ -75,7 +75,7 @@ class CallReader:
                 yield from cursor.closer(marker)
 
     def objects(self, *, unmarked: bool = False) -> Read[bool]:
-        """JSON objects, in a list or not. If `unmarked`, they may as well be the answer itself."""
+        """Parses calls written as JSON objects, in a list or not. If `unmarked`, they may be the answer."""
         cursor, count = self._cursor, self.count
         is_list = not unmarked and (yield from self._after_spaces("["))
         while (yield from self._object(unmarked)):
@@ -154,7 +154,7 @@ def _string(text: str) -> str | None:
 
 
 def _as_object(text: str) -> str | None:
-    """Some models write their arguments as a string of JSON, or null for none."""
+    """Normalizes arguments to a JSON object. Some models write them as a JSON string, or as null."""
     text = "{}" if text in ("null", '""') else (_string(text) or text).strip()
     return text if text.startswith("{") else None
 
@@ -165,7 +165,7 @@ class CallFormat(msgspec.Struct, frozen=True, kw_only=True):
     trigger: str
     lead: str = ""
     head: str
-    """With NAME for the tool's name."""
+    """The text before the arguments, in which NAME stands for the tool's name."""
     tail: str = ""
     separator: str
     end: str = ""
@@ -173,7 +173,7 @@ class CallFormat(msgspec.Struct, frozen=True, kw_only=True):
     """Like the trigger, these may be tokens of their own."""
     read: Callable[[CallReader], Read[None]]
     unmarked: bool = False
-    """An output that begins with a call needs no trigger."""
+    """Whether a call at the very start of the output may omit the trigger."""
     short_ids: bool = False
     """The templates take only call ids of nine letters and digits."""
 
@@ -189,7 +189,7 @@ class CallFormat(msgspec.Struct, frozen=True, kw_only=True):
         return self.head.replace("NAME", name)
 
     def write(self, calls: Iterable[tuple[str, str]], mark: Callable[[str], str] = str) -> str:
-        """From each call's name and arguments. `mark` is applied to all the text but those."""
+        """Formats (name, arguments) pairs as the model would. `mark` is applied to the syntax around them."""
         head, tail = mark(self.head), mark(self.tail)
         written = (head.replace("NAME", name) + arguments + tail for name, arguments in calls)
         return mark(self.opening) + mark(self.separator).join(written) + mark(self.end)
@@ -242,13 +242,13 @@ FORMATS = {
     "deepseek_v31": msgspec.structs.replace(
         DEEPSEEK_V3, head=f"{DEEPSEEK_CALL}NAME{DEEPSEEK_SEPARATOR}", tail=DEEPSEEK_CALL_END, separator=""
     ),
-    # Last, since plain JSON could be part of another format.
+    # This is tried last, since its plain JSON could be part of another format.
     "llama3": _LLAMA3,
 }
 
 
 class Dialect(msgspec.Struct, frozen=True, kw_only=True):
-    """What the template cannot show is written into ordinary messages."""
+    """What a chat template can render of tool use. The rest is rewritten into ordinary messages."""
 
     format: CallFormat
     shows_tools: bool = False
@@ -282,7 +282,7 @@ def find_dialect(tokenizer: Tokenizer, parser: str, with_tools: bool) -> Dialect
         # R1's template shows calls only beside null content, and then closes them wrongly.
         call_format, form = DEEPSEEK_V3, None
     else:
-        # A template with a syntax of its own would ask for calls that we cannot read.
+        # The template may have a syntax that we cannot parse, so we describe the tools in Hermes format.
         return Dialect(format=HERMES, shows_system=shows_system)
     exchange = _exchange(form or "string", calls=1)
     return Dialect(

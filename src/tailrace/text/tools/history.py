@@ -1,8 +1,4 @@
-"""Rewrites a conversation so that its chat template shows tools, calls, results and reasoning tags.
-
-Clients send past reasoning and calls back as content, which templates split at these tags, and system prompts
-show the model how to write them. No message may hold a token that opens or ends a turn or a tool's result.
-"""
+"""Rewrites a conversation so that its chat template shows tools, calls, results and reasoning tags."""
 
 import hashlib
 import itertools
@@ -43,7 +39,7 @@ def has_tool_use(messages: Sequence[Any]) -> bool:
 
 def replay(messages: Sequence[Mapping[str, Any]], dialect: Dialect, mark: Mark = str) -> list[Message]:
     turns: list[tuple[Message | None, list[Message]]] = []
-    """Each message, with the results that follow it."""
+    """Each message, with the tool results that follow it."""
     prepared = prepare_messages(messages)
     _check_calls(prepared)
     for message in prepared:
@@ -89,7 +85,7 @@ def with_preface(messages: list[Message], text: str, role: Literal["system", "us
 
 
 def _answer_results(messages: list[Message]) -> Iterator[Message]:
-    """Agents let the user speak right after a result, but Mistral's templates want the assistant to."""
+    """Inserts an assistant turn between a tool result and a user message, as Mistral's templates require."""
     role = None
     for message in messages:
         if role == "tool" and message["role"] == "user":
@@ -99,7 +95,11 @@ def _answer_results(messages: list[Message]) -> Iterator[Message]:
 
 
 def _fold_system(messages: list[Message]) -> list[Message]:
-    """Mistral Nemo's template puts it in the last user message, but only if that ends the conversation."""
+    """Moves the system prompt into the last user message.
+
+    Mistral Nemo's template does this itself only if that message ends the conversation, and otherwise drops
+    it.
+    """
     system, *rest = messages
     users = [at for at, message in enumerate(rest) if message["role"] == "user"]
     if system["role"] != "system" or not users or users[-1] == len(rest) - 1:
@@ -108,7 +108,7 @@ def _fold_system(messages: list[Message]) -> list[Message]:
 
 
 def _merge_user_turns(messages: list[Message]) -> list[Message]:
-    """Results written as the user's words may meet the user's own, and some templates insist on turns."""
+    """Joins consecutive user messages, as rewritten tool results make. Some templates reject them."""
     merged: list[Message] = []
     for is_user, group in itertools.groupby(messages, lambda message: message["role"] == "user"):
         run = list(group)
@@ -135,7 +135,7 @@ def _turn(message: Message | None, results: list[Message], dialect: Dialect, mar
     calls = [_call(call, dialect) for call in given]
     places = {call["id"]: place for place, call in enumerate(calls)}
     answers: list[list[Message]] = [[] for _ in range(len(calls) + 1)]
-    """By call, then those that answer none. Most templates show no ids, so only order pairs them."""
+    """Results grouped by call, then unmatched ones. Most templates omit ids, so the order must match."""
     for result in results:
         result["tool_call_id"] = call_id = _id(result.get("tool_call_id"), dialect)
         if call_id in places:
@@ -171,7 +171,7 @@ def _call(call: object, dialect: Dialect) -> dict[str, Any]:
 
 
 def _decoded(arguments: str) -> dict[str, Any] | str:
-    """What a model wrote badly is shown as it is. Refusing it would end the conversation for good."""
+    """Parses the arguments. Malformed ones are kept as text, since an error would block every later turn."""
     try:
         return msgspec.json.decode(arguments.strip() or "{}", type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeError, RecursionError):
@@ -182,7 +182,7 @@ def _id(given: object, dialect: Dialect) -> str:
     text = "" if given is None else str(given)
     if not dialect.format.short_ids or (len(text) == 9 and text.isascii() and text.isalnum()):
         return text
-    # The same id gives the same prompt on the next turn, which the prefix cache needs.
+    # A hash keeps the prompt the same on the next turn, which the prefix cache needs.
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:9]
 
 
@@ -195,11 +195,16 @@ def _results(results: list[Message], dialect: Dialect, mark: Mark) -> list[Messa
 
 
 def find_assistant_tags(tokenizer: Tokenizer) -> list[str]:
+    """Returns the control tokens that a message may contain: the tags of reasoning and tool calls.
+
+    Clients send past reasoning and calls back as content, which templates split at these tags, and system
+    prompts show the model how to write them. Tokens that open or end a turn or a tool result are left out.
+    """
     control, mention = tokenizer.control_tokens, tokenizer.templates.mention
     splits = tokenizer.templates.separators()
     tags = {each for each in control.spellings if _REASONING.search(each)}
     tags |= control.spellings & (_CALL_MARKERS | splits)
-    # Such as the `<arg_key>` in a GLM's calls. They are not special, so replies have them as text.
+    # Tags such as GLM's `<arg_key>` are not special tokens, so they appear as text in the model's replies.
     others = {each for each in control.not_special - tags if mention(each) and each[1:2] not in "|｜"}
     turns = _plain_turns(tokenizer) if others else ""
     return sorted(tags | {each for each in others if each not in turns})
@@ -214,7 +219,7 @@ def mark_assistant_tags(messages: Sequence[Mapping[str, Any]], tags: Sequence[st
 
 
 def _plain_turns(tokenizer: Tokenizer) -> str:
-    """What the template writes around messages of each role."""
+    """Renders sample conversations, to learn which tags the template itself writes around each role."""
     text = ""
     for roles in _PROBES:
         with suppress(InvalidRequestError):

@@ -1,1 +1,1 @@
-"""Triton kernels. They are compiled without contraction, so each rounding is one written here."""
+"""Triton kernels. They are compiled without automatic FMA fusion, so all rounding is explicit."""

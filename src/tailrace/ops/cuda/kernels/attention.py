@@ -1,9 +1,12 @@
-"""RoPE, the write to the KV cache, and paged attention with GQA, online softmax and split-KV decoding.
+"""RoPE, the KV cache write, and paged attention with GQA, online softmax and split-KV decoding.
 
-Softmax runs over spans at fixed positions, a tile at a time, and the spans are merged in order: by the
-program that computes them (prefill), or by `merge_spans` after several have (decode). Eight spans hold
-256 positions each. After them there are four to each doubling, so 128k positions make only 32.
-A hidden position has weight 0, and an empty span changes no bit of a merge.
+Attention is batch-invariant: a token's sums have the same order in prefill and in decode. The KV is cut into
+*spans* at fixed positions. Online softmax runs over each span a tile at a time, and the spans' partial
+results, or *summaries*, are merged in order. In prefill, one program does all of that. In decode, spans are
+split over programs (split-KV, as in FlashDecoding), and a second kernel merges them.
+
+The first eight spans have 256 positions each. After them there are four for each doubling of the length, so
+128k positions make only 32. A masked position has weight 0, and an empty span changes no bit of a merge.
 """
 
 import math
@@ -11,12 +14,12 @@ import math
 import triton
 import triton.language as tl
 
-from tailrace.ops.cuda.kernels.common import FP8_MAX, INF, KV_BLOCK, Block, Pointer, Scalar, kv_place, to_fp8
+from tailrace.ops.cuda.kernels.common import FP8_MAX, INF, KV_BLOCK, Block, Pointer, Scalar, kv_index, to_fp8
 
 SPAN = tl.constexpr(256)
-NO_SCORE = tl.constexpr(-1e30)  # finite, so that a row that sees nothing gets no NaN
+NO_SCORE = tl.constexpr(-1e30)  # It is finite, so that a fully masked row gets no NaN.
 LOG2_E = tl.constexpr(math.log2(math.e))
-SUMMARY_EXTRA = tl.constexpr(16)  # after a span's sums: its top score, its total, and padding
+SUMMARY_EXTRA = tl.constexpr(16)  # Floats after a span's accumulator: its max, its sum, and padding.
 
 
 def span_count(positions: int) -> int:
@@ -39,30 +42,32 @@ def start_of(span: Scalar) -> Scalar:
 
 
 @triton.jit
-def merge(
-    top: Block, total: Block, sums: Block, next_top: Block, next_total: Block, next_sums: Block
+def merge_softmax(
+    row_max: Block, row_sum: Block, acc: Block, next_max: Block, next_sum: Block, next_acc: Block
 ) -> tuple[Block, Block, Block]:
-    highest = tl.maximum(top, next_top)
-    keep, take = tl.exp2(top - highest), tl.exp2(next_top - highest)
+    new_max = tl.maximum(row_max, next_max)
+    rescale, next_rescale = tl.exp2(row_max - new_max), tl.exp2(next_max - new_max)
     return (
-        highest,
-        tl.fma(total, keep, next_total * take),
-        tl.fma(sums, keep[:, None], next_sums * take[:, None]),
+        new_max,
+        tl.fma(row_sum, rescale, next_sum * next_rescale),
+        tl.fma(acc, rescale[:, None], next_acc * next_rescale[:, None]),
     )
 
 
 @triton.jit
-def write_mean(places: Pointer, sums: Block, total: Block, present: Block, IS_FP8: tl.constexpr) -> None:
+def normalize_and_store(
+    places: Pointer, acc: Block, row_sum: Block, present: Block, IS_FP8: tl.constexpr
+) -> None:
     if IS_FP8:
-        total *= FP8_MAX
-    tl.store(places, (sums * (1 / total)[:, None]).to(places.dtype.element_ty), present)
+        row_sum *= FP8_MAX
+    tl.store(places, (acc * (1 / row_sum)[:, None]).to(places.dtype.element_ty), present)
 
 
 @triton.jit
-def _with_sinks(total: Block, top: Block, sinks: Pointer, head: Block, own: Block) -> Block:
+def _with_sinks(row_sum: Block, row_max: Block, sinks: Pointer, head: Block, own: Block) -> Block:
     if sinks is not None:
-        total += tl.exp2(tl.load(sinks + head, own, 0.0) * LOG2_E - top)
-    return total
+        row_sum += tl.exp2(tl.load(sinks + head, own, 0.0) * LOG2_E - row_max)
+    return row_sum
 
 
 @triton.jit(do_not_specialize=["window", "max_spans"])
@@ -93,10 +98,11 @@ def attend(
     QUERIES: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """A program takes one KV head, and some consecutive tokens with the GROUP query heads of each.
+    """Paged attention with online softmax. A program takes one KV head and a tile of consecutive tokens.
 
-    With `summaries`, [row, query head, span], it takes one row and every nth of its spans instead.
-    `scale` is for base 2. `sinks` may be None.
+    Each token has GROUP query heads for that KV head (GQA). With `summaries`, [row, query head, span], this
+    is split-KV decoding: a program takes one row and every nth span, and writes partial results. `scale`
+    includes log2(e). `sinks` may be None.
     """
     head, item = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS
     if summaries is None:
@@ -117,17 +123,17 @@ def attend(
     column = query_head[:, None] * HEAD_DIM + dimension
     queries = tl.load(q + row[:, None] * q_stride + column, present, 0.0)
 
-    all_top, all_total = tl.full([QUERIES], NO_SCORE, tl.float32), tl.zeros([QUERIES], tl.float32)
-    all_sums = tl.zeros([QUERIES, PADDED], tl.float32)
+    merged_max, merged_sum = tl.full([QUERIES], NO_SCORE, tl.float32), tl.zeros([QUERIES], tl.float32)
+    merged_acc = tl.zeros([QUERIES, PADDED], tl.float32)
     for span in range(first_span, end_span, tl.num_programs(1)):
-        top, total = tl.full([QUERIES], NO_SCORE, tl.float32), tl.zeros([QUERIES], tl.float32)
-        sums = tl.zeros([QUERIES, PADDED], tl.float32)
+        row_max, row_sum = tl.full([QUERIES], NO_SCORE, tl.float32), tl.zeros([QUERIES], tl.float32)
+        acc = tl.zeros([QUERIES, PADDED], tl.float32)
         first_tile = tl.maximum(start_of(span), begin) // TILE
         for tile in range(first_tile, tl.cdiv(tl.minimum(start_of(span + 1), end), TILE)):
             position = tile * TILE + tl.arange(0, TILE)
-            # Outside these lies what another owner of the block left, which may not be finite.
+            # Other positions hold stale data from the block's last owner, which may be NaN.
             written = (position >= begin) & (position < end)
-            place = kv_place(tl.load(table + position // KV_BLOCK, written, 0), head, position, HEADS)
+            place = kv_index(tl.load(table + position // KV_BLOCK, written, 0), head, position, HEADS)
             places, loaded = place[:, None] * HEAD_DIM + dimension, written[:, None] & (dimension < HEAD_DIM)
             tile_keys = tl.load(keys + places, loaded, 0.0).to(queries.dtype)
             scores = tl.dot(queries, tl.trans(tile_keys), input_precision="ieee")
@@ -137,30 +143,32 @@ def attend(
                 scores *= (tl.load(key_scales + place, written, 0.0) * (scale / FP8_MAX))[None, :]
             scores = tl.where((position[None, :] <= own) & (position[None, :] > own - window), scores, -INF)
 
-            highest = tl.maximum(top, tl.max(scores, 1))
-            keep, weights = tl.exp2(top - highest), tl.exp2(scores - highest[:, None])
-            top, total = highest, tl.fma(total, keep, tl.sum(weights, 1))
+            new_max = tl.maximum(row_max, tl.max(scores, 1))
+            rescale, weights = tl.exp2(row_max - new_max), tl.exp2(scores - new_max[:, None])
+            row_max, row_sum = new_max, tl.fma(row_sum, rescale, tl.sum(weights, 1))
             if value_scales is not None:
                 weights *= tl.load(value_scales + place, written, 0.0)[None, :]
             tile_values = tl.load(values + places, loaded, 0.0).to(queries.dtype)
-            sums = tl.dot(
-                weights.to(queries.dtype), tile_values, sums * keep[:, None], input_precision="ieee"
+            acc = tl.dot(
+                weights.to(queries.dtype), tile_values, acc * rescale[:, None], input_precision="ieee"
             )
 
         if summaries is None:
-            all_top, all_total, all_sums = merge(all_top, all_total, all_sums, top, total, sums)
+            merged_max, merged_sum, merged_acc = merge_softmax(
+                merged_max, merged_sum, merged_acc, row_max, row_sum, acc
+            )
         else:
             summary = summaries + ((row * HEADS * GROUP + query_head) * max_spans + span) * (
                 PADDED + SUMMARY_EXTRA
             )
-            tl.store(summary[:, None] + dimension, sums, present)
-            tl.store(summary + PADDED, top, token == 0)
-            tl.store(summary + PADDED + 1, total, token == 0)
+            tl.store(summary[:, None] + dimension, acc, present)
+            tl.store(summary + PADDED, row_max, token == 0)
+            tl.store(summary + PADDED + 1, row_sum, token == 0)
     if summaries is None:
-        all_total = _with_sinks(all_total, all_top, sinks, query_head, token < tokens)
-        total_or_one = tl.where(token < tokens, all_total, 1.0)
-        write_mean(
-            y + row[:, None] * y_stride + column, all_sums, total_or_one, present, value_scales is not None
+        merged_sum = _with_sinks(merged_sum, merged_max, sinks, query_head, token < tokens)
+        total_or_one = tl.where(token < tokens, merged_sum, 1.0)
+        normalize_and_store(
+            y + row[:, None] * y_stride + column, merged_acc, total_or_one, present, value_scales is not None
         )
 
 
@@ -185,16 +193,18 @@ def merge_spans(
     own = head < QUERY_HEADS
     present = own[:, None] & (dimension < HEAD_DIM)
     position = tl.minimum(tl.load(positions + row), most_seen - 1)
-    top, total = tl.full([PIECE], NO_SCORE, tl.float32), tl.zeros([PIECE], tl.float32)
-    sums = tl.zeros([PIECE, PADDED], tl.float32)
+    row_max, row_sum = tl.full([PIECE], NO_SCORE, tl.float32), tl.zeros([PIECE], tl.float32)
+    acc = tl.zeros([PIECE, PADDED], tl.float32)
     first_span = span_of(tl.maximum(position + 1 - window, 0))
     for span in tl.range(first_span, span_of(position) + 1, loop_unroll_factor=4):
         summary = summaries + ((row * QUERY_HEADS + head) * max_spans + span) * (PADDED + SUMMARY_EXTRA)
-        next_top, next_total = tl.load(summary + PADDED, own, 0.0), tl.load(summary + PADDED + 1, own, 1.0)
-        next_sums = tl.load(summary[:, None] + dimension, present, 0.0)
-        top, total, sums = merge(top, total, sums, next_top, next_total, next_sums)
-    total = _with_sinks(total, top, sinks, head, own)
-    write_mean(y + row * y_stride + head[:, None] * HEAD_DIM + dimension, sums, total, present, IS_FP8)
+        next_max, next_sum = tl.load(summary + PADDED, own, 0.0), tl.load(summary + PADDED + 1, own, 1.0)
+        next_acc = tl.load(summary[:, None] + dimension, present, 0.0)
+        row_max, row_sum, acc = merge_softmax(row_max, row_sum, acc, next_max, next_sum, next_acc)
+    row_sum = _with_sinks(row_sum, row_max, sinks, head, own)
+    normalize_and_store(
+        y + row * y_stride + head[:, None] * HEAD_DIM + dimension, acc, row_sum, present, IS_FP8
+    )
 
 
 @triton.jit
@@ -223,21 +233,22 @@ def rotary_angles(
 
 
 @triton.jit
-def _rotated(
-    x: Pointer, angles: Pointer, head: Block, present: Block, HEAD_DIM: tl.constexpr, TURN: tl.constexpr
+def _load_with_rope(
+    x: Pointer, angles: Pointer, head: Block, present: Block, HEAD_DIM: tl.constexpr, ROPE: tl.constexpr
 ) -> Block:
-    """Heads of the row at `x` as float32 [head, dimension]. `angles` is the row's, or None.
+    """Loads the heads of the row at `x` as float32 [head, dimension], with RoPE unless `angles` is None.
 
-    TURN is the first dimension that is rotated, the number of pairs, and whether a pair are neighbours.
+    ROPE is the first rotated dimension, the number of pairs, and whether the pairs are interleaved (GPT-J
+    style).
     """
     dimension = tl.arange(0, present.shape[1])[None, :]
     heads = x + head[:, None] * HEAD_DIM
     values = tl.load(heads + dimension, present, 0.0).to(tl.float32)
     if angles is not None:
-        HALF: tl.constexpr = TURN[1]
-        within = dimension - TURN[0]
+        HALF: tl.constexpr = ROPE[1]
+        within = dimension - ROPE[0]
         turns = (within >= 0) & (within < 2 * HALF)
-        if TURN[2]:
+        if ROPE[2]:
             pair, is_first, apart = within // 2, within % 2 == 0, 1
         else:
             pair, is_first, apart = within % HALF, within < HALF, HALF
@@ -285,7 +296,7 @@ def rotate_and_store(
     HEAD_DIM: tl.constexpr,
     PIECE: tl.constexpr,
     PADDED: tl.constexpr,
-    TURN: tl.constexpr,
+    ROPE: tl.constexpr,
 ) -> None:
     """Rotates PIECE heads of q into y, and of k into the cache beside v. `angles` or `k` may be None."""
     row, first_head = tl.program_id(0).to(tl.int64), tl.program_id(1) * PIECE
@@ -293,7 +304,7 @@ def rotate_and_store(
     if angles is not None:
         angles += row * angles_stride
     present = (head[:, None] < QUERY_HEADS) & (dimension < HEAD_DIM)
-    queries = _rotated(q + row * q_stride, angles, head, present, HEAD_DIM, TURN)
+    queries = _load_with_rope(q + row * q_stride, angles, head, present, HEAD_DIM, ROPE)
     tl.store(
         y + row * y_stride + head[:, None] * HEAD_DIM + dimension, queries.to(y.dtype.element_ty), present
     )
@@ -303,12 +314,12 @@ def rotate_and_store(
             stored = own[:, None] & (dimension < HEAD_DIM)
             position = tl.load(positions + row)
             table = block_tables + tl.load(slots + row).to(tl.int64) * table_stride
-            place = kv_place(tl.load(table + position // KV_BLOCK), head, position, HEADS)
+            place = kv_index(tl.load(table + position // KV_BLOCK), head, position, HEADS)
             _store(
                 keys,
                 key_scales,
                 place,
-                _rotated(k + row * k_stride, angles, head, stored, HEAD_DIM, TURN),
+                _load_with_rope(k + row * k_stride, angles, head, stored, HEAD_DIM, ROPE),
                 own,
                 HEAD_DIM,
             )
@@ -316,7 +327,7 @@ def rotate_and_store(
                 values,
                 value_scales,
                 place,
-                _rotated(v + row * v_stride, None, head, stored, HEAD_DIM, TURN),
+                _load_with_rope(v + row * v_stride, None, head, stored, HEAD_DIM, ROPE),
                 own,
                 HEAD_DIM,
             )

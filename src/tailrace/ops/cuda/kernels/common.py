@@ -17,7 +17,7 @@ KV_BLOCK = tl.constexpr(32)
 
 @triton.jit
 def to_fp8(values: Block) -> tuple[Block, Block]:
-    """For each row: codes, and the magnitude that FP8_MAX stands for."""
+    """Quantizes each row to FP8. Returns the codes, and each row's absolute maximum."""
     largest = tl.maximum(tl.max(tl.abs(values), 1), 1e-20)
     return (values / (largest / FP8_MAX)[:, None]).to(tl.float8e4nv), largest
 
@@ -28,13 +28,13 @@ def sigmoid(x: Block) -> Block:
 
 
 @triton.jit
-def row_place(table: Pointer, position: Block, present: Block, GROUP: tl.constexpr) -> Block:
-    """The row of an owner's cache, in which only the last position of each GROUP has one."""
+def row_index(table: Pointer, position: Block, present: Block, GROUP: tl.constexpr) -> Block:
+    """Returns a position's row in an MLA or indexer cache, which has one row for each GROUP positions."""
     block = tl.load(table + position // KV_BLOCK, present, 0).to(tl.int64)
     return block * ((KV_BLOCK + GROUP - 1) // GROUP) + position % KV_BLOCK // GROUP
 
 
 @triton.jit
-def kv_place(block: Block, head: Block, position: Block, HEADS: tl.constexpr) -> Block:
+def kv_index(block: Block, head: Block, position: Block, HEADS: tl.constexpr) -> Block:
     """The row of a layer's keys, values or scales, which are [block, head, position in the block]."""
     return (block.to(tl.int64) * HEADS + head) * KV_BLOCK + position % KV_BLOCK

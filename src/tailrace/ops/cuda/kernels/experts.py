@@ -1,21 +1,21 @@
-"""Routing, and products with a stack of matrices: one for each expert, or for each head.
+"""MoE top-k routing, and grouped matmuls with one matrix for each expert or for each head.
 
-A *pair* is one of a token's COUNT choices, and has the number row * COUNT + choice. Pairs are listed by
-expert, and a program multiplies a tile of one list. Its sums are those of `matmul`, in one segment, so
-they do not depend on which pairs share the tile.
+A *pair* is a token with one of its COUNT experts, and has the index row * COUNT + choice. Pairs are sorted by
+expert, and a program multiplies a tile of one expert's list. It sums in the same order as `matmul` without
+split-K, so a token's result does not depend on the other tokens in the tile.
 """
 
 import triton
 import triton.language as tl
 
 from tailrace.ops.cuda.kernels.common import INF, Block, Pointer, Scalar, sigmoid
-from tailrace.ops.cuda.kernels.matmul import finish, sum_products
+from tailrace.ops.cuda.kernels.matmul import accumulate_tile, epilogue
 from tailrace.ops.cuda.kernels.selection import LEAST_KEY, key_of, logit_of, token_of
 
 
 @triton.jit
 def _in_best_groups(keys: Block, GROUPS: tl.constexpr, BEST: tl.constexpr) -> Block:
-    """For each row of [group, expert], whether the sum of its top two is among the BEST."""
+    """Group-limited routing: whether each group is among the BEST, by the sum of its top two scores."""
     group = tl.arange(0, keys.shape[0])
     first = tl.max(keys, 1)
     second = tl.max(tl.where(keys == first[:, None], LEAST_KEY, keys), 1)
@@ -40,7 +40,7 @@ def choose_experts(
     PADDED_GROUPS: tl.constexpr,
     PADDED_SIZE: tl.constexpr,
 ) -> None:
-    """`bias` is None for a softmax. Keys order even NaN, so a row always gets COUNT distinct experts."""
+    """Top-k routing, by softmax if `bias` is None. Even with NaN, a row gets COUNT distinct experts."""
     row = tl.program_id(0).to(tl.int64)
     group, within = tl.arange(0, PADDED_GROUPS)[:, None], tl.arange(0, PADDED_SIZE)[None, :]
     expert, present = group * SIZE + within, (group < GROUPS) & (within < SIZE)
@@ -126,9 +126,10 @@ def multiply_pairs(
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """y has a row for each pair, and x one for each SHARING pairs. A lone token needs no `lists`.
+    """The grouped matmul. y has a row for each pair, and x has one for each SHARING pairs.
 
-    The grid has room for the most tiles that any routing makes, and the programs left over return.
+    A single token needs no `lists`. The grid covers the worst-case routing, and surplus programs exit at
+    once.
     """
     channel_tiles = tl.cdiv(channels, CHANNELS)
     if lists is None:
@@ -142,7 +143,7 @@ def multiply_pairs(
         expert = tl.sum(is_before.to(tl.int32))
         if expert >= EXPERTS:
             return
-        # An expert's tiles of pairs go through its weights together, so that those are read once.
+        # Adjacent programs share a tile of the expert's weights, so that it is read from memory once.
         within, length = (
             tl.program_id(0) - tl.sum(tl.where(is_before, programs, 0)),
             tl.load(lengths + expert),
@@ -153,7 +154,7 @@ def multiply_pairs(
 
     channel = expert * channels + tl.minimum(channel_tile * CHANNELS + tl.arange(0, CHANNELS), channels - 1)
     x_rows = x + (pair // SHARING)[None, :].to(tl.int64) * x_stride
-    sums = sum_products(
+    sums = accumulate_tile(
         x_rows,
         pair < pairs,
         codes,
@@ -171,7 +172,7 @@ def multiply_pairs(
     )
     if row_scales is not None:
         sums *= tl.load(row_scales + pair // SHARING, pair < pairs, 0.0)[None, :]
-    finish(sums, y, y_stride, None, channel_scales, bias, pair, pairs, channel_tile, channel, outputs, GATE)
+    epilogue(sums, y, y_stride, None, channel_scales, bias, pair, pairs, channel_tile, channel, outputs, GATE)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -203,7 +204,7 @@ def multiply_heads(
     x_rows = x + head * (inputs + REST) + row[None, :].to(tl.int64) * x_stride
     y += head * (outputs + REST)
     channel = head * outputs + tl.minimum(channel_tile * CHANNELS + tl.arange(0, CHANNELS), outputs - 1)
-    sums = sum_products(
+    sums = accumulate_tile(
         x_rows,
         row < rows,
         codes,
@@ -219,7 +220,7 @@ def multiply_heads(
         WHOLE,
         DEPTH,
     )
-    finish(sums, y, y_stride, None, channel_scales, bias, row, rows, channel_tile, channel, outputs, None)
+    epilogue(sums, y, y_stride, None, channel_scales, bias, row, rows, channel_tile, channel, outputs, None)
     for first in range(channel_tile * 16, REST, tl.num_programs(0) * 16):
         column = first + tl.arange(0, 16)[:, None]
         present = (row[None, :] < rows) & (column < REST)

@@ -1,4 +1,4 @@
-"""Adapters' updates to a product, in float32. A program takes a tile of rows that share an adapter.
+"""LoRA shrink and expand kernels, in float32. A program takes a tile of rows that share an adapter.
 
 A tile is the address of its adapter's directory, and then TILE rows or -1s. A directory has an entry for
 each module: the address of its two matrices, [rank, input] and [rank, output], and its rank in whole RUNs.
@@ -12,7 +12,7 @@ from tailrace.ops.cuda.kernels.matmul import GATE_RUN
 
 TILE = tl.constexpr(16)
 RUN = tl.constexpr(16)
-# The inputs are always cut into this many, so that a few rows still make many programs.
+# The split-K factor is fixed, and lets even a few rows fill the GPU.
 SEGMENTS = tl.constexpr(8)
 DEPTH = tl.constexpr(64)
 OUTPUTS = tl.constexpr(128)
@@ -37,7 +37,7 @@ def reduce_rows(
     inputs: Scalar,
     RANKS: tl.constexpr,
 ) -> None:
-    """`reduced` is [row, segment, width], with RANKS columns for each of the matrix's modules."""
+    """LoRA shrink, x @ A.T. `reduced` is [row, segment, width], with RANKS columns for each module."""
     column, segment = tl.program_id(1) * RUN, tl.program_id(2)
     row, down, ranks = _open_tile(tiles, first_module + column // RANKS)
     if column % RANKS < ranks:
@@ -66,7 +66,7 @@ def expand_rows(
     half: Scalar,
     RANKS: tl.constexpr,
 ) -> None:
-    """Fills `updates`, [row, channel], with zeros where there is none.
+    """LoRA expand, by B.T. Fills `updates`, [row, channel], with zeros for a module without an adapter.
 
     `modules` has each one's first stacked row and its rows. `half` is a gated matrix's outputs, or None.
     """

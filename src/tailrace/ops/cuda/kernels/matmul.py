@@ -1,15 +1,16 @@
 """Batch-invariant matmul with split-K, and the dequantization of its weight tiles.
 
+The weights are the left operand, because a tensor core takes that one from registers, where they are
+dequantized, and needs 64 rows of it but only 8 of the other. The K dimension may be split into *segments*.
+Each is summed from zero, and they are then added in order, so the result is the same whether one program
+computes them or several.
+
 `codes` is [channel, input]: floats, FP8, unsigned bytes, or nibbles with the even input in the low one.
-Integers have a scale, and perhaps an offset, for each 32 inputs; without an offset they are centred.
+Integers have a scale, and perhaps an offset, for each 32 inputs. Without an offset they are symmetric.
 
-MXFP4 has four int32 words to a group, and a byte for its scale: a float's exponent field. Half h of word t
-holds inputs 8j + 2t + h for j from 0 to 3, which are those that a tensor core wants from one thread. Their
+MXFP4 has four int32 words for each group, and a scale byte that is a float's exponent field. Half h of word t
+holds inputs 8j + 2t + h for j from 0 to 3, which are those that a tensor core takes from one thread. Their
 bits are at MXFP4_BITS, so that a shift and a mask make two bfloat16s, each 2^-126 of its code's value.
-
-The weights are the left operand: a tensor core takes that one from registers, where integers are
-unpacked, and wants 64 rows of it but only 8 of the other. A matrix's inputs may be cut into segments.
-Each is summed from zero, in order, and then they are added in order, by one program or across several.
 """
 
 import triton
@@ -23,7 +24,7 @@ MXFP4_BITS = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (10, 11, 13, 14))
 
 # A gated matrix alternates this many gate and up channels, which puts a pair in one thread's registers.
 GATE_RUN = tl.constexpr(8)
-# Row tiles that go through the weights together, and stay in the L2 cache meanwhile.
+# This many row tiles run together against each weight tile, and stay in the L2 cache meanwhile.
 BAND = tl.constexpr(8)
 
 
@@ -99,7 +100,7 @@ def load_weights(
     else:
         if BITS == 4:
             stored = tl.interleave(stored & 15, stored >> 4)
-        # As the low bits of 2^23 an integer is a float already, and a conversion is eight times slower.
+        # OR-ing an integer into the mantissa of 2^23 makes it a float, eight times faster than converting.
         ZERO: tl.constexpr = 8388608.0 + (2 ** (BITS - 1) if offsets is None else 0)
         weights = (stored.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - ZERO
         groups = tl.reshape(weights, [channels.shape[0], DEPTH // GROUP, GROUP])
@@ -113,7 +114,7 @@ def load_weights(
 
 
 @triton.jit
-def sum_products(
+def accumulate_tile(
     x_rows: Pointer,
     own: Block,
     codes: Pointer,
@@ -129,7 +130,7 @@ def sum_products(
     WHOLE: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> Block:
-    """[channel, row], over the runs of DEPTH inputs from `first` to `end`. `x_rows` is [1, row]."""
+    """Returns the accumulator, [channel, row], over K tiles `first` to `end`. `x_rows` is [1, row]."""
     sums = tl.zeros([channel.shape[0], own.shape[0]], tl.float32)
     for step in range(first, end):
         column = step * DEPTH + tl.arange(0, DEPTH)[:, None]
@@ -148,9 +149,9 @@ def sum_products(
 
 @triton.jit
 def _gate(g: Block, up: Block, GATE: tl.constexpr) -> Block:
-    """GATE has the fields of a `Gate`. Those that change nothing are compiled out."""
+    """The gated activation. GATE has the fields of a `Gate`, and those with no effect are compiled out."""
     if GATE[2] < INF:
-        # Unlike a minimum, these keep NaN.
+        # Unlike `tl.minimum`, these clamps propagate NaN.
         g = tl.where(g > GATE[2], GATE[2], g)
         up = tl.where(up > GATE[2], GATE[2], tl.where(up < -GATE[2], -GATE[2], up))
     if GATE[3] != 0:
@@ -162,7 +163,7 @@ def _gate(g: Block, up: Block, GATE: tl.constexpr) -> Block:
 
 
 @triton.jit
-def finish(
+def epilogue(
     sums: Block,
     y: Pointer,
     y_stride: Scalar,
@@ -178,7 +179,7 @@ def finish(
     updates: Pointer = None,
     channels: Scalar = 0,
 ) -> None:
-    """Scales, adds the adapters' updates and the bias, gates and stores [channel, row].
+    """The matmul's epilogue: applies scales, LoRA updates, bias and gate, and stores [channel, row].
 
     All pointers but y may be None. `updates` is [row, channel].
     """
@@ -232,7 +233,7 @@ def multiply(
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """With `partials`, [segment, row, channel], a program sums one segment, and `join_segments` finishes."""
+    """The matmul. With `partials`, [segment, row, channel], it is split-K, and a second kernel reduces."""
     band_programs = BAND * tl.cdiv(channels, CHANNELS)
     band, within = tl.program_id(0) // band_programs, tl.program_id(0) % band_programs
     height = tl.minimum(BAND, tl.cdiv(rows, ROWS) - band * BAND)
@@ -246,7 +247,7 @@ def multiply(
     for walked in range(segments if WALKS else 1):
         first = (tl.program_id(1) + walked) * segment_steps
         end = tl.minimum(first + segment_steps, tl.cdiv(inputs, DEPTH))
-        part = sum_products(
+        part = accumulate_tile(
             x_rows,
             row < rows,
             codes,
@@ -265,7 +266,7 @@ def multiply(
         sums = sums + part if WALKS else part
 
     if partials is None:
-        finish(
+        epilogue(
             sums,
             y,
             y_stride,
@@ -312,7 +313,7 @@ def join_segments(
     for segment in tl.static_range(SEGMENTS):
         sums += tl.load(partials + (segment * rows + row[None, :]) * channels + own[:, None], present, 0.0)
     channel = tl.minimum(own, channels - 1)
-    finish(
+    epilogue(
         sums,
         y,
         y_stride,

@@ -1,4 +1,4 @@
-"""Ops that carry a float32 state from token to token, in the blocks that `ops.caches` describes.
+"""Causal conv1d and the gated delta rule, whose float32 states live in the blocks of `ops.caches`.
 
 Prefill and decode run the same code on each token. A chunk may write the block that it starts from, so
 each part of a state is read and written by one program.
@@ -27,7 +27,7 @@ def _inputs_at(
     WIDTH: tl.constexpr,
     PAST: tl.constexpr,
 ) -> Block:
-    """Tokens count from the chunk's first. The PAST before it are in the state, the oldest first."""
+    """Loads inputs by index in the chunk. The PAST tokens before it come from the state, oldest first."""
     own = tl.load(x + token.to(tl.int64) * x_stride + column, present & (token >= 0), 0.0).to(tl.float32)
     earlier = tl.load(state + (PAST + token) * WIDTH + column, present & (token < 0) & (start > 0), 0.0)
     return tl.where(token >= 0, own, earlier)
@@ -56,7 +56,7 @@ def convolve(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """The grid is [chunk, columns, lane]. ROWS covers the past, so only lane 0 has to do with the state."""
+    """Causal conv1d. The grid is [chunk, columns, lane]. ROWS >= PAST, so only lane 0 touches the state."""
     PAST: tl.constexpr = (TAPS - 1) * DILATION
     chunk, lane = first_chunk + tl.program_id(0), tl.program_id(2)
     first_row, count = tl.load(chunk_starts + chunk).to(tl.int64), tl.load(chunk_counts + chunk)
@@ -94,7 +94,7 @@ def convolve(
 
 @triton.jit
 def _softplus(x: Block) -> Block:
-    """1 + e loses the low bits of a small e, and the quotient puts them back."""
+    """Softplus with an accurate log1p: the quotient restores the bits that 1 + small loses."""
     small = tl.exp(-tl.abs(x))
     rounded = (1 + small) - 1
     return tl.maximum(x, 0.0) + tl.where(rounded == 0, small, tl.log(1 + small) * (small / rounded))
@@ -130,9 +130,10 @@ def delta_rule(
     PADDED: tl.constexpr,
     PIECE: tl.constexpr,
 ) -> None:
-    """The grid is [piece of values, head, chunk], and a state [head, key, value].
+    """Gated DeltaNet's recurrence. The grid is [piece of values, head, chunk].
 
-    A state's columns never meet, so a program keeps PIECE of them in registers. SHARING heads have one key.
+    A state is [head, key, value]. Its columns are independent, so a program keeps PIECE of them in registers.
+    SHARING value heads share one key head.
     """
     head, chunk = tl.program_id(1), tl.program_id(2)
     row, count = tl.load(chunk_starts + chunk).to(tl.int64), tl.load(chunk_counts + chunk)

@@ -1,17 +1,25 @@
 """MLA and sparse attention, and the indexer that picks the top-k positions for sparse attention.
 
-Many query heads share a key, and each token may choose its own positions, so a tile's queries are the
-heads of one token. With chosen positions, spans are of places in the token's list.
+The cache has one row for each token, which in MLA is its latent and its RoPE key. Many query heads share that
+row, and each token may select its own positions, so a tile's queries are the heads of a single token. Spans
+are as in `attention`, except that with selected positions they divide the token's list of positions.
 
-An *item* is a run of up to `item_rows` rows of one sequence. A launch takes some items from `first_item`,
-and each has `item_rows` rows of the scratch, `pitch` apart.
+The indexer works on *items*, each of up to `item_rows` rows of one sequence. A launch takes the items from
+`first_item` on, and each has `item_rows` rows of scratch with a stride of `pitch`.
 """
 
 import triton
 import triton.language as tl
 
-from tailrace.ops.cuda.kernels.attention import NO_SCORE, SUMMARY_EXTRA, merge, span_of, start_of, write_mean
-from tailrace.ops.cuda.kernels.common import INF, Block, Pointer, Scalar, row_place
+from tailrace.ops.cuda.kernels.attention import (
+    NO_SCORE,
+    SUMMARY_EXTRA,
+    merge_softmax,
+    normalize_and_store,
+    span_of,
+    start_of,
+)
+from tailrace.ops.cuda.kernels.common import INF, Block, Pointer, Scalar, row_index
 from tailrace.ops.cuda.kernels.selection import (
     CHUNK,
     LEAST_KEY,
@@ -39,7 +47,7 @@ def store_rows(
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * PIECE + tl.arange(0, PIECE)
     position = tl.load(positions + row)
     is_kept = position % GROUP == GROUP - 1
-    place = row_place(
+    place = row_index(
         block_tables + tl.load(slots + row).to(tl.int64) * table_stride, position, is_kept, GROUP
     )
     present = is_kept & (column < WIDTH)
@@ -83,11 +91,12 @@ def attend_rows(
     QUERIES: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """A program takes QUERIES of the GROUP heads that share a key. Rows go back from `end_row`.
+    """MLA or sparse attention with online softmax. A program takes QUERIES of the heads that share a key.
 
-    A key is read in two parts, of MAIN and REST columns, since 576 would otherwise be padded to 1,024.
-    If the value is the start of the key, MAIN is PADDED.
-    With `summaries` it takes every nth span, for `merge_spans`. `chosen` may be None. `scale` is for base 2.
+    Rows are counted back from `end_row`. A key is read in two parts, of MAIN and REST columns, since 576
+    would otherwise be padded to 1,024. If the value is the start of the key, as in MLA, MAIN equals PADDED.
+    With `summaries` this is split-KV decoding, and a program takes every nth span. `chosen` may be None.
+    `scale` includes log2(e).
     """
     PARTS: tl.constexpr = (GROUP + QUERIES - 1) // QUERIES
     row = (end_row - 1 - tl.program_id(0) // (HEADS * PARTS)).to(tl.int64)
@@ -108,18 +117,18 @@ def attend_rows(
     dimension = tl.arange(0, PADDED)[None, :]
     present = own[:, None] & (dimension < VALUE)
 
-    all_top, all_total = tl.full([QUERIES], NO_SCORE, tl.float32), tl.zeros([QUERIES], tl.float32)
-    all_sums = tl.zeros([QUERIES, PADDED], tl.float32)
+    merged_max, merged_sum = tl.full([QUERIES], NO_SCORE, tl.float32), tl.zeros([QUERIES], tl.float32)
+    merged_acc = tl.zeros([QUERIES, PADDED], tl.float32)
     for span in range(tl.program_id(1), end_span, tl.num_programs(1)):
-        top, total = tl.full([QUERIES], NO_SCORE, tl.float32), tl.zeros([QUERIES], tl.float32)
-        sums = tl.zeros([QUERIES, PADDED], tl.float32)
+        row_max, row_sum = tl.full([QUERIES], NO_SCORE, tl.float32), tl.zeros([QUERIES], tl.float32)
+        acc = tl.zeros([QUERIES, PADDED], tl.float32)
         for tile in range(start_of(span) // TILE, tl.cdiv(tl.minimum(start_of(span + 1), end), TILE)):
             position = tile * TILE + tl.arange(0, TILE)
             seen = position < end
             if chosen is not None:
                 position = tl.load(chosen + row * chosen_stride + position, seen, -1.0).to(tl.int32)
                 seen = position >= 0
-            rows = cache + row_place(table, position, seen, 1) * WIDTH
+            rows = cache + row_index(table, position, seen, 1) * WIDTH
             keys = load_columns(rows + head * KEY, seen, KEY, MAIN)
             scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
             if REST > 0:
@@ -127,27 +136,33 @@ def attend_rows(
                 scores = tl.dot(query_rests, tl.trans(key_rests), scores, input_precision="ieee")
             scores = tl.where(seen[None, :], scores * scale, -INF)
 
-            highest = tl.maximum(top, tl.max(scores, 1))
-            keep, weights = tl.exp2(top - highest), tl.exp2(scores - highest[:, None])
-            top, total = highest, tl.fma(total, keep, tl.sum(weights, 1))
+            new_max = tl.maximum(row_max, tl.max(scores, 1))
+            rescale, weights = tl.exp2(row_max - new_max), tl.exp2(scores - new_max[:, None])
+            row_max, row_sum = new_max, tl.fma(row_sum, rescale, tl.sum(weights, 1))
             if HEADS == 1 and VALUE_START == 0 and VALUE <= KEY:
                 values = keys
             else:
                 values = load_columns(rows + VALUE_START + head * VALUE, seen, VALUE, PADDED)
-            sums = tl.dot(weights.to(values.dtype), values, sums * keep[:, None], input_precision="ieee")
+            acc = tl.dot(weights.to(values.dtype), values, acc * rescale[:, None], input_precision="ieee")
 
         if summaries is None:
-            all_top, all_total, all_sums = merge(all_top, all_total, all_sums, top, total, sums)
+            merged_max, merged_sum, merged_acc = merge_softmax(
+                merged_max, merged_sum, merged_acc, row_max, row_sum, acc
+            )
         else:
             summary = summaries + ((row * HEADS * GROUP + query_head) * max_spans + span) * (
                 PADDED + SUMMARY_EXTRA
             )
-            tl.store(summary[:, None] + dimension, sums, present)
-            tl.store(summary + PADDED, top, own)
-            tl.store(summary + PADDED + 1, total, own)
+            tl.store(summary[:, None] + dimension, acc, present)
+            tl.store(summary + PADDED, row_max, own)
+            tl.store(summary + PADDED + 1, row_sum, own)
     if summaries is None:
-        write_mean(
-            y + row * y_stride + query_head[:, None] * VALUE + dimension, all_sums, all_total, present, False
+        normalize_and_store(
+            y + row * y_stride + query_head[:, None] * VALUE + dimension,
+            merged_acc,
+            merged_sum,
+            present,
+            False,
         )
 
 
@@ -176,7 +191,7 @@ def score_groups(
     PADDED: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """A program takes every nth tile of keys, and holds it for its item's rows. `weights` may be None."""
+    """Computes the indexer's scores. A program takes every nth tile of keys. `weights` may be None."""
     item = tl.program_id(0)
     first_row, tokens = tl.load(starts + first_item + item).to(tl.int64), tl.load(counts + first_item + item)
     groups = (tl.load(positions + first_row) + tokens) // GROUP
@@ -186,7 +201,7 @@ def score_groups(
     head = tl.arange(0, PADDED_HEADS)
     for tile in range(tl.program_id(1), tl.cdiv(groups, TILE), tl.num_programs(1)):
         group = tile * TILE + tl.arange(0, TILE)
-        places = row_place(table, group * GROUP + GROUP - 1, group < groups, GROUP)
+        places = row_index(table, group * GROUP + GROUP - 1, group < groups, GROUP)
         keys = load_columns(cache + places * WIDTH, group < groups, WIDTH, PADDED)
         for token in range(tokens):
             row = first_row + token
@@ -197,7 +212,7 @@ def score_groups(
                     None, :
                 ]
             score = tl.sum(products, 1)
-            # Without NaN, there are always as many to choose from as there are groups.
+            # Replacing NaN ensures that top-k always finds enough groups.
             tl.store(
                 scores + (item * item_rows + token) * pitch + group,
                 tl.where(score == score, score, INF),
@@ -221,7 +236,7 @@ def keep_best(
     GROUP: tl.constexpr,
     PARTS: tl.constexpr,
 ) -> None:
-    """A program takes one row. PARTS is a power of two from KEPT up. `keys` is scratch, like `scores`."""
+    """Selects one row's top KEPT groups. PARTS is a power of two, at least KEPT. `keys` is scratch."""
     item, token = tl.program_id(0), tl.program_id(1)
     if token >= tl.load(counts + first_item + item):
         return
@@ -233,7 +248,7 @@ def keep_best(
     if is_cut:
         own = (item * item_rows + token) * pitch
         top, top_group, lane_tops = find_top(scores + own, groups)
-        # KEPT groups or more reach the least of the parts' maxima, so few others need be listed.
+        # At least KEPT groups reach the smallest of the parts' maxima, so lower scores can be skipped.
         floor = tl.min(tl.max(tl.reshape(lane_tops, [PARTS, CHUNK // PARTS]), 1)) if PARTS <= CHUNK else -INF
         listed, least = list_from(keys + own, scores + own, groups, floor)
         cut = key_reaching(keys + own, listed, least, key_of(top, top_group), KEPT, 0.0, 0.0, 0.0, True)

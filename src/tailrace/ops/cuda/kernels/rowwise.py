@@ -25,7 +25,7 @@ def embed(
     BITS: tl.constexpr,
     PIECE: tl.constexpr,
 ) -> None:
-    """The ids come from `history`, [slot, position], so the host need not know the newest."""
+    """Embedding lookup. The ids come from `history` on the GPU, so the host need not know the newest."""
     row, piece = tl.program_id(0).to(tl.int64), tl.program_id(1)
     place = tl.load(slots + row).to(tl.int64) * history_stride + tl.load(positions + row)
     token = tl.load(history + place + tl.arange(0, 1))
@@ -179,7 +179,7 @@ def agreement(
 def round_rows(
     codes: Pointer, scales: Pointer, x: Pointer, x_stride: Scalar, width: Scalar, PADDED: tl.constexpr
 ) -> None:
-    """To FP8, with a scale for each row."""
+    """Dynamic per-token FP8 quantization."""
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)[None, :]
     rounded, largest = to_fp8(tl.load(x + row * x_stride + column, column < width, 0.0).to(tl.float32))
     tl.store(codes + row * width + column, rounded, column < width)
@@ -343,7 +343,7 @@ def sum_choices(
     width: Scalar,
     PIECE: tl.constexpr,
 ) -> None:
-    """A row of `outputs` has those of the token's COUNT experts, which are added in that order."""
+    """Sums the outputs of a token's COUNT experts by their routing weights, in a fixed order."""
     column = _columns(PIECE)
     present, total = column < width, tl.zeros([PIECE], tl.float32)
     for choice in tl.static_range(COUNT):

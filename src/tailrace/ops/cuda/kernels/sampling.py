@@ -1,7 +1,7 @@
-"""Tokens and scores from logits, by the rules of the C++ sampler. One program takes one row.
+"""Sampling and logprobs, by the same rules as the C++ sampler. One program takes one row of logits.
 
-Row i is that of the step's row wanted[i], and is about the token after it. Inside the prompt that token
-is known. Past it the token is drawn, and written to `history`.
+Logits row i belongs to the step's row wanted[i], and predicts the next token. Inside the prompt that token is
+known. After the prompt it is sampled, and written to `history`.
 """
 
 import triton
@@ -45,7 +45,7 @@ from tailrace.ops.cuda.kernels.selection import (
 SETTINGS = tl.constexpr(17)
 
 NO_TOKEN = tl.constexpr(-1)
-LARGEST = tl.constexpr(1e30)  # Edited logits are held to this, so that none overflows into a NaN.
+LARGEST = tl.constexpr(1e30)  # Processed logits are clamped to this, so that none overflows.
 
 
 @triton.jit
@@ -63,7 +63,7 @@ def _uniform(key: Scalar, position: Scalar) -> Scalar:
 
 
 @triton.jit
-def _held(logit: Block, edited: Block) -> Block:
+def _clamped(logit: Block, edited: Block) -> Block:
     return tl.where(logit == -INF, logit, tl.minimum(tl.maximum(edited, -LARGEST), LARGEST).to(tl.float32))
 
 
@@ -71,7 +71,7 @@ def _held(logit: Block, edited: Block) -> Block:
 def _penalize(
     edited: Pointer, counts: Pointer, history: Pointer, position: Scalar, settings: Pointer
 ) -> None:
-    """`counts` may hold anything, and is touched only at the history's tokens."""
+    """Applies the repetition, presence and frequency penalties. `counts` is uninitialized scratch."""
     lane, prompt_length = tl.arange(0, CHUNK), tl.load(settings + PROMPT_LENGTH)
     for start in range(0, position, CHUNK):
         present = start + lane < position
@@ -79,7 +79,7 @@ def _penalize(
     tl.debug_barrier()
     for start in range(0, position, CHUNK):
         present = start + lane < position
-        # The high half counts the output alone.
+        # The low 32 bits count all occurrences, and the high 32 bits those in the output.
         occurrence = 1 + ((start + lane >= prompt_length).to(tl.int64) << 32)
         tl.atomic_add(counts + tl.load(history + start + lane, present, 0), occurrence, present)
     tl.debug_barrier()
@@ -87,19 +87,19 @@ def _penalize(
     for start in range(0, position, CHUNK):
         present = start + lane < position
         token = tl.load(history + start + lane, present, 0)
-        # Of a token's occurrences, one finds the count, and applies it.
+        # The exchange gives the count to just one of a token's occurrences, which applies the penalty.
         count = tl.atomic_xchg(counts + token, tl.zeros([CHUNK], tl.int64), present)
         applies = present & (count != 0)
         logit = tl.load(edited + token, applies, 0.0)
         value = tl.where(logit > 0, logit.to(tl.float64) / repetition, logit.to(tl.float64) * repetition)
         in_output = (count >> 32).to(tl.float64)
         penalty = _real(settings, PRESENCE) + _real(settings, FREQUENCY) * in_output
-        tl.store(edited + token, _held(logit, value - tl.where(in_output > 0, penalty, 0.0)), applies)
+        tl.store(edited + token, _clamped(logit, value - tl.where(in_output > 0, penalty, 0.0)), applies)
     tl.debug_barrier()
 
 
 @triton.jit
-def _edit(
+def _process_logits(
     edited: Pointer,
     raw: Pointer,
     size: Scalar,
@@ -110,7 +110,7 @@ def _edit(
     penalizes: Scalar,
     is_early: Scalar,
 ) -> None:
-    """The mask, the bias, the penalties, and the ban on stopping early."""
+    """The logits processors: grammar mask, logit bias, penalties and `min_tokens`."""
     lane, mask = tl.arange(0, CHUNK), tl.load(settings + MASK) + position * tl.load(settings + MASK_STRIDE)
     for start in range(0, size, CHUNK):
         token = start + lane
@@ -126,7 +126,7 @@ def _edit(
         places = edited + tl.load(lists + start + lane, present, 0)
         logit = tl.load(places, present, 0.0)
         bias = tl.load(lists + biases + start + lane, present, 0).to(tl.float64, bitcast=True)
-        tl.store(places, _held(logit, logit.to(tl.float64) + bias), present)
+        tl.store(places, _clamped(logit, logit.to(tl.float64) + bias), present)
     tl.debug_barrier()
     if penalizes:
         _penalize(edited, scratch, history, position, settings)
@@ -140,7 +140,7 @@ def _edit(
 def _draw_from_all(
     logits: Pointer, size: Scalar, top: Scalar, token: Scalar, scale: Scalar, draw: Scalar
 ) -> Scalar:
-    """Where the weight, summed by id, passes the draw. `token` stands in if rounding leaves none."""
+    """Samples by inverse CDF, in order of id. `token` is the fallback if rounding selects none."""
     left, start = total_weight(logits, size, top, scale) * draw, tl.zeros([], tl.int32)
     while (start < size) & (left >= 0):
         weights = chunk_weights(logits, start, size, top, scale)
@@ -175,7 +175,7 @@ def _draw(
         high, total, floor = key_of(top, token), tl.zeros([], tl.float32), floor_of(best, top_k)
         if top_k == 0:
             total = total_weight(logits, size, top, scale)
-            # All tokens lighter than the second term weigh less together than top-p leaves out.
+            # Tokens below the second term together weigh less than top-p discards, so they can be skipped.
             floor = top + (tl.log(tl.maximum(min_p, (1 - top_p) * total / size)) - 0.01) / scale
         count, low = list_from(keys, logits, size, tl.minimum(floor, top))
         if top_k > 0:
@@ -217,14 +217,14 @@ def sample(
         penalizes |= _real(settings, FREQUENCY) != 0
         is_early = generated < tl.load(settings + MIN_TOKENS)
         if penalizes | is_early | (tl.load(settings + BIAS_COUNT) > 0) | (tl.load(settings + MASK) != 0):
-            _edit(
+            _process_logits(
                 edited + offset, logits, size, keys + offset, history, position, settings, penalizes, is_early
             )
             logits = edited + offset
             top, token, best = find_top(logits, size)
         if (top > -INF) & (_real(settings, SCALE) > 0):
             token = _draw(logits, size, keys + offset, top, token, best, position, settings)
-        # Even without a token to give, this is an id: the next step may be on its way.
+        # A valid id is stored even on failure, because the next step may already be queued to embed it.
         tl.store(history + position, token)
     if generated < 0:
         token = tl.load(history + position)
@@ -247,7 +247,7 @@ def score(
     first: Scalar,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Rows of `ranked` are [the token's rank | the likeliest ids]; of `logprobs`, [its own | theirs]."""
+    """Computes logprobs. Rows of `ranked` are [rank | top ids], and of `logprobs` [own | top logprobs]."""
     offset, index = tl.program_id(0).to(tl.int64) * logits_stride, first + tl.program_id(0)
     row, token = tl.load(wanted + index), tl.load(tokens + index)
     settings += tl.load(slots + row).to(tl.int64) * SETTINGS

@@ -1,8 +1,8 @@
-"""Finds places in the order of a row's logits, without sorting it.
+"""Top-k and top-p selection without sorting.
 
-A token's key is its logit's bits, made to order as integers do, above its inverted id: the likelier
-token has the larger key, and ties go to the lowest id. The tokens above a floor are listed, and
-the list is bisected.
+A token's key has its logit's bits, mapped so that they order as integers, above its inverted id. The likelier
+token has the larger key, and ties go to the lowest id. The tokens above a threshold are listed, and the
+cut-off is found by bisection.
 """
 
 import triton
@@ -131,7 +131,7 @@ def key_reaching(
     lightest: Scalar,
     COUNTS: tl.constexpr,
 ) -> Scalar:
-    """Going down from the key `high`, the first at which `survey` reaches `target`; at the latest, `low`."""
+    """Bisects for the largest key from `low` to `high` at which `survey` reaches `target`, or else `low`."""
     while low < high:
         middle = (low >> 1) + (high >> 1) + ((low | high) & 1)
         amount, above, below = survey(keys, count, middle, top, scale, lightest, COUNTS)
