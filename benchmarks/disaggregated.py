@@ -19,10 +19,11 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.client import HOST, Stream, completion, stream
+from benchmarks.client import HOST, completion, stream
 from benchmarks.models import MODELS
 from benchmarks.servers import Server
 from benchmarks.summary import Spread
+from tailrace.bench.load import Reply
 
 SHORT_PROMPT, STREAM_TOKENS, TOKENS_AFTER_LONG_PROMPT = 4, 64, 8
 
@@ -52,7 +53,7 @@ async def one_round(args: argparse.Namespace, ports: list[int], seed: int) -> di
     long_prompts = random.integers(100, 40000, (args.arrivals, args.prompt)).tolist()
     end = began + args.arrivals * args.interval
 
-    async def keep_streaming(number: int) -> list[Stream]:
+    async def keep_streaming(number: int) -> list[Reply]:
         own, streams = np.random.default_rng([seed, number]), []
         while time.perf_counter() < end:
             request = completion(own.integers(100, 40000, SHORT_PROMPT).tolist(), STREAM_TOKENS)
@@ -70,7 +71,10 @@ async def one_round(args: argparse.Namespace, ports: list[int], seed: int) -> di
     )
     streams = [each for client in clients for each in client]
     gaps = [
-        gap * 1000 for each in streams for gap, at in zip(each.gaps, each.arrivals, strict=False) if at < end
+        gap * 1000
+        for each in streams
+        for gap, at in zip(gaps_of(each), each.arrivals, strict=False)
+        if at < end
     ]
     return {
         "Median gap, ms": float(np.median(gaps)),

@@ -38,7 +38,7 @@ def measure(front: RayFront, replicas: int, new_tokens: int, args: argparse.Name
     run_clients(front.port, clients(1, 4))
     before = sum(process.cpu_times()[:2])
     rate, streams = run_clients(front.port, clients(CLIENT_TOKENS // new_tokens, new_tokens))
-    tokens = sum(each.tokens for each in streams)
+    tokens = sum(each.output_tokens for each in streams)
     token_seconds = (sum(process.cpu_times()[:2]) - before) / tokens
     replica_rate = args.streams * 1000 / args.step_ms
     return (

@@ -29,7 +29,7 @@ def tokens_per_second(ports: Sequence[int], args: argparse.Namespace) -> float:
 
     async def client(port: int, requests: int, prompt_tokens: int, new_tokens: int) -> int:
         prompts = [random_prompt(prompt_tokens, vocab_size) for _ in range(requests)]
-        return sum([(await stream(port, completion(prompt, new_tokens))).tokens for prompt in prompts])
+        return sum([(await stream(port, completion(each, new_tokens))).output_tokens for each in prompts])
 
     async def crowd(*sizes: int) -> float:
         began = time.perf_counter()

@@ -14,7 +14,7 @@ import numpy as np
 
 import tailrace
 from benchmarks import options
-from benchmarks.client import completion, run_clients
+from benchmarks.client import completion, gaps_of, run_clients
 from benchmarks.compare import SETTLE_SECONDS
 from benchmarks.engines import OURS, PEERS, Engines
 from benchmarks.models import FORMATS, MODELS, Shape
@@ -138,9 +138,9 @@ def _serve_clients(
                 time.sleep(SETTLE_SECONDS)
                 rate, streams = run_clients(ports[name], requests)
                 rates[name].append(rate)
-                gaps[name].append(1000 * float(np.percentile([g for s in streams for g in s.gaps], 99)))
+                gaps[name].append(1000 * float(np.percentile([g for s in streams for g in gaps_of(s)], 99)))
                 events = sum(len(stream.arrivals) for stream in streams)
-                tokens_per_event[name].append(sum(stream.tokens for stream in streams) / events)
+                tokens_per_event[name].append(sum(stream.output_tokens for stream in streams) / events)
                 recorder.save()
     return rates, gaps
 

@@ -17,7 +17,7 @@ OURS = "Tailrace, draft"
 def decode_rate(server: Server, text: str, tokens: int) -> float:
     request = {"messages": [{"role": "user", "content": text}], "max_tokens": tokens, "temperature": 0}
     _, (stream,) = run_clients(server.port, [[request]])
-    return (stream.tokens - 1) / (stream.arrivals[-1] - stream.arrivals[0])
+    return (stream.output_tokens - 1) / (stream.arrivals[-1] - stream.arrivals[0])
 
 
 def main() -> None:

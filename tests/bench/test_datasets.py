@@ -1,11 +1,11 @@
 """Reading datasets, and `prepare-dataset`."""
 
 import json
+import os
 import statistics
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
@@ -147,16 +147,26 @@ def test_a_text_file_has_a_prompt_on_each_line(prepare, tmp_path):
     assert [(row.prompt, row.output_tokens) for row in rows] == [("Say one", 9), ("Say two", 9)]
 
 
-def test_hub_datasets_go_through_the_datasets_package(prepare, monkeypatch):
-    def load_dataset(*names, split, streaming):
-        yield {"text": " ".join([*names, split])}
+def test_a_config_and_a_split_are_read_by_the_datasets_package(tmp_path, smol):
+    """The package reads a folder as it does a hub repository. It takes its settings on import."""
+    (folder := tmp_path / "set").mkdir()
+    configs = []
+    for config in "main", "other":
+        files = [{"split": split, "path": f"{config}-{split}.jsonl"} for split in ("train", "test")]
+        configs.append({"config_name": config, "data_files": files})
+        for each in files:
+            write(folder / each["path"], json.dumps({"text": f"{config} {each['split']}"}))
+    write(folder / "README.md", f"---\nconfigs: {json.dumps(configs)}\n---\n")
+    words = f"prepare-dataset --output d.jsonl {REAL} set --dataset-config-name other --dataset-split test"
+    command = [sys.executable, "-m", "tailrace", "bench", "-m", smol, *words.split(), "--output-len-dist=9,0"]
+    env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "home")}
+    subprocess.run(command, cwd=tmp_path, env=env, check=True)
+    assert [row.prompt for row in read_rows(tmp_path / "d.jsonl")] == ["other test"]
 
-    monkeypatch.setenv("HF_UPDATE_DOWNLOAD_COUNTS", "0")
-    words = f"{REAL} some/set --dataset-config-name main --dataset-split test --output-len-dist 9,0"
-    monkeypatch.setitem(sys.modules, "datasets", SimpleNamespace(load_dataset=load_dataset))
-    assert [row.prompt for row in prepare(words)] == ["some/set main test"]
+
+def test_a_hub_dataset_without_the_package_names_the_extra(prepare, monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
-    assert "pip install datasets" in prepare(words)
+    assert "pip install 'tailrace[datasets]'" in prepare(f"{REAL} some/set --output-len-dist 9,0")
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""How tokens, limits, divergences and streams are counted."""
+"""How tokens, limits and divergences are counted."""
 
 import math
 import struct
@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from benchmarks.accuracy import kl_divergences
-from benchmarks.client import parse_events
 from benchmarks.limits import Limits, limit_tokens_per_second
 from benchmarks.models import Shape, gguf_weight_bytes
 from benchmarks.workers.protocol import Timing
@@ -54,23 +53,6 @@ def test_the_prefill_limit_follows_the_arithmetic_of_the_format():
 def test_kl_is_from_the_reference_and_ignores_offsets():
     reference, other = np.log(np.tile([0.5, 0.5], (70, 1))), np.log(np.tile([0.9, 0.1], (70, 1))) + 1000
     assert kl_divergences(reference, other) == pytest.approx([0.5 * math.log(0.25 / 0.09)] * 70)
-
-
-def test_only_events_with_text_are_arrivals():
-    stream = parse_events(
-        [
-            (b'data: {"choices":[{"delta":{"role":"assistant","content":""}}]}\n\n', 1),
-            (b'data: {"choices":[{"delta":{"content":"a"}}],"usage":null}\n\n: ping\n\ndata: {"choi', 2),
-            (b'ces":[{"text":"b"}]}\n\n', 5),
-            (b'data: {"choices":[{"text":""}],"usage":{"completion_tokens":3}}\n\ndata: [DONE]\n\n', 9),
-        ]
-    )
-    assert (stream.arrivals, stream.gaps, stream.tokens) == ([2, 5], [3], 3)
-
-
-def test_an_error_event_fails_the_measurement():
-    with pytest.raises(RuntimeError, match="died"):
-        parse_events([(b'data: {"error":{"message":"died"}}\n\n', 1)])
 
 
 def test_gguf_metadata_is_not_counted_as_weights(tmp_path):

@@ -2,9 +2,7 @@
 
 from xml.etree import ElementTree
 
-import pytest
-
-from benchmarks.chart import render_chart
+from benchmarks.chart import draw_chart, render_chart
 from benchmarks.limits import Limits
 from benchmarks.models import Shape
 from benchmarks.results import Accuracy, Recorder, Run, Setting, Speed, read_runs
@@ -71,9 +69,11 @@ def test_the_table_leaves_out_what_was_not_measured():
 
 
 def test_bars_are_in_proportion():
-    chart = ElementTree.fromstring(render_chart(merge([run(1, speed(ROUNDS))])))
-    lengths = [float(bar.get("width")) for bar in chart.findall("{*}rect")[-3:]]
-    assert [45 * length / lengths[0] for length in lengths] == pytest.approx([45, 20, 15], rel=0.01)
+    sections = merge([run(1, speed(ROUNDS))])
+    (panel,) = draw_chart(sections).axes
+    assert [bar.get_width() for bar in panel.patches] == [45, 20, 15]
+    assert panel.get_xlim()[0] == 0
+    assert "2.00×" in "".join(ElementTree.fromstring(render_chart(sections)).itertext())
 
 
 def test_runs_add_up_in_one_file(tmp_path):

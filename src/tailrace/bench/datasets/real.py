@@ -105,7 +105,7 @@ def _hub_records(source: Source) -> Iterator[Record]:
     except ImportError:
         raise DatasetError(
             f"{source.name} is not a local JSON, CSV or text file, and reading it from the hub needs "
-            "the datasets package: pip install datasets."
+            "the datasets package: pip install 'tailrace[datasets]'."
         ) from None
     if source.split is None:
         raise DatasetError("A hub dataset needs --dataset-split, such as train or test.")

@@ -1,5 +1,6 @@
-"""The client of any OpenAI-compatible server. It contacts only the given address: no proxy, redirect or
-probe.
+"""The client of any OpenAI-compatible server.
+
+It contacts only the given address: it uses no proxy, follows no redirect and probes nothing.
 """
 
 import itertools
@@ -280,17 +281,19 @@ class ServerTarget:
             raise RequestFailedError(f"Not done in {self._server.timeout:g} s (--request_timeout).") from None
 
     async def _read(self, response: aiohttp.ClientResponse) -> Reply:
+        if self._streaming:
+            return await read_stream(response)
         if response.status != 200:
             raise await refusal_in(response)
-        if not self._streaming:
-            return read_whole(await response.read())
-        if response.content_type != "text/event-stream":
-            raise RequestFailedError(f"A stream was asked for, and {response.content_type} came.")
-        return await _follow(response.content)
+        return read_whole(await response.read())
 
 
-async def _follow(content: aiohttp.StreamReader) -> Reply:
+async def read_stream(response: aiohttp.ClientResponse) -> Reply:
+    if response.status != 200:
+        raise await refusal_in(response)
+    if response.content_type != "text/event-stream":
+        raise RequestFailedError(f"A stream was asked for, and {response.content_type} came.")
     events = EventStream()
-    async for piece in content.iter_any():
+    async for piece in response.content.iter_any():
         events.feed(piece, time.perf_counter())
     return events.reply()
