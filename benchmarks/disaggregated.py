@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.client import HOST, completion, stream
+from benchmarks.client import HOST, completion, gaps_of, stream
 from benchmarks.models import MODELS
 from benchmarks.servers import Server
 from benchmarks.summary import Spread
