@@ -1,4 +1,4 @@
-"""Checks at load that the KV cache's format can hold a model's keys and values, and with each adapter."""
+"""Checks that the KV cache's format can hold a model's keys and values, with or without an adapter."""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeAlias

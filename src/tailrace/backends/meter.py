@@ -1,4 +1,4 @@
-"""Counts what steps ask for, and prices it in bytes and operations when somebody wants to know."""
+"""Counts the rows and attended positions of steps, and converts them to bytes and FLOPs on demand."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""Tokens and scores from logits, through the C++ sampler."""
+"""Tokens and logprobs from logits, through the C++ sampler."""
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from tailrace.ops.interface import Floats, Integers
 
 class Sampler:
     def __init__(self, device: CpuDevice, history: Integers, vocab_size: int) -> None:
-        """`history` is [slot, position]. Each drawn token is written to it."""
+        """`history` is [slot, position]. Each sampled token is written to it."""
         self._native = _native.Sampler(device.native, len(history), vocab_size)
         self._history = history
         self._vocab_size = vocab_size
@@ -39,13 +39,13 @@ class Sampler:
         self._native.configure(admission.slot, settings)
 
     def restrict(self, slot: int, mask: bytes, first_position: int = 0) -> None:
-        """Until the next call or admission. Several masks are for the positions from the first on."""
+        """Sets a grammar mask until the next call or admission. With drafts, each position has its own."""
         self._native.restrict(slot, np.frombuffer(mask, np.int32), first_position)
 
     def sample(
         self, logits: Floats, slots: Integers, positions: Integers
     ) -> tuple[list[int], dict[int, TokenScore]]:
-        """Each row's token, drawn or from its prompt, and by row the scores that were asked for."""
+        """Each row's token, sampled or from its prompt, and the logprobs of the rows that ask for them."""
         alternatives = self._alternatives.of(slots, positions)
         rows, most = len(slots), int(alternatives.max())
         tokens = np.empty(rows, np.int32)

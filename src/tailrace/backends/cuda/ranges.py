@@ -31,7 +31,7 @@ def settle_in_range(
     products: dict[tuple[CudaMatrix, int], Floats] = {}
 
     def multiply(x: Floats, matrix: CudaMatrix) -> Floats:
-        """An adapter's check repeats these products, and must not read the model's files again."""
+        """An adapter's check repeats these matmuls, and must not read the model's files again."""
         if (key := (matrix, hash(x.tobytes()))) not in products:
             products[key] = multiply_stored(x, matrix)
         return products[key]

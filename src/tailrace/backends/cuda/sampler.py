@@ -31,7 +31,8 @@ class Sampler:
         self._edited = device.empty(len(logits), logits.stride(0), dtype=torch.float32)
         self._keys = device.empty(len(logits), logits.stride(0), dtype=torch.int64)
         self._settings = device.zeros(slots, sampling.SETTINGS.value, dtype=torch.int64)
-        # What the settings hold addresses of. torch reuses freed memory only for later work on the GPU.
+        # Keeps alive the tensors that the settings point to. Freeing one during a step is safe, because
+        # torch reuses its memory only for work that is queued later.
         self._lists: dict[int, Tensor] = {}
         self._masks: dict[int, Tensor] = {}
 
@@ -97,7 +98,7 @@ class Sampler:
 def scores_of(
     alternatives: Integers, tokens: Integers, ranked: Integers, logprobs: Floats
 ) -> dict[int, TokenScore]:
-    """From the host's copies of a sampler's outputs."""
+    """The logprobs by row, from the host's copies of a sampler's outputs."""
     return scores_by_row(alternatives, tokens, logprobs[:, 0], ranked[:, 0], ranked[:, 1:], logprobs[:, 1:])
 
 

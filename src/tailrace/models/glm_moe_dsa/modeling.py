@@ -32,7 +32,7 @@ class Indexer:
         self.head_weights = weights.matrix({f"{module}.weights_proj": heads}, spec.hidden_size, exact=True)
 
     def choose(self, ops: Ops, x: Tensor, query_latent: Tensor, angles: Tensor) -> Tensor:
-        """The scores lack their positive factors, which change no rank."""
+        """Constant positive factors are left out of the scores, since they do not change the top k."""
         q, k = (
             ops.rope(each, angles, self.head_dim, in_pairs=True)
             for each in (ops.linear(query_latent, self.query), self.key_norm(ops, ops.linear(x, self.key)))
@@ -46,7 +46,7 @@ class Indexer:
 
 
 def has_indexer(config: ModelConfig, layers: int) -> list[bool]:
-    """By layer. A config has one of three ways to say."""
+    """Whether each layer has an indexer of its own. Configs state this in three different ways."""
     Kinds = list[Literal["full", "shared"]]
     kinds = config.value("indexer_types", Kinds | None, None) or config.value(
         "index_topk_pattern", Kinds | Annotated[str, msgspec.Meta(pattern="^[FS]*$")] | None, None
@@ -63,9 +63,9 @@ def has_indexer(config: ModelConfig, layers: int) -> list[bool]:
 
 
 class GlmMoeDsa(MlaDecoder):
-    """Latent attention over the positions that an indexer chooses."""
+    """MLA with DeepSeek sparse attention: a token attends only to the positions that an indexer selects."""
 
-    # No pipeline: a layer may use the positions that an earlier one chose.
+    # No pipeline parallelism, because a layer may reuse the positions that an earlier one selected.
     split_by = ("tensor", "moe_expert")
 
     def __init__(self, config: ModelConfig, weights: Weights) -> None:

@@ -105,7 +105,7 @@ class Connection:
 
 
 class Ngrams:
-    """Adds what a hashed table has for the last few tokens, to each stream as far as it agrees."""
+    """Adds a hashed n-gram embedding to each residual stream, gated by its similarity to that stream."""
 
     def __init__(
         self, weights: Weights, module: str, spec: DecoderSpec, config: ModelConfig, streams: int
@@ -198,7 +198,7 @@ class Qwen4ExpLayer:
 
 
 class Qwen4Exp:
-    """Delta nets with some sparse attention, over several residual streams."""
+    """A hybrid of Gated DeltaNet and sparse attention layers, over several residual streams."""
 
     skipped_tensors: tuple[str, ...] = ("mtp.*", "model.visual.*")
 
@@ -223,7 +223,7 @@ class Qwen4Exp:
         self.query_width = spec.heads * spec.head_dim
 
         self.rotary = weights.constant(spec.rotary.frequencies), spec.rotary.scale
-        # Time, height and width take turns among the frequencies, until the last two have had their shares.
+        # Interleaved M-RoPE: frequencies cycle through time, height and width, and the rest go to time.
         sections, pairs = config.value("mrope_section", tuple[int, int, int]), len(spec.rotary.frequencies)
         self.axes = weights.constant(
             np.array([i % 3 * (i < 3 * sections[i % 3]) for i in range(pairs)], np.float32)
