@@ -21,11 +21,10 @@ from benchmarks.idlers import IDLE_CLIENTS, IDLERS
 from benchmarks.models import MODELS
 from tailrace.bench.errors import RefusedError
 from tailrace.bench.load import Result, generate_load
-from tailrace.bench.options import Load
+from tailrace.bench.options import Load, Mix
 from tailrace.bench.stress.deployment import Deployment, started
 from tailrace.bench.stress.grpc_client import GrpcClient
 from tailrace.bench.stress.http_client import HttpClient, requests_of
-from tailrace.bench.stress.options import Mix
 from tailrace.bench.stress.own_load import Generate
 from tailrace.bench.stress.watch import Watch
 

@@ -11,7 +11,7 @@ from tailrace.batch import fingerprint as file_digests
 from tailrace.batch.fingerprint import files_key
 from tailrace.batch.job import run_job
 from tailrace.batch.options import BatchArgs
-from tailrace.checkpoint.hub_cache import RepoCache
+from tailrace.checkpoint.hub import RepoCache
 from tailrace.errors import ConfigError
 from tests.support.adapters import write_adapter
 from tests.support.batches import answers, count_lines, row, write_rows

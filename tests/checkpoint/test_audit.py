@@ -20,8 +20,8 @@ from safetensors.numpy import load_file, save_file
 from sentence_transformers.sentence_transformer import modules
 
 from tailrace import LLM, CheckpointError
-from tailrace.checkpoint import Checkpoint, GenerationDefaults, ModelConfig, Settings, generation, pooling
-from tailrace.checkpoint.lora import settings as lora
+from tailrace.checkpoint import Checkpoint, GenerationDefaults, ModelConfig, Settings, model_config, pooling
+from tailrace.checkpoint.lora import adapter as lora
 from tailrace.checkpoint.model_config import TRANSFORMERS_VERSION
 from tailrace.config import LlmArgs
 from tailrace.models import NoTarget, registered_routes, resolve_target
@@ -87,7 +87,7 @@ def test_every_generation_key_is_classed():
         """eos_token_id suppress_tokens bad_words_ids do_sample temperature top_k top_p min_p
         repetition_penalty max_new_tokens min_new_tokens"""
     )
-    refused = {"begin_suppress_tokens", "sequence_bias", *generation._NOT_IMPLEMENTED}
+    refused = {"begin_suppress_tokens", "sequence_bias", *model_config._NOT_IMPLEMENTED}
     only_with_num_beams = names(
         "early_stopping length_penalty diversity_penalty renormalize_logits low_memory"
     )
@@ -217,7 +217,7 @@ def test_a_repository_with_weights_and_an_adapter_is_refused_before_they_are_dow
 
 
 def test_a_cache_without_a_list_of_files_does_not_hide_an_adapter(toy, empty_hub, tmp_path):
-    from tailrace.checkpoint.hub_snapshot import _SMALL_FILES
+    from tailrace.checkpoint.hub import _SMALL_FILES
 
     cache, plain = tmp_path / "cache/models--owner--model", shutil.copytree(toy, tmp_path / "plain")
     publish(empty_hub, write_adapter(toy, toy))

@@ -17,7 +17,7 @@ from huggingface_hub.errors import EntryNotFoundError
 from safetensors.numpy import save
 
 from tailrace.checkpoint import Checkpoint, resolve_tokenizer
-from tailrace.checkpoint.hub_cache import cache_root
+from tailrace.checkpoint.hub import cache_root
 from tailrace.errors import CheckpointError
 from tests.checkpoint.mock_hub import REPO
 
@@ -283,7 +283,7 @@ def test_the_cache_is_where_huggingface_hub_puts_it(monkeypatch, variables):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     script = "from huggingface_hub.constants import HF_HUB_CACHE; print(HF_HUB_CACHE)"
-    script += "; from tailrace.checkpoint.hub_cache import cache_root; print(cache_root())"
+    script += "; from tailrace.checkpoint.hub import cache_root; print(cache_root())"
     theirs, ours = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
     assert ours == theirs
 

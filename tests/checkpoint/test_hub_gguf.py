@@ -7,7 +7,7 @@ from huggingface_hub import hf_hub_download
 
 from tailrace import LLM
 from tailrace.checkpoint import Checkpoint, resolve_tokenizer
-from tailrace.checkpoint.hub_cache import cache_root
+from tailrace.checkpoint.hub import cache_root
 from tailrace.errors import CheckpointError
 from tests.checkpoint.mock_hub import REPO
 from tests.gguf.toys import FILES, SPLIT, edited

@@ -38,7 +38,7 @@ def run_job(args: BatchArgs, input_path: Path, output_path: Path) -> None:
             logger.info("Resuming: %s has %d of %d rows", output_path, done, len(rows))
         if requests := [row for row in results.open_rows.values() if row.fault is None]:
             (_answer_on_ray if args.ray else _answer_here)(args, requests, results)
-        elif results.earlier_files_key:  # Or another model's results would pass for a finished job.
+        elif results.earlier_files_key:  # Another model's results must not pass for a finished job.
             with suppress(CheckpointError):  # Nothing is left to answer, so the model need not be here.
                 results.use_files(files_key(spec.args))
         # Last, so that a job whose model does not load leaves nothing that would bind the file to it.
@@ -90,7 +90,7 @@ def _recording(results: Results, count: int) -> Iterator[Callable[[Reply], None]
 class Answerer:
     def __init__(self, spec: ModelSpec) -> None:
         self._server = EmbeddedServer([spec], is_offline=True)
-        # A second batch waits, so that no place in the first stays empty.
+        # A second batch is kept queued, so that the running batch stays full.
         self._width = 2 * spec.args.max_batch_size
         self._posts_begun = self._posts_open = self._rows_answered = 0
 
@@ -146,7 +146,7 @@ class Answerer:
         sent: list[Message] = []
 
         async def receive() -> Message:
-            # After the body, only a client's leaving could come, and this one stays.
+            # The only ASGI message after the body is a disconnect, and this client never disconnects.
             return to_receive.pop() if to_receive else await asyncio.Future[Message]()
 
         async def send(message: Message) -> None:

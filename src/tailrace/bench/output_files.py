@@ -16,7 +16,7 @@ STDOUT = Path("/dev/stdout")
 def check_outputs(
     outputs: Mapping[str, Path | None], inputs: Mapping[str, Path | None] | None = None
 ) -> None:
-    """Both map a flag to its path."""
+    """`outputs` and `inputs` each map a flag to its path."""
     flags = {os.path.realpath(path): flag for flag, path in (inputs or {}).items() if path is not None}
     for flag, path in outputs.items():
         if path is None or path == STDOUT:

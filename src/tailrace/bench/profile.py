@@ -12,9 +12,9 @@ import msgspec
 
 from tailrace.backends import load_backend, measure_limits, open_checkpoint
 from tailrace.backends.interface import Backend, BackendInfo, NewSequence, OpProfile, Sampling, Step, Work
-from tailrace.bench import report as roofline
 from tailrace.bench.options import StepShape
 from tailrace.bench.output_files import check_outputs, write_json
+from tailrace.bench.report import utilization
 from tailrace.bench.tables import profile_tables, progress, show
 from tailrace.bench.targets.engine import describe_engine
 from tailrace.config import LlmArgs
@@ -55,7 +55,7 @@ def profile_step(model: str, args: LlmArgs, shape: StepShape, repeats: int, repo
         "engine": describe_engine(model, args, backend.info.summary),
         "step": msgspec.structs.asdict(shape)
         | {"repeats": repeats, "tokens_per_s": shape.batch * shape.new_tokens / median},
-        "roofline": roofline.utilization(total.work, median, limits),
+        "roofline": utilization(total.work, median, limits),
         "ops": [op_record(op, total.seconds) for op in ops],
         "total": op_record(total, total.seconds),
     }
@@ -93,7 +93,7 @@ def build_steps(shape: StepShape, info: BackendInfo) -> list[Step]:
 
 
 def _blocks_in_use(shape: StepShape, spec: CacheSpec, block_size: int) -> int:
-    """Those that one sequence uses in the measured step. The earlier steps go round the same ones."""
+    """The blocks that one sequence uses in the measured step. Earlier steps cycle through the same ones."""
     end = -(-(shape.context + shape.new_tokens) // block_size)
     if spec.kind == "state":
         return min(end, spec.blocks_while_decoding(block_size))

@@ -4,8 +4,7 @@ from typing import TYPE_CHECKING
 
 from tailrace.checkpoint.checkpoint import Checkpoint, resolve_tokenizer
 from tailrace.checkpoint.files import is_present, read_json, read_text
-from tailrace.checkpoint.generation import GenerationDefaults
-from tailrace.checkpoint.model_config import ModelConfig
+from tailrace.checkpoint.model_config import GenerationDefaults, ModelConfig
 from tailrace.checkpoint.settings import Settings
 from tailrace.checkpoint.tensor import TensorRef
 

@@ -7,9 +7,8 @@ from types import MappingProxyType
 from typing import Any, Self
 
 from tailrace.checkpoint.files import check_for_transformers
-from tailrace.checkpoint.generation import GenerationDefaults
 from tailrace.checkpoint.gguf.file_names import parts_of
-from tailrace.checkpoint.model_config import read_config
+from tailrace.checkpoint.model_config import GenerationDefaults, read_config
 from tailrace.checkpoint.pooling import Pooling, read_pooling
 from tailrace.checkpoint.settings import Settings
 from tailrace.checkpoint.source import LocalFolder, Source, gguf_model, open_source
@@ -19,7 +18,7 @@ from tailrace.config import LlmArgs
 from tailrace.errors import CheckpointError, ConfigError
 
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config")
-# ModelOpt's, AutoGPTQ's and AutoAWQ's, from before config.json had a place for them.
+# The settings files of ModelOpt, AutoGPTQ and AutoAWQ, from before config.json had `quantization_config`.
 _QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 ADAPTER_CONFIG = "adapter_config.json"
 _ADAPTER_FILES = (ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin")
@@ -36,7 +35,7 @@ class Checkpoint:
     """Whether a PEFT adapter lies beside the weights. It is then part of the model, as in transformers."""
 
     gguf_tensors: Mapping[str, TensorRef] | None = None
-    """As the headers describe them. They can be read only after a call to `tensors`."""
+    """The tensors as the headers describe them. Their data can be read only after a call to `tensors`."""
 
     def __init__(self, source: Source) -> None:
         self.name: str = source.name
@@ -98,7 +97,7 @@ class Checkpoint:
 
     @property
     def quant_method(self) -> str | None:
-        """As config.json names it."""
+        """The checkpoint's dtype, as config.json names it."""
         method = (self.config.get("quantization_config") or {}).get("quant_method")
         return method.lower() if isinstance(method, str) else None
 
@@ -123,7 +122,7 @@ class Checkpoint:
                 check_for_transformers(self.folder / entry)
 
     def weight_files(self) -> list[Path]:
-        """All that `tensors` are made from, in an order that does not depend on where they lie."""
+        """The files that `tensors` are read from, in an order that does not depend on their folder."""
         if self.is_gguf:
             return sorted({tensor.path for tensor in self.tensors().values() if tensor.path.is_file()})
         shards = sorted({tensor.path for tensor in find_tensors(self._source, self.config).values()})
@@ -132,7 +131,7 @@ class Checkpoint:
 
     @cached_property
     def pooling(self) -> Pooling:
-        """Of an encoder."""
+        """How an encoder's hidden states are pooled."""
         return read_pooling(self._source, self.config)
 
     def tensors(self) -> Mapping[str, TensorRef]:
@@ -175,7 +174,7 @@ def _has_adapter(source: Source, config: Settings) -> bool:
         raise CheckpointError(f"{source.name} has no weights of its own.{other_formats(source)}")
     if isinstance(source, LocalFolder):
         return True
-    # Given a hub name, transformers passes over the repository's own weights and loads the adapter's base.
+    # Given a hub name, transformers ignores the repository's own weights and loads the adapter's base.
     # Such weights have often had the adapter merged in already, so adding it could count it twice.
     source.fetch([ADAPTER_CONFIG])
     base = Settings.read(source.folder / ADAPTER_CONFIG).get("base_model_name_or_path")

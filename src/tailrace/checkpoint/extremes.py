@@ -21,11 +21,11 @@ logger = logging.getLogger(__name__)
 
 HUGE_IN_MATRIX = 2.0**8
 HUGE_IN_VECTOR = 2.0**13
-# A norm after a matrix can make up for all of it being tiny, with no huge weight to show for it.
+# A norm that follows a matrix can scale it back up, so a tiny matrix need not come with a huge weight.
 TINY_MATRIX = 2.0**-12
 
 _SAMPLED_ROWS, _SAMPLED_COLUMNS = 4, 8
-# A matrix with more rows is a table, whose rows are tokens rather than channels.
+# A matrix with more rows is an embedding or lm_head, whose rows are tokens rather than channels.
 _MOST_CHANNELS = 2**15
 _LARGEST_FP8 = 448
 _INDEX = re.compile(r"\.[0-9]+\.")
@@ -79,7 +79,7 @@ def _layer_of(name: str) -> str:
 
 
 def _largest(tensor: TensorRef) -> float:
-    """Of a few rows and a few columns, which is enough to show any channel that is scaled as a whole."""
+    """Samples a few rows and columns, which is enough to find any channel that is scaled as a whole."""
     from tailrace.checkpoint.quantized.fp8 import BlockFp8Ref, Fp8Ref, read_scales
     from tailrace.checkpoint.quantized.raw import mapped
 

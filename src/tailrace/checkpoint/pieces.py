@@ -42,7 +42,7 @@ class _ExpandedColumns(ExpandingRef):
 
 @dataclass(frozen=True, kw_only=True)
 class _Fp8Columns(Fp8Ref):
-    """Still FP8, which a GPU keeps."""
+    """The slice stays FP8, which a GPU multiplies as it is."""
 
     codes: TensorRef
     first_column: int
@@ -55,7 +55,7 @@ class _Fp8Columns(Fp8Ref):
 
 
 def cut_rows(parts: Sequence[TensorRef], runs: Sequence[range]) -> list[TensorRef]:
-    """`runs` count through the parts' stacked rows."""
+    """`runs` are ranges of rows in the concatenation of the parts."""
     pieces, first = [], 0
     for part in parts:
         rows = part.shape[0]
@@ -177,7 +177,7 @@ def transposed_expert(stack: TensorRef, expert: int, alternates: bool) -> Tensor
 
 
 def mxfp4_expert(codes: TensorRef, scales: TensorRef, expert: int, alternates: bool) -> TensorRef:
-    """They are [expert, output, block, 16] and [expert, output, block]."""
+    """MXFP4 blocks are [expert, output, block, 16], and their scales [expert, output, block]."""
     sources = codes.rows(expert, expert + 1), scales.rows(expert, expert + 1)
     shape, size = (scales.shape[1], scales.shape[2] * MXFP4_BLOCK), sum(each.nbytes for each in sources)
     return _Mxfp4(codes.name, codes.path, 0, size, "mxfp4", shape, sources=sources, alternates=alternates)

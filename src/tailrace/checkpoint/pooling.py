@@ -54,15 +54,15 @@ _LOADER_ARGUMENTS: dict[tuple[str, str], set[str]] = {
 
 class Pooling(NamedTuple):
     modes: tuple[Mode, ...]
-    """Their results lie side by side."""
+    """The results of several modes are concatenated."""
     normalizes: bool
     has_sigmoid: bool
-    """For a reranker's score."""
+    """Applied to a reranker's score."""
     max_tokens: float
     lowers_case: bool
     prefix: str
     dimensions: int | None = None
-    """An embedding is cut to this many, after it is normalized."""
+    """An embedding is truncated to this many dimensions, after it is normalized."""
 
 
 class _Module(msgspec.Struct):
@@ -75,7 +75,7 @@ def read_pooling(source: Source, config: Settings) -> Pooling:
     is_reranker = any(str(name).endswith("Classification") for name in config.get("architectures") or ())
     modules = _read_modules(source)
     library = _read(source, "config_sentence_transformers.json") if modules else Settings({})
-    # The library passes over files that were saved for another kind of model.
+    # The library ignores files that were saved for another kind of model.
     if library.get("model_type", "SentenceTransformer") != (
         "CrossEncoder" if is_reranker else "SentenceTransformer"
     ):
@@ -206,7 +206,7 @@ def _modes(pooling: Settings) -> tuple[Mode, ...]:
 
 
 def _has_sigmoid(library: Settings, config: Settings) -> bool:
-    """Three generations of the library keep it in three places."""
+    """Different releases of sentence-transformers keep this setting in three different places."""
     name = (
         library.get("activation_fn")
         or config.value("sentence_transformers", dict[str, Any], {}).get("activation_fn")

@@ -30,7 +30,7 @@ class Settings(Mapping[str, Any]):
         return cls.read(path) if is_present(path) else cls({}, path)
 
     def value(self, key: str, kind: Any, default: Any = _REQUIRED) -> Any:
-        """The key's value as `kind`, a type that msgspec converts to. Null is a value, not a gap."""
+        """The key's value as `kind`, a type that msgspec converts to. A null does not select the default."""
         if key not in self._values:
             if default is _REQUIRED:
                 raise CheckpointError(f"{self.origin} lacks the key '{key}'.")

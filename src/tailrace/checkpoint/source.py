@@ -8,7 +8,7 @@ from typing import Protocol
 
 from tailrace.checkpoint.files import is_present, unreadable
 from tailrace.checkpoint.gguf.file_names import choose_model, models_among
-from tailrace.checkpoint.hub_snapshot import HubSnapshot
+from tailrace.checkpoint.hub import HubSnapshot
 from tailrace.errors import CheckpointError
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -25,13 +25,13 @@ class Source(Protocol):
     def file_names(self) -> Collection[str]: ...
 
     def all_file_names(self) -> Collection[str]:
-        """Asks the hub, if the cache has never been told them."""
+        """Every file of the repository. Asks the hub if the cache has no list of them."""
 
     def has_file(self, name: str) -> bool:
         """For any file, also those that a cached hub model's `file_names` may not know of."""
 
     def missing(self, names: Sequence[str]) -> list[str]:
-        """Those that `fetch` would download."""
+        """The files among `names` that `fetch` would download."""
 
     def fetch(self, names: Sequence[str]) -> None: ...
 

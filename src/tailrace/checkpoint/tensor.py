@@ -33,7 +33,7 @@ class TensorRef:
     is_derived: ClassVar[bool] = False
     """Whether it is made from several stored tensors, so that `path` and `offset` do not tell it all."""
     lies_in_file: ClassVar[bool] = True
-    """If not, `stored` is the only way to its bytes."""
+    """If false, its bytes can be read only through `stored`."""
 
     def rows(self, start: int, stop: int) -> Self:
         """The slice `[start:stop]` of the first axis."""
@@ -49,7 +49,7 @@ class TensorRef:
         )
 
     def matrices(self) -> list[Self]:
-        """Of a tensor with three axes."""
+        """One matrix of a tensor with three axes."""
         return [replace(self.rows(i, i + 1), shape=self.shape[1:]) for i in range(self.shape[0])]
 
     @property

@@ -57,7 +57,7 @@ def main(arguments: list[str] | None = None) -> NoReturn:
 
 
 def _fill_closed_streams() -> None:
-    """Or a socket or a file would get a standard stream's number, and all that is printed there."""
+    """Otherwise a socket or a file could get a standard stream's descriptor, and receive what is printed."""
     for number, name in enumerate(("stdin", "stdout", "stderr")):
         if getattr(sys, name) is None:
             nothing = open(os.devnull, "w" if number else "r")  # noqa: SIM115
@@ -66,7 +66,7 @@ def _fill_closed_streams() -> None:
 
 
 def _drop_unwritable_log() -> None:
-    """Or Python would replace the exit code with 120."""
+    """Otherwise Python's failed flush at exit would replace the exit code with 120."""
     try:
         sys.stderr.flush()
     except OSError:

@@ -24,7 +24,7 @@ _OWN_OPTIONS = [
     click.Option(["--seed"], type=int, help="Makes the replies repeatable."),
 ]
 
-# A terminal would obey these.
+# Control characters, which a terminal would act on.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -89,7 +89,7 @@ def _lines() -> Iterator[str]:
 
 
 def _answer(service: ModelService, messages: list[dict[str, str]], params: SamplingParams) -> str:
-    """Prints the reply as it comes. After Ctrl-C, what has come so far stands."""
+    """Prints the reply as it comes. After Ctrl-C, the partial reply is kept."""
     prepared = service.chat.prepare(ChatRequest(messages=messages), params)
     request = service.admission.admit(prepared.prompt, prepared.params, fallbacks={"temperature": 1.0})
     generation = Generation([request], service.tokenizer, streaming=True)

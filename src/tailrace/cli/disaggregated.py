@@ -59,6 +59,6 @@ def disaggregated(
     deployment = Deployment.parse(merge_layers([key, Layer(path, read_file(DisaggregatedConfig, path))]))
     log_to_stderr(log_level)
 
-    from tailrace.server.disaggregated import front as lifecycle
+    from tailrace.server.disaggregated import front
 
-    return lifecycle.serve(deployment, server_start_timeout, request_timeout, shutdown_grace)
+    return front.serve(deployment, server_start_timeout, request_timeout, shutdown_grace)

@@ -7,7 +7,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from tailrace.bench.stress.options import PROTOCOLS, Mix, Stress
+from tailrace.bench.options import PROTOCOLS, Mix, Stress
 from tailrace.cli.bench.shared import API_KEY_VARIABLE, FILE, Positive, Whole
 from tailrace.cli.flags import NO_TELEMETRY, log_to_stderr
 

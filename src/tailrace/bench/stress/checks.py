@@ -7,9 +7,8 @@ from typing import Literal
 
 import msgspec
 
-from tailrace.bench.stress.options import Mix
-from tailrace.bench.stress.overload import Tally
-from tailrace.bench.stress.own_load import Figures
+from tailrace.bench.options import Mix
+from tailrace.bench.stress.own_load import Figures, Tally
 from tailrace.bench.stress.tools import Score, losses
 from tailrace.bench.stress.watch import Probes, Reading
 from tailrace.bench.tables import printable

@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tailrace.bench.errors import StageError
-from tailrace.bench.options import Server
-from tailrace.bench.stress.options import Stress
+from tailrace.bench.options import Server, Stress
 from tailrace.bench.targets.server import route_url
 from tailrace.errors import ConfigError
 

@@ -20,7 +20,7 @@ _INFER = f"/{SERVICE.full_name}/ModelInfer"
 
 
 class GrpcClient:
-    """Is made on the running event loop."""
+    """Must be created on the running event loop."""
 
     def __init__(self, deployment: Deployment, address: str) -> None:
         self._model, self._metadata = deployment.model, tuple(deployment.credentials.items())

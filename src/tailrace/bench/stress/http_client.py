@@ -17,8 +17,8 @@ import msgspec
 from tailrace.bench.datasets.rows import normal_lengths
 from tailrace.bench.errors import RefusedError, RequestFailedError
 from tailrace.bench.load import Reply
+from tailrace.bench.options import Mix
 from tailrace.bench.stress.deployment import Deployment
-from tailrace.bench.stress.options import Mix
 from tailrace.bench.targets.server import EventStream, failures_named, open_session, refusal_in
 
 # After a space, each is one token of most vocabularies.
@@ -40,7 +40,7 @@ class Request(NamedTuple):
     max_tokens: int
     seed: int
     regex: str | None = None
-    """Every start of a match is a match, so the output may end anywhere."""
+    """Every prefix of a match also matches, so the output may end anywhere."""
     image: bytes | None = None
     leaves_after_seconds: float | None = None
     leaves_after_pieces: int | None = None
@@ -60,7 +60,7 @@ def requests_of(mix: Mix, round_name: str) -> Iterator[Request]:
         prompt = words(draws, length), draws.choices(IDS, k=length)
         request = Request(draws.choice(mix.protocols), *prompt, new_tokens, draws.getrandbits(31))
         if draws.random() < mix.grammar_rate:
-            # Hundreds of grammars, so that some are compiled and some are remembered.
+            # Hundreds of grammars, so that some are compiled and some come from the cache.
             letters = "".join(sorted(draws.sample("bcdfghlmnprst", 10)))
             request = request._replace(regex=f"[ aeiou{letters}]+")
         if draws.random() < mix.image_rate:
@@ -85,7 +85,7 @@ def _png(draws: random.Random) -> bytes:
 
 
 class HttpClient:
-    """Is made on the running event loop."""
+    """Must be created on the running event loop."""
 
     def __init__(self, deployment: Deployment) -> None:
         self.deployment = deployment

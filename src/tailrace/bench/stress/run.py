@@ -11,13 +11,12 @@ import uvloop
 from rich.console import RenderableType
 from rich.text import Text
 
+from tailrace.bench.options import Stress
 from tailrace.bench.output_files import check_outputs, write_json, write_text
 from tailrace.bench.run import INTERRUPTED
 from tailrace.bench.stress import page
-from tailrace.bench.stress import page as summary
 from tailrace.bench.stress.checks import Outcome
 from tailrace.bench.stress.deployment import at_url, find_tool
-from tailrace.bench.stress.options import Stress
 from tailrace.bench.stress.stages import Stages, Tools
 from tailrace.bench.tables import facts, printable, show, table
 from tailrace.errors import ConfigError
@@ -51,11 +50,11 @@ def run_stress(options: Stress) -> int:
             write_text(options.report_html, page.render(outcome))
     finally:
         rounds: list[RenderableType] = [
-            table(summary.ROUND_HEADERS, summary.round_rows(outcome)),
-            Text(summary.TIMES_NOTE),
+            table(page.ROUND_HEADERS, page.round_rows(outcome)),
+            Text(page.TIMES_NOTE),
         ]
         checks = facts((name, f"{each.result}: {each.detail}") for name, each in outcome.checks.items())
-        show([*(rounds if outcome.rounds else []), checks, Text(summary.verdict(outcome), "bold")])
+        show([*(rounds if outcome.rounds else []), checks, Text(page.verdict(outcome), "bold")])
     return code
 
 

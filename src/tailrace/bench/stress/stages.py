@@ -11,15 +11,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import msgspec
 
 from tailrace.bench.errors import RefusedError, RequestFailedError, StageError
+from tailrace.bench.options import Round, Stress
 from tailrace.bench.stress import checks, deployment
-from tailrace.bench.stress import tools as accuracy
 from tailrace.bench.stress.checks import Check, Outcome
 from tailrace.bench.stress.deployment import Child
 from tailrace.bench.stress.http_client import HttpClient
-from tailrace.bench.stress.options import Round, Stress
-from tailrace.bench.stress.overload import overload
-from tailrace.bench.stress.own_load import Figures, Generate, OwnLoad, knee_of
-from tailrace.bench.stress.tools import AiperfLoad
+from tailrace.bench.stress.own_load import Figures, Generate, OwnLoad, knee_of, overload
+from tailrace.bench.stress.tools import AiperfLoad, Score, scores_of
 from tailrace.bench.stress.watch import POLL_SECONDS, HealthError, Probes, Reading, Watch
 from tailrace.bench.tables import progress
 
@@ -36,7 +34,7 @@ _UNKNOWN_CONTEXT = 2048
 
 
 class Tools(NamedTuple):
-    """Each is None unless the options call for it."""
+    """The paths of the outside programs. Each is None unless the options call for it."""
 
     aiperf: str | None
     lm_eval: str | None
@@ -153,13 +151,11 @@ class Stages:
         if outcome.checks["kv_blocks"].result == "passed":
             outcome.checks["kv_blocks"] = checks.of_blocks(watch.readings[0], idle)
 
-    async def _score(self, stage: str, client: HttpClient) -> dict[str, accuracy.Score] | None:
+    async def _score(self, stage: str, client: HttpClient) -> dict[str, Score] | None:
         if not (self._tools.lm_eval and self._tools.tokenizer):
             return None
         folder = self._folder / stage.replace(" ", "_")
-        work = accuracy.scores_of(
-            self._tools.lm_eval, self._options, client.deployment, self._tools.tokenizer, folder
-        )
+        work = scores_of(self._tools.lm_eval, self._options, client.deployment, self._tools.tokenizer, folder)
         return await self._within(stage, self._watched(work))
 
     async def _under_load(self, load: OwnLoad | AiperfLoad, round: Round) -> Figures:

@@ -12,8 +12,8 @@ from typing import Any
 import msgspec
 
 from tailrace.bench.errors import StageError
+from tailrace.bench.options import Round, Stress
 from tailrace.bench.stress.deployment import Deployment, run_tool
-from tailrace.bench.stress.options import Round, Stress
 from tailrace.bench.stress.own_load import RANKS, Figures, Percentiles
 from tailrace.conversion import convert
 

@@ -29,7 +29,7 @@ _GAUGES = {
 
 _PAUSE_SECONDS = 2.0
 _NEW_TOKENS = 16
-# Within a block of the KV cache, and over several.
+# Prompts that fit in one KV block, and prompts that span several.
 _PROMPT_WORDS = (5, 70, 150)
 
 
@@ -103,7 +103,7 @@ class _Completion(msgspec.Struct):
 
 class Probes:
     def __init__(self, client: HttpClient, has_salts: bool) -> None:
-        """If the server `has_salts`, every other probe goes round its prefix cache."""
+        """If the server takes `cache_salt`, every other probe bypasses its prefix cache."""
         self.asked = 0
         self.faults: list[str] = []
         self._client, self._has_salts = client, has_salts

@@ -10,11 +10,11 @@ from functools import partial
 from typing import Any
 
 from tailrace.backends import measure_limits
-from tailrace.bench import report as roofline
 from tailrace.bench.datasets.rows import Row
 from tailrace.bench.errors import DatasetError
 from tailrace.bench.load import Reply, Send
 from tailrace.bench.options import Run
+from tailrace.bench.report import utilization
 from tailrace.bench.tables import printable
 from tailrace.config import LlmArgs
 from tailrace.engine import StepReport
@@ -63,7 +63,7 @@ class EngineTarget:
         self._service = ModelService(args)
         self._args = self._service.args
         logger.info("Loaded: %s", self._service.info.summary)
-        # What does not fit in the engine's queue waits here, on the clock.
+        # What does not fit in the engine's queue waits here, and the wait counts as latency.
         self._places = asyncio.Semaphore(self._service.capacity)
         self.iterations: list[dict[str, Any]] = []
 
@@ -133,7 +133,7 @@ class EngineTarget:
             return {}
         logger.info("Measuring this machine's limits. Ctrl-C reports without them")
         limits = measure_limits(self._args.threads, self._service.info.device)
-        return {"roofline": roofline.utilization(self._work, self._seconds, limits)}
+        return {"roofline": utilization(self._work, self._seconds, limits)}
 
     async def _send(self, request: Request) -> Reply:
         service, run = self._service, self._run

@@ -218,7 +218,7 @@ class ServerTarget:
         return self._request(self._prompt(row), row.output_tokens)
 
     def prepare_warm_up(self, rows: Sequence[Row], count: int) -> list[Send]:
-        """Servers share no way to go round the cache, so these start as no measured prompt does."""
+        """No cache bypass is common to all servers, so these share no prefix with a measured prompt."""
         first_ids = Counter(row.input_ids[0] for row in rows if row.input_ids)
         # Among the lowest ids, since a bad row's may be outside the vocabulary.
         highest = min(max(first_ids, default=0), len(first_ids)) or 1

@@ -1,8 +1,9 @@
-"""The header of one GGUF file: its metadata, and its table of tensors as written.
+"""The header of one GGUF file: its metadata, its table of tensors, and where each tensor lies.
 
 The `gguf` package's reader takes seconds over a vocabulary, and trusts the file's counts.
 """
 
+import math
 import mmap
 import os
 import struct
@@ -11,7 +12,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tailrace.checkpoint.files import cut_short, refuse_lfs_pointer, unreadable
+from tailrace.checkpoint.gguf.tensor_types import BY_CODE, SUPPORTED, UNSUPPORTED_NAMES
 from tailrace.checkpoint.settings import Settings
+from tailrace.checkpoint.tensor import TensorRef
 from tailrace.errors import CheckpointError
 
 _MAGIC = b"GGUF"
@@ -58,7 +61,7 @@ def read_header(path: Path) -> Header:
 
 
 def read_remote_header(path: Path, read_range: Callable[[int, int], tuple[bytes, int]]) -> Header:
-    """Of a file that is yet to be downloaded to `path`. `read_range` gives a part of it, and its size."""
+    """For a file that is not yet downloaded to `path`. `read_range` gives bytes and the file size."""
     data, file_size = read_range(0, _FIRST_READ_BYTES)
     _check_start(path, data[:64], file_size)
     while True:
@@ -71,7 +74,7 @@ def read_remote_header(path: Path, read_range: Callable[[int, int], tuple[bytes,
 
 
 class _EndsInHeaderError(CheckpointError):
-    """The bytes at hand end before the header does."""
+    """The bytes read so far end before the header does."""
 
 
 def _check_start(path: Path, start: bytes, file_size: int) -> None:
@@ -136,7 +139,7 @@ class _Reader:
         return _STRUCT_CODES[kind]
 
     def _texts(self, count: int) -> list[str]:
-        """`_text` many times over, without its calls: this loop is most of the time that opening takes."""
+        """`_text` inlined in a loop, because reading the vocabulary is most of the time that opening takes."""
         data, position, size = self._data, self._position, len(self._data)
         length_at = struct.Struct("<Q").unpack_from
         texts: list[str] = []
@@ -183,3 +186,43 @@ class _Reader:
 
     def _damaged(self, reason: str) -> CheckpointError:
         return CheckpointError(f"{self._path} has a damaged header near {self._place}: {reason}.")
+
+
+def locate_tensors(header: Header) -> list[TensorRef]:
+    """Under their GGUF names, in the order of their data. Only padding may lie between them."""
+    path = header.path
+    tensors = sorted((_locate(header, entry) for entry in header.entries), key=lambda tensor: tensor.offset)
+    end, previous = header.data_start, ""
+    for tensor in tensors:
+        if tensor.offset < end:
+            raise CheckpointError(f"Tensors {previous!r} and {tensor.name!r} overlap in {path}.")
+        if tensor.offset - end >= header.alignment:
+            raise CheckpointError(f"{path} has a gap before tensor {tensor.name!r}.")
+        end, previous = tensor.offset + tensor.nbytes, tensor.name
+    if tensors and end > header.file_size:
+        raise cut_short(path, header.file_size, end)
+    if header.file_size - end >= header.alignment:
+        raise CheckpointError(f"{path} has {header.file_size - end:,} bytes after its last tensor.")
+    return tensors
+
+
+def _locate(header: Header, entry: TensorEntry) -> TensorRef:
+    subject = f"Tensor {entry.name!r} in {header.path}"
+    kind = BY_CODE.get(entry.type_code)
+    if kind is None:
+        name = UNSUPPORTED_NAMES.get(entry.type_code, f"number {entry.type_code}")
+        raise CheckpointError(
+            f"{subject} has type {name}; supported: {', '.join(kind.name for kind in SUPPORTED)}."
+        )
+    if not entry.shape or 0 in entry.shape:
+        raise CheckpointError(f"{subject} is empty: its shape is {list(entry.shape)}.")
+    if entry.shape[-1] % kind.block_values:
+        raise CheckpointError(
+            f"{subject} has rows of {entry.shape[-1]} values, "
+            f"which do not divide into {kind.name} blocks of {kind.block_values}."
+        )
+    if entry.offset % header.alignment:
+        raise CheckpointError(f"{subject} is not aligned to {header.alignment} bytes.")
+    nbytes = math.prod(entry.shape) // kind.block_values * kind.block_bytes
+    offset = header.data_start + entry.offset
+    return TensorRef(entry.name, header.path, offset, nbytes, kind.dtype, entry.shape)

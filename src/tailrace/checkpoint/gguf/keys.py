@@ -38,7 +38,7 @@ class Keys:
         return value
 
     def flags(self, key: str, layers: int) -> list[bool]:
-        """One for each layer. Those of the drafting layers may follow."""
+        """One for each layer. Values for the MTP layers may follow."""
         flags = self.value(key, list[bool | Annotated[int, Meta(ge=0, le=1)]])
         if len(flags) < layers:
             raise CheckpointError(

@@ -1,20 +1,18 @@
-"""Which GGUF architectures are read, and the parts of a model joined into one config and one set of tensors."""
+"""The supported GGUF architectures, and a model's parts joined into one config and one set of tensors."""
 
 from functools import partial
 from typing import Any, NamedTuple
 
-from tailrace.checkpoint.generation import GenerationDefaults
 from tailrace.checkpoint.gguf.families.decoder import Decoder
 from tailrace.checkpoint.gguf.families.dense import Gemma3, GptOss, Llama, Phi3, Qwen2, Qwen3, Qwen3Moe
-from tailrace.checkpoint.gguf.families.latent import Deepseek2, GlmDsa
+from tailrace.checkpoint.gguf.families.mla import Deepseek2, GlmDsa
 from tailrace.checkpoint.gguf.families.qwen4_exp import Qwen4Exp
 from tailrace.checkpoint.gguf.file_names import parts_of
-from tailrace.checkpoint.gguf.header import Header, read_header, read_remote_header
+from tailrace.checkpoint.gguf.header import Header, locate_tensors, read_header, read_remote_header
 from tailrace.checkpoint.gguf.keys import Keys
-from tailrace.checkpoint.gguf.layout import locate_tensors
 from tailrace.checkpoint.gguf.vocabulary import read_generation
-from tailrace.checkpoint.hub_snapshot import HubSnapshot
-from tailrace.checkpoint.model_config import ModelConfig
+from tailrace.checkpoint.hub import HubSnapshot
+from tailrace.checkpoint.model_config import GenerationDefaults, ModelConfig
 from tailrace.checkpoint.settings import Settings
 from tailrace.checkpoint.source import Source
 from tailrace.checkpoint.tensor import ArrayRef, TensorRef

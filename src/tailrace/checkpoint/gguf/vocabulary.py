@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 
 from msgspec import Meta
 
-from tailrace.checkpoint.generation import GenerationDefaults
+from tailrace.checkpoint.model_config import GenerationDefaults
 from tailrace.checkpoint.settings import Settings
 from tailrace.errors import CheckpointError
 

@@ -8,16 +8,20 @@ from numpy.typing import NDArray
 
 from tailrace.checkpoint.quantized.fp8 import STORED_TYPE, fp8_ref
 from tailrace.checkpoint.quantized.grouped import Packing, covering, grouped_ref, read_groups
-from tailrace.checkpoint.quantized.options import (
+from tailrace.checkpoint.quantized.raw import (
+    FLOATS,
+    WORDS,
+    Bytes,
     Grouping,
+    RawTensors,
     group_size,
     pattern,
     require,
     require_unset,
     section,
+    unpack,
     word,
 )
-from tailrace.checkpoint.quantized.raw import FLOATS, WORDS, Bytes, RawTensors, unpack
 from tailrace.checkpoint.settings import Settings
 from tailrace.checkpoint.tensor import TensorRef
 from tailrace.errors import CheckpointError

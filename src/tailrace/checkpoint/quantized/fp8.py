@@ -8,8 +8,7 @@ import numpy as np
 from msgspec import Meta
 from numpy.typing import NDArray
 
-from tailrace.checkpoint.quantized.options import require, section, word
-from tailrace.checkpoint.quantized.raw import FLOATS, RawTensors, look_up, to_half
+from tailrace.checkpoint.quantized.raw import FLOATS, RawTensors, look_up, require, section, to_half, word
 from tailrace.checkpoint.settings import Settings
 from tailrace.checkpoint.tensor import ExpandingRef, TensorRef
 from tailrace.errors import CheckpointError
@@ -128,7 +127,7 @@ class Fp8:
     def derive(self, raw: RawTensors, module: str) -> TensorRef:
         # Despite its name, `weight_scale_inv` multiplies, as `weight_scale` does.
         inverse, plain = f"{module}.weight_scale_inv", f"{module}.weight_scale"
-        if shard := _SHARD.fullmatch(module):  # A table's shards share one scale.
+        if shard := _SHARD.fullmatch(module):  # An embedding's shards share one scale.
             return fp8_ref(raw, module, quantizes_inputs=False, scale=f"{shard[1]}.weight_scale")
         if plain in raw.left and not (self._names_blocks and self._block):
             return fp8_ref(raw, module, quantizes_inputs=True)

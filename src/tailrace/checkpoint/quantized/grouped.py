@@ -8,20 +8,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tailrace.checkpoint.gguf.tensor_types import BY_DTYPE
-from tailrace.checkpoint.quantized.options import Grouping, ModuleSettings, group_size, require, word
 from tailrace.checkpoint.quantized.raw import (
     BLOCK,
     FLOATS,
     WORDS,
     Bytes,
+    Grouping,
+    ModuleSettings,
     RawTensors,
+    group_size,
     look_up,
     mapped,
     pair_up,
+    require,
     rows_for,
     to_blocks,
     to_half,
     unpack,
+    word,
 )
 from tailrace.checkpoint.settings import Settings
 from tailrace.checkpoint.tensor import TensorRef, as_floats

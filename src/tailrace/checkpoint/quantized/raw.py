@@ -1,19 +1,19 @@
-"""The tensors as a tool wrote them, their codes in bulk, and the memory file that derived tensors pass
-through.
-"""
+"""What the quantized formats share: their settings, stored tensors, bulk unpacking and a scratch file."""
 
 import math
 import os
+import re
 import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Generic, Protocol, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tailrace.checkpoint.files import unreadable
+from tailrace.checkpoint.settings import Settings
 from tailrace.checkpoint.tensor import ExpandingRef, TensorRef
 from tailrace.errors import CheckpointError
 
@@ -30,8 +30,10 @@ Reader = TypeVar("Reader")
 # Small matrices share a batch, so that they can share huge pages.
 BATCH_BYTES = 64 * 2**20
 _TASK_WEIGHTS = 2**22
-# More would only wait for the GIL.
+# More threads would only wait for the GIL.
 _MOST_THREADS = 8
+
+_SYNONYMS = {"w_bit": "bits", "q_group_size": "group_size"}
 
 
 class RawTensors:
@@ -62,7 +64,7 @@ class RawTensors:
 
 
 class Scheme(Protocol):
-    """One tool's layout. Making one refuses the settings that are not implemented."""
+    """One tool's layout. The constructor refuses the settings that are not implemented."""
 
     marks: tuple[str, ...]
     """A module is quantized if it has a tensor with one of these names, or a weight of such a type."""
@@ -82,7 +84,7 @@ def mapped(tensor: TensorRef, dtype: str) -> NDArray[Any]:
 
 
 def to_half(values: NDArray[np.float32], scales: TensorRef) -> NDArray[np.float16]:
-    """`values` come from `scales`, which is to blame if they do not fit."""
+    """`values` are derived from `scales`, so an error names that tensor if they overflow."""
     if not np.abs(values).max(initial=0) <= np.finfo(np.float16).max:
         raise CheckpointError(f"Tensor {scales.name!r} has a scale that is not finite or is beyond float16.")
     return values.astype(np.float16)
@@ -135,7 +137,7 @@ def to_blocks(codes: Bytes, bits: int, headers: list[NDArray[np.float16]], out: 
 
 
 class ScratchFile(Generic[Reader]):
-    """Places are handed out at once. Each batch of them is written only when `batches` reaches it."""
+    """Offsets are assigned at once, but each batch is written only when `batches` reaches it."""
 
     def __init__(self) -> None:
         # Some builds of Python lack memfd_create.
@@ -192,3 +194,83 @@ def _tasks(part: TensorRef, place: TensorRef) -> Iterator[tuple[TensorRef, Tenso
     for start in range(0, rows, step):
         stop = min(start + step, rows)
         yield part.rows(start, stop), place.rows(start, stop)
+
+
+def require(origin: str, key: str, value: Any, *supported: Any) -> None:
+    if value not in supported:
+        choices = ", ".join(str(choice) for choice in supported if choice)
+        raise CheckpointError(
+            f"{origin} sets {key} to {value!r:.200}, which is not implemented."
+            + (f" Supported: {choices}." if choices else "")
+        )
+
+
+def require_unset(settings: Settings, *keys: str) -> None:
+    for key in keys:
+        require(settings.origin, key, settings.get(key) or None, None)
+
+
+def word(settings: Settings, key: str, *supported: str | None) -> str | None:
+    """One of the `supported` words, in any case, or None if the key is not set."""
+    value: str | None = settings.value(key, str | None, None)
+    value = value.lower() if value else None
+    require(settings.origin, key, value, None, *supported)
+    return value
+
+
+def section(settings: Settings, key: str) -> Settings:
+    """The object under a key. It is empty if the key is not set."""
+    return Settings(settings.value(key, dict[str, Any] | None, None) or {}, f"{key} in {settings.origin}")
+
+
+def pattern(origin: str, text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise CheckpointError(f"{origin} has {text!r}, which is not a regular expression: {error}.") from None
+
+
+class Grouping(NamedTuple):
+    """How one module's integers are scaled."""
+
+    bits: int
+    size: int | None
+    """The inputs that share a scale. None is a whole row."""
+    symmetric: bool
+    reordered: bool
+    """Groups are not runs of inputs, so a tensor must give each input's group."""
+
+
+def group_size(settings: Settings, default: int) -> int | None:
+    size: int | None = settings.value("group_size", int | None, default)
+    if size is not None and size <= 0 and size != -1:
+        raise CheckpointError(f"{settings.origin}: 'group_size' cannot be {size}. Expected -1, or above 0.")
+    return None if size == -1 else size
+
+
+class ModuleSettings:
+    """AWQ's or GPTQ's settings, with the exceptions that GPTQModel lists under `dynamic`."""
+
+    def __init__(self, settings: Settings) -> None:
+        require_unset(settings, "is_marlin_format", "rotation", "adapter")
+        word(settings, "pack_dtype", "int32")
+        self.common = Settings(_renamed(settings), settings.origin)
+        dynamic = section(settings, "dynamic")
+        self.exceptions = [
+            (
+                pattern(dynamic.origin, key.removeprefix("+:")),
+                Settings({**self.common, **_renamed(section(dynamic, key))}, dynamic.origin),
+            )
+            for key in dynamic
+            if not key.startswith("-:")  # Left unquantized, as the tensors show.
+        ]
+
+    def all(self) -> list[Settings]:
+        return [self.common, *(settings for _, settings in self.exceptions)]
+
+    def of(self, module: str) -> Settings:
+        return next((settings for names, settings in self.exceptions if names.match(module)), self.common)
+
+
+def _renamed(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {_SYNONYMS.get(key, key): value for key, value in settings.items()}

@@ -133,8 +133,7 @@ def real_dataset(
     if output_len_dist is not None and distribution is None:
         raise click.UsageError("--output-len-dist takes a mean and a standard deviation, as in 100,10.")
 
-    from tailrace.bench.datasets.real import Source, real_rows
-    from tailrace.bench.datasets.rows import normal_lengths
+    from tailrace.bench.datasets.rows import Source, normal_lengths, real_rows
 
     source = Source(**{name.removeprefix("dataset_"): value for name, value in given.items()})
     outputs = normal_lengths(*map(int, distribution.groups())) if distribution else None

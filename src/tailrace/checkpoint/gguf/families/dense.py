@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from tailrace.checkpoint.gguf.families.decoder import WINDOW_PATTERN, Decoder
+from tailrace.checkpoint.gguf.families.decoder import WINDOW_PATTERN, Decoder, TensorTable
 from tailrace.checkpoint.gguf.keys import Keys, Positive, read_divisors, rope_parameters, rotated_share
-from tailrace.checkpoint.gguf.tensor_table import TensorTable
 from tailrace.errors import CheckpointError
 
 _LAYERS_OF_27B = 62
@@ -71,7 +70,7 @@ class Gemma3(Decoder):
     }
 
     def read_heads(self) -> None:
-        """No key holds attention's scale. Of the published sizes, one does not take it from its heads."""
+        """No key holds the attention scale. One of the published sizes does not derive it from head_dim."""
         super().read_heads()
         is_27b = self.layers == _LAYERS_OF_27B
         self.config["query_pre_attn_scalar"] = self.hidden_size // self.heads if is_27b else self.head_dim

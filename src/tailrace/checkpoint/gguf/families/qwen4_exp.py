@@ -8,9 +8,8 @@ import numpy as np
 from msgspec import Meta
 from numpy.typing import NDArray
 
-from tailrace.checkpoint.gguf.families.decoder import SHARED_EXPERT, Decoder
+from tailrace.checkpoint.gguf.families.decoder import SHARED_EXPERT, ComputedRef, Decoder, TensorTable
 from tailrace.checkpoint.gguf.keys import Count, Keys, rope_parameters, rotated_share
-from tailrace.checkpoint.gguf.tensor_table import ComputedRef, TensorTable
 from tailrace.errors import CheckpointError
 
 _CONNECTION = {

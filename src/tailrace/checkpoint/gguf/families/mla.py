@@ -1,11 +1,10 @@
-"""The families with latent attention: DeepSeek-V3 and GLM-5."""
+"""The families with MLA (multi-head latent attention): DeepSeek-V3 and GLM-5."""
 
 import math
 from typing import Any, ClassVar
 
-from tailrace.checkpoint.gguf.families.decoder import SHARED_EXPERT, Decoder
+from tailrace.checkpoint.gguf.families.decoder import SHARED_EXPERT, Decoder, TensorTable
 from tailrace.checkpoint.gguf.keys import Keys, ZeroIfUnset, rope_parameters
-from tailrace.checkpoint.gguf.tensor_table import TensorTable
 from tailrace.errors import CheckpointError
 
 _GATING, _SIGMOID = "expert_gating_func", 2
@@ -117,6 +116,6 @@ class GlmDsa(_Latent):
 
     def rearrange(self, table: TensorTable) -> None:
         super().rearrange(table)
-        # As in llama.cpp, a layer that shares a choice has no use for an indexer of its own.
+        # As in llama.cpp, a layer that reuses another's top-k indices needs no indexer of its own.
         sharing = {layer for layer, flag in enumerate(self.has_indexer) if not flag}
         table.drop(lambda layer, module: module.startswith("indexer.") and layer in sharing)
