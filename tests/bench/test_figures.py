@@ -4,9 +4,9 @@ import pytest
 
 from tailrace.backends.interface import Limits, OpProfile, Work
 from tailrace.bench import report
-from tailrace.bench import report as roofline
 from tailrace.bench.load import Reply, Result
 from tailrace.bench.profile import median_ops, op_record
+from tailrace.bench.report import utilization
 
 RESULTS = [
     Result(
@@ -77,7 +77,7 @@ def test_a_request_record_is_in_nanoseconds():
 
 
 def test_shares_of_the_limits():
-    figures = roofline.utilization(Work(30e9, 100e9, 400e9), 4, Limits(10e9, 100e9, 400e9))
+    figures = utilization(Work(30e9, 100e9, 400e9), 4, Limits(10e9, 100e9, 400e9))
     names = ("gb_per_s", "gop_per_s", "bandwidth_share", "arithmetic_share")
     assert [figures[name] for name in names] == [7.5, 125, 0.75, 0.5]
 

@@ -4,12 +4,14 @@ import itertools
 import statistics
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from tailrace.backends.interface import Limits, Work
 from tailrace.bench.load import Reply, Result
+
+if TYPE_CHECKING:
+    from tailrace.backends.interface import Limits, Work
 
 Section = dict[str, Any]
 
@@ -160,7 +162,7 @@ def _nanoseconds(seconds: float | None) -> int | None:
     return None if seconds is None else round(seconds * 1e9)
 
 
-def utilization(work: Work, seconds: float, limits: Limits) -> dict[str, Any]:
+def utilization(work: "Work", seconds: float, limits: "Limits") -> dict[str, Any]:
     """A share is the least time that the work could take, over the time that it took."""
     arithmetic_seconds = work.float_ops / limits.float_ops_per_s + work.int8_ops / limits.int8_ops_per_s
     return {

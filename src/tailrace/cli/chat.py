@@ -7,15 +7,17 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from tailrace.cli.flags import MODEL_FLAGS, NO_TELEMETRY, gather, log_to_stderr, parameters
 from tailrace.config import LlmArgs
 from tailrace.errors import ConfigError, InvalidRequestError
-from tailrace.service import ChatRequest, Generation, ModelService, Reader, Reasoning, Text
 from tailrace.types import SamplingParams
+
+if TYPE_CHECKING:
+    from tailrace.service import ModelService
 
 _OWN_OPTIONS = [
     click.Option(["--system"], metavar="TEXT", help="The system message."),
@@ -42,14 +44,13 @@ def chat(
     """Talk with MODEL in the terminal. Ctrl-C stops a reply, /clear starts again, and Ctrl-D ends."""
     args = gather(LlmArgs, MODEL_FLAGS, given, defaults={})
     log_to_stderr("warning")
-
-    from tailrace.types import SamplingParams
-
     return converse(args, system, SamplingParams(temperature=temperature, max_tokens=max_tokens, seed=seed))
 
 
 def converse(args: LlmArgs, system: str | None, params: SamplingParams) -> int:
     """Returns 1 if input was piped in and a line of it was refused."""
+    from tailrace.service import ModelService
+
     adapters = args.lora_config.adapters if args.lora_config else []
     if len(adapters) > 1:
         raise ConfigError(f"A chat can use one adapter, but lora_config.lora_dir has {len(adapters)}.")
@@ -88,8 +89,10 @@ def _lines() -> Iterator[str]:
                 yield line
 
 
-def _answer(service: ModelService, messages: list[dict[str, str]], params: SamplingParams) -> str:
+def _answer(service: "ModelService", messages: list[dict[str, str]], params: SamplingParams) -> str:
     """Prints the reply as it comes. After Ctrl-C, the partial reply is kept."""
+    from tailrace.service import ChatRequest, Generation, Reader, Reasoning, Text
+
     prepared = service.chat.prepare(ChatRequest(messages=messages), params)
     request = service.admission.admit(prepared.prompt, prepared.params, fallbacks={"temperature": 1.0})
     generation = Generation([request], service.tokenizer, streaming=True)

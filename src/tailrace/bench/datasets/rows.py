@@ -13,15 +13,17 @@ import reprlib
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
 from tailrace.bench.errors import DatasetError
 from tailrace.checkpoint import read_text
 from tailrace.errors import CheckpointError, InvalidRequestError
-from tailrace.text import Tokenizer
 from tailrace.types import MAX_COUNT, checked_integer, checked_text, checked_token_ids
+
+if TYPE_CHECKING:
+    from tailrace.text import Tokenizer
 
 _SPACE = re.compile(r"[\s\ufeff]*")  # Files that were joined keep their byte order marks.
 _DELIMITERS = ",;\t|"
@@ -186,7 +188,7 @@ def uniform_lengths(least: int, most: int) -> Lengths:
 
 
 def random_rows(
-    tokenizer: Tokenizer, count: int, inputs: Lengths, outputs: Lengths, seed: int
+    tokenizer: "Tokenizer", count: int, inputs: Lengths, outputs: Lengths, seed: int
 ) -> Iterator[Row]:
     """Special tokens are left out."""
     draws, pieces = random.Random(seed), tokenizer.pieces(skip_special_tokens=True)
@@ -207,7 +209,7 @@ class Source(msgspec.Struct, kw_only=True, frozen=True):
 
 
 def real_rows(
-    tokenizer: Tokenizer,
+    tokenizer: "Tokenizer",
     source: Source,
     *,
     count: int | None,

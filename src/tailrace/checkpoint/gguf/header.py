@@ -61,7 +61,7 @@ def read_header(path: Path) -> Header:
 
 
 def read_remote_header(path: Path, read_range: Callable[[int, int], tuple[bytes, int]]) -> Header:
-    """For a file that is not yet downloaded to `path`. `read_range` gives bytes and the file size."""
+    """For a file that is not yet downloaded to `path`. `read_range` also gives the size."""
     data, file_size = read_range(0, _FIRST_READ_BYTES)
     _check_start(path, data[:64], file_size)
     while True:
@@ -139,7 +139,7 @@ class _Reader:
         return _STRUCT_CODES[kind]
 
     def _texts(self, count: int) -> list[str]:
-        """`_text` inlined in a loop, because reading the vocabulary is most of the time that opening takes."""
+        """`_text` inlined in a loop, because reading the vocabulary takes most of the time to open."""
         data, position, size = self._data, self._position, len(self._data)
         length_at = struct.Struct("<Q").unpack_from
         texts: list[str] = []
