@@ -126,7 +126,7 @@ def fill_cache(stepper):
 @pytest.mark.parametrize(
     ("kind", "window"), [(kind, None) for kind in ("float32", HALF, *FP8)] + [(HALF, 600)], ids=str
 )
-def test_a_token_has_the_same_bits_decoded_and_in_any_chunk(normal, stored, kind, window):
+def test_a_token_is_summed_in_the_same_order_decoded_and_in_any_chunk(normal, stored, kind, window):
     """Across the start of the tenth span, which is the second long one."""
     dtype, kv_dtype = (kind, None) if isinstance(kind, str) else (HALF, kind)
     case = Case(

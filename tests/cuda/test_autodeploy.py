@@ -15,8 +15,9 @@ from torch.utils._pytree import tree_leaves
 
 from tailrace import ConfigError, DeviceError, EngineError, SamplingParams, UnavailableError
 from tailrace.backends import devices
-from tailrace.backends.autodeploy import backend, cuda, weights
+from tailrace.backends.autodeploy import cuda, weights
 from tailrace.backends.autodeploy.cuda import CudaAutoDeployBackend
+from tailrace.backends.autodeploy.deployment import Deployment
 from tailrace.backends.autodeploy.kernels import AttentionSpec
 from tailrace.backends.cuda import faults
 from tailrace.backends.interface import Image, NewSequence, Sampling, Step
@@ -281,13 +282,21 @@ class AsOnACard(TorchDispatchMode):
 
 @pytest.mark.parametrize("kind", ["gpt2", "mamba", "llava", pytest.param("gemma2", marks=slow)])
 def test_nothing_is_left_on_the_host_for_a_second_device(tmp_path, monkeypatch, kind):
-    """The interpreter's device is the CPU, which would hide it."""
+    """Checks only where tensors are, which the interpreter would hide, since its device is the CPU.
+
+    Tensors on `meta` have no values, so the load's check of the packed model's logits is given no errors
+    to judge. Its forward passes still run.
+    """
     launched, pack, stack = set(), weights.pack, ExitStack()
 
     def pack_and_watch(module, *arguments):
         module.plain_attribute = torch.ones(2)
         pack(module, *arguments)
         stack.enter_context(AsOnACard())
+        monkeypatch.setattr(Deployment, "errors", run_without_comparing)
+
+    def run_without_comparing(*arguments, errors=Deployment.errors):
+        return torch.zeros_like(errors(*arguments))
 
     def launch(self):
         launched.update(each.device.type for each in self.arguments if torch.is_tensor(each))
@@ -295,7 +304,6 @@ def test_nothing_is_left_on_the_host_for_a_second_device(tmp_path, monkeypatch, 
     monkeypatch.setattr(weights, "pack", pack_and_watch)
     monkeypatch.setattr(Launch, "__call__", launch)
     monkeypatch.setattr(CudaStore, "_load_piece", lambda *_: None)
-    monkeypatch.setattr(backend, "_PACKED_TOLERANCE", np.inf)
     args = LlmArgs(model=str(save(tmp_path, kind, "bfloat16")), max_seq_len=8, max_batch_size=2)
     with stack:
         served = CudaAutoDeployBackend(Checkpoint.open(args.model), args, MetaCard("meta", "meta", (9, 0), 4))

@@ -159,7 +159,7 @@ def recording(owner, name):
 
 
 @pytest.mark.slow
-def test_the_same_bits_with_graphs_padding_overlap_chunks_reuse_and_preemption(small):
+def test_graphs_padding_overlap_chunks_reuse_and_preemption_keep_the_order_of_sums(small):
     prompts, params = crowd(30 if ON_CARD else 4)
     plain = {
         "cuda_graph_config": None,

@@ -92,7 +92,7 @@ class Layer:
 @pytest.mark.parametrize(
     ("kind", "format"), [("float32", None), *((HALF, each) for each in (None, "q4_0", *FP8))]
 )
-def test_experts_match_the_reference_and_a_row_has_the_same_bits_in_any_batch(
+def test_experts_match_the_reference_and_a_row_is_summed_in_the_same_order_in_any_batch(
     monkeypatch, normal, stored, kind, format
 ):
     monkeypatch.setattr(experts, "LISTED_PAIRS", 64)

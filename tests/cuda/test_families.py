@@ -73,7 +73,7 @@ def test_mxfp4_experts_stay_packed_and_match_transformers(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt_oss", "qwen4_exp"])
-def test_the_same_bits_with_graphs_padding_chunks_and_reuse(tmp_path, family):
+def test_graphs_padding_chunks_and_reuse_keep_the_order_of_sums(tmp_path, family):
     """Both pools: a window that passes a block, and states with a snapshot."""
     folder, prompts = small(tmp_path, family, dtype=HALF), [prompt(34), prompt(1)]
     params = SamplingParams(max_tokens=3, logprobs=1, ignore_eos=True)
@@ -95,7 +95,7 @@ def test_sinks_and_both_pools_in_fp8_stay_near_transformers(tmp_path):
 
 
 @pytest.mark.slow
-def test_windows_give_the_same_bits_after_preemption(tmp_path):
+def test_windows_keep_the_order_of_sums_after_preemption(tmp_path):
     folder, prompts = small(tmp_path, "gpt_oss", dtype=HALF), [prompt(31), prompt(30)]
     params = SamplingParams(max_tokens=4, logprobs=1, ignore_eos=True)
     with engine(folder, kv={"max_tokens": 96}) as llm, recording(Scheduler, "_preempt") as preempted:

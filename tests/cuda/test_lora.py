@@ -64,7 +64,7 @@ def small(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_a_mixed_batch_gives_each_request_the_bits_it_has_alone(small, monkeypatch):
+def test_a_mixed_batch_sums_each_request_in_the_order_that_it_has_alone(small, monkeypatch):
     loras = [LoRARequest("a", 1, small.parent / "a"), None, LoRARequest("b", 2, small.parent / "b")]
     with engine(small) as plain:
         base = bits(plain.generate(prompt(3), exact(2)))

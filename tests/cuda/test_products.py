@@ -71,7 +71,9 @@ def test_blocks_keep_their_size_and_values(tmp_path, monkeypatch, normal, format
 
 @pytest.mark.parametrize("format", [None, "q8_0", "q4_0", *FP8])
 @pytest.mark.parametrize(("inputs", "outputs"), [(1100, 100), *[(4096, 2048), (2048, 8192)] * ON_CARD])
-def test_a_row_has_the_same_bits_in_every_tile(monkeypatch, normal, stored, format, inputs, outputs):
+def test_a_row_is_summed_in_the_same_order_in_every_tile(
+    monkeypatch, normal, stored, format, inputs, outputs
+):
     """In float32 outputs, where a changed order of summing shows."""
     matrix, dtype = load([stored(normal(outputs, inputs), HALF)], normal(outputs), quantization=format)
     x = normal(tiles.MOST_SPREAD_ROWS + 2, inputs)
@@ -108,7 +110,7 @@ def test_other_gates(normal, stored, dtype, gate):
 
 
 @pytest.mark.parametrize("format", ["float32", HALF])
-def test_an_exact_matrix_is_never_rounded_and_gives_the_same_bits_in_any_batch(normal, stored, format):
+def test_an_exact_matrix_is_never_rounded_and_keeps_the_order_of_sums_in_any_batch(normal, stored, format):
     parts, x = [stored(normal(9, 1100), format)], rounded(normal(tiles.MOST_SPREAD_ROWS + 1, 1100), HALF)
     weights = CudaStore(DEVICE, HALF, "q4_0")
     matrix = weights.matrix(parts, exact=True)

@@ -50,7 +50,9 @@ def test_ragged_steps_match_the_reference(normal, stored, dtype, case):
 
 @pytest.mark.parametrize("is_sparse", [False, True])
 @pytest.mark.parametrize("case", [RAGGED, *REAL])
-def test_past_a_span_a_token_is_right_and_has_the_same_bits_decoded(normal, stored, case, is_sparse):
+def test_past_a_span_a_token_is_right_and_is_summed_in_the_same_order_decoded(
+    normal, stored, case, is_sparse
+):
     """Positions to 256 are whole numbers in any type."""
     random, chosen = np.random.default_rng(0), np.full((300, 270), -1)
     for row in chosen:

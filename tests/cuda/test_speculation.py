@@ -1,4 +1,4 @@
-"""Guesses and beams on the kernels."""
+"""Draft tokens and beams on the kernels."""
 
 import pytest
 
@@ -19,7 +19,7 @@ NO_GRAPHS = {"cuda_graph_config": None}
 @pytest.mark.parametrize(
     ("kind", "graphs"), [("NGram", NO_GRAPHS), pytest.param("Draft_Target", {}, marks=pytest.mark.slow)]
 )
-def test_the_same_bits_as_without_guesses(tmp_path, kind, graphs):
+def test_draft_tokens_change_neither_the_tokens_nor_the_order_of_sums(tmp_path, kind, graphs):
     folder = save_toy(tmp_path, dtype=HALF, num_hidden_layers=1, **SMALL)
     bias, config = {5: 12, 6: 9}, {"decoding_type": kind, "max_draft_len": 2}
     params = SamplingParams(

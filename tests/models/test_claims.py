@@ -49,7 +49,9 @@ def test_every_target_is_reachable_and_no_family_imports_another(package):
     classes = {node.name for node in nodes_of(SOURCE / package / "modeling.py", ast.ClassDef)}
     returns = nodes_of(SOURCE / package / "routing.py", ast.Return)
     returned = {node.id for each in returns for node in ast.walk(each) if isinstance(node, ast.Name)}
-    assert {name for name in classes if not name.endswith("Layer")} == classes & returned != set()
+    calls = nodes_of(SOURCE / package / "modeling.py", ast.Call)
+    parts = {call.func.id for call in calls if isinstance(call.func, ast.Name)}
+    assert {name for name in classes - parts if not name.endswith("Layer")} == classes & returned != set()
     for path in (SOURCE / package).glob("*.py"):
         imported = {
             node.module.split(".")[2]

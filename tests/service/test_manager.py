@@ -67,7 +67,7 @@ def test_downloading_a_later_model_counts_as_loading(manage, monkeypatch):
     assert not has_stopped
 
 
-def test_an_unload_at_the_instant_that_a_load_ends(manage, folder, monkeypatch):
+def test_an_unload_at_the_instant_that_a_load_ends_leaves_the_model_unloaded(manage, folder, monkeypatch):
     models, may_return = manage(), threading.Event()
     load = models._load
     monkeypatch.setattr(models, "_load", lambda *arguments: load(*arguments) or may_return.wait(10))
@@ -77,10 +77,15 @@ def test_an_unload_at_the_instant_that_a_load_ends(manage, folder, monkeypatch):
         while not any(model.state == "ready" for model in models.index()):
             await asyncio.sleep(0.001)
         await models.unload("a")
+        assert not loading.done()
         may_return.set()
         await loading
 
     run(both())
+    (model,) = models.index()
+    assert (model.state, model.service, models.failure) == ("unloaded", None, None)
+    run(models.load("a"))
+    assert models.find("a").state == "ready"
 
 
 @pytest.mark.parametrize("is_named", [False, True])
