@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -24,12 +25,30 @@ settings.register_profile("tailrace", derandomize=True, deadline=None, database=
 settings.load_profile("tailrace")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make millions of objects and little garbage, so looking for garbage among them is a waste."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_collection_finish():
     """MKL may give a rough result if two threads share the first call of one of these: pytorch#188792."""
     if torch := sys.modules.get("torch"):
         for name in "cos", "sin", "exp", "log", "sqrt", "tanh", "erf":
             for dtype in torch.float32, torch.float64:
                 getattr(torch, name)(torch.ones(1, dtype=dtype))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _freeze_the_heap():
+    """Loading and unloading a model call `gc.collect`, which would walk all that earlier files imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

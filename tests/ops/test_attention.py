@@ -1,3 +1,5 @@
+from functools import cache
+
 import numpy as np
 import pytest
 
@@ -22,17 +24,11 @@ def batch_of(*chunks):
     return Batch(positions, positions, slots, None, TABLES)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float32", "int8"])
-@pytest.mark.parametrize(
-    ("heads", "group", "head_dim", "window"),
-    [(1, 1, 2, None), (2, 3, 64, None), (3, 2, 18, 1), (1, 7, 80, 45), (2, 4, 128, 300), (1, 101, 8, 256)],
-)
-def test_matches_the_reference(device, normal, dtype, heads, group, head_dim, window):
-    shape = CacheShape(2, heads, head_dim)
-    cache, reference_cache = (
-        plain_cache(shape, dtype, BLOCKS),
-        ReferenceCache(shape, BLOCKS, BLOCK_SIZE, np.float64 if dtype == "int8" else dtype),
-    )
+@cache
+def reference_steps(dtype, heads, group, head_dim, window):
+    """Each step's batch, arguments and result. The reference is slow, so instruction sets share them."""
+    random, shape, steps = np.random.default_rng(0), CacheShape(2, heads, head_dim), []
+    kv_cache = ReferenceCache(shape, BLOCKS, BLOCK_SIZE, np.float64 if dtype == "int8" else dtype)
     for chunks in [
         [(0, 0, 255), (1, 0, 1), (2, 0, 31)],
         [(0, 255, 256), (2, 31, 33)],
@@ -42,22 +38,25 @@ def test_matches_the_reference(device, normal, dtype, heads, group, head_dim, wi
     ]:
         batch = batch_of(*chunks)
         rows, width = len(batch.ids), heads * head_dim
-        arguments = (
-            normal(rows, group * width) * 2,
-            normal(rows, width),
-            normal(rows, width),
-            1,
-            head_dim**-0.5,
-            window,
-        )
-        actual = EagerOps(device, batch, cache).paged_attention(*arguments)
+        q = random.standard_normal((rows, group * width), np.float32) * 2
+        k, v = held = random.standard_normal((2, rows, width), np.float32)
         if dtype == "int8":
-            arguments = (
-                arguments[0],
-                *(in_eight_bits(each.reshape(-1, head_dim)).reshape(each.shape) for each in arguments[1:3]),
-                *arguments[3:],
-            )
-        expected = ReferenceOps(batch, reference_cache).paged_attention(*arguments)
+            held = in_eight_bits(held.reshape(-1, head_dim)).reshape(held.shape)
+        options = 1, head_dim**-0.5, window
+        expected = ReferenceOps(batch, kv_cache).paged_attention(q, *held, *options)
+        steps.append((batch, (q, k, v, *options), expected))
+    return steps
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "int8"])
+@pytest.mark.parametrize(
+    ("heads", "group", "head_dim", "window"),
+    [(1, 1, 2, None), (2, 3, 64, None), (3, 2, 18, 1), (1, 7, 80, 45), (2, 4, 128, 300), (1, 101, 8, 256)],
+)
+def test_matches_the_reference(device, dtype, heads, group, head_dim, window):
+    kv_cache = plain_cache(CacheShape(2, heads, head_dim), dtype, BLOCKS)
+    for batch, arguments, expected in reference_steps(dtype, heads, group, head_dim, window):
+        actual = EagerOps(device, batch, kv_cache).paged_attention(*arguments)
         np.testing.assert_allclose(actual, expected, atol=2e-5)
 
 

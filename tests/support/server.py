@@ -6,10 +6,12 @@ import os
 import re
 import shutil
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
 import time
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,6 +46,12 @@ def wait_until(condition, timeout=180):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.01)
     return value
+
+
+@cache
+def _tls_context():
+    """Each client would otherwise read the system's certificates again."""
+    return ssl.create_default_context()
 
 
 class Response(NamedTuple):
@@ -160,7 +168,7 @@ class Server:
             base_url=f"http://127.0.0.1:{self.port}/v1",
             api_key=self._api_key,
             max_retries=0,
-            http_client=openai.DefaultHttpxClient(trust_env=False),
+            http_client=openai.DefaultHttpxClient(trust_env=False, verify=_tls_context()),
             _strict_response_validation=strict,
         )
 
