@@ -9,7 +9,6 @@ from tailrace.errors import InvalidRequestError
 from tailrace.service import ChatRequest, NamedTool, OutputParser, Tool
 from tailrace.text import TextStream
 from tailrace.text.grammar import lark_of
-from tailrace.text.harmony.tokens import REASONING_PARSERS, TOOL_PARSERS
 from tailrace.text.output_parser import STYLES
 from tailrace.text.tokenizer import special_among
 from tailrace.text.tools.formats import FORMATS, HERMES
@@ -62,8 +61,8 @@ class Model:
 
 def test_the_options_name_every_parser():
     hints = typing.get_type_hints(LlmArgs)
-    assert set(typing.get_args(hints["tool_parser"])) == {"auto", *FORMATS, *TOOL_PARSERS}
-    assert set(typing.get_args(hints["reasoning_parser"])) == {"auto", "none", *STYLES, *REASONING_PARSERS}
+    assert set(typing.get_args(hints["tool_parser"])) == {"auto", *FORMATS, "harmony"}
+    assert set(typing.get_args(hints["reasoning_parser"])) == {"auto", "none", *STYLES, "harmony"}
 
 
 def test_a_plain_chat_is_left_alone(tmp_path):

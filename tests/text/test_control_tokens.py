@@ -48,7 +48,9 @@ class Model:
     def __init__(self, tokenizer, context=8192, **options):
         self.tokenizer = tokenizer
         info = SimpleNamespace(max_seq_len=context, vocab_size=2**20, task="generate", image_token=None)
-        self.service = ChatService(PromptMaker(tokenizer, info), tokenizer, LlmArgs(model="toy", **options))
+        self.service = ChatService(
+            PromptMaker(tokenizer, info), tokenizer, LlmArgs.parse({"model": "toy", **options})
+        )
 
     def prompt(self, *messages, **fields):
         return self.service.prepare(ChatRequest(messages=messages, **fields), SamplingParams()).prompt

@@ -29,7 +29,7 @@ class Model:
     def __init__(self, folder, template=TEMPLATE, special=True, **options):
         size = write_harmony_tokenizer(folder, template, special)
         self.tokenizer = tokenizer = Tokenizer.load(folder)
-        args = LlmArgs(model="toy", **options)
+        args = LlmArgs.parse({"model": "toy", **options})
         info = SimpleNamespace(max_seq_len=8192, vocab_size=size, task="generate", image_token=None)
         self.service = ChatService(PromptMaker(tokenizer, info), tokenizer, args)
         self.harmony = harmony = choose_harmony(tokenizer, "harmony", "auto")

@@ -73,7 +73,7 @@ def chat_service(folder, template=CHATML, *, special=False, **options):
         max_seq_len=8192, vocab_size=tokenizer.vocab_size, task="generate", image_token=None
     )
     prompts = PromptMaker(tokenizer, info)
-    return ChatService(prompts, tokenizer, LlmArgs(model="toy", **options)), tokenizer
+    return ChatService(prompts, tokenizer, LlmArgs.parse({"model": "toy", **options})), tokenizer
 
 
 def parsed(parser, pieces):

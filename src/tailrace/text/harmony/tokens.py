@@ -26,8 +26,6 @@ MARKERS = (START, CHANNEL, CONSTRAIN, MESSAGE, END, CALL, RETURN)
 NAMESPACE = "functions."
 EFFORTS = ("low", "medium", "high")
 
-TOOL_PARSERS = ("harmony", "gpt_oss", "openai")
-REASONING_PARSERS = ("harmony", "gpt_oss", "openai_gptoss")
 
 Opening = Literal["message", "header", "analysis", "final"]
 """Where the prompt ends: before a new message, in the assistant's header, or in a channel's text."""
@@ -69,12 +67,8 @@ def choose_harmony(tokenizer: Tokenizer, tool_parser: str, reasoning_parser: str
 
     Harmony covers both tool calls and reasoning, so either parser option selects it for both.
     """
-    is_named = tool_parser in TOOL_PARSERS or reasoning_parser in REASONING_PARSERS
-    if tool_parser not in ("auto", *TOOL_PARSERS) or reasoning_parser not in (
-        "auto",
-        "none",
-        *REASONING_PARSERS,
-    ):
+    is_named = "harmony" in (tool_parser, reasoning_parser)
+    if tool_parser not in ("auto", "harmony") or reasoning_parser not in ("auto", "none", "harmony"):
         if is_named:
             raise ConfigError(
                 f"tool_parser {tool_parser!r} cannot be used with reasoning_parser {reasoning_parser!r}: "

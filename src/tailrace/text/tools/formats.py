@@ -233,7 +233,6 @@ DEEPSEEK_V3 = CallFormat(
 )
 FORMATS = {
     "hermes": HERMES,
-    "qwen3": HERMES,
     "mistral": _MISTRAL,
     "mistral_v11": msgspec.structs.replace(
         _MISTRAL, lead="", head="NAME[ARGS]", tail="", separator="[TOOL_CALLS]", end=""
