@@ -1,6 +1,5 @@
 """The prompts that effort and later system messages give, under different chat templates."""
 
-import json
 from types import SimpleNamespace
 
 import pytest
@@ -8,10 +7,10 @@ import pytest
 from tailrace.errors import InvalidRequestError
 from tailrace.memory import budget
 from tailrace.protocols.anthropic import error_body
-from tailrace.protocols.anthropic.requests import MessageRequest
-from tailrace.protocols.json_fields import JsonFields
-from tailrace.protocols.openai.responses.requests import ResponseRequest
+from tailrace.protocols.anthropic.requests import MessagesRequest, MessageTurn
+from tailrace.protocols.openai.responses.requests import ResponsesRequest, ResponseTurn
 from tailrace.protocols.openai.responses.store import ResponseStore
+from tailrace.protocols.schemas import convert
 from tests.text.toy_chats import chat_service
 
 TURN = "({{ m.role }}){{ m.content }}"
@@ -31,11 +30,11 @@ def service_of(folder, template, **options):
 
 
 def as_response(service, **body):
-    return ResponseRequest(service, JsonFields(json.dumps(body).encode()), ResponseStore(), budget.reserve())
+    return ResponseTurn(service, convert(body, ResponsesRequest), ResponseStore(), budget.reserve())
 
 
 def as_message(service, **body):
-    return MessageRequest(service, JsonFields(json.dumps(body).encode()))
+    return MessageTurn(service, convert(body, MessagesRequest))
 
 
 def prompt(service, request):

@@ -7,8 +7,9 @@ import pydantic
 import pytest
 
 from tailrace.backends.interface import NO_TOKEN
-from tailrace.protocols.anthropic.requests import template_messages
+from tailrace.protocols.anthropic.requests import MessagesRequest, template_messages
 from tailrace.protocols.conversation import pack_reasoning
+from tailrace.protocols.schemas import convert
 from tests.support.agent_server import CALLS, CITY, KEY, VERDICT, named_events, post, saying
 from tests.support.server import wait_until
 
@@ -115,7 +116,7 @@ def test_thinking_and_calls_come_back_and_replay(agent_server, client, base, dis
     ]
     history = [*HELLO, {"role": "assistant", "content": message.to_dict()["content"]}]
     history.append({"role": "user", "content": results})
-    _, assistant, *rest = template_messages("", history)
+    _, assistant, *rest = template_messages(convert({"messages": history}, MessagesRequest))
     assert (assistant["reasoning_content"], len(assistant["tool_calls"])) == ("Two things.", 2)
     assert rest == [
         {"role": "tool", "content": "Rain", "tool_call_id": weather.id},
@@ -174,7 +175,8 @@ def test_a_request_like_claude_codes(request, server, thinking):
         {"type": "text", "text": "x-anthropic-billing-header: cc_version=2; cch=1a2b3;"},
         {"type": "text", "text": "You write code.", **CACHED},
     ]
-    assert template_messages(system, HELLO)[0] == {"role": "system", "content": "You write code."}
+    asked = convert({"system": system, "messages": HELLO}, MessagesRequest)
+    assert template_messages(asked)[0] == {"role": "system", "content": "You write code."}
     thought = {"type": "thinking", "thinking": "", "signature": pack_reasoning("Look first.")}
     call = {"type": "tool_use", "id": "c", "name": "Read", "input": {"city": "Oslo"}}
     messages = [

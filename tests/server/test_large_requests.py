@@ -8,21 +8,19 @@ import weakref
 from contextlib import asynccontextmanager
 
 import grpc
-import msgspec
 import pytest
 
 from tailrace import GuidedDecodingParams, InvalidRequestError, SamplingParams
 from tailrace.config import LlmArgs
 from tailrace.engine import grammars
-from tailrace.memory import budget
-from tailrace.protocols.anthropic.requests import MessageRequest
-from tailrace.protocols.json_fields import JsonFields
+from tailrace.protocols.anthropic.requests import MessagesRequest
 from tailrace.protocols.kserve import grpc as grpc_stream
 from tailrace.protocols.kserve import grpc as kserve
-from tailrace.protocols.kserve.request import as_fields
-from tailrace.protocols.openai.chat import ChatReply
-from tailrace.protocols.openai.completions import CompletionReply
-from tailrace.protocols.openai.responses.requests import ResponseRequest
+from tailrace.protocols.kserve.request import TextParameters, read_parameters
+from tailrace.protocols.openai.chat import ChatCompletionRequest
+from tailrace.protocols.openai.completions import CompletionReply, CompletionRequest
+from tailrace.protocols.openai.responses.requests import ResponsesRequest
+from tailrace.protocols.schemas import MAX_VALUES, convert, decode
 from tailrace.server import grpc_call, grpc_listener
 from tailrace.server.listen import address_of
 from tailrace.service import ChatRequest, ModelService, Tool, admission, chat
@@ -39,7 +37,7 @@ def service(talking_toy):
 
 
 def fields(**given):
-    return JsonFields(json.dumps(given).encode())
+    return decode(json.dumps(given).encode(), CompletionRequest)
 
 
 def test_the_prompts_of_a_batch_share_their_settings(service, monkeypatch):
@@ -81,19 +79,15 @@ def test_a_long_constraint_is_not_translated(service, monkeypatch, constraint):
 
 
 @pytest.mark.parametrize(
-    ("read", "name"),
-    [
-        (lambda service, given: ChatReply(service, "toy", given), "messages"),
-        (MessageRequest, "messages"),
-        (lambda service, given: ResponseRequest(service, given, None, budget.reserve()), "input"),
-    ],
+    ("schema", "name"),
+    [(ChatCompletionRequest, "messages"), (MessagesRequest, "messages"), (ResponsesRequest, "input")],
     ids=["chat", "anthropic", "responses"],
 )
-def test_messages_and_tools_are_counted_before_they_are_read(service, read, name):
+def test_messages_and_tools_are_counted_before_they_are_read(schema, name):
     with pytest.raises(InvalidRequestError, match="100001 items, over the limit of 100000"):
-        read(service, fields(**{name: [0] * 100_001}))
+        convert({name: [0] * 100_001}, schema)
     with pytest.raises(InvalidRequestError, match="1025 items, over the limit of 1024"):
-        read(service, fields(**{name: [{"role": "user", "content": "Hello"}]}, tools=[0] * 1025))
+        convert({name: [{"role": "user", "content": "Hello"}], "tools": [0] * 1025}, schema)
 
 
 def test_biases_are_counted_before_they_are_read(service):
@@ -102,14 +96,15 @@ def test_biases_are_counted_before_they_are_read(service):
         CompletionReply(service, "toy", fields(prompt="a", logit_bias=bias))
 
 
-def test_json_in_kserve_parameters_is_not_built_early(monkeypatch):
-    encoded, encode = [], msgspec.json.encode
-    monkeypatch.setattr(msgspec.json, "encode", lambda value: encoded.append(value) or encode(value))
+def test_json_in_kserve_parameters_is_not_built_early():
     longest, longer = ["\U0001f30a" * 1024] * 64, json.dumps(["a"] * 2**18)
-    assert as_fields({"stop": json.dumps(longest)}).take("stop") == longest
-    given = as_fields({"stop": longer, "stop_token_ids": " [5] "})
-    assert (given.take("stop"), given.take("stop_token_ids")) == (longer, [5])
-    assert isinstance(encoded[-1]["stop_token_ids"], msgspec.Raw)
+    assert read_parameters({"stop": json.dumps(longest)}, TextParameters).stop == longest
+    given = read_parameters({"stop": longer, "stop_token_ids": " [5] "}, TextParameters)
+    assert (given.stop, given.stop_token_ids) == (longer, [5])
+    # Each is within the limit, and is malformed only at its end, where building it would fail.
+    half = "[" + "0," * (MAX_VALUES // 2) + "]"
+    with pytest.raises(InvalidRequestError, match=f"over {MAX_VALUES} values"):
+        read_parameters({"stop_token_ids": half, "guided_choice": half}, TextParameters)
 
 
 @asynccontextmanager

@@ -13,10 +13,10 @@ from tailrace.config import LlmArgs, ModelSpec
 from tailrace.errors import InvalidRequestError, OverloadedError
 from tailrace.memory import MemoryBudget, budget
 from tailrace.protocols import offload
-from tailrace.protocols.json_fields import JsonFields
 from tailrace.protocols.openai.responses.replies import ResponseReply
+from tailrace.protocols.openai.responses.requests import ResponsesRequest
 from tailrace.protocols.openai.responses.store import ResponseStore
-from tailrace.protocols.openai.tokens import tokenize
+from tailrace.protocols.openai.tokens import TokenizeRequest, tokenize
 
 MIB = 2**20
 
@@ -33,10 +33,6 @@ def answerer(smol):
     args = LlmArgs(model=str(smol), backend="mocker", speedup_ratio=0)
     yield (answerer := Answerer(ModelSpec("m", args)))
     answerer.close()
-
-
-def fields(**body):
-    return JsonFields(json.dumps(body).encode())
 
 
 def test_a_request_that_only_a_cache_keeps_out_is_not_told_to_try_again(monkeypatch):
@@ -72,19 +68,19 @@ def test_a_batch_ends_though_some_rows_never_find_room(answerer, monkeypatch):
 
 def test_what_a_response_recalls_is_reserved(answerer, monkeypatch):
     service, store = answerer._server.models.get(), ResponseStore()
-    first = ResponseReply(store, service, "m", fields(input="word " * 6000, max_output_tokens=1))
+    first = ResponseReply(store, service, "m", ResponsesRequest(input="word " * 6000, max_output_tokens=1))
     service.submit([first.generation])
     first.reader.wait()
     follow_up = {"input": "More", "max_output_tokens": 1}
     follow_up["previous_response_id"] = json.loads(b"".join(first.whole()))["id"]
-    assert ResponseReply(store, service, "m", fields(**follow_up)).generation.kept_bytes > 60_000
+    assert ResponseReply(store, service, "m", ResponsesRequest(**follow_up)).generation.kept_bytes > 60_000
     monkeypatch.setattr(budget, "limit", budget.used + MIB)
     with pytest.raises((InvalidRequestError, OverloadedError), match="memory"):
-        ResponseReply(store, service, "m", fields(**follow_up))
+        ResponseReply(store, service, "m", ResponsesRequest(**follow_up))
 
 
 def test_a_long_text_to_tokenize_is_reserved(answerer, monkeypatch):
     monkeypatch.setattr("tailrace.protocols.openai.tokens._SIZE_ALWAYS_TAKEN", MIB)  # As for a long context.
     monkeypatch.setattr(budget, "limit", budget.used + 64 * MIB)
     with pytest.raises((InvalidRequestError, OverloadedError), match="memory"):
-        tokenize(answerer._server.models.get(), fields(prompt="1" * MIB))
+        tokenize(answerer._server.models.get(), TokenizeRequest(prompt="1" * MIB))

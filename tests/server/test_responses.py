@@ -12,9 +12,10 @@ from tailrace.config import LlmArgs, ModelSpec
 from tailrace.memory import MemoryBudget
 from tailrace.protocols.conversation import pack_reasoning
 from tailrace.protocols.http import MAX_BODY_BYTES
-from tailrace.protocols.json_fields import JsonFields
 from tailrace.protocols.openai.responses.replies import ResponseReply
+from tailrace.protocols.openai.responses.requests import ResponsesRequest
 from tailrace.protocols.openai.responses.store import ResponseStore, Stored
+from tailrace.protocols.schemas import convert
 from tailrace.server.embedded import EmbeddedServer
 from tests.support.agent_server import CALLS, CITY, VERDICT, named_events, post, saying
 from tests.support.server import wait_until
@@ -159,8 +160,8 @@ def test_a_response_whose_output_is_too_large_says_that_it_is_not_stored(smol):
     service, store = server.models.get(), ResponseStore(max_bytes=8000)
     try:
         for tokens, is_stored in (1, True), (2000, False):
-            body = json.dumps({"input": "Hello", "max_output_tokens": tokens}).encode()
-            reply = ResponseReply(store, service, "m", JsonFields(body))
+            body = {"input": "Hello", "max_output_tokens": tokens}
+            reply = ResponseReply(store, service, "m", convert(body, ResponsesRequest))
             service.submit([reply.generation])
             wait_until(lambda reply=reply: reply.generation.finished)
             response = json.loads(b"".join(reply.whole()))

@@ -6,9 +6,9 @@ from typing import Any
 import msgspec
 
 from tailrace.errors import InvalidRequestError
+from tailrace.protocols.schemas import Json
 from tailrace.service import ImageSource
 
-Json = dict[str, Any]
 Piece = str | ImageSource
 
 MAX_MESSAGES = 100_000
@@ -64,13 +64,6 @@ class Conversation(msgspec.Struct):
         if not self._messages or self._messages[-1].role != role:
             self._messages.append(_Message(role))
         return self._messages[-1]
-
-
-def counted(param: str, items: Any, limit: int) -> Any:
-    """Comes first: reading and rendering all that a body can hold would take seconds."""
-    if isinstance(items, list) and len(items) > limit:
-        raise InvalidRequestError(f"'{param}' has {len(items)} items, over the limit of {limit}.", param)
-    return items
 
 
 def fold_system_messages(messages: list[Json]) -> list[Json]:

@@ -3,15 +3,16 @@
 Agents send an effort whatever the model, so refusing each level that a model lacks would shut them out.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from tailrace.errors import InvalidRequestError
 from tailrace.service import ModelService
 
 _HELLO = [{"role": "user", "content": "Hello"}]
 
-EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-"""OpenAI's."""
+EffortLevel = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+"""OpenAI's levels, from least to most."""
+EFFORTS: tuple[str, ...] = get_args(EffortLevel)
 
 # A model with one level of reasoning counts as `medium`.
 _BELOW_MEDIUM = ("none", "minimal", "low")

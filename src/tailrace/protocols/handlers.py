@@ -6,25 +6,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from functools import partial
-from typing import cast
+from typing import TypeVar
 
 import msgspec
 
 from tailrace.errors import TailraceError
-from tailrace.protocols.adapters import take_adapter
 from tailrace.protocols.http import ClientLeftError, Exchange
-from tailrace.protocols.json_fields import JsonFields
-from tailrace.protocols.offload import big_work, grammar_work, image_work, pool_for, prepare_on, run_on
+from tailrace.protocols.offload import big_work, decode_and_prepare, grammar_work, image_work, run_on
 from tailrace.protocols.pieces import PIECE_BYTES, next_piece
+from tailrace.protocols.requests import ModelRequest
+from tailrace.protocols.schemas import decode
 from tailrace.service import Generation, ModelManager, ModelService, Reader
 
 KEEP_ALIVE_SECONDS = 15.0
 
-# Signs of a grammar to compile, which can take seconds. The escapes could spell any of the others.
-_ESCAPES = (rb"\u005", rb"\u006", rb"\u007")
-_GRAMMAR_MARKS = (b'"tools"', b'format"', b'"guided_', b'"structured_outputs"', *_ESCAPES)
-# Every protocol's image has a key or a type that begins so. Even a small one can take seconds.
-_IMAGE_MARK = b'"image'
+AnyRequest = TypeVar("AnyRequest", bound=ModelRequest)
 
 
 class WholeReply(ABC):
@@ -44,7 +40,7 @@ class WholeReply(ABC):
 
 
 class GeneratedReply(WholeReply):
-    """One that can also be streamed."""
+    """A reply that can also be streamed."""
 
     @abstractmethod
     def events(self) -> Iterator[bytes]:
@@ -59,17 +55,24 @@ class GeneratedReply(WholeReply):
         return b""
 
 
-MakeReply = Callable[[ModelService, str, JsonFields], WholeReply]
-
-
 async def generate(
-    models: ModelManager, make_reply: MakeReply, exchange: Exchange, *, is_heavy: bool = False
+    models: ModelManager,
+    schema: type[AnyRequest],
+    make_reply: Callable[[ModelService, str, AnyRequest], WholeReply],
+    exchange: Exchange,
 ) -> None:
-    """`is_heavy` is for a route on which a small body can stand for a long prompt."""
+    """For a route that runs the model. `make_reply` gets the service, the model's name and the request."""
     body = await exchange.read_body()
     arrival_time = time.monotonic()
-    pool = _pool_for(body, is_heavy, _GRAMMAR_MARKS)
-    service, reply = await prepare_on(pool, partial(_accept, models, make_reply, body), len(body))
+
+    def accept(request: AnyRequest) -> tuple[ModelService, WholeReply]:
+        model = models.find(request.model)
+        service, adapter = model.get(), request.adapter_of(model)
+        reply = make_reply(service, model.name, request)
+        reply.generation.adapter = adapter
+        return service, reply
+
+    service, reply = await decode_and_prepare(partial(decode, body, schema), slow_pool_for, accept, len(body))
     del body
     generation = reply.generation
     generation.arrival_time, generation.stays_until_closed = arrival_time, True
@@ -79,8 +82,8 @@ async def generate(
         exchange.submit(service, generation)
     try:
         with exchange.on_disconnect(partial(service.abort, [generation])):
-            if generation.streaming:
-                await _send_stream(exchange, cast(GeneratedReply, reply))
+            if generation.streaming and isinstance(reply, GeneratedReply):
+                await _send_stream(exchange, reply)
             else:
                 await _send_whole(exchange, reply)
     finally:
@@ -89,30 +92,29 @@ async def generate(
 
 async def answer(
     models: ModelManager,
-    make_answer: Callable[[ModelService, JsonFields], object],
+    schema: type[AnyRequest],
+    make_answer: Callable[[ModelService, AnyRequest], object],
     exchange: Exchange,
-    *,
-    is_heavy: bool = False,
 ) -> None:
     """For a route that needs the tokenizer but not the engine."""
     body = await exchange.read_body()
 
-    def work() -> bytes:
-        fields = JsonFields(body)
-        model = models.find(fields.take("model", str))
-        take_adapter(model, fields)  # Only checked: an adapter has its base's tokenizer.
-        return msgspec.json.encode(make_answer(model.get(), fields))
+    def work(request: AnyRequest) -> bytes:
+        model = models.find(request.model)
+        request.adapter_of(model)  # Only checked: an adapter has its base's tokenizer.
+        return msgspec.json.encode(make_answer(model.get(), request))
 
-    await exchange.reply(await prepare_on(_pool_for(body, is_heavy, _ESCAPES), work, len(body)))
+    pool_for = partial(slow_pool_for, generates=False)
+    await exchange.reply(await decode_and_prepare(partial(decode, body, schema), pool_for, work, len(body)))
 
 
-def _accept(models: ModelManager, make_reply: MakeReply, body: bytes) -> tuple[ModelService, WholeReply]:
-    fields = JsonFields(body)
-    model = models.find(fields.take("model", str))
-    service, adapter = model.get(), take_adapter(model, fields)
-    reply = make_reply(service, model.name, fields)
-    reply.generation.adapter = adapter
-    return service, reply
+def slow_pool_for(request: ModelRequest, *, generates: bool = True) -> Executor | None:
+    """The pool for a request that can be slow to prepare however small it is. None for any other."""
+    if request.has_images:
+        return image_work
+    if generates and request.has_grammar:
+        return grammar_work
+    return big_work if request.may_recall else None
 
 
 async def _send_whole(exchange: Exchange, reply: WholeReply) -> None:
@@ -163,11 +165,3 @@ async def _has_news_soon(reader: Reader) -> bool:
     except TimeoutError:
         return False
     return True
-
-
-def _pool_for(body: bytes, is_heavy: bool, slow_marks: tuple[bytes, ...]) -> Executor | None:
-    if _IMAGE_MARK in body:
-        return image_work
-    if any(mark in body for mark in slow_marks):
-        return grammar_work
-    return big_work if is_heavy else pool_for(len(body))

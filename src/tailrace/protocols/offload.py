@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Callable
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
@@ -26,8 +26,11 @@ COPIES_OF_JSON, COPIES_OF_TENSORS = 16, 6
 TOKENIZER_BYTES_PER_BYTE, MOST_TOKENIZED_BYTES = 200, 2**18
 
 _working: list[Reservation] = []
+# Held by large requests that were decoded on `big_work` and passed to another pool.
+_handed_over: list[Reservation] = []
 _work_has_ended = threading.Condition()
 
+Decoded = TypeVar("Decoded")
 Result = TypeVar("Result")
 
 
@@ -54,8 +57,44 @@ async def prepare_on(
     return await run_on(pool, partial(_take_turn, work, size, request_bytes))
 
 
-def _take_turn(work: Callable[[], Result], size: int, request_bytes: int) -> Result:
-    """Memory that other such work holds comes back soon, so it is waited for."""
+async def decode_and_prepare(
+    decode: Callable[[], Decoded],
+    slow_pool_for: Callable[[Decoded], Executor | None],
+    prepare: Callable[[Decoded], Result],
+    request_bytes: int,
+    copies: int = COPIES_OF_JSON,
+) -> Result:
+    """Decodes a request where its size allows, and prepares it there too unless it needs a slow pool."""
+    pool = pool_for(request_bytes)
+
+    def begin() -> Result | Future[Result]:
+        request = decode()
+        slow_pool = slow_pool_for(request)
+        if slow_pool is None or slow_pool is pool:
+            return prepare(request)
+        # The decoded request keeps a part of the present reservation while it waits for a thread.
+        kept = budget.reserve()
+        kept.resize(copies // 2 * request_bytes, force=True)
+        if pool is not None:
+            with _work_has_ended:
+                _handed_over.append(kept)
+        rest = bytes_to_prepare(request_bytes, copies) - kept.size
+        work = partial(prepare, request)
+        future = slow_pool.submit(_take_turn, work, rest, request_bytes, is_handed_over=True)
+        future.add_done_callback(lambda _: _release(kept, _handed_over))
+        return future
+
+    result = await prepare_on(pool, begin, request_bytes, copies)
+    return await asyncio.wrap_future(result) if isinstance(result, Future) else result
+
+
+def _take_turn(
+    work: Callable[[], Result], size: int, request_bytes: int, *, is_handed_over: bool = False
+) -> Result:
+    """Memory that other such work holds comes back soon, so it is waited for.
+
+    Requests that were handed over never wait for each other's memory, since that could deadlock.
+    """
     with _work_has_ended:
         while True:
             try:
@@ -63,13 +102,18 @@ def _take_turn(work: Callable[[], Result], size: int, request_bytes: int) -> Res
                 break
             except OverloadedError:
                 budget.check_possible(size + 2 * request_bytes)  # Its own body stays reserved.
-                if not _working:
+                if not _working and (is_handed_over or not _handed_over):
                     raise
                 _work_has_ended.wait()
     try:
         return work()
     finally:
-        with _work_has_ended:
-            reservation.release()
-            _working.remove(reservation)
-            _work_has_ended.notify_all()
+        _release(reservation, _working)
+
+
+def _release(reservation: Reservation, holders: list[Reservation]) -> None:
+    with _work_has_ended:
+        reservation.release()
+        if reservation in holders:
+            holders.remove(reservation)
+        _work_has_ended.notify_all()

@@ -3,21 +3,16 @@
 import dataclasses
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 from tailrace.errors import InvalidRequestError
-from tailrace.protocols.conversation import Json, fold_system_messages
+from tailrace.protocols.conversation import fold_system_messages
 from tailrace.protocols.effort import shows_later_system_messages
 from tailrace.protocols.handlers import GeneratedReply
-from tailrace.protocols.json_fields import JsonFields
+from tailrace.protocols.requests import GenerationRequest
+from tailrace.protocols.schemas import Json
 from tailrace.service import ChatRequest, Generation, ModelService, Part, Prompt, Reader, Reasoning
 from tailrace.types import FinishReason, SamplingParams
 
-# These go to SamplingParams as they are, and it checks them.
-_SAMPLING_FIELDS = (
-    *("temperature", "top_k", "top_p", "min_p", "seed"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
-)
 _INLINE_TOKENS = 256
 
 
@@ -25,13 +20,7 @@ class TurnReply(GeneratedReply):
     """`params.max_tokens` gives way to the context: agents ask for tens of thousands, whatever the model."""
 
     def __init__(
-        self,
-        service: ModelService,
-        chat: ChatRequest,
-        params: SamplingParams,
-        *,
-        stream: bool,
-        cache_salt: str | None,
+        self, service: ModelService, request: GenerationRequest, chat: ChatRequest, params: SamplingParams
     ) -> None:
         service.check_room(1)
         prepared = service.chat.prepare(chat, params)
@@ -40,8 +29,10 @@ class TurnReply(GeneratedReply):
         room = max(1, service.info.max_seq_len - self.prompt_tokens)
         if (params.max_tokens or 0) > room:
             params = dataclasses.replace(params, max_tokens=room)
-        self.request = service.admission.admit(prepared.prompt, params, cache_salt, {"temperature": 1.0})
-        self.generation = Generation([self.request], service.tokenizer, streaming=stream)
+        self.request = service.admission.admit(
+            prepared.prompt, params, request.cache_salt, {"temperature": 1.0}
+        )
+        self.generation = Generation([self.request], service.tokenizer, streaming=bool(request.stream))
         self.reader = Reader(self.generation)
         self.finish_reason: FinishReason | None = None
         self.reasoning_tokens = 0
@@ -78,10 +69,6 @@ class TurnReply(GeneratedReply):
 
 def count_tokens(service: ModelService, chat: ChatRequest, params: SamplingParams) -> int:
     return _length(service.chat.prepare(chat, params).prompt)
-
-
-def take_sampling(fields: JsonFields) -> dict[str, Any]:
-    return {name: value for name in _SAMPLING_FIELDS if (value := fields.take(name)) is not None}
 
 
 def placed_for_template(service: ModelService, messages: list[Json]) -> list[Json]:

@@ -7,11 +7,11 @@ from typing import Any
 import msgspec
 
 from tailrace.errors import InvalidRequestError, TailraceError
-from tailrace.protocols.anthropic.requests import MessageRequest
-from tailrace.protocols.conversation import Json, pack_reasoning
+from tailrace.protocols.anthropic.requests import MessagesRequest, MessageTurn
+from tailrace.protocols.conversation import pack_reasoning
 from tailrace.protocols.errors import as_http_error
 from tailrace.protocols.http import named_event
-from tailrace.protocols.json_fields import JsonFields, check_structure
+from tailrace.protocols.schemas import Json, check_structure
 from tailrace.protocols.turn import TurnReply, field_names
 from tailrace.service import CallArguments, CallStart, ModelService, Part, Reasoning, Text
 
@@ -45,14 +45,12 @@ def error_body(error: TailraceError) -> dict[str, Any]:
 
 
 class MessageReply(TurnReply):
-    def __init__(self, service: ModelService, model: str, fields: JsonFields) -> None:
-        self._asked = asked = MessageRequest(service, fields)
+    def __init__(self, service: ModelService, model: str, request: MessagesRequest) -> None:
+        self._asked = asked = MessageTurn(service, request)
         if asked.params.max_tokens is None:
             raise InvalidRequestError("'max_tokens' is required.", "max_tokens")
         with field_names(asked.names):
-            super().__init__(
-                service, asked.chat, asked.params, stream=asked.stream, cache_salt=asked.cache_salt
-            )
+            super().__init__(service, request, asked.chat, asked.params)
         budget = asked.thinking_budget
         if service.chat.has_reasoning and budget is not None and budget < self.request.max_tokens - 1:
             raise InvalidRequestError(

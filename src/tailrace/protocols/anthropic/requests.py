@@ -1,232 +1,286 @@
-"""A request to `/v1/messages`, with its messages and content blocks, in the service's terms."""
+"""The schema of a request to `/v1/messages`, and its conversion to the service's terms."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
 from tailrace.errors import InvalidRequestError
-from tailrace.protocols.conversation import MAX_MESSAGES, Conversation, Json, Piece, counted, unpack_reasoning
+from tailrace.protocols.conversation import MAX_MESSAGES, Conversation, Piece, unpack_reasoning
 from tailrace.protocols.effort import effort_within, has_reasoning_switch, reasoning_switch
-from tailrace.protocols.json_fields import JsonFields
-from tailrace.protocols.json_object import JsonObject, objects
-from tailrace.protocols.metadata import take_metadata
-from tailrace.protocols.turn import field_names, placed_for_template, take_sampling
+from tailrace.protocols.requests import METADATA_LIMITS, GenerationRequest
+from tailrace.protocols.schemas import Cacheable, Json, Unchecked, at_most, between, unsupported
+from tailrace.protocols.turn import field_names, placed_for_template
 from tailrace.service import ChatRequest, ImageSource, ModelService, NamedTool, Tool
-from tailrace.text.tools.definitions import MAX_TOOLS
-from tailrace.types import MAX_COUNT, GuidedDecodingParams, SamplingParams, checked_integer, invalid
+from tailrace.text.tools.definitions import MAX_TOOLS, ToolChoice
+from tailrace.types import GuidedDecodingParams, invalid, require_neutral
 
-_BLOCK_TYPES = {
-    "user": ("text", "image", "tool_result"),
-    "assistant": ("text", "thinking", "tool_use"),
-    "system": ("text",),
-}
-_MEDIA_TYPES = ("image/png", "image/jpeg", "image/webp", "image/gif")
 # Claude Code's first system block. It is not for the model, and as it varies it would defeat the cache.
 _BILLING_HEADER = "x-anthropic-billing-header:"
-
-# Features that we lack, each with the values that turn it off.
-_NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
-    "container": (),
-    "mcp_servers": ([],),
-    "inference_geo": (),
-    "service_tier": ("auto", "standard_only"),
-    "speed": ("standard",),
-    # The last is Claude Code's, and asks that nothing be cleared.
-    "context_management": (
-        {},
-        {"edits": []},
-        {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
-    ),
-}
-_EFFORTS = ("low", "medium", "high", "xhigh", "max")
+# Claude Code's `context_management`, which asks that nothing be cleared.
+_KEEP_ALL_THINKING = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
 
 
-def template_messages(system: Any, messages: Any) -> list[Json]:
-    if not messages:
-        raise invalid("messages", "a list of one or more messages", messages)
-    conversation = Conversation()
-    for message in objects("messages", counted("messages", messages, MAX_MESSAGES)):
-        role = message.choose("role", *_BLOCK_TYPES)
-        if (content := message.require("content")) == []:
-            content = ""  # Still a turn, or the assistant's before it would be continued.
-        for block in _blocks(message.path("content"), content):
-            _add(conversation, role, block)
-    texts = _texts("system", system)
-    kept = (text for text in texts if not text.startswith(_BILLING_HEADER) or "\n" in text.strip())
-    return conversation.messages("\n".join(kept))
+class TextBlock(Cacheable, tag="text"):
+    text: str
+    citations: Annotated[Any, unsupported([])] = None
+    parsed_output: Any = None  # The anthropic package's own reading of the text.
 
 
-def _add(conversation: Conversation, role: str, block: JsonObject) -> None:
-    match block.choose("type", *_BLOCK_TYPES[role]):
-        case "text":
-            conversation.add_text(role, _text(block))
-        case "image":
-            conversation.add_content(role, [_image(block)])
-        case "thinking":
-            text, signature = block.take("thinking", str, ""), block.take("signature", str, "")
-            if signature and not text:
-                text = unpack_reasoning(signature, block.path("signature"))
-            conversation.add_reasoning(text)
-        case "tool_use":
-            block.require_neutral("caller", {"type": "direct"})
-            call_id, name = block.require("id", str), block.require("name", str)
-            conversation.add_call(call_id, name, block.require("input", Json))
-        case "tool_result":
-            pieces: list[Piece] = [
-                _text(each) if each.choose("type", "text", "image") == "text" else _image(each)
-                for each in _blocks(block.path("content"), block.take("content", default=""))
-            ]
-            status = block.choose("status", "completed", "failed", default="completed")
-            # Templates have no place for this but the text.
-            if block.take("is_error", bool) or status == "failed":
-                first = pieces.pop(0) if pieces and isinstance(pieces[0], str) else ""
-                pieces.insert(0, f"Error: {first}")
-            conversation.add_result(block.require("tool_use_id", str), pieces, block.path("tool_use_id"))
+class Base64Source(Cacheable, tag="base64"):
+    media_type: Literal["image/png", "image/jpeg", "image/webp", "image/gif"]
+    data: str
 
 
-def _blocks(where: str, content: Any) -> Iterator[JsonObject]:
-    if not isinstance(content, str | list):
-        raise invalid(where, "a string or a list of blocks", content)
-    return objects(where, [{"type": "text", "text": content}] if isinstance(content, str) else content)
+class UrlSource(Cacheable, tag="url"):
+    url: str
 
 
-def _texts(where: str, content: Any) -> Iterator[str]:
-    for block in _blocks(where, content):
-        block.choose("type", "text")
-        yield _text(block)
+class ImageBlock(Cacheable, tag="image"):
+    source: Base64Source | UrlSource
 
 
-def _image(block: JsonObject) -> ImageSource:
-    source = JsonObject(block.path("source"), block.require("source"))
-    if source.choose("type", "base64", "url") == "url":
-        url = source.require("url", str)
-    else:
-        url = f"data:{source.choose('media_type', *_MEDIA_TYPES)};base64,{source.require('data', str)}"
-    source.finish()
-    return ImageSource(url, block.where)
+class ThinkingBlock(Cacheable, tag="thinking"):
+    thinking: str = ""
+    signature: str = ""
 
 
-def _text(block: JsonObject) -> str:
-    block.require_neutral("citations", [])
-    block.take("parsed_output")  # The anthropic package's own reading of the text.
-    text: str = block.require("text", str)
-    return text
+class ToolUseBlock(Cacheable, tag="tool_use"):
+    id: str
+    name: str
+    input: Json
+    caller: Annotated[Any, unsupported({"type": "direct"})] = None
 
 
-class MessageRequest:
-    def __init__(self, service: ModelService, fields: JsonFields) -> None:
-        for name, neutral in _NEUTRAL_VALUES.items():
-            fields.require_neutral(name, *neutral)
-        take_metadata(fields)
-        fields.take("cache_control", Json)  # We cache anyway.
-        self.stream: bool = fields.take("stream", bool, False)
-        self.cache_salt: str | None = fields.take("cache_salt", str)
-        self.thinking_budget: int | None = None
-        self.shows_thinking = True
+class ToolResultBlock(Cacheable, tag="tool_result"):
+    tool_use_id: str
+    content: str | list[TextBlock | ImageBlock] = ""
+    is_error: bool = False
+    status: Literal["completed", "failed"] = "completed"
 
-        output = JsonObject("output_config", fields.take("output_config", default={}))
-        guided = _constraint(output, fields)
-        thinking = self._thinking(service, fields.take("thinking"))
-        template_variables = _template_variables(
-            service, thinking, output.choose("effort", *_EFFORTS, default="")
-        )
-        output.finish()
 
+Block = TextBlock | ImageBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock
+AnyBlock = TypeVar("AnyBlock", bound=Block)
+
+
+class UserMessage(Cacheable, tag_field="role", tag="user"):
+    content: str | list[TextBlock | ImageBlock | ToolResultBlock]
+
+
+class AssistantMessage(Cacheable, tag_field="role", tag="assistant"):
+    content: str | list[TextBlock | ThinkingBlock | ToolUseBlock]
+
+
+class SystemMessage(Cacheable, tag_field="role", tag="system"):
+    content: str | list[TextBlock]
+
+
+class CustomTool(Cacheable):
+    name: str
+    input_schema: Json
+    type: Literal["custom"] = "custom"
+    description: str | None = None
+    input_examples: list[Json] | None = None
+    strict: bool = False
+    eager_input_streaming: bool | None = None
+    allowed_callers: Annotated[Any, unsupported(["direct"])] = None
+    defer_loading: Annotated[Any, unsupported(False)] = None
+
+
+class ToolUseChoice(Cacheable):
+    """`name` goes with the type `tool`."""
+
+    type: Literal["auto", "any", "tool", "none"]
+    name: str | None = None
+    disable_parallel_tool_use: bool = False
+
+
+class _Thinking(Cacheable, kw_only=True):
+    display: Literal["summarized", "omitted"] = "summarized"
+
+
+class ThinkingAdaptive(_Thinking, tag="adaptive"):
+    pass
+
+
+class ThinkingEnabled(_Thinking, tag="enabled"):
+    budget_tokens: Annotated[int, between(1)]
+
+
+class ThinkingDisabled(_Thinking, tag="disabled"):
+    pass
+
+
+class OutputFormat(Cacheable, tag="json_schema"):
+    schema: Json
+
+
+class OutputConfig(Cacheable):
+    format: OutputFormat | None = None
+    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+
+
+class MessagesRequest(GenerationRequest):
+    """`max_tokens` is required, except to count tokens."""
+
+    messages: Annotated[list[UserMessage | AssistantMessage | SystemMessage], at_most(MAX_MESSAGES)]
+    system: str | list[TextBlock] = ""
+    max_tokens: Unchecked[int] = None
+    stop_sequences: list[str] | None = None
+    tools: Annotated[list[CustomTool], at_most(MAX_TOOLS)] = msgspec.field(default_factory=list)
+    tool_choice: ToolUseChoice | None = None
+    thinking: ThinkingAdaptive | ThinkingEnabled | ThinkingDisabled | None = None
+    output_config: OutputConfig = msgspec.field(default_factory=OutputConfig)
+    output_format: OutputFormat | None = None  # The older place of `output_config.format`.
+    metadata: Annotated[Json | None, METADATA_LIMITS] = None
+    cache_control: Json | None = None  # We cache anyway.
+
+    container: Annotated[Any, unsupported()] = None
+    mcp_servers: Annotated[Any, unsupported([])] = None
+    inference_geo: Annotated[Any, unsupported()] = None
+    service_tier: Annotated[Any, unsupported("auto", "standard_only")] = None
+    speed: Annotated[Any, unsupported("standard")] = None
+    context_management: Annotated[Any, unsupported({}, {"edits": []}, _KEEP_ALL_THINKING)] = None
+
+    @property
+    def has_images(self) -> bool:
+        return any(_has_image(message.content) for message in self.messages)
+
+    @property
+    def has_grammar(self) -> bool:
+        return bool(self.tools or self.output_config.format or self.output_format)
+
+
+class MessageTurn:
+    """A request in the service's terms."""
+
+    def __init__(self, service: ModelService, request: MessagesRequest) -> None:
+        thinking, guided = request.thinking, _constraint(request)
+        self.thinking_budget = thinking.budget_tokens if isinstance(thinking, ThinkingEnabled) else None
+        self.shows_thinking = thinking is None or thinking.display != "omitted"
+        template_variables = _template_variables(service, thinking, request.output_config.effort)
         self.names = {
             "stop": "stop_sequences",
             "guided_decoding": "output_config.format" if guided else "tools",
             "continue_final_message": "messages",
         }
         with field_names(self.names):
-            self.params = SamplingParams(
-                max_tokens=fields.take("max_tokens"),
-                stop=fields.take("stop_sequences", list[str]),
-                guided_decoding=guided,
-                **take_sampling(fields),
-            )
-        messages = template_messages(fields.take("system", default=""), fields.require("messages"))
+            self.params = request.sampling_params(stop=request.stop_sequences, guided_decoding=guided)
+        messages = template_messages(request)
         if messages[-1:] == [{"role": "assistant", "content": ""}]:
             messages.pop()
-        tools = counted("tools", fields.take("tools", default=[]), MAX_TOOLS)
+        choice = request.tool_choice or ToolUseChoice("auto")
         self.chat = ChatRequest(
             messages=placed_for_template(service, messages),
-            tools=list(map(_tool, objects("tools", tools))),
+            tools=list(map(_tool, request.tools)),
+            tool_choice=_tool_choice(choice),
+            parallel_tool_calls=not choice.disable_parallel_tool_use,
             continue_final_message=bool(messages) and _is_prefill(messages[-1]),
             chat_template_kwargs=template_variables,
-            **_tool_choice(JsonObject("tool_choice", fields.take("tool_choice", default={"type": "auto"}))),
         )
-        fields.finish()
-
-    def _thinking(self, service: ModelService, value: Any) -> str:
-        """Off unless it is asked for, as at Anthropic, whose clients expect text in the first block."""
-        if value is None:
-            return "disabled"
-        thinking = JsonObject("thinking", value)
-        kind = thinking.choose("type", "adaptive", "enabled", "disabled")
-        if kind == "disabled" and service.chat.has_reasoning and not has_reasoning_switch(service):
-            message = "'thinking' turns reasoning off, but this model's chat template has no such switch."
-            raise InvalidRequestError(message, "thinking")
-        if kind == "enabled":
-            budget = thinking.require("budget_tokens")
-            self.thinking_budget = checked_integer("thinking.budget_tokens", budget, 1, MAX_COUNT)
-        self.shows_thinking = thinking.choose("display", "summarized", "omitted", default="") != "omitted"
-        thinking.finish()
-        return kind
 
 
-def _template_variables(service: ModelService, thinking: str, limit: str) -> dict[str, Any]:
-    if not limit:
-        return reasoning_switch(thinking != "disabled")
+def template_messages(request: MessagesRequest) -> list[Json]:
+    if not request.messages:
+        raise invalid("messages", "a list of one or more messages", request.messages)
+    conversation = Conversation()
+    for index, message in enumerate(request.messages):
+        role = str(message.__struct_config__.tag)
+        # An empty list is still a turn, or else the assistant's turn before it would be continued.
+        for where, block in _blocks(f"messages[{index}].content", message.content or ""):
+            _add(conversation, role, where, block)
+    texts = [request.system] if isinstance(request.system, str) else [each.text for each in request.system]
+    kept = (text for text in texts if not text.startswith(_BILLING_HEADER) or "\n" in text.strip())
+    return conversation.messages("\n".join(kept))
+
+
+def _add(conversation: Conversation, role: str, where: str, block: Block) -> None:
+    match block:
+        case TextBlock() | ImageBlock():
+            conversation.add_content(role, [_piece(where, block)])
+        case ThinkingBlock(thinking=text):
+            if block.signature and not text:
+                text = unpack_reasoning(block.signature, f"{where}.signature")
+            conversation.add_reasoning(text)
+        case ToolUseBlock():
+            conversation.add_call(block.id, block.name, block.input)
+        case ToolResultBlock():
+            pieces = [_piece(*each) for each in _blocks(f"{where}.content", block.content)]
+            # Templates have no place for a failure but the text.
+            if block.is_error or block.status == "failed":
+                first = pieces.pop(0) if pieces and isinstance(pieces[0], str) else ""
+                pieces.insert(0, f"Error: {first}")
+            conversation.add_result(block.tool_use_id, pieces, f"{where}.tool_use_id")
+
+
+def _blocks(where: str, content: str | Sequence[AnyBlock]) -> Iterator[tuple[str, AnyBlock | TextBlock]]:
+    """Each block with its path. A string stands for one block of text."""
+    if isinstance(content, str):
+        yield f"{where}[0]", TextBlock(content)
+    else:
+        yield from ((f"{where}[{index}]", block) for index, block in enumerate(content))
+
+
+def _piece(where: str, block: TextBlock | ImageBlock) -> Piece:
+    if isinstance(block, TextBlock):
+        return block.text
+    if isinstance(source := block.source, UrlSource):
+        return ImageSource(source.url, where)
+    return ImageSource(f"data:{source.media_type};base64,{source.data}", where)
+
+
+def _has_image(content: str | Sequence[Block]) -> bool:
+    return not isinstance(content, str) and any(
+        _has_image(block.content) if isinstance(block, ToolResultBlock) else isinstance(block, ImageBlock)
+        for block in content
+    )
+
+
+def _template_variables(service: ModelService, thinking: _Thinking | None, limit: str | None) -> Json:
+    """Reasoning is off unless asked for, as at Anthropic, whose clients expect text in the first block."""
+    if (
+        isinstance(thinking, ThinkingDisabled)
+        and service.chat.has_reasoning
+        and not has_reasoning_switch(service)
+    ):
+        message = "'thinking' turns reasoning off, but this model's chat template has no such switch."
+        raise InvalidRequestError(message, "thinking")
+    is_on = isinstance(thinking, ThinkingAdaptive | ThinkingEnabled)
+    if limit is None:
+        return reasoning_switch(is_on)
     effort = effort_within(service, limit)
-    if effort is None or (thinking == "enabled" and effort.template_variables == reasoning_switch(False)):
-        # On these very words, Claude Code asks again without it.
+    must_reason = isinstance(thinking, ThinkingEnabled)
+    if effort is None or (must_reason and effort.template_variables == reasoning_switch(False)):
+        # Claude Code looks for these exact words, and then asks again without the effort.
         raise InvalidRequestError("This model does not support the effort parameter.")
-    return effort.template_variables | (reasoning_switch(False) if thinking == "disabled" else {})
+    return effort.template_variables | ({} if is_on else reasoning_switch(False))
 
 
 def _is_prefill(message: Json) -> bool:
     return message["role"] == "assistant" and "tool_calls" not in message
 
 
-def _constraint(output: JsonObject, fields: JsonFields) -> GuidedDecodingParams | None:
-    if "format" in output:
-        given = JsonObject(output.path("format"), output.take("format"))
-        fields.require_neutral("output_format")
-    elif (older := fields.take("output_format")) is not None:
-        given = JsonObject("output_format", older)
-    else:
-        return None
-    given.choose("type", "json_schema")
-    schema = given.require("schema", Json)
-    given.finish()
-    return GuidedDecodingParams(json=schema)
+def _constraint(request: MessagesRequest) -> GuidedDecodingParams | None:
+    if request.output_config.format:
+        require_neutral("output_format", msgspec.to_builtins(request.output_format))
+    given = request.output_config.format or request.output_format
+    return GuidedDecodingParams(json=given.schema) if given else None
 
 
-def _tool(tool: JsonObject) -> Tool:
-    tool.choose("type", "custom", default="custom")
-    tool.require_neutral("allowed_callers", ["direct"])
-    tool.require_neutral("defer_loading", False)
-    tool.take("eager_input_streaming", bool)
-    description = tool.take("description", str)
-    if examples := tool.take("input_examples", list[Json]):
-        description = (
-            f"{description or ''}\nExample inputs: {msgspec.json.encode(examples).decode()}".lstrip()
-        )
-    return Tool(
-        tool.require("name", str),
-        description,
-        tool.require("input_schema", Json),
-        tool.take("strict", bool, False),
-    )
+def _tool(tool: CustomTool) -> Tool:
+    description = tool.description
+    if tool.input_examples:
+        examples = msgspec.json.encode(tool.input_examples).decode()
+        description = f"{description or ''}\nExample inputs: {examples}".lstrip()
+    return Tool(tool.name, description, tool.input_schema, tool.strict)
 
 
-def _tool_choice(choice: JsonObject) -> dict[str, Any]:
-    kind = choice.choose("type", "auto", "any", "tool", "none")
-    named = NamedTool(choice.require("name", str)) if kind == "tool" else None
-    is_parallel = not choice.take("disable_parallel_tool_use", bool, False)
-    choice.finish()
-    return {
-        "tool_choice": named or ("required" if kind == "any" else kind),
-        "parallel_tool_calls": is_parallel,
-    }
+def _tool_choice(choice: ToolUseChoice) -> ToolChoice:
+    param = "tool_choice.name"
+    if choice.type == "tool":
+        if choice.name is None:
+            raise InvalidRequestError(f"'{param}' is required.", param)
+        return NamedTool(choice.name)
+    if choice.name is not None:
+        raise invalid(param, "absent unless the type is 'tool'", choice.name)
+    return "required" if choice.type == "any" else choice.type

@@ -3,17 +3,22 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 from tailrace.errors import InvalidRequestError
 from tailrace.protocols.http import ClientLeftError, Exchange, Route, json_event
-from tailrace.protocols.json_fields import JsonFields
 from tailrace.protocols.kserve import catalog
-from tailrace.protocols.kserve import catalog as repository
 from tailrace.protocols.kserve.request import Streaming
-from tailrace.protocols.kserve.rest_bodies import JSON_LENGTH_HEADER, InferBodies, generated, read_generate
+from tailrace.protocols.kserve.rest_bodies import (
+    JSON_LENGTH_HEADER,
+    IndexBody,
+    InferBodies,
+    RepositoryBody,
+    generated,
+    read_generate,
+)
 from tailrace.protocols.kserve.runs import Run, start_run
 from tailrace.protocols.offload import pool_for, prepare_on, run_on
+from tailrace.protocols.schemas import AnySchema, decode
 from tailrace.service import ModelManager, ServedModel
 
 _MODEL = "/v2/models/(?P<name>.+?)(/versions/(?P<version>[^/]+))?"
@@ -69,8 +74,8 @@ class _Api:
 
     async def infer(self, exchange: Exchange) -> None:
         body, bodies = await exchange.read_body(), InferBodies(*_named_model(exchange))
-        decode = partial(bodies.read, body, exchange.header(JSON_LENGTH_HEADER))
-        run = await start_run(self._models, decode, len(body))
+        read = partial(bodies.read, body, exchange.header(JSON_LENGTH_HEADER))
+        run = await start_run(self._models, read, len(body))
         with _while_client_stays(exchange, run):
             await _wait(exchange, run)
             body, json_length = await run_on(pool_for(run.size), partial(bodies.write, run))
@@ -97,17 +102,17 @@ class _Api:
                     await exchange.send(json_event(response), last=run.is_done)
 
     async def index(self, exchange: Exchange) -> None:
-        only_ready = await _sole_field(exchange, "ready", bool, False)
-        await exchange.reply_json(repository.index(self._models, only_ready))
+        request = await _read_optional_body(exchange, IndexBody)
+        await exchange.reply_json(catalog.index(self._models, request.ready))
 
     async def load(self, exchange: Exchange) -> None:
-        parameters = await _sole_field(exchange, "parameters", dict[str, Any], {})
-        await repository.load(self._models, exchange.path_params["name"], parameters)
+        request = await _read_optional_body(exchange, RepositoryBody)
+        await catalog.load(self._models, exchange.path_params["name"], request.parameters)
         await exchange.reply_json({})
 
     async def unload(self, exchange: Exchange) -> None:
-        parameters = await _sole_field(exchange, "parameters", dict[str, Any], {})
-        await repository.unload(self._models, exchange.path_params["name"], parameters)
+        request = await _read_optional_body(exchange, RepositoryBody)
+        await catalog.unload(self._models, exchange.path_params["name"], request.parameters)
         await exchange.reply_json({})
 
     def _find(self, exchange: Exchange) -> ServedModel:
@@ -117,8 +122,8 @@ class _Api:
         body, model = await exchange.read_body(), self._find(exchange)
         if model.is_echo or model.get().info.task != "generate":
             raise InvalidRequestError("This model does not generate text: use its 'infer' route.", "model")
-        decode = partial(read_generate, *_named_model(exchange), body, streaming)
-        return await start_run(self._models, decode, len(body))
+        read = partial(read_generate, *_named_model(exchange), body, streaming)
+        return await start_run(self._models, read, len(body))
 
 
 def _named_model(exchange: Exchange) -> tuple[str, str]:
@@ -140,14 +145,6 @@ async def _wait(exchange: Exchange, run: Run) -> None:
         raise ClientLeftError
 
 
-async def _sole_field(exchange: Exchange, name: str, kind: Any, default: Any) -> Any:
-    """Of a body that may be empty."""
+async def _read_optional_body(exchange: Exchange, schema: type[AnySchema]) -> AnySchema:
     body = await exchange.read_body() or b"{}"
-
-    def read() -> Any:
-        fields = JsonFields(body)
-        value = fields.take(name, kind, default)
-        fields.finish()
-        return value
-
-    return await prepare_on(pool_for(len(body)), read, len(body))
+    return await prepare_on(pool_for(len(body)), partial(decode, body, schema), len(body))

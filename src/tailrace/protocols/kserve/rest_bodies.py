@@ -3,23 +3,89 @@
 import math
 from collections.abc import Sequence
 from itertools import chain
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
 from tailrace.errors import InvalidRequestError
-from tailrace.protocols.json_fields import JsonFields
-from tailrace.protocols.json_object import JsonObject, objects
 from tailrace.protocols.kserve.catalog import MODEL_VERSION
-from tailrace.protocols.kserve.request import InferRequest, Streaming, check_counts
+from tailrace.protocols.kserve.request import MAX_ITEMS, InferRequest, Streaming, check_counts
 from tailrace.protocols.kserve.runs import Run
 from tailrace.protocols.kserve.tensors import SentTensor, Tensor, checked_tensors, tensor_error
+from tailrace.protocols.schemas import (
+    Cacheable,
+    Converter,
+    Json,
+    Schema,
+    convert,
+    decode,
+    decode_object,
+    rule,
+)
 from tailrace.types import invalid
 
 JSON_LENGTH_HEADER = b"inference-header-content-length"
 
 # Numbers are written as JSON this much at a time, so that no call holds the GIL for long.
 _PIECE_BYTES = 2**16
+
+
+def _count_items(convert: Converter, path: str, items: Any) -> Any:
+    if isinstance(items, list | dict):
+        check_counts(**{path: len(items)})
+    return convert(path, items)
+
+
+class InputParameters(Cacheable):
+    binary_data_size: int | None = None
+
+
+class InputTensor(Cacheable):
+    name: str
+    datatype: str
+    shape: list[int]
+    data: list[Any] | None = None
+    parameters: InputParameters = msgspec.field(default_factory=InputParameters)
+
+
+class OutputParameters(Cacheable):
+    binary_data: bool | None = None
+
+
+class RequestedOutput(Cacheable):
+    name: str
+    parameters: OutputParameters = msgspec.field(default_factory=OutputParameters)
+
+
+class InferBody(Schema):
+    """The model decides what `parameters` holds: TextParameters, EmbedParameters or RerankParameters."""
+
+    inputs: Annotated[list[InputTensor], rule(_count_items, maxItems=MAX_ITEMS)]
+    outputs: Annotated[list[RequestedOutput], rule(_count_items, maxItems=MAX_ITEMS)] = msgspec.field(
+        default_factory=list
+    )
+    parameters: Annotated[Json, rule(_count_items, maxProperties=MAX_ITEMS)] = msgspec.field(
+        default_factory=dict
+    )
+    id: str = ""
+
+
+class GenerateBody(Schema):
+    """As in Triton, each of TextParameters may stand either in `parameters` or beside `text_input`."""
+
+    text_input: str
+    parameters: Json = msgspec.field(default_factory=dict)
+    id: str = ""
+
+
+class IndexBody(Schema):
+    ready: bool = False
+
+
+class RepositoryBody(Schema):
+    """`parameters` may hold `config` for a load, and `unload_dependents` for an unload."""
+
+    parameters: Json = msgspec.field(default_factory=dict)
 
 
 class InferBodies:
@@ -36,19 +102,16 @@ class InferBodies:
     def read(self, body: bytes, json_length: bytes | None) -> InferRequest:
         self._body = body
         self._offset = _checked_json_length(json_length, len(body))
-        fields = JsonFields(body[: self._offset])
-        request_id, parameters = fields.take("id", str, ""), fields.take("parameters", dict[str, Any], {})
-        inputs, outputs = fields.require("inputs", list[Any]), fields.take("outputs", list[Any], [])
-        fields.finish()
-        check_counts(inputs=len(inputs), outputs=len(outputs), parameters=len(parameters))
+        request = decode(body[: self._offset], InferBody)
+        parameters = request.parameters
         self._all_are_binary = parameters.pop("binary_data_output", False)
         if not isinstance(self._all_are_binary, bool):
             raise invalid("binary_data_output", "true or false", self._all_are_binary)
-        sent = [self._read_input(each) for each in objects("inputs", inputs)]
+        sent = list(map(self._read_input, request.inputs))
         if extra := len(body) - self._offset:
             raise InvalidRequestError(f"The body has {extra} bytes that no 'binary_data_size' accounts for.")
-        names = [self._read_output(each) for each in objects("outputs", outputs)]
-        return InferRequest(*self._model, request_id, parameters, checked_tensors(sent), names, "refused")
+        names = list(map(self._read_output, request.outputs))
+        return InferRequest(*self._model, request.id, parameters, checked_tensors(sent), names, "refused")
 
     def write(self, run: Run) -> tuple[bytes, int | None]:
         """The body, and the length of its JSON if tensors follow that."""
@@ -66,40 +129,35 @@ class InferBodies:
         )
         return b"".join([head, *binary]), len(head) if binary else None
 
-    def _read_input(self, item: JsonObject) -> SentTensor:
-        name, datatype = item.require("name", str), item.require("datatype", str)
-        shape, data = item.require("shape", list[int]), item.take("data", list)
-        size = _sole_parameter(item, "binary_data_size", int)
-        if (data is None) == (size is None):
+    def _read_input(self, item: InputTensor) -> SentTensor:
+        name, datatype, shape, size = item.name, item.datatype, item.shape, item.parameters.binary_data_size
+        if (item.data is None) == (size is None):
             raise tensor_error(name, "needs either 'data' or the parameter 'binary_data_size'")
         if size is None:
-            return SentTensor(name, datatype, shape, _flattened(name, data, shape))
+            return SentTensor(name, datatype, shape, _flattened(name, item.data or [], shape))
         left = len(self._body) - self._offset
         if not 0 <= size <= left:
             raise tensor_error(name, f"has a 'binary_data_size' of {size}, but {left} bytes are left for it")
         self._offset += size
         return SentTensor(name, datatype, shape, self._body[self._offset - size : self._offset])
 
-    def _read_output(self, item: JsonObject) -> str:
-        name: str = item.require("name", str)
-        if (is_binary := _sole_parameter(item, "binary_data", bool)) is not None:
-            self._is_binary[name] = is_binary
-        return name
+    def _read_output(self, item: RequestedOutput) -> str:
+        if item.parameters.binary_data is not None:
+            self._is_binary[item.name] = item.parameters.binary_data
+        return item.name
 
 
 def read_generate(model_name: str, model_version: str, body: bytes, streaming: Streaming) -> InferRequest:
-    """As in Triton's generate extension, a parameter may also stand beside `text_input`."""
-    fields = JsonFields(body)
-    request_id, text = fields.take("id", str, ""), fields.require("text_input", str)
-    parameters = fields.take("parameters", dict[str, Any], {})
-    names = msgspec.json.decode(body.decode("utf-8-sig", "replace"), type=dict[str, msgspec.Raw]).keys()
-    check_counts(parameters=len(parameters) + len(names))
-    for name in names - {"id", "text_input", "parameters"}:
+    fields = decode_object(body)
+    request = convert({name: fields.get(name) for name in GenerateBody.__struct_fields__}, GenerateBody)
+    parameters = request.parameters
+    check_counts(parameters=len(parameters) + len(fields))
+    for name in fields.keys() - GenerateBody.__struct_fields__:
         if name in parameters:
             raise InvalidRequestError(f"{name[:100]!r} is given both in 'parameters' and outside it.")
-        parameters[name] = fields.take(name)
-    inputs = checked_tensors([SentTensor("text_input", "BYTES", [1], [text])])
-    return InferRequest(model_name, model_version, request_id, parameters, inputs, [], streaming)
+        parameters[name] = fields[name]
+    inputs = checked_tensors([SentTensor("text_input", "BYTES", [1], [request.text_input])])
+    return InferRequest(model_name, model_version, request.id, parameters, inputs, [], streaming)
 
 
 def generated(run: Run) -> dict[str, Any] | None:
@@ -127,13 +185,6 @@ def _checked_json_length(header: bytes | None, body_length: int) -> int:
         expected = f"from 1 to the body's length, {body_length}"
         raise invalid("Inference-Header-Content-Length", expected, header.decode("latin-1"))
     return int(header)
-
-
-def _sole_parameter(item: JsonObject, name: str, kind: type) -> Any:
-    parameters = JsonObject(item.path("parameters"), item.take("parameters", default={}))
-    value = parameters.take(name, kind)
-    parameters.finish()
-    return value
 
 
 def _flattened(name: str, data: list[Any], shape: Sequence[int]) -> list[Any]:

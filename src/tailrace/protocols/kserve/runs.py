@@ -4,21 +4,28 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from concurrent.futures import Executor
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tailrace.errors import InvalidRequestError
-from tailrace.protocols.adapters import take_adapter
-from tailrace.protocols.json_fields import JsonFields
+from tailrace.protocols.handlers import slow_pool_for
 from tailrace.protocols.kserve.catalog import check_outputs, find_model, signature_of
-from tailrace.protocols.kserve.request import MAX_ID_LENGTH, InferRequest, as_fields, has_grammar
+from tailrace.protocols.kserve.request import (
+    MAX_ID_LENGTH,
+    EmbedParameters,
+    InferRequest,
+    RerankParameters,
+    TextParameters,
+    read_parameters,
+)
 from tailrace.protocols.kserve.tensors import Tensor, pack_strings, tensor_error
-from tailrace.protocols.offload import COPIES_OF_TENSORS, grammar_work, pool_for, prepare_on
-from tailrace.protocols.sampling_fields import COMPLETION_DEFAULT_MAX_TOKENS, SamplingFields
+from tailrace.protocols.offload import COPIES_OF_TENSORS, decode_and_prepare
+from tailrace.protocols.sampling import COMPLETION_DEFAULT_MAX_TOKENS, Sampling
 from tailrace.service import Delta, Encodings, Generation, ModelManager, ModelService, Reader, ServedModel
-from tailrace.types import MAX_COUNT, checked_integer, require_neutral
+from tailrace.types import require_neutral
 
 MAX_TEXTS = 2048
 
@@ -106,23 +113,12 @@ class _EngineRun(Run):
 
 
 class TextRun(_EngineRun):
-    def __init__(self, model: ServedModel, request: InferRequest, service: ModelService) -> None:
+    def __init__(self, model: ServedModel, request: InferRequest, parameters: TextParameters) -> None:
+        service = model.get()
         super().__init__(model.name, request, service)
-        fields = as_fields(request.parameters)
-        adapter = take_adapter(model, fields)
-        self.is_streaming = _is_streaming(request, fields)
-        # No output could carry what these ask for.
-        for name in "logprobs", "prompt_logprobs":
-            fields.require_neutral(name)
-        fields.require_neutral("echo", False)
-        fields.require_neutral("suffix", "")
-        sampling = SamplingFields(
-            fields,
-            service.info.vocab_size,
-            max_tokens=fields.take("max_tokens"),
-            detokenize=fields.take("detokenize", default=True),
-        )
-        fields.finish()
+        adapter = parameters.adapter_of(model)
+        self.is_streaming = _is_streaming(request, parameters.stream)
+        sampling = Sampling(parameters, service.info.vocab_size)
         choices = sampling.params.n
         service.check_room(choices)
         (text,) = request.inputs["text_input"].texts()
@@ -173,22 +169,18 @@ class TextRun(_EngineRun):
 
 
 class EncoderRun(_EngineRun):
-    def __init__(self, model_name: str, request: InferRequest, service: ModelService) -> None:
-        super().__init__(model_name, request, service)
-        fields = as_fields(request.parameters)
-        truncate = fields.take("truncate_prompt_tokens")
+    def __init__(self, model: ServedModel, request: InferRequest, parameters: EmbedParameters) -> None:
+        service = model.get()
+        super().__init__(model.name, request, service)
+        truncate = parameters.truncate_prompt_tokens
         self._shape: tuple[int, ...]
-        if service.info.task == "embed":
-            fields.finish()
+        if isinstance(parameters, RerankParameters):
+            (query,), documents = request.inputs["query"].texts(), self._texts(request.inputs["documents"])
+            inputs = service.encoder.pairs(query, documents, truncate, parameters.max_tokens_per_doc)
+            self._shape = (len(inputs),)
+        else:
             inputs = service.encoder.texts(self._texts(request.inputs["text_input"]), "text_input", truncate)
             self._shape = len(inputs), service.info.encoding_size
-        else:
-            most = fields.take("max_tokens_per_doc", default=MAX_COUNT)
-            most = checked_integer("max_tokens_per_doc", most, 1, MAX_COUNT)
-            fields.finish()
-            (query,) = request.inputs["query"].texts()
-            inputs = service.encoder.pairs(query, self._texts(request.inputs["documents"]), truncate, most)
-            self._shape = (len(inputs),)
         self.size = math.prod(self._shape)
         self._encodings = Encodings(inputs)
         self._reader = Reader(self._encodings)
@@ -209,9 +201,9 @@ class EncoderRun(_EngineRun):
         return tensor.texts()
 
 
-def _is_streaming(request: InferRequest, fields: JsonFields) -> bool:
+def _is_streaming(request: InferRequest, parameter: bool | None) -> bool:
     wishes = {request.inputs[name].values()[0] for name in ("streaming", "stream") if name in request.inputs}
-    wishes |= {fields.take("stream", bool)} - {None}
+    wishes |= {parameter} - {None}
     if len(wishes) > 1:
         raise InvalidRequestError("The request asks both to stream and not to.", "stream")
     if True in wishes and request.streaming == "refused":
@@ -228,16 +220,24 @@ async def start_run(
     The caller must `stop` the run.
     """
     arrival_time = time.monotonic()
-    pool = pool_for(size)
-    request = await prepare_on(pool, decode, size, copies)
-    pool = grammar_work if has_grammar(request.parameters) else pool
-    run = await prepare_on(pool, partial(_prepare, models, request, size), size, copies)
+    run = await decode_and_prepare(
+        lambda: _accept(models, decode(), size),
+        lambda accepted: accepted.slow_pool,
+        lambda accepted: accepted.prepare(),
+        size,
+        copies,
+    )
     # On the event loop, so that a caller who has left by now starts nothing.
     run.start(arrival_time)
     return run
 
 
-def _prepare(models: ModelManager, request: InferRequest, size: int) -> Run:
+class _Accepted(NamedTuple):
+    prepare: Callable[[], Run]
+    slow_pool: Executor | None = None
+
+
+def _accept(models: ModelManager, request: InferRequest, size: int) -> _Accepted:
     if len(request.id) > MAX_ID_LENGTH:
         raise InvalidRequestError(
             f"'id' has {len(request.id)} characters; the limit is {MAX_ID_LENGTH}.", "id"
@@ -247,8 +247,10 @@ def _prepare(models: ModelManager, request: InferRequest, size: int) -> Run:
         require_neutral(name, request.parameters.pop(name, None), 0)
     if model.is_echo:
         model.check_ready()
-        return EchoRun(model.name, request, size)
-    service = model.get()
-    if service.info.task == "generate":
-        return TextRun(model, request, service)
-    return EncoderRun(model.name, request, service)
+        return _Accepted(partial(EchoRun, model.name, request, size))
+    task = model.get().info.task
+    if task == "generate":
+        parameters = read_parameters(request.parameters, TextParameters)
+        return _Accepted(partial(TextRun, model, request, parameters), slow_pool_for(parameters))
+    schema = EmbedParameters if task == "embed" else RerankParameters
+    return _Accepted(partial(EncoderRun, model, request, read_parameters(request.parameters, schema)))

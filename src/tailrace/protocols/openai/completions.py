@@ -1,37 +1,40 @@
 """`/v1/completions`."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 from tailrace.backends.interface import TokenScore
 from tailrace.errors import InvalidRequestError
-from tailrace.protocols.json_fields import JsonFields
-from tailrace.protocols.openai.replies import CommonFields, Json, Reply
-from tailrace.protocols.sampling_fields import COMPLETION_DEFAULT_MAX_TOKENS
+from tailrace.protocols.openai.replies import OpenAiRequest, Reply
+from tailrace.protocols.sampling import COMPLETION_DEFAULT_MAX_TOKENS, Sampling
+from tailrace.protocols.schemas import CHECKED_LATER, Json, Unchecked, unsupported
 from tailrace.service import Delta, ModelService, Prompt
 from tailrace.text import TextStream
 from tailrace.types import invalid
 
 MAX_PROMPTS = 2048
 
+Prompts = Annotated[str | list[int | str | list[int]], CHECKED_LATER]
+"""A text, a list of token ids, or a list of either. `prompt_items` reads it."""
+
+
+class CompletionRequest(OpenAiRequest, kw_only=True):
+    prompt: Prompts
+    echo: bool = False
+    logprobs: Unchecked[int] = None
+    detokenize: Unchecked[bool] = None
+    suffix: Annotated[Any, unsupported("")] = None
+
 
 class CompletionReply(Reply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, service: ModelService, model: str, fields: JsonFields) -> None:
-        items = prompt_items(fields.require("prompt"), "prompt")
-        self._echo: bool = fields.take("echo", bool, False)
-        fields.require_neutral("suffix", "")
-        common = CommonFields(
-            fields,
-            service.info.vocab_size,
-            max_tokens=fields.take("max_tokens"),
-            logprobs=fields.take("logprobs"),
-            detokenize=fields.take("detokenize", default=True),
-        )
-        fields.finish()
-        params = common.params
+    def __init__(self, service: ModelService, model: str, request: CompletionRequest) -> None:
+        items = prompt_items(request.prompt, "prompt")
+        self._echo = request.echo
+        sampling = Sampling(request, service.info.vocab_size)
+        params = sampling.params
         self._has_text = params.detokenize and service.tokenizer is not None
         if self._echo and not self._has_text:
             raise InvalidRequestError("'echo' needs a tokenizer, and 'detokenize' left on.", "echo")
@@ -43,8 +46,8 @@ class CompletionReply(Reply):
             for item in items
         )
         echo_logprobs = params.logprobs if self._echo else None
-        requests = common.admit(service, prompts, COMPLETION_DEFAULT_MAX_TOKENS, echo_logprobs)
-        super().__init__(service, model, common, requests)
+        requests = sampling.admit(service, prompts, COMPLETION_DEFAULT_MAX_TOKENS, echo_logprobs)
+        super().__init__(service, model, request, params, requests)
         self._echo_lengths: dict[int, int] = {}
 
     @property
@@ -60,7 +63,7 @@ class CompletionReply(Reply):
             yield choice
 
     def _choice(self, delta: Delta) -> Json:
-        params = self._common.params
+        params = self._params
         # Decoded only now, since the texts of thousands of prompts of token ids can be gigabytes together.
         echo = self._echo_text(delta.choice.request.prompt) if self._echo and delta.is_first else ""
         if echo:
@@ -95,7 +98,7 @@ class CompletionReply(Reply):
 
     def _top(self, token: int, score: TokenScore) -> dict[str, float]:
         """As at OpenAI, the token itself is always there, beside the likeliest."""
-        likeliest = zip(score.top_ids[: self._common.params.logprobs], score.top_logprobs, strict=False)
+        likeliest = zip(score.top_ids[: self._params.logprobs], score.top_logprobs, strict=False)
         entries: dict[str, float] = {}
         for each, logprob in *likeliest, (token, score.logprob):
             entries.setdefault(self._token_name(each), logprob)
@@ -122,7 +125,7 @@ class CompletionReply(Reply):
 
 
 def prompt_items(prompt: Any, param: str) -> list[Any]:
-    """Each is text or should be token ids."""
+    """Each item is a text, or else is yet to be checked as a list of token ids."""
     if not isinstance(prompt, str | list):
         raise invalid(param, "a string, a list of token ids, or a list of either", prompt)
     if isinstance(prompt, str) or not prompt or not isinstance(prompt[0], str | list):

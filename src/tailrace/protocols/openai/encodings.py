@@ -4,18 +4,17 @@ import base64
 import os
 from abc import abstractmethod
 from collections.abc import Iterator
-from typing import Any, Literal
-
-import msgspec
+from typing import Annotated, Any, Literal
 
 from tailrace.errors import InvalidRequestError
 from tailrace.ops.interface import Floats
 from tailrace.protocols.handlers import WholeReply
-from tailrace.protocols.json_fields import JsonFields
-from tailrace.protocols.openai.completions import prompt_items
+from tailrace.protocols.openai.completions import Prompts, prompt_items
 from tailrace.protocols.pieces import json_pieces
+from tailrace.protocols.requests import ModelRequest
+from tailrace.protocols.schemas import ONE_PARAM, Converter, Schema, Unchecked, between, rule
 from tailrace.service import EncoderInput, Encodings, ModelService, Reader
-from tailrace.types import MAX_COUNT, checked_integer, invalid
+from tailrace.types import MAX_COUNT, invalid
 
 MAX_DOCUMENTS = 2048
 
@@ -46,20 +45,26 @@ class _Reply(WholeReply):
     def _body(self, values: Floats) -> dict[str, Any]: ...
 
 
+class EmbeddingsRequest(ModelRequest):
+    input: Prompts
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+    truncate_prompt_tokens: Unchecked[int] = None
+    add_special_tokens: bool | None = None
+    user: str | None = None
+
+
 class EmbeddingsReply(_Reply):
-    def __init__(self, service: ModelService, model: str, fields: JsonFields) -> None:
-        items = prompt_items(fields.require("input"), "input")
-        self._format = fields.take("encoding_format", Literal["float", "base64"], "float")
-        truncate, dimensions = fields.take("truncate_prompt_tokens"), fields.take("dimensions", int)
-        add_special_tokens = fields.take("add_special_tokens", bool)
-        fields.take("user", str)
-        fields.finish()
+    def __init__(self, service: ModelService, model: str, request: EmbeddingsRequest) -> None:
+        items = prompt_items(request.input, "input")
+        self._format = request.encoding_format
+        truncate, add_special_tokens = request.truncate_prompt_tokens, request.add_special_tokens
         service.check_room(len(items), "input")
         if add_special_tokens is None:
             service.encoder.require_special_tokens(items, "input", _IDS_ARE_MEANT)
         super().__init__(service, model, service.encoder.texts(items, "input", truncate, add_special_tokens))
-        if dimensions not in (None, size := service.info.encoding_size):
-            raise invalid("dimensions", f"{size}, the size of this model's embeddings", dimensions)
+        if request.dimensions not in (None, size := service.info.encoding_size):
+            raise invalid("dimensions", f"{size}, the size of this model's embeddings", request.dimensions)
 
     def _body(self, values: Floats) -> dict[str, Any]:
         rows = (
@@ -70,27 +75,35 @@ class EmbeddingsReply(_Reply):
         return {"object": "list", "data": data}
 
 
-class _Document(msgspec.Struct, forbid_unknown_fields=True):
+def _count_documents(convert: Converter, path: str, documents: Any) -> Any:
+    if isinstance(documents, list) and not 0 < len(documents) <= MAX_DOCUMENTS:
+        message = f"'{path}' holds {len(documents)} texts, but must hold 1 to {MAX_DOCUMENTS}."
+        raise InvalidRequestError(message, path)
+    return convert(path, documents)
+
+
+class Document(Schema):
     text: str
 
 
+class RerankRequest(ModelRequest):
+    query: str
+    documents: Annotated[list[str | Document], ONE_PARAM, rule(_count_documents, maxItems=MAX_DOCUMENTS)]
+    top_n: Annotated[int, between(0)] = 0
+    return_documents: bool = True
+    max_tokens_per_doc: Annotated[int, between(1)] = MAX_COUNT
+    truncate_prompt_tokens: Unchecked[int] = None
+    user: str | None = None
+
+
 class RerankReply(_Reply):
-    def __init__(self, service: ModelService, model: str, fields: JsonFields) -> None:
-        query, documents = fields.require("query", str), fields.require("documents", list[str | _Document])
-        if not 0 < len(documents) <= MAX_DOCUMENTS:
-            message = f"'documents' holds {len(documents)} texts, but must hold 1 to {MAX_DOCUMENTS}."
-            raise InvalidRequestError(message, "documents")
-        self._texts = [each if isinstance(each, str) else each.text for each in documents]
-        self._top_n = checked_integer("top_n", fields.take("top_n", default=0), 0, MAX_COUNT) or None
-        self._returns_documents = fields.take("return_documents", bool, True)
-        most = checked_integer(
-            "max_tokens_per_doc", fields.take("max_tokens_per_doc", default=MAX_COUNT), 1, MAX_COUNT
-        )
-        truncate = fields.take("truncate_prompt_tokens")
-        fields.take("user", str)
-        fields.finish()
-        service.check_room(len(documents), "documents")
-        super().__init__(service, model, service.encoder.pairs(query, self._texts, truncate, most))
+    def __init__(self, service: ModelService, model: str, request: RerankRequest) -> None:
+        self._texts = [each if isinstance(each, str) else each.text for each in request.documents]
+        self._top_n = request.top_n or None
+        self._returns_documents = request.return_documents
+        service.check_room(len(self._texts), "documents")
+        limits = request.truncate_prompt_tokens, request.max_tokens_per_doc
+        super().__init__(service, model, service.encoder.pairs(request.query, self._texts, *limits))
 
     def _body(self, values: Floats) -> dict[str, Any]:
         scores = values[:, 0].tolist()

@@ -5,24 +5,20 @@ import time
 from abc import abstractmethod
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any, ClassVar
-
-import msgspec
+from typing import Annotated, Any, ClassVar
 
 from tailrace.backends.interface import TokenScore
 from tailrace.errors import InvalidRequestError, TailraceError
 from tailrace.protocols.errors import as_http_error
 from tailrace.protocols.handlers import GeneratedReply
 from tailrace.protocols.http import json_event
-from tailrace.protocols.json_fields import JsonFields
 from tailrace.protocols.pieces import json_pieces
-from tailrace.protocols.sampling_fields import SamplingFields
+from tailrace.protocols.sampling import SamplingRequest
+from tailrace.protocols.schemas import ONE_PARAM, Json, Schema
 from tailrace.service import Choice, Delta, Generation, ModelService, Reader, Request
-from tailrace.types import require_neutral
+from tailrace.types import SamplingParams, require_neutral
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
-
-Json = dict[str, Any]
 
 _DONE_EVENT = b"data: [DONE]\n\n"
 _INLINE_BACKLOG = 2048
@@ -34,19 +30,19 @@ def error_body(error: TailraceError) -> dict[str, Any]:
     return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
 
 
-class StreamOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    include_usage: bool | None = None
-    continuous_usage_stats: bool | None = None
+class StreamOptions(Schema):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
     include_obfuscation: bool | None = None
 
 
-class CommonFields(SamplingFields):
-    def __init__(self, fields: JsonFields, vocab_size: int, **settings: Any) -> None:
-        super().__init__(fields, vocab_size, **settings)
-        self.stream: bool = fields.take("stream", bool, False)
-        self.stream_options: StreamOptions = fields.take("stream_options", StreamOptions, StreamOptions())
-        require_neutral("stream_options.include_obfuscation", self.stream_options.include_obfuscation, False)
-        if self.stream and self.params.prompt_logprobs is not None:
+class OpenAiRequest(SamplingRequest, kw_only=True):
+    stream_options: Annotated[StreamOptions | None, ONE_PARAM] = None
+
+    def __post_init__(self) -> None:
+        if options := self.stream_options:
+            require_neutral("stream_options.include_obfuscation", options.include_obfuscation, False)
+        if self.stream and self.prompt_logprobs is not None:
             raise InvalidRequestError("'prompt_logprobs' cannot be used with 'stream'.", "prompt_logprobs")
 
 
@@ -56,15 +52,21 @@ class Reply(GeneratedReply):
     chunk_object: ClassVar[str]
 
     def __init__(
-        self, service: ModelService, model: str, common: CommonFields, requests: list[Request]
+        self,
+        service: ModelService,
+        model: str,
+        asked: OpenAiRequest,
+        params: SamplingParams,
+        requests: list[Request],
     ) -> None:
-        self.generation = Generation(requests, service.tokenizer, streaming=common.stream)
+        self.generation = Generation(requests, service.tokenizer, streaming=bool(asked.stream))
         self.reader = Reader(self.generation)
         self._tokenizer = service.tokenizer
-        self._common = common
+        self._params = params
+        self._stream_options = asked.stream_options or StreamOptions()
         self._envelope = {
             "id": f"{self.id_prefix}-{os.urandom(16).hex()}",
-            "object": self.chunk_object if common.stream else self.whole_object,
+            "object": self.chunk_object if asked.stream else self.whole_object,
             "created": int(time.time()),
             "model": model,
         }
@@ -79,7 +81,7 @@ class Reply(GeneratedReply):
         return json_pieces({**self._envelope, **body, "usage": self._usage(tokens)})
 
     def events(self) -> Iterator[bytes]:
-        options, reader = self._common.stream_options, self.reader
+        options, reader = self._stream_options, self.reader
         for delta in reader.deltas():
             envelope = self._envelope
             if options.include_usage or options.continuous_usage_stats:
@@ -142,7 +144,7 @@ class Reply(GeneratedReply):
 
     def _prompt_logprobs(self, choice: Choice) -> Json:
         """The `prompt_logprobs` field, in vLLM's shape, if it was asked for."""
-        top = self._common.params.prompt_logprobs
+        top = self._params.prompt_logprobs
         if top is None:
             return {}
 

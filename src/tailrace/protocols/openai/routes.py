@@ -1,15 +1,16 @@
-"""The routes, and the handlers of those about the models."""
+"""The routes of the OpenAI API, and the handlers of those that describe the server."""
 
 from functools import partial
 from typing import Any
 
 from tailrace.protocols.handlers import answer, generate
 from tailrace.protocols.http import Exchange, Route
-from tailrace.protocols.openai.chat import ChatReply
-from tailrace.protocols.openai.completions import CompletionReply
-from tailrace.protocols.openai.encodings import EmbeddingsReply, RerankReply
+from tailrace.protocols.offload import big_work, run_on
+from tailrace.protocols.openai.chat import ChatCompletionRequest, ChatReply
+from tailrace.protocols.openai.completions import CompletionReply, CompletionRequest
+from tailrace.protocols.openai.encodings import EmbeddingsReply, EmbeddingsRequest, RerankReply, RerankRequest
 from tailrace.protocols.openai.responses import ResponsesApi
-from tailrace.protocols.openai.tokens import detokenize, tokenize
+from tailrace.protocols.openai.tokens import DetokenizeRequest, TokenizeRequest, detokenize, tokenize
 from tailrace.service import ModelManager, ServedAdapter, ServedModel
 
 
@@ -17,14 +18,17 @@ class OpenAiApi:
     def __init__(self, models: ModelManager) -> None:
         self._models = models
         self.routes = [
-            Route("POST", "/v1/chat/completions", partial(generate, models, ChatReply)),
-            Route("POST", "/v1/completions", partial(generate, models, CompletionReply)),
-            Route("POST", "/v1/embeddings", partial(generate, models, EmbeddingsReply)),
-            Route("POST", "(/v1|/v2)?/rerank", partial(generate, models, RerankReply)),
+            Route(
+                "POST", "/v1/chat/completions", partial(generate, models, ChatCompletionRequest, ChatReply)
+            ),
+            Route("POST", "/v1/completions", partial(generate, models, CompletionRequest, CompletionReply)),
+            Route("POST", "/v1/embeddings", partial(generate, models, EmbeddingsRequest, EmbeddingsReply)),
+            Route("POST", "(/v1|/v2)?/rerank", partial(generate, models, RerankRequest, RerankReply)),
             Route("GET", "/v1/models", self._list_models),
             Route("GET", "/v1/models/(?P<name>.+)", self._show_model),
-            Route("POST", "/tokenize", partial(answer, models, tokenize)),
-            Route("POST", "/detokenize", partial(answer, models, detokenize)),
+            Route("POST", "/tokenize", partial(answer, models, TokenizeRequest, tokenize)),
+            Route("POST", "/detokenize", partial(answer, models, DetokenizeRequest, detokenize)),
+            Route("GET", r"/openapi\.json", _send_openapi),
             *ResponsesApi(models).routes,
         ]
 
@@ -33,6 +37,15 @@ class OpenAiApi:
 
     async def _show_model(self, exchange: Exchange) -> None:
         await exchange.reply_json(_model_card(self._models.find(exchange.path_params["name"])))
+
+
+async def _send_openapi(exchange: Exchange) -> None:
+    def build() -> bytes:
+        from tailrace.protocols.openapi import document
+
+        return document()
+
+    await exchange.reply(await run_on(big_work, build))
 
 
 def _model_card(model: ServedModel) -> dict[str, Any]:

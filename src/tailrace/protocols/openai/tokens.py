@@ -4,13 +4,20 @@ from typing import Any
 
 from tailrace.errors import InvalidRequestError
 from tailrace.memory import Reservation, budget
-from tailrace.protocols.conversation import counted
-from tailrace.protocols.json_fields import JsonFields
 from tailrace.protocols.offload import MOST_TOKENIZED_BYTES, TOKENIZER_BYTES_PER_BYTE
-from tailrace.protocols.openai.chat import template_messages
+from tailrace.protocols.openai.messages import (
+    ChatToolChoice,
+    ChatTools,
+    Messages,
+    has_images,
+    template_messages,
+    tool_choice_of,
+    tools_of,
+)
+from tailrace.protocols.requests import ModelRequest
+from tailrace.protocols.schemas import Json
 from tailrace.service import ChatRequest, ModelService
 from tailrace.text import Tokenizer
-from tailrace.text.tools.definitions import MAX_TOOLS, read_tool_choice, read_tools
 from tailrace.types import SamplingParams, checked_token_ids
 
 # The tokenizer takes hundreds of bytes for each token, so an input far beyond the context is refused.
@@ -18,21 +25,39 @@ _SIZE_ALWAYS_TAKEN = 2**18
 _BYTES_PER_CONTEXT_TOKEN = 16
 
 
-def tokenize(service: ModelService, fields: JsonFields) -> dict[str, Any]:
+class _TextFields(ModelRequest, kw_only=True):
+    prompt: str | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class TokenizeRequest(_TextFields):
+    """Either `prompt`, or `messages` with the other options of a chat template."""
+
+    messages: Messages = None
+    tools: ChatTools = None
+    tool_choice: ChatToolChoice = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    documents: list[Json] | None = None
+    chat_template_kwargs: Json | None = None
+
+    @property
+    def has_images(self) -> bool:
+        return has_images(self.messages)
+
+
+class DetokenizeRequest(ModelRequest):
+    tokens: list[Any]
+    skip_special_tokens: bool = False
+
+
+def tokenize(service: ModelService, request: TokenizeRequest) -> dict[str, Any]:
     tokenizer = _tokenizer(service)
-    wants_strings = fields.take("return_token_strs", bool, False)
-    if (messages := fields.take("messages", list[Any])) is None:
-        text, add_special_tokens = (
-            fields.require("prompt", str),
-            fields.take("add_special_tokens", bool, True),
-        )
-        fields.finish()
-        ids = _encode(service, text, add_special_tokens, "prompt")
-    else:
-        ids = _chat_ids(service, messages, fields)
-    strings = (
-        [tokenizer.token_bytes(token).decode(errors="replace") for token in ids] if wants_strings else None
-    )
+    ids = _text_ids(service, request) if request.messages is None else _chat_ids(service, request)
+    strings = None
+    if request.return_token_strs:
+        strings = [tokenizer.token_bytes(token).decode(errors="replace") for token in ids]
     return {
         "count": len(ids),
         "max_model_len": service.info.max_seq_len,
@@ -41,31 +66,36 @@ def tokenize(service: ModelService, fields: JsonFields) -> dict[str, Any]:
     }
 
 
-def detokenize(service: ModelService, fields: JsonFields) -> dict[str, str]:
-    tokenizer = _tokenizer(service)
-    tokens = fields.require("tokens", list[Any])
-    skip_special_tokens = fields.take("skip_special_tokens", bool, False)
-    fields.finish()
+def detokenize(service: ModelService, request: DetokenizeRequest) -> dict[str, str]:
+    tokenizer, tokens = _tokenizer(service), request.tokens
     if len(tokens) > (limit := max(_SIZE_ALWAYS_TAKEN, service.info.max_seq_len)):
         raise InvalidRequestError(f"'tokens' holds {len(tokens)} ids; the limit is {limit}.", "tokens")
     ids = checked_token_ids("tokens", tokens, max(tokenizer.vocab_size, service.info.vocab_size))
-    return {"prompt": tokenizer.decode(ids, skip_special_tokens)}
+    return {"prompt": tokenizer.decode(ids, request.skip_special_tokens)}
 
 
-def _chat_ids(service: ModelService, messages: list[Any], fields: JsonFields) -> list[int]:
-    if fields.take("prompt") is not None:
+def _text_ids(service: ModelService, request: TokenizeRequest) -> list[int]:
+    if request.prompt is None:
+        raise InvalidRequestError("'prompt' is required.", "prompt")
+    for name in request.given():
+        if name not in _TextFields.__struct_fields__:
+            raise InvalidRequestError(f"'{name}' needs 'messages' in place of 'prompt'.", name)
+    return _encode(service, request.prompt, request.add_special_tokens is not False, "prompt")
+
+
+def _chat_ids(service: ModelService, request: TokenizeRequest) -> list[int]:
+    if request.prompt is not None:
         raise InvalidRequestError("Give only one of 'prompt' and 'messages'.", "prompt")
     chat = ChatRequest(
-        messages=template_messages(messages),
-        tools=read_tools(counted("tools", fields.take("tools", default=[]), MAX_TOOLS)),
-        tool_choice=read_tool_choice(fields.take("tool_choice")),
-        add_generation_prompt=fields.take("add_generation_prompt", bool),
-        continue_final_message=fields.take("continue_final_message", bool, False),
-        add_special_tokens=fields.take("add_special_tokens", bool),
-        documents=fields.take("documents", list[dict[str, Any]]),
-        chat_template_kwargs=fields.take("chat_template_kwargs", dict[str, Any]),
+        messages=template_messages(request.messages),
+        tools=tools_of(request.tools),
+        tool_choice=tool_choice_of(request.tool_choice),
+        add_generation_prompt=request.add_generation_prompt,
+        continue_final_message=bool(request.continue_final_message),
+        add_special_tokens=request.add_special_tokens,
+        documents=request.documents,
+        chat_template_kwargs=request.chat_template_kwargs,
     )
-    fields.finish()
     prompt = service.chat.prepare(chat, SamplingParams()).prompt
     if prompt.omitted_tokens and prompt.text is not None:
         if prompt.marked_text is None:

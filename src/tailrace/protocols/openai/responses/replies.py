@@ -9,13 +9,13 @@ import msgspec
 
 from tailrace.errors import TailraceError
 from tailrace.memory import budget
-from tailrace.protocols.conversation import Json, pack_reasoning
+from tailrace.protocols.conversation import pack_reasoning
 from tailrace.protocols.http import named_event
-from tailrace.protocols.json_fields import JsonFields
 from tailrace.protocols.openai.replies import error_body
-from tailrace.protocols.openai.responses.items import Tools, add_items, item_id
-from tailrace.protocols.openai.responses.requests import ResponseRequest
+from tailrace.protocols.openai.responses.items import Tools, add_items, convert_item, item_id
+from tailrace.protocols.openai.responses.requests import ResponsesRequest, ResponseTurn
 from tailrace.protocols.openai.responses.store import ResponseStore, Stored
+from tailrace.protocols.schemas import Json
 from tailrace.protocols.turn import TurnReply, field_names
 from tailrace.service import CallStart, ModelService, Part, Reasoning, Text
 
@@ -103,13 +103,13 @@ class Output:
 
 
 class ResponseReply(TurnReply):
-    def __init__(self, store: ResponseStore, service: ModelService, model: str, fields: JsonFields) -> None:
+    def __init__(
+        self, store: ResponseStore, service: ModelService, model: str, request: ResponsesRequest
+    ) -> None:
         with budget.reserve() as memory:
-            self._asked = asked = ResponseRequest(service, fields, store, memory)
+            self._asked = asked = ResponseTurn(service, request, store, memory)
             with field_names(asked.names):
-                super().__init__(
-                    service, asked.chat, asked.params, stream=asked.stream, cache_salt=asked.cache_salt
-                )
+                super().__init__(service, request, asked.chat, asked.params)
         self.generation.kept_bytes = 2 * asked.recalled_bytes  # As for a body.
         self._store = store
         self._id = f"resp_{os.urandom(16).hex()}"
@@ -173,7 +173,8 @@ class ResponseReply(TurnReply):
         if self._response["store"] and self.finish_reason != "cancelled":
             conversation = self._asked.conversation
             conversation.add_text("assistant", "")  # A turn was taken, even if nothing was said.
-            add_items(conversation, self._output.items, self._store)
+            items = (convert_item("output", item) for item in self._output.items)
+            add_items(conversation, items, self._store)
             # If the output alone has made it too large, the client still gets it, and is told so.
             self._response["store"] = self._store.put(self._id, self._as_stored())
 

@@ -4,13 +4,12 @@ from functools import partial
 from urllib.parse import parse_qsl
 
 from tailrace.memory import budget
-from tailrace.protocols.conversation import Json
 from tailrace.protocols.handlers import answer, generate
 from tailrace.protocols.http import Exchange, HttpError, Route
-from tailrace.protocols.json_fields import JsonFields
 from tailrace.protocols.openai.responses.replies import ResponseReply
-from tailrace.protocols.openai.responses.requests import ResponseRequest
+from tailrace.protocols.openai.responses.requests import ResponsesRequest, ResponseTurn
 from tailrace.protocols.openai.responses.store import ResponseStore, Stored, not_stored
+from tailrace.protocols.schemas import Json
 from tailrace.protocols.turn import count_tokens, field_names
 from tailrace.service import ModelManager, ModelService
 from tailrace.types import require_neutral
@@ -23,17 +22,19 @@ class ResponsesApi:
         self._store = ResponseStore()
         make_reply = partial(ResponseReply, self._store)
         self.routes = [
-            Route("POST", "/v1/responses", partial(generate, models, make_reply, is_heavy=True)),
-            Route("POST", "/v1/responses/input_tokens", partial(answer, models, self._count, is_heavy=True)),
+            Route("POST", "/v1/responses", partial(generate, models, ResponsesRequest, make_reply)),
+            Route(
+                "POST", "/v1/responses/input_tokens", partial(answer, models, ResponsesRequest, self._count)
+            ),
             Route("GET", _ONE_RESPONSE, self._show),
             Route("DELETE", _ONE_RESPONSE, self._delete),
         ]
 
-    def _count(self, service: ModelService, fields: JsonFields) -> Json:
+    def _count(self, service: ModelService, request: ResponsesRequest) -> Json:
         with budget.reserve() as memory:
-            request = ResponseRequest(service, fields, self._store, memory)
-            with field_names(request.names):
-                count = count_tokens(service, request.chat, request.params)
+            turn = ResponseTurn(service, request, self._store, memory)
+            with field_names(turn.names):
+                count = count_tokens(service, turn.chat, turn.params)
         return {"object": "response.input_tokens", "input_tokens": count}
 
     async def _show(self, exchange: Exchange) -> None:
