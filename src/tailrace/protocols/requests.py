@@ -92,4 +92,5 @@ class GenerationRequest(ModelRequest, kw_only=True):
     def sampling_params(self, **overrides: Any) -> SamplingParams:
         """`overrides` are the settings that the protocol spells in its own way."""
         given = {name: value for name, value in self.given().items() if name in _SAMPLING_PARAMS}
-        return SamplingParams(**{"max_tokens": None} | given | overrides)
+        settings: Json = {"max_tokens": None, **given, **overrides}
+        return SamplingParams(**settings)

@@ -220,7 +220,7 @@ async def start_run(
     The caller must `stop` the run.
     """
     arrival_time = time.monotonic()
-    run = await decode_and_prepare(
+    run: Run = await decode_and_prepare(
         lambda: _accept(models, decode(), size),
         lambda accepted: accepted.slow_pool,
         lambda accepted: accepted.prepare(),

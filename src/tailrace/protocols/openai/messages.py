@@ -133,8 +133,10 @@ def _content(where: str, message: ChatMessage) -> str | list[Json | ImageSource]
     content, role = message.content, message.role
     if content is None and role != "assistant":
         raise invalid(f"{where}.content", "a string or a list of parts", None)
-    if not content or isinstance(content, str):
-        return content or ""
+    if isinstance(content, str):
+        return content
+    if not content:
+        return ""
     return [_part(f"{where}.content[{index}]", part, role) for index, part in enumerate(content)]
 
 
