@@ -43,7 +43,7 @@ BENCH_FLAG_ALIASES = {
 
 def resolve_aliases(options: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """A copy of nested options in our spelling. Whatever is invalid is left for the parser to refuse."""
-    resolved = {}
+    resolved: dict[str, Any] = {}
     for name, value in options.items():
         path = f"{prefix}{name}"
         is_group = isinstance(value, dict)

@@ -12,22 +12,21 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 from urllib.parse import quote
+
+import msgspec
 
 from tailrace.checkpoint.gguf.file_names import choose_model, matching, models_among, parts_of
 from tailrace.checkpoint.settings import Settings
 from tailrace.errors import CheckpointError
 
+if TYPE_CHECKING:
+    from httpx2 import Response
+
 COMMIT = re.compile(r"[0-9a-f]{40}")
 
-# A rate limit is waited out. An unreachable hub fails at once, so that a cached copy can be used.
-_REQUEST_SETTINGS: dict[str, Any] = {
-    "timeout": 20,
-    "follow_redirects": True,
-    "retry_on_status_codes": 429,
-    "retry_on_exceptions": (),
-}
+_TIMEOUT_SECONDS = 20
 _TOKEN_ADVICE = "set HF_TOKEN to a token that has access"
 
 logger = logging.getLogger(__name__)
@@ -135,16 +134,24 @@ def _replace(path: Path, text: str) -> None:
     temporary.replace(path)
 
 
+class _Sibling(msgspec.Struct):
+    rfilename: str
+
+
+class _ModelInfo(msgspec.Struct):
+    sha: str | None = None
+    siblings: list[_Sibling] | None = None
+
+
 def list_files(repo: str, revision: str) -> tuple[str, frozenset[str]]:
     """The commit that `revision` stands for now, and its files."""
     with _hub_call(repo, revision, f"look up {repo}"):
-        from huggingface_hub import ModelInfo, constants, utils
+        from huggingface_hub import constants
 
-        # The request of `HfApi.model_info`, which does not retry.
+        # `HfApi.model_info` makes this request too, but does not wait out a rate limit.
         url = f"{_endpoint() or constants.ENDPOINT}/api/models/{repo}/revision/{quote(revision, safe='')}"
-        reply = utils.http_backoff("GET", url, headers=utils.build_hf_headers(), **_REQUEST_SETTINGS)
-        utils.hf_raise_for_status(reply)
-        info = ModelInfo(**reply.json())
+        with _get(url, {}) as reply:
+            info = msgspec.json.decode(reply.read(), type=_ModelInfo)
         if not COMMIT.fullmatch(info.sha or "") or info.siblings is None:
             raise ValueError("the reply has no commit or no list of files")
         return str(info.sha), frozenset(sibling.rfilename for sibling in info.siblings)
@@ -162,13 +169,10 @@ def download(repo: str, commit: str, names: Sequence[str], cache_root: Path) -> 
 def read_range(repo: str, commit: str, name: str, start: int, stop: int) -> tuple[bytes, int]:
     """The bytes from `start` to `stop` or to the file's end, and the file's size. Nothing is cached."""
     with _hub_call(repo, commit, f"download {name} of {repo}"):
-        from huggingface_hub import get_hf_file_metadata, hf_hub_url, utils
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
         url = hf_hub_url(repo, name, revision=commit, endpoint=_endpoint())
-        headers = utils.build_hf_headers()
-        headers |= {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-        with utils.http_stream_backoff("GET", url, headers=headers, **_REQUEST_SETTINGS) as reply:
-            utils.hf_raise_for_status(reply)
+        with _get(url, {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}) as reply:
             # A mirror that knows no ranges sends the whole file, of which we read only what we need.
             is_part = reply.status_code == 206
             skipped, data = 0 if is_part else start, bytearray()
@@ -190,6 +194,28 @@ def offline_switch() -> str | None:
         if os.environ.get(switch, "").upper() in ("1", "ON", "YES", "TRUE"):
             return switch
     return None
+
+
+@contextmanager
+def _get(url: str, headers: dict[str, str]) -> Iterator["Response"]:
+    """Waits out a rate limit. An unreachable hub fails at once, so that a cached copy can be used."""
+    from huggingface_hub.utils import (  # type: ignore[attr-defined]
+        build_hf_headers,
+        hf_raise_for_status,
+        http_stream_backoff,
+    )
+
+    with http_stream_backoff(
+        "GET",
+        url,
+        headers=build_hf_headers() | headers,
+        timeout=_TIMEOUT_SECONDS,
+        follow_redirects=True,
+        retry_on_status_codes=429,
+        retry_on_exceptions=(),
+    ) as reply:
+        hf_raise_for_status(reply)
+        yield reply
 
 
 def _endpoint() -> str | None:

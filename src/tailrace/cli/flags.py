@@ -17,7 +17,7 @@ Group = TypeVar("Group", bound=Options)
 NO_MODEL = "MODEL is missing: give a Hugging Face name, a folder or a GGUF file."
 
 
-class LogLevelChoice(click.Choice):
+class LogLevelChoice(click.Choice):  # type: ignore[type-arg]  # It is generic only from click 8.2.
     """For the commands whose --log_level is not a field of an options group."""
 
     def __init__(self) -> None:
