@@ -146,13 +146,10 @@ def test_what_is_not_implemented_is_named_before_the_weights_are_looked_for(tmp_
         Checkpoint.open(str(tmp_path))
 
 
-def test_other_models_do_not_import_the_readers_of_quantized_formats(tmp_path):
-    """Opening imports none of the package. The layers need FP8's tensor type, which they shard."""
+def test_other_models_do_not_import_any_of_this(tmp_path):
     (tmp_path / "config.json").write_text("{}")
-    show = "print(*sorted(name.split('.')[-1] for name in sys.modules if '.quantized' in name))"
     script = (
-        f"import sys, tailrace.checkpoint as c; c.Checkpoint.open(sys.argv[1]); {show}; "
-        f"import tailrace.backends.cpu.backend, tailrace.layers.weights; {show}"
+        "import sys, tailrace.backends.cpu.backend, tailrace.checkpoint as c; "
+        "c.Checkpoint.open(sys.argv[1]); print(*[name for name in sys.modules if '.quantized' in name])"
     )
-    output = subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True)
-    assert output.splitlines() == ["", "fp8 quantized raw"]
+    assert subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True).split() == []
