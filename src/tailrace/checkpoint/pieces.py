@@ -8,8 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tailrace.checkpoint.gguf.tensor_types import BY_DTYPE
-from tailrace.checkpoint.quantized.fp8 import Fp8Ref
-from tailrace.checkpoint.quantized.raw import mapped
 from tailrace.checkpoint.tensor import FLOAT_FORMATS, ExpandingRef, TensorRef
 from tailrace.errors import ConfigError
 
@@ -24,7 +22,9 @@ class _Piece(TensorRef):
     first_byte: int = field(kw_only=True)
 
     def stored(self) -> NDArray[np.uint8]:
-        rows, columns = _stored_rows(self.source), slice(self.first_byte, self.first_byte + self.row_bytes)
+        from tailrace.checkpoint.quantized.fp8 import stored_rows
+
+        rows, columns = stored_rows(self.source), slice(self.first_byte, self.first_byte + self.row_bytes)
         return np.concatenate([rows[run.start : run.stop, columns] for run in self.runs])
 
 
@@ -38,20 +38,6 @@ class _ExpandedColumns(ExpandingRef):
 
     def expanded(self, dtype: str) -> NDArray[Any]:
         return np.ascontiguousarray(self.source.expanded(dtype)[:, self.first_column :][:, : self.shape[1]])
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Fp8Columns(Fp8Ref):
-    """The slice stays FP8, which a GPU multiplies as it is."""
-
-    codes: TensorRef
-    first_column: int
-
-    def rows(self, start: int, stop: int) -> Self:
-        return replace(super().rows(start, stop), codes=self.codes.rows(start, stop))
-
-    def stored(self) -> NDArray[np.uint8]:
-        return np.array(_stored_rows(self.codes)[:, self.first_column :][:, : self.shape[1]])
 
 
 def cut_rows(parts: Sequence[TensorRef], runs: Sequence[range]) -> list[TensorRef]:
@@ -71,6 +57,9 @@ def cut_rows(parts: Sequence[TensorRef], runs: Sequence[range]) -> list[TensorRe
 
 
 def cut_columns(matrix: TensorRef, columns: range) -> TensorRef:
+    # Imported late, so that a plain model on one rank loads none of the quantized formats.
+    from tailrace.checkpoint.quantized.fp8 import Fp8Columns, Fp8Ref
+
     rows, inputs = matrix.shape
     if len(columns) == inputs:
         return matrix
@@ -79,7 +68,7 @@ def cut_columns(matrix: TensorRef, columns: range) -> TensorRef:
     size = rows * (matrix.row_bytes * len(columns) // inputs)
     place = matrix.name, matrix.path, 0, size, matrix.dtype, (rows, len(columns))
     if isinstance(matrix, Fp8Ref):
-        return _Fp8Columns(
+        return Fp8Columns(
             *place,
             scales=matrix.scales,
             quantizes_inputs=matrix.quantizes_inputs,
@@ -101,13 +90,6 @@ def _piece(matrix: TensorRef, runs: Sequence[range], columns: range) -> TensorRe
     rows = sum(map(len, runs))
     place = matrix.name, matrix.path, 0, rows * (stop - first), matrix.dtype, (rows, len(columns))
     return _Piece(*place, source=matrix, runs=runs, first_byte=first)
-
-
-def _stored_rows(matrix: TensorRef) -> NDArray[np.uint8]:
-    """Mapped where it can be, so that the other ranks' columns are never copied."""
-    if type(matrix) not in (TensorRef, Fp8Ref) or matrix.interleaved_head_dim:
-        return matrix.stored()
-    return mapped(matrix, "u1")
 
 
 @dataclass(frozen=True, slots=True)

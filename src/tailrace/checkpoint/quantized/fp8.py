@@ -8,7 +8,16 @@ import numpy as np
 from msgspec import Meta
 from numpy.typing import NDArray
 
-from tailrace.checkpoint.quantized.raw import FLOATS, RawTensors, look_up, require, section, to_half, word
+from tailrace.checkpoint.quantized.raw import (
+    FLOATS,
+    RawTensors,
+    look_up,
+    mapped,
+    require,
+    section,
+    to_half,
+    word,
+)
 from tailrace.checkpoint.settings import Settings
 from tailrace.checkpoint.tensor import ExpandingRef, TensorRef
 from tailrace.errors import CheckpointError
@@ -109,6 +118,27 @@ class BlockFp8Ref(ExpandingRef):
                 piece = slice(row, min(row + step, bottom))
                 table.take(codes[piece] + starts, out=out[piece], mode="wrap")
         return out
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fp8Columns(Fp8Ref):
+    """One rank's columns. They stay FP8, which a GPU multiplies as they are."""
+
+    codes: TensorRef
+    first_column: int
+
+    def rows(self, start: int, stop: int) -> Self:
+        return replace(super().rows(start, stop), codes=self.codes.rows(start, stop))
+
+    def stored(self) -> NDArray[np.uint8]:
+        return np.array(stored_rows(self.codes)[:, self.first_column :][:, : self.shape[1]])
+
+
+def stored_rows(matrix: TensorRef) -> NDArray[np.uint8]:
+    """Mapped where it can be, so that the other ranks' columns are never copied."""
+    if type(matrix) not in (TensorRef, Fp8Ref) or matrix.interleaved_head_dim:
+        return matrix.stored()
+    return mapped(matrix, "u1")
 
 
 class Fp8:
