@@ -13,8 +13,8 @@ from tailrace.config import LlmArgs, ModelSpec
 from tailrace.errors import InvalidRequestError, OverloadedError
 from tailrace.memory import MemoryBudget, budget
 from tailrace.protocols import offload
-from tailrace.protocols.openai.responses.replies import ResponseReply
 from tailrace.protocols.openai.responses.requests import ResponsesRequest
+from tailrace.protocols.openai.responses.routes import ResponseReply
 from tailrace.protocols.openai.responses.store import ResponseStore
 from tailrace.protocols.openai.tokens import TokenizeRequest, tokenize
 

@@ -12,8 +12,8 @@ from tailrace.config import LlmArgs, ModelSpec
 from tailrace.memory import MemoryBudget
 from tailrace.protocols.conversation import pack_reasoning
 from tailrace.protocols.http import MAX_BODY_BYTES
-from tailrace.protocols.openai.responses.replies import ResponseReply
 from tailrace.protocols.openai.responses.requests import ResponsesRequest
+from tailrace.protocols.openai.responses.routes import ResponseReply
 from tailrace.protocols.openai.responses.store import ResponseStore, Stored
 from tailrace.protocols.schemas import convert
 from tailrace.server.embedded import EmbeddedServer

@@ -27,7 +27,14 @@ MAX_VALUES = 2**21
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _FIELD_AT_END = re.compile(rb'"(\w{1,64})"\s*:\s*-?$')
 _LONE_SURROGATE = re.compile(rb"\\u[dD][89abAB]\w\w(?!\\u[dD][c-fC-F])")
-_TYPE_NAMES = {str: "a string", bool: "true or false", int: "an integer", list: "a list", dict: "an object"}
+_TYPE_NAMES = {
+    str: "a string",
+    bool: "true or false",
+    int: "an integer",
+    float: "a number",
+    list: "a list",
+    dict: "an object",
+}
 
 Json = dict[str, Any]
 Converter = Callable[[str, Any], Any]
@@ -143,14 +150,16 @@ def converter_for(annotation: Any) -> Converter:
     if Any in members:
         return lambda path, value: value
     schemas = [member for member in members if _is_schema(member)]
-    by_type = {_decoded_type(member): _member_converter(member, schemas) for member in members}
-    expected = " or ".join(dict.fromkeys(map(_describe, members)))
+    expected = _describe(annotation)
+    by_type = {_decoded_type(member): _member_converter(member, schemas, expected) for member in members}
 
     def convert_by_type(path: str, value: Any) -> Any:
         if (converter := by_type.get(type(value))) is not None:
             return converter(path, value)
         if int in by_type and isinstance(value, float) and value.is_integer():
             return int(value)
+        if float in by_type and type(value) is int:
+            return value
         raise invalid(path, expected, value)
 
     return convert_by_type
@@ -174,13 +183,17 @@ def _decoded_type(member: Any) -> Any:
     return dict if _is_schema(member) else get_origin(member) or member
 
 
-def _describe(member: Any) -> str:
-    if get_origin(member) is Literal:
-        return " or ".join(map(repr, get_args(member)))
-    return _TYPE_NAMES.get(_decoded_type(member), "a number")
+def _describe(annotation: Any) -> str:
+    words: list[str] = []
+    for member in _members(annotation):
+        if get_origin(member) is Literal:
+            words += map(repr, get_args(member))
+        else:
+            words.append(_TYPE_NAMES.get(_decoded_type(member), "a JSON value"))
+    return " or ".join(dict.fromkeys(words))
 
 
-def _member_converter(member: Any, schemas: list[type[Schema]]) -> Converter:
+def _member_converter(member: Any, schemas: list[type[Schema]], expected: str) -> Converter:
     """For a value that is already known to have the member's JSON type."""
     origin, arguments = get_origin(member), get_args(member)
     if member in schemas:
@@ -189,7 +202,7 @@ def _member_converter(member: Any, schemas: list[type[Schema]]) -> Converter:
         by_tag = {schema.__struct_config__.tag: schema for schema in schemas}
         return partial(_convert_tagged, member.__struct_config__.tag_field, by_tag)
     if origin is Literal:
-        return partial(_convert_literal, member)
+        return partial(_convert_literal, member, expected)
     if origin is list and any(map(_is_schema, _members(arguments[0]))):
         item = converter_for(arguments[0])
         return lambda path, values: [item(f"{path}[{index}]", value) for index, value in enumerate(values)]
@@ -198,9 +211,9 @@ def _member_converter(member: Any, schemas: list[type[Schema]]) -> Converter:
     return partial(_convert_plain, member)
 
 
-def _convert_literal(literal: Any, path: str, value: str) -> str:
+def _convert_literal(literal: Any, expected: str, path: str, value: str) -> str:
     if value not in get_args(literal):
-        raise invalid(path, _describe(literal), value)
+        raise invalid(path, expected, value)
     return value
 
 
@@ -224,7 +237,8 @@ def _convert_tagged(tag_field: str, by_tag: dict[Any, type[Schema]], path: str, 
 class _Fields(NamedTuple):
     converters: dict[str, tuple[str, Converter]]
     """By a field's name in JSON: its attribute, and its converter."""
-    required: list[str]
+    required: dict[str, str]
+    """Likewise: the words for its type."""
     tag_field: str | None
 
 
@@ -233,7 +247,7 @@ def _fields_of(schema: type[Schema]) -> _Fields:
     fields = msgspec.structs.fields(schema)
     return _Fields(
         {field.encode_name: (field.name, converter_for(field.type)) for field in fields},
-        [field.encode_name for field in fields if field.required],
+        {field.encode_name: _describe(field.type) for field in fields if field.required},
         schema.__struct_config__.tag_field,
     )
 
@@ -250,9 +264,9 @@ def _convert_object(schema: type[Schema], path: str, value: Json) -> Any:
             attributes[attribute] = converter(prefix + name, item)
         elif unknown is None:
             unknown = name[:100]
-    for name in required:
+    for name, expected in required.items():
         if value.get(name) is None:
-            raise InvalidRequestError(f"'{prefix}{name}' is required.", prefix + name)
+            raise InvalidRequestError(f"'{prefix}{name}' is required. It must be {expected}.", prefix + name)
     if unknown is not None:
         nearest = difflib.get_close_matches(unknown, converters, n=1, cutoff=0.75)
         hint = f" Did you mean '{nearest[0]}'?" if nearest else ""

@@ -36,6 +36,9 @@ def _count_items(convert: Converter, path: str, items: Any) -> Any:
     return convert(path, items)
 
 
+_FEW_ITEMS = rule(_count_items, maxItems=MAX_ITEMS, maxProperties=MAX_ITEMS)
+
+
 class InputParameters(Cacheable):
     binary_data_size: int | None = None
 
@@ -60,13 +63,9 @@ class RequestedOutput(Cacheable):
 class InferBody(Schema):
     """The model decides what `parameters` holds: TextParameters, EmbedParameters or RerankParameters."""
 
-    inputs: Annotated[list[InputTensor], rule(_count_items, maxItems=MAX_ITEMS)]
-    outputs: Annotated[list[RequestedOutput], rule(_count_items, maxItems=MAX_ITEMS)] = msgspec.field(
-        default_factory=list
-    )
-    parameters: Annotated[Json, rule(_count_items, maxProperties=MAX_ITEMS)] = msgspec.field(
-        default_factory=dict
-    )
+    inputs: Annotated[list[InputTensor], _FEW_ITEMS]
+    outputs: Annotated[list[RequestedOutput], _FEW_ITEMS] = msgspec.field(default_factory=list)
+    parameters: Annotated[Json, _FEW_ITEMS] = msgspec.field(default_factory=dict)
     id: str = ""
 
 

@@ -1,20 +1,208 @@
-"""`/v1/responses`, and the routes of the responses that are stored."""
+"""The routes under `/v1/responses`. One pass over the parts makes a whole response or its events."""
 
+import itertools
+import os
+import time
+from collections.abc import Iterator
 from functools import partial
 from urllib.parse import parse_qsl
 
+import msgspec
+
+from tailrace.errors import TailraceError
 from tailrace.memory import budget
+from tailrace.protocols.conversation import pack_reasoning
 from tailrace.protocols.handlers import answer, generate
-from tailrace.protocols.http import Exchange, HttpError, Route
-from tailrace.protocols.openai.responses.replies import ResponseReply
+from tailrace.protocols.http import Exchange, HttpError, Route, named_event
+from tailrace.protocols.openai.replies import error_body
+from tailrace.protocols.openai.responses.items import Tools, add_items, convert_item, item_id
 from tailrace.protocols.openai.responses.requests import ResponsesRequest, ResponseTurn
 from tailrace.protocols.openai.responses.store import ResponseStore, Stored, not_stored
 from tailrace.protocols.schemas import Json
-from tailrace.protocols.turn import count_tokens, field_names
-from tailrace.service import ModelManager, ModelService
+from tailrace.protocols.turn import TurnReply, count_tokens, field_names
+from tailrace.service import CallStart, ModelManager, ModelService, Part, Reasoning, Text
 from tailrace.types import require_neutral
 
+# For each type of item, what the events of its text are called.
+_TEXT_NAMES = {
+    "message": "output_text",
+    "reasoning": "reasoning_text",
+    "function_call": "function_call_arguments",
+}
+
 _ONE_RESPONSE = "/v1/responses/(?P<id>resp_[^/]*)"
+
+
+class Output:
+    def __init__(self, response_id: str, tools: Tools, packs_reasoning: bool) -> None:
+        self.items: list[Json] = []
+        """Those that are done."""
+        self._response_id = response_id
+        self._tools = tools
+        self._packs_reasoning = packs_reasoning
+        self._item: Json = {}
+        """The open item, as it began. Its text so far is in `_pieces`."""
+        self._pieces: list[str] = []
+
+    def add(self, part: Part) -> Iterator[Json]:
+        kind = self._item.get("type")
+        match part:
+            case CallStart():
+                names = self._tools.called(part.name)
+                yield from self._open("function_call", call_id=part.id, arguments="", **names)
+                return
+            case Text() if kind != "message":
+                yield from self._open("message", role="assistant", content=[])
+            case Reasoning() if kind != "reasoning":
+                yield from self._open("reasoning", summary=[], content=[])
+        self._pieces.append(part.text)
+        yield self._text_event("delta", delta=part.text)
+
+    def close(self, status: str = "completed") -> Iterator[Json]:
+        if not self._item:
+            return
+        item, text = self._item | {"status": status}, "".join(self._pieces)
+        if item["type"] == "function_call":
+            item["arguments"] = text
+            yield self._text_event("done", arguments=text, name=item["name"])
+        else:
+            item["content"] = [self._content(text)]
+            yield self._text_event("done", text=text)
+            yield self._event("content_part.done", content_index=0, part=self._content(text))
+        if item["type"] == "reasoning" and self._packs_reasoning:
+            item["encrypted_content"] = pack_reasoning(text)
+        yield self._item_event("done", item)
+        self.items.append(item)
+        self._item, self._pieces = {}, []
+
+    def _open(self, kind: str, **fields: object) -> Iterator[Json]:
+        yield from self.close()
+        own_id = item_id(kind, self._response_id, len(self.items))
+        self._item = {"id": own_id, "type": kind, "status": "in_progress", **fields}
+        yield self._item_event("added", self._item)
+        if kind != "function_call":
+            yield self._event("content_part.added", content_index=0, part=self._content(""))
+
+    def _content(self, text: str) -> Json:
+        if self._item["type"] == "reasoning":
+            return {"type": "reasoning_text", "text": text}
+        return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+
+    def _item_event(self, stage: str, item: Json) -> Json:
+        return {"type": f"response.output_item.{stage}", "output_index": len(self.items), "item": item}
+
+    def _text_event(self, stage: str, **fields: object) -> Json:
+        kind = self._item["type"]
+        if kind != "function_call":
+            fields["content_index"] = 0
+        if kind == "message":
+            fields["logprobs"] = []
+        return self._event(f"{_TEXT_NAMES[kind]}.{stage}", **fields)
+
+    def _event(self, name: str, /, **fields: object) -> Json:
+        return {
+            "type": f"response.{name}",
+            "item_id": self._item["id"],
+            "output_index": len(self.items),
+            **fields,
+        }
+
+
+class ResponseReply(TurnReply):
+    def __init__(
+        self, store: ResponseStore, service: ModelService, model: str, request: ResponsesRequest
+    ) -> None:
+        with budget.reserve() as memory:
+            self._asked = asked = ResponseTurn(service, request, store, memory)
+            with field_names(asked.names):
+                super().__init__(service, request, asked.chat, asked.params)
+        self.generation.kept_bytes = 2 * asked.recalled_bytes  # As for a body.
+        self._store = store
+        self._id = f"resp_{os.urandom(16).hex()}"
+        self._output = Output(self._id, asked.tools, asked.packs_reasoning)
+        self._sequence_numbers = itertools.count()
+        self._has_started = False
+        params = self.request.params
+        self._response: Json = {
+            "id": self._id,
+            "object": "response",
+            "created_at": int(time.time()),
+            "completed_at": None,
+            "model": model,
+            "status": "in_progress",
+            "error": None,
+            "incomplete_details": None,
+            "output": self._output.items,
+            "usage": None,
+            "temperature": params.temperature,
+            "top_p": 1.0 if params.top_p is None else params.top_p,
+            "background": False,
+            "truncation": "disabled",
+            **asked.echo,
+        }
+        if self._response["store"]:
+            store.check_fits(self._as_stored())
+
+    def whole(self) -> Iterator[bytes]:
+        self._advance()
+        yield msgspec.json.encode(self._response)
+
+    def waiting_events(self) -> bytes:
+        stages = ["in_progress"] if self._has_started else ["created", "in_progress"]
+        self._has_started = True
+        return self._encode(list(map(self._stage_event, stages)))
+
+    def events(self) -> Iterator[bytes]:
+        yield self._encode(self._advance())
+
+    def error_events(self, error: TailraceError) -> bytes:
+        """OpenAI's packages raise an event that has `error`, while Codex reads `response.failed`."""
+        body = error_body(error)
+        self._response |= {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
+        return self._encode([{**body["error"], "type": "error", **body}, self._stage_event("failed")])
+
+    def _advance(self) -> list[Json]:
+        events = [event for part in self.read_parts() for event in self._output.add(part)]
+        if self.finish_reason is not None:
+            status = "completed" if self.finish_reason == "stop" else "incomplete"
+            events += self._output.close(status)
+            self._finish(status)
+            events.append(self._stage_event(status))
+        return events
+
+    def _finish(self, status: str) -> None:
+        self._response |= {"status": status, "usage": self._usage()}
+        if status == "completed":
+            self._response["completed_at"] = int(time.time())
+        else:
+            self._response["incomplete_details"] = {"reason": "max_output_tokens"}
+        if self._response["store"] and self.finish_reason != "cancelled":
+            conversation = self._asked.conversation
+            conversation.add_text("assistant", "")  # A turn was taken, even if nothing was said.
+            items = (convert_item("output", item) for item in self._output.items)
+            add_items(conversation, items, self._store)
+            # If the output alone has made it too large, the client still gets it, and is told so.
+            self._response["store"] = self._store.put(self._id, self._as_stored())
+
+    def _as_stored(self) -> Stored:
+        return Stored(msgspec.json.encode(self._response), msgspec.json.encode(self._asked.conversation))
+
+    def _usage(self) -> Json:
+        return {
+            "input_tokens": self.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": self.generation.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": self.reader.tokens_read,
+            "output_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
+            "total_tokens": self.prompt_tokens + self.reader.tokens_read,
+        }
+
+    def _stage_event(self, stage: str) -> Json:
+        return {"type": f"response.{stage}", "response": self._response}
+
+    def _encode(self, events: list[Json]) -> bytes:
+        return b"".join(
+            named_event(each | {"sequence_number": next(self._sequence_numbers)}) for each in events
+        )
 
 
 class ResponsesApi:
