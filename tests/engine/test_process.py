@@ -54,7 +54,7 @@ def test_answers_and_work_are_those_of_the_thread_and_shutdown_ends_it(tmp_path)
             bits(llm.generate(*crowd)),
         )
         assert llm._service._engine.step_seconds == 0
-        child = psutil.Process(llm._service._engine._process.pid)
+        child = psutil.Process(llm._service._engine._executor.processes[0].pid)
     assert actual == expected
     assert not child.is_running()
     with pytest.raises(UnavailableError):
@@ -97,7 +97,7 @@ def test_it_does_not_outlive_a_parent_whose_fork_lives_on(tmp_path):
     script = """
 import os, sys, tailrace
 llm = tailrace.LLM(sys.argv[1], skip_tokenizer_init=True, engine_process=True)
-print(llm._service._engine._process.pid, flush=True)
+print(llm._service._engine._executor.processes[0].pid, flush=True)
 os.fork()
 sys.stdin.read()
 os._exit(0)

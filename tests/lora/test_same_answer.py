@@ -7,7 +7,6 @@ import pytest
 
 from tailrace import LLM, InvalidRequestError, LoraConfig, LoRARequest, SamplingParams
 from tailrace.backends.cpu import CpuBackend
-from tailrace.engine.messages import AdapterOutcome
 from tests.support.adapters import bits, exact, prompt, write_adapter
 
 NAMES = ["a", None, "b", "a", "c", "a", None, "a", "b", "a"]
@@ -117,9 +116,14 @@ def test_an_engine_in_its_own_process_loads_and_drops_adapters(base, adapters):
     assert first == again != other
 
 
-def test_a_load_passes_over_the_outcome_of_one_that_was_interrupted(base, adapters):
+def test_a_load_is_unaffected_by_one_that_was_interrupted(base, adapters, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
     with load(base, engine_process=True) as llm:
-        llm._service._engine._outcomes.put(AdapterOutcome(-1, "Of another adapter."))
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr("concurrent.futures.Future.result", interrupt)
+            llm._service.adapters.load("b", str(adapters["b"]))
         assert llm.generate([5], exact(), lora_request=LoRARequest("a", 1, adapters["a"])).finished
 
 

@@ -1,6 +1,5 @@
 """Split models over gloo, against transformers and against one rank."""
 
-import pickle
 import shutil
 from contextlib import closing
 
@@ -10,7 +9,7 @@ import pytest
 from tailrace import ConfigError, EngineError, SamplingParams
 from tailrace.backends.interface import NewSequence, Sampling, Step
 from tailrace.backends.ranks import RankedBackend
-from tailrace.backends.ranks.rank import _fingerprint
+from tailrace.backends.ranks.rank import RankWorker, _fingerprint
 from tailrace.checkpoint import Checkpoint
 from tailrace.config import LlmArgs
 from tailrace.engine.scheduler import Scheduler
@@ -240,16 +239,16 @@ def test_a_step_that_fails_on_one_rank_is_an_error_while_the_other_waits(tmp_pat
     checkpoint = Checkpoint.open(str(save_toy(tmp_path)))
     args = LlmArgs.parse({"model": tmp_path, "device": "cpu", "threads": 1, **layout("tp2")})
     with closing(RankedBackend(checkpoint, args)) as backend:
-        for connection, token in zip(backend._crew._connections, (3, 10**6), strict=True):
+        for rank, token in enumerate([3, 10**6]):
             step = Step([NewSequence(0, [token], 1, Sampling())], [(0, 0, 0, [0])], [0], [0], [1], [0])
-            connection.send_bytes(pickle.dumps(("submit", step)))
+            backend._executor.notify(RankWorker.submit, step, rank=rank)
         with pytest.raises(EngineError, match=r"Rank 1 failed: .*an id is out of range"):
             backend.collect()
 
 
 def test_when_a_rank_dies_a_request_fails_and_the_other_ranks_end(tmp_path, caplog):
     with split(save_toy(tmp_path), "tp2") as llm:
-        ranks = llm._service._engine._backend._crew._processes
+        ranks = llm._service._engine._backend._executor.processes
         pending = llm.generate_async(prompt(9), SamplingParams(max_tokens=2000, ignore_eos=True))
         wait_until(lambda: llm._service.metrics.engine.running)
         ranks[1].kill()

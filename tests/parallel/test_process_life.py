@@ -20,7 +20,7 @@ def toy(tmp_path_factory):
 
 def ranks_of(server):
     children = psutil.Process(server.process.pid).children(recursive=True)
-    return [each for each in children if "tailrace.backends.ranks.child" in each.cmdline()]
+    return [each for each in children if "run_worker" in " ".join(each.cmdline())]
 
 
 def test_ranks_stay_on_loopback_and_a_death_fails_the_requests_and_ends_the_server(toy):

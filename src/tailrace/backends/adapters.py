@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tailrace.backends.interface import Step
+from tailrace.layers.weights import ModuleShard
 from tailrace.ops.graph import Node
-from tailrace.ops.interface import Integers, Matrix, ModulePlace, StackedUpdate
+from tailrace.ops.interface import Floats, Integers, Matrix, StackedUpdate
 
 if TYPE_CHECKING:
     from tailrace.backends.kv_range import AdapterCheck
@@ -16,27 +17,38 @@ if TYPE_CHECKING:
 
 
 class AdaptableModules:
-    """Those whose matrix goes through `linear` in a step. Experts, tables and the head do not."""
+    """The modules whose matrix goes through `linear` in a step. Experts, embedding and lm_head do not."""
 
     def __init__(
-        self, places: Mapping[str, ModulePlace], forward: Iterable[Node], check: "AdapterCheck"
+        self, shards: Mapping[str, ModuleShard], forward: Iterable[Node], check: "AdapterCheck"
     ) -> None:
         """`check` raises for an adapter that the model cannot run."""
         self._check = check
         multiplied = {id(node.settings["matrix"]) for node in forward if node.op == "linear"}
-        self.places = {name: place for name, place in places.items() if id(place.matrix) in multiplied}
-        self.shapes = {name: (place.rows, place.matrix.inputs) for name, place in self.places.items()}
+        self._shards = {name: each for name, each in shards.items() if id(each.place.matrix) in multiplied}
+        self.places = {name: each.place for name, each in self._shards.items()}
+        self.shapes = {name: each.shape for name, each in self._shards.items()}
 
     def by_matrix(self, updates: "Updates") -> list[tuple[Matrix, list[StackedUpdate]]]:
-        """Each matrix's updates are in the order of their rows."""
+        """This rank's slices of the updates. Each matrix's are in the order of their rows."""
         found: dict[int, tuple[Matrix, list[StackedUpdate]]] = {}
-        for module, (matrix, first_row, _) in self.places.items():
+        for module, shard in self._shards.items():
             if module in updates:
-                found.setdefault(id(matrix), (matrix, []))[1].append(
-                    StackedUpdate(first_row, *updates[module])
-                )
+                matrix = shard.place.matrix
+                found.setdefault(id(matrix), (matrix, []))[1].append(_sliced(shard, *updates[module]))
         self._check(list(found.values()))
         return list(found.values())
+
+
+def _sliced(shard: ModuleShard, down: Floats, up: Floats) -> StackedUpdate:
+    """A column-parallel module keeps its rows of `up`, and a row-parallel one its columns of `down`.
+
+    The update is linear in its input, so the module's own all-reduce also sums the ranks' partial updates.
+    """
+    if shard.place.rows < len(up):
+        up = np.concatenate([up[run.start : run.stop] for run in shard.rows])
+    down = np.ascontiguousarray(down[:, shard.columns.start : shard.columns.stop])
+    return StackedUpdate(shard.place.first_row, down, up)
 
 
 class SlotAdapters:
@@ -46,10 +58,10 @@ class SlotAdapters:
 
     def of_step(self, step: Step) -> tuple[list[Any], Integers | None]:
         """The weights of the step's adapters and, if it has any, each row's index among them or -1."""
-        for admission in step.new_sequences:
-            self._weights.pop(admission.slot, None)
-            if admission.adapter is not None:
-                self._weights[admission.slot] = admission.adapter.weights
+        for sequence in step.new_sequences:
+            self._weights.pop(sequence.slot, None)
+            if sequence.adapter is not None:
+                self._weights[sequence.slot] = sequence.adapter.weights
         if not self._weights:
             return [], None
         ids: dict[Any, int] = {}

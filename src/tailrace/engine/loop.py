@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -10,11 +11,11 @@ from typing import Any
 from tailrace.backends.interface import Backend, Work
 from tailrace.backends.speculation import SpeculativeRunner
 from tailrace.config import LlmArgs
-from tailrace.engine.errands import Errands
 from tailrace.engine.images import ImageEncoder
 from tailrace.engine.kv_transfer import KvTransfer
 from tailrace.engine.messages import SequenceRequest, StepReport
 from tailrace.engine.scheduler import Scheduler
+from tailrace.errors import UnavailableError
 
 logger = logging.getLogger(__name__)
 
@@ -47,8 +48,8 @@ class Engine:
         self._wake = threading.Condition(threading.RLock())
         self._arrivals: list[SequenceRequest] = []
         self._aborts: list[int] = []
-        self._errands = Errands()
-        self._due: list[tuple[int, Callable[..., object], tuple[object, ...]]] = []
+        self._due: deque[tuple[Future[Any], Callable[..., object], tuple[object, ...]]] = deque()
+        self._has_ended = False
         self._masker = ThreadPoolExecutor(1, "tailrace-masks")  # Works while the model runs.
         self._images = None
         if backend.info.image_token is not None:
@@ -58,7 +59,7 @@ class Engine:
         self._is_watch_due = False
         self._step_began: float | None = None
         self._fault: BaseException | None = None
-        backend.watch(self._break)
+        backend.watch(self._on_backend_death)
         self._thread = threading.Thread(target=self._run, name="tailrace-engine", daemon=True)
         self._thread.start()
 
@@ -85,11 +86,14 @@ class Engine:
 
     def run_errand(self, method: Callable[..., Any], *arguments: object) -> Future[Any]:
         """Calls a method of `KvTransfer` between two steps, after all requests and aborts so far."""
-        number, outcome = self._errands.open()
+        future = Future[Any]()
+        future.set_running_or_notify_cancel()  # The call runs even if its caller leaves.
         with self._wake:
-            self._due.append((number, method, arguments))
+            self._due.append((future, method, arguments))
             self._wake.notify()
-        return outcome
+            if self._has_ended:
+                self._refuse_calls()
+        return future
 
     def work(self) -> Work:
         """Of all steps so far. Only while the engine lives."""
@@ -116,7 +120,7 @@ class Engine:
             self._aborts.extend(aborts)
             self._wake.notify()
 
-    def _break(self, fault: BaseException) -> None:
+    def _on_backend_death(self, fault: BaseException) -> None:
         with self._wake:
             self._fault = fault
             self._wake.notify()
@@ -130,11 +134,17 @@ class Engine:
             self._on_failure(error)
         finally:
             self._step_began = None
-            self._errands.close()
+            self._refuse_calls()
             self._masker.shutdown(wait=False)
             if self._images is not None:
                 self._images.close()
             self._backend.close()
+
+    def _refuse_calls(self) -> None:
+        with self._wake:
+            self._has_ended = True
+            while self._due:
+                self._due.popleft()[0].set_exception(UnavailableError("The engine has stopped."))
 
     def _take_work(self) -> bool:
         with self._wake:
@@ -153,7 +163,7 @@ class Engine:
             is_watch_due, self._is_watch_due = self._is_watch_due, False
             arrivals, self._arrivals = self._arrivals, []
             aborts, self._aborts = self._aborts, []
-            due, self._due = self._due, []
+            due = len(self._due)
         if is_watch_due:
             self._scheduler.cache.full.pool.watch()
         self._arrived += len(arrivals)
@@ -161,8 +171,10 @@ class Engine:
             self._scheduler.add(request)
         for sequence_id in aborts:
             self._scheduler.abort(sequence_id)
-        for number, method, arguments in due:
-            self._errands.settle(number, method(self._transfer, *arguments))
+        for _ in range(due):
+            future, method, arguments = self._due[0]  # It stays queued, so that it is refused if this raises.
+            future.set_result(method(self._transfer, *arguments))
+            self._due.popleft()
         return not self._stopping
 
     def _step(self) -> None:

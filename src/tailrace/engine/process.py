@@ -1,69 +1,46 @@
 """An engine in a process of its own, where HTTP and detokenizing cannot keep it waiting for the GIL."""
 
-import itertools
+import gc
 import logging
-import os
-import queue
-import signal
 import socket
-import subprocess
-import sys
 import threading
 import time
-import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
-import msgspec
+from msgspec.structs import replace
 
+from tailrace.backends import load_backend, open_checkpoint
+from tailrace.backends.executor import BackendWorker, ProcessExecutor, load_remote_adapter
 from tailrace.backends.interface import Adapter, BackendInfo, Work
+from tailrace.backends.rpc import WorkerContext
 from tailrace.config import LlmArgs
-from tailrace.engine.channel import Channel
-from tailrace.engine.errands import Errands
-from tailrace.engine.messages import AdapterOutcome, ErrandOutcome, SequenceRequest, StepReport
-from tailrace.errors import ConfigError, EngineError, UnavailableError
+from tailrace.engine.grammars import Grammars, Vocabulary
+from tailrace.engine.loop import Engine
+from tailrace.engine.messages import SequenceRequest, StepReport
 
 if TYPE_CHECKING:
     from tailrace.checkpoint.lora.adapter import Updates
 
 logger = logging.getLogger(__name__)
 
-_EXIT_SECONDS = 10
 # With this much unread, the engine waits: some tens of steps. Stop strings and disconnects lag by as many.
 _UNREAD_BYTES = 16384
 
 
 class EngineProcess:
-    """Loads the model when made. After `start` it is used as `Engine` is, but an abort comes late."""
+    """Loads the model when it is made. After `start` it is used as `Engine` is, but an abort comes late."""
 
     def __init__(self, args: LlmArgs) -> None:
-        near, far = socket.socketpair()
-        with far:
-            far.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _UNREAD_BYTES)
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "tailrace.engine.worker", str(far.fileno())],
-                pass_fds=[far.fileno()],
-                stdin=subprocess.DEVNULL,
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-                process_group=0,
-            )
-        self._channel = Channel(near)
-        # Reentrant, as finalizers need, and no caller waits for the socket.
-        self._calls: queue.SimpleQueue[tuple[Any, ...] | None] = queue.SimpleQueue()
-        self._answers: queue.SimpleQueue[Work | None] = queue.SimpleQueue()
-        self._outcomes: queue.SimpleQueue[AdapterOutcome | None] = queue.SimpleQueue()
-        self._errands = Errands()
+        self._executor = ProcessExecutor(EngineWorker, ["The engine's process"], report_type=StepReport)
         self._counting = threading.RLock()
         self._submitted = 0
-        self._adapter_numbers = itertools.count()
         self._has_sent_vocabulary = False
         self._busy_since: float | None = None
-        self._stopping = False
         try:
-            self._channel.send((os.getpid(), args))
-            self.info: BackendInfo = self._receive()
+            self.info = self._executor.rpc(0, EngineWorker.load, args).result()
         except BaseException:
             self.close()
             raise
@@ -71,70 +48,42 @@ class EngineProcess:
     def start(
         self, on_report: Callable[[StepReport], None], on_failure: Callable[[BaseException], None]
     ) -> Self:
-        self._reader = threading.Thread(
-            target=self._read, args=(on_report, on_failure), name="tailrace-reports", daemon=True
-        )
-        self._reader.start()
-        threading.Thread(target=self._write, name="tailrace-calls", daemon=True).start()
+        self._executor.on_report = partial(self._report, on_report)
+        self._executor.watch(partial(self._fail, on_failure))
         return self
 
     def load_adapter(self, key: bytes, updates: "Updates") -> Adapter:
-        """One at a time. Here its weights are a number;
-        the other end keeps the real ones while this lives."""
-        adapter = Adapter(key, next(self._adapter_numbers))
-        # Before the wait, which Ctrl-C may end. That also leaves an outcome for the next load to pass over.
-        weakref.finalize(adapter, self._calls.put, ("drop_adapter", adapter.weights)).atexit = False
-        call = "load_adapter", adapter.weights, key, updates
-        next_outcome: Callable[[], AdapterOutcome | None]
-        if hasattr(self, "_reader"):
-            self._calls.put(call)
-            next_outcome = self._outcomes.get
-        else:
-            self._channel.send(call)
-            next_outcome = self._receive
-        while (outcome := next_outcome()) is not None and outcome.number != adapter.weights:
-            pass
-        if outcome is None:
-            self._outcomes.put(None)
-            raise UnavailableError("The engine has stopped.")
-        if outcome.refusal is not None:
-            raise ConfigError(outcome.refusal)
-        return adapter
+        return load_remote_adapter(self._executor, key, updates)
 
     def submit(self, requests: Iterable[SequenceRequest]) -> None:
-        if batch := list(requests):
-            with self._counting:
-                self._submitted += len(batch)
-                self._busy_since = self._busy_since or time.monotonic()
-                # A compiled grammar cannot travel, so the other end compiles its source again.
-                sources = {}
-                for place, each in enumerate(batch):
-                    if each.grammar is None:
-                        continue
-                    if not self._has_sent_vocabulary:
-                        self._has_sent_vocabulary = True
-                        self._calls.put(("vocabulary", each.grammar.vocabulary))
-                    sources[each.id] = each.grammar.source
-                    batch[place] = msgspec.structs.replace(each, grammar=None)
-                self._calls.put(("submit", batch, sources))
+        if not (batch := list(requests)):
+            return
+        with self._counting:
+            self._submitted += len(batch)
+            self._busy_since = self._busy_since or time.monotonic()
+            # A compiled grammar cannot be pickled, so the worker compiles its source again.
+            sources = {}
+            for index, each in enumerate(batch):
+                if each.grammar is None:
+                    continue
+                if not self._has_sent_vocabulary:
+                    self._has_sent_vocabulary = True
+                    self._executor.notify(EngineWorker.set_vocabulary, each.grammar.vocabulary)
+                sources[each.id] = each.grammar.source
+                batch[index] = replace(each, grammar=None)
+            self._executor.notify(EngineWorker.submit, batch, sources)
 
     def abort(self, ids: Iterable[int]) -> None:
-        self._calls.put(("abort", list(ids)))
+        self._executor.notify(EngineWorker.abort, list(ids))
 
     def watch_blocks(self) -> None:
-        self._calls.put(("watch_blocks",))
+        self._executor.notify(EngineWorker.watch_blocks)
 
     def run_errand(self, method: Callable[..., Any], *arguments: object) -> Future[Any]:
-        number, outcome = self._errands.open()
-        self._calls.put(("errand", number, method, arguments))
-        return outcome
+        return self._executor.rpc(0, EngineWorker.run_errand, method, arguments)
 
     def work(self) -> Work:
-        self._calls.put(("work",))
-        if (work := self._answers.get()) is None:
-            self._answers.put(None)
-            raise UnavailableError("The engine has stopped.")
-        return work
+        return self._executor.rpc(0, EngineWorker.work).result()
 
     @property
     def step_seconds(self) -> float:
@@ -142,72 +91,92 @@ class EngineProcess:
         return 0.0 if since is None else time.monotonic() - since
 
     def shutdown(self, timeout: float | None = None) -> bool:
-        self._stopping = True
-        self._channel.hang_up()
-        if threading.current_thread() is not self._reader:
-            self._reader.join(timeout)
-        return not self._reader.is_alive()
+        has_ended = self._executor.close(timeout)
+        self._busy_since = None
+        return has_ended
 
     def close(self) -> None:
-        """Ends a process that was not started, or whose reports have ended."""
-        self._process.kill()
-        self._process.wait()
-        self._channel.close()
+        self._executor.close()
 
-    def _receive(self) -> Any:
-        """The next message that is no log record. Raises the error that the process ended with."""
+    def _report(self, on_report: Callable[[StepReport], None], report: StepReport) -> None:
+        with self._counting:
+            self._busy_since = None if report.settled == self._submitted else time.monotonic()
+        on_report(report)
+
+    def _fail(self, on_failure: Callable[[BaseException], None], error: BaseException) -> None:
+        logger.error("The engine failed: %s", error, exc_info=error)
         try:
-            while isinstance(message := self._channel.receive(), logging.LogRecord):
-                if (own_logger := logging.getLogger(message.name)).isEnabledFor(message.levelno):
-                    own_logger.handle(message)
-        except EOFError:
-            raise EngineError(self._cause_of_end()) from None
-        if isinstance(message, BaseException):
-            raise message
-        return message
+            on_failure(error)
+        finally:
+            self.shutdown()
 
-    def _cause_of_end(self) -> str:
-        with suppress(subprocess.TimeoutExpired):
-            code = self._process.wait(0 if self._stopping else _EXIT_SECONDS)
-            if code == -signal.SIGKILL:
-                return "The engine's process was ended by SIGKILL. The host may have run out of memory."
-            return f"The engine's process ended with status {code}."
-        return "The engine's process has hung up."
 
-    def _read(
-        self, on_report: Callable[[StepReport], None], on_failure: Callable[[BaseException], None]
-    ) -> None:
+class EngineWorker(BackendWorker):
+    """The child's side of `EngineProcess`."""
+
+    engine: Engine
+
+    def __init__(self, context: WorkerContext) -> None:
+        super().__init__()
+        self._context = context
+        self._lock = threading.Lock()
+        self._compiling: dict[int, bool] = {}
+        """The requests whose grammars are being compiled, and whether each was aborted meanwhile."""
+
+    def load(self, args: LlmArgs) -> BackendInfo:
+        self.backend = load_backend(open_checkpoint(args), args)
+        gc.freeze()  # A full collection would walk all of torch, in the middle of a step.
+        channel = self._context.channel
+        channel.connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _UNREAD_BYTES)
+        self.engine = Engine(self.backend, args, channel.send_report, self._context.crash)
+        return self.backend.info
+
+    def set_vocabulary(self, vocabulary: Vocabulary) -> None:
+        self._grammars = Grammars(vocabulary)
+
+    def submit(self, requests: list[SequenceRequest], sources: dict[int, str]) -> None:
+        """`sources` has the grammars by request id. A new one is compiled on a thread of its own."""
+        requests = [
+            each if each.adapter is None else replace(each, adapter=self.local_adapter(each.adapter))
+            for each in requests
+        ]
+        if not sources:
+            self.engine.submit(requests)
+        elif all(map(self._grammars.has, sources.values())):
+            self.engine.submit(self._with_grammars(requests, sources))
+        else:
+            with self._lock:
+                self._compiling.update((each.id, False) for each in requests)
+            threading.Thread(target=self._compile_and_submit, args=(requests, sources), daemon=True).start()
+
+    def abort(self, ids: list[int]) -> None:
+        with self._lock:
+            self._compiling.update((id, True) for id in ids if id in self._compiling)
+            self.engine.abort(ids)
+
+    def watch_blocks(self) -> None:
+        self.engine.watch_blocks()
+
+    def run_errand(self, method: Callable[..., Any], arguments: tuple[object, ...]) -> Future[Any]:
+        return self.engine.run_errand(method, *arguments)
+
+    def work(self) -> Work:
+        return self.engine.work()
+
+    def _compile_and_submit(self, requests: list[SequenceRequest], sources: dict[int, str]) -> None:
         try:
-            while True:
-                message = self._receive()
-                if isinstance(message, Work):
-                    self._answers.put(message)
-                    continue
-                if isinstance(message, AdapterOutcome):
-                    self._outcomes.put(message)
-                    continue
-                if isinstance(message, ErrandOutcome):
-                    self._errands.settle(message.number, message.value)
-                    continue
-                with self._counting:
-                    self._busy_since = None if message.settled == self._submitted else time.monotonic()
-                on_report(message)
+            requests = self._with_grammars(requests, sources)
+            with self._lock:
+                # Aborted requests go in too: the parent counts the engine as busy until it has had them all.
+                self.engine.submit(requests)
+                self.engine.abort([each.id for each in requests if self._compiling.pop(each.id)])
         except BaseException as error:
-            if not self._stopping:
-                logger.error("The engine failed: %s", error, exc_info=not isinstance(error, EngineError))
-                on_failure(error)
-        finally:
-            self._busy_since = None
-            self._calls.put(None)
-            self._answers.put(None)
-            self._outcomes.put(None)
-            self._errands.close()
-            self.close()
+            logger.exception("A grammar did not compile in the engine's process")
+            self._context.crash(error)
 
-    def _write(self) -> None:
-        try:
-            while (call := self._calls.get()) is not None:
-                self._channel.send(call)
-                del call  # It may be all that keeps an adapter.
-        finally:
-            self._channel.hang_up()  # After an error here, open requests must fail and not wait.
+    def _with_grammars(
+        self, requests: list[SequenceRequest], sources: dict[int, str]
+    ) -> list[SequenceRequest]:
+        by_source = {source: self._grammars.compile(source, timeout=None) for source in set(sources.values())}
+        compiled = {id: by_source[source] for id, source in sources.items()}
+        return [replace(each, grammar=compiled.get(each.id)) for each in requests]

@@ -23,12 +23,22 @@ class Cut(NamedTuple):
     """What one rank holds of a matrix. None is all."""
 
     rows: Sequence[range] | None = None
-    """Runs of the stacked rows."""
+    """Ascending runs of the stacked rows."""
     columns: range | None = None
     """The ranks' products are then summed, so only the first columns come with the bias."""
 
 
 UNCUT = Cut()
+
+
+class ModuleShard(NamedTuple):
+    """What one rank holds of a checkpoint's linear module, so that a LoRA update can be cut likewise."""
+
+    place: ModulePlace
+    shape: tuple[int, int]
+    """The outputs and inputs of the whole module."""
+    rows: Sequence[range]
+    columns: range
 
 
 class Weights:
@@ -46,7 +56,7 @@ class Weights:
         self._tensors = tensors
         self._store = store
         self._taken: set[str] = set()
-        self.places: dict[str, ModulePlace] = {}
+        self.places: dict[str, ModuleShard] = {}
         """Of the modules that `matrix` has stacked, for adapters to find."""
 
     def __contains__(self, name: str) -> bool:
@@ -73,8 +83,17 @@ class Weights:
         matrix = self.matrix_of(
             parts, np.concatenate(biases) if bias else None, gated=gated, exact=exact, cut=cut
         )
+        first_row, columns = 0, cut.columns or range(inputs)
         for (module, rows), end in zip(outputs.items(), accumulate(outputs.values()), strict=True):
-            self.places[module] = ModulePlace(matrix, end - rows, rows)
+            start = end - rows
+            overlaps = (
+                range(max(run.start - start, 0), min(run.stop - start, rows))
+                for run in cut.rows or [range(start, end)]
+            )
+            held = [run for run in overlaps if run]
+            place = ModulePlace(matrix, first_row, sum(map(len, held)))
+            self.places[module] = ModuleShard(place, (rows, inputs), held, columns)
+            first_row += place.rows
         return matrix
 
     def bar_adapters(self, module: str) -> None:

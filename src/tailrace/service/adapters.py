@@ -6,7 +6,7 @@ import os
 import threading
 import weakref
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from tailrace import host
 from tailrace.backends.interface import Adapter
@@ -18,13 +18,19 @@ from tailrace.types import LoRARequest
 
 if TYPE_CHECKING:
     from tailrace.checkpoint.lora.adapter import PeftAdapter, Updates
-    from tailrace.service.generation import Generation
 
 # While it loads, an adapter is in memory as it was read, and as the kernels want it.
 _LOADING_BYTES_PER_WEIGHT = 8
 
 Shapes = Mapping[str, tuple[int, int]]
 """The outputs and the inputs of each module that can take an update."""
+
+
+class AdapterUser(Protocol):
+    """A `Generation`, as far as adapters need to know it."""
+
+    adapter: "LoadedAdapter | None"
+    finished: bool
 
 
 class LoadedAdapter:
@@ -35,7 +41,7 @@ class LoadedAdapter:
         self.requested_id: int | None = None
         """The lora_int_id of the `LoRARequest` that loaded it. Only such a one gives way to others."""
         self.last_use = 0
-        self.generations: weakref.WeakSet[Generation] = weakref.WeakSet()
+        self.generations: weakref.WeakSet[AdapterUser] = weakref.WeakSet()
 
     def check_loaded(self) -> Adapter:
         if (adapter := self.for_engine) is None:
@@ -74,7 +80,7 @@ class Adapters:
             return self._add(name, path, config)
 
     def unload(self, name: str) -> None:
-        """Sequences that the engine has run on."""
+        """The sequences that the engine already has keep the adapter until they finish."""
         with self._lock:
             if name in self._loaded:
                 self._loaded[name].for_engine = None
@@ -85,7 +91,7 @@ class Adapters:
         for adapter in self._loaded.values():
             adapter.for_engine = None
 
-    def attach(self, generation: "Generation", request: LoRARequest) -> None:
+    def attach(self, generation: AdapterUser, request: LoRARequest) -> None:
         """For the Python API alone: this loads a path that it has not met."""
         adapter = self._loaded.get(request.lora_name)
         if request.lora_path and adapter is not None and not _is_same_path(adapter.path, request.lora_path):

@@ -1,87 +1,161 @@
-"""The engine's side of the ranks. It imports no torch."""
+"""The engine's side of a model that is split over ranks. It imports no torch."""
 
 import os
-import threading
-from collections.abc import Callable
-from typing import Any
+import tempfile
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from tailrace.backends.interface import Backend, BackendInfo, Step, StepResult, Work
-from tailrace.backends.ranks.crew import Crew
+from tailrace.backends.executor import Executor, ProcessExecutor, load_remote_adapter
+from tailrace.backends.interface import Adapter, Backend, BackendInfo, Step, StepResult, Work
 from tailrace.backends.ranks.needs import require_packages
+from tailrace.backends.ranks.rank import RankWorker, local_rank
 from tailrace.checkpoint import Checkpoint
-from tailrace.config import LlmArgs
+from tailrace.config import DraftTargetDecodingConfig, LlmArgs, MTPDecodingConfig
 from tailrace.errors import EngineError
 from tailrace.host import format_bytes
 
+if TYPE_CHECKING:
+    from tailrace.checkpoint.lora.adapter import Updates
+
+# Whatever the caller's environment says, nothing that local ranks open can be reached from another host.
+_ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+
 
 class RankedBackend(Backend):
-    """Every rank gets every step and all of its logits, so each draws the same tokens by itself."""
+    """Every rank gets every step and all of its logits, so each samples the same tokens by itself."""
 
     def __init__(self, checkpoint: Checkpoint, args: LlmArgs) -> None:
         require_packages(args)
         if args.orchestrator_type is None:
             checkpoint.tensors()  # Downloads them once, with one progress bar.
-        if os.path.exists(args.model):  # A rank may have another working directory.
-            args = replace(args, model=os.path.abspath(args.model))
-        if args.orchestrator_type == "ray" and args.device == "cpu":  # It computes on what it has reserved.
-            args = replace(args, threads=args.threads or 1)
-        self._crew = _start(args)
-        self._asking = threading.Lock()  # `work` comes from other threads than the engine's.
+        args = _args_for_ranks(args)
+        self._executor = _start_ranks(args)
         try:
-            loaded = self._crew.ask(("load", args))
+            loaded = self._executor.collective_rpc(RankWorker.load, args).result()
         except BaseException:
             self.close()
             raise
-        self.weight_bytes: list[int] = [each.weight_bytes for each in loaded]
+        self.weight_bytes = [each.weight_bytes for each in loaded]
         """By rank."""
-        first: BackendInfo = loaded[0].info
+        first, draft_info, _, transport = loaded[0]
         self.info = replace(
             first,
-            adaptable={},
+            adaptable={name: shape for each in loaded for name, shape in each.info.adaptable.items()},
+            block_format=first.block_format and first.block_format | {"parallel layout": args.layout},
             drafts_cheaply=False,
             summary=(
-                f"{args.layout} as {self._crew.kind} over {loaded[0].transport}, with "
-                f"{format_bytes(sum(self.weight_bytes))} of weights and one KV pool between them. "
-                f"The first: {first.summary}"
+                f"{args.layout} as {'Ray actors' if args.orchestrator_type else 'processes'} over "
+                f"{transport}, with {format_bytes(sum(self.weight_bytes))} of weights and one KV pool "
+                f"between them. The first: {first.summary}"
             ),
         )
+        if draft_info is not None:
+            self.draft_model = _DraftModelOnRankZero(self._executor, draft_info)
+        if isinstance(args.speculative_config, MTPDecodingConfig):
+            self.mtp = _ShardedMtpLayer(self._executor)
 
     def submit(self, step: Step) -> None:
-        with self._asking:
-            self._crew.tell(("submit", step))
+        self._executor.notify(RankWorker.submit, step)
 
     def sample(self, masks: dict[int, bytes]) -> None:
-        with self._asking:
-            self._crew.tell(("sample", masks))
+        self._executor.notify(RankWorker.sample, masks)
 
     def collect(self) -> StepResult:
-        results: list[StepResult] = self._ask("collect")
-        # A rank that went on from another token would spoil every later sum, with no other sign.
-        if any(each.tokens != results[0].tokens for each in results[1:]):
-            raise EngineError("The ranks drew different tokens from one step.")
+        results = self._executor.collective_rpc(RankWorker.collect).result()
+        _require_same_tokens([each.tokens for each in results])
         return results[0]
 
     def work(self) -> Work:
-        return sum(self._ask("work"), Work())
+        return sum(self._executor.collective_rpc(RankWorker.work).result(), Work())
 
-    def watch(self, on_death: Callable[[EngineError], None]) -> None:
-        self._crew.watch(on_death)
+    def load_adapter(self, key: bytes, updates: "Updates") -> Adapter:
+        """Every rank gets all of the updates, and keeps the slices that match its shard."""
+        return load_remote_adapter(self._executor, key, updates)
+
+    def read_blocks(self, group: int, blocks: Sequence[int]) -> bytes:
+        """Each rank's bytes in turn, padded to the largest rank's, which is how `block_bytes` counts them."""
+        shards = self._executor.collective_rpc(RankWorker.read_blocks, group, blocks).result()
+        size = self.info.cache_groups[group].block_bytes * len(blocks) // len(shards)
+        return b"".join(shard.ljust(size, b"\0") for shard in shards)
+
+    def write_blocks(self, group: int, blocks: Sequence[int], data: bytes) -> None:
+        size = len(data) // len(self._executor.names)
+        writes = [
+            self._executor.rpc(rank, RankWorker.write_blocks, group, blocks, data[start : start + size])
+            for rank, start in enumerate(range(0, len(data), size))
+        ]
+        for write in writes:
+            write.result()
+
+    def watch(self, on_death: Callable[[BaseException], None]) -> None:
+        self._executor.watch(on_death)
 
     def close(self) -> None:
-        self._crew.close()
-
-    def _ask(self, name: str) -> list[Any]:
-        with self._asking:
-            return self._crew.ask((name,))
+        self._executor.close()
 
 
-def _start(args: LlmArgs) -> Crew:
+class _ShardedMtpLayer:
+    """The MTP layer is sharded as the other layers are, so every rank takes part in each draft."""
+
+    def __init__(self, executor: Executor[RankWorker]) -> None:
+        self._executor = executor
+
+    def draft(self, slots: list[int], positions: list[int], is_first: bool) -> list[int]:
+        drafts = self._executor.collective_rpc(RankWorker.draft_with_mtp, slots, positions, is_first).result()
+        _require_same_tokens(drafts)
+        return drafts[0]
+
+
+class _DraftModelOnRankZero(Backend):
+    """A draft model is too small to gain from sharding. It runs one unmasked step at a time."""
+
+    def __init__(self, executor: Executor[RankWorker], info: BackendInfo) -> None:
+        self._executor, self.info = executor, info
+
+    def submit(self, step: Step) -> None:
+        self._result = self._executor.rpc(0, RankWorker.run_draft_model, step)
+
+    def sample(self, masks: dict[int, bytes]) -> None:
+        raise NotImplementedError("A draft model's steps have no masks.")
+
+    def collect(self) -> StepResult:
+        return self._result.result()
+
+    def work(self) -> Work:
+        """As on one device, only the target model's work is counted."""
+        return Work()
+
+    def close(self) -> None:
+        """It ends with its rank."""
+
+
+def _require_same_tokens(by_rank: list[list[int]]) -> None:
+    """A rank that went on from another token would corrupt every later all-reduce, with no other sign."""
+    if any(tokens != by_rank[0] for tokens in by_rank[1:]):
+        raise EngineError("The ranks drew different tokens from one step.")
+
+
+def _args_for_ranks(args: LlmArgs) -> LlmArgs:
+    """Paths become absolute, since a Ray actor has another working directory."""
+    if os.path.exists(args.model):
+        args = replace(args, model=os.path.abspath(args.model))
+    draft = args.speculative_config
+    if isinstance(draft, DraftTargetDecodingConfig) and os.path.exists(draft.model):
+        draft = replace(draft, speculative_model=os.path.abspath(draft.model), speculative_model_dir=None)
+        args = replace(args, speculative_config=draft)
+    if args.orchestrator_type == "ray" and args.device == "cpu":  # An actor uses only the CPUs it reserved.
+        args = replace(args, threads=args.threads or 1)
+    return args
+
+
+def _start_ranks(args: LlmArgs) -> Executor[RankWorker]:
+    names = [f"Rank {rank}" for rank in range(args.world_size)]
     if args.orchestrator_type == "ray":
-        from tailrace.backends.ranks.actors import Actors
+        from tailrace.backends.ranks.actors import RayExecutor
 
-        return Actors(args)
-    from tailrace.backends.ranks.processes import Processes
-
-    return Processes(args.world_size)
+        return RayExecutor(names, args)
+    # The rendezvous is a file with no name, which no port exposes and no kill can leave behind.
+    with tempfile.TemporaryFile() as rendezvous:
+        return ProcessExecutor(local_rank, names, files=[rendezvous.fileno()], environment=_ON_LOOPBACK)

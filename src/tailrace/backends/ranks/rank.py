@@ -1,73 +1,122 @@
-"""One rank: a backend for its part of the model, which obeys the engine's calls."""
+"""The worker of one rank. The engine's process imports this too, so torch is imported only by a load."""
 
 import gc
 import hashlib
 import json
 import os
-import pickle
-import traceback
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
-import torch
-from torch.distributed import Store  # type: ignore[attr-defined]
+from msgspec.structs import replace
 
-from tailrace.backends.interface import Backend
-from tailrace.backends.ranks.crew import Failure, Loaded
-from tailrace.backends.ranks.peers import Peers
+from tailrace.backends.executor import BackendWorker
+from tailrace.backends.interface import BackendInfo, Step, StepResult, Work
+from tailrace.backends.rpc import WorkerContext
 from tailrace.checkpoint import Checkpoint
 from tailrace.config import LlmArgs
-from tailrace.errors import DeviceError, EngineError, TailraceError
+from tailrace.errors import DeviceError
 from tailrace.layers.shard import Shard
 from tailrace.version import __version__
+
+if TYPE_CHECKING:
+    from torch.distributed import Store  # type: ignore[attr-defined]
 
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 
-class Rank:
-    def __init__(self, number: int, open_store: Callable[[int], Store], *, shares_gpus: bool) -> None:
-        """`open_store` takes the number of ranks. If it `shares_gpus`, all the ranks see the same ones."""
-        self._number, self._open_store, self._shares_gpus = number, open_store, shares_gpus
-        self._backend: Backend
+class LoadedRank(NamedTuple):
+    info: BackendInfo
+    draft_info: BackendInfo | None
+    """Only rank 0 loads a draft model."""
+    weight_bytes: int
+    transport: str
 
-    def obey(self, call: bytes) -> Any:
-        """The answer, a `Failure`, or None for a call that has no answer."""
-        try:
-            name, *arguments = pickle.loads(call)
-            return self._load(*arguments) if name == "load" else getattr(self._backend, name)(*arguments)
-        except TailraceError as error:
-            return Failure(error)
-        except Exception as error:  # Another class might make the engine's process import torch.
-            ours = EngineError(f"Rank {self._number} failed: {error!r:.2000}")
-            ours.add_note(traceback.format_exc())
-            return Failure(ours)
 
-    def _load(self, args: LlmArgs) -> Loaded:
+class RankWorker(BackendWorker):
+    """Owns a backend for one rank's shard of the model. Its methods are the RPCs of `RankedBackend`."""
+
+    def __init__(self, rank: int, open_store: Callable[[int], "Store"], *, shares_gpus: bool) -> None:
+        """`open_store` takes the world size. With `shares_gpus`, all ranks see the same GPUs."""
+        super().__init__()
+        self._rank, self._open_store, self._shares_gpus = rank, open_store, shares_gpus
+        self._block_bytes: dict[int, int] = {}
+
+    def load(self, args: LlmArgs) -> LoadedRank:
+        import torch
+
+        from tailrace.backends.ranks.peers import Peers
+
         torch.set_num_threads(1)  # It only copies and adds, and its threads would spin on our kernels' cores.
         transport = "gloo"
         if args.device == "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
             transport = "nccl"
             if self._shares_gpus:
-                _put_own_gpu_first(self._number, args.world_size)
+                _put_own_gpu_first(self._rank, args.world_size)
         checkpoint = Checkpoint.open(args.model, args.revision)
-        shard = Shard(self._number, *args.parallel_sizes.values())
+        shard = Shard(self._rank, *args.parallel_sizes.values())
         peers = Peers(shard, self._open_store(args.world_size), transport)
         peers.require_same("version of Tailrace", __version__)
         peers.require_same("copy of the model", _fingerprint(checkpoint))
         if args.device == "cuda":
             from tailrace.backends.cuda import CudaBackend
 
-            self._backend = CudaBackend(checkpoint, args, peers=peers)
+            self.backend = CudaBackend(checkpoint, args, peers=peers)
         else:
             from tailrace.backends.cpu import CpuBackend
 
-            self._backend = CpuBackend(checkpoint, args, peers)
+            self.backend = CpuBackend(checkpoint, args, peers)
         gc.freeze()  # A full collection would walk all of torch, while every other rank waits.
-        return Loaded(self._backend.info, peers.weight_bytes, transport)
+        draft = self.backend.draft_model
+        return LoadedRank(self.backend.info, draft.info if draft else None, peers.weight_bytes, transport)
+
+    def submit(self, step: Step) -> None:
+        step.new_sequences = [
+            replace(each, adapter=self.local_adapter(each.adapter)) for each in step.new_sequences
+        ]
+        self.backend.submit(step)
+
+    def sample(self, masks: dict[int, bytes]) -> None:
+        self.backend.sample(masks)
+
+    def collect(self) -> StepResult:
+        return self.backend.collect()
+
+    def work(self) -> Work:
+        return self.backend.work()
+
+    def draft_with_mtp(self, slots: list[int], positions: list[int], is_first: bool) -> list[int]:
+        assert self.backend.mtp is not None
+        return self.backend.mtp.draft(slots, positions, is_first)
+
+    def run_draft_model(self, step: Step) -> StepResult:
+        assert self.backend.draft_model is not None
+        self.backend.draft_model.submit(step)
+        return self.backend.draft_model.collect()
+
+    def read_blocks(self, group: int, blocks: Sequence[int]) -> bytes:
+        return self.backend.read_blocks(group, blocks)
+
+    def write_blocks(self, group: int, blocks: Sequence[int], padded: bytes) -> None:
+        """`padded` begins with what `read_blocks` gave on this rank of another server."""
+        if group not in self._block_bytes:
+            self._block_bytes[group] = len(self.backend.read_blocks(group, blocks[:1]))
+        if size := self._block_bytes[group] * len(blocks):  # A pipeline stage may have no layer in the group.
+            self.backend.write_blocks(group, blocks, padded[:size])
+
+
+def local_rank(context: WorkerContext) -> RankWorker:
+    """A rank in a child process. The ranks find each other through the file that they inherit."""
+
+    def open_store(world_size: int) -> "Store":
+        from torch.distributed import FileStore  # type: ignore[attr-defined]
+
+        return FileStore(f"/dev/fd/{context.files[0]}", world_size)
+
+    return RankWorker(context.rank, open_store, shares_gpus=True)
 
 
 def _fingerprint(checkpoint: Checkpoint) -> str:
-    """Of the config and of samples of the weights: a rank must not read them all."""
+    """A hash of the config and of samples of the weights, since a rank must not read them all."""
     digest = hashlib.sha256(json.dumps(dict(checkpoint.config), sort_keys=True, default=repr).encode())
     for path in checkpoint.weight_files():
         with path.open("rb") as file:
@@ -79,6 +128,8 @@ def _fingerprint(checkpoint: Checkpoint) -> str:
 
 def _put_own_gpu_first(number: int, ranks: int) -> None:
     """Our kernels use the first GPU. The others stay visible, for NCCL's direct copies."""
+    import torch
+
     count = torch.cuda.device_count()  # It asks NVML, so CUDA has yet to read the variable.
     if count < ranks:
         raise DeviceError(f"{ranks} ranks need a GPU each, and this machine shows {count}.")

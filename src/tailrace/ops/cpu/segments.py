@@ -1,4 +1,4 @@
-"""One rank's plan: native segments, with an exchange between each two."""
+"""One rank's plan: native segments, with a collective between each two."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -22,7 +22,7 @@ Placed = tuple[Node, list[Floats]]
 
 
 class Segments:
-    """Runs as one `Segment` does, but takes no timers and no adapters."""
+    """Runs as one `Segment` does, but takes no timers."""
 
     def __init__(
         self, device: CpuDevice, nodes: Sequence[Placed], cache: CpuCache | None, communicator: "Communicator"
@@ -43,17 +43,17 @@ class Segments:
                     call = _OwnExperts(device, node, arrays, scratches).run
                 self._parts.append(partial(_on_rows, call, node.rows))
 
-    def run(self, tokens: int, wanted: int = 0, *batch: Any, **timers_and_adapters: Any) -> None:
-        assert all(each is None or not len(each) for each in timers_and_adapters.values())
+    def run(self, tokens: int, wanted: int = 0, *batch: Any, seconds: object = None, **adapters: Any) -> None:
+        assert seconds is None
         for part in self._parts:
-            part(tokens, wanted, *batch)
+            part(tokens, wanted, *batch, **adapters)
 
 
 def _is_native(node: Node) -> bool:
     return node.op not in EXCHANGES and not (node.op == "experts" and "first" in node.settings)
 
 
-def _on_rows(call: Callable[[int], None], kind: Rows, tokens: int, wanted: int, *batch: Any) -> None:
+def _on_rows(call: Callable[[int], None], kind: Rows, tokens: int, wanted: int, *_: Any, **__: Any) -> None:
     if rows := tokens if kind == Rows.tokens else wanted:
         call(rows)
 

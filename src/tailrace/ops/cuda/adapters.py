@@ -54,8 +54,8 @@ class AdapterTables:
                 pieces += [np.pad(each, padding).ravel() for each in (down, up.T)]
                 directory[self._numbers[matrix, first_row]] = size, ceil_div(len(down), RUN) * RUN
                 size += pieces[-2].size + pieces[-1].size
-        # Not `upload`, whose pinned copy torch would keep for ever.
-        weights = torch.from_numpy(np.concatenate(pieces)).to(self._device.place)
+        # Not `upload`, whose pinned copy torch would keep for ever. A pipeline stage may have no pieces.
+        weights = torch.from_numpy(np.concatenate(pieces or [np.zeros(1, np.float32)])).to(self._device.place)
         directory[:, 0] = weights.data_ptr() + directory[:, 0] * weights.element_size()
         return CudaAdapter(self._device.upload(directory), weights)
 
