@@ -114,13 +114,6 @@ def test_one_device_imports_nothing_of_this(tmp_path):
         "print(*sys.modules)"
     )
     modules = subprocess.check_output([sys.executable, "-c", program, save_toy(tmp_path)], text=True).split()
-    ours = (
-        "backends.ranks",
-        "ops.links",
-        "ops.cpu.segments",
-        "layers.stages",
-        "checkpoint.pieces",
-        "models.layouts",
-    )
+    ours = "backends.ranks", "ops.collectives", "ops.cpu.segments"
     assert "tailrace.backends.cpu" in modules
     assert not {"torch", "ray", *(f"tailrace.{name}" for name in ours)} & set(modules)

@@ -20,7 +20,8 @@ def toy(tmp_path_factory):
 
 def ranks_of(server):
     children = psutil.Process(server.process.pid).children(recursive=True)
-    return [each for each in children if "run_worker" in " ".join(each.cmdline())]
+    # An engine's process is a worker too, but it has children.
+    return [each for each in children if "run_worker" in " ".join(each.cmdline()) and not each.children()]
 
 
 def test_ranks_stay_on_loopback_and_a_death_fails_the_requests_and_ends_the_server(toy):

@@ -5,7 +5,7 @@ from tailrace.ops import Ops, Tensor
 
 
 class Attention:
-    """Grouped-query attention with rotary positions. Ranks share out the heads."""
+    """Grouped-query attention (GQA) with RoPE. Tensor parallelism shards the heads."""
 
     def __init__(self, weights: Weights, module: str, spec: DecoderSpec, layer: int) -> None:
         self.layer = layer

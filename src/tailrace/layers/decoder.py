@@ -1,4 +1,4 @@
-"""The pre-norm decoder that Llama and its relatives share: its embedding, `lm_head`, pipeline stages and MTP."""
+"""The pre-norm decoder of Llama and its relatives, with its embedding, `lm_head` and pipeline stages."""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,7 +16,7 @@ EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 
 Mlp = Callable[[Ops, Tensor], Tensor]
 Mixer = Callable[[Ops, Tensor, Tensor], Tensor]
-"""What joins tokens, given the rotary angles too."""
+"""Attention, or another token mixer. It takes the hidden states and the RoPE angles."""
 
 Layer = Callable[[Ops, Tensor, Tensor], Tensor]
 
@@ -26,8 +26,8 @@ Stage: TypeAlias = Callable[[Ops, Tensor], Tensor]
 class EmbeddingAndHead:
     """A tied checkpoint may hold either, or both; then each is used as it is.
 
-    The embedding is cut by columns, so that every rank can look up every id. A head of its own is cut by
-    tokens.
+    The embedding is sharded by columns, so that every rank can look up every id. An untied `lm_head` is
+    sharded by vocabulary.
     """
 
     def __init__(self, weights: Weights, spec: DecoderSpec, embedding: str = EMBEDDING) -> None:
@@ -117,22 +117,22 @@ class Decoder:
 
 
 def staged(weights: Weights, prefix: str, count: int, build: Callable[[int], Layer]) -> list[Layer]:
-    """One for each of the model's layers, so that `forward` reads the same on every rank."""
+    """Other stages' layers become identities, so that `forward` reads the same on every rank."""
     stages, layers = weights.shard.stages, []
     for stage, run in enumerate(stages.parts(count, "layers")):
         for index in run:
             if stage != stages.own:
                 weights.leave_to_others(f"{prefix}.{index}")
-            layers.append(build(index) if stage == stages.own else _elsewhere)
-        layers[-1] = partial(_handing_over, layers[-1], stage, stage == stages.ranks - 1)
+            layers.append(build(index) if stage == stages.own else _on_another_stage)
+        layers[-1] = partial(_then_send, layers[-1], stage, stage == stages.ranks - 1)
     return layers
 
 
-def _elsewhere(ops: Ops, x: Tensor, angles: Tensor) -> Tensor:
+def _on_another_stage(ops: Ops, x: Tensor, angles: Tensor) -> Tensor:
     return x
 
 
-def _handing_over(layer: Layer, stage: int, is_last: bool, ops: Ops, x: Tensor, angles: Tensor) -> Tensor:
+def _then_send(layer: Layer, stage: int, is_last: bool, ops: Ops, x: Tensor, angles: Tensor) -> Tensor:
     return cast(RankOps, ops).send_to_next_stage(layer(ops, x, angles), stage, is_last)
 
 

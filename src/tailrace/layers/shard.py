@@ -9,14 +9,14 @@ from tailrace.ops.interface import RankGroup, RankOps
 
 
 class Split(NamedTuple):
-    """One of some ranks that share something out."""
+    """A group of ranks that shard one dimension, and this rank's index in the group."""
 
     own: int
     ranks: int
     group: RankGroup
 
     def parts(self, size: int, what: str, unit: int = 1) -> list[range]:
-        """Each rank's run, in whole units. The first is the longest."""
+        """Each rank's slice of `size`, in multiples of `unit`. The first is the longest."""
         units = -(-size // unit)
         if units < self.ranks:
             blocks = f" in blocks of {unit}" * (unit > 1)
@@ -28,10 +28,11 @@ class Split(NamedTuple):
         return self.parts(size, what, unit)[self.own]
 
     def sum(self, ops: Ops, x: Tensor) -> Tensor:
+        """An all-reduce."""
         return x if self.ranks == 1 else cast(RankOps, ops).all_reduce(x, self.group)
 
     def join(self, ops: Ops, x: Tensor, parts: list[range]) -> Tensor:
-        """x has this rank's run of the columns."""
+        """An all-gather: x has this rank's slice of the columns."""
         return x if self.ranks == 1 else cast(RankOps, ops).all_gather(x, list(map(len, parts)), self.group)
 
 
@@ -57,7 +58,7 @@ class Shard(NamedTuple):
 
     @property
     def experts(self) -> Split:
-        """Its sums, and those of `within_expert`, are together the stage's."""
+        """Expert parallelism. One all-reduce over the stage covers both this and `within_expert`."""
         return Split(self.tensor.own // self.within_expert.ranks, self.expert_size, "tensor")
 
     @property
@@ -66,7 +67,7 @@ class Shard(NamedTuple):
         return Split(self.rank % ranks, ranks, "tensor")
 
     def heads(self, heads: int, kv_heads: int) -> tuple[range, range]:
-        """This rank's of each kind. With more ranks than KV heads, neighbours hold the same one."""
+        """This rank's query heads and KV heads. With more ranks than KV heads, those are replicated."""
         own, ranks, _ = self.tensor
         if heads % ranks or (kv_heads % ranks and ranks % kv_heads):
             fitting = [

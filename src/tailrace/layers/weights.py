@@ -10,7 +10,7 @@ import numpy as np
 
 from tailrace.checkpoint import TensorRef
 from tailrace.checkpoint.gguf.tensor_types import BY_DTYPE
-from tailrace.checkpoint.pieces import MXFP4_BLOCK, mxfp4_expert, transposed_expert
+from tailrace.checkpoint.pieces import MXFP4_BLOCK, cut_columns, cut_rows, mxfp4_expert, transposed_expert
 from tailrace.errors import CheckpointError
 from tailrace.layers.shard import WHOLE, Shard
 from tailrace.ops import Matrix, Vector, WeightStore
@@ -25,7 +25,7 @@ class Cut(NamedTuple):
     rows: Sequence[range] | None = None
     """Ascending runs of the stacked rows."""
     columns: range | None = None
-    """The ranks' products are then summed, so only the first columns come with the bias."""
+    """The ranks' outputs are then all-reduced, so only the rank with the first columns has the bias."""
 
 
 UNCUT = Cut()
@@ -57,7 +57,7 @@ class Weights:
         self._store = store
         self._taken: set[str] = set()
         self.places: dict[str, ModuleShard] = {}
-        """Of the modules that `matrix` has stacked, for adapters to find."""
+        """By name, the modules that `matrix` has loaded. LoRA adapters are matched against these."""
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -72,7 +72,7 @@ class Weights:
         exact: bool = False,
         cut: Cut = UNCUT,
     ) -> Matrix:
-        """Stacks `<module>.weight` of each module in `outputs`, so that one product serves them all."""
+        """Stacks `<module>.weight` of each module in `outputs`, so that one matmul serves them all."""
         parts = [self.tensor(f"{module}.weight", rows, inputs) for module, rows in outputs.items()]
         biases = [self.values(f"{module}.bias", rows) for module, rows in outputs.items() if bias]
         for module, part in zip(outputs, parts, strict=True):
@@ -111,8 +111,6 @@ class Weights:
     ) -> Matrix:
         """For a layer that cuts or reorders what `tensor` gives."""
         if self.shard != WHOLE:
-            from tailrace.checkpoint.pieces import cut_columns, cut_rows
-
             if cut.rows is not None:
                 parts = cut_rows(parts, cut.rows)
                 if bias is not None:
@@ -123,7 +121,7 @@ class Weights:
         return self._store.matrix(parts, bias, gated=gated, exact=exact)
 
     def block_of(self, name: str) -> int:
-        """How many of a matrix's inputs are stored together, so that no cut may part them."""
+        """How many of a matrix's inputs are stored together, and so must stay on one rank."""
         if f"{name}_blocks" in self:
             return MXFP4_BLOCK
         formats = self._tensors[name].dtype if name in self._tensors else None, self._quantization
@@ -174,7 +172,7 @@ class Weights:
         return self._store.vector(values)
 
     def refuse_leftovers(self, skipped: Iterable[str]) -> None:
-        """A tensor that nothing took may be a part of the model that we would leave out."""
+        """Raises for a tensor that no layer loaded: it may be a part of the model that we would skip."""
         left = {
             name
             for name in set(self._tensors) - self._taken

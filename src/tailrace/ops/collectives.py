@@ -1,4 +1,4 @@
-"""The exchanges between ranks, on torch.distributed, for the buffers of either device."""
+"""The collectives between ranks, on torch.distributed, for the buffers of either device."""
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
@@ -13,11 +13,11 @@ from tailrace.ops.graph import Node
 from tailrace.ops.interface import RankGroup
 
 Exchange = Callable[[int], None]
-"""For that many rows. It allocates nothing, so a CUDA graph can hold it."""
+"""Runs a collective on that many rows. It allocates nothing, so a CUDA graph can hold it."""
 
 
 # torch 2.13 gave it a new name, and warns of the old one.
-_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_gather_into = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
 
 class Group(NamedTuple):
@@ -26,9 +26,9 @@ class Group(NamedTuple):
 
 
 class Communicator:
-    """A sum is a gather, and then additions in the ranks' order.
+    """Our all-reduce is an all-gather, and then additions in the ranks' order.
 
-    An all-reduce would move fewer bytes among many ranks, but it adds in an order that depends on where a
+    A ring all-reduce would move fewer bytes among many ranks, but it adds in an order that depends on where a
     value lies in the buffer, and so on the rest of the batch.
     """
 
@@ -40,12 +40,12 @@ class Communicator:
         group, y, x = self._groups[node.settings["group"]], torch.as_tensor(y), torch.as_tensor(x)
         match node.op:
             case "all_reduce":
-                return self._sum(y, x, group)
+                return self._all_reduce(y, x, group)
             case "all_gather":
-                return self._join(y, x, group, node.settings["widths"])
-        return self._hand_over(y, x, group, group.members[node.settings["stage"]])
+                return self._all_gather(y, x, group, node.settings["widths"])
+        return self._broadcast(y, x, group, group.members[node.settings["stage"]])
 
-    def _sum(self, y: Tensor, x: Tensor, group: Group) -> Exchange:
+    def _all_reduce(self, y: Tensor, x: Tensor, group: Group) -> Exchange:
         gather = self._gather(x, group, x.shape[1])
 
         def run(rows: int) -> None:
@@ -57,7 +57,7 @@ class Communicator:
 
         return run
 
-    def _join(self, y: Tensor, x: Tensor, group: Group, widths: Sequence[int]) -> Exchange:
+    def _all_gather(self, y: Tensor, x: Tensor, group: Group, widths: Sequence[int]) -> Exchange:
         gather = self._gather(x, group, max(widths))
 
         def run(rows: int) -> None:
@@ -66,7 +66,7 @@ class Communicator:
 
         return run
 
-    def _hand_over(self, y: Tensor, x: Tensor, group: Group, source: int) -> Exchange:
+    def _broadcast(self, y: Tensor, x: Tensor, group: Group, source: int) -> Exchange:
         scratch, is_source = self._scratch("own", x, x.shape[1]), dist.get_rank() == source
 
         def run(rows: int) -> None:
@@ -84,7 +84,7 @@ class Communicator:
 
         def run(rows: int) -> Sequence[Tensor]:
             own[:rows, : x.shape[1]].copy_(x[:rows])
-            _all_gather(every[: ranks * rows], own[:rows], group.handle)
+            _gather_into(every[: ranks * rows], own[:rows], group.handle)
             return every[: ranks * rows].view(ranks, rows, width).unbind()
 
         return run

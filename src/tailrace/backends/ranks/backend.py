@@ -89,8 +89,10 @@ class RankedBackend(Backend):
         for write in writes:
             write.result()
 
-    def watch(self, on_death: Callable[[BaseException], None]) -> None:
-        self._executor.watch(on_death)
+    def watch(self, on_death: Callable[[EngineError], None]) -> None:
+        self._executor.watch(
+            lambda error: on_death(error if isinstance(error, EngineError) else EngineError(repr(error)))
+        )
 
     def close(self) -> None:
         self._executor.close()

@@ -18,14 +18,14 @@ from tailrace.ops.collectives import Communicator, Group
 from tailrace.ops.interface import RankGroup
 
 # One rank may download and load for far longer than another. Deaths and stalls are the engine's to notice.
-PATIENCE = timedelta(hours=24)
+_TIMEOUT = timedelta(hours=24)
 
 
 class Peers:
     def __init__(self, shard: Shard, store: Store, transport: str) -> None:
         self.shard, self.weight_bytes = shard, 0
         self._store, self._rounds = store, itertools.count()
-        store.set_timeout(PATIENCE)
+        store.set_timeout(_TIMEOUT)
         hosts = self._gather(socket.gethostname())
         self._neighbours = [rank for rank, name in enumerate(hosts) if name == hosts[shard.rank]]
         self.communicator = Communicator(connect(shard, store, transport))
@@ -43,7 +43,7 @@ class Peers:
             )
 
     def first_fault(self, fault: str | None) -> str | None:
-        """Of the ranks' self-tests. If one rank must leave an instruction set, all leave it."""
+        """The first fault that any rank's check found, so that all ranks fall back together."""
         return next(
             (f"on rank {rank}, {each}" for rank, each in enumerate(self._gather(fault)) if each), None
         )
@@ -57,7 +57,7 @@ class Peers:
     def one_pool(
         self, block_bytes: dict[CacheSpec, int], free_bytes: int
     ) -> tuple[dict[CacheSpec, int], int]:
-        """The same for all ranks together, as if each had the largest blocks and the least room.
+        """Block sizes and free memory over all ranks, as if each had the largest blocks and the least room.
 
         A block's id means the same on every rank, so one scheduler serves them all.
         """
@@ -77,7 +77,7 @@ class Peers:
 
 def connect(shard: Shard, store: Store, transport: str) -> dict[RankGroup, Group]:
     ranks, width = list(range(shard.world.ranks)), shard.tensor_size
-    dist.init_process_group(transport, store=store, rank=shard.rank, world_size=len(ranks), timeout=PATIENCE)
+    dist.init_process_group(transport, store=store, rank=shard.rank, world_size=len(ranks), timeout=_TIMEOUT)
     layouts: dict[RankGroup, list[list[int]]] = {
         "world": [ranks],
         "tensor": [ranks[first : first + width] for first in ranks[::width]],
@@ -89,7 +89,7 @@ def connect(shard: Shard, store: Store, transport: str) -> dict[RankGroup, Group
             if members != ranks and len(members) == 1:
                 continue
             # Every rank takes part in making every group, its own or not.
-            handle = dist.group.WORLD if members == ranks else dist.new_group(members, PATIENCE)
+            handle = dist.group.WORLD if members == ranks else dist.new_group(members, _TIMEOUT)
             if shard.rank in members:
                 groups[name] = Group(handle, members)
     if transport == "nccl":

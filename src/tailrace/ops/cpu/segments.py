@@ -59,7 +59,7 @@ def _on_rows(call: Callable[[int], None], kind: Rows, tokens: int, wanted: int, 
 
 
 class _OwnExperts:
-    """The kernel has no choice that it skips, so each choice of this rank's becomes a row of its own."""
+    """Expert parallelism. The kernel cannot skip an expert, so each local (token, expert) pair is a row."""
 
     def __init__(
         self,

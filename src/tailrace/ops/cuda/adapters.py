@@ -26,7 +26,7 @@ class CudaAdapter:
 
 
 class AdapterTables:
-    """Owns the scratch that all products' updates share."""
+    """Owns the scratch that all matmuls' updates share."""
 
     def __init__(
         self, device: CudaDevice, places: Sequence[ModulePlace], max_rank: int, max_rows: int, adapters: int
