@@ -49,6 +49,7 @@ def test_base_install_is_small_and_answers(tmp_path, smol, source):
     print(f"{size / 1e6:.0f} MB")
     assert size <= 200e6
     assert not {"torch", "transformers"} & {path.name for path in packages.iterdir()}
+    assert (packages / "tailrace/protocols/kserve/kserve.binpb").is_file()
     assert "Paris" in run(venv / "bin/python", "-c", SCRIPT, smol, cwd=tmp_path)
     assert "--served_model_name" in run(venv / "bin/tailrace", "serve", "--help", cwd=tmp_path)
 

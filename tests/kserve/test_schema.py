@@ -2,9 +2,10 @@ import subprocess
 import sys
 
 import pytest
+from google.protobuf.descriptor_pb2 import FileDescriptorSet
 from tritonclient.grpc import service_pb2
 
-from tailrace.protocols.kserve.schema import SERVICE
+from tailrace.protocols.kserve.schema import DESCRIPTOR_SET, SERVICE
 
 PARTLY_SERVED = {"ModelConfig", "ModelInput", "ModelOutput"}
 
@@ -39,6 +40,15 @@ def test_every_method_and_field_is_as_in_tritonclient():
         assert method.server_streaming == other.server_streaming
         compare(method.input_type, other.input_type)
         compare(method.output_type, other.output_type)
+
+
+def test_the_descriptor_set_is_compiled_from_the_proto(tmp_path):
+    compiled = tmp_path / "kserve.binpb"
+    protoc = [sys.executable, "-m", "grpc_tools.protoc", "-I", "tailrace=."]
+    command = [*protoc, f"--descriptor_set_out={compiled}", "tailrace/kserve.proto"]
+    subprocess.run(command, cwd=DESCRIPTOR_SET.parent, check=True)
+    shipped, fresh = (FileDescriptorSet.FromString(path.read_bytes()) for path in (DESCRIPTOR_SET, compiled))
+    assert shipped == fresh, "Run the command at the top of kserve.proto."
 
 
 @pytest.mark.parametrize(
