@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import gzip
+import socket
 import struct
 import types
 from contextlib import asynccontextmanager
@@ -14,7 +15,7 @@ from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse,
 
 from tailrace.memory import budget
 from tailrace.protocols.grpc import MAX_MESSAGE_BYTES
-from tailrace.server import connections, grpc_call
+from tailrace.server import connections, grpc_call, grpc_listener
 from tailrace.server.access import ApiKey
 from tailrace.server.grpc_listener import GrpcListener
 from tailrace.server.grpc_relay import CALL_BYTES
@@ -199,6 +200,22 @@ async def test_only_probes_are_read_without_the_key_and_they_need_no_budget():
         with budget.reserve() as everything:
             everything.resize(budget.limit, force=True)
             assert await served.channel().unary_unary(LIVE)(b"")
+
+
+@pytest.mark.parametrize("key", ["k", "wrong"])
+@in_loop
+async def test_a_call_that_skips_the_relay_learns_nothing_about_the_key(monkeypatch, key):
+    addresses, bind = [], grpc_listener._listen_privately
+    monkeypatch.setattr(
+        grpc_listener, "_listen_privately", lambda server: addresses.append(bind(server)) or addresses[0]
+    )
+    async with serving(64 * MIB, key="k"):
+        private = socket.socket(socket.AF_UNIX)
+        private.connect(addresses[0])
+        wire = Wire(*await asyncio.open_unix_connection(sock=private))
+        ending = await wire.ending(wire.open(INFER, prefix(0), END_STREAM, **{"x-api-key": key}))
+        wire.writer.transport.abort()
+    assert b"did not come through the server's port" in ending
 
 
 @in_loop

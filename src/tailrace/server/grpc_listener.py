@@ -50,6 +50,7 @@ _STATUS_BYTES = 2048
 _PASSING = (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.UNAVAILABLE)
 # gRPC's own retries obey the first, and proxies pass the second on as HTTP's.
 _RETRY_HINT = (("grpc-retry-pushback-ms", "1000"), ("retry-after", "1"))
+_NOT_RELAYED = "The call has ended, or did not come through the server's port."
 _CALL_HAS_ENDED = (asyncio.CancelledError, grpc.aio.BaseError, asyncio.InvalidStateError)
 _OPTIONS = {
     "grpc.max_send_message_length": MAX_MESSAGE_BYTES,
@@ -151,9 +152,7 @@ class GrpcListener:
         is_counted = method.name not in service.endless
         is_stream = method.client_streaming
 
-        async def answer(stream: Stream | None, context: grpc.aio.ServicerContext) -> Any:
-            if stream is None:
-                raise UnavailableError("The call has ended, or did not come through the server's port.")
+        async def answer(stream: Stream, context: grpc.aio.ServicerContext) -> Any:
             self._turns.make_way()
             if stream.relay.connection.is_over_limit() and not is_probe:
                 raise UnavailableError(f"{at_the_limit()} Try again shortly.")
@@ -175,10 +174,14 @@ class GrpcListener:
 
         async def guarded(_: object, context: grpc.aio.ServicerContext) -> Any:
             metadata = dict(context.invocation_metadata() or ())
+            # Checked before the key, so that a local user cannot try keys on grpcio's private socket, where
+            # no connection limit applies.
+            if (stream := self._tickets.claim(str(metadata.get(TICKET_HEADER)))) is None:
+                return await context.abort(grpc.StatusCode.UNAVAILABLE, _NOT_RELAYED, _RETRY_HINT)
             if key is not None and not _is_admitted(key, metadata):
                 await context.abort(grpc.StatusCode.UNAUTHENTICATED, WRONG_KEY)
             try:
-                return await answer(self._tickets.claim(str(metadata.get(TICKET_HEADER))), context)
+                return await answer(stream, context)
             except _CALL_HAS_ENDED as error:
                 _drop_frames(error)
                 raise asyncio.CancelledError from None
