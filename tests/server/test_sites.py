@@ -1,11 +1,15 @@
 """CORS, and keeping other sites' pages away from a server on loopback."""
 
+import asyncio
+import json
+
 import pytest
 
 from tailrace.errors import ConfigError
-from tailrace.protocols.http import Exchange, HttpError
+from tailrace.protocols.http import Route
 from tailrace.server.access import OriginPolicy
 from tailrace.server.options import ServeArgs
+from tailrace.server.routed_app import RoutedApp
 from tests.support.agent_server import ORIGIN
 from tests.support.server import COMPLETIONS
 
@@ -57,10 +61,8 @@ def test_a_listed_origin_can_read_replies_streams_and_errors(agent_server):
     ]
     assert [response.status for response in responses] == [200, 200, 200, 401]
     for response in responses:
-        assert (response.headers["access-control-allow-origin"], response.headers["vary"]) == (
-            ORIGIN,
-            "origin",
-        )
+        assert response.headers["access-control-allow-origin"] == ORIGIN
+        assert "origin" in response.headers["vary"].lower().split(", ")
     assert "authorization" in responses[0].headers["access-control-allow-headers"]
     assert agent_server.request("GET", "/health", headers={"origin": f"{ORIGIN}.other.example"}).status == 403
 
@@ -80,12 +82,15 @@ def test_a_listed_origin_can_read_replies_streams_and_errors(agent_server):
 def test_what_each_setting_allows(options, is_loopback, expected):
     args = ServeArgs.parse({"model": "m", **options})
     headers = [(b"host", b"box:8000"), (b"origin", OTHER.encode())]
-    exchange = Exchange({"method": "POST", "path": "/", "query_string": b"", "headers": headers}, None, None)
-    try:
-        OriginPolicy(args.origins(), args.hosts(), args.host, is_loopback).check(exchange)
-        outcome = [value for name, value in exchange.reply_headers if name == b"access-control-allow-origin"]
-    except HttpError as error:
-        outcome = error.code
+    scope = {"type": "http", "method": "POST", "path": "/a", "query_string": b"", "headers": headers}
+    policy = OriginPolicy(args.origins(), args.hosts(), args.host, is_loopback)
+    app, sent = RoutedApp([Route("POST", "/a", lambda each: each.reply(b""))], None, policy), asyncio.Queue()
+    asyncio.run(app(scope, None, sent.put))
+    start, body = sent.get_nowait(), sent.get_nowait()["body"]
+    if start["status"] == 403:
+        outcome = json.loads(body)["error"]["code"]
+    else:
+        outcome = [value for name, value in start["headers"] if name == b"access-control-allow-origin"]
     assert outcome == expected
 
 

@@ -1,4 +1,4 @@
-"""One HTTP request and its reply, on plain ASGI: a framework would slow start-up and every token."""
+"""One HTTP request and its reply, over ASGI, with the limits on the body's size, memory and time."""
 
 import asyncio
 import re
@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import msgspec
+from starlette.types import Message as Message
+from starlette.types import Receive, Scope, Send
 
 from tailrace.errors import TailraceError
 from tailrace.memory import budget
@@ -15,20 +17,17 @@ from tailrace.protocols.pieces import PIECE_BYTES
 MAX_BODY_BYTES = 16 * 2**20
 BODY_SILENCE_SECONDS = 60
 
-Message = Mapping[str, Any]
-Receive = Callable[[], Awaitable[Message]]
-Send = Callable[[Message], Awaitable[None]]
 Headers = Sequence[tuple[bytes, bytes]]
 
 _EVENT_STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # Or nginx holds the tokens back.
+    (b"x-accel-buffering", b"no"),  # Otherwise nginx buffers the tokens.
 ]
 
 
 class HttpError(TailraceError):
-    """A fault in the HTTP exchange itself, whatever protocol rides on it."""
+    """An error with its HTTP status, which each protocol renders in its own shape."""
 
     def __init__(
         self, status: int, code: str, message: str, headers: Headers = (), param: str | None = None
@@ -41,29 +40,29 @@ class HttpError(TailraceError):
 
 
 class ClientLeftError(Exception):
-    """There is nobody to answer."""
+    """The client has disconnected, so no reply is sent."""
 
 
 class Exchange:
-    def __init__(self, scope: Message, receive: Receive, send: Send) -> None:
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.method: str = scope["method"]
         self.path: str = scope["path"]
         self.path_params: dict[str, str] = {}
         self.query: bytes = scope["query_string"]
-        self.reply_headers: list[tuple[bytes, bytes]] = []
-        """Added to whatever reply is sent."""
         self.error_events: Callable[[TailraceError], bytes] | None = None
         """Once a stream has begun, the events that end it with an error."""
         self.has_started = False
         """Whether the reply's status has been sent."""
         self.client_left = False
         self.memory = budget.reserve()
-        """For the body, and for what is kept of it. The application releases it."""
+        """Covers the body and whatever is parsed from it. The application releases it."""
         self.submit: Callable[[Any, Any], None] | None = None
-        """If set, it takes the service and the generation, and is called in place of the service's own."""
+        """If set, handlers call `submit(service, generation)` instead of `service.submit`."""
         self._headers: Headers = scope["headers"]
         self._receive = receive
         self._send = send
+        self.send_start = send
+        """Sends the status and headers. Middleware may replace it, at no cost to a streamed token."""
 
     def header(self, name: bytes) -> bytes | None:
         return next((value for key, value in self._headers if key == name), None)
@@ -90,7 +89,7 @@ class Exchange:
 
     @contextmanager
     def on_disconnect(self, callback: Callable[[], object]) -> Iterator[None]:
-        """For use once the body is read. Sending cannot tell us: a queued request sends nothing."""
+        """Use once the body is read. A queued request sends nothing, so no failed write would tell us."""
 
         async def watch() -> None:
             while (await self._receive())["type"] != "http.disconnect":
@@ -132,8 +131,7 @@ class Exchange:
 
     def start(self, status: int, headers: Headers) -> Awaitable[None]:
         self.has_started = True
-        headers = [*headers, *self.reply_headers]
-        return self._send({"type": "http.response.start", "status": status, "headers": headers})
+        return self.send_start({"type": "http.response.start", "status": status, "headers": headers})
 
 
 class Route(NamedTuple):
@@ -152,7 +150,7 @@ def json_event(value: object) -> bytes:
 
 
 def named_event(value: Mapping[str, Any]) -> bytes:
-    """Named after its `type`."""
+    """A server-sent event whose name is `value["type"]`."""
     return b"event: %b\n%b" % (value["type"].encode(), json_event(value))
 
 

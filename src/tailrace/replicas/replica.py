@@ -13,9 +13,10 @@ from typing import NamedTuple, cast
 
 import ray
 from ray import serve
+from starlette.types import Receive, Scope, Send
 
 from tailrace.errors import UnavailableError
-from tailrace.protocols.http import Exchange, Message, Receive, Send
+from tailrace.protocols.http import Exchange
 from tailrace.ray_cluster import Placement
 from tailrace.server.app import App
 from tailrace.server.embedded import EmbeddedServer
@@ -77,7 +78,7 @@ class Replica:
         except UnavailableError as stall:
             _exit(stall)
 
-    async def _admit(self, scope: Message, receive: Receive, send: Send) -> None:
+    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, receive, send)
         if (ended := self._unclaimed.pop(exchange.header(TICKET_HEADER.encode()) or b"", None)) is None:
             await exchange.reply(b"This is a replica. Call its front end.\n", b"text/plain", NO_TICKET)

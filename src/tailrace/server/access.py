@@ -1,7 +1,7 @@
-"""Who may call the server: the API key, and the checks of Origin and Host with CORS.
+"""Who may call the server: the API key, the checks of the Origin and Host headers, and CORS.
 
-Any page can make a browser send a POST, so leaving out the CORS headers is not enough: Origin is
-checked. A page can also point its own name at 127.0.0.1, and then only Host gives it away.
+Any web page can make a browser send a POST, so omitting the CORS headers is not enough, and Origin is checked
+too. A page can also point its own DNS name at 127.0.0.1 (DNS rebinding), which only the Host header reveals.
 """
 
 import hashlib
@@ -9,23 +9,19 @@ import hmac
 import re
 from collections.abc import Set
 
+from starlette.types import ASGIApp
+
 from tailrace.protocols.http import Exchange, HttpError
 
 WRONG_KEY = "The API key is missing or wrong. Send 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
 
-# Addresses, and names that nobody's DNS server can answer for.
+# IP addresses, and reserved names that an attacker's DNS server cannot resolve.
 _SAFE_HOST = re.compile(r"[0-9.]+|\[[0-9a-f:.]+\]|(.+\.)?localhost\.?|host\.(docker|containers)\.internal")
-_PREFLIGHT_HEADERS = [
-    (b"access-control-allow-methods", b"GET, POST, DELETE"),
-    (b"access-control-allow-headers", b"authorization, *"),  # The star leaves out this one.
-    (b"access-control-allow-private-network", b"true"),
-    (b"access-control-max-age", b"600"),
-]
 
 
 class ApiKey:
     def __init__(self, key: str) -> None:
-        # A Secret made from a file ends in a newline, which no header can carry.
+        # A Kubernetes Secret made from a file ends in a newline, which no header can carry.
         self._digest = _digest(key.encode(errors="surrogateescape").strip())
 
     def admits(self, authorization: bytes | None, x_api_key: bytes | None) -> bool:
@@ -35,12 +31,12 @@ class ApiKey:
 
 
 def _digest(key: bytes) -> bytes:
-    """Digests have one length, so comparing them tells nothing of the key's."""
+    """All digests have the same length, so the time to compare them does not reveal the key's length."""
     return hashlib.sha256(key).digest()
 
 
 class OriginPolicy:
-    """A server that other machines can reach checks each header only once it is given a list for it."""
+    """On loopback both headers are checked. On other addresses, each only if it has an allow list."""
 
     def __init__(self, origins: Set[str], hosts: Set[str], own_host: str, is_loopback: bool) -> None:
         self._origins = origins
@@ -48,22 +44,31 @@ class OriginPolicy:
         self._checks_host = (is_loopback or bool(hosts)) and "*" not in hosts
         self._checks_origin = is_loopback or bool(origins)
 
+    def with_cors(self, app: ASGIApp) -> ASGIApp:
+        """Wraps `app` so that it answers preflights and adds CORS headers, if any origin is allowed."""
+        if not self._origins:
+            return app
+        from starlette.middleware.cors import CORSMiddleware
+
+        return CORSMiddleware(
+            app,
+            allow_origins=self._origins,
+            allow_methods=["GET", "HEAD", "POST", "DELETE"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=["retry-after"],
+        )
+
     def check(self, exchange: Exchange) -> None:
-        """Refuses the request, or adds the CORS headers that its reply needs."""
-        host = _text(exchange.header(b"host"))
+        """Raises a 403 if the request's Host or Origin is not allowed."""
+        host, origin = _text(exchange.header(b"host")), _text(exchange.header(b"origin"))
         if self._checks_host and host:  # Browsers always send one.
             self._check_host(host)
-        if self._origins:
-            exchange.reply_headers.append((b"vary", b"origin"))
-        origin = _text(exchange.header(b"origin"))
-        if not origin:
+        if not origin or "*" in self._origins or origin in self._origins:
             return
-        if "*" in self._origins or origin in self._origins:
-            exchange.reply_headers += [
-                (b"access-control-allow-origin", b"*" if "*" in self._origins else origin.encode()),
-                (b"access-control-expose-headers", b"retry-after"),
-            ]
-        elif is_preflight(exchange) or (self._checks_origin and not _is_own_page(origin, host)):
+        is_preflight = exchange.method == "OPTIONS" and exchange.header(b"access-control-request-method")
+        is_same_origin = origin in (f"http://{host}", f"https://{host}")
+        if is_preflight or (self._checks_origin and not is_same_origin):
             message = f"Pages from {origin[:200]!r} may not use this server. See --allowed_origins."
             raise HttpError(403, "origin_not_allowed", message)
 
@@ -73,18 +78,6 @@ class OriginPolicy:
         if name not in self._hosts and not _SAFE_HOST.fullmatch(name):
             message = f"This server does not answer to the name {name[:200]!r}. See --allowed_hosts."
             raise HttpError(403, "host_not_allowed", message)
-
-
-def is_preflight(exchange: Exchange) -> bool:
-    return exchange.method == "OPTIONS" and exchange.header(b"access-control-request-method") is not None
-
-
-async def answer_preflight(exchange: Exchange) -> None:
-    await exchange.reply(b"", b"text/plain", headers=_PREFLIGHT_HEADERS)
-
-
-def _is_own_page(origin: str, host: str) -> bool:
-    return origin in (f"http://{host}", f"https://{host}")
 
 
 def _text(header: bytes | None) -> str:

@@ -10,15 +10,16 @@ from typing import Any, Protocol
 
 import httptools
 import uvicorn
+from starlette.types import Receive, Scope, Send
 from uvicorn import Config
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 from uvicorn.server import ServerState
 
 from tailrace.errors import UnavailableError
-from tailrace.protocols.http import Exchange, Message, Receive, Send
+from tailrace.protocols.http import Exchange
 from tailrace.server.connections import STALLED_CLIENT_SECONDS, Acceptor, Connection
 from tailrace.server.listen import Tls, at_the_limit
-from tailrace.server.routed_app import _send_error
+from tailrace.server.routed_app import send_error
 
 MAX_HEAD_BYTES = 2**20
 
@@ -165,20 +166,20 @@ class HttpConnection(HttpToolsProtocol):
         return b"\r\n".join(lines) + b"\r\n\r\n"
 
 
-async def _refuse(scope: Message, receive: Receive, send: Send) -> None:
+async def _refuse(scope: Scope, receive: Receive, send: Send) -> None:
     # Closing a socket with unread bytes resets it, and the client would lose the reply.
     with suppress(TimeoutError):
         async with asyncio.timeout(STALLED_CLIENT_SECONDS):
             while (await receive()).get("more_body"):
                 pass
     error = UnavailableError(f"{at_the_limit()} Try again shortly.")
-    await _send_error(Exchange(scope, receive, send), error)
+    await send_error(Exchange(scope, receive, send), error)
 
 
 class App(Protocol):
     open_exchanges: int
 
-    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None: ...
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None: ...
 
 
 class _Server(uvicorn.Server):

@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from functools import lru_cache
 
+from starlette.types import Receive, Scope, Send
+
 from tailrace.errors import TailraceError
 from tailrace.protocols import anthropic, openai
 from tailrace.protocols.errors import as_http_error, as_told
@@ -11,40 +13,45 @@ from tailrace.protocols.http import (
     ClientLeftError,
     Exchange,
     HttpError,
-    Message,
-    Receive,
     Route,
-    Send,
 )
-from tailrace.server.access import WRONG_KEY, ApiKey, OriginPolicy, answer_preflight, is_preflight
+from tailrace.server.access import WRONG_KEY, ApiKey, OriginPolicy
 
-_REMEMBERED_PATH_LENGTH = 256
+_MAX_CACHED_PATH_LENGTH = 256
+_EXCHANGE = "tailrace.exchange"
 
 
 class RoutedApp:
+    """What all of our applications do around their routes: access checks, CORS, routing and errors."""
+
     _no_route_advice = ""
 
     def __init__(self, routes: list[Route], key: ApiKey | None, origin_policy: OriginPolicy) -> None:
         self.open_exchanges = 0
         self._routes = routes
         self._origin_policy = origin_policy
+        self._dispatch_with_cors = origin_policy.with_cors(self._dispatch)
         self._key = key
-        self._known_matches = lru_cache(256)(self._matches)
+        self._cached_matches = lru_cache(256)(self._matches)
 
-    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, receive, send)
         self.open_exchanges += 1
         try:
             self._origin_policy.check(exchange)
-            # A browser sends no key with a preflight.
-            await (answer_preflight if is_preflight(exchange) else self._route(exchange).handle)(exchange)
+            await self._dispatch_with_cors({**scope, _EXCHANGE: exchange}, receive, send)
         except ClientLeftError:
             pass
         except Exception as error:
-            await _send_error(exchange, as_told(error))
+            await send_error(exchange, as_told(error))
         finally:
             exchange.memory.release()
             self.open_exchanges -= 1
+
+    async def _dispatch(self, scope: Scope, _: Receive, send: Send) -> None:
+        exchange: Exchange = scope[_EXCHANGE]
+        exchange.send_start = send  # Error replies get their CORS headers through it too.
+        await self._route(exchange).handle(exchange)
 
     def _routes_for(self, path: str) -> Sequence[Route]:
         return self._routes
@@ -54,7 +61,7 @@ class RoutedApp:
 
     def _route(self, exchange: Exchange) -> Route:
         path = exchange.path.removesuffix("/")
-        matches = (self._known_matches if len(path) < _REMEMBERED_PATH_LENGTH else self._matches)(path)
+        matches = (self._cached_matches if len(path) < _MAX_CACHED_PATH_LENGTH else self._matches)(path)
         if not matches or any(route.needs_key for route, _ in matches):
             self._check_key(exchange)
         if not matches:
@@ -80,7 +87,8 @@ def is_kserve(path: str) -> bool:
     return (path == "/v2" or path.startswith("/v2/")) and not path.startswith("/v2/rerank")
 
 
-async def _send_error(exchange: Exchange, error: TailraceError) -> None:
+async def send_error(exchange: Exchange, error: TailraceError) -> None:
+    """Sends `error` in the shape of the protocol that the path belongs to."""
     if exchange.error_events is not None:
         await exchange.send(exchange.error_events(error), last=True)
     if exchange.has_started:  # Any other reply is cut short, which closes its connection.
