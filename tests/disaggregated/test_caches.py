@@ -102,7 +102,7 @@ def test_what_cannot_hand_over_blocks_is_refused_by_name(smol):
 
 def test_a_plain_server_imports_none_of_it():
     script = f"""
-import sys, tailrace.cli.serve, tailrace.server.lifecycle, tailrace.server.supervisor, tailrace.server.app
+import sys, tailrace.cli.serve, tailrace.server.lifecycle, tailrace.server.shutdown, tailrace.server.app
 tailrace.LLM({str(FILES / "llama.gguf")!r}, device="cpu").generate("a", use_tqdm=False)
 print([name for name in sys.modules if name.endswith(("disaggregated", ".identity", "aiohttp"))])
 """

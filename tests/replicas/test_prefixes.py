@@ -8,21 +8,21 @@ import pytest
 
 from tailrace.errors import ConfigError
 from tailrace.replicas.options import ReplicasArgs
-from tailrace.replicas.router import PrefixMap, prefix_marks
+from tailrace.replicas.router import PrefixMap, hash_prefixes
 
 
-def marks(**fields):
-    return prefix_marks(msgspec.json.decode(json.dumps(fields), type=dict[str, msgspec.Raw]))
+def prefix_hashes(**fields):
+    return hash_prefixes(msgspec.json.decode(json.dumps(fields), type=dict[str, msgspec.Raw]))
 
 
 def chat(*texts, **fields):
-    return marks(messages=[{"role": "user", "content": text} for text in texts], **fields)
+    return prefix_hashes(messages=[{"role": "user", "content": text} for text in texts], **fields)
 
 
 def test_a_later_turn_begins_with_the_earlier_ones_marks():
     first, later = chat("a" * 1000, temperature=0), chat("a" * 1000, "b" * 500, temperature=1)
     assert len(later) > len(first) > 0 and later[: len(first)] == first
-    assert len(marks(prompt="a" * 16_000_000)) < 120
+    assert len(prefix_hashes(prompt="a" * 16_000_000)) < 120
 
 
 @pytest.mark.parametrize("fields", [{"model": "other"}, {"cache_salt": "s"}, {"tools": [{"name": "f"}]}])
@@ -32,8 +32,8 @@ def test_what_has_a_cache_of_its_own_shares_no_mark(fields):
 
 def test_the_longest_prefix_wins_until_its_replica_is_much_busier():
     prefixes = PrefixMap()
-    prefixes.note(chat("a" * 500), "short")
-    prefixes.note(chat("a" * 500, "b" * 500), "long")
+    prefixes.record(chat("a" * 500), "short")
+    prefixes.record(chat("a" * 500, "b" * 500), "long")
     request = chat("a" * 500, "b" * 500, "c")
     assert prefixes.choose(request, {"idle": 0, "short": 0, "long": 2}) == "long"
     assert prefixes.choose(request, {"idle": 0, "short": 1, "long": 3}) == "short"
@@ -45,7 +45,7 @@ def test_one_system_prompt_spreads_over_all_replicas():
     prefixes, loads = PrefixMap(), Counter(dict.fromkeys("abcd", 0))
     for index in range(40):
         request = chat("system " * 200, str(index) * 200)
-        prefixes.note(request, replica := prefixes.choose(request, loads))
+        prefixes.record(request, replica := prefixes.choose(request, loads))
         loads[replica] += 1
     assert set(loads.values()) == {10}
 
@@ -53,8 +53,8 @@ def test_one_system_prompt_spreads_over_all_replicas():
 def test_the_oldest_prefix_is_forgotten():
     old, new = chat("a" * 500), chat("b" * 500)
     prefixes = PrefixMap(size=len(new))
-    prefixes.note(old, "busier")
-    prefixes.note(new, "busier")
+    prefixes.record(old, "busier")
+    prefixes.record(new, "busier")
     assert [prefixes.choose(each, {"idle": 0, "busier": 1}) for each in (old, new)] == ["idle", "busier"]
 
 

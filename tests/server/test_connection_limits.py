@@ -201,5 +201,5 @@ def test_connections_that_hold_the_most_give_way(monkeypatch, caplog, hoard):
             await until(lambda: "hold the most" in caplog.text and budget.used - idle < 5 * MIB)
             assert not ordinary.at_eof() and ordinary.exception() is None
 
-    monkeypatch.setattr("tailrace.server.holdings._warn", connections.RareWarning())
+    monkeypatch.setattr("tailrace.server.connections._warn", connections.RateLimitedWarning())
     uvloop.run(scenario())

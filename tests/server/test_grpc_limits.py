@@ -202,6 +202,14 @@ async def test_only_probes_are_read_without_the_key_and_they_need_no_budget():
             assert await served.channel().unary_unary(LIVE)(b"")
 
 
+@in_loop
+async def test_a_listener_can_be_closed_before_it_has_started():
+    sockets = listen("127.0.0.1", 0)
+    listener = GrpcListener(ModelManager([], lambda: None), None, None, sockets)
+    await listener.close()
+    assert listener.task.done() and sockets[0].fileno() == -1
+
+
 @pytest.mark.parametrize("key", ["k", "wrong"])
 @in_loop
 async def test_a_call_that_skips_the_relay_learns_nothing_about_the_key(monkeypatch, key):

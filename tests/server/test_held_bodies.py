@@ -5,7 +5,7 @@ import asyncio
 from tailrace.memory import budget
 from tailrace.protocols.http import MAX_BODY_BYTES, Route
 from tailrace.server.access import OriginPolicy
-from tailrace.server.routed_app import RoutedApp
+from tailrace.server.app import RoutedApp
 
 
 def test_large_bodies_are_refused_while_too_many_are_arriving(monkeypatch):

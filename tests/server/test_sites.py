@@ -8,8 +8,8 @@ import pytest
 from tailrace.errors import ConfigError
 from tailrace.protocols.http import Route
 from tailrace.server.access import OriginPolicy
+from tailrace.server.app import RoutedApp
 from tailrace.server.options import ServeArgs
-from tailrace.server.routed_app import RoutedApp
 from tests.support.agent_server import ORIGIN
 from tests.support.server import COMPLETIONS
 

@@ -1,9 +1,4 @@
-"""What a protocol gives the gRPC listener, and our errors as gRPC statuses.
-
-grpcio handles what has completed in order, and accepts one call at a time. So each new call waits behind
-every write under way: with a thousand of them, a dozen calls get in each second. Here few are under way.
-A stream reads its tokens only once it has its turn, so those that came meanwhile share a message.
-"""
+"""What a protocol gives the gRPC listener, and our errors as gRPC statuses."""
 
 import asyncio
 import time
@@ -26,26 +21,26 @@ from tailrace.memory import Reservation
 
 MAX_MESSAGE_BYTES = 32 * 2**20
 
-WRITES_AT_ONCE = 16
-WRITES_WHILE_CALLS_ARRIVE = 1
-NEXT_CALL_SECONDS = 0.003
-# A write that takes longer is waiting for its client, and is in nobody's way.
-LONGEST_TURN_SECONDS = 0.005
+MAX_CONCURRENT_WRITES = 16
+MAX_WRITES_WHILE_ACCEPTING = 1
+ACCEPT_PRIORITY_SECONDS = 0.003
+# A write that takes longer is waiting for its client and delays no other, so its permit expires.
+PERMIT_SECONDS = 0.005
 
-Turn = asyncio.Future[None]
+Permit = asyncio.Future[None]
 
 
-class SilentClientError(TailraceError):
+class ClientTimeoutError(TailraceError):
     """A message did not arrive in time."""
 
 
-class TurnedOffError(TailraceError):
+class MethodDisabledError(TailraceError):
     """The server was started without this method."""
 
 
 class Context(Protocol):
     def metadata(self, name: str) -> str | bytes | None:
-        """The client's."""
+        """One value of the metadata that the client sent."""
 
     async def write(self, message: Any) -> None:
         """One at a time. Waits while the client is not reading, and is cancelled if that lasts."""
@@ -82,8 +77,8 @@ _STATUSES: list[tuple[type[TailraceError], grpc.StatusCode]] = [
     (NotAllowedError, grpc.StatusCode.PERMISSION_DENIED),
     (OverloadedError, grpc.StatusCode.RESOURCE_EXHAUSTED),
     (UnavailableError, grpc.StatusCode.UNAVAILABLE),
-    (TurnedOffError, grpc.StatusCode.UNIMPLEMENTED),
-    (SilentClientError, grpc.StatusCode.DEADLINE_EXCEEDED),
+    (MethodDisabledError, grpc.StatusCode.UNIMPLEMENTED),
+    (ClientTimeoutError, grpc.StatusCode.DEADLINE_EXCEEDED),
     (TailraceError, grpc.StatusCode.INTERNAL),
 ]
 
@@ -95,54 +90,59 @@ class GrpcService(NamedTuple):
     """By method. Those left out are UNIMPLEMENTED."""
     probes: Collection[str] = ()
     """The methods that need no API key."""
-    endless: Collection[str] = ()
+    long_lived: Collection[str] = ()
     """The streams that clients keep open while idle, which a shutdown does not wait for."""
     is_busy: Callable[[], bool] = lambda: False
-    """Whether an endless stream has a request whose answer is not yet sent."""
+    """Whether a long-lived stream has a request whose answer is not yet sent."""
 
 
 def status_of(error: TailraceError) -> grpc.StatusCode:
     return next(status for kind, status in _STATUSES if isinstance(error, kind))
 
 
-class WriteTurns:
-    """Shared by the streams of one listener, first come, first served."""
+class WriteLimiter:
+    """Limits the concurrent writes of one listener's streams, and grants permits first come, first served.
+
+    grpcio handles completions in order and accepts one call at a time, so each new call waits behind every
+    write in flight: with a thousand writes, only a dozen calls are accepted each second. A stream reads its
+    tokens only once it has a permit, so the tokens that arrived meanwhile share one message.
+    """
 
     def __init__(self) -> None:
-        self._waiting: deque[Turn] = deque()
-        self._deadlines: dict[Turn, float] = {}  # Of those under way, the oldest first.
-        self._way_made_until = 0.0
+        self._waiting: deque[Permit] = deque()
+        self._deadlines: dict[Permit, float] = {}  # Of the granted permits, oldest first.
+        self._prioritize_accepts_until = 0.0
         self._is_timer_set = False
 
-    def make_way(self) -> None:
-        """A call has been accepted, and more may be behind it."""
-        self._way_made_until = time.monotonic() + NEXT_CALL_SECONDS
+    def prioritize_accepts(self) -> None:
+        """Lowers the limit briefly. A call has just been accepted, and more may be waiting behind it."""
+        self._prioritize_accepts_until = time.monotonic() + ACCEPT_PRIORITY_SECONDS
 
-    def ask(self) -> Turn:
-        """To be awaited. One that is never ended, as when its client leaves, runs out."""
-        turn: Turn = asyncio.get_running_loop().create_future()
-        self._waiting.append(turn)
-        self._admit()
-        return turn
+    def acquire(self) -> Permit:
+        """Await the result. A permit that is never released, as when its client leaves, expires."""
+        permit: Permit = asyncio.get_running_loop().create_future()
+        self._waiting.append(permit)
+        self._grant()
+        return permit
 
-    def end(self, turn: Turn) -> None:
-        self._deadlines.pop(turn, None)
+    def release(self, permit: Permit) -> None:
+        self._deadlines.pop(permit, None)
         if self._waiting:
-            self._admit()
+            self._grant()
 
-    def _admit(self) -> None:
+    def _grant(self) -> None:
         now, deadlines = time.monotonic(), self._deadlines
         while deadlines and deadlines[oldest := next(iter(deadlines))] <= now:
             del deadlines[oldest]
-        limit = WRITES_WHILE_CALLS_ARRIVE if now < self._way_made_until else WRITES_AT_ONCE
+        limit = MAX_WRITES_WHILE_ACCEPTING if now < self._prioritize_accepts_until else MAX_CONCURRENT_WRITES
         while self._waiting and len(deadlines) < limit:
-            if not (turn := self._waiting.popleft()).cancelled():
-                deadlines[turn] = now + LONGEST_TURN_SECONDS
-                turn.set_result(None)
+            if not (permit := self._waiting.popleft()).cancelled():
+                deadlines[permit] = now + PERMIT_SECONDS
+                permit.set_result(None)
         if self._waiting and not self._is_timer_set:
             self._is_timer_set = True
-            asyncio.get_running_loop().call_later(LONGEST_TURN_SECONDS, self._look_again)
+            asyncio.get_running_loop().call_later(PERMIT_SECONDS, self._on_timer)
 
-    def _look_again(self) -> None:
+    def _on_timer(self) -> None:
         self._is_timer_set = False
-        self._admit()
+        self._grant()

@@ -1,8 +1,7 @@
-"""The ASGI application in front of the replicas. It carries each request to one of them, and its reply back."""
+"""The ASGI application in front of the replicas: a reverse proxy that asks Ray which replica to use."""
 
 import asyncio
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
@@ -10,29 +9,33 @@ from urllib.parse import quote
 
 import aiohttp
 import msgspec
+from prometheus_client import CollectorRegistry, Metric, generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.registry import Collector
+from ray import serve
 from ray.exceptions import RayActorError, RayError
 from ray.serve.exceptions import BackPressureError, RayServeException
 from ray.serve.handle import DeploymentHandle
+from ray.serve.schema import ApplicationStatusOverview
 
 from tailrace.errors import InvalidRequestError, OverloadedError, UnavailableError
-from tailrace.protocols.http import ClientLeftError, Exchange, HttpError, Route
+from tailrace.protocols.http import Exchange, HttpError, Route
 from tailrace.protocols.offload import big_work, pool_for, prepare_on, run_on
-from tailrace.replicas import status
-from tailrace.replicas.replica import NO_TICKET, TICKET_HEADER, Ticket
-from tailrace.replicas.router import prefix_marks
+from tailrace.replicas.replica import LEASE_HEADER, NO_LEASE_STATUS, LeaseToken
+from tailrace.replicas.router import hash_prefixes
 from tailrace.server.access import ApiKey, OriginPolicy
 from tailrace.server.app import send_page
-from tailrace.server.relayed_events import RESPONSES_PATH, relay_body, relay_events
-from tailrace.server.routed_app import RoutedApp
+from tailrace.server.proxy import RESPONSES_PATH, Abort, ProxyApp, relay_body, relay_events
+
+DEPLOYMENT = "replica"
+
+_METRICS_SECONDS = 8.0
 
 _TRIES = 4
 _CONNECT_SECONDS = 10
 _REPLICA_LOST = "The replica that held this request has failed. Send it again."
 
-Cut = Callable[[Exception], None]
-"""Ends a request from outside, with this error."""
-
-_POSTS = (
+_FORWARDED_POSTS = (
     "/v1/(chat/completions|completions|embeddings|responses(/input_tokens)?|messages(/count_tokens)?)"
     "|(/v1|/v2)?/rerank|/(de)?tokenize"
 )
@@ -40,39 +43,63 @@ _STATUS_SECONDS = 1.0
 _NO_STORE = "Replicas store no responses, since the next request may reach another. Send the whole input."
 
 
-class _NotBegunError(Exception):
-    """The replica never saw the request, so another may have it."""
+def application_status(name: str) -> ApplicationStatusOverview | None:
+    """Waits for Ray's controller."""
+    return serve.status().applications.get(name)
 
 
-class Relay:
+def running_replicas(status: ApplicationStatusOverview | None) -> int:
+    deployment = status.deployments.get(DEPLOYMENT) if status else None
+    states: dict[Any, int] = deployment.replica_states if deployment else {}
+    return states.get("RUNNING", 0)
+
+
+async def gather_metrics(replicas: DeploymentHandle[Any]) -> list[tuple[str, str]]:
+    """The name and the Prometheus text of each living replica."""
+    try:
+        reports = await replicas.broadcast("metrics").results_async(
+            timeout_s=_METRICS_SECONDS, return_exceptions=True
+        )
+    except (RayServeException, TimeoutError):
+        raise UnavailableError("No replica is running, or one is slow to report.") from None
+    return [report for report in reports if not isinstance(report, BaseException)]
+
+
+def merge_metrics(reports: list[tuple[str, str]]) -> bytes:
+    registry = CollectorRegistry()
+    registry.register(_Merged(reports))
+    return generate_latest(registry)
+
+
+class _Merged(Collector):
+    def __init__(self, reports: list[tuple[str, str]]) -> None:
+        self._reports = reports
+
+    def collect(self) -> list[Metric]:
+        families: dict[str, Metric] = {}
+        for replica, text in self._reports:
+            for family in text_string_to_metric_families(text):
+                merged = families.setdefault(
+                    family.name, Metric(family.name, family.documentation, family.type)
+                )
+                merged.samples += [
+                    sample._replace(labels=sample.labels | {"replica": replica}) for sample in family.samples
+                ]
+        return list(families.values())
+
+
+class _NotDeliveredError(Exception):
+    """The replica never saw the request, so it can be sent to another."""
+
+
+class ReplicaClient:
+    """Takes a lease on a replica through Ray, and then sends it the request over HTTP."""
+
     def __init__(self, replicas: DeploymentHandle[Any]) -> None:
         self._leases = replicas.options(method_name="lease", stream=True)
-        self._cuts: set[Cut] = set()
         self._watchers: set[asyncio.Task[None]] = set()
 
-    async def forward(self, exchange: Exchange, path: str, body: bytes, marks: list[bytes]) -> None:
-        """Closing the connection to the replica is what stops its work."""
-        reasons: list[Exception] = []
-
-        def cut(reason: Exception) -> None:
-            reasons.append(reason)
-            work.cancel()
-
-        work = asyncio.create_task(self._try_replicas(exchange, path, body, marks, cut))
-        self._cuts.add(cut)
-        try:
-            with exchange.on_disconnect(lambda: cut(ClientLeftError())):
-                await work
-        except asyncio.CancelledError:
-            if not reasons:
-                raise
-            raise reasons[0] from None
-        finally:
-            self._cuts.remove(cut)
-
     async def close(self) -> None:
-        for cut in self._cuts:
-            cut(UnavailableError("The server is shutting down."))
         await self._session.close()
 
     @cached_property
@@ -82,27 +109,27 @@ class Relay:
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
         )
 
-    async def _try_replicas(
-        self, exchange: Exchange, path: str, body: bytes, marks: list[bytes], cut: Cut
+    async def forward(
+        self, exchange: Exchange, path: str, body: bytes, prefix_hashes: list[bytes], abort: Abort
     ) -> None:
-        """A request that has begun is never tried again: it may be what killed its replica."""
+        """A request that reached a replica is never retried, since it may be what killed that replica."""
         for _ in range(_TRIES):
-            lease: Any = self._leases.remote(marks)
+            lease: Any = self._leases.remote(prefix_hashes)
             watcher = None
             try:
-                ticket = await _ticket_of(lease)
-                watcher = self._watch(lease, cut)
-                return await self._exchange(exchange, ticket, path, body)
+                token = await _token_of(lease)
+                watcher = self._watch(lease, abort)
+                return await self._exchange(exchange, token, path, body)
             except BaseException as error:
                 if watcher is not None:
                     watcher.cancel()
-                with suppress(RayError, RayServeException):  # It raises again whatever the lease did.
+                with suppress(RayError, RayServeException):  # Cancelling raises the lease's own error again.
                     lease.cancel()
-                if not isinstance(error, _NotBegunError):
+                if not isinstance(error, _NotDeliveredError):
                     raise
         raise UnavailableError("No replica could be reached.")
 
-    def _watch(self, lease: Any, cut: Cut) -> asyncio.Task[None]:
+    def _watch(self, lease: Any, abort: Abort) -> asyncio.Task[None]:
         """A node that is lost closes no connections, so only Ray can tell us of it."""
 
         async def watch() -> None:
@@ -110,54 +137,53 @@ class Relay:
                 try:
                     await anext(lease, None)
                 except RayActorError:
-                    cut(UnavailableError(_REPLICA_LOST))
+                    abort(UnavailableError(_REPLICA_LOST))
 
         watcher = asyncio.create_task(watch())
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
         return watcher
 
-    async def _exchange(self, exchange: Exchange, ticket: Ticket, path: str, body: bytes) -> None:
-        url = f"http://{ticket.address}{quote(path)}"  # No route that is passed on reads the query.
+    async def _exchange(self, exchange: Exchange, token: LeaseToken, path: str, body: bytes) -> None:
+        url = f"http://{token.address}{quote(path)}"  # No route that is passed on reads the query.
         method = "POST" if exchange.method == "POST" else "GET"
-        headers = {TICKET_HEADER: ticket.secret}
+        headers = {LEASE_HEADER: token.secret}
         try:
             async with self._session.request(method, url, data=body, headers=headers) as reply:
-                if reply.status == NO_TICKET:
-                    raise _NotBegunError
+                if reply.status == NO_LEASE_STATUS:
+                    raise _NotDeliveredError
                 if reply.content_type == "text/event-stream":
                     await relay_events(exchange, reply.content.iter_any())
                 else:
                     retry = [pair for pair in reply.raw_headers if pair[0] == b"retry-after"]
                     await relay_body(exchange, reply, retry)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
-            raise _NotBegunError from None
+            raise _NotDeliveredError from None
         except aiohttp.ClientError:
             raise UnavailableError(_REPLICA_LOST) from None
 
 
-async def _ticket_of(lease: Any) -> Ticket:
+async def _token_of(lease: Any) -> LeaseToken:
     try:
-        ticket: Ticket = await anext(lease)
+        token: LeaseToken = await anext(lease)
     except BackPressureError:
         raise OverloadedError from None
     except RayActorError:
-        raise _NotBegunError from None
+        raise _NotDeliveredError from None
     except RayServeException as error:
         raise UnavailableError(f"No replica takes requests: {error}") from None
-    return ticket
+    return token
 
 
-class Front(RoutedApp):
+class Front(ProxyApp):
     def __init__(
         self, replicas: DeploymentHandle[Any], api_key: str | None, origin_policy: OriginPolicy
     ) -> None:
-        self.is_draining = False
-        self.relay = Relay(replicas)
+        self._client = ReplicaClient(replicas)
         self._replicas = replicas
         self._status: tuple[float, asyncio.Future[Any]] | None = None
         routes = [
-            Route("POST", _POSTS, self._forward),
+            Route("POST", _FORWARDED_POSTS, self._forward),
             Route("GET", "/version|/v1/models(/.+)?", self._forward),
             Route("GET", "", send_page, needs_key=False),
             Route("GET", "/health", self._health, needs_key=False),
@@ -166,34 +192,36 @@ class Front(RoutedApp):
         ]
         super().__init__(routes, None if api_key is None else ApiKey(api_key), origin_policy)
 
+    async def close(self) -> None:
+        self.abort_open_requests()
+        await self._client.close()
+
     async def _forward(self, exchange: Exchange) -> None:
         self._check_not_draining()
         path, body = exchange.path.removesuffix("/"), await exchange.read_body()
-        body, marks = await prepare_on(pool_for(len(body)), partial(_prepare, path, body), len(body))
-        await self.relay.forward(exchange, path, body, marks)
+        body, prefix_hashes = await prepare_on(pool_for(len(body)), partial(_prepare, path, body), len(body))
+        await self._run_abortable(
+            exchange, partial(self._client.forward, exchange, path, body, prefix_hashes)
+        )
 
     async def _health(self, exchange: Exchange) -> None:
         self._check_not_draining()
-        # Probes need no key, so all that come within a moment share one question to Ray's controller.
+        # Probes need no key, so all that arrive within a second share one query to Ray's controller.
         if self._status is None or (self._status[1].done() and time.monotonic() > self._status[0]):
-            question = asyncio.to_thread(status.application_status, self._replicas.app_name)
-            self._status = time.monotonic() + _STATUS_SECONDS, asyncio.ensure_future(question)
-        if not (count := status.running_replicas(await asyncio.shield(self._status[1]))):
+            query = asyncio.to_thread(application_status, self._replicas.app_name)
+            self._status = time.monotonic() + _STATUS_SECONDS, asyncio.ensure_future(query)
+        if not (count := running_replicas(await asyncio.shield(self._status[1]))):
             raise UnavailableError("No replica is running.")
         await exchange.reply_json({"status": "ok", "replicas": count})
 
     async def _metrics(self, exchange: Exchange) -> None:
-        reports = await status.gather_metrics(self._replicas)
-        text = await run_on(big_work, partial(status.merge_metrics, reports))
+        reports = await gather_metrics(self._replicas)
+        text = await run_on(big_work, partial(merge_metrics, reports))
         await exchange.reply(text, b"text/plain; version=0.0.4; charset=utf-8")
-
-    def _check_not_draining(self) -> None:
-        if self.is_draining:
-            raise UnavailableError("The server is shutting down.")
 
 
 def _prepare(path: str, body: bytes) -> tuple[bytes, list[bytes]]:
-    """The body to send on, and its prefix marks."""
+    """Returns the body to forward, and the hashes of its prefixes for the router."""
     try:
         fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
     except (msgspec.MsgspecError, UnicodeError, RecursionError):
@@ -203,7 +231,7 @@ def _prepare(path: str, body: bytes) -> tuple[bytes, list[bytes]]:
             if bytes(fields.get(name, off)) not in (off, b"null"):
                 raise InvalidRequestError(f"'{name}' cannot be used. {_NO_STORE}", name)
         body = msgspec.json.encode(fields | {"store": False})
-    return body, prefix_marks(fields)
+    return body, hash_prefixes(fields)
 
 
 async def _refuse_stored(_: Exchange) -> None:

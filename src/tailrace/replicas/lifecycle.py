@@ -1,4 +1,4 @@
-"""The life of `tailrace replicas`: deploy, be the front end, drain, and take the replicas away."""
+"""The lifecycle of `tailrace replicas`: deploy the replicas, serve the front end, drain, and remove them."""
 
 import asyncio
 import logging
@@ -6,7 +6,6 @@ import os
 import re
 import signal
 import socket
-import time
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -22,15 +21,14 @@ from starlette.responses import Response
 
 from tailrace import ray_cluster
 from tailrace.errors import ConfigError, TailraceError
-from tailrace.replicas.front import Front
+from tailrace.replicas.front import DEPLOYMENT, Front, application_status, running_replicas
 from tailrace.replicas.options import OF_THE_PROCESS, ReplicasArgs
 from tailrace.replicas.replica import Replica
-from tailrace.replicas.router import SPARE_PLACES, PrefixRouter
-from tailrace.replicas.status import DEPLOYMENT, application_status, running_replicas
+from tailrace.replicas.router import SPARE_SLOTS, PrefixRouter
 from tailrace.server.access import OriginPolicy
 from tailrace.server.http_listener import HttpListener
 from tailrace.server.listen import Tls, address_of, is_loopback, listen, read_tls
-from tailrace.server.supervisor import Alarm
+from tailrace.server.shutdown import ShutdownSignals, run_until_signal
 
 _QUIET = {"enable_access_log": False, "log_level": "WARNING"}
 # A replica that is no longer needed takes no new requests, and may finish its own for this long.
@@ -39,7 +37,6 @@ _DRAIN_SECONDS = 3600
 logger = logging.getLogger(__name__)
 
 _STATUS_SECONDS = 1.0
-_DRAIN_POLL_SECONDS = 0.02
 
 
 def build(options: dict[str, Any]) -> serve.Application:
@@ -52,7 +49,7 @@ def build(options: dict[str, Any]) -> serve.Application:
     ingress = serve.deployment(
         name="front",
         ray_actor_options={"num_cpus": 0},
-        max_ongoing_requests=2**20,  # The queue, and its limit, are behind it.
+        max_ongoing_requests=2**20,  # The replicas' deployment has the queue and its limit.
         graceful_shutdown_timeout_s=_DRAIN_SECONDS,
         logging_config=_QUIET,
     )(Ingress)
@@ -65,21 +62,21 @@ def bind_replicas(args: ReplicasArgs, log_level: int) -> serve.Application:
     batch = sum(spec.args.max_batch_size for spec in specs)
     scale: dict[str, Any]
     if scaling := args.autoscaling_config:
-        most = scaling.max_replicas
-        worked_out = {
+        max_replicas = scaling.max_replicas
+        derived = {
             "target_ongoing_requests": scaling.target_ongoing_requests or batch / 2,
             "metrics_interval_s": min(10, scaling.look_back_period_s / 3),
         }
-        scale = {"autoscaling_config": msgspec.structs.asdict(scaling) | worked_out}
+        scale = {"autoscaling_config": msgspec.structs.asdict(scaling) | derived}
     else:
-        most = args.num_replicas or ray_cluster.natural_count(specs[0].args)
-        scale = {"num_replicas": most}
-    placement = ray_cluster.place(specs, most)
+        max_replicas = args.num_replicas or ray_cluster.natural_count(specs[0].args)
+        scale = {"num_replicas": max_replicas}
+    placement = ray_cluster.place(specs, max_replicas)
     deployment = serve.deployment(
         name=DEPLOYMENT,
         ray_actor_options={"num_cpus": placement.cpus, "num_gpus": placement.gpus},
         # What does not fit in a batch waits at the front: a new replica can take it, and no death loses it.
-        max_ongoing_requests=batch + SPARE_PLACES,
+        max_ongoing_requests=batch + SPARE_SLOTS,
         max_queued_requests=args.max_queue_size,
         request_router_config=RequestRouterConfig(request_router_class=PrefixRouter, max_backoff_s=0.05),
         health_check_period_s=2,
@@ -100,10 +97,10 @@ class Ingress:
         self._front = Front(replicas, api_key, origin_policy)
 
     async def __call__(self, _: Request) -> Response:
-        return _ByFront(self._front)
+        return _FrontResponse(self._front)
 
 
-class _ByFront(Response):
+class _FrontResponse(Response):
     """Ray Serve calls a response as an ASGI application, with the request's body still unread."""
 
     def __init__(self, front: Front) -> None:
@@ -123,8 +120,8 @@ def serve_replicas(args: ReplicasArgs) -> None:
         logger.info("Listening on %s, and starting the replicas", url)
         ray_cluster.join()
         # Replicas outlive this process, so neither a closed terminal nor a second signal may just end it.
-        hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
-        alarm = cleanup.enter_context(Alarm(fatal=3, also=hang_up))
+        sighup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+        signals = cleanup.enter_context(ShutdownSignals(exit_at=3, also=sighup))
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
         name = f"tailrace-{ray.util.get_node_ip_address()}-{address_of(sockets[0])}"
         application = bind_replicas(args, logger.getEffectiveLevel())
@@ -136,42 +133,30 @@ def serve_replicas(args: ReplicasArgs) -> None:
         cleanup.callback(_remove, name)
         target = serve.RunTarget(application, name=name, route_prefix=None)
         (replicas,) = serve.run_many([target], wait_for_applications_running=False)
-        uvloop.run(_be_the_front(args, replicas, sockets, tls, url, alarm))
+        uvloop.run(_serve_front(args, replicas, sockets, tls, url, signals))
 
 
-async def _be_the_front(
+async def _serve_front(
     args: ReplicasArgs,
     replicas: DeploymentHandle[Any],
     sockets: list[socket.socket],
     tls: Tls | None,
     url: str,
-    alarm: Alarm,
+    signals: ShutdownSignals,
 ) -> None:
     origin_policy = OriginPolicy(args.origins(), args.hosts(), args.host, all(map(is_loopback, sockets)))
     front = Front(replicas, args.api_key, origin_policy)
-    listener = HttpListener(front, sockets, tls, descriptors_each=2)  # One more to the replica.
+    listener = HttpListener(front, sockets, tls, fds_per_connection=2)  # One more to the replica.
     names = ", ".join(spec.name for spec in args.specs())
-    watching = asyncio.create_task(_watch(replicas.app_name, f"Serving {names} on {url}"))
-    loop = asyncio.get_running_loop()
-    alarm.on_ring = lambda: loop.call_soon_threadsafe(watching.cancel)
+    monitor = _monitor_replicas(replicas.app_name, f"Serving {names} on {url}")
     try:
-        if not alarm.signalled:
-            done, _ = await asyncio.wait([watching, listener.task], return_when=asyncio.FIRST_COMPLETED)
-        if not alarm.signalled:
-            raise done.pop().exception() or TailraceError("The listener has stopped.")
-        front.is_draining = True
-        grace = args.shutdown_grace
-        logger.info("Shutting down. Open requests have %g s to finish; a second signal ends them", grace)
-        deadline = time.monotonic() + grace
-        while listener.is_busy and alarm.signals == 1 and time.monotonic() < deadline:
-            await asyncio.sleep(_DRAIN_POLL_SECONDS)
+        await run_until_signal(signals, [listener], [monitor], front.start_draining, args.shutdown_grace)
     finally:
-        front.is_draining = True
-        await front.relay.close()
+        await front.close()
         await listener.close()
 
 
-async def _watch(name: str, announcement: str) -> None:
+async def _monitor_replicas(name: str, announcement: str) -> None:
     """Logs the number of replicas as it changes. Ends only by raising."""
     count, is_announced = 0, False
     while True:
@@ -197,7 +182,7 @@ async def _watch(name: str, announcement: str) -> None:
 
 
 def _cause(message: str) -> str:
-    """Our own error's words, if Ray's traceback has any."""
+    """The message of our own error, if Ray's traceback has one."""
     ours = re.findall(r"^tailrace\.errors\.\w+: (.*)", message, re.MULTILINE)
     return str(ours[-1]) if ours else message
 

@@ -26,14 +26,14 @@ from tailrace.server.prometheus import render
 
 logger = logging.getLogger(__name__)
 
-TICKET_HEADER = "x-tailrace-ticket"
-NO_TICKET = 421
+LEASE_HEADER = "x-tailrace-lease"
+NO_LEASE_STATUS = 421
 
 _CLAIM_SECONDS = 30.0
 
 
-class Ticket(NamedTuple):
-    """Good for one exchange. The port takes nothing else, so the front end's key cannot be gone around."""
+class LeaseToken(NamedTuple):
+    """A one-time token. The replica takes no request without one, so the API key cannot be bypassed."""
 
     address: str
     secret: str
@@ -51,18 +51,18 @@ class Replica:
         self._listener = HttpListener(cast(App, self._admit), sockets)
         logger.info("The replica takes requests on %s", self._address)
 
-    async def lease(self, marks: list[bytes]) -> AsyncIterator[Ticket]:
-        """`marks` are for the router."""
-        ticket, ended = Ticket(self._address, secrets.token_hex(16)), asyncio.Event()
-        self._unclaimed[ticket.secret.encode()] = ended
+    async def lease(self, prefix_hashes: list[bytes]) -> AsyncIterator[LeaseToken]:
+        """Yields a token, and ends when its request does. Only the router reads `prefix_hashes`."""
+        token, ended = LeaseToken(self._address, secrets.token_hex(16)), asyncio.Event()
+        self._unclaimed[token.secret.encode()] = ended
 
         def expire() -> None:
-            if self._unclaimed.pop(ticket.secret.encode(), None):
+            if self._unclaimed.pop(token.secret.encode(), None):
                 ended.set()
 
         timer = asyncio.get_running_loop().call_later(_CLAIM_SECONDS, expire)
         try:
-            yield ticket
+            yield token
             await ended.wait()
         finally:
             timer.cancel()
@@ -80,8 +80,8 @@ class Replica:
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, receive, send)
-        if (ended := self._unclaimed.pop(exchange.header(TICKET_HEADER.encode()) or b"", None)) is None:
-            await exchange.reply(b"This is a replica. Call its front end.\n", b"text/plain", NO_TICKET)
+        if (ended := self._unclaimed.pop(exchange.header(LEASE_HEADER.encode()) or b"", None)) is None:
+            await exchange.reply(b"This is a replica. Call its front end.\n", b"text/plain", NO_LEASE_STATUS)
             return
         try:
             await self._server.app(scope, receive, send)
@@ -90,6 +90,6 @@ class Replica:
 
 
 def _exit(error: BaseException) -> None:
-    """A dead or stalled engine refuses at once, so it would look the idlest and draw every request."""
+    """A dead or stalled engine refuses at once, so it would look least loaded and attract every request."""
     logger.error("Exiting: %s", error)
     os._exit(1)

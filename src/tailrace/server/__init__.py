@@ -1,1 +1,1 @@
-"""Process life: bind, load, ready, drain, and clean up once."""
+"""The HTTP and gRPC listeners, their connection limits, and the lifecycle of a server process."""

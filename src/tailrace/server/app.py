@@ -1,19 +1,109 @@
-"""A server's ASGI application: every protocol's routes, and those that belong to none."""
+"""The ASGI applications: what all of them do around their routes, and a server's own routes."""
 
 import asyncio
 import base64
 import hashlib
 import re
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 
+from starlette.types import Receive, Scope, Send
+
+from tailrace.errors import TailraceError
 from tailrace.protocols import anthropic, openai
-from tailrace.protocols.http import Exchange, Headers, Route
-from tailrace.server.access import ApiKey, OriginPolicy
-from tailrace.server.routed_app import RoutedApp, is_kserve
+from tailrace.protocols.errors import as_http_error, as_told
+from tailrace.protocols.http import (
+    ClientLeftError,
+    Exchange,
+    Headers,
+    HttpError,
+    Route,
+)
+from tailrace.server.access import WRONG_KEY, ApiKey, OriginPolicy
 from tailrace.service import ModelManager
 from tailrace.version import __version__
+
+_MAX_CACHED_PATH_LENGTH = 256
+_EXCHANGE = "tailrace.exchange"
+
+
+class RoutedApp:
+    """What all of our applications do around their routes: access checks, CORS, routing and errors."""
+
+    _no_route_advice = ""
+
+    def __init__(self, routes: list[Route], key: ApiKey | None, origin_policy: OriginPolicy) -> None:
+        self.open_exchanges = 0
+        self._routes = routes
+        self._origin_policy = origin_policy
+        self._dispatch_with_cors = origin_policy.with_cors(self._dispatch)
+        self._key = key
+        self._cached_matches = lru_cache(256)(self._matches)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = Exchange(scope, receive, send)
+        self.open_exchanges += 1
+        try:
+            self._origin_policy.check(exchange)
+            await self._dispatch_with_cors({**scope, _EXCHANGE: exchange}, receive, send)
+        except ClientLeftError:
+            pass
+        except Exception as error:
+            await send_error(exchange, as_told(error))
+        finally:
+            exchange.memory.release()
+            self.open_exchanges -= 1
+
+    async def _dispatch(self, scope: Scope, _: Receive, send: Send) -> None:
+        exchange: Exchange = scope[_EXCHANGE]
+        exchange.send_start = send  # Error replies get their CORS headers through it too.
+        await self._route(exchange).handle(exchange)
+
+    def _routes_for(self, path: str) -> Sequence[Route]:
+        return self._routes
+
+    def _matches(self, path: str) -> list[tuple[Route, re.Match[str]]]:
+        return [(route, match) for route in self._routes_for(path) if (match := route.match(path))]
+
+    def _route(self, exchange: Exchange) -> Route:
+        path = exchange.path.removesuffix("/")
+        matches = (self._cached_matches if len(path) < _MAX_CACHED_PATH_LENGTH else self._matches)(path)
+        if not matches or any(route.needs_key for route, _ in matches):
+            self._check_key(exchange)
+        if not matches:
+            message = f"There is no route {exchange.path[:200]!r}.{self._no_route_advice}"
+            raise HttpError(404, "not_found", message)
+        for route, match in matches:
+            if route.method == ("GET" if exchange.method == "HEAD" else exchange.method):
+                exchange.path_params = match.groupdict()
+                return route
+        allowed = ", ".join(route.method for route, _ in matches)
+        raise HttpError(
+            405, "method_not_allowed", f"This route takes {allowed}.", [(b"allow", allowed.encode())]
+        )
+
+    def _check_key(self, exchange: Exchange) -> None:
+        if self._key and not self._key.admits(
+            exchange.header(b"authorization"), exchange.header(b"x-api-key")
+        ):
+            raise HttpError(401, "invalid_api_key", WRONG_KEY, [(b"www-authenticate", b"Bearer")])
+
+
+def is_kserve(path: str) -> bool:
+    return (path == "/v2" or path.startswith("/v2/")) and not path.startswith("/v2/rerank")
+
+
+async def send_error(exchange: Exchange, error: TailraceError) -> None:
+    """Sends `error` in the shape of the protocol that the path belongs to."""
+    if exchange.error_events is not None:
+        await exchange.send(exchange.error_events(error), last=True)
+    if exchange.has_started:  # Any other reply is cut short, which closes its connection.
+        return
+    error = as_http_error(error)
+    error_body = anthropic.error_body if exchange.path.startswith(anthropic.PATH) else openai.error_body
+    body = {"error": str(error)} if is_kserve(exchange.path) else error_body(error)
+    await exchange.reply_json(body, error.status, error.headers)
 
 
 async def send_page(exchange: Exchange) -> None:

@@ -1,4 +1,4 @@
-"""The models and the HTTP handlers of a server, inside a process that somebody else runs."""
+"""The models and the HTTP handlers of a server, without a listener, for batch jobs and replicas."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from tailrace.service import ModelManager
 
 
 class _OfflineApp(App):
-    """Nobody watches the tokens come, so steps need not be short."""
+    """Submits requests as offline work, which favours throughput over the latency of each token."""
 
     def _route(self, exchange: Exchange) -> Route:
         exchange.submit = lambda service, generation: service.submit([generation], offline=True)
@@ -20,7 +20,7 @@ class _OfflineApp(App):
 
 
 class EmbeddedServer:
-    """Making one waits for the load. `app` has no key and no port: its owner decides who may call it."""
+    """The constructor blocks until the models have loaded. `app` has no API key and no port."""
 
     def __init__(
         self,

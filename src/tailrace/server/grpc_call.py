@@ -17,18 +17,19 @@ from google.protobuf.message import DecodeError, Message
 
 from tailrace.errors import InvalidRequestError, OverloadedError
 from tailrace.memory import SMALL_BYTES, budget
-from tailrace.protocols.grpc import MAX_MESSAGE_BYTES, Received, SilentClientError
+from tailrace.protocols.grpc import MAX_MESSAGE_BYTES, ClientTimeoutError, Received
 from tailrace.protocols.offload import big_work, run_on
 from tailrace.server import connections
+from tailrace.server.connections import note_freed
 from tailrace.server.grpc_relay import CALL_BYTES, Stream
-from tailrace.server.holdings import note_freed
 
 MAX_VALUES = 2**21
 MAX_NESTED_MESSAGES = 2**16
 
-# Whatever such a message holds, it is small beside the call that brings it.
+# A message this short is not inspected: even parsed, it is small compared with its call.
 _UNCOUNTED_BYTES = 256
-# Once parsed. A list that grows leaves its shorter copies behind, so each figure is twice an item's size.
+# Sizes after parsing. A list that grows leaves its shorter copies behind, so each figure is twice an item's
+# size.
 _VALUE_BYTES, _MESSAGE_BYTES = 32, 256
 _PACKED_BYTES = {FieldDescriptor.CPPTYPE_INT64: 16, FieldDescriptor.CPPTYPE_UINT64: 16}
 _OTHER_PACKED_BYTES = 8
@@ -48,7 +49,7 @@ _UNCOUNTED_CONTENTS = frozenset(
 
 MAX_PROBE_BYTES = 2**14
 LEAST_PROGRESS_BYTES = 2**18
-"""Of a long message, in each `STALLED_CLIENT_SECONDS`: a trickle must not keep a reservation for ever."""
+"""How much of a long message must arrive per `STALLED_CLIENT_SECONDS` for it to keep its reservation."""
 
 # What flow control is sure to let in unread, so that a message this short needs no reservation until it is
 # whole. A call starts with all of its window, but grpcio refills that only once half is used.
@@ -57,10 +58,10 @@ _INLINE_BYTES = 2**14
 # While it is read, a message is in grpcio's buffers, in Python's pieces of those, and joined. Later it is
 # parsed, and its tensors are copied out.
 _COPIES = 3
-# Replying in kind takes as many again, but only for a moment, which matters only if the message is long.
+# A reply of the same size briefly needs as many copies again, which matters only for a long message.
 _COPIES_IF_LONG, _LONG_BYTES = 6, 2**20
-_ASK_AGAIN_SECONDS = 0.05
-_MOST_DEFLATE_RATIO = 1032
+_RETRY_SECONDS = 0.05
+_MAX_DEFLATE_RATIO = 1032
 _GZIP_OR_ZLIB = zlib.MAX_WBITS + 32
 
 
@@ -85,7 +86,7 @@ def _invalid(kind: type[Message]) -> InvalidRequestError:
 
 
 def _count(descriptor: Descriptor, data: bytes) -> int:
-    """Two bytes can become a hundred, and the parser holds the GIL until it has made them all."""
+    """Scans before parsing: two bytes can parse into a hundred, and the parser holds the GIL throughout."""
     values = messages = packed_values = packed_bytes = 0
     unread = [(descriptor, 0, len(data))]
     while unread:
@@ -93,7 +94,7 @@ def _count(descriptor: Descriptor, data: bytes) -> int:
         nested, packed = _fields_to_count(descriptor)
         while at < end:
             began = at
-            # Both are nearly always one byte, and calls would take most of the time.
+            # Both are nearly always one byte, and function calls would take most of the time.
             tag, at = (data[at], at + 1) if data[at] < 128 else _varint(data, at)
             values += 1
             if tag & 7 in (_VARINT, _LENGTH_DELIMITED):
@@ -135,7 +136,7 @@ def _fields_to_count(descriptor: Descriptor) -> tuple[dict[int, Descriptor], dic
 
 @cache
 def _run_of_strings() -> re.Pattern[bytes]:
-    """`_RUN` short strings of one field. A long list is counted so at many times the speed of the loop."""
+    """Matches `_RUN` short strings of one field, to count a long list much faster than the Python loop."""
     string = b"(?>%b)" % b"|".join(rb"\x%02x.{%d}" % (length, length) for length in range(128))
     return re.compile(rb"([\x80-\xff]?[\0-\x7f])%b(?:\1%b){%d}" % (string, string, _RUN - 1), re.DOTALL)
 
@@ -158,7 +159,7 @@ class Call(AsyncIterator[Received]):
         self._context = context
         self._kind = kind
         self._short_bytes = _SHORT_IF_FIRST
-        self._has_skipped_one = False
+        self._must_discard_first = False
 
     def metadata(self, name: str) -> str | bytes | None:
         return dict(self._context.invocation_metadata() or ()).get(name)
@@ -179,7 +180,7 @@ class Call(AsyncIterator[Received]):
 
     async def only(self) -> Received:
         """The call's one message."""
-        return await self._receive(*await self._next_prefix(), patience=0)
+        return await self._receive(*await self._next_prefix(), timeout=0)
 
     async def __anext__(self) -> Received:
         """A stream may be idle for ever. Its messages wait for room, since refusing one would end it."""
@@ -188,24 +189,24 @@ class Call(AsyncIterator[Received]):
             await self._arrival()
         if not stream.messages:
             raise StopAsyncIteration
-        return await self._receive(*await self._next_prefix(), patience=connections.STALLED_CLIENT_SECONDS)
+        return await self._receive(*await self._next_prefix(), timeout=connections.STALLED_CLIENT_SECONDS)
 
     async def _next_prefix(self) -> tuple[bool, int]:
         """Returns once the next message is whole, or is known not to be short."""
         stream = self._stream
-        if not self._can_go_on():
+        if not self._is_readable():
             try:
                 async with asyncio.timeout(connections.STALLED_CLIENT_SECONDS):
-                    while not self._can_go_on():
+                    while not self._is_readable():
                         await self._arrival()
             except TimeoutError:
                 seconds = connections.STALLED_CLIENT_SECONDS
-                raise SilentClientError(f"The call's message did not arrive in {seconds:g} s.") from None
+                raise ClientTimeoutError(f"The call's message did not arrive in {seconds:g} s.") from None
         if not stream.messages:
             raise InvalidRequestError("The call has no message.")
         return stream.messages[0]
 
-    def _can_go_on(self) -> bool:
+    def _is_readable(self) -> bool:
         messages = self._stream.messages
         return self._stream.has_ended or (
             bool(messages) and (self._is_whole() or messages[0][1] > self._short_bytes)
@@ -219,15 +220,15 @@ class Call(AsyncIterator[Received]):
         self._stream.on_arrival = arrived.set
         await arrived.wait()
 
-    async def _receive(self, is_compressed: bool, size: int, patience: float) -> Received:
+    async def _receive(self, is_compressed: bool, size: int, timeout: float) -> Received:
         if size > MAX_MESSAGE_BYTES:
             raise OverloadedError(f"The message has {size} bytes; the limit is {MAX_MESSAGE_BYTES}.")
-        most = min(size * _MOST_DEFLATE_RATIO, MAX_MESSAGE_BYTES) if is_compressed else size
+        most = min(size * _MAX_DEFLATE_RATIO, MAX_MESSAGE_BYTES) if is_compressed else size
         # Decompressing makes pieces and joins them. The rest is reserved once the true size is known.
         needed = _memory_for(size) + 2 * most * is_compressed
         received = Received(budget.reserve())
-        # One that may never be finished counts as large, or many such would keep small requests out.
-        await _grow(received, needed if self._is_whole() else max(needed, SMALL_BYTES + 1), patience)
+        # An incomplete message counts as large. Otherwise many stalled ones could keep small requests out.
+        await _grow(received, needed if self._is_whole() else max(needed, SMALL_BYTES + 1), timeout)
         self._stream.count_requests(+1)
         received.on_release = partial(_released, self._stream, size)
         try:
@@ -236,7 +237,7 @@ class Call(AsyncIterator[Received]):
             if is_compressed:
                 data = await run_on(pool, partial(_inflate, data, MAX_MESSAGE_BYTES))
             overhead = await run_on(pool, partial(parsed_overhead, self._kind, data))
-            await _grow(received, _memory_for(len(data)) + overhead, patience)
+            await _grow(received, _memory_for(len(data)) + overhead, timeout)
             received.message, received.size = parse(self._kind, data), len(data)
             received.on_release = partial(_released, self._stream, len(data))
         except BaseException:
@@ -250,10 +251,10 @@ class Call(AsyncIterator[Received]):
         stream.take_message()
         stream.count()
         if (first := stream.first_message) is not None:
-            stream.first_message, self._has_skipped_one = None, True
+            stream.first_message, self._must_discard_first = None, True
             return first
-        if self._has_skipped_one:
-            self._has_skipped_one = False
+        if self._must_discard_first:
+            self._must_discard_first = False
             await self._context.read()
         data = await (self._context.read() if is_whole else self._read_while_it_arrives())
         if not isinstance(data, bytes):
@@ -276,7 +277,7 @@ class Call(AsyncIterator[Received]):
                 return await self._context.read()
         except TimeoutError:
             problem = f"Under {LEAST_PROGRESS_BYTES} bytes of the message arrived in {seconds:g} s."
-            raise SilentClientError(problem) from None
+            raise ClientTimeoutError(problem) from None
         finally:
             stream.on_arrival = None
 
@@ -285,15 +286,15 @@ def _memory_for(size: int) -> int:
     return CALL_BYTES + size * (_COPIES_IF_LONG if size > _LONG_BYTES else _COPIES)
 
 
-async def _grow(received: Received, size: int, patience: float) -> None:
-    deadline = time.monotonic() + patience
+async def _grow(received: Received, size: int, timeout: float) -> None:
+    deadline = time.monotonic() + timeout
     while True:
         try:
             return received.reservation.resize(size)
         except OverloadedError:
             if time.monotonic() >= deadline:
                 raise
-        await asyncio.sleep(_ASK_AGAIN_SECONDS)
+        await asyncio.sleep(_RETRY_SECONDS)
 
 
 def _released(stream: Stream, size: int) -> None:

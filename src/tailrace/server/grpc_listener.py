@@ -21,7 +21,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 from tailrace.errors import ConfigError, ModelNotFoundError, TailraceError, UnavailableError
 from tailrace.memory import budget
 from tailrace.protocols.errors import as_told
-from tailrace.protocols.grpc import MAX_MESSAGE_BYTES, Context, GrpcService, Received, WriteTurns, status_of
+from tailrace.protocols.grpc import MAX_MESSAGE_BYTES, Context, GrpcService, Received, WriteLimiter, status_of
 from tailrace.protocols.kserve.grpc import kserve_service
 from tailrace.protocols.smg import smg_service
 from tailrace.server.access import WRONG_KEY, ApiKey
@@ -29,14 +29,14 @@ from tailrace.server.connections import Acceptor
 from tailrace.server.grpc_call import Call
 from tailrace.server.grpc_relay import (
     CALL_BYTES,
-    DESCRIPTORS_EACH,
+    CALL_ID_HEADER,
+    FDS_PER_CONNECTION,
     MAX_FRAME_BYTES,
-    TICKET_HEADER,
+    CallRegistry,
     Relay,
     Stream,
-    Tickets,
 )
-from tailrace.server.listen import Tls, at_the_limit
+from tailrace.server.listen import Tls, fd_limit_message
 from tailrace.service import ModelManager
 
 LIVENESS = "liveness"
@@ -47,7 +47,7 @@ _LAST_WRITES_SECONDS = 1.0
 _CLOSE_POLL_SECONDS = 0.01
 # Clients drop a status whose text, once escaped, is over 8 KiB.
 _STATUS_BYTES = 2048
-_PASSING = (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.UNAVAILABLE)
+_RETRYABLE = (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.UNAVAILABLE)
 # gRPC's own retries obey the first, and proxies pass the second on as HTTP's.
 _RETRY_HINT = (("grpc-retry-pushback-ms", "1000"), ("retry-after", "1"))
 _NOT_RELAYED = "The call has ended, or did not come through the server's port."
@@ -92,7 +92,7 @@ def health_service(models: ModelManager, services: Collection[str]) -> GrpcServi
             await asyncio.sleep(_WATCH_SECONDS)
 
     handlers = {"Check": check, "Watch": watch}
-    return GrpcService(DESCRIPTOR.services_by_name["Health"], handlers, probes=handlers, endless=["Watch"])
+    return GrpcService(DESCRIPTOR.services_by_name["Health"], handlers, probes=handlers, long_lived=["Watch"])
 
 
 class GrpcListener:
@@ -103,15 +103,15 @@ class GrpcListener:
     ) -> None:
         self._key = key
         self._open_calls = 0
-        self._tickets = Tickets()
-        # A burst is to meet our queue and its RESOURCE_EXHAUSTED, not gRPC's own smaller one.
+        self._calls = CallRegistry()
+        # Large enough that a burst reaches our queue and its RESOURCE_EXHAUSTED before grpcio's own limit.
         pending = min(max(2**12, budget.limit // 4 // CALL_BYTES), 2**16)
         options = _OPTIONS | {
             f"grpc.server.max_pending_requests{end}": pending for end in ("", "_hard_limit")
         }
         self._server = server = grpc.aio.server(options=list(options.items()))
-        self._turns = turns = WriteTurns()
-        self._services = services = [kserve_service(models, turns), smg_service(models, turns)]
+        self._limiter = limiter = WriteLimiter()
+        self._services = services = [kserve_service(models, limiter), smg_service(models, limiter)]
         services.append(health_service(models, [each.descriptor.full_name for each in services]))
         for service in *services, _reflection_service(services):
             methods = service.descriptor.methods_by_name
@@ -119,8 +119,9 @@ class GrpcListener:
             server.add_generic_rpc_handlers(
                 [grpc.method_handlers_generic_handler(service.descriptor.full_name, handlers)]
             )
-        relay = partial(Relay, _listen_privately(server), self._tickets)
-        self._acceptor = Acceptor(sockets, tls.context("h2") if tls else None, relay, DESCRIPTORS_EACH)
+        relay = partial(Relay, _listen_privately(server), self._calls)
+        self._acceptor = Acceptor(sockets, tls.context("h2") if tls else None, relay, FDS_PER_CONNECTION)
+        self._starting = asyncio.create_task(self._start())
         self.task = asyncio.create_task(self._serve())
 
     @property
@@ -129,6 +130,7 @@ class GrpcListener:
         return is_answering or self._acceptor.has_unsent
 
     async def close(self) -> None:
+        await asyncio.wait([self._starting])  # grpcio crashes if it is started after it has been stopped.
         self._acceptor.stop()
         deadline = asyncio.get_running_loop().time() + _LAST_WRITES_SECONDS
         await self._server.stop(_LAST_WRITES_SECONDS)
@@ -137,9 +139,12 @@ class GrpcListener:
         self._acceptor.close_all()
         await self.task
 
-    async def _serve(self) -> None:
+    async def _start(self) -> None:
         await self._server.start()
         self._acceptor.start()
+
+    async def _serve(self) -> None:
+        await self._starting
         await self._server.wait_for_termination()
 
     def _count_end(self, _: object) -> None:
@@ -149,14 +154,15 @@ class GrpcListener:
         handle, kind = service.handlers[method.name], GetMessageClass(method.input_type)
         is_probe = method.name in service.probes
         key = None if is_probe else self._key
-        is_counted = method.name not in service.endless
+        is_counted = method.name not in service.long_lived
         is_stream = method.client_streaming
 
         async def answer(stream: Stream, context: grpc.aio.ServicerContext) -> Any:
-            self._turns.make_way()
+            self._limiter.prioritize_accepts()
             if stream.relay.connection.is_over_limit() and not is_probe:
-                raise UnavailableError(f"{at_the_limit()} Try again shortly.")
-            # The task goes on until the reply is out. The context's own callbacks make a cycle.
+                raise UnavailableError(f"{fd_limit_message()} Try again shortly.")
+            # The task lasts until the reply is sent. The context's own callbacks would make a reference
+            # cycle.
             task = cast(asyncio.Task[None], asyncio.current_task())
             call = Call(stream, context, kind)
             request: object = call
@@ -176,7 +182,7 @@ class GrpcListener:
             metadata = dict(context.invocation_metadata() or ())
             # Checked before the key, so that a local user cannot try keys on grpcio's private socket, where
             # no connection limit applies.
-            if (stream := self._tickets.claim(str(metadata.get(TICKET_HEADER)))) is None:
+            if (stream := self._calls.claim(str(metadata.get(CALL_ID_HEADER)))) is None:
                 return await context.abort(grpc.StatusCode.UNAVAILABLE, _NOT_RELAYED, _RETRY_HINT)
             if key is not None and not _is_admitted(key, metadata):
                 await context.abort(grpc.StatusCode.UNAUTHENTICATED, WRONG_KEY)
@@ -186,19 +192,20 @@ class GrpcListener:
                 _drop_frames(error)
                 raise asyncio.CancelledError from None
             except Exception as error:
-                status, text = _ending(as_told(error))
-            # An abort leaves this frame in a cycle, so by now it must refer to no message and no error.
-            await context.abort(status, text, _RETRY_HINT if status in _PASSING else ())
+                status, text = _status_and_text(as_told(error))
+            # An abort leaves this frame in a reference cycle, so by now it must refer to no message and no
+            # error.
+            await context.abort(status, text, _RETRY_HINT if status in _RETRYABLE else ())
 
-        # A lone message is read as a stream's is. gRPC would take it in before the key is checked, and
-        # keep its bytes for as long as the call lasts.
+        # Unary requests are read as streams too. Otherwise grpcio would read the message before the key is
+        # checked, and keep its bytes for as long as the call lasts.
         if method.server_streaming:
             return grpc.stream_stream_rpc_method_handler(guarded, response_serializer=_serialize)
         return grpc.stream_unary_rpc_method_handler(guarded, response_serializer=_serialize)
 
 
 def _listen_privately(server: grpc.aio.Server) -> str:
-    """Returns the address. On Linux it is no file, so it needs no folder and leaves nothing behind."""
+    """Returns the address. On Linux it is an abstract socket, which needs no writable folder."""
     name = f"tailrace-grpc-{secrets.token_hex(8)}"
     is_abstract = sys.platform == "linux"
     path = name if is_abstract else f"{tempfile.gettempdir()}/{name}"
@@ -209,7 +216,7 @@ def _listen_privately(server: grpc.aio.Server) -> str:
     return "\0" * is_abstract + path
 
 
-def _ending(error: TailraceError) -> tuple[grpc.StatusCode, str]:
+def _status_and_text(error: TailraceError) -> tuple[grpc.StatusCode, str]:
     return status_of(error), str(error).encode(errors="replace")[:_STATUS_BYTES].decode(errors="ignore")
 
 
@@ -243,12 +250,12 @@ def _reflection_service(services: list[GrpcService]) -> GrpcService:
         add(descriptor.file)
     servicer = reflection.aio.ReflectionServicer([each.full_name for each in descriptors], pool)
 
-    async def alone(message: Message) -> AsyncIterator[Message]:
+    async def single(message: Message) -> AsyncIterator[Message]:
         yield message
 
     async def answer(received: Received, context: Context) -> None:
         try:
-            async for response in servicer.ServerReflectionInfo(alone(received.message), context):
+            async for response in servicer.ServerReflectionInfo(single(received.message), context):
                 await context.write(response)
         finally:
             received.release()
@@ -258,4 +265,4 @@ def _reflection_service(services: list[GrpcService]) -> GrpcService:
         async for received in requests:
             await answer(received, context)
 
-    return GrpcService(own, {"ServerReflectionInfo": reflect}, endless=["ServerReflectionInfo"])
+    return GrpcService(own, {"ServerReflectionInfo": reflect}, long_lived=["ServerReflectionInfo"])

@@ -1,9 +1,9 @@
-"""Carries each gRPC connection to grpcio, and reads the heads of its HTTP/2 frames on the way.
+"""A proxy in front of grpcio that reads HTTP/2 frame headers, to enforce limits that grpcio lacks.
 
-grpcio tells nothing of a message until it is whole, nor of a client that has stopped reading, and it accepts
-connections without limit. So it listens on a private socket, and clients connect to us. From the frames we
-learn each message's size while flow control still holds the rest of it back. grpcio does all the rest of
-HTTP/2: we change nothing, except to add one header to each call and to reset calls that must end.
+grpcio reports nothing about a message until it is complete, or about a client that has stopped reading, and
+it accepts connections without limit. So it listens on a private socket, and clients connect to this relay.
+The frames reveal each message's size while flow control still holds back the rest of it. grpcio does
+everything else: the relay only adds one header to each call, and resets the calls that must end.
 """
 
 import asyncio
@@ -17,21 +17,20 @@ from itertools import count
 from typing import cast
 
 from tailrace.server import connections
-from tailrace.server.connections import Connection
-from tailrace.server.holdings import Holding
+from tailrace.server.connections import Connection, ConnectionMemory
 
 MAX_FRAME_BYTES = 2**14
-TICKET_HEADER = "tailrace-call"
+CALL_ID_HEADER = "tailrace-call"
 CALL_BYTES = 28 * 2**10
-"""What grpcio and our task take for an open call."""
-DESCRIPTORS_EACH = 3
+"""The memory that grpcio and our task use for an open call."""
+FDS_PER_CONNECTION = 3
 """The client's socket, and both ends of the one to grpcio."""
 
 _CONNECTION_BYTES = 24 * 2**10
 _QUEUED_CALLS = 64
 # A call that grpcio has dropped without our seeing it must not keep its place in the queue for ever.
 _QUEUED_SECONDS = 1.0
-_MOST_COPIED_BYTES = 2**12
+_MAX_COPIED_BYTES = 2**12
 _PREFACE_BYTES = 24
 _FRAME_HEAD = struct.Struct(">IBI")  # The length and the type share the first number.
 _MESSAGE_PREFIX = struct.Struct(">?I")  # Whether it is compressed, and its size.
@@ -41,71 +40,74 @@ _END_STREAM, _END_HEADERS, _PADDED = 1, 4, 8
 _CANCEL = 8
 _ENHANCE_YOUR_CALM = 11  # Clients report it as RESOURCE_EXHAUSTED.
 # An HPACK literal that enters no table, so the client's own compression is undisturbed.
-_TICKET_FIELD = b"\0%c%b" % (len(TICKET_HEADER), TICKET_HEADER.encode())
+_CALL_ID_FIELD = b"\0%c%b" % (len(CALL_ID_HEADER), CALL_ID_HEADER.encode())
 
 
-class Tickets:
-    """Lead from a call in grpcio to its stream here. Whoever reaches the private socket directly has none.
+class CallRegistry:
+    """Maps a call in grpcio to its `Stream` here, by a secret id that the relay adds to the call's headers.
 
-    grpcio hands calls over one at a time, and keeps even an evicted call's memory until then. So connections
-    on which nothing is being served may have only a few calls in its queue, and take turns to add more.
+    A client that connects to the private socket directly has no valid id.
+
+    grpcio delivers calls one at a time, and keeps even an evicted call's memory until it is delivered. So
+    connections with no request being served are throttled: together they may have only a few calls in
+    grpcio's queue, and they take turns to add more.
     """
 
     def __init__(self) -> None:
         self._unclaimed: dict[str, Stream] = {}
         self._secret = secrets.token_hex(12)
         self._numbers = count()
-        self._rationed: dict[str, float] = {}  # When each loses its place.
+        self._throttled: dict[str, float] = {}  # By call id, the time at which it stops counting.
         self._waiting: dict[Relay, None] = {}
         self._timer: asyncio.TimerHandle | None = None
 
-    def issue(self, stream: "Stream", *, is_rationed: bool) -> str:
-        self._unclaimed[ticket := f"{self._secret}{next(self._numbers)}"] = stream
-        if is_rationed:
-            self._rationed[ticket] = time.monotonic() + _QUEUED_SECONDS
-        return ticket
+    def register(self, stream: "Stream", *, is_throttled: bool) -> str:
+        self._unclaimed[call_id := f"{self._secret}{next(self._numbers)}"] = stream
+        if is_throttled:
+            self._throttled[call_id] = time.monotonic() + _QUEUED_SECONDS
+        return call_id
 
     def has_room(self, relay: "Relay", *, is_its_turn: bool) -> bool:
-        """If not, `relay.take_turn` is called later."""
-        if len(self._rationed) < _QUEUED_CALLS and (is_its_turn or not self._waiting):
+        """Whether `relay` may open a call now. If not, `relay.take_turn` is called when it may."""
+        if len(self._throttled) < _QUEUED_CALLS and (is_its_turn or not self._waiting):
             return True
         self._waiting[relay] = None
         if self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(_QUEUED_SECONDS, self._expire)
         return False
 
-    def claim(self, ticket: str) -> "Stream | None":
-        if self._rationed.pop(ticket, None) and self._waiting:
+    def claim(self, call_id: str) -> "Stream | None":
+        if self._throttled.pop(call_id, None) and self._waiting:
             asyncio.get_running_loop().call_soon(self._give_turns)
-        return self._unclaimed.pop(ticket, None)
+        return self._unclaimed.pop(call_id, None)
 
     def leave(self, relay: "Relay") -> None:
         self._waiting.pop(relay, None)
 
     def _expire(self) -> None:
         now = time.monotonic()
-        self._rationed = {ticket: end for ticket, end in self._rationed.items() if end > now}
+        self._throttled = {call_id: end for call_id, end in self._throttled.items() if end > now}
         self._give_turns()
         loop = asyncio.get_running_loop()
         self._timer = loop.call_later(_QUEUED_SECONDS, self._expire) if self._waiting else None
 
     def _give_turns(self) -> None:
-        while self._waiting and len(self._rationed) < _QUEUED_CALLS:
+        while self._waiting and len(self._throttled) < _QUEUED_CALLS:
             del self._waiting[relay := next(iter(self._waiting))]
             relay.take_turn()
 
 
 class Stream:
-    """One call, as its frames show it."""
+    """The state of one gRPC call, as read from its HTTP/2 frames."""
 
-    def __init__(self, relay: "Relay", stream_id: int, tickets: Tickets) -> None:
+    def __init__(self, relay: "Relay", stream_id: int, calls: CallRegistry) -> None:
         self.relay = relay
         self.id = stream_id
-        self.ticket = tickets.issue(self, is_rationed=not relay.open_requests)
+        self.call_id = calls.register(self, is_throttled=not relay.open_requests)
         self.messages: deque[tuple[bool, int]] = deque()
-        """The prefixes of those that have begun to arrive, and that the listener has not yet taken."""
+        """(is compressed, size) of each message that has begun to arrive and has not been read."""
         self.first_message: bytes | None = None
-        """A copy, if it is short and came in one frame. That spares a call's first token a trip to grpcio."""
+        """A copy, if it is short and came in one frame. Not waiting for grpcio speeds up the first token."""
         self.missing = 0
         """Bytes of the latest message that are yet to come."""
         self.has_ended = False
@@ -119,11 +121,11 @@ class Stream:
         self._open_requests = 0
         self._prefix = b""
         self._has_received = False
-        self._holding = Holding(self.reset, relay.streams)
+        self._memory = ConnectionMemory(self.reset, relay.streams)
 
     def receive(self, data: bytes, at: int, end: int) -> None:
         self._unread += end - at
-        if not self._has_received and 0 <= (size := end - at - _MESSAGE_PREFIX.size) <= _MOST_COPIED_BYTES:
+        if not self._has_received and 0 <= (size := end - at - _MESSAGE_PREFIX.size) <= _MAX_COPIED_BYTES:
             is_whole = _MESSAGE_PREFIX.unpack_from(data, at)[1] == size
             self.first_message = data[end - size : end] if is_whole else None
         self._has_received = True
@@ -152,7 +154,7 @@ class Stream:
         is_idle = not self._open_requests
         # Small messages take more as entries of `messages` than as bytes.
         size = max(0, self._unread) + 64 * len(self.messages) + CALL_BYTES * is_idle
-        self._holding.set(size, is_waiting=is_idle)
+        self._memory.set(size, is_waiting=is_idle)
 
     def sweep(self, now: float) -> None:
         if self.has_sent or not self.is_writing:
@@ -167,23 +169,23 @@ class Stream:
         self.relay.reset(self.id)
 
     def close(self) -> None:
-        self._holding.release()
+        self._memory.release()
 
 
 class Relay(asyncio.Protocol):
     """The client's side of one connection."""
 
-    def __init__(self, address: str, tickets: Tickets, connection: Connection) -> None:
+    def __init__(self, address: str, calls: CallRegistry, connection: Connection) -> None:
         self.connection = connection
         self._address = address
-        self._tickets = tickets
+        self._calls = calls
         self.streams: dict[int, Stream] = {}
         self._last_stream_id = 0
         self.open_requests = 0
         self._server: asyncio.Transport | None = None
         self._pauses: set[str] = set()
         self._connecting: asyncio.Task[None] | None = None
-        # Towards grpcio go only whole frames, and nothing may come between those of one block of headers.
+        # Only whole frames are sent to grpcio, and HTTP/2 allows no other frame inside a header block.
         self._partial = b""
         self._longest_write = 0
         self._preface_left = _PREFACE_BYTES
@@ -201,7 +203,7 @@ class Relay(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.connection.closed()
-        self._tickets.leave(self)
+        self._calls.leave(self)
         self._partial = b""
         for stream_id in list(self.streams):
             self._forget(stream_id)
@@ -231,7 +233,7 @@ class Relay(asyncio.Protocol):
         self._forward(is_its_turn=True)
 
     def set_paused(self, reason: str, is_paused: bool) -> None:
-        """The client is read while there is no reason not to."""
+        """Reading from the client is paused while at least one reason is set."""
         was_paused = bool(self._pauses)
         (self._pauses.add if is_paused else self._pauses.discard)(reason)
         if bool(self._pauses) != was_paused and not self._client.is_closing():
@@ -258,12 +260,12 @@ class Relay(asyncio.Protocol):
                 self._is_last_of_stream = bool(flags & _END_STREAM)
             if kind in (_HEADERS, _CONTINUATION):
                 if flags & _END_HEADERS and stream_id > self._last_stream_id:
-                    if not self.open_requests and not self._tickets.has_room(self, is_its_turn=is_its_turn):
+                    if not self.open_requests and not self._calls.has_room(self, is_its_turn=is_its_turn):
                         must_wait = True
                         break
                     self._last_stream_id, is_its_turn = stream_id, False
-                    self.streams[stream_id] = opened = Stream(self, stream_id, self._tickets)
-                    field = b"%b%c%b" % (_TICKET_FIELD, len(opened.ticket), opened.ticket.encode())
+                    self.streams[stream_id] = opened = Stream(self, stream_id, self._calls)
+                    field = b"%b%c%b" % (_CALL_ID_FIELD, len(opened.call_id), opened.call_id.encode())
                     pieces += data[copied:at], _frame(kind, flags ^ _END_HEADERS, stream_id, data[start:end])
                     pieces.append(_frame(_CONTINUATION, _END_HEADERS, stream_id, field))
                     copied = end
@@ -283,7 +285,7 @@ class Relay(asyncio.Protocol):
         self._server.write(b"".join([*pieces, data[copied:at]]))
         self.set_paused("waiting for its turn", must_wait)
         self._send_resets()
-        # Only now, since counting may reset a stream, of which grpcio must have heard by then.
+        # After the write, since counting may reset a stream, and grpcio must see the stream opened first.
         for stream in touched:
             stream.count()
             if stream.on_arrival is not None:
@@ -291,7 +293,7 @@ class Relay(asyncio.Protocol):
         self._count()
 
     def reply_received(self, data: bytes) -> None:
-        """Every token comes through here."""
+        """The hot path: every streamed token passes through here."""
         if self._partial_head:
             data, self._partial_head = self._partial_head + data, b""
         at, size, streams = self._payload_left, len(data), self.streams
@@ -338,7 +340,7 @@ class Relay(asyncio.Protocol):
         try:
             private = socket.socket(socket.AF_UNIX)
             private.setblocking(False)
-            private.connect(self._address)  # At once, or not at all.
+            private.connect(self._address)  # A Unix socket connects or fails immediately.
         except OSError:
             if private is not None:
                 private.close()
@@ -359,7 +361,7 @@ class Relay(asyncio.Protocol):
 
     def _forget(self, stream_id: int) -> None:
         if stream := self.streams.pop(stream_id, None):
-            self._tickets.claim(stream.ticket)
+            self._calls.claim(stream.call_id)
             stream.close()
 
     def _count(self) -> None:
@@ -367,7 +369,7 @@ class Relay(asyncio.Protocol):
         if self._server is not None:
             # grpcio keeps a read buffer of up to twice the most that has come at once.
             size += _CONNECTION_BYTES + 2 * self._longest_write + self._server.get_write_buffer_size()
-        self.connection.hold(size, is_waiting=not self.open_requests)
+        self.connection.report_memory(size, is_waiting=not self.open_requests)
 
 
 class _ServerSide(asyncio.Protocol):

@@ -1,4 +1,4 @@
-"""uvicorn, started and stopped on our terms, and its HTTP/1.1 connection with its gaps closed."""
+"""The HTTP listener: uvicorn without its signal handling, and with limits added to its HTTP/1.1 protocol."""
 
 import asyncio
 import socket
@@ -17,9 +17,9 @@ from uvicorn.server import ServerState
 
 from tailrace.errors import UnavailableError
 from tailrace.protocols.http import Exchange
+from tailrace.server.app import send_error
 from tailrace.server.connections import STALLED_CLIENT_SECONDS, Acceptor, Connection
-from tailrace.server.listen import Tls, at_the_limit
-from tailrace.server.routed_app import send_error
+from tailrace.server.listen import Tls, fd_limit_message
 
 MAX_HEAD_BYTES = 2**20
 
@@ -44,7 +44,7 @@ class HttpConnection(HttpToolsProtocol):
     """
 
     _head_bytes: int | None = None
-    """Of an unfinished head, or of what has followed the body so far, which may be trailers."""
+    """The size of an unfinished head, or of what has followed the body so far, which may be trailers."""
     _served: RequestResponseCycle | None = None
     """uvicorn's `cycle` is the last request received, which may be waiting behind this one."""
 
@@ -53,7 +53,7 @@ class HttpConnection(HttpToolsProtocol):
         self._connection = connection
         self._is_in_head = False
         self._read_size = 0
-        self._request_sizes: deque[int] = deque()  # Of the request being served, and of those behind it.
+        self._request_sizes: deque[int] = deque()  # The request being served, then the pipelined ones.
         self._held = 0
         self._answered_size = 0  # uvicorn keeps the last request until the next comes.
 
@@ -127,14 +127,14 @@ class HttpConnection(HttpToolsProtocol):
         self._served = cycle
         if self._connection.is_over_limit():
             cycle.keep_alive = False
-            # Probes, metrics and the like are answered at once, so they give the descriptor back as soon.
+            # Probes and metrics are answered at once, so serving them frees the descriptor as fast.
             if cycle.scope["method"] not in ("GET", "HEAD"):
                 app = _refuse
         super()._start_asgi_task(cycle, app)
 
     def on_response_complete(self) -> None:
         if self._served is not None:
-            self._served.body.clear()  # What a refused request had sent.
+            self._served.body.clear()  # A refused request leaves its body unread.
             self._served = None
             self._held -= self._answered_size
             self._answered_size = self._request_sizes.popleft()
@@ -157,7 +157,7 @@ class HttpConnection(HttpToolsProtocol):
         if self._is_in_head:
             size += _HEADER_BYTES * len(self.headers)
         is_waiting = self._served is None or self._served.more_body or size > _ORDINARY_BYTES
-        self._connection.hold(size, is_waiting=is_waiting)
+        self._connection.report_memory(size, is_waiting=is_waiting)
 
     def _head_without_upgrade(self) -> bytes:
         version = self.parser.get_http_version().encode()
@@ -172,7 +172,7 @@ async def _refuse(scope: Scope, receive: Receive, send: Send) -> None:
         async with asyncio.timeout(STALLED_CLIENT_SECONDS):
             while (await receive()).get("more_body"):
                 pass
-    error = UnavailableError(f"{at_the_limit()} Try again shortly.")
+    error = UnavailableError(f"{fd_limit_message()} Try again shortly.")
     await send_error(Exchange(scope, receive, send), error)
 
 
@@ -193,9 +193,9 @@ class HttpListener:
     """Serves from the moment it is made, on the running event loop."""
 
     def __init__(
-        self, app: App, sockets: list[socket.socket], tls: Tls | None = None, *, descriptors_each: int = 1
+        self, app: App, sockets: list[socket.socket], tls: Tls | None = None, *, fds_per_connection: int = 1
     ) -> None:
-        """`descriptors_each` is more than 1 if `app` opens connections of its own for a request."""
+        """`fds_per_connection` is more than 1 if `app` opens connections of its own for a request."""
         self._app = app
         config = uvicorn.Config(
             app,
@@ -215,7 +215,7 @@ class HttpListener:
             sockets,
             tls.context("http/1.1") if tls else None,
             partial(HttpConnection, config, self._server.server_state),
-            descriptors_each,
+            fds_per_connection,
         )
         self.task = asyncio.create_task(self._server.serve(sockets=[]))
         self._acceptor.start()

@@ -4,30 +4,43 @@ The order of the start matters. The ports are bound first, so that a clash is fo
 models start loading next, and only then is the HTTP stack imported, so that the two overlap.
 """
 
+import asyncio
 import gc
 import logging
 import os
 import socket
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tailrace.config import LlmArgs
 from tailrace.errors import ConfigError
-from tailrace.server.listen import address_of, listen, read_tls
+from tailrace.server.listen import Tls, address_of, is_loopback, listen, read_tls
 from tailrace.server.options import ServeArgs
-from tailrace.server.supervisor import Alarm
+from tailrace.server.shutdown import Listener, Notifier, ShutdownSignals, run_until_signal
+
+if TYPE_CHECKING:
+    from tailrace.service import ModelManager, ServedModel
 
 logger = logging.getLogger(__name__)
 
-# More than a step of thousands of streams makes and frees. At Python's 700, those objects are taken for
-# long-lived, and a full collection stops every request for a fifth of a second, every few seconds.
+# More objects than one step allocates and frees with thousands of streams. At Python's default of 700 they
+# are promoted to the oldest generation, and a full collection stalls every request for 0.2 s every few
+# seconds.
 _NEW_OBJECTS_BEFORE_COLLECTING = 20_000
+_LAST_STEP_SECONDS = 2.0
+
+
+class _Ports(NamedTuple):
+    http: list[socket.socket]
+    grpc: list[socket.socket]
+    tls: Tls | None
+    urls: str
 
 
 def serve(args: ServeArgs) -> int:
-    """For the command. Runs until a signal, or raises what ended the server."""
+    """The `serve` command. Runs until a signal, or raises what ended the server."""
     gc.set_threshold(_NEW_OBJECTS_BEFORE_COLLECTING)
     _run(args, on_stuck=_exit_now)
     return 0
@@ -53,15 +66,12 @@ def _run(args: ServeArgs, on_stuck: Callable[[BaseException | None], None]) -> N
     with ExitStack() as cleanup:
 
         def bind(port: int | None, flag: str) -> list[socket.socket]:
-            return (
-                []
-                if port is None
-                else [cleanup.enter_context(each) for each in listen(args.host, port, flag)]
-            )
+            sockets = [] if port is None else listen(args.host, port, flag)
+            return [cleanup.enter_context(each) for each in sockets]
 
         http = bind(None if args.grpc else args.port, "--port")
         grpc = bind(args.port, "--port") if args.grpc else bind(args.grpc_port, "--grpc_port")
-        alarm = cleanup.enter_context(Alarm())
+        signals, model_changes = cleanup.enter_context(ShutdownSignals()), Notifier()
         urls = " and ".join(
             f"{scheme}{'s' * bool(tls)}://{address_of(sockets[0])}"
             for scheme, sockets in (("http", http), ("grpc", grpc))
@@ -75,16 +85,16 @@ def _run(args: ServeArgs, on_stuck: Callable[[BaseException | None], None]) -> N
         defaults: LlmArgs | None = args.llm_args() if args.allow_model_management else None
         models = ModelManager(
             specs,
-            alarm.ring,
+            model_changes.notify,
             has_echo=args.echo_model,
             managed_defaults=defaults,
             has_peers=args.internal_request_auth_key is not None,
         )
         try:
             models.start()
-            from tailrace.server.supervisor import Ports, supervise
+            import uvloop
 
-            supervise(args, Ports(http, grpc, tls, urls), models, alarm)
+            uvloop.run(_serve(args, _Ports(http, grpc, tls, urls), models, model_changes, signals))
             if models.failure is not None:
                 raise models.failure
         finally:
@@ -92,8 +102,80 @@ def _run(args: ServeArgs, on_stuck: Callable[[BaseException | None], None]) -> N
                 on_stuck(sys.exception())
 
 
+async def _serve(
+    args: ServeArgs, ports: _Ports, models: "ModelManager", model_changes: Notifier, signals: ShutdownSignals
+) -> None:
+    listeners: list[Listener] = []
+    try:
+        for listener in _start_listeners(args, ports, models):
+            listeners.append(listener)  # One by one, so that the first is closed if the second fails.
+        monitor = _monitor_models(models, model_changes.subscribe(), ports.urls)
+        await run_until_signal(signals, listeners, [monitor], models.drain, args.shutdown_grace)
+    finally:
+        await asyncio.to_thread(models.shutdown, _LAST_STEP_SECONDS)
+        await asyncio.gather(*(listener.close() for listener in listeners), return_exceptions=True)
+
+
+def _start_listeners(args: ServeArgs, ports: _Ports, models: "ModelManager") -> Iterator[Listener]:
+    from tailrace.server.access import ApiKey, OriginPolicy
+
+    key = None if args.api_key is None else ApiKey(args.api_key)
+    if ports.grpc:
+        from tailrace.server.grpc_listener import GrpcListener
+
+        yield GrpcListener(models, key, ports.tls, ports.grpc)
+    if ports.http:
+        from tailrace.server.app import App
+        from tailrace.server.http_listener import HttpListener
+
+        origin_policy = OriginPolicy(
+            args.origins(), args.hosts(), args.host, all(map(is_loopback, ports.http))
+        )
+        if args.internal_request_auth_key is None:
+            app = App(models, key, origin_policy)
+        else:
+            from tailrace.server.disaggregated.worker import WorkerApp
+
+            app = WorkerApp(models, key, origin_policy, args.internal_request_auth_key, args.server_role)
+        yield HttpListener(app, ports.http, ports.tls)
+
+
+async def _monitor_models(models: "ModelManager", changed: asyncio.Event, urls: str) -> None:
+    """Logs each model as it becomes ready, and raises the error that ends the models."""
+    announced: list[ServedModel] = []
+    while models.failure is None:
+        ready = [model for model in models.served() if model.state == "ready"]
+        for model in ready:
+            if model not in announced:
+                _announce(model, urls)
+        announced = ready
+        await changed.wait()
+        changed.clear()
+    raise models.failure
+
+
+def _announce(model: "ServedModel", urls: str) -> None:
+    from tailrace.service import ServedAdapter
+
+    if isinstance(model, ServedAdapter):
+        logger.info("Serving %s on %s: an adapter of %s", model.name, urls, model.base.name)
+        return
+    service = model.service
+    if service is not None and (defaults := service.sampling_defaults):
+        logger.info(
+            "Sampling defaults from generation_config.json: %s (--generation_config trtllm turns them off)",
+            ", ".join(f"{setting}={value}" for setting, value in defaults.items()),
+        )
+    logger.info(
+        "Serving %s on %s: %s",
+        model.name,
+        urls,
+        "it returns its inputs" if service is None else service.info.summary,
+    )
+
+
 def _exit_now(error: BaseException | None) -> None:
-    """Python cannot be finalized under native code."""
+    """Skips finalization, which is unsafe while another thread is still running native code."""
     if error is not None:
         logger.error("Exiting: %s", error)
     logging.shutdown()

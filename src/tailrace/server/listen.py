@@ -1,7 +1,8 @@
-"""What comes before anything slow: the port, the certificate files and the share of file descriptors.
+"""Start-up steps that run before anything slow: binding ports, reading TLS files, budgeting file descriptors.
 
-Connections get all but a few. Half of those few are lent to further connections, each for a moment: long
-enough to answer a probe or to refuse a request. The other half stay free for model files, logs and the like.
+Connections may use all descriptors but a small reserve. Half of the reserve is lent briefly to connections
+over the limit, long enough to answer a probe or refuse a request. The other half stays free for model files
+and logs.
 """
 
 import errno
@@ -25,12 +26,12 @@ if TYPE_CHECKING:
 BACKLOG = 4096
 
 _OPEN_FILES_WANTED = 65536
-# Or the kernel takes megabytes for each client that does not read, and we encode every token for it.
-_MOST_UNSENT_BYTES = 2**15
+# Otherwise the kernel buffers megabytes for each client that does not read, and we keep encoding its tokens.
+_MAX_UNSENT_BYTES = 2**15
 # "localhost" often names ::1 in containers that have no IPv6.
 _NOT_ON_THIS_MACHINE = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
 
-_FEWEST_SPARE, _MOST_SPARE = 64, 512
+_MIN_SPARE, _MAX_SPARE = 64, 512
 _RECOUNT_SECONDS = 1.0
 
 
@@ -71,14 +72,14 @@ def _bind_all(host: str, port: int) -> list[socket.socket]:
             listeners.append(close_on_error.enter_context(listener))
             if hasattr(socket, "TCP_NOTSENT_LOWAT"):  # Connections inherit it.
                 with suppress(OSError):
-                    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MOST_UNSENT_BYTES)
+                    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MAX_UNSENT_BYTES)
             port = listener.getsockname()[1]
         close_on_error.pop_all()
     return listeners
 
 
 def _allow_many_connections() -> None:
-    """The usual limit of 1024 open files is less than the queue holds."""
+    """The usual limit of 1024 open files is fewer than the requests that the queue can hold."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _OPEN_FILES_WANTED if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES_WANTED)
     if 0 <= soft < wanted:
@@ -92,7 +93,7 @@ class Tls(NamedTuple):
     client_authorities: Path | None
 
     def context(self, protocol: str) -> "SSLContext":
-        """`protocol` is the name that the handshake gives it (ALPN)."""
+        """`protocol` is the ALPN name, such as "h2"."""
         import ssl
 
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -129,12 +130,12 @@ def read_tls(args: ServeArgs) -> Tls | None:
     return tls
 
 
-class Descriptors:
-    """For the event loop's thread only."""
+class FdBudget:
+    """Counts the file descriptors that connections use. For the event loop's thread only."""
 
     def __init__(self) -> None:
         self.taken = 0
-        """By ordinary connections, with those that they may yet open."""
+        """Held by ordinary connections, including descriptors that they may still open."""
         self.lent = 0
         self._others = 0
         self._counted_at = -math.inf
@@ -150,7 +151,7 @@ class Descriptors:
         return self.lent + count <= _spare() // 2
 
 
-def at_the_limit() -> str:
+def fd_limit_message() -> str:
     return f"The server has as many connections as its limit of {_limit()} open files (ulimit -n) allows."
 
 
@@ -161,7 +162,7 @@ def _limit() -> int:
 
 def _spare() -> int:
     limit = _limit()
-    return min(max(_FEWEST_SPARE, limit // 8), _MOST_SPARE, limit // 2)
+    return min(max(_MIN_SPARE, limit // 8), _MAX_SPARE, limit // 2)
 
 
-descriptors = Descriptors()
+fd_budget = FdBudget()

@@ -33,7 +33,7 @@ class _ServerCollector(Collector):
         yield from families.values()
         for name, meaning, value in (
             ("request_memory_bytes", "Memory that open requests have reserved.", budget.used),
-            ("request_memory_limit_bytes", "The most that they may reserve.", budget.limit),
+            ("request_memory_limit_bytes", "The most memory that open requests may reserve.", budget.limit),
         ):
             yield GaugeMetricFamily(f"tailrace_{name}", meaning, value)
 
@@ -80,8 +80,8 @@ class _ModelMetrics:
             ("generation_tokens", "Tokens generated.", metrics.generated_tokens),
             ("preemptions", "Times that a sequence gave up its KV blocks.", metrics.engine.preemptions),
             ("steps", "Engine steps.", metrics.engine.steps),
-            ("draft_tokens", "Guessed tokens that were checked.", metrics.engine.drafted),
-            ("draft_tokens_accepted", "Those that stood.", metrics.engine.accepted),
+            ("draft_tokens", "Draft tokens that were verified.", metrics.engine.drafted),
+            ("draft_tokens_accepted", "Draft tokens that were accepted.", metrics.engine.accepted),
             (
                 "requests_rejected",
                 "Requests refused because the queue or its memory was full.",
@@ -104,8 +104,8 @@ class _ModelMetrics:
                 "Prompts that were computed here instead.",
                 metrics.transfers["recomputed"],
             ),
-            ("kv_sent_bytes", "Of KV blocks, to generation servers.", metrics.sent_bytes),
-            ("kv_received_bytes", "Of KV blocks, from context servers.", metrics.received_bytes),
+            ("kv_sent_bytes", "KV cache bytes sent to generation servers.", metrics.sent_bytes),
+            ("kv_received_bytes", "KV cache bytes received from context servers.", metrics.received_bytes),
         ):
             yield self._single(CounterMetricFamily, name, meaning, value)
 

@@ -4,16 +4,14 @@ from functools import partial
 
 from smg_grpc_proto.generated import trtllm_service_pb2
 
-from tailrace.protocols.grpc import GrpcService, WriteTurns
+from tailrace.protocols.grpc import GrpcService, WriteLimiter
 from tailrace.protocols.smg.calls import Calls
-from tailrace.protocols.smg.info import health_check, model_info, server_info
-from tailrace.protocols.smg.kv_events import send_kv_events
-from tailrace.protocols.smg.tokenizer_bundle import send_tokenizer
+from tailrace.protocols.smg.info import health_check, model_info, send_kv_events, send_tokenizer, server_info
 from tailrace.service import ModelManager
 
 
-def smg_service(models: ModelManager, turns: WriteTurns) -> GrpcService:
-    calls = Calls(models, turns)
+def smg_service(models: ModelManager, limiter: WriteLimiter) -> GrpcService:
+    calls = Calls(models, limiter)
     return GrpcService(
         trtllm_service_pb2.DESCRIPTOR.services_by_name["TrtllmService"],
         {
@@ -27,5 +25,5 @@ def smg_service(models: ModelManager, turns: WriteTurns) -> GrpcService:
             "SubscribeKvEvents": partial(send_kv_events, models),
         },
         probes=["HealthCheck"],
-        endless=["SubscribeKvEvents"],
+        long_lived=["SubscribeKvEvents"],
     )

@@ -9,36 +9,36 @@ from smg_grpc_proto.generated import trtllm_service_pb2 as proto
 
 from tailrace.backends.interface import TokenScore
 from tailrace.errors import InvalidRequestError, UnavailableError
-from tailrace.protocols.grpc import Context, WriteTurns
+from tailrace.protocols.grpc import Context, WriteLimiter
 from tailrace.protocols.offload import big_work, grammar_work, image_work, run_on
+from tailrace.protocols.smg.info import embedding_model, first_model
 from tailrace.protocols.smg.requests import ADD_SPECIAL_TOKENS, arrival_time, encodings_of, generation_of
-from tailrace.protocols.smg.served import embedding_model, first_model
 from tailrace.service import Choice, Delta, Generation, ModelManager, ModelService, Reader
 
 # Every chunk repeats the id.
 MAX_ID_LENGTH = 1024
 
-# Up to these, the work takes about a millisecond. More leaves the event loop.
+# Up to these sizes the work takes about a millisecond. Larger work runs in a thread pool.
 _INLINE_REQUEST_BYTES = 16384
 _INLINE_SCORES = 64
 
 
-class Replies:
+class ResponseEncoder:
     def __init__(self, message: proto.GenerateRequest, generation: Generation) -> None:
         request = generation.requests[0]
         self._request_id = message.request_id
         self._params = request.params
         self._prompt = request.prompt.token_ids
-        # The later choices share the first one's blocks, which is no hit in the cache.
+        # The later choices share the first one's blocks, which does not count as a prefix cache hit.
         self._first_choice = generation.choices[0]
-        self._hidden = (
+        self._hidden_stop_tokens = (
             frozenset() if message.include_stop_token_in_output else request.sampling.stop_token_ids
         )
         self._counts = [0] * len(generation.choices)
 
     def chunk(self, delta: Delta) -> bytes | None:
         self._counts[delta.index] += len(delta.token_ids)
-        if not (tokens := self._shown(delta.token_ids)):
+        if not (tokens := self._without_stop_token(delta.token_ids)):
             return None
         response = proto.GenerateResponse(request_id=self._request_id)
         chunk = response.chunk
@@ -54,7 +54,7 @@ class Replies:
 
     def complete(self, choice: Choice) -> bytes:
         response = proto.GenerateResponse(request_id=self._request_id)
-        complete, tokens = response.complete, self._shown(choice.token_ids)
+        complete, tokens = response.complete, self._without_stop_token(choice.token_ids)
         complete.output_token_ids.extend(tokens)
         complete.sequence_index = choice.number
         complete.finish_reason = choice.finish_reason or ""
@@ -73,16 +73,16 @@ class Replies:
         data: bytes = response.SerializeToString()
         return data
 
-    def _shown(self, tokens: Sequence[int]) -> Sequence[int]:
-        """A stop token can only be the last."""
-        return tokens[:-1] if tokens and tokens[-1] in self._hidden else tokens
+    def _without_stop_token(self, tokens: Sequence[int]) -> Sequence[int]:
+        """Drops the stop token, which can only be the last."""
+        return tokens[:-1] if tokens and tokens[-1] in self._hidden_stop_tokens else tokens
 
 
 def _add_logprobs(entries: Any, tokens: Sequence[int], scores: Sequence[TokenScore], top: int | None) -> None:
     for token, score in zip(tokens, scores, strict=False):
-        likeliest = entries.add(token_id=token, logprob=score.logprob).top_logprobs
+        top_entries = entries.add(token_id=token, logprob=score.logprob).top_logprobs
         for other, logprob in zip(score.top_ids[:top], score.top_logprobs, strict=False):
-            likeliest.add(token_id=other, logprob=logprob)
+            top_entries.add(token_id=other, logprob=logprob)
 
 
 class _Call:
@@ -112,9 +112,9 @@ class _Call:
 
 
 class Calls:
-    def __init__(self, models: ModelManager, turns: WriteTurns) -> None:
+    def __init__(self, models: ModelManager, limiter: WriteLimiter) -> None:
         self._models = models
-        self._turns = turns
+        self._limiter = limiter
         # Clients choose the ids, and the gateway repeats one when it retries.
         self._open: dict[str, set[_Call]] = {}
 
@@ -125,16 +125,16 @@ class Calls:
             pool = grammar_work
         if message.multimodal_input.image_data:
             pool = image_work
-        with self._opened(message.request_id, service) as call:
+        with self._open_call(message.request_id, service) as call:
             generation = await run_on(pool, partial(generation_of, service, message))
             generation.arrival_time = arrived
-            await _send(call.submit(generation), Replies(message, generation), self._turns, context)
+            await _send(call.submit(generation), ResponseEncoder(message, generation), self._limiter, context)
 
     async def embed(self, message: proto.EmbedRequest, context: Context) -> proto.EmbedResponse:
         service = embedding_model(self._models)
         add_special_tokens = context.metadata(ADD_SPECIAL_TOKENS)
         pool = big_work if message.ByteSize() > _INLINE_REQUEST_BYTES else None
-        with self._opened(message.request_id, service) as call:
+        with self._open_call(message.request_id, service) as call:
             encodings = await run_on(pool, partial(encodings_of, service, message, add_special_tokens))
             reader = call.submit(encodings)
             await reader.wait_async()
@@ -154,7 +154,7 @@ class Calls:
         return proto.AbortResponse(success=True, message="Aborted.")
 
     @contextmanager
-    def _opened(self, request_id: str, service: ModelService) -> Iterator[_Call]:
+    def _open_call(self, request_id: str, service: ModelService) -> Iterator[_Call]:
         if len(request_id) > MAX_ID_LENGTH:
             message = f"'request_id' has {len(request_id)} characters; the limit is {MAX_ID_LENGTH}."
             raise InvalidRequestError(message, "request_id")
@@ -169,24 +169,24 @@ class Calls:
             call.close()
 
 
-async def _send(reader: Reader, replies: Replies, turns: WriteTurns, context: Context) -> None:
+async def _send(reader: Reader, encoder: ResponseEncoder, limiter: WriteLimiter, context: Context) -> None:
     """Unstreamed choices go in order, since the gateway numbers them as they arrive."""
     streaming, write = reader.generation.streaming, context.write
     while not reader.done:
         await reader.wait_async()
-        await (turn := turns.ask())
+        await (permit := limiter.acquire())
         for delta in reader.read():
             if streaming:
                 is_heavy = len(delta.scores) > _INLINE_SCORES
                 chunk = (
-                    await run_on(big_work, partial(replies.chunk, delta))
+                    await run_on(big_work, partial(encoder.chunk, delta))
                     if is_heavy
-                    else replies.chunk(delta)
+                    else encoder.chunk(delta)
                 )
                 if chunk is not None:
                     await write(chunk)
             if delta.finish_reason is not None:
                 choice = delta.choice
                 is_heavy = len(choice.scores) + len(choice.prompt_scores or ()) > _INLINE_SCORES
-                await write(await run_on(big_work if is_heavy else None, partial(replies.complete, choice)))
-        turns.end(turn)
+                await write(await run_on(big_work if is_heavy else None, partial(encoder.complete, choice)))
+        limiter.release(permit)

@@ -1,20 +1,136 @@
-"""What the gateway asks of a worker as it registers and watches it."""
+"""What the gateway asks about a worker: its health, its model, its tokenizer and its KV cache events."""
 
+import hashlib
+import io
+import itertools
+import json
+import threading
+import time
+import weakref
+import zipfile
+from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 
+from smg_grpc_proto.generated import common_pb2
 from smg_grpc_proto.generated import trtllm_service_pb2 as proto
 
-from tailrace.errors import UnavailableError
-from tailrace.protocols.grpc import Context
-from tailrace.protocols.smg.kv_events import has_kv_events
-from tailrace.protocols.smg.served import first_model, loaded_model
-from tailrace.service import ModelManager, ModelService
-from tailrace.types import MAX_COUNT
+from tailrace.engine.messages import BlockChange
+from tailrace.errors import InvalidRequestError, ModelNotFoundError, UnavailableError
+from tailrace.protocols.grpc import Context, MethodDisabledError
+from tailrace.protocols.offload import big_work, run_on
+from tailrace.service import ModelManager, ModelService, ServedModel
+from tailrace.service.kv_events import KvNews
+from tailrace.text import Tokenizer
+from tailrace.types import MAX_COUNT, checked_integer
 from tailrace.version import __version__
+
+# Encoding this many blocks takes the event loop about a millisecond.
+_BLOCKS_PER_BATCH = 256
+_KV_EVENTS_DISABLED = (
+    "KV events are off. They show every client's token ids, so the operator must permit them on with "
+    "kv_cache_config.event_buffer_max_size, for a model that has a prefix cache."
+)
+
+_CHUNK_BYTES = 2**18
+
+_bundles: weakref.WeakKeyDictionary[ModelService, tuple[bytes, str]] = weakref.WeakKeyDictionary()
+_bundling = threading.Lock()
+
+
+def first_model(models: ModelManager) -> ModelService:
+    """SMG's requests name no model, so the first one answers."""
+    return _first(models).get()
+
+
+def loaded_model(models: ModelManager) -> ModelService:
+    """Like `first_model`, but also while the model is draining or stalled."""
+    model = _first(models)
+    return model.service or model.get()
+
+
+def _first(models: ModelManager) -> ServedModel:
+    """A missing model is reported as UNAVAILABLE, on which the gateway tries another worker."""
+    if models.first_name is None:
+        raise UnavailableError("No model is loaded.")
+    try:
+        return models.find(models.first_name)
+    except ModelNotFoundError:
+        raise UnavailableError(f"The model {models.first_name!r} has been unloaded.") from None
+
+
+def embedding_model(models: ModelManager) -> ModelService:
+    found = [each for each in models.served() if (service := each.service) and service.info.task == "embed"]
+    if len(found) == 1:
+        return found[0].get()
+    if not found:
+        models.check_ready()  # The embedding model may still be loading.
+    return first_model(models)
+
+
+def has_kv_events(service: ModelService) -> bool:
+    cache = service.args.kv_cache_config
+    return service.info.task == "generate" and cache.enable_block_reuse and cache.event_buffer_max_size > 0
+
+
+async def send_kv_events(
+    models: ModelManager, message: common_pb2.SubscribeKvEventsRequest, context: Context
+) -> None:
+    """Every stream opens with a snapshot, numbered on from the subscriber's cursor.
+
+    A replay could not be trusted: the cursor may come from an earlier run of this server.
+    """
+    if not has_kv_events(loaded_model(models)):
+        # Only on UNIMPLEMENTED does the gateway stop asking, and route by the prompts that it has sent.
+        raise MethodDisabledError(_KV_EVENTS_DISABLED)
+    cursor = checked_integer("start_sequence_number", message.start_sequence_number, 0, 2**63)
+    numbers, event_ids = itertools.count(cursor + 1), itertools.count(1)
+    service = first_model(models)
+    feed, max_backlog = service.kv_feed, service.args.kv_cache_config.event_buffer_max_size
+    del service  # The stream must not keep an unloaded model's memory.
+    with feed.subscribed(max_backlog) as subscription:
+        while True:
+            for batch in _batches(await feed.next(subscription), event_ids):
+                batch.sequence_number = next(numbers)
+                await context.write(batch)
+
+
+def _batches(update: KvNews, event_ids: Iterator[int]) -> Iterator[common_pb2.KvEventBatch]:
+    changes = update.changes
+    starts = range(0, max(len(changes), 1), _BLOCKS_PER_BATCH)
+    for index, start in enumerate(starts):
+        batch = common_pb2.KvEventBatch(timestamp=time.time())
+        if update.is_snapshot:
+            batch.snapshot.CopyFrom(
+                common_pb2.KvSnapshotChunk(index=index, count=len(starts), blocks=len(changes))
+            )
+            if not index:
+                batch.events.add().cleared.SetInParent()
+        ids = itertools.repeat(0) if update.is_snapshot else event_ids
+        _add_events(batch, changes[start : start + _BLOCKS_PER_BATCH], ids)
+        yield batch
+
+
+def _add_events(batch: common_pb2.KvEventBatch, changes: list[BlockChange], event_ids: Iterator[int]) -> None:
+    """Consecutive removals share one event, as do consecutive blocks that extend one another."""
+    previous: BlockChange | None = None
+    for change in changes:
+        if isinstance(change, int):
+            if not isinstance(previous, int):
+                removed = batch.events.add(event_id=next(event_ids)).removed
+            removed.block_hashes.append(change)
+        else:
+            if previous is None or isinstance(previous, int) or previous.hash != change.parent:
+                stored = batch.events.add(event_id=next(event_ids)).stored
+                if change.parent is not None:
+                    stored.parent_block_hash = change.parent
+            stored.blocks.add(block_hash=change.hash, token_ids=change.tokens, block_size=len(change.tokens))
+        previous = change
 
 
 async def health_check(models: ModelManager, message: object, context: Context) -> proto.HealthCheckResponse:
-    # Fails until there is a model: on any answer, the gateway would register us without one for good.
+    # Fails until a model is loaded. After any reply the gateway would register us, permanently, with no
+    # model.
     loaded_model(models)
     try:
         models.check_ready()
@@ -68,4 +184,37 @@ def _features(service: ModelService) -> list[str]:
         "guided_decoding": generates and service.tokenizer is not None,
         "kv_events": has_kv_events(service),
     }
-    return [name for name, is_there in features.items() if is_there]
+    return [name for name, is_supported in features.items() if is_supported]
+
+
+async def send_tokenizer(models: ModelManager, message: object, context: Context) -> None:
+    """GetTokenizer: sends the tokenizer as a zip of Hugging Face's files."""
+    data, sha256 = await run_on(big_work, partial(_bundle, first_model(models)))
+    for start in range(0, len(data), _CHUNK_BYTES):
+        end = start + _CHUNK_BYTES
+        await context.write(
+            common_pb2.GetTokenizerChunk(data=data[start:end], sha256=sha256 * (end >= len(data)))
+        )
+
+
+def _bundle(service: ModelService) -> tuple[bytes, str]:
+    if service.tokenizer is None:
+        raise InvalidRequestError("There is no tokenizer to send: skip_tokenizer_init is set.")
+    with _bundling:
+        if service not in _bundles:
+            with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
+                for name, text in _files(service, service.tokenizer).items():
+                    # No timestamp, so that all workers of a model produce the same hash.
+                    archive.writestr(zipfile.ZipInfo(name), text, zipfile.ZIP_DEFLATED)
+            _bundles[service] = data.getvalue(), hashlib.sha256(data.getvalue()).hexdigest()
+        return _bundles[service]
+
+
+def _files(service: ModelService, tokenizer: Tokenizer) -> dict[str, str]:
+    """Generated, not copied from the checkpoint: GGUF has no such files, and options can change them."""
+    return {
+        **tokenizer.files(),
+        "generation_config.json": json.dumps({"eos_token_id": service.eos_token_ids}),
+        # Without it the gateway would ask the model hub for one.
+        "config.json": json.dumps(dict(service.config)),
+    }

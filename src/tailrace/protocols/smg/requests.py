@@ -1,4 +1,4 @@
-"""SMG's requests as the service's, with the defaults of `/v1/completions`."""
+"""Converts SMG's request messages into the service's requests, with the defaults of `/v1/completions`."""
 
 import dataclasses
 import time
@@ -36,7 +36,7 @@ HONOURED = frozenset(
             for name in ("num_return_sequences", "beam_width", *SAMPLING_INTEGERS, *SAMPLING_FLOATS)
         ),
         *("output_config.logprobs", "output_config.prompt_logprobs", "multimodal_input.image_data"),
-        # A note for people, and what we do anyway.
+        # The first is only informative, and the second is our behaviour anyway.
         *("tokenized.original_text", "output_config.exclude_input_from_output"),
     }
 )
@@ -77,7 +77,7 @@ def refuse_unsupported(message: Any, prefix: str = "") -> None:
             raise InvalidRequestError(f"'{path}' is not supported: leave it out{choices}.", path)
 
 
-# So many fit in one message, at up to 15 bytes each.
+# This many fit in one message, at up to 15 bytes each.
 MAX_REPORTED_LOGPROBS = 2**21
 MAX_ARRIVAL_SKEW_SECONDS = 86400
 
@@ -139,11 +139,11 @@ def sampling_params(message: proto.GenerateRequest, vocab_size: int) -> Sampling
             settings[field.name] = value
     if message.sampling_config.beam_width not in (0, 1):
         settings |= {"use_beam_search": True, "best_of": message.sampling_config.beam_width}
-    # One more than a limit is enough to be refused.
+    # One item over a limit is enough for the request to be refused, so no more are copied.
     stop = message.stop[: MAX_STOP_STRINGS + 1]
     return SamplingParams(
         **settings,
-        # In these two, 0 cannot be told from no value.
+        # For these two fields, proto3 cannot distinguish 0 from unset.
         max_tokens=min(message.max_tokens, MAX_COUNT) or None,
         n=message.sampling_config.num_return_sequences or 1,
         logit_bias=_logit_bias(message, vocab_size),
@@ -180,7 +180,7 @@ def _prompt(service: ModelService, message: proto.GenerateRequest) -> Prompt:
 
 
 def _token_ids(service: ModelService, tokenized: proto.TokenizedInput, least_output: int) -> list[int]:
-    """Counted first: a message can hold tens of millions."""
+    """Checks the length before copying, since a message can hold tens of millions."""
     length, context = len(tokenized.input_token_ids), service.info.max_seq_len
     if length + least_output > context:
         raise ContextLengthError(

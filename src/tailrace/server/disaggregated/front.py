@@ -1,4 +1,4 @@
-"""The application that clients call: it passes each request to a generation server, and its reply back."""
+"""The front end of disaggregated serving: a reverse proxy to the generation servers."""
 
 import asyncio
 import logging
@@ -12,13 +12,8 @@ import msgspec
 import uvloop
 from yarl import URL
 
-from tailrace.errors import ConfigError, TailraceError, UnavailableError
-from tailrace.protocols.http import (
-    ClientLeftError,
-    Exchange,
-    HttpError,
-    Route,
-)
+from tailrace.errors import ConfigError, UnavailableError
+from tailrace.protocols.http import Exchange, HttpError, Route
 from tailrace.server.access import OriginPolicy
 from tailrace.server.disaggregated.groups import Group, Worker, check_agreement
 from tailrace.server.disaggregated.options import Deployment
@@ -26,20 +21,18 @@ from tailrace.server.disaggregated.wire import REFERRAL_HEADER, PeerKey, Referra
 from tailrace.server.http_listener import HttpListener
 from tailrace.server.listen import address_of, is_loopback, listen
 from tailrace.server.options import listed_hosts, listed_origins
-from tailrace.server.relayed_events import RESPONSES_PATH, relay_body, relay_events
-from tailrace.server.routed_app import RoutedApp
-from tailrace.server.supervisor import Alarm, wait_for_open_requests
+from tailrace.server.proxy import RESPONSES_PATH, ProxyApp, relay_body, relay_events
+from tailrace.server.shutdown import ShutdownSignals, run_until_signal
 
 _START_POLL_SECONDS = 0.02
 
-
 logger = logging.getLogger(__name__)
 
-# Metrics, which the chat page needs too, and model management are each worker's own.
-_PASSED_ON = "/v1/.+|/(tokenize|detokenize|version)"
+# Metrics and model management belong to each worker, as does the chat page, which reads the metrics.
+_FORWARDED_PATHS = "/v1/.+|/(tokenize|detokenize|version)"
 _REQUEST_HEADERS = ("authorization", "x-api-key", "content-type")
-# These describe one connection, or are set again.
-_OWN_REPLY_HEADERS = (
+# Not copied from a worker's reply: they are hop-by-hop headers, or the front end sets its own.
+_DROPPED_REPLY_HEADERS = (
     b"vary",
     b"content-length",
     b"content-type",
@@ -49,46 +42,38 @@ _OWN_REPLY_HEADERS = (
 )
 
 
-class FrontApp(RoutedApp):
+class FrontApp(ProxyApp):
     _no_route_advice = " A worker may have it."
 
     def __init__(
         self, deployment: Deployment, session: aiohttp.ClientSession, origin_policy: OriginPolicy
     ) -> None:
-        routes = [Route(method, _PASSED_ON, self._answer) for method in ("GET", "POST", "DELETE")]
+        routes = [Route(method, _FORWARDED_PATHS, self._forward) for method in ("GET", "POST", "DELETE")]
         super().__init__([*routes, Route("GET", "/health", self._health)], None, origin_policy)
-        self.why_closed: str | None = "The workers are starting."
+        self.has_workers = False
+        """Whether every worker has answered once and passed the checks at start-up."""
         self.context, self.generation = Group(deployment.context), Group(deployment.generation)
         self.key = PeerKey(deployment.key)
-        self._relays: set[asyncio.Task[None]] = set()
         self._config, self._session = deployment.config, session
 
-    def fail_open_requests(self) -> None:
-        for relay in self._relays:
-            relay.cancel()
-
     def _check_open(self) -> None:
-        if self.why_closed or not self.generation.up:
-            raise UnavailableError(self.why_closed or "No generation server is up.")
+        self._check_not_draining()
+        if not self.has_workers:
+            raise UnavailableError("The workers are starting.")
+        if not self.generation.up:
+            raise UnavailableError("No generation server is up.")
 
     async def _health(self, exchange: Exchange) -> None:
         self._check_open()
         counts = {group.plan.name: len(group.up) for group in (self.context, self.generation)}
         await exchange.reply_json({"status": "ok", **counts})
 
-    async def _answer(self, exchange: Exchange) -> None:
+    async def _forward(self, exchange: Exchange) -> None:
         self._check_open()
-        relay = asyncio.create_task(self._pass_on(exchange, await exchange.read_body()))
-        self._relays.add(relay)
-        relay.add_done_callback(self._relays.discard)
-        # Cancelling it closes the connection, which is how the worker learns that the client has left.
-        with exchange.on_disconnect(relay.cancel):
-            await asyncio.wait([relay])
-        if relay.cancelled():
-            raise ClientLeftError if exchange.client_left else UnavailableError("The server has shut down.")
-        relay.result()
+        body = await exchange.read_body()
+        await self._run_abortable(exchange, lambda _: self._try_workers(exchange, body))
 
-    async def _pass_on(self, exchange: Exchange, body: bytes) -> None:
+    async def _try_workers(self, exchange: Exchange, body: bytes) -> None:
         headers = {
             name: value.decode(errors="surrogateescape")
             for name in _REQUEST_HEADERS
@@ -108,7 +93,7 @@ class FrontApp(RoutedApp):
                     if response.content_type == "text/event-stream":
                         return await relay_events(exchange, response.content.iter_any())
                     if response.status == 200:
-                        return await relay_body(exchange, response, _passed_headers(response))
+                        return await relay_body(exchange, response, _forwarded_headers(response))
                     reply = await response.read()
             except (aiohttp.ClientError, OSError) as error:
                 failure = _failure_of(worker, error)
@@ -123,7 +108,7 @@ class FrontApp(RoutedApp):
                     retries -= 1
                     continue
             content_type = response.headers.get("content-type", "application/json").encode()
-            return await exchange.reply(reply, content_type, response.status, _passed_headers(response))
+            return await exchange.reply(reply, content_type, response.status, _forwarded_headers(response))
         raise failure
 
     def _referral(self) -> dict[str, str]:
@@ -137,22 +122,24 @@ def _failure_of(worker: Worker, error: Exception) -> HttpError:
     """The client is not told the worker's address."""
     if isinstance(error, aiohttp.SocketTimeoutError):
         return HttpError(504, "timeout", "The generation server was silent for longer than request_timeout.")
-    # Any other failure may be the request's own doing, and must not take the worker from other clients.
+    # Only a failure to connect marks the worker as down. Any other may have been caused by this request.
     if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
-        worker.note(cause_of(error))
+        worker.set_fault(cause_of(error))
     else:
         logger.warning("A request to %s failed: %.500a", worker.address, cause_of(error))
     return HttpError(502, "worker_failed", "The generation server has failed. Try again.")
 
 
 def _is_stored_elsewhere(exchange: Exchange, status: int, reply: bytes) -> bool:
-    """A response is kept by the worker that made it."""
+    """A stored response exists only on the worker that made it, so the others are asked too."""
     is_missing = status == 404 or (status == 400 and b'"previous_response_not_found"' in reply)
     return is_missing and exchange.path.startswith(RESPONSES_PATH)
 
 
-def _passed_headers(response: aiohttp.ClientResponse) -> list[tuple[bytes, bytes]]:
-    return [(name, value) for name, value in response.raw_headers if name.lower() not in _OWN_REPLY_HEADERS]
+def _forwarded_headers(response: aiohttp.ClientResponse) -> list[tuple[bytes, bytes]]:
+    return [
+        (name, value) for name, value in response.raw_headers if name.lower() not in _DROPPED_REPLY_HEADERS
+    ]
 
 
 def serve(deployment: Deployment, start_seconds: float, silence_seconds: float, grace: float) -> int:
@@ -162,59 +149,37 @@ def serve(deployment: Deployment, start_seconds: float, silence_seconds: float, 
         sockets = [
             cleanup.enter_context(each) for each in listen(config.hostname, config.port, "port", "hostname")
         ]
-        origins, hosts = listed_origins(config.allowed_origins), listed_hosts(config.allowed_hosts)
-        origin_policy = OriginPolicy(origins, hosts, config.hostname, all(map(is_loopback, sockets)))
-        alarm = cleanup.enter_context(Alarm())
+        signals = cleanup.enter_context(ShutdownSignals())
         logger.info("Listening on http://%s, and waiting for the workers", address_of(sockets[0]))
-        uvloop.run(
-            _supervise(deployment, sockets, origin_policy, alarm, start_seconds, silence_seconds, grace)
-        )
+        uvloop.run(_serve(deployment, sockets, signals, start_seconds, silence_seconds, grace))
     return 0
 
 
-async def _supervise(
+async def _serve(
     deployment: Deployment,
     sockets: list[socket.socket],
-    origin_policy: OriginPolicy,
-    alarm: Alarm,
+    signals: ShutdownSignals,
     start_seconds: float,
     silence_seconds: float,
     grace: float,
 ) -> None:
-    woken, loop = asyncio.Event(), asyncio.get_running_loop()
-    alarm.on_ring = lambda: loop.call_soon_threadsafe(woken.set)
+    config = deployment.config
+    origins, hosts = listed_origins(config.allowed_origins), listed_hosts(config.allowed_hosts)
+    origin_policy = OriginPolicy(origins, hosts, config.hostname, all(map(is_loopback, sockets)))
     async with open_session(silence_seconds) as session:
         app = FrontApp(deployment, session, origin_policy)
         # A request has a connection to a context server, and one to a generation server.
-        listener = HttpListener(app, sockets, descriptors_each=3)
-        workers = [*app.context.workers, *app.generation.workers]
-        tasks = [listener.task, *(asyncio.create_task(each.watch(session, app.key)) for each in workers)]
-        for task in tasks:
-            task.add_done_callback(lambda _: woken.set())
+        listener = HttpListener(app, sockets, fds_per_connection=3)
+        monitors = [each.watch(session, app.key) for each in (*app.context.workers, *app.generation.workers)]
+        monitors.append(_await_workers(app, address_of(sockets[0]), start_seconds))
         try:
-            if await _await_workers(app, alarm, start_seconds):
-                app.why_closed = None
-                logger.info(
-                    "Serving on http://%s: prompts go to %s, and are decoded on %s",
-                    address_of(sockets[0]),
-                    ", ".join(deployment.context.addresses),
-                    ", ".join(deployment.generation.addresses),
-                )
-                await woken.wait()
-            if not alarm.signalled:
-                error = next(task for task in tasks if task.done()).exception()
-                raise TailraceError(f"A part of the server has stopped: {error!r}.")
-            app.why_closed = "The server is shutting down."
-            await wait_for_open_requests([listener], grace)
+            await run_until_signal(signals, [listener], monitors, app.start_draining, grace)
         finally:
-            for task in tasks[1:]:
-                task.cancel()
-            app.fail_open_requests()
+            app.abort_open_requests("The server has shut down.")
             await listener.close()
 
 
-async def _await_workers(app: FrontApp, alarm: Alarm, seconds: float) -> bool:
-    """False after a signal."""
+async def _await_workers(app: FrontApp, address: str, seconds: float) -> None:
     deadline = time.monotonic() + seconds
     while down := [each for each in (*app.context.workers, *app.generation.workers) if each.fault]:
         if refusing := [each for each in down if each.is_refusing]:
@@ -224,8 +189,12 @@ async def _await_workers(app: FrontApp, alarm: Alarm, seconds: float) -> bool:
                 f"The worker {down[0].address} was not ready within {seconds:g} s "
                 f"(--server_start_timeout): {down[0].fault}"
             )
-        if alarm.signalled:
-            return False
         await asyncio.sleep(_START_POLL_SECONDS)
     check_agreement(app.context, app.generation)
-    return not alarm.signalled
+    app.has_workers = True
+    logger.info(
+        "Serving on http://%s: prompts go to %s, and are decoded on %s",
+        address,
+        ", ".join(app.context.plan.addresses),
+        ", ".join(app.generation.plan.addresses),
+    )

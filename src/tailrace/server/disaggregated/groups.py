@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.5
 
-_PATIENCE = aiohttp.ClientTimeout(total=CONNECT_SECONDS)
+_POLL_TIMEOUT = aiohttp.ClientTimeout(total=CONNECT_SECONDS)
 
 _SYNONYMS = {("backend", "pytorch"): "native", ("cache_transceiver_config.backend", "DEFAULT"): "HTTP"}
 
@@ -35,58 +35,60 @@ _SYNONYMS = {("backend", "pytorch"): "native", ("cache_transceiver_config.backen
 class Worker:
     address: str
     status: WorkerStatus | None = None
-    """The last that it gave."""
+    """Its latest status."""
     fault: str | None = "it has not answered yet"
-    """None while it is up."""
+    """Why it is down, or None while it is up."""
     is_refusing: bool = False
-    """It answers, but is no peer of ours, so waiting will not help."""
+    """It answers, but rejects our key or is not a worker, so waiting will not help."""
     load: int = 0
-    """Its sequences when it was last asked, and the requests that it has been given since."""
+    """Its open sequences at the last poll, plus the requests sent to it since."""
 
     async def watch(self, session: aiohttp.ClientSession, key: PeerKey) -> None:
         while True:
             try:
-                await self._ask(session, key)
+                await self._poll(session, key)
             except (aiohttp.ClientError, OSError, msgspec.DecodeError) as error:
-                self.note(cause_of(error))
+                self.set_fault(cause_of(error))
             await asyncio.sleep(POLL_SECONDS)
 
-    def note(self, fault: str | None) -> None:
+    def set_fault(self, fault: str | None) -> None:
         if fault and not self.fault:
             logger.warning("The worker %s is down: %.500a", self.address, fault)
         elif self.fault and not fault:
             logger.info("The worker %s is up", self.address)
         self.fault = fault
 
-    async def _ask(self, session: aiohttp.ClientSession, key: PeerKey) -> None:
+    async def _poll(self, session: aiohttp.ClientSession, key: PeerKey) -> None:
         url, headers = f"http://{self.address}{STATUS_PATH}", key.headers(STATUS_PATH)
-        async with session.get(url, headers=headers, allow_redirects=False, timeout=_PATIENCE) as response:
+        async with session.get(
+            url, headers=headers, allow_redirects=False, timeout=_POLL_TIMEOUT
+        ) as response:
             self.is_refusing = response.status in (401, 403, 404)
             if response.status in (401, 404):
-                return self.note("it was started with neither server_role nor cache_transceiver_config")
+                return self.set_fault("it was started with neither server_role nor cache_transceiver_config")
             if response.status != 200:
-                return self.note(await refusal_in(response))
+                return self.set_fault(await refusal_in(response))
             self.status = msgspec.json.decode(await response.read(), type=WorkerStatus)
         self.load = self.status.open_sequences
-        self.note(None)
+        self.set_fault(None)
 
 
 class Group:
     def __init__(self, plan: GroupPlan) -> None:
         self.plan = plan
         self.workers = [Worker(address) for address in plan.addresses]
-        self._turn = 0
+        self._round_robin = 0
 
     @property
     def up(self) -> list[Worker]:
         return [worker for worker in self.workers if worker.fault is None]
 
     def choose(self) -> list[Worker]:
-        """All that are up, in the order in which to try them for one request."""
+        """The workers that are up, in the order in which to try them for one request."""
         if not (up := self.up):
             return []
-        first = self._turn % len(up)
-        self._turn += 1
+        first = self._round_robin % len(up)
+        self._round_robin += 1
         order = up[first:] + up[:first]
         if self.plan.router == "load_balancing":
             order.sort(key=lambda worker: worker.load)
@@ -95,7 +97,7 @@ class Group:
 
 
 def check_agreement(context: Group, generation: Group) -> None:
-    """Every worker has given its status."""
+    """Checks the workers' options and KV cache compatibility. Every worker must have reported its status."""
     for group, role in (context, "CONTEXT"), (generation, "GENERATION"):
         for worker in group.workers:
             _check_options(worker, group, role)
@@ -131,12 +133,12 @@ def _check_options(worker: Worker, group: Group, role: str) -> None:
         for path, value in wanted.items():
             # A group that is off has no fields, and one that is on has no value of its own.
             actual = has.get(path, "on" if any(key.startswith(f"{path}.") for key in has) else None)
-            if _plain(path, actual) != _plain(path, value):
+            if _canonical(path, actual) != _canonical(path, value):
                 raise ConfigError(
                     f"The file has {path} {value!r} for {name}, but {worker.address} was started with "
                     f"{actual!r}. Start the worker with that option, or take it out of the file."
                 )
 
 
-def _plain(path: str, value: Any) -> Any:
+def _canonical(path: str, value: Any) -> Any:
     return _SYNONYMS.get((path, value), value) if isinstance(value, str) else value

@@ -19,7 +19,7 @@ SIGNATURE_HEADER = "x-tailrace-signature"
 FRAME_HEAD = struct.Struct("<BQ32s")
 """A frame's kind, the size of what follows, and its signature."""
 MAX_NOTE_BYTES = 4096
-"""Of a frame that is no piece."""
+"""The largest payload of any frame other than a PIECE."""
 
 CONNECT_SECONDS = 5.0
 
@@ -38,7 +38,7 @@ class Frame(IntEnum):
 
 
 class Referral(msgspec.Struct, forbid_unknown_fields=True):
-    """From the front to a generation server."""
+    """A header from the front end that tells a generation server which context servers to ask."""
 
     servers: list[str]
     """To be tried in this order."""
@@ -46,16 +46,16 @@ class Referral(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class BlockRequest(msgspec.Struct, forbid_unknown_fields=True):
-    """For the KV of all of a prompt but its last token."""
+    """Asks a context server for the KV cache of a prompt, without its last token."""
 
     identity: dict[str, str]
     prompt: Annotated[list[int], msgspec.Meta(min_length=2)]
     cache_salt: bytes | None
     adapter_key: bytes | None
     first_block: Annotated[int, msgspec.Meta(ge=0)]
-    """The asker has those before it."""
+    """The requester already has the blocks before this one."""
     beat_seconds: Annotated[float, msgspec.Meta(gt=0, le=1e9)]
-    """How often it wants to hear that the work goes on."""
+    """The heartbeat interval: how often the requester wants a WORKING frame."""
     nonce: bytes
 
 
@@ -92,7 +92,7 @@ class PeerKey:
 
 
 class FrameSigner:
-    """For one reply. A frame is good only for its request, and so for that model and prompt, in its place."""
+    """Signs the frames of one reply. A signature covers the request and the frame's position in the reply."""
 
     def __init__(self, key: PeerKey, request: bytes) -> None:
         self._key, self._request, self._count = key, hashlib.sha256(request).digest(), 0
@@ -104,7 +104,7 @@ class FrameSigner:
 
 
 def open_session(silence_seconds: float) -> aiohttp.ClientSession:
-    """It takes no proxy from the environment, and keeps no cookie of one client's for another."""
+    """Ignores proxy environment variables, and keeps no cookies, which could leak between clients."""
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
         timeout=aiohttp.ClientTimeout(connect=CONNECT_SECONDS, sock_read=silence_seconds),
