@@ -18,9 +18,9 @@ from benchmarks.gpu.shapes import TOY, RandomCheckpoint
 from tailrace.backends import load_backend, open_checkpoint
 from tailrace.backends.cuda import CudaBackend
 from tailrace.backends.interface import Backend
+from tailrace.backends.rpc import Channel
 from tailrace.config import LlmArgs
 from tailrace.engine import StepReport
-from tailrace.engine.channel import Channel
 from tailrace.ops.cuda.device import InterpretedDevice
 from tailrace.ops.cuda.launch import Launch
 
@@ -37,7 +37,7 @@ class SendingDriver(Driver):
         super().__init__(backend, args)
 
     def on_report(self, report: StepReport) -> None:
-        self.channel.send(report)
+        self.channel.send_report(report)
         super().on_report(report)
         last, self._last = self._last, time.perf_counter()
         if len(report.updates) == STREAMS:

@@ -10,7 +10,7 @@ from unittest.mock import patch
 import numpy as np
 
 from tailrace import LLM
-from tailrace.backends.ranks import processes
+from tailrace.backends import executor, rpc
 
 OPTIONS = {"tp": "tensor_parallel_size", "pp": "pipeline_parallel_size", "ep": "moe_expert_parallel_size"}
 
@@ -50,19 +50,16 @@ def _received(duplicate):
     return duplicate.detach()
 
 
-def _run(environment, descriptor, meeting, number):
-    from tailrace.backends.ranks import child
-
+def _run(environment, *descriptors):
     os.environ.update(environment)
-    child.main(os.getppid(), descriptor, meeting, number)
+    rpc.run_worker(os.getppid(), *descriptors)
 
 
 class _Forked:
     """As much of `Popen` as the ranks use."""
 
-    def __init__(self, command, env, **_):
-        _, descriptor, meeting, number = map(int, command[-4:])
-        arguments = env, _Descriptor(descriptor), _Descriptor(meeting), number
+    def __init__(self, command, env, pass_fds, **_):
+        arguments = env, *map(_Descriptor, pass_fds)
         self._process = multiprocessing.get_context("forkserver").Process(target=_run, args=arguments)
         self._process.start()
         self.pid, self.kill, self.wait = self._process.pid, self._process.kill, self._process.join
@@ -74,11 +71,11 @@ class _Forked:
 @contextmanager
 def forked_ranks(*modules):
     """Each rank is a real process, forked from one that has spent the seconds that importing torch takes."""
-    ours = ["tailrace.backends.ranks.rank", "tailrace.backends.cpu", "pytest", __name__]
+    ours = ["tailrace.backends.ranks.peers", "tailrace.backends.cpu", "pytest", __name__]
     forkserver.set_forkserver_preload([*ours, *modules])
     launcher = type("launcher", (), {"Popen": _Forked, "DEVNULL": subprocess.DEVNULL})
     try:
-        with patch.object(processes, "subprocess", launcher):
+        with patch.object(executor, "subprocess", launcher):
             yield
     finally:
         # Other tests count this process's children.

@@ -69,20 +69,6 @@ class SequenceUpdate(msgspec.Struct, array_like=True, omit_defaults=True, gc=Fal
         self.finish_reason, self.error = later.finish_reason, later.error
 
 
-class AdapterOutcome(msgspec.Struct):
-    """From an engine's process, for each adapter that it was sent."""
-
-    number: int
-    refusal: str | None = None
-
-
-class ErrandOutcome(msgspec.Struct):
-    """From an engine's process, for each errand."""
-
-    number: int
-    value: object
-
-
 class EngineStats(msgspec.Struct, frozen=True, kw_only=True):
     running: int = 0
     waiting: int = 0
