@@ -12,7 +12,7 @@ from benchmarks.gpu import cells
 from benchmarks.workers.protocol import Timing
 from benchmarks.workloads import Workload
 from tailrace.ops.cuda import open_device
-from tailrace.ops.cuda.launch import IS_INTERPRETED
+from tailrace.ops.cuda.device import IS_INTERPRETED
 
 WARM_UP_TOKENS = 5  # enough to compile, and to capture a graph
 # Or the activations of a whole batch of prompts would not fit beside its cache.

@@ -12,7 +12,7 @@ from benchmarks.workers.protocol import Timing
 from benchmarks.workloads import Workload
 from tailrace.backends import measure_limits
 from tailrace.backends.interface import Limits
-from tailrace.ops.cuda.launch import IS_INTERPRETED
+from tailrace.ops.cuda.device import IS_INTERPRETED
 
 BYTES_PER_WEIGHT = {None: 2, "fp8": 1, "q8_0": 34 / 32, "q4_0": 18 / 32}
 

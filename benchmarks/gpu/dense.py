@@ -18,7 +18,7 @@ from tailrace.backends.cuda import CudaBackend
 from tailrace.backends.interface import Limits
 from tailrace.config import LlmArgs
 from tailrace.ops.cuda import CudaDevice, open_device
-from tailrace.ops.cuda.launch import IS_INTERPRETED, run_all
+from tailrace.ops.cuda.device import IS_INTERPRETED, run_all
 from tailrace.ops.cuda.matmul import Matmuls
 from tailrace.ops.cuda.store import CudaMatrix
 

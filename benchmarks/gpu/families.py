@@ -17,7 +17,7 @@ from tailrace.backends.cuda import CudaBackend
 from tailrace.backends.interface import Limits, Work
 from tailrace.checkpoint import Checkpoint
 from tailrace.config import LlmArgs
-from tailrace.ops.cuda.launch import IS_INTERPRETED
+from tailrace.ops.cuda.device import IS_INTERPRETED
 
 # TensorRT-LLM's figure for gpt-oss-20b on one H100, at 1,000 in and 1,000 out.
 PUBLISHED_TOKENS_PER_SECOND = 11_557

@@ -21,8 +21,7 @@ from tailrace.backends.interface import Backend
 from tailrace.backends.rpc import Channel
 from tailrace.config import LlmArgs
 from tailrace.engine import StepReport
-from tailrace.ops.cuda.device import InterpretedDevice
-from tailrace.ops.cuda.launch import Launch
+from tailrace.ops.cuda.device import InterpretedDevice, Launch
 
 STREAMS, PROMPT_TOKENS, NEW_TOKENS = 256, 1000, 1000
 

@@ -11,7 +11,7 @@ from tailrace.backends.ranks.peers import connect
 from tailrace.layers.shard import WHOLE
 from tailrace.ops.collectives import Communicator
 from tailrace.ops.cuda import Plan, StepShape, Trace, open_device
-from tailrace.ops.cuda.launch import IS_INTERPRETED, run_all
+from tailrace.ops.cuda.device import IS_INTERPRETED, run_all
 
 ROWS, WIDTH = (4, 64) if IS_INTERPRETED else (64, 4096)
 EXCHANGES = {

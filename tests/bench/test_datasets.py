@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tailrace.bench.datasets.rows import csv_records, read_rows
+from tailrace.bench.datasets import csv_records, read_rows
 from tailrace.bench.errors import DatasetError
 from tailrace.text import Tokenizer
 

@@ -20,8 +20,15 @@ from safetensors.numpy import load_file, save_file
 from sentence_transformers.sentence_transformer import modules
 
 from tailrace import LLM, CheckpointError
-from tailrace.checkpoint import Checkpoint, GenerationDefaults, ModelConfig, Settings, model_config, pooling
-from tailrace.checkpoint.lora import adapter as lora
+from tailrace.checkpoint import (
+    Checkpoint,
+    GenerationDefaults,
+    ModelConfig,
+    Settings,
+    lora,
+    model_config,
+    pooling,
+)
 from tailrace.checkpoint.model_config import TRANSFORMERS_VERSION
 from tailrace.config import LlmArgs
 from tailrace.models import NoTarget, registered_routes, resolve_target

@@ -1,6 +1,6 @@
 import shutil
 
-from tailrace.checkpoint.lora.adapter import PeftAdapter, content_key
+from tailrace.checkpoint.lora import PeftAdapter, content_key
 from tests.checkpoint.mock_hub import REPO
 from tests.support.adapters import write_adapter
 from tests.support.toy import save_toy

@@ -11,7 +11,7 @@ from tailrace import LLM, host
 from tailrace.config import LlmArgs, ModelSpec
 from tailrace.errors import CheckpointError, ConfigError, TailraceError
 from tailrace.service import ModelManager, loading, preflight
-from tailrace.service.explanation import explain
+from tailrace.service.preflight import explain
 from tests.checkpoint.mock_hub import REPO
 from tests.gguf.toys import FAMILY_TOYS, FILES, edited
 from tests.support.adapters import write_adapter

@@ -54,16 +54,16 @@ CASES = {
     "widest-rows-float32": (WIDE_GLM | {"kv_lora_rank": 256}, None, {"dtype": "float32"}),
 }
 # Compiling is slow, so these cases leave out the kernels that others cover.
-DENSE = {"multiply", "join_segments", "sample", "score"}
+DENSE = {"multiply", "split_k_reduce", "sample", "score"}
 WANTED = {
     **dict.fromkeys(
         ["deepseek-v3", "glm-5", "qwen4-exp", "head-256", "lora-ragged-q4_0"], lambda name: name not in DENSE
     ),
     **dict.fromkeys(["experts-float32-router", "gelu"], lambda name: name == "multiply"),
     **dict.fromkeys(
-        ["widest-rows", "widest-rows-float32"], lambda name: name in ("attend_rows", "score_groups")
+        ["widest-rows", "widest-rows-float32"], lambda name: name in ("mla_attention", "indexer_scores")
     ),
-    **dict.fromkeys(["experts-fp8", "experts-q8_0"], lambda name: name == "multiply_pairs"),
+    **dict.fromkeys(["experts-fp8", "experts-q8_0"], lambda name: name == "grouped_matmul"),
 }
 # These take the tiles of other cases, and differ only in what does not depend on the GPU.
 ON_ONE_CARD = {"1b-float16", "ragged-bias", "ragged-q4_0", "experts-float32-router", "gelu"}

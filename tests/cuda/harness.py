@@ -8,7 +8,7 @@ import torch
 
 from tailrace.ops import Batch, CacheShape
 from tailrace.ops.cuda import CudaStore, Plan, Pools, Sequences, StepShape, Trace, open_device
-from tailrace.ops.cuda.launch import IS_INTERPRETED, run_all
+from tailrace.ops.cuda.device import IS_INTERPRETED, run_all
 from tailrace.ops.reference import ReferenceCache, ReferenceOps, ReferenceStore
 
 ON_CARD = not IS_INTERPRETED
@@ -64,9 +64,9 @@ def run_rows(function, x, dtype, output_dtype=None):
 class Stepper:
     """Steps of one function, over a cache of NaN whose blocks are given out in a random order."""
 
-    def __init__(self, function, dtype, shape, query_width, *, slots, context, kv_dtype=None, max_singles=99):
+    def __init__(self, function, dtype, shape, query_width, *, slots, context, kv_dtype=None, max_decodes=99):
         dtype, blocks = getattr(torch, dtype), slots * -(-context // 32)
-        sizes = {"slots": slots, "context": context, "max_rows": slots * context, "max_singles": max_singles}
+        sizes = {"slots": slots, "context": context, "max_rows": slots * context, "max_decodes": max_decodes}
         trace = Trace.of_step(function)
         sequences = Sequences(DEVICE, dtype, trace.nodes, shape, query_width, **sizes)
         self.pools = pools = Pools(

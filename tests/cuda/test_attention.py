@@ -96,7 +96,7 @@ def test_spans_and_windows_match_the_reference(normal, stored, window):
 def test_more_heads_than_one_program_stores_and_more_singles_than_are_split(normal, stored):
     case = Case(normal, stored, HALF, 9, 1, 16, slots=3, context=2)
     steps = [[(slot, at, at + 1) for slot in range(3)] for at in range(2)]
-    for actual, expected in case.compare(steps, max_singles=2):
+    for actual, expected in case.compare(steps, max_decodes=2):
         assert_close(actual, expected, HALF, roundings=6)
 
 
@@ -171,7 +171,7 @@ def test_span_counts():
 def test_a_head_too_large_is_refused():
     with pytest.raises(DeviceError, match="has 512 and 1"):
         Attention(
-            DEVICE, torch.float16, CacheShape(1, 1, 512), 512, slots=1, context=1, max_rows=1, max_singles=1
+            DEVICE, torch.float16, CacheShape(1, 1, 512), 512, slots=1, context=1, max_rows=1, max_decodes=1
         )
 
 

@@ -19,14 +19,13 @@ from tailrace.backends.autodeploy import cuda, weights
 from tailrace.backends.autodeploy.cuda import CudaAutoDeployBackend
 from tailrace.backends.autodeploy.deployment import Deployment
 from tailrace.backends.autodeploy.kernels import AttentionSpec
-from tailrace.backends.cuda import faults
+from tailrace.backends.cuda import backend as faults
 from tailrace.backends.interface import Image, NewSequence, Sampling, Step
 from tailrace.checkpoint import Checkpoint
 from tailrace.checkpoint.tensor import ArrayRef
 from tailrace.config import LlmArgs
 from tailrace.ops.cuda import CudaDevice, CudaStore
-from tailrace.ops.cuda.device import Download
-from tailrace.ops.cuda.launch import Launch
+from tailrace.ops.cuda.device import Download, Launch
 from tests.cuda.harness import DEVICE, HALF, ON_CARD, as_blocks, assert_close, rounded
 from tests.cuda.test_engine import HALF_ERROR, crowd, engine, prompt
 from tests.support.truth import scored, transformers_logprobs

@@ -12,13 +12,28 @@ from benchmarks.slices import SLICES
 ROOT = Path(__file__).parents[2]
 # The least that any GPU of each kind allows a program.
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
-KERNELS = {"multiply", "join_segments", "attend", "merge_spans", "rotate_and_store", "rotary_angles"}
+KERNELS = {"multiply", "split_k_reduce", "attend", "split_kv_reduce", "rope_and_cache", "rotary_angles"}
 KERNELS |= {"embed", "gather", "rms_norm", "sample", "score"}
-KERNELS |= {"choose_experts", "list_pairs", "multiply_pairs", "sum_choices", "multiply_heads", "store_rows"}
-KERNELS |= {"attend_rows", "score_groups", "keep_best", "convolve", "delta_rule", "embed_ngrams", "agreement"}
+KERNELS |= {
+    "choose_experts",
+    "sort_tokens_by_expert",
+    "grouped_matmul",
+    "moe_combine",
+    "per_head_matmul",
+    "store_rows",
+}
+KERNELS |= {
+    "mla_attention",
+    "indexer_scores",
+    "indexer_top_k",
+    "convolve",
+    "delta_rule",
+    "embed_ngrams",
+    "agreement",
+}
 KERNELS |= {"layer_norm", "add", "scale", "concatenate", "overlay", "gated", "mix_streams", "spread"}
-KERNELS |= {"reduce_rows", "expand_rows"}
-PRODUCTS = ("multiply", "multiply_pairs", "multiply_heads")
+KERNELS |= {"lora_shrink", "lora_expand"}
+PRODUCTS = ("multiply", "grouped_matmul", "per_head_matmul")
 
 
 @pytest.mark.slow
@@ -35,13 +50,13 @@ def test_every_kernel_compiles_and_fits(capability):
     # The driver sets a stack aside for each of some 270,000 threads, out of the backend's working room.
     assert [each for each in kernels if each["stack"] > 1024] == []
     real = [each for each in kernels if each["case"].startswith(("1b", "8b", *SLICES))]
-    streams = [each for each in real if each["kernel"] in (*PRODUCTS, "attend_rows")]
+    streams = [each for each in real if each["kernel"] in (*PRODUCTS, "mla_attention")]
     assert [each for each in streams if not each["copies_ahead"]] == []
 
     # What the same answer rests on, as far as the compiler's output shows it.
     alike = defaultdict(set)
     for each in (each for each in kernels if "float32" not in each["case"]):
-        if each["kernel"] in ("attend", "attend_rows"):
+        if each["kernel"] in ("attend", "mla_attention"):
             # How many warps share a row's positions, and the instruction.
             forms = frozenset(tuple(layout[1:]) for layout in each["score_layouts"])
             assert forms, each

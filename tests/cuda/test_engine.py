@@ -8,11 +8,12 @@ import torch
 import transformers
 
 from tailrace import LLM, DeviceError, EngineError, SamplingParams, UnavailableError
-from tailrace.backends.cuda import backend, faults
+from tailrace.backends.cuda import backend
+from tailrace.backends.cuda import backend as faults
 from tailrace.backends.cuda.runner import graph_sizes
 from tailrace.config import CudaGraphConfig
 from tailrace.engine.scheduler import Scheduler
-from tailrace.ops.cuda import StepTables
+from tailrace.ops.cuda import StepMetadata
 from tailrace.ops.cuda.device import Download
 from tests.cuda.harness import DEVICE, HALF, ON_CARD, as_blocks
 from tests.gguf import toys as gguf_toys
@@ -169,7 +170,7 @@ def test_graphs_padding_overlap_chunks_reuse_and_preemption_keep_the_order_of_su
     with engine(small, **plain) as llm:
         alone = bits([llm.generate(*request) for request in zip(prompts, params, strict=True)])
 
-    with engine(small) as llm, recording(StepTables, "write") as writes:
+    with engine(small) as llm, recording(StepMetadata, "write") as writes:
         assert bits(llm.generate(prompts, params)) == alone
         again = llm.generate(prompts[2], params[2])
         assert (bits([again]), again.cached_tokens) == (alone[2:], 32)

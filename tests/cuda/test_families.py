@@ -8,7 +8,7 @@ from tailrace.checkpoint import Checkpoint, ModelConfig
 from tailrace.config import LlmArgs
 from tailrace.engine.scheduler import Scheduler
 from tailrace.models import NoTarget, resolve_target
-from tailrace.ops.cuda import StepTables
+from tailrace.ops.cuda import StepMetadata
 from tests.cuda.harness import DEVICE, HALF
 from tests.cuda.test_engine import HALF_ERROR, bits, engine, errors, prompt, recording
 from tests.support.toy import save_toy
@@ -81,7 +81,7 @@ def test_graphs_padding_chunks_and_reuse_keep_the_order_of_sums(tmp_path, family
         assert len(llm._service.info.cache_groups) == 2
         alone = bits([llm.generate(each, params) for each in prompts])
     with engine(folder, max_num_tokens=29, cuda_graph_config={"batch_sizes": [2]}) as llm:
-        with recording(StepTables, "write") as writes:
+        with recording(StepMetadata, "write") as writes:
             assert bits(llm.generate(prompts[::-1], params)) == alone[::-1]
         again = llm.generate(prompts[0], params)
         assert (bits([again]), again.cached_tokens) == (alone[:1], 32)

@@ -76,7 +76,7 @@ def test_a_row_is_summed_in_the_same_order_in_every_tile(
 ):
     """In float32 outputs, where a changed order of summing shows."""
     matrix, dtype = load([stored(normal(outputs, inputs), HALF)], normal(outputs), quantization=format)
-    x = normal(tiles.MOST_SPREAD_ROWS + 2, inputs)
+    x = normal(tiles.MAX_SPLIT_K_ROWS + 2, inputs)
     expected = product(matrix, x, dtype, output_dtype=torch.float32)
     for tile in tiles._PACKED if format else tiles._HOPPER if DEVICE.is_hopper else tiles._OTHER:
         monkeypatch.setattr(tiles, "matmul_tile", lambda *_, tile=tile: tile)
@@ -111,7 +111,7 @@ def test_other_gates(normal, stored, dtype, gate):
 
 @pytest.mark.parametrize("format", ["float32", HALF])
 def test_an_exact_matrix_is_never_rounded_and_keeps_the_order_of_sums_in_any_batch(normal, stored, format):
-    parts, x = [stored(normal(9, 1100), format)], rounded(normal(tiles.MOST_SPREAD_ROWS + 1, 1100), HALF)
+    parts, x = [stored(normal(9, 1100), format)], rounded(normal(tiles.MAX_SPLIT_K_ROWS + 1, 1100), HALF)
     weights = CudaStore(DEVICE, HALF, "q4_0")
     matrix = weights.matrix(parts, exact=True)
     weights.settle()

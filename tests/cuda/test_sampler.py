@@ -4,8 +4,8 @@ import torch
 
 from tailrace.backends.cuda.sampler import Sampler, _mix
 from tailrace.backends.interface import NO_TOKEN, NewSequence, Sampling
-from tailrace.ops.cuda import StepTables
-from tailrace.ops.cuda.launch import run_all
+from tailrace.ops.cuda import StepMetadata
+from tailrace.ops.cuda.device import run_all
 from tests.cuda.harness import DEVICE, ON_CARD
 from tests.support.truth import transformers_probabilities
 
@@ -16,7 +16,7 @@ SIZE = 128256 if ON_CARD else 4300
 def sample(logits, *, prompt=(0,), output=(), count=1, allowed=None, position=None, **settings):
     """`count` choices of one request. Returns their tokens, and the first one's [ranked] and [logprobs]."""
     tokens, slots = [*prompt, *output], np.arange(count, dtype=np.int32)
-    tables = StepTables(DEVICE, count, len(tokens) + 1, count, count, 1)
+    tables = StepMetadata(DEVICE, count, len(tokens) + 1, count, count, 1)
     tables.history[:, :-1] = torch.tensor(tokens)
     tables.write(
         np.full(count, (position or len(tokens)) - 1, np.int32), slots, slots, np.ones(count, np.int32)
@@ -37,7 +37,7 @@ def sample(logits, *, prompt=(0,), output=(), count=1, allowed=None, position=No
 
 
 def test_each_guessed_row_has_its_own_mask():
-    tables, rows = StepTables(DEVICE, 1, 9, 3, 3, 1), np.arange(3, dtype=np.int32)
+    tables, rows = StepMetadata(DEVICE, 1, 9, 3, 3, 1), np.arange(3, dtype=np.int32)
     tables.write(rows + 4, rows * 0, rows, np.int32([3]))
     sampler = Sampler(DEVICE, tables, DEVICE.upload(np.zeros((3, 40), np.float32)))
     sampler.admit([NewSequence(0, [0] * 5, 5, Sampling())])

@@ -6,7 +6,7 @@ import torch
 from tailrace import DeviceError, SamplingParams
 from tailrace.backends import devices
 from tailrace.ops.cuda import CudaStore, formats, self_test
-from tailrace.ops.cuda.launch import Launch
+from tailrace.ops.cuda.device import Launch
 from tailrace.ops.cuda.matmul import Matmuls
 from tests.cuda import test_autodeploy
 from tests.cuda.harness import DEVICE, HALF, as_blocks
@@ -75,7 +75,7 @@ def test_it_checks_every_compiled_matmul_and_changes_no_answer(monkeypatch, toy)
         compiled = forms(launch for (_, launches), _ in loads for launch in launches)
         answer = bits(llm.generate([[5, 6]], params))
     assert (
-        {each for each in compiled if each[0] in ("multiply", "attend", "merge_spans")}
+        {each for each in compiled if each[0] in ("multiply", "attend", "split_kv_reduce")}
         <= launched
         <= compiled
     )
@@ -92,7 +92,7 @@ def test_it_checks_every_compiled_matmul_and_changes_no_answer(monkeypatch, toy)
         ("multiply", saturated, lambda _: True, "matmul of"),
         ("multiply", off_by_3_percent, lambda launch: launch.options["GATE"], "matmul of"),
         ("attend", wrong_lane, lambda _: True, "prefill attention"),
-        ("merge_spans", one_nan, lambda _: True, "decode attention gave nan"),
+        ("split_kv_reduce", one_nan, lambda _: True, "decode attention gave nan"),
     ],
 )
 def test_a_wrong_kernel_fails_a_forced_gpu(monkeypatch, toy, kernel, fault, when, message):
@@ -134,10 +134,10 @@ def test_weights_that_overflow_are_not_blamed_on_the_kernel(stored, normal):
 @pytest.mark.parametrize(
     ("family", "options", "kernel", "message"),
     [
-        ("gpt_oss", {"quantization": "q4_0"}, "multiply_pairs", "q4_0 matmul"),
-        ("glm_moe_dsa", {}, "attend_rows", "prefill latent attention"),
-        ("deepseek_v3", {}, "multiply_heads", "matmul"),
-        ("qwen4_exp", {}, "merge_spans", "decode latent attention"),
+        ("gpt_oss", {"quantization": "q4_0"}, "grouped_matmul", "q4_0 matmul"),
+        ("glm_moe_dsa", {}, "mla_attention", "prefill latent attention"),
+        ("deepseek_v3", {}, "per_head_matmul", "matmul"),
+        ("qwen4_exp", {}, "split_kv_reduce", "decode latent attention"),
         *[("mixtral", FP8, "attend", "prefill attention")] * DEVICE.has_fp8,
     ],
 )

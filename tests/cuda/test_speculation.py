@@ -4,7 +4,7 @@ import pytest
 
 from tailrace import SamplingParams
 from tailrace.backends.mtp import MtpRunner
-from tailrace.ops.cuda import StepTables
+from tailrace.ops.cuda import StepMetadata
 from tests.cuda.harness import HALF
 from tests.cuda.test_engine import bits, engine, needs_cpu_path, prompt, recording
 from tests.cuda.test_families import SIZES, SMALL, small
@@ -30,7 +30,7 @@ def test_draft_tokens_change_neither_the_tokens_nor_the_order_of_sums(tmp_path, 
     with engine(folder, **NO_GRAPHS) as llm:
         expected = bits(llm.generate([[5, 6, 5]], params))
     with engine(folder, speculative_config=config, max_batch_size=1, **graphs) as llm:
-        with recording(StepTables, "write") as writes:
+        with recording(StepMetadata, "write") as writes:
             assert bits(llm.generate([[5, 6, 5]], params)) == expected
         stats = llm._service.metrics.engine
     assert 0 < stats.accepted < stats.drafted

@@ -40,13 +40,13 @@ def handed_over(sender, receiver, prompt, max_tokens, spoil=lambda piece, data: 
     positions = len(prompt) - 1
     sent = run(sender, prompt[: positions + (positions % 32 == 0)], 0, pin_positions=positions)
     request = replace(sent.for_engine(False, []), prompt=prompt)
-    assert receiver.run_errand(KvTransfer.reserve, request, 0, positions).result(60) == "reserved"
+    assert receiver.run_between_steps(KvTransfer.reserve, request, 0, positions).result(60) == "reserved"
     for piece in pieces_of(sender.info, positions, 0):
-        data = sender.run_errand(KvTransfer.read, sent.id, piece).result(60)
+        data = sender.run_between_steps(KvTransfer.read, sent.id, piece).result(60)
         assert len(data) == piece.size
-        assert receiver.run_errand(KvTransfer.write, sent.id, piece, spoil(piece, data)).result(60)
-    sender.run_errand(KvTransfer.release, sent.id)
-    assert receiver.run_errand(KvTransfer.seal, request).result(60)
+        assert receiver.run_between_steps(KvTransfer.write, sent.id, piece, spoil(piece, data)).result(60)
+    sender.run_between_steps(KvTransfer.release, sent.id)
+    assert receiver.run_between_steps(KvTransfer.seal, request).result(60)
     choice = run(receiver, prompt, max_tokens, fork_from=sent.id)
     assert choice.cached_tokens == positions
     return choice.token_ids, choice.scores

@@ -82,9 +82,9 @@ def test_the_identity_tells_the_two_rotations_of_longrope_apart():
 
 def test_an_errand_fails_once_the_engine_has_ended():
     with services(FILES / "llama.gguf", 1) as (service,):
-        assert service.run_errand(KvTransfer.write, 0, None, b"").result(60) is False
+        assert service.run_between_steps(KvTransfer.write, 0, None, b"").result(60) is False
     with pytest.raises(UnavailableError):
-        service.run_errand(KvTransfer.write, 0, None, b"").result(60)
+        service.run_between_steps(KvTransfer.write, 0, None, b"").result(60)
 
 
 def test_what_cannot_hand_over_blocks_is_refused_by_name(smol):

@@ -7,7 +7,7 @@ import pytest
 
 from tailrace import LLM, TailraceError
 from tailrace.batch.rows import read_rows as read_batch
-from tailrace.bench.datasets.rows import read_rows as read_dataset
+from tailrace.bench.datasets import read_rows as read_dataset
 from tailrace.cli.yaml_options import read_file
 from tailrace.server.options import ServeArgs
 from tests.fuzz.mutations import damaged_bytes, damaged_trees

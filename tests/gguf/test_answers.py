@@ -7,7 +7,7 @@ import pytest
 
 from tailrace import LLM
 from tailrace.checkpoint import Checkpoint
-from tailrace.checkpoint.gguf.tensor_types import SUPPORTED
+from tailrace.checkpoint.tensor import SUPPORTED
 from tests.gguf.toys import FILES, FLOAT_TOYS, SPLIT, TOY_OF_TYPE, edited, save_source
 from tests.support.toy import edit_config
 from tests.support.truth import scored, transformers_logprobs

@@ -8,7 +8,7 @@ from tailrace import LLM
 from tailrace.checkpoint import Checkpoint
 from tailrace.config import LlmArgs
 from tailrace.errors import CheckpointError
-from tailrace.service.explanation import explain
+from tailrace.service.preflight import explain
 from tests.gguf.test_answers import prompt, weights_of
 from tests.gguf.toys import FAMILY_TOYS, FILES, edited, save_source
 from tests.support.truth import scored, transformers_logprobs

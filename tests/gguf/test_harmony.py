@@ -6,7 +6,7 @@ from tailrace import LLM, SamplingParams
 from tailrace.checkpoint import resolve_tokenizer
 from tailrace.checkpoint.gguf.vocabulary import TokenType
 from tailrace.service.chat import ChatRequest
-from tailrace.text.harmony.tokens import CALL, END, MARKERS, RETURN
+from tailrace.text.harmony import CALL, END, MARKERS, RETURN
 from tailrace.types import GuidedDecodingParams
 from tests.gguf.toys import FILES, edited
 from tests.text.toy_harmony import TEMPLATE

@@ -3,7 +3,7 @@
 import pytest
 
 from tailrace.errors import InvalidRequestError
-from tailrace.service.images.sources import Processed, place
+from tailrace.service.images.sources import ProcessedImage, place
 from tests.images.clients import NAME, check_chat
 from tests.images.pictures import asking, chat_part, file_of, picture, user
 from tests.images.truth import Truth
@@ -30,7 +30,7 @@ def test_the_placeholders_are_counted(server, llava, count):
 
 
 def test_each_image_has_its_own_count():
-    small, large = Processed(b"a", "", [1], {}), Processed(b"b", "", [1, 2], {})
+    small, large = ProcessedImage(b"a", "", [1], {}), ProcessedImage(b"b", "", [1, 2], {})
     assert [image.rows for image in place([9, 0, 9, 9], 9, [small, large], "ids")] == [[0], [2, 3]]
     with pytest.raises(InvalidRequestError, match="placeholders of image 0"):
         place([9, 0, 9, 9], 9, [large, small], "ids")

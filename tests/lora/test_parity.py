@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tailrace import LLM, CheckpointError, LoRARequest
-from tailrace.checkpoint.lora.adapter import PeftAdapter
+from tailrace.checkpoint.lora import PeftAdapter
 from tailrace.ops.cpu import instruction_sets
 from tests.gguf.test_answers import weights_of
 from tests.gguf.toys import FILES, TOY_OF_TYPE, save_source

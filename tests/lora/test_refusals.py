@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tailrace import LLM, CheckpointError, ConfigError, InvalidRequestError, LoRARequest
-from tailrace.checkpoint.lora.adapter import is_same_model
+from tailrace.checkpoint.lora import is_same_model
 from tests.support.adapters import write_adapter
 from tests.support.models import EMBEDDER
 from tests.support.toy import save_toy
@@ -76,7 +76,7 @@ def test_an_adapter_of_another_model_with_the_same_name(llm, tmp_path, config, c
 
 
 def test_a_pattern_that_would_take_hours(llm, tmp_path, base, monkeypatch):
-    monkeypatch.setattr("tailrace.checkpoint.lora.adapter._PATTERN_SECONDS", 0.1)
+    monkeypatch.setattr("tailrace.checkpoint.lora._PATTERN_SECONDS", 0.1)
     folder = write_adapter(tmp_path, base, rank_pattern={r"(.|.|.|\w)*\1\1\1\d\d\d": 2})
     refuses(llm, folder, "'rank_pattern' takes over 0.1 s")
 

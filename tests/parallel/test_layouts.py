@@ -13,7 +13,7 @@ from tailrace.layers.shard import Shard
 from tailrace.layers.weights import Weights
 from tailrace.models import NoTarget, resolve_target
 from tailrace.ops.cpu import CpuDevice, CpuStore
-from tailrace.service.explanation import explain
+from tailrace.service.preflight import explain
 from tests.cli.test_explain import GPT_OSS_20B
 from tests.support.ranks import layout
 from tests.support.toy import OWN_SIZES, TOY, save_toy
@@ -66,7 +66,7 @@ def test_a_route_of_the_callers_own_is_not_split(monkeypatch):
 
 def test_without_torch_the_error_names_the_extra(tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA))
-    monkeypatch.setattr("tailrace.backends.ranks.needs.find_spec", lambda _: None)
+    monkeypatch.setattr("tailrace.backends.ranks.backend.find_spec", lambda _: None)
     with pytest.raises(ConfigError, match=r"torch is missing: pip install 'tailrace\[distributed\]'"):
         LLM(tmp_path, skip_tokenizer_init=True, tensor_parallel_size=2)
 

@@ -31,7 +31,7 @@ def test_serve_run_scales_with_the_load(ray_cluster, smol, tmp_path):
     options = {"model": str(smol), "served_model_name": "mock", "backend": "mocker"}
     options |= {"mocker_config": MOCKER_TIME}
     options |= {"autoscaling_config": scaling | {"upscale_delay_s": 0, "downscale_delay_s": 1}}
-    application = {"name": "llm", "import_path": "tailrace.replicas.lifecycle:build", "args": options}
+    application = {"name": "llm", "import_path": "tailrace.replicas.application:build", "args": options}
     config = {"proxy_location": "HeadOnly", "http_options": {"host": "127.0.0.1", "port": 8123}}
     (tmp_path / "serve.yaml").write_text(yaml.safe_dump(config | {"applications": [application]}))
     command = [Path(sys.executable).with_name("serve"), "run", tmp_path / "serve.yaml"]

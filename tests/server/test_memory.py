@@ -5,7 +5,7 @@ import select
 
 import pytest
 
-from tailrace.protocols.pieces import json_pieces
+from tailrace.protocols.http import json_pieces
 from tests.support.server import CHAT, COMPLETIONS, Server, finish, wait_until
 
 MOCKER = "--backend=mocker", "--speedup_ratio=0"

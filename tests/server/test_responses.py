@@ -16,7 +16,7 @@ from tailrace.protocols.openai.responses.requests import ResponsesRequest
 from tailrace.protocols.openai.responses.routes import ResponseReply
 from tailrace.protocols.openai.responses.store import ResponseStore, Stored
 from tailrace.protocols.schemas import convert
-from tailrace.server.embedded import EmbeddedServer
+from tailrace.server.app import EmbeddedServer
 from tests.support.agent_server import CALLS, CITY, VERDICT, named_events, post, saying
 from tests.support.server import wait_until
 

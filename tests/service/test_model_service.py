@@ -7,7 +7,7 @@ import pytest
 from tailrace.config import LlmArgs
 from tailrace.errors import EngineError
 from tailrace.service import Generation, ModelService, Reader, loading, model_service
-from tailrace.text import TextStream
+from tailrace.text import Detokenizer
 from tailrace.types import SamplingParams
 from tests.support.puppet import Strings
 from tests.support.server import save_talking_toy, wait_until
@@ -81,7 +81,7 @@ def test_a_fault_in_one_requests_text_spares_the_others(service, monkeypatch):
     def push(self, token):
         raise KeyError(token)
 
-    monkeypatch.setattr(TextStream, "push", push)
+    monkeypatch.setattr(Detokenizer, "push", push)
     with_text, without = prepare(service, n=2), prepare(service, detokenize=False)
     service.submit([with_text, without])
     with pytest.raises(EngineError):

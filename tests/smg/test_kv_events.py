@@ -84,7 +84,7 @@ def test_a_router_follows_the_cache_from_any_moment(is_apart):
 
 
 def test_a_subscriber_that_falls_behind_gets_a_snapshot_in_place_of_its_backlog():
-    feed = kv_feed.KvFeed(watch=lambda: feed.apply([]))
+    feed = kv_feed.KvEventPublisher(watch=lambda: feed.apply([]))
     with feed.subscribed(100) as slow, feed.subscribed(100) as quick:
         assert feed.take(slow) == feed.take(quick) == ([], True)
         feed.apply([kept := CachedBlock(-1, None, [1])])
@@ -100,7 +100,7 @@ def test_a_subscriber_that_falls_behind_gets_a_snapshot_in_place_of_its_backlog(
 def test_subscribers_are_limited_and_the_engine_is_asked_once(monkeypatch):
     monkeypatch.setattr(kv_feed, "MAX_SUBSCRIBERS", 1)
     asked = []
-    feed = kv_feed.KvFeed(watch=lambda: asked.append(True))
+    feed = kv_feed.KvEventPublisher(watch=lambda: asked.append(True))
     assert not asked
     for _ in range(2):
         with feed.subscribed(1), pytest.raises(OverloadedError, match="1 subscribers"), feed.subscribed(1):

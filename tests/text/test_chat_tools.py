@@ -7,7 +7,7 @@ from tailrace.config import LlmArgs
 from tailrace.engine.grammars import Grammars, Vocabulary
 from tailrace.errors import InvalidRequestError
 from tailrace.service import ChatRequest, NamedTool, OutputParser, Tool
-from tailrace.text import TextStream
+from tailrace.text import Detokenizer
 from tailrace.text.grammar import lark_of
 from tailrace.text.output_parser import STYLES
 from tailrace.text.tokenizer import special_among
@@ -55,7 +55,7 @@ class Model:
                 if not matcher.compute_bitmask()[token // 8] >> token % 8 & 1:
                     return None
                 assert matcher.consume_token(token), matcher.get_error()
-        stream = TextStream(self.tokenizer, [1], marker_ids=getattr(prepared.params, "marker_ids", ()))
+        stream = Detokenizer(self.tokenizer, [1], marker_ids=getattr(prepared.params, "marker_ids", ()))
         return parsed(prepared.new_parser(), map(stream.push, ids))
 
 

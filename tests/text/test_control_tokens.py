@@ -10,7 +10,7 @@ from tailrace.config import LlmArgs
 from tailrace.errors import InvalidRequestError
 from tailrace.service import ChatRequest, Tool
 from tailrace.service.chat import ChatService
-from tailrace.service.prompts import PromptMaker
+from tailrace.service.prompts import PromptBuilder
 from tailrace.text import Tokenizer
 from tailrace.text.control_tokens import MARK
 from tailrace.types import SamplingParams
@@ -49,7 +49,7 @@ class Model:
         self.tokenizer = tokenizer
         info = SimpleNamespace(max_seq_len=context, vocab_size=2**20, task="generate", image_token=None)
         self.service = ChatService(
-            PromptMaker(tokenizer, info), tokenizer, LlmArgs.parse({"model": "toy", **options})
+            PromptBuilder(tokenizer, info), tokenizer, LlmArgs.parse({"model": "toy", **options})
         )
 
     def prompt(self, *messages, **fields):

@@ -11,9 +11,9 @@ from tailrace.errors import ConfigError
 from tailrace.service import ChatRequest, NamedTool, Tool
 from tailrace.service.admission import Admission
 from tailrace.service.chat import ChatService
-from tailrace.service.prompts import PromptMaker
-from tailrace.text import TextStream, Tokenizer
-from tailrace.text.harmony.tokens import CALL, END, MARKERS, choose_harmony
+from tailrace.service.prompts import PromptBuilder
+from tailrace.text import Detokenizer, Tokenizer
+from tailrace.text.harmony import CALL, END, MARKERS, choose_harmony
 from tailrace.text.parts import CallArguments, Reasoning, Text
 from tailrace.types import GuidedDecodingParams, SamplingParams
 from tests.text.test_chat_tools import HISTORY, OSLO, PARIS, STRICT, TIME, USER
@@ -31,7 +31,7 @@ class Model:
         self.tokenizer = tokenizer = Tokenizer.load(folder)
         args = LlmArgs.parse({"model": "toy", **options})
         info = SimpleNamespace(max_seq_len=8192, vocab_size=size, task="generate", image_token=None)
-        self.service = ChatService(PromptMaker(tokenizer, info), tokenizer, args)
+        self.service = ChatService(PromptBuilder(tokenizer, info), tokenizer, args)
         self.harmony = harmony = choose_harmony(tokenizer, "harmony", "auto")
         parts = {"backend": SimpleNamespace(info=info), "tokenizer": tokenizer, "harmony": harmony}
         loaded = SimpleNamespace(
@@ -53,7 +53,7 @@ class Model:
 
     def stream(self, output, **options):
         """The text of each token, and the markers."""
-        stream = TextStream(self.tokenizer, [1], marker_ids=self.harmony.ids.values(), **options)
+        stream = Detokenizer(self.tokenizer, [1], marker_ids=self.harmony.ids.values(), **options)
         return [*map(stream.push, self.ids(output)), stream.finish()], stream.markers
 
     def says(self, output, **chat):

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tailrace.errors import InvalidRequestError
-from tailrace.text import TextStream, Tokenizer
+from tailrace.text import Detokenizer, Tokenizer
 from tests.text.toy_tokenizers import byte_level_document, sentencepiece_document, write_tokenizer
 
 
@@ -40,7 +40,7 @@ def run(stream, ids):
 @given(data=st.data(), skip=st.booleans())
 def test_joined_output_equals_the_whole_decode(tokenizer, data, skip):
     ids = data.draw(token_lists(tokenizer))
-    stream = TextStream(tokenizer, [], skip_special_tokens=skip)
+    stream = Detokenizer(tokenizer, [], skip_special_tokens=skip)
     text = "".join(run(stream, ids))
     assert text == tokenizer.decode(ids, skip)
     assert stream.decoded_length == len(text)
@@ -52,22 +52,22 @@ def test_output_is_what_it_adds_to_the_prompt(tokenizer, data, skip):
     whole = tokenizer.decode(ids, skip)
     for cut in range(len(ids) + 1):
         before = tokenizer.decode(ids[:cut], skip)
-        text = "".join(run(TextStream(tokenizer, ids[:cut], skip_special_tokens=skip), ids[cut:]))
+        text = "".join(run(Detokenizer(tokenizer, ids[:cut], skip_special_tokens=skip), ids[cut:]))
         finishes_a_character = before.endswith("\ufffd") and before[:-1] + text == whole
         assert before + text == whole or finishes_a_character
 
 
 def test_a_character_split_between_prompt_and_output_is_finished(tokenizer):
     ids = byte_ids(tokenizer, "a🦀b".encode())
-    assert run(TextStream(tokenizer, ids[:3]), ids[3:]) == ["", "🦀", "b", ""]
-    assert run(TextStream(tokenizer, ids[:3]), ids[-1:]) == ["b", ""]
+    assert run(Detokenizer(tokenizer, ids[:3]), ids[3:]) == ["", "🦀", "b", ""]
+    assert run(Detokenizer(tokenizer, ids[:3]), ids[-1:]) == ["b", ""]
 
 
 def test_the_real_tokenizer_streams_whole_characters_at_any_cut(real):
     prompt = real.encode("🦀 щука")
     ids = real.encode(" 🦀 щука 🦀 щука")
     for count in range(len(ids) + 1):
-        chunks = run(TextStream(real, prompt), ids[:count])
+        chunks = run(Detokenizer(real, prompt), ids[:count])
         assert "".join(chunks) == real.decode(ids[:count])
         assert "\ufffd" not in "".join(chunks[:-1])
 
@@ -89,13 +89,13 @@ def test_stop_strings_act_as_a_search_of_the_whole_text(real, words, stops, incl
         if whole[:end].endswith(stop)
     )
     end, stop = next(hits, (len(whole), None))
-    stream = TextStream(real, [30], stop=stops, include_stop=include, min_tokens=min_tokens)
+    stream = Detokenizer(real, [30], stop=stops, include_stop=include, min_tokens=min_tokens)
     assert "".join(run(stream, ids)) == whole[: end if include else end - len(stop or "")]
     assert stream.stop_match == stop
 
 
 def test_only_a_possible_stop_string_is_held_back(real):
-    stream = TextStream(real, [30], stop=["abc"])
+    stream = Detokenizer(real, [30], stop=["abc"])
     assert [stream.push(token_id) for token_id in byte_ids(real, b"xaabxab")] == [
         "x",
         "",
@@ -110,13 +110,13 @@ def test_only_a_possible_stop_string_is_held_back(real):
 
 def test_an_empty_stop_string_is_refused(real):
     with pytest.raises(InvalidRequestError, match="cannot be empty"):
-        TextStream(real, [], stop=["a", ""])
+        Detokenizer(real, [], stop=["a", ""])
 
 
 @pytest.mark.parametrize("text", [b"\x80", b"\xf0", b"a", b"<s>"])
 def test_a_token_costs_no_more_late_in_a_long_run(tokenizer, text):
     [token_id] = tokenizer.encode("<s>", False) if text == b"<s>" else byte_ids(tokenizer, text)
-    stream = TextStream(tokenizer, [], stop=["aab"])
+    stream = Detokenizer(tokenizer, [], stop=["aab"])
     seconds = []
     for _ in range(40):
         start = time.thread_time()
@@ -128,5 +128,5 @@ def test_a_token_costs_no_more_late_in_a_long_run(tokenizer, text):
 
 def test_outputs_share_the_text_of_a_token(real):
     (word,) = real.encode(" water")
-    _, second, third, _ = run(TextStream(real, [word]), [word] * 3)
+    _, second, third, _ = run(Detokenizer(real, [word]), [word] * 3)
     assert second == " water" and second is third

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from tailrace.config import LlmArgs
 from tailrace.service import Tool
 from tailrace.service.chat import ChatService
-from tailrace.service.prompts import PromptMaker
+from tailrace.service.prompts import PromptBuilder
 from tailrace.text import Tokenizer
 from tailrace.text.output_parser import message_of
 from tailrace.text.tools.formats import FORMATS
@@ -72,7 +72,7 @@ def chat_service(folder, template=CHATML, *, special=False, **options):
     info = SimpleNamespace(
         max_seq_len=8192, vocab_size=tokenizer.vocab_size, task="generate", image_token=None
     )
-    prompts = PromptMaker(tokenizer, info)
+    prompts = PromptBuilder(tokenizer, info)
     return ChatService(prompts, tokenizer, LlmArgs.parse({"model": "toy", **options})), tokenizer
 
 

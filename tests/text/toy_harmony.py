@@ -1,6 +1,6 @@
 """A tokenizer with Harmony's tokens, and a template with the restrictions of gpt-oss's own."""
 
-from tailrace.text.harmony.tokens import MARKERS, RETURN
+from tailrace.text.harmony import MARKERS, RETURN
 from tests.text.toy_tokenizers import added, byte_level_document, write_tokenizer
 
 TEMPLATE = """\

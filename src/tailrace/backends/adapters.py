@@ -9,11 +9,11 @@ import numpy as np
 from tailrace.backends.interface import Step
 from tailrace.layers.weights import ModuleShard
 from tailrace.ops.graph import Node
-from tailrace.ops.interface import Floats, Integers, Matrix, StackedUpdate
+from tailrace.ops.interface import Floats, Integers, LoraUpdate, Matrix
 
 if TYPE_CHECKING:
     from tailrace.backends.kv_range import AdapterCheck
-    from tailrace.checkpoint.lora.adapter import Updates
+    from tailrace.checkpoint.lora import Updates
 
 
 class AdaptableModules:
@@ -29,9 +29,9 @@ class AdaptableModules:
         self.places = {name: each.place for name, each in self._shards.items()}
         self.shapes = {name: each.shape for name, each in self._shards.items()}
 
-    def by_matrix(self, updates: "Updates") -> list[tuple[Matrix, list[StackedUpdate]]]:
+    def by_matrix(self, updates: "Updates") -> list[tuple[Matrix, list[LoraUpdate]]]:
         """This rank's slices of the updates. Each matrix's are in the order of their rows."""
-        found: dict[int, tuple[Matrix, list[StackedUpdate]]] = {}
+        found: dict[int, tuple[Matrix, list[LoraUpdate]]] = {}
         for module, shard in self._shards.items():
             if module in updates:
                 matrix = shard.place.matrix
@@ -40,7 +40,7 @@ class AdaptableModules:
         return list(found.values())
 
 
-def _sliced(shard: ModuleShard, down: Floats, up: Floats) -> StackedUpdate:
+def _sliced(shard: ModuleShard, down: Floats, up: Floats) -> LoraUpdate:
     """A column-parallel module keeps its rows of `up`, and a row-parallel one its columns of `down`.
 
     The update is linear in its input, so the module's own all-reduce also sums the ranks' partial updates.
@@ -48,7 +48,7 @@ def _sliced(shard: ModuleShard, down: Floats, up: Floats) -> StackedUpdate:
     if shard.place.rows < len(up):
         up = np.concatenate([up[run.start : run.stop] for run in shard.rows])
     down = np.ascontiguousarray(down[:, shard.columns.start : shard.columns.stop])
-    return StackedUpdate(shard.place.first_row, down, up)
+    return LoraUpdate(shard.place.first_row, down, up)
 
 
 class SlotAdapters:

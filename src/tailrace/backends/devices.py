@@ -129,7 +129,7 @@ def choose_backend(checkpoint: Checkpoint, args: LlmArgs) -> tuple[LlmArgs, str 
     """For a device that is settled. Also the route's reason, if it is why autodeploy is used."""
     if args.backend == "mocker":
         return args, None
-    if args.backend in ("autodeploy", "_autodeploy") or args.modeling_v2 == "off":
+    if args.backend == "autodeploy" or args.modeling_v2 == "off":
         if obstacle := _obstacle(checkpoint, args):
             raise ConfigError(obstacle)
         return args if args.backend == "autodeploy" else replace(args, backend="autodeploy"), None

@@ -13,10 +13,10 @@ from tailrace import host
 from tailrace.backends import check_encoder_options
 from tailrace.backends.drafting import check_pair, open_draft
 from tailrace.backends.loader import BuiltModel, Device
-from tailrace.backends.ranks.needs import require_packages
+from tailrace.backends.ranks.backend import require_packages
 from tailrace.backends.sizing import BYTES_PER_WEIGHT, Contexts, choose_sizes, wanted_context
 from tailrace.checkpoint import Checkpoint, ModelConfig, TensorRef
-from tailrace.checkpoint.downloads import missing_weights
+from tailrace.checkpoint.checkpoint import missing_weights
 from tailrace.config import LlmArgs
 from tailrace.errors import ConfigError
 from tailrace.layers.shard import WHOLE, Shard
@@ -142,7 +142,7 @@ def dry_run(checkpoint: Checkpoint, args: LlmArgs, *, is_config_only: bool = Fal
     With `is_config_only`, it is no fault that the checkpoint has no weights at all.
     """
     if args.backend == "mocker":
-        from tailrace.backends.mocker.checkpoint import read_shape
+        from tailrace.backends.mocker.backend import read_shape
 
         wanted_context(args, read_shape(checkpoint.config))
         return DryRun()

@@ -27,7 +27,7 @@ from tailrace.backends.rpc import Call, Channel, Crash, Reply, WorkerContext, pi
 from tailrace.errors import ConfigError, EngineError, UnavailableError
 
 if TYPE_CHECKING:
-    from tailrace.checkpoint.lora.adapter import Updates
+    from tailrace.checkpoint.lora import Updates
 
 Worker = TypeVar("Worker", covariant=True)
 Result = TypeVar("Result")

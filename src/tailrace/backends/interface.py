@@ -15,7 +15,7 @@ from tailrace.errors import ConfigError, EngineError
 from tailrace.ops.caches import CacheSpec
 
 if TYPE_CHECKING:
-    from tailrace.checkpoint.lora.adapter import Updates
+    from tailrace.checkpoint.lora import Updates
 
 Task = Literal["generate", "embed", "rerank"]
 

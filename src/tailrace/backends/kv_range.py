@@ -9,13 +9,13 @@ from tailrace.errors import CheckpointError, ConfigError
 from tailrace.layers.decoder import MtpModule
 from tailrace.models.target import Model
 from tailrace.ops.graph import Tracer
-from tailrace.ops.interface import Floats, Matrix, StackedUpdate, Vector
+from tailrace.ops.interface import Floats, LoraUpdate, Matrix, Vector
 from tailrace.ops.kv_ranges import NARROW_FORMATS, KvRanges, Multiply
 
 if TYPE_CHECKING:
     from tailrace.backends.ranks.peers import Peers
 
-MatrixUpdates: TypeAlias = Sequence[tuple[Matrix, Sequence[StackedUpdate]]]
+MatrixUpdates: TypeAlias = Sequence[tuple[Matrix, Sequence[LoraUpdate]]]
 AdapterCheck: TypeAlias = Callable[[MatrixUpdates], None]
 
 

@@ -33,7 +33,7 @@ class MultimodalInputs:
         try:
             if reason := missing_extra():
                 raise CheckpointError(reason)
-            from tailrace.backends.autodeploy.tower import VisionTower
+            from tailrace.backends.autodeploy.model import VisionTower
 
             tower = VisionTower(checkpoint, module, place, dtype)
             if tower.width != self._width:

@@ -16,7 +16,7 @@ from tailrace.bench.tables import progress
 from tailrace.config import ModelSpec
 from tailrace.errors import CheckpointError, ConfigError, EngineError
 from tailrace.protocols.http import Message
-from tailrace.server.embedded import EmbeddedServer
+from tailrace.server.app import EmbeddedServer
 
 logger = logging.getLogger(__name__)
 

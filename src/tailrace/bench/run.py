@@ -10,7 +10,7 @@ import msgspec
 import uvloop
 
 from tailrace.bench import report
-from tailrace.bench.datasets.rows import Row, read_rows
+from tailrace.bench.datasets import Row, read_rows
 from tailrace.bench.errors import RequestFailedError
 from tailrace.bench.load import Result, Send, generate_load
 from tailrace.bench.options import Load, Run

@@ -3,9 +3,8 @@
 from typing import TYPE_CHECKING
 
 from tailrace.checkpoint.checkpoint import Checkpoint, resolve_tokenizer
-from tailrace.checkpoint.files import is_present, read_json, read_text
+from tailrace.checkpoint.files import Settings, is_present, read_json, read_text
 from tailrace.checkpoint.model_config import GenerationDefaults, ModelConfig
-from tailrace.checkpoint.settings import Settings
 from tailrace.checkpoint.tensor import TensorRef
 
 if TYPE_CHECKING:

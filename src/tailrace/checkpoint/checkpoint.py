@@ -1,4 +1,4 @@
-"""A model's files behind one object."""
+"""A model's files behind one object, and which of its weights a load would have to download."""
 
 from collections.abc import Callable, Collection, Mapping
 from functools import cached_property, partial
@@ -6,11 +6,10 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self
 
-from tailrace.checkpoint.files import check_for_transformers
+from tailrace.checkpoint.files import Settings, check_for_transformers, check_inside
 from tailrace.checkpoint.gguf.file_names import parts_of
 from tailrace.checkpoint.model_config import GenerationDefaults, read_config
 from tailrace.checkpoint.pooling import Pooling, read_pooling
-from tailrace.checkpoint.settings import Settings
 from tailrace.checkpoint.source import LocalFolder, Source, gguf_model, open_source
 from tailrace.checkpoint.tensor import FLOAT_FORMATS, TensorRef
 from tailrace.checkpoint.weights import entry_file, find_tensors, other_formats
@@ -146,7 +145,7 @@ class Checkpoint:
         if self._tensors is None:
             tensors = self._derive(find_tensors(self._source, self.config))
             if self.has_adapter:
-                from tailrace.checkpoint.lora.adapter import with_adapter_merged
+                from tailrace.checkpoint.lora import with_adapter_merged
 
                 tensors = with_adapter_merged(self._source, tensors)
             self._tensors = MappingProxyType(tensors)
@@ -213,3 +212,24 @@ def _holds_only_floats(source: Source, names: Collection[str], config: Settings)
     if not paths or not all(path.exists() for path in paths):
         return False
     return all(each.dtype in FLOAT_FORMATS for each in find_tensors(source, config).values())
+
+
+def missing_weights(source: Source, *, reads_pickles: bool = False) -> list[str]:
+    """Also empty if the source has no weights that the load reads: it then fails with no download."""
+    if isinstance(source, LocalFolder):
+        return []
+    if (gguf_file := gguf_model(source)) is not None:
+        return source.missing(parts_of(gguf_file))
+    names = source.file_names()
+    entry = entry_file(source, read_config(source)) if "config.json" in names else None
+    if entry is None:
+        pickles = [name for name in names if name.startswith("pytorch_model") and name.endswith(".bin")]
+        return source.missing(pickles) if reads_pickles else []
+    if entry.endswith(".safetensors"):
+        return source.missing([entry])
+    source.fetch([entry])
+    index = source.folder / entry
+    shards = sorted(set(Settings.read(index).value("weight_map", dict[str, str]).values()))
+    for shard in shards:
+        check_inside(index, shard)
+    return source.missing(shards)

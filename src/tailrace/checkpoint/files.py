@@ -1,10 +1,14 @@
-"""The one reader for a model's text and JSON files, however an editor saved them."""
+"""Reading a model's text and JSON files, with typed access to keys and errors that name the file."""
 
 import json
+import reprlib
+from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, Self
 
-from tailrace.conversion import decode_text
+import msgspec
+
+from tailrace.conversion import convert, decode_text
 from tailrace.errors import CheckpointError
 
 _TEXT_FILES = (
@@ -21,6 +25,8 @@ _TEXT_FILES = (
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
 )
+
+_REQUIRED: Any = object()
 
 
 def read_text(path: Path) -> str:
@@ -98,3 +104,43 @@ def cut_short(path: Path, size: int, needed: int) -> CheckpointError:
     return CheckpointError(
         f"{path} is cut short: it has {size:,} bytes and needs {needed:,}. Download or copy it again."
     )
+
+
+class Settings(Mapping[str, Any]):
+    """A read-only JSON object. `origin` is the file that errors name."""
+
+    def __init__(self, values: Mapping[str, Any], origin: str | Path = "config.json") -> None:
+        self._values = dict(values)
+        self.origin = str(origin)
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        return cls(read_json(path), path)
+
+    @classmethod
+    def read_if_present(cls, path: Path) -> Self:
+        return cls.read(path) if is_present(path) else cls({}, path)
+
+    def value(self, key: str, kind: Any, default: Any = _REQUIRED) -> Any:
+        """The key's value as `kind`, a type that msgspec converts to. A null does not select the default."""
+        if key not in self._values:
+            if default is _REQUIRED:
+                raise CheckpointError(f"{self.origin} lacks the key '{key}'.")
+            return default
+        try:
+            return convert(self._values[key], kind)
+        except msgspec.ValidationError as error:
+            found = reprlib.repr(self._values[key])
+            raise CheckpointError(f"{self.origin}: '{key}' cannot be {found}. {error}.") from None
+
+    def __getitem__(self, key: str) -> Any:
+        return self._values[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._values!r})"

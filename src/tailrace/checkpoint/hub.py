@@ -17,8 +17,8 @@ from urllib.parse import quote
 
 import msgspec
 
+from tailrace.checkpoint.files import Settings
 from tailrace.checkpoint.gguf.file_names import choose_model, matching, models_among, parts_of
-from tailrace.checkpoint.settings import Settings
 from tailrace.errors import CheckpointError
 
 if TYPE_CHECKING:

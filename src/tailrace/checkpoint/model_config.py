@@ -9,8 +9,7 @@ from typing import Annotated, Any, Self
 import msgspec
 from msgspec import Meta
 
-from tailrace.checkpoint.files import check_inside
-from tailrace.checkpoint.settings import Settings
+from tailrace.checkpoint.files import Settings, check_inside
 from tailrace.checkpoint.source import Source
 from tailrace.errors import CheckpointError
 

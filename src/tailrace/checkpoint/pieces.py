@@ -7,8 +7,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from tailrace.checkpoint.gguf.tensor_types import BY_DTYPE
-from tailrace.checkpoint.tensor import FLOAT_FORMATS, ExpandingRef, TensorRef
+from tailrace.checkpoint.tensor import BY_DTYPE, FLOAT_FORMATS, ExpandingRef, TensorRef
 from tailrace.errors import ConfigError
 
 MXFP4_BLOCK = 32

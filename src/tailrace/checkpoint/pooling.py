@@ -7,8 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 import msgspec
 
-from tailrace.checkpoint.files import check_inside, read_text
-from tailrace.checkpoint.settings import Settings
+from tailrace.checkpoint.files import Settings, check_inside, read_text
 from tailrace.checkpoint.source import Source
 from tailrace.errors import CheckpointError
 

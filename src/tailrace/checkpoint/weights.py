@@ -9,9 +9,8 @@ from typing import Annotated, Any
 
 import msgspec
 
-from tailrace.checkpoint.files import check_inside, cut_short, refuse_lfs_pointer, unreadable
+from tailrace.checkpoint.files import Settings, check_inside, cut_short, refuse_lfs_pointer, unreadable
 from tailrace.checkpoint.gguf.file_names import models_among
-from tailrace.checkpoint.settings import Settings
 from tailrace.checkpoint.source import LocalFolder, Source
 from tailrace.checkpoint.tensor import TensorRef
 from tailrace.conversion import convert

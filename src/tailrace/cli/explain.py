@@ -16,7 +16,7 @@ def explain(**given: Any) -> int:
     """Say how MODEL would be served with these options, why, and in how much memory. Fetches no weights."""
     args = gather(LlmArgs, MODEL_FLAGS, given, defaults={})
 
-    from tailrace.service.explanation import explain
+    from tailrace.service.preflight import explain
 
     for name, text in explain(args).items():
         click.echo(f"{name + ':':14}{text if text.isprintable() else ascii(text)}")

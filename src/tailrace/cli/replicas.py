@@ -37,7 +37,7 @@ def replicas(**given: Any) -> int:
 
     require_ray("starlette", args.specs())
 
-    from tailrace.replicas.lifecycle import serve_replicas
+    from tailrace.replicas.application import serve_replicas
 
     serve_replicas(args)
     return 0

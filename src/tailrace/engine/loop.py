@@ -84,7 +84,7 @@ class Engine:
             self._is_watch_due = True
             self._wake.notify()
 
-    def run_errand(self, method: Callable[..., Any], *arguments: object) -> Future[Any]:
+    def run_between_steps(self, method: Callable[..., Any], *arguments: object) -> Future[Any]:
         """Calls a method of `KvTransfer` between two steps, after all requests and aborts so far."""
         future = Future[Any]()
         future.set_running_or_notify_cancel()  # The call runs even if its caller leaves.

@@ -22,7 +22,7 @@ from tailrace.engine.loop import Engine
 from tailrace.engine.messages import SequenceRequest, StepReport
 
 if TYPE_CHECKING:
-    from tailrace.checkpoint.lora.adapter import Updates
+    from tailrace.checkpoint.lora import Updates
 
 logger = logging.getLogger(__name__)
 
@@ -79,8 +79,8 @@ class EngineProcess:
     def watch_blocks(self) -> None:
         self._executor.notify(EngineWorker.watch_blocks)
 
-    def run_errand(self, method: Callable[..., Any], *arguments: object) -> Future[Any]:
-        return self._executor.rpc(0, EngineWorker.run_errand, method, arguments)
+    def run_between_steps(self, method: Callable[..., Any], *arguments: object) -> Future[Any]:
+        return self._executor.rpc(0, EngineWorker.run_between_steps, method, arguments)
 
     def work(self) -> Work:
         return self._executor.rpc(0, EngineWorker.work).result()
@@ -157,8 +157,8 @@ class EngineWorker(BackendWorker):
     def watch_blocks(self) -> None:
         self.engine.watch_blocks()
 
-    def run_errand(self, method: Callable[..., Any], arguments: tuple[object, ...]) -> Future[Any]:
-        return self.engine.run_errand(method, *arguments)
+    def run_between_steps(self, method: Callable[..., Any], arguments: tuple[object, ...]) -> Future[Any]:
+        return self.engine.run_between_steps(method, *arguments)
 
     def work(self) -> Work:
         return self.engine.work()

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tailrace.checkpoint import TensorRef
-from tailrace.checkpoint.gguf.tensor_types import BY_DTYPE
 from tailrace.checkpoint.pieces import MXFP4_BLOCK, cut_columns, cut_rows, mxfp4_expert, transposed_expert
+from tailrace.checkpoint.tensor import BY_DTYPE
 from tailrace.errors import CheckpointError
 from tailrace.layers.shard import WHOLE, Shard
 from tailrace.ops import Matrix, Vector, WeightStore

@@ -125,7 +125,7 @@ class ModulePlace(NamedTuple):
     rows: int
 
 
-class StackedUpdate(NamedTuple):
+class LoraUpdate(NamedTuple):
     """A LoRA update: adds x @ down.T @ up.T to a matrix's outputs from `first_row` on, before any gate."""
 
     first_row: int

@@ -11,9 +11,8 @@ from typing import TypeVar
 import msgspec
 
 from tailrace.errors import TailraceError
-from tailrace.protocols.http import ClientLeftError, Exchange
+from tailrace.protocols.http import PIECE_BYTES, ClientLeftError, Exchange, next_piece
 from tailrace.protocols.offload import big_work, decode_and_prepare, grammar_work, image_work, run_on
-from tailrace.protocols.pieces import PIECE_BYTES, next_piece
 from tailrace.protocols.requests import ModelRequest
 from tailrace.protocols.schemas import decode
 from tailrace.service import Generation, ModelManager, ModelService, Reader

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from tailrace.errors import OverloadedError
 from tailrace.memory import Reservation, budget
+from tailrace.text.tokenizer import MOST_TOKENIZED_BYTES, TOKENIZER_BYTES_PER_BYTE
 
 # Up to this size, work takes a few milliseconds at most.
 INLINE_BYTES = 4096
@@ -23,7 +24,6 @@ image_work = ThreadPoolExecutor(8, "tailrace-image-requests")
 # Parsing a text and rendering a template copy it several times, at up to 4 bytes for each character.
 COPIES_OF_JSON, COPIES_OF_TENSORS = 16, 6
 # The tokenizer takes far more for each byte, but is given only so many at a time.
-TOKENIZER_BYTES_PER_BYTE, MOST_TOKENIZED_BYTES = 200, 2**18
 
 _working: list[Reservation] = []
 # Held by large requests that were decoded on `big_work` and passed to another pool.

@@ -18,8 +18,7 @@ from starlette.types import Receive, Scope, Send
 from tailrace.errors import UnavailableError
 from tailrace.protocols.http import Exchange
 from tailrace.ray_cluster import Placement
-from tailrace.server.app import App
-from tailrace.server.embedded import EmbeddedServer
+from tailrace.server.app import App, EmbeddedServer
 from tailrace.server.http_listener import HttpListener
 from tailrace.server.listen import address_of, listen
 from tailrace.server.prometheus import render

@@ -17,7 +17,7 @@ from tailrace.service.loading import LoadedModel
 from tailrace.types import LoRARequest
 
 if TYPE_CHECKING:
-    from tailrace.checkpoint.lora.adapter import PeftAdapter, Updates
+    from tailrace.checkpoint.lora import PeftAdapter, Updates
 
 # While it loads, an adapter is in memory as it was read, and as the kernels want it.
 _LOADING_BYTES_PER_WEIGHT = 8
@@ -130,7 +130,7 @@ class Adapters:
                 raise InvalidRequestError(message, "lora_request")
 
     def _add(self, name: str, path: str, config: LoraConfig) -> LoadedAdapter:
-        from tailrace.checkpoint.lora.adapter import content_key
+        from tailrace.checkpoint.lora import content_key
 
         updates = read_adapter(name, path, config, self._base_names, self._backend.info.adaptable)
         load = self._backend.load_adapter
@@ -152,7 +152,7 @@ def base_names(args: LlmArgs, config: Settings) -> list[str]:
 
 def read_adapter(name: str, path: str, config: LoraConfig, bases: list[str], shapes: Shapes) -> "Updates":
     """It needs no weight of the model, so it can refuse an adapter before they are downloaded."""
-    from tailrace.checkpoint.lora.adapter import PeftAdapter
+    from tailrace.checkpoint.lora import PeftAdapter
 
     try:
         files = PeftAdapter(path)
@@ -163,7 +163,7 @@ def read_adapter(name: str, path: str, config: LoraConfig, bases: list[str], sha
 
 
 def _check(files: "PeftAdapter", config: LoraConfig, bases: list[str], shapes: Shapes) -> None:
-    from tailrace.checkpoint.lora.adapter import is_same_model
+    from tailrace.checkpoint.lora import is_same_model
 
     base = files.settings.base
     if base and config.check_base_model and not any(is_same_model(base, own) for own in bases):

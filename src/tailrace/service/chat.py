@@ -17,15 +17,15 @@ from tailrace.engine.grammars import check_given_length
 from tailrace.errors import ContextLengthError, InvalidRequestError
 from tailrace.service.admission import ChatParams
 from tailrace.service.generation import Choice
-from tailrace.service.images.sources import Processed, take_images
-from tailrace.service.prompts import Prompt, PromptMaker
+from tailrace.service.images.sources import ProcessedImage, take_images
+from tailrace.service.prompts import Prompt, PromptBuilder
 from tailrace.text import Tokenizer
 from tailrace.text.chat_template import prepare_messages
 from tailrace.text.control_tokens import unmarked
-from tailrace.text.harmony.reading import HarmonyParser
-from tailrace.text.harmony.tokens import (
+from tailrace.text.harmony import (
     EFFORTS,
     Harmony,
+    HarmonyParser,
     choose_harmony,
     describe_functions,
     harmony_grammar,
@@ -88,7 +88,7 @@ class PreparedChat(msgspec.Struct, frozen=True):
 
 
 class ChatService:
-    def __init__(self, prompts: PromptMaker, tokenizer: Tokenizer | None, args: LlmArgs) -> None:
+    def __init__(self, prompts: PromptBuilder, tokenizer: Tokenizer | None, args: LlmArgs) -> None:
         self._prompts = prompts
         self._tool_parser = args.tool_parser
         self._harmony = (
@@ -156,7 +156,7 @@ class ChatService:
         return PreparedChat(prompt, params, partial(SplittingParser, thinking, expected))
 
     def _prepare_harmony(
-        self, harmony: Harmony, chat: ChatRequest, images: list[Processed], params: SamplingParams
+        self, harmony: Harmony, chat: ChatRequest, images: list[ProcessedImage], params: SamplingParams
     ) -> PreparedChat:
         has_tools = bool(chat.tools) and chat.tool_choice != "none"
         prompt = self._harmony_prompt(chat, images, has_tools)
@@ -177,7 +177,7 @@ class ChatService:
         new_parser = partial(HarmonyParser, opening, has_tools=has_tools, splits_reasoning=self.has_reasoning)
         return PreparedChat(prompt, params, new_parser)
 
-    def _harmony_prompt(self, chat: ChatRequest, images: list[Processed], has_tools: bool) -> Prompt:
+    def _harmony_prompt(self, chat: ChatRequest, images: list[ProcessedImage], has_tools: bool) -> Prompt:
         messages = harmony_messages(chat.messages)
         if has_tools:
             if prompt := self._prompt_showing(chat, images, messages, list(map(harmony_tool, chat.tools))):
@@ -188,7 +188,7 @@ class ChatService:
     def _prompt_showing(
         self,
         chat: ChatRequest,
-        images: list[Processed],
+        images: list[ProcessedImage],
         messages: Sequence[Mapping[str, Any]],
         tools: Sequence[Mapping[str, Any]],
     ) -> Prompt | None:
@@ -202,7 +202,9 @@ class ChatService:
         # `chat_template_kwargs` may hide the tools too.
         return prompt if chat.tools[-1].name in (prompt.text or "") else None
 
-    def _prompt_with_tools(self, chat: ChatRequest, images: list[Processed]) -> tuple[Prompt, CallFormat]:
+    def _prompt_with_tools(
+        self, chat: ChatRequest, images: list[ProcessedImage]
+    ) -> tuple[Prompt, CallFormat]:
         dialect = self._dialect(with_tools=True)
         if dialect.shows_tools:
             tools = [tool.for_template() for tool in chat.tools]
@@ -224,7 +226,7 @@ class ChatService:
     def _prompt(
         self,
         chat: ChatRequest,
-        images: list[Processed],
+        images: list[ProcessedImage],
         messages: Sequence[Mapping[str, Any]],
         tools: Sequence[Mapping[str, Any]] | None = None,
     ) -> Prompt:

@@ -23,7 +23,7 @@ from tailrace.engine import SequenceRequest, SequenceUpdate
 from tailrace.errors import TailraceError
 from tailrace.service.adapters import LoadedAdapter
 from tailrace.service.admission import ChatParams, Request
-from tailrace.text import TextStream, Tokenizer
+from tailrace.text import Detokenizer, Tokenizer
 from tailrace.text.stream import Marker
 from tailrace.types import FinishReason
 
@@ -138,9 +138,9 @@ class Choice:
         self.finish_reason: FinishReason | None = None
         self.last_token_time: float | None = None
         params = request.params
-        self._text: TextStream | None = None
+        self._text: Detokenizer | None = None
         if tokenizer is not None and params.detokenize:
-            self._text = TextStream(
+            self._text = Detokenizer(
                 tokenizer,
                 request.prompt.token_ids,
                 stop=params.stop or (),

@@ -59,7 +59,7 @@ class KvIndex:
         return found
 
 
-class KvNews(NamedTuple):
+class KvUpdate(NamedTuple):
     changes: list[BlockChange]
     is_snapshot: bool
     """If true, `changes` replaces everything that the subscriber has received before."""
@@ -72,7 +72,7 @@ class Subscription:
         """None if the subscriber needs a snapshot, because it is new or has fallen too far behind."""
 
 
-class KvFeed:
+class KvEventPublisher:
     """The engine reports no changes until the first subscriber comes, when `watch` is called."""
 
     def __init__(self, watch: Callable[[], None]) -> None:
@@ -99,14 +99,14 @@ class KvFeed:
             with self._lock:
                 self._subscriptions.remove(subscription)
 
-    async def next(self, subscription: Subscription) -> KvNews:
+    async def next(self, subscription: Subscription) -> KvUpdate:
         while True:
             seen = self._changed.count
             if (news := self.take(subscription)) is not None:
                 return news
             await self._changed.wait_async(seen)
 
-    def take(self, subscription: Subscription) -> KvNews | None:
+    def take(self, subscription: Subscription) -> KvUpdate | None:
         if self._is_closed:
             raise UnavailableError("The model has been shut down.")
         with self._lock:
@@ -114,8 +114,8 @@ class KvFeed:
                 return None
             backlog, subscription.backlog = subscription.backlog, []
             if backlog is None:
-                return KvNews(list(self._index.reachable.values()), is_snapshot=True)
-        return KvNews(backlog, is_snapshot=False) if backlog else None
+                return KvUpdate(list(self._index.reachable.values()), is_snapshot=True)
+        return KvUpdate(backlog, is_snapshot=False) if backlog else None
 
     def apply(self, changes: list[BlockChange]) -> None:
         if not changes and self._index is not None:

@@ -25,7 +25,7 @@ from tailrace.service.preflight import (
     tokenizer_origin,
 )
 from tailrace.text import Tokenizer
-from tailrace.text.harmony.tokens import Harmony, choose_harmony
+from tailrace.text.harmony import Harmony, choose_harmony
 
 if TYPE_CHECKING:
     from tailrace.service.images.reader import ImageReader

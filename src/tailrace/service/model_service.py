@@ -28,10 +28,10 @@ from tailrace.service.admission import Admission
 from tailrace.service.chat import ChatService
 from tailrace.service.encoding import EncoderInputs
 from tailrace.service.generation import Choice, Generation, fire
-from tailrace.service.kv_events import KvFeed
+from tailrace.service.kv_events import KvEventPublisher
 from tailrace.service.loading import LoadedModel, load_model
 from tailrace.service.metrics import Metrics
-from tailrace.service.prompts import PromptMaker
+from tailrace.service.prompts import PromptBuilder
 from tailrace.service.request_queue import RequestQueue
 
 logger = logging.getLogger(__name__)
@@ -75,7 +75,7 @@ class ModelService:
         self.tokenizer = model.tokenizer
         self.eos_token_ids = model.eos_token_ids
         self.sampling_defaults = model.sampling_defaults
-        self.prompts = PromptMaker(model.tokenizer, self.info, model.image_reader())
+        self.prompts = PromptBuilder(model.tokenizer, self.info, model.image_reader())
         self.chat = ChatService(self.prompts, model.tokenizer, args)
         self.admission = Admission(model)
         self.adapters = Adapters(model)
@@ -93,7 +93,7 @@ class ModelService:
         self._open: dict[int, tuple[Generation, Choice]] = {}
         self._end_cause: str | None = None
         self._ended = threading.Event()
-        self.kv_feed = KvFeed(lambda: self._engine.watch_blocks())
+        self.kv_feed = KvEventPublisher(lambda: self._engine.watch_blocks())
         self._engine: Engine | EngineProcess = model.start_engine(args, self._on_report, self._on_failure)
 
     @property
@@ -119,8 +119,8 @@ class ModelService:
         assert self.args.cache_transceiver_config is not None
         return self.args.cache_transceiver_config.kv_transfer_timeout_ms / 1000
 
-    def run_errand(self, method: Callable[..., Any], *arguments: object) -> Future[Any]:
-        return self._engine.run_errand(method, *arguments)
+    def run_between_steps(self, method: Callable[..., Any], *arguments: object) -> Future[Any]:
+        return self._engine.run_between_steps(method, *arguments)
 
     def check_process(self) -> None:
         """Comes before any lock or wait: in a forked child, no thread is left to end them."""

@@ -7,11 +7,11 @@ import msgspec
 
 from tailrace.backends.interface import BackendInfo, Image, Task
 from tailrace.errors import ContextLengthError, InvalidRequestError
-from tailrace.service.images.sources import ImageSource, Processed, expand, place
+from tailrace.service.images.sources import ImageSource, ProcessedImage, expand, place
 from tailrace.text import Tokenizer
 from tailrace.text.chat_template import marked_images
 from tailrace.text.control_tokens import ControlTokens, unmarked
-from tailrace.text.tokenizer import encode_end
+from tailrace.text.tokenizer import encode_tail
 from tailrace.types import checked_text, checked_token_ids, invalid
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class Prompt(msgspec.Struct, frozen=True):
     """Kept only if tokens were omitted. `Tokenizer.encode_marked` gives all the ids from it."""
 
 
-class PromptMaker:
+class PromptBuilder:
     def __init__(
         self, tokenizer: Tokenizer | None, info: BackendInfo, image_reader: "ImageReader | None" = None
     ) -> None:
@@ -60,7 +60,7 @@ class PromptMaker:
         self._info = info
         self._max_characters = max(_CHARACTERS_ALWAYS_TAKEN, _CHARACTERS_PER_CONTEXT_TOKEN * info.max_seq_len)
 
-    def read_images(self, sources: Sequence[ImageSource], param: str) -> list[Processed]:
+    def read_images(self, sources: Sequence[ImageSource], param: str) -> list[ProcessedImage]:
         """Fetches and preprocesses the images, which blocks."""
         if not sources:
             return []
@@ -71,7 +71,12 @@ class PromptMaker:
         return self._image_reader.read(sources, param)
 
     def from_ids(
-        self, ids: object, param: str = "prompt", *, is_chat: bool = False, images: Sequence[Processed] = ()
+        self,
+        ids: object,
+        param: str = "prompt",
+        *,
+        is_chat: bool = False,
+        images: Sequence[ProcessedImage] = (),
     ) -> Prompt:
         """Validates token ids, in which the images' placeholders are already expanded."""
         require_task(self._info, "generate")
@@ -89,7 +94,7 @@ class PromptMaker:
         param: str = "prompt",
         *,
         is_chat: bool = False,
-        images: Sequence[Processed] = (),
+        images: Sequence[ProcessedImage] = (),
         control: ControlTokens | None = None,
     ) -> Prompt:
         """Tokenizes a text that has one placeholder for each image. With `control`, it is marked text."""
@@ -104,7 +109,7 @@ class PromptMaker:
         if (reader := self._image_reader) is not None:
             text = expand(text, reader.placeholder, images, param, is_chat, control.mark if control else str)
         limit = self._info.max_seq_len
-        omitted, ids = encode_end(tokenizer, text, add_special_tokens, limit, has_marks=control is not None)
+        omitted, ids = encode_tail(tokenizer, text, add_special_tokens, limit, has_marks=control is not None)
         if omitted and images:
             raise ContextLengthError(
                 f"This model's maximum context length is {self._info.max_seq_len} tokens, but the request "
@@ -126,7 +131,7 @@ class PromptMaker:
         add_special_tokens: bool | None = None,
         documents: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-        images: Sequence[Processed] = (),
+        images: Sequence[ProcessedImage] = (),
         control: ControlTokens | None,
     ) -> Prompt:
         """Renders and tokenizes a chat. By default the generation prompt is added, unless continuing.

@@ -1,6 +1,6 @@
 """Text to token ids and back: the tokenizer, its chat template, and streamed output."""
 
-from tailrace.text.stream import TextStream
+from tailrace.text.stream import Detokenizer
 from tailrace.text.tokenizer import Tokenizer
 
-__all__ = ["TextStream", "Tokenizer"]
+__all__ = ["Detokenizer", "Tokenizer"]

@@ -69,7 +69,7 @@ class Marker(NamedTuple):
     text: str
 
 
-class TextStream:
+class Detokenizer:
     """An incremental detokenizer, which gives the text that the output adds to the prompt.
 
     It keeps only an incomplete UTF-8 character and a possible start of a stop string, so the cost of a token

@@ -1,7 +1,7 @@
 """A checkpoint's tokenizer. It gives the ids of transformers' AutoTokenizer or, for GGUF, of llama.cpp.
 
 Tokenizing takes hundreds of bytes for each token, so a few megabytes of text could exhaust a container's
-memory. Prompts therefore go through `encode_end`, which bounds that.
+memory. Prompts therefore go through `encode_tail`, which bounds that.
 """
 
 import json
@@ -334,7 +334,7 @@ def _refuse_unimplemented(settings: Settings, pipeline: Pipeline) -> None:
             raise CheckpointError(f"{settings.origin} sets '{key}', which is not implemented.")
 
 
-def encode_end(
+def encode_tail(
     tokenizer: Tokenizer, text: str, add_special_tokens: bool, limit: int, has_marks: bool = False
 ) -> tuple[int, list[int]]:
     """Encodes a text that may be far too long, in bounded memory. Returns (omitted tokens, ids).

@@ -18,11 +18,11 @@ from tailrace.backends.cuda.backend import (
     GUESSED_MULTIPLY_ADDS_PER_MULTIPROCESSOR_SECOND,
     MAKE_ROOM,
     WORKING_BYTES,
+    NotesFaults,
     check_fp8,
+    refuse_asked_float16,
 )
-from tailrace.backends.cuda.faults import NotesFaults
-from tailrace.backends.cuda.ranges import refuse_asked_float16
-from tailrace.backends.cuda.runner import FEWEST_LOGITS_ROWS, MOST_SINGLES
+from tailrace.backends.cuda.runner import FEWEST_LOGITS_ROWS, MAX_DECODES
 from tailrace.backends.cuda.sampler import Sampler, scores_of
 from tailrace.backends.interface import NO_TOKEN, NewSequence, Step, StepResult, TokenScore
 from tailrace.backends.sizing import step_tokens
@@ -33,10 +33,10 @@ from tailrace.checkpoint.tensor import ArrayRef
 from tailrace.config import LlmArgs
 from tailrace.errors import ConfigError, DeviceError, TailraceError
 from tailrace.ops import Batch, CacheShape
-from tailrace.ops.cuda import CudaDevice, CudaStore, KvCache, StepShape, StepTables, open_device, self_test
+from tailrace.ops.cuda import CudaDevice, CudaStore, KvCache, StepMetadata, StepShape, open_device, self_test
 from tailrace.ops.cuda.attention import Attention, why_too_large
 from tailrace.ops.cuda.cache import FP8
-from tailrace.ops.cuda.launch import IS_INTERPRETED, Launch, run_all
+from tailrace.ops.cuda.device import IS_INTERPRETED, Launch, run_all
 from tailrace.ops.cuda.matmul import Matmuls
 from tailrace.ops.cuda.rowwise import embedding
 from tailrace.ops.cuda.store import CudaMatrix, activation_format, wide_format
@@ -163,7 +163,7 @@ class CudaKernels:
                 slots=slots,
                 context=context,
                 max_rows=max_rows,
-                max_singles=min(slots, max_rows, MOST_SINGLES),
+                max_decodes=min(slots, max_rows, MAX_DECODES),
             )
             kinds[kind].caches = [KvCache(self._gpu, shape, self._kv_dtype, blocks)]
         pages = _Pages(self._gpu, self.dtype, specs, kinds)
@@ -261,7 +261,7 @@ class _Sampler:
         self._gpu, self._history = gpu, history
         slots, context = history.shape
         rows = FEWEST_LOGITS_ROWS
-        self._tables = StepTables(gpu, slots, context, rows, max_singles=rows, tile_tokens=1)
+        self._tables = StepMetadata(gpu, slots, context, rows, max_decodes=rows, tile_tokens=1)
         self._logits = gpu.empty(rows, vocab_size, dtype=torch.float32)
         self._sampler = Sampler(gpu, self._tables, self._logits)
         gpu.load(self._sampler.launches(0, 1, scores=True))

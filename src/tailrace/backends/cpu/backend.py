@@ -20,7 +20,7 @@ from tailrace.ops.interface import Floats
 
 if TYPE_CHECKING:
     from tailrace.backends.ranks.peers import Peers
-    from tailrace.checkpoint.lora.adapter import Updates
+    from tailrace.checkpoint.lora import Updates
 
 
 class CpuBackend(Backend):

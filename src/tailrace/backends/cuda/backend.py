@@ -3,7 +3,8 @@
 import gc
 import logging
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -12,31 +13,35 @@ import torch
 from msgspec.structs import replace
 
 from tailrace.backends.adapters import AdaptableModules
-from tailrace.backends.cuda.faults import NotesFaults
-from tailrace.backends.cuda.ranges import settle_in_range
 from tailrace.backends.cuda.runner import Runner
 from tailrace.backends.cuda.self_test import run_self_test
 from tailrace.backends.drafting import open_draft
 from tailrace.backends.interface import Adapter, Backend, OpProfile, Step, StepResult, Work
+from tailrace.backends.kv_range import AdapterCheck, KvRangeCheck, refusal
 from tailrace.backends.loader import Allocation, BuiltModel, ComputeDevice, Formats, SizePool, load_model
 from tailrace.backends.multimodal import MultimodalInputs
 from tailrace.backends.slots import placed
 from tailrace.checkpoint import Checkpoint
-from tailrace.checkpoint.extremes import find_extreme_layers
+from tailrace.checkpoint.extremes import ExtremeLayers, find_extreme_layers
 from tailrace.config import LlmArgs
 from tailrace.errors import ConfigError, DeviceError
 from tailrace.host import format_bytes
+from tailrace.layers.decoder import MtpModule
 from tailrace.layers.shard import Shard
 from tailrace.layers.weights import Weights
 from tailrace.models import NoTarget, resolve_target
 from tailrace.models.target import Model
 from tailrace.ops.cuda import BLOCK_SIZE, CudaDevice, CudaStore, Pools, Trace, open_device
 from tailrace.ops.cuda.cache import FP8
+from tailrace.ops.cuda.store import CudaMatrix, multiply_stored
 from tailrace.ops.interface import Floats
 
 if TYPE_CHECKING:
     from tailrace.backends.ranks.peers import Peers
-    from tailrace.checkpoint.lora.adapter import Updates
+    from tailrace.checkpoint.lora import Updates
+
+# After a fault, freeing pinned memory aborts the process, before open requests have their errors.
+never_freed: list[object] = []
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +54,54 @@ MAKE_ROOM = (
     "Free the GPU's memory, or ask for less: quantization, or a lower max_num_tokens, max_batch_size "
     "or max_seq_len. Device 'cpu' uses the host's memory instead."
 )
+
+
+class NotesFaults:
+    _has_faulted = False
+    """If so, `close` must free nothing."""
+
+    @contextmanager
+    def _noting_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.AcceleratorError as error:
+            self._has_faulted = True
+            never_freed.append((self, error))
+            raise
+
+
+def settle_in_range(
+    settle: Callable[..., torch.dtype],
+    model: Model,
+    mtp_module: MtpModule | None,
+    extreme: ExtremeLayers,
+    args: LlmArgs,
+    peers: "Peers | None",
+) -> tuple[torch.dtype, AdapterCheck]:
+    """`settle` is the store's. Returns the type of the activations, which is also the default KV type."""
+    products: dict[tuple[CudaMatrix, int], Floats] = {}
+
+    def multiply(x: Floats, matrix: CudaMatrix) -> Floats:
+        """An adapter's check repeats these matmuls, and must not read the model's files again."""
+        if (key := (matrix, hash(x.tobytes()))) not in products:
+            products[key] = multiply_stored(x, matrix)
+        return products[key]
+
+    check, dtype = KvRangeCheck(model, mtp_module, multiply, lambda vector: vector.cpu().numpy()), settle()
+    if dtype == torch.float16 and (reason := extreme.reason or check.why_unfit("float16", peers)):
+        refuse_asked_float16(args, reason)
+        dtype = settle(needs_range=True)
+    if reason := check.why_unfit(args.kv_cache_config.dtype, peers):
+        raise refusal(args.kv_cache_config.dtype, reason)
+    return dtype, partial(
+        check.check_adapter, [str(dtype).removeprefix("torch."), args.kv_cache_config.dtype]
+    )
+
+
+def refuse_asked_float16(args: LlmArgs, reason: str) -> None:
+    """The CPU's activations are float32, so device 'auto' can still serve the model there."""
+    if args.dtype == "float16":
+        raise DeviceError(f"dtype 'float16' cannot be used on a GPU: {reason}. Leave it out.")
 
 
 def check_fp8(args: LlmArgs, device: CudaDevice) -> None:

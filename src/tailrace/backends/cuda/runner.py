@@ -28,13 +28,12 @@ from tailrace.ops.cuda import (
     Plan,
     Pools,
     Sequences,
+    StepMetadata,
     StepShape,
-    StepTables,
     Trace,
 )
 from tailrace.ops.cuda.adapters import AdapterTables
-from tailrace.ops.cuda.device import Download
-from tailrace.ops.cuda.launch import Launch, run_all
+from tailrace.ops.cuda.device import Download, Launch, run_all
 from tailrace.ops.cuda.store import CudaMatrix
 from tailrace.ops.graph import Node
 from tailrace.ops.interface import Integers
@@ -47,7 +46,7 @@ DEFAULT_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 3
 # A row of logits and its scratch take 16 bytes for each token of the vocabulary.
 FEWEST_LOGITS_ROWS, MOST_LOGITS_ROWS = 64, 256
 # More decoding rows than this fill the GPU without a split of their KV.
-MOST_SINGLES = 512
+MAX_DECODES = 512
 
 Part = tuple[Node | None, Callable[[], object]]
 
@@ -89,7 +88,7 @@ class DecodeGraphs:
 
 class CudaMtpRunner(MtpRunner[Tensor]):
     def __init__(
-        self, device: CudaDevice, layer: Plan, logits: Plan, tables: StepTables, sampler: Sampler
+        self, device: CudaDevice, layer: Plan, logits: Plan, tables: StepMetadata, sampler: Sampler
     ) -> None:
         for node in layer.nodes:
             if node.op == "embedding":
@@ -146,7 +145,7 @@ class Runner:
             slots=slots,
             context=context,
             max_rows=max_rows,
-            max_singles=max([min(slots, MOST_SINGLES), *self.graphs.sizes]),
+            max_decodes=max([min(slots, MAX_DECODES), *self.graphs.sizes]),
         )
         self._tables = self.sequences.tables
         self.adaptable, self._slot_adapters = adaptable, SlotAdapters()
@@ -301,4 +300,4 @@ def _finish(step: Step, alternatives: Integers, download: Download) -> StepResul
 
 def _work_per_row(matrix: CudaMatrix) -> Work:
     ops = 2 * matrix.inputs * matrix.channels
-    return Work(matrix.bytes, *((0, ops) if matrix.rounds_inputs else (ops, 0)))
+    return Work(matrix.bytes, *((0, ops) if matrix.quantizes_activations else (ops, 0)))

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from tailrace.backends.interface import MAX_ALTERNATIVES, NewSequence, TokenScore
 from tailrace.backends.slots import Alternatives, scores_by_row
-from tailrace.ops.cuda import CudaDevice, StepTables
+from tailrace.ops.cuda import CudaDevice, StepMetadata
+from tailrace.ops.cuda.device import Launch, strided
 from tailrace.ops.cuda.kernels import sampling
-from tailrace.ops.cuda.launch import Launch, strided
 from tailrace.ops.interface import Floats, Integers
 
 WARPS = 16
@@ -19,7 +19,7 @@ HOTTEST = 1e30
 
 
 class Sampler:
-    def __init__(self, device: CudaDevice, tables: StepTables, logits: Tensor) -> None:
+    def __init__(self, device: CudaDevice, tables: StepMetadata, logits: Tensor) -> None:
         """`logits` is the buffer that each tile of wanted rows will be in."""
         slots, max_rows, self._vocab_size = tables.spare_slot + 1, len(tables.wanted), logits.shape[1]
         self.alternatives = Alternatives(slots, min(self._vocab_size, MAX_ALTERNATIVES))

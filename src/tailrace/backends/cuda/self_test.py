@@ -9,8 +9,8 @@ import torch
 from tailrace.backends.cuda.runner import Runner
 from tailrace.ops.cuda import CudaDevice, Plan, self_test
 from tailrace.ops.cuda.cache import StepShape
-from tailrace.ops.cuda.kernels.experts import multiply_pairs
-from tailrace.ops.cuda.launch import Launch, run_all
+from tailrace.ops.cuda.device import Launch, run_all
+from tailrace.ops.cuda.kernels.experts import grouped_matmul
 from tailrace.ops.cuda.self_test import Attention, Matmul
 from tailrace.ops.graph import Node
 
@@ -58,7 +58,7 @@ def _expert_matmul(device: CudaDevice, plan: Plan, node: Node, rows: int, stage:
     experts = (settings.get("first", 0) + stacked - 1 + np.arange(count)) % settings.get("total", stacked)
     choices[:rows] = device.upload(np.concatenate([experts, np.ones(count)], dtype=np.float32))
     launches = plan.launches_of(node, StepShape(rows, rows))
-    first, second = (index for index, each in enumerate(launches) if each.kernel is multiply_pairs)
+    first, second = (index for index, each in enumerate(launches) if each.kernel is grouped_matmul)
     # Both write a row for each choice of each token.
     inner, outer = (launches[index].arguments[0][::count] for index in (first, second))
     if stage == 0:

@@ -3,24 +3,34 @@
 import os
 import tempfile
 from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from tailrace.backends.executor import Executor, ProcessExecutor, load_remote_adapter
 from tailrace.backends.interface import Adapter, Backend, BackendInfo, Step, StepResult, Work
-from tailrace.backends.ranks.needs import require_packages
 from tailrace.backends.ranks.rank import RankWorker, local_rank
 from tailrace.checkpoint import Checkpoint
 from tailrace.config import DraftTargetDecodingConfig, LlmArgs, MTPDecodingConfig
-from tailrace.errors import EngineError
+from tailrace.errors import ConfigError, EngineError
 from tailrace.host import format_bytes
 
 if TYPE_CHECKING:
-    from tailrace.checkpoint.lora.adapter import Updates
+    from tailrace.checkpoint.lora import Updates
+
+INSTALL_EXTRA = "pip install 'tailrace[distributed]'"
 
 # Whatever the caller's environment says, nothing that local ranks open can be reached from another host.
 _ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+
+
+def require_packages(args: LlmArgs) -> None:
+    for name in "torch", *(["ray"] if args.orchestrator_type == "ray" else []):
+        if find_spec(name) is None:
+            raise ConfigError(
+                f"Splitting a model needs the distributed extra, and {name} is missing: {INSTALL_EXTRA}."
+            )
 
 
 class RankedBackend(Backend):

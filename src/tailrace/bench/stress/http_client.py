@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import aiohttp
 import msgspec
 
-from tailrace.bench.datasets.rows import normal_lengths
+from tailrace.bench.datasets import normal_lengths
 from tailrace.bench.errors import RefusedError, RequestFailedError
 from tailrace.bench.load import Reply
 from tailrace.bench.options import Mix

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any, Protocol
 
-from tailrace.bench.datasets.rows import Row
+from tailrace.bench.datasets import Row
 from tailrace.bench.load import Send
 
 

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from tailrace.backends import measure_limits
-from tailrace.bench.datasets.rows import Row
+from tailrace.bench.datasets import Row
 from tailrace.bench.errors import DatasetError
 from tailrace.bench.load import Reply, Send
 from tailrace.bench.options import Run

@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 import aiohttp
 import msgspec
 
-from tailrace.bench.datasets.rows import Row
+from tailrace.bench.datasets import Row
 from tailrace.bench.errors import RequestFailedError
 from tailrace.bench.load import Reply, Send
 from tailrace.bench.options import SamplerOptions, Server

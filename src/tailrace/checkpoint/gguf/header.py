@@ -11,10 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tailrace.checkpoint.files import cut_short, refuse_lfs_pointer, unreadable
-from tailrace.checkpoint.gguf.tensor_types import BY_CODE, SUPPORTED, UNSUPPORTED_NAMES
-from tailrace.checkpoint.settings import Settings
-from tailrace.checkpoint.tensor import TensorRef
+from tailrace.checkpoint.files import Settings, cut_short, refuse_lfs_pointer, unreadable
+from tailrace.checkpoint.tensor import BY_CODE, SUPPORTED, UNSUPPORTED_NAMES, TensorRef
 from tailrace.errors import CheckpointError
 
 _MAGIC = b"GGUF"

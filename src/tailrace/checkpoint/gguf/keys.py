@@ -5,7 +5,7 @@ from typing import Annotated, Any, NoReturn
 
 from msgspec import Meta
 
-from tailrace.checkpoint.settings import Settings
+from tailrace.checkpoint.files import Settings
 from tailrace.checkpoint.tensor import TensorRef
 from tailrace.errors import CheckpointError
 

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any, NamedTuple
 
+from tailrace.checkpoint.files import Settings
 from tailrace.checkpoint.gguf.families.decoder import Decoder
 from tailrace.checkpoint.gguf.families.dense import Gemma3, GptOss, Llama, Phi3, Qwen2, Qwen3, Qwen3Moe
 from tailrace.checkpoint.gguf.families.mla import Deepseek2, GlmDsa
@@ -13,7 +14,6 @@ from tailrace.checkpoint.gguf.keys import Keys
 from tailrace.checkpoint.gguf.vocabulary import read_generation
 from tailrace.checkpoint.hub import HubSnapshot
 from tailrace.checkpoint.model_config import GenerationDefaults, ModelConfig
-from tailrace.checkpoint.settings import Settings
 from tailrace.checkpoint.source import Source
 from tailrace.checkpoint.tensor import ArrayRef, TensorRef
 from tailrace.errors import CheckpointError

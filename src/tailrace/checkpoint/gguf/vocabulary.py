@@ -6,8 +6,8 @@ from typing import Annotated, Any, TypeVar
 
 from msgspec import Meta
 
+from tailrace.checkpoint.files import Settings
 from tailrace.checkpoint.model_config import GenerationDefaults
-from tailrace.checkpoint.settings import Settings
 from tailrace.errors import CheckpointError
 
 T = TypeVar("T")

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tailrace.checkpoint.files import Settings
 from tailrace.checkpoint.quantized.fp8 import STORED_TYPE, fp8_ref
 from tailrace.checkpoint.quantized.grouped import Packing, covering, grouped_ref, read_groups
 from tailrace.checkpoint.quantized.raw import (
@@ -22,7 +23,6 @@ from tailrace.checkpoint.quantized.raw import (
     unpack,
     word,
 )
-from tailrace.checkpoint.settings import Settings
 from tailrace.checkpoint.tensor import TensorRef
 from tailrace.errors import CheckpointError
 

@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import Meta
 from numpy.typing import NDArray
 
+from tailrace.checkpoint.files import Settings
 from tailrace.checkpoint.quantized.raw import (
     FLOATS,
     RawTensors,
@@ -18,7 +19,6 @@ from tailrace.checkpoint.quantized.raw import (
     to_half,
     word,
 )
-from tailrace.checkpoint.settings import Settings
 from tailrace.checkpoint.tensor import ExpandingRef, TensorRef
 from tailrace.errors import CheckpointError
 

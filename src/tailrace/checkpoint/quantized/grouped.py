@@ -7,7 +7,7 @@ from typing import ClassVar, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from tailrace.checkpoint.gguf.tensor_types import BY_DTYPE
+from tailrace.checkpoint.files import Settings
 from tailrace.checkpoint.quantized.raw import (
     BLOCK,
     FLOATS,
@@ -27,8 +27,7 @@ from tailrace.checkpoint.quantized.raw import (
     unpack,
     word,
 )
-from tailrace.checkpoint.settings import Settings
-from tailrace.checkpoint.tensor import TensorRef, as_floats
+from tailrace.checkpoint.tensor import BY_DTYPE, TensorRef, as_floats
 from tailrace.errors import CheckpointError
 
 # Work is done in pieces that stay in the processor's cache.

@@ -12,8 +12,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from tailrace.checkpoint.files import unreadable
-from tailrace.checkpoint.settings import Settings
+from tailrace.checkpoint.files import Settings, unreadable
 from tailrace.checkpoint.tensor import ExpandingRef, TensorRef
 from tailrace.errors import CheckpointError
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Mapping
 
+from tailrace.checkpoint.files import Settings
 from tailrace.checkpoint.quantized.compressed_tensors import CompressedTensors
 from tailrace.checkpoint.quantized.fp8 import Fp8, ModelOpt
 from tailrace.checkpoint.quantized.grouped import Awq, Gptq
 from tailrace.checkpoint.quantized.raw import RawTensors, Scheme, require
-from tailrace.checkpoint.settings import Settings
 from tailrace.checkpoint.tensor import TensorRef
 from tailrace.errors import CheckpointError
 

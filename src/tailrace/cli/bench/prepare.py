@@ -14,7 +14,7 @@ from tailrace.cli.bench.shared import FILE, Model, Whole, refused
 from tailrace.cli.flags import LogLevelChoice, log_to_stderr
 
 if TYPE_CHECKING:
-    from tailrace.bench.datasets.rows import Row
+    from tailrace.bench.datasets import Row
     from tailrace.text import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -75,7 +75,7 @@ def prepare_dataset(
 @click.pass_obj
 def token_norm_dist(job: _Job, /, num_requests: int, **given: int) -> None:
     """Random tokens, with normally distributed lengths."""
-    from tailrace.bench.datasets.rows import normal_lengths, random_rows
+    from tailrace.bench.datasets import normal_lengths, random_rows
 
     inputs, outputs = (
         normal_lengths(given[f"{each}_mean"], given[f"{each}_stdev"]) for each in ("input", "output")
@@ -96,7 +96,7 @@ def token_unif_dist(job: _Job, /, num_requests: int, **given: int) -> None:
         if given[f"{each}_min"] > given[f"{each}_max"]:
             raise click.UsageError(f"--{each}-min is above --{each}-max.")
 
-    from tailrace.bench.datasets.rows import random_rows, uniform_lengths
+    from tailrace.bench.datasets import random_rows, uniform_lengths
 
     inputs, outputs = (
         uniform_lengths(given[f"{each}_min"], given[f"{each}_max"]) for each in ("input", "output")
@@ -133,7 +133,7 @@ def real_dataset(
     if output_len_dist is not None and distribution is None:
         raise click.UsageError("--output-len-dist takes a mean and a standard deviation, as in 100,10.")
 
-    from tailrace.bench.datasets.rows import Source, normal_lengths, real_rows
+    from tailrace.bench.datasets import Source, normal_lengths, real_rows
 
     source = Source(**{name.removeprefix("dataset_"): value for name, value in given.items()})
     outputs = normal_lengths(*map(int, distribution.groups())) if distribution else None

@@ -6,7 +6,7 @@ from tailrace.layers.decoder_spec import DecoderSpec, Size, SmallSize, read_spec
 from tailrace.layers.mlp import GatedMlp
 from tailrace.layers.rope import Positive, read_rotary
 from tailrace.layers.weights import Weights
-from tailrace.models.gemma3.config import with_rope_of
+from tailrace.models.gemma3.routing import with_rope_of
 from tailrace.ops import Gate, Ops, Tensor
 
 # tanh(z) is 2 sigmoid(2z) - 1, which makes GELU's usual approximation a gate of our form.

@@ -1,7 +1,8 @@
+from typing import Any
+
 from tailrace.checkpoint import ModelConfig
 from tailrace.config import LlmArgs
 from tailrace.models.checks import ComputeCapability, require_gpu_sizes, require_neutral, require_rope
-from tailrace.models.gemma3.config import with_rope_of
 from tailrace.models.registry import routes
 
 _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
@@ -11,6 +12,17 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "use_bidirectional_attention": (None, False),
     "is_causal": (None, True),
 }
+
+
+def with_rope_of(config: ModelConfig, layer_type: str) -> ModelConfig:
+    rope = config.value("rope_parameters", dict[str, dict[str, Any] | None] | None, None) or {}
+    if layer_type == "sliding_attention":
+        older = {"rope_theta": config.get("rope_local_base_freq", 1e4)}
+    else:
+        scaling = config.value("rope_scaling", dict[str, Any] | None, None) or {}
+        older = {"rope_theta": config.get("rope_theta", 1e6), **scaling}
+    changes = {"rope_parameters": older | (rope.get(layer_type) or {}), "rope_scaling": None}
+    return ModelConfig({**config, **changes}, config.origin)
 
 
 @routes("Gemma3ForCausalLM")

@@ -5,7 +5,7 @@ from tailrace.layers.decoder import Decoder
 from tailrace.layers.decoder_spec import DecoderSpec, Size, read_spec
 from tailrace.layers.mlp import GatedMlp
 from tailrace.layers.weights import Weights
-from tailrace.models.phi3.config import rotated_share, short_context, with_plain_rope
+from tailrace.models.phi3.routing import rotated_share, short_context, with_plain_rope
 
 
 class Phi3(Decoder):

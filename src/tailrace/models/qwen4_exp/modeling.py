@@ -13,7 +13,7 @@ from tailrace.layers.delta_net import DeltaNet, read_taps
 from tailrace.layers.mlp import GatedMlp, Moe, Routing
 from tailrace.layers.norm import RmsNorm
 from tailrace.layers.weights import Weights
-from tailrace.models.qwen4_exp.config import text_config
+from tailrace.models.qwen4_exp.routing import text_config
 from tailrace.models.target import IMAGE_COLUMNS
 from tailrace.ops import CacheShape, NgramHash, Ops, RowLayout, Tensor
 

@@ -1,14 +1,67 @@
-"""Binds graph ops to the C++ kernels, and runs them eagerly."""
+"""The CPU's KV cache pools, and the binding of graph ops to the C++ kernels."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from tailrace.ops.caches import STATE, CacheLayout, CacheSpec
 from tailrace.ops.cpu import _native
-from tailrace.ops.cpu.cache import CpuCache
-from tailrace.ops.cpu.device import CpuDevice
+from tailrace.ops.cpu.device import BLOCK_SIZE, KV_FORMATS, CpuDevice, reserve
 from tailrace.ops.graph import NamedOps, Rows
 from tailrace.ops.interface import Batch, Floats
+
+
+class CpuCache:
+    def __init__(self, layout: CacheLayout, dtype: str, block_counts: Sequence[int]) -> None:
+        self._layout, self._format = layout, KV_FORMATS[dtype]
+        self._kv: dict[int, _native.KvCache] = {}
+        self._owned: dict[str, Any] = {}
+        self._parts: list[list[Any]] = []  # All of each group's memory, as bytes with a row for each block.
+        for index, (group, count) in enumerate(zip(layout.groups.values(), block_counts, strict=True)):
+            owned = {
+                owner: reserve(count, shape.rows_in(BLOCK_SIZE) * shape.width, dtype).view(np.uint8)
+                for owner, shape in group.rows.items()
+            } | {owner: reserve(count, 4 * size, np.uint8) for owner, size in group.states.items()}
+            if group.layers:
+                self._kv[index] = CpuDevice.kv_cache(layout.shape_of(group), dtype, count)
+            self._owned |= owned
+            self._parts.append(([self._kv[index].memory()] if group.layers else []) + list(owned.values()))
+
+    @staticmethod
+    def block_bytes(layout: CacheLayout, dtype: str) -> dict[CacheSpec, int]:
+        return {
+            spec: (CpuDevice.block_bytes(layout.shape_of(group), dtype) if group.layers else 0)
+            + group.row_numbers(BLOCK_SIZE) * np.dtype(dtype).itemsize
+            + group.state_bytes
+            for spec, group in layout.groups.items()
+        }
+
+    def copy_blocks(self, copies: Iterable[tuple[int, int, int]]) -> None:
+        """Copies blocks, each given as (cache group, source, target)."""
+        for group, source, target in copies:
+            for part in self._parts[group]:
+                part[target] = part[source]
+
+    def read_blocks(self, group: int, blocks: Sequence[int]) -> bytes:
+        return b"".join(part[block].data for block in blocks for part in self._parts[group])
+
+    def write_blocks(self, group: int, blocks: Sequence[int], data: bytes) -> None:
+        """Takes what `read_blocks` gave for as many blocks of the same layout."""
+        rows, start = np.frombuffer(data, np.uint8).reshape(len(blocks), -1), 0
+        for part in self._parts[group]:
+            part[list(blocks)] = rows[:, start : start + part.shape[1]]
+            start += part.shape[1]
+
+    def of_layer(self, layer: int) -> dict[str, Any]:
+        """Returns the native op's cache arguments for an attention layer. Other ops use `of_owner`."""
+        group, index = self._layout.place_of(layer)
+        return {"cache": self._kv[group], "layer": index, "cache_group": group}
+
+    def of_owner(self, owner: str) -> dict[str, Any]:
+        if STATE in self._layout.groups and owner in self._layout.groups[STATE].states:
+            return {"blocks": self._owned[owner], "cache_group": self._layout.index_of(STATE)}
+        return {"blocks": self._owned[owner], "format": self._format}
 
 
 def append_op(

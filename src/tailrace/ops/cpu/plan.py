@@ -8,9 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tailrace.ops.cpu import _native
-from tailrace.ops.cpu.cache import CpuCache
 from tailrace.ops.cpu.device import CpuDevice, reserve
-from tailrace.ops.cpu.ops import append_op
+from tailrace.ops.cpu.ops import CpuCache, append_op
 from tailrace.ops.graph import Node, Tracer, Value, assign_buffers, keep_wanted_rows
 from tailrace.ops.interface import Batch, Floats, Integers, Ops, Tensor
 

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tailrace.ops.cpu import _native
-from tailrace.ops.cpu.cache import CpuCache
 from tailrace.ops.cpu.device import CpuDevice, reserve
-from tailrace.ops.cpu.ops import append_op
+from tailrace.ops.cpu.ops import CpuCache, append_op
 from tailrace.ops.graph import EXCHANGES, Node, Rows
 from tailrace.ops.interface import Floats
 

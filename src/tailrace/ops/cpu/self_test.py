@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tailrace.checkpoint.gguf.tensor_types import BY_DTYPE
-from tailrace.checkpoint.tensor import as_floats
+from tailrace.checkpoint.tensor import BY_DTYPE, as_floats
 from tailrace.ops.cpu import _native
 from tailrace.ops.interface import FLOAT_FORMATS, Floats
 from tailrace.ops.self_test import Expected, MismatchError, attention, exact_inputs, random_bytes

@@ -16,7 +16,7 @@ from tailrace.checkpoint.tensor import ArrayRef, ExpandingRef
 from tailrace.errors import CheckpointError
 from tailrace.ops.cpu import _native
 from tailrace.ops.cpu.device import CpuDevice, reserve
-from tailrace.ops.interface import FLOAT_FORMATS, Floats, StackedUpdate
+from tailrace.ops.interface import FLOAT_FORMATS, Floats, LoraUpdate
 
 if TYPE_CHECKING:
     from tailrace.checkpoint.quantized.raw import ScratchFile
@@ -171,9 +171,7 @@ class CpuStore:
         )
 
 
-def load_adapter(
-    device: CpuDevice, matrices: Iterable[tuple[CpuMatrix, Sequence[StackedUpdate]]]
-) -> CpuAdapter:
+def load_adapter(device: CpuDevice, matrices: Iterable[tuple[CpuMatrix, Sequence[LoraUpdate]]]) -> CpuAdapter:
     """In float32, whatever the base's format. Safe beside a step."""
     adapter, downs = CpuAdapter(), []
     for matrix, updates in matrices:
@@ -190,7 +188,7 @@ def load_adapter(
     return adapter
 
 
-def _stacked_down(device: CpuDevice, updates: Sequence[StackedUpdate]) -> _native.Matrix:
+def _stacked_down(device: CpuDevice, updates: Sequence[LoraUpdate]) -> _native.Matrix:
     format = _native.Format.float32
     sources = [
         _native.Source(_native.InputFile(each.down.view(np.uint8)), 0, format, len(each.down), 0)

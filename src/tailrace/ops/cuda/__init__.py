@@ -1,6 +1,6 @@
 """The ops on Triton kernels over torch tensors: traced into a `Plan`, which lists a step's launches."""
 
-from tailrace.ops.cuda.cache import BLOCK_SIZE, KvCache, Pools, StepShape, StepTables
+from tailrace.ops.cuda.cache import BLOCK_SIZE, KvCache, Pools, StepMetadata, StepShape
 from tailrace.ops.cuda.device import CudaDevice, open_device
 from tailrace.ops.cuda.plan import Plan, Trace
 from tailrace.ops.cuda.sequences import Sequences
@@ -14,8 +14,8 @@ __all__ = [
     "Plan",
     "Pools",
     "Sequences",
+    "StepMetadata",
     "StepShape",
-    "StepTables",
     "Trace",
     "open_device",
 ]

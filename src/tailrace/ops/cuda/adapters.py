@@ -8,12 +8,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tailrace.ops.cuda.device import CudaDevice
+from tailrace.ops.cuda.device import CudaDevice, Launch, ceil_div, strided
 from tailrace.ops.cuda.kernels import low_rank
-from tailrace.ops.cuda.launch import Launch, ceil_div, strided
 from tailrace.ops.cuda.store import CudaMatrix
 from tailrace.ops.graph import Rows
-from tailrace.ops.interface import Integers, ModulePlace, StackedUpdate
+from tailrace.ops.interface import Integers, LoraUpdate, ModulePlace
 
 TILE, RUN, SEGMENTS = low_rank.TILE.value, low_rank.RUN.value, low_rank.SEGMENTS.value
 
@@ -45,7 +44,7 @@ class AdapterTables:
         channels = max((matrix.channels for matrix in self.places), default=0)
         self.updates = device.zeros(max_rows * channels, dtype=torch.float32)
 
-    def load(self, matrices: Iterable[tuple[CudaMatrix, Sequence[StackedUpdate]]]) -> CudaAdapter:
+    def load(self, matrices: Iterable[tuple[CudaMatrix, Sequence[LoraUpdate]]]) -> CudaAdapter:
         """Safe beside a step."""
         directory, pieces, size = np.zeros(self._no_adapter.shape, np.int64), [], 0
         for matrix, updates in matrices:
@@ -83,12 +82,12 @@ class AdapterTables:
         blocks = ceil_div(max(place.rows for place in places), low_rank.OUTPUTS.value)
         return [
             Launch(
-                low_rank.reduce_rows,
+                low_rank.lora_shrink,
                 (tiles, width // RUN, SEGMENTS),
                 *(self._reduced, width, *strided(x), self._tiles[kind], first, matrix.inputs, self._ranks),
             ),
             Launch(
-                low_rank.expand_rows,
+                low_rank.lora_expand,
                 (tiles, blocks, len(places)),
                 *(self.updates, matrix.channels, self._reduced, width, self._tiles[kind], self._modules),
                 *(first, matrix.inputs, matrix.outputs if matrix.gated else None, self._ranks),

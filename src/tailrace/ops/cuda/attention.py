@@ -8,10 +8,9 @@ from torch import Tensor
 from tailrace.errors import DeviceError
 from tailrace.ops.caches import CacheLayout
 from tailrace.ops.cuda import tiles
-from tailrace.ops.cuda.cache import KvCache, StepShape, StepTables
-from tailrace.ops.cuda.device import CudaDevice
+from tailrace.ops.cuda.cache import KvCache, StepMetadata, StepShape
+from tailrace.ops.cuda.device import CudaDevice, Launch, ceil_div, power_of_two, strided
 from tailrace.ops.cuda.kernels import attention
-from tailrace.ops.cuda.launch import Launch, ceil_div, power_of_two, strided
 from tailrace.ops.interface import CacheShape
 
 NO_WINDOW = 2**30
@@ -44,7 +43,7 @@ class Attention:
         slots: int,
         context: int,
         max_rows: int,
-        max_singles: int,
+        max_decodes: int,
         layout: CacheLayout | None = None,
     ) -> None:
         self._layout = layout or CacheLayout.plain(shape)
@@ -61,10 +60,10 @@ class Attention:
         self._spans = attention.span_count(context)
         summary = self._padded + attention.SUMMARY_EXTRA.value
         self._summaries = device.empty(
-            max_singles, self._query_heads, self._spans, summary, dtype=torch.float32
+            max_decodes, self._query_heads, self._spans, summary, dtype=torch.float32
         )
-        self.tables = StepTables(
-            device, slots, context, max_rows, max_singles, self._whole.queries // self._gqa_group
+        self.tables = StepMetadata(
+            device, slots, context, max_rows, max_decodes, self._whole.queries // self._gqa_group
         )
 
     def store(
@@ -81,7 +80,7 @@ class Attention:
         """Applies RoPE if there are `angles`, and writes k and v to the cache."""
         stored, where = self._place(layer)
         return Launch(
-            attention.rotate_and_store,
+            attention.rope_and_cache,
             (rows, ceil_div(self._query_heads, ROTATED_HEADS)),
             *(*strided(y, q, k, v, angles), *stored, *where),
             *(self._query_heads, self._kv_heads, self._head_dim, ROTATED_HEADS, self._padded),
@@ -122,7 +121,7 @@ class Attention:
         if items := shape.singles * self._kv_heads:
             lanes = min(self._spans, max(2, SPLIT_KV_PROGRAMS * self._device.multiprocessors // items))
             merge = Launch(
-                attention.merge_spans,
+                attention.split_kv_reduce,
                 (shape.singles, ceil_div(self._query_heads, MERGED_HEADS)),
                 *(*strided(y), tables.positions, sinks, self._summaries, self._spans, window, NO_WINDOW),
                 *(self._query_heads, self._head_dim, self._padded, MERGED_HEADS, stored[-1] is not None),
@@ -143,7 +142,7 @@ def rope(y: Tensor, x: Tensor, angles: Tensor, rows: int, **rope_settings: int) 
     heads, padded = x.shape[1] // head_dim, power_of_two(head_dim)
     piece = max(1, min(ROTATED_HEADS, 2048 // padded, power_of_two(heads)))
     return Launch(
-        attention.rotate_and_store,
+        attention.rope_and_cache,
         (rows, ceil_div(heads, piece)),
         *(*strided(y, x, None, None, angles), *[None] * 8),
         *(heads, 0, head_dim, piece, padded, _rope_constants(angles, **rope_settings)),

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from tailrace.ops.caches import CacheLayout, CacheSpec
-from tailrace.ops.cuda.device import CudaDevice
+from tailrace.ops.cuda.device import CudaDevice, ceil_div
 from tailrace.ops.cuda.kernels.common import KV_BLOCK
-from tailrace.ops.cuda.launch import ceil_div
 from tailrace.ops.interface import CacheShape, Integers
 
 BLOCK_SIZE: int = KV_BLOCK.value
@@ -110,12 +109,12 @@ class StepShape(NamedTuple):
     """The number of LoRA tiles, or 0 if no row has an adapter."""
 
 
-class StepTables:
+class StepMetadata:
     def __init__(
-        self, device: CudaDevice, slots: int, context: int, max_rows: int, max_singles: int, tile_tokens: int
+        self, device: CudaDevice, slots: int, context: int, max_rows: int, max_decodes: int, tile_tokens: int
     ) -> None:
         self.context = context
-        self.max_singles = max_singles
+        self.max_decodes = max_decodes
         self.spare_slot = slots
         """Padding tokens are all at position 0 of this slot, so they write equal values to one place."""
         self.block_tables = device.zeros(slots + 1, ceil_div(context, BLOCK_SIZE), dtype=torch.int32)
@@ -152,7 +151,7 @@ class StepTables:
             rows[5], rows[6] = np.arange(padded), 1
             shape = StepShape(padded, padded, padded)
         else:
-            singles = min(tokens if len(counts) == tokens else int((counts > 1).argmax()), self.max_singles)
+            singles = min(tokens if len(counts) == tokens else int((counts > 1).argmax()), self.max_decodes)
             tiles = self._cut(singles, counts[singles:], positions)
             rows[3:5, : tiles.shape[1]] = tiles
             rows[5:, : len(counts)] = counts.cumsum() - counts, counts

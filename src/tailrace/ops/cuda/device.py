@@ -1,7 +1,7 @@
-"""The GPU device, and a CPU stand-in that runs Triton's interpreter. Only `Download.wait` blocks."""
+"""The GPU device, its stand-in on Triton's interpreter, and kernel launches held as data."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import pairwise
@@ -15,10 +15,56 @@ from torch import Tensor
 
 from tailrace import host
 from tailrace.errors import DeviceError
-from tailrace.ops.cuda.launch import IS_INTERPRETED, Launch, run_all
+
+IS_INTERPRETED: bool = triton.knobs.runtime.interpret
 
 # When timing, the GPU first sleeps for about 50 ms, so that the host can queue a whole step.
 HEAD_START_CYCLES = 10**8
+
+
+class Launch:
+    __slots__ = ("arguments", "grid", "kernel", "options")
+
+    def __init__(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+        self.kernel, self.grid, self.arguments = kernel, grid, arguments
+        # FMA fusion may differ between tile shapes, which would make results depend on the batch size.
+        self.options = {**options, "enable_fp_fusion": False}
+
+    def __call__(self) -> None:
+        self.kernel[self.grid](*self.arguments, **self.options)
+
+    def compile(self) -> Any:
+        return self.kernel.warmup(*self.arguments, grid=self.grid, **self.options)
+
+
+class TorchCall(Launch):
+    """A call into torch among the kernels. It is captured like them, and has nothing to compile."""
+
+    __slots__ = ()
+
+    def __init__(self, function: Callable[..., object], *arguments: Any, **options: Any) -> None:
+        self.kernel, self.grid, self.arguments, self.options = function, (), arguments, options
+
+    def __call__(self) -> None:
+        self.kernel(*self.arguments, **self.options)
+
+
+def strided(*tensors: Tensor | None) -> list[Tensor | int | None]:
+    """Each tensor and its row stride, as kernels take them."""
+    return [part for tensor in tensors for part in (tensor, 0 if tensor is None else tensor.stride(0))]
+
+
+def run_all(launches: Iterable[Launch]) -> None:
+    for launch in launches:
+        launch()
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
 
 
 class Download(NamedTuple):

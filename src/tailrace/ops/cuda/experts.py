@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tailrace.ops.cuda.device import CudaDevice
+from tailrace.ops.cuda.device import CudaDevice, Launch, TorchCall, ceil_div, power_of_two, strided
 from tailrace.ops.cuda.kernels import experts, rowwise
-from tailrace.ops.cuda.launch import Launch, TorchCall, ceil_div, power_of_two, strided
 from tailrace.ops.cuda.matmul import Fp8Activations, gate_of, row_warps, tile_of, tile_options
 from tailrace.ops.cuda.rowwise import by_pieces
 from tailrace.ops.cuda.store import CudaMatrix
@@ -69,7 +68,7 @@ class ExpertMatmuls:
             most_tiles = (pairs + min(stacked, pairs) * (tile.rows - 1)) // tile.rows
             before, source, row_scales = self._fp8_inputs.of(x, first, pairs // sharing)
             matmul = Launch(
-                experts.multiply_pairs,
+                experts.grouped_matmul,
                 (most_tiles * ceil_div(first.channels, tile.channels),),
                 *(*strided(y), *source, row_scales, *first.arguments, first.bias),
                 *(
@@ -99,13 +98,15 @@ class ExpertMatmuls:
             padded = power_of_two(count)
             arguments = (*strided(lists), self._lengths, *strided(listed), rows, count, padded)
             launches.append(
-                Launch(experts.list_pairs, (stacked,), *arguments, LISTED_PAIRS // padded, num_warps=8)
+                Launch(
+                    experts.sort_tokens_by_expert, (stacked,), *arguments, LISTED_PAIRS // padded, num_warps=8
+                )
             )
         return [
             *launches,
             *multiply(inner, x, gate_up[0], count),
             *multiply(outer, inner, down[0], 1),
-            by_pieces(rowwise.sum_choices, y, [outer.view(rows, -1), choices], rows, count),
+            by_pieces(rowwise.moe_combine, y, [outer.view(rows, -1), choices], rows, count),
         ]
 
 
@@ -136,7 +137,7 @@ def head_linear(
     first, heads = matrices[0], len(matrices)
     tile = tile_of(device, first, power_of_two(rows), heads)
     return Launch(
-        experts.multiply_heads,
+        experts.per_head_matmul,
         (ceil_div(first.outputs, tile.channels), ceil_div(rows, tile.rows), heads),
         *(*strided(y, x), *first.arguments, first.bias, rows, first.inputs, first.outputs),
         x.shape[1] // heads - first.inputs,

@@ -7,10 +7,9 @@ from torch import Tensor
 
 from tailrace.ops.cuda import tiles
 from tailrace.ops.cuda.cache import FP8
-from tailrace.ops.cuda.device import CudaDevice
+from tailrace.ops.cuda.device import CudaDevice, Launch, ceil_div, power_of_two, strided
 from tailrace.ops.cuda.formats import PACKED_FORMATS
 from tailrace.ops.cuda.kernels import matmul, rowwise
-from tailrace.ops.cuda.launch import Launch, ceil_div, power_of_two, strided
 from tailrace.ops.cuda.store import CudaMatrix
 from tailrace.ops.interface import Gate
 
@@ -22,7 +21,7 @@ class Fp8Activations:
 
     def __init__(self, device: CudaDevice, uses: Iterable[tuple[CudaMatrix, int]]) -> None:
         """`uses` pairs each matrix with the most rows that it is multiplied by."""
-        sizes = [(rows, matrix.inputs) for matrix, rows in uses if matrix.rounds_inputs] or [(0, 0)]
+        sizes = [(rows, matrix.inputs) for matrix, rows in uses if matrix.quantizes_activations] or [(0, 0)]
         self._codes = device.empty(max(rows * inputs for rows, inputs in sizes), dtype=FP8)
         self._scales = device.empty(max(sizes)[0], dtype=torch.float32)
 
@@ -30,7 +29,7 @@ class Fp8Activations:
         self, x: Tensor, matrix: CudaMatrix, rows: int
     ) -> tuple[list[Launch], list[Tensor | int | None], Tensor | None]:
         """Returns the launches that quantize x, the matmul's input with its stride, and the row scales."""
-        if not matrix.rounds_inputs:
+        if not matrix.quantizes_activations:
             return [], strided(x), None
         padded = power_of_two(matrix.inputs)
         arguments = (self._codes, self._scales, *strided(x), matrix.inputs, padded)
@@ -44,7 +43,7 @@ class Matmuls:
     def __init__(self, device: CudaDevice, matrices: Collection[CudaMatrix], max_rows: int) -> None:
         self._device = device
         sums = max((_segments(each) * each.channels for each in matrices if _segments(each) > 1), default=0)
-        self._partials = device.empty(sums * tiles.MOST_SPREAD_ROWS, dtype=torch.float32)
+        self._partials = device.empty(sums * tiles.MAX_SPLIT_K_ROWS, dtype=torch.float32)
         self._fp8_inputs = Fp8Activations(device, ((each, max_rows) for each in matrices))
 
     def launches(
@@ -57,7 +56,7 @@ class Matmuls:
         updates: Tensor | None = None,
     ) -> list[Launch]:
         inputs, channels, segments = matrix.inputs, matrix.channels, _segments(matrix)
-        spread = segments if rows <= tiles.MOST_SPREAD_ROWS else 1
+        spread = segments if rows <= tiles.MAX_SPLIT_K_ROWS else 1
         tile = tile_of(self._device, matrix, rows, spread)
         launches, source, row_scales = self._fp8_inputs.of(x, matrix, rows)
         launches.append(
@@ -76,7 +75,7 @@ class Matmuls:
         if spread > 1:
             launches.append(
                 Launch(
-                    matmul.join_segments,
+                    matmul.split_k_reduce,
                     (ceil_div(channels, REDUCE_CHANNELS), ceil_div(rows, REDUCE_ROWS)),
                     *(
                         *strided(y),

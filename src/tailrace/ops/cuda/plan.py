@@ -11,9 +11,8 @@ from tailrace.ops.cuda import rowwise
 from tailrace.ops.cuda.adapters import AdapterTables
 from tailrace.ops.cuda.attention import rope
 from tailrace.ops.cuda.cache import StepShape
-from tailrace.ops.cuda.device import CudaDevice
+from tailrace.ops.cuda.device import CudaDevice, Launch, TorchCall
 from tailrace.ops.cuda.experts import ExpertMatmuls, choose_experts, head_linear
-from tailrace.ops.cuda.launch import Launch, TorchCall
 from tailrace.ops.cuda.matmul import Matmuls
 from tailrace.ops.cuda.sequences import Sequences
 from tailrace.ops.cuda.store import CudaMatrix
@@ -223,7 +222,7 @@ def _form_of(setting: Any) -> Hashable:
                 setting.format,
                 setting.gated,
                 setting.exact,
-                setting.rounds_inputs,
+                setting.quantizes_activations,
                 setting.bias is None,
                 setting.inputs,
                 setting.outputs,

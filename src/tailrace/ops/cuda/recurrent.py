@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from tailrace.ops.cuda.cache import StepShape, StepTables
+from tailrace.ops.cuda.cache import StepMetadata, StepShape
+from tailrace.ops.cuda.device import Launch, ceil_div, power_of_two, strided
 from tailrace.ops.cuda.kernels import recurrent
-from tailrace.ops.cuda.launch import Launch, ceil_div, power_of_two, strided
 
 CONVOLVED_VALUES, TILES_PER_LANE = 2048, 4
 # The recurrence is serial in tokens, so prefill is fastest with few columns for each warp.
@@ -12,7 +12,7 @@ STATE_COLUMNS = 8
 
 
 def convolve(
-    tables: StepTables,
+    tables: StepMetadata,
     y: Tensor,
     x: Tensor,
     states: tuple[Tensor, Tensor],
@@ -39,7 +39,7 @@ def convolve(
 
 
 def delta_rule(
-    tables: StepTables,
+    tables: StepMetadata,
     y: Tensor,
     inputs: list[Tensor],
     states: tuple[Tensor, Tensor],
@@ -59,7 +59,7 @@ def delta_rule(
     )
 
 
-def _where(tables: StepTables, states: tuple[Tensor, Tensor]) -> list[Tensor | int | None]:
+def _where(tables: StepMetadata, states: tuple[Tensor, Tensor]) -> list[Tensor | int | None]:
     """`states` is the blocks' memory, and their block tables."""
     return [
         *strided(*states),

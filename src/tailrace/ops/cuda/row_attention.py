@@ -9,10 +9,9 @@ from torch import Tensor
 from tailrace.errors import DeviceError
 from tailrace.ops.cuda import tiles
 from tailrace.ops.cuda.attention import MERGED_HEADS, NO_WINDOW, SPLIT_KV_PROGRAMS
-from tailrace.ops.cuda.cache import StepShape, StepTables
-from tailrace.ops.cuda.device import CudaDevice
+from tailrace.ops.cuda.cache import StepMetadata, StepShape
+from tailrace.ops.cuda.device import CudaDevice, Launch, ceil_div, power_of_two, strided
 from tailrace.ops.cuda.kernels import attention, row_attention
-from tailrace.ops.cuda.launch import Launch, ceil_div, power_of_two, strided
 from tailrace.ops.cuda.rowwise import PIECE
 from tailrace.ops.graph import Node
 from tailrace.ops.interface import RowLayout
@@ -25,7 +24,7 @@ MOST_SCORES = 2**25
 KEY_TILE_BYTES = 2**15
 
 
-def store_rows(tables: StepTables, cache: Tensor, x: Tensor, rows: int, group: int = 1) -> Launch:
+def store_rows(tables: StepMetadata, cache: Tensor, x: Tensor, rows: int, group: int = 1) -> Launch:
     width = x.shape[1]
     where = (*strided(x, tables.block_tables), tables.positions, tables.slots)
     return Launch(
@@ -37,7 +36,7 @@ class RowAttention:
     """Owns the scratch that the `row_attention` nodes share."""
 
     def __init__(
-        self, device: CudaDevice, dtype: torch.dtype, tables: StepTables, nodes: Sequence[Node]
+        self, device: CudaDevice, dtype: torch.dtype, tables: StepMetadata, nodes: Sequence[Node]
     ) -> None:
         self._device, self._tables, per_row = device, tables, 1
         for node in nodes:
@@ -50,7 +49,7 @@ class RowAttention:
             spans = attention.span_count(min([tables.context, *(each.width for each in chosen)]))
             summary = _padded(layout.value_width) + attention.SUMMARY_EXTRA.value
             per_row = max(per_row, node.width // layout.value_width * spans * summary)
-        self._most_split = min(tables.max_singles, max(1, MOST_SUMMARY_FLOATS // per_row))
+        self._most_split = min(tables.max_decodes, max(1, MOST_SUMMARY_FLOATS // per_row))
         self._summaries = device.empty(self._most_split * per_row, dtype=torch.float32)
 
     def launches(
@@ -71,7 +70,7 @@ class RowAttention:
 
         def launch(end_row: int, grid: tuple[int, int], summaries: Tensor | None) -> Launch:
             return Launch(
-                row_attention.attend_rows,
+                row_attention.mla_attention,
                 grid,
                 *(
                     *strided(y, q, chosen),
@@ -102,7 +101,7 @@ class RowAttention:
         if split:
             lanes = min(spans, max(2, SPLIT_KV_PROGRAMS * self._device.multiprocessors // (split * per_row)))
             merge = Launch(
-                attention.merge_spans,
+                attention.split_kv_reduce,
                 (split, ceil_div(query_heads, MERGED_HEADS)),
                 *(*strided(y), tables.positions, None, self._summaries, spans, NO_WINDOW, most_seen),
                 *(query_heads, layout.value_width, padded, MERGED_HEADS, False),
@@ -134,7 +133,9 @@ def _read_width(layout: RowLayout) -> int:
 class Indexer:
     """Owns the scratch that the `choose_positions` nodes share."""
 
-    def __init__(self, device: CudaDevice, tables: StepTables, nodes: Sequence[Node], max_rows: int) -> None:
+    def __init__(
+        self, device: CudaDevice, tables: StepMetadata, nodes: Sequence[Node], max_rows: int
+    ) -> None:
         self._device, self._tables = device, tables
         pitch = max((_pitch(tables.context, node.settings["group"]) for node in nodes), default=0)
         size = max(tables.tile_tokens * pitch, min(max_rows * pitch, MOST_SCORES))
@@ -162,7 +163,7 @@ class Indexer:
                 )
                 where = (self._scores, pitch, starts, counts, first, item_rows, tables.positions)
                 score = Launch(
-                    row_attention.score_groups,
+                    row_attention.indexer_scores,
                     (count, lanes),
                     *(*where, tables.slots, *strided(tables.block_tables, q, weights), cache),
                     *(kept, group, heads, width, *padded, tile),
@@ -171,7 +172,7 @@ class Indexer:
                 arguments = (*where, self._keys, *strided(y), kept, group, power_of_two(kept))
                 launches += [
                     score,
-                    Launch(row_attention.keep_best, (count, item_rows), *arguments, num_warps=16),
+                    Launch(row_attention.indexer_top_k, (count, item_rows), *arguments, num_warps=16),
                 ]
         return launches
 

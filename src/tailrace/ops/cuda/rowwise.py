@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
+from tailrace.ops.cuda.device import Launch, ceil_div, power_of_two, strided
 from tailrace.ops.cuda.kernels import rowwise
-from tailrace.ops.cuda.launch import Launch, ceil_div, power_of_two, strided
 from tailrace.ops.cuda.matmul import row_warps
 from tailrace.ops.cuda.store import CudaMatrix
 

@@ -15,9 +15,8 @@ from torch import Tensor
 
 from tailrace.errors import DeviceError
 from tailrace.ops.cuda import formats
-from tailrace.ops.cuda.cache import BLOCK_SIZE, StepShape, StepTables
-from tailrace.ops.cuda.device import CudaDevice
-from tailrace.ops.cuda.launch import Launch, TorchCall, ceil_div, run_all
+from tailrace.ops.cuda.cache import BLOCK_SIZE, StepMetadata, StepShape
+from tailrace.ops.cuda.device import CudaDevice, Launch, TorchCall, ceil_div, run_all
 from tailrace.ops.cuda.store import CudaMatrix
 from tailrace.ops.interface import Floats, Gate, Integers, RowLayout
 from tailrace.ops.reference import ReferenceMatrix, ReferenceOps
@@ -49,7 +48,7 @@ class Matmul(NamedTuple):
 class Attention(NamedTuple):
     """The launches that cache and attend. Each step's rows of `inputs` are set, and those of `y` are read."""
 
-    tables: StepTables
+    tables: StepMetadata
     block_tables: Tensor
     blocks: int
     """This and `block_tables` are those of the pool that the op uses."""
@@ -150,7 +149,7 @@ def _expected_matmul(
     with np.errstate(all="ignore"):  # The weights themselves may not be finite.
         values = _REFERENCE.linear(inputs, reference._replace(gated=matrix.gated), gate)
         slack = np.abs(inputs) @ np.abs(weights).T + (0 if bias is None else np.abs(bias))
-        slack *= FP8_SUM_TOLERANCE if matrix.rounds_inputs else SUM_TOLERANCE
+        slack *= FP8_SUM_TOLERANCE if matrix.quantizes_activations else SUM_TOLERANCE
         if matrix.gated:
             # No gate is larger than its input, or has a slope above 1.2.
             sums = np.abs(_REFERENCE.linear(inputs, reference))

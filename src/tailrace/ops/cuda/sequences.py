@@ -9,10 +9,9 @@ from torch import Tensor
 from tailrace.ops.caches import STATE, CacheLayout
 from tailrace.ops.cuda import recurrent
 from tailrace.ops.cuda.attention import Attention
-from tailrace.ops.cuda.cache import Pools, StepShape, StepTables
-from tailrace.ops.cuda.device import CudaDevice
+from tailrace.ops.cuda.cache import Pools, StepMetadata, StepShape
+from tailrace.ops.cuda.device import CudaDevice, Launch, ceil_div, power_of_two, strided
 from tailrace.ops.cuda.kernels import attention, rowwise
-from tailrace.ops.cuda.launch import Launch, ceil_div, power_of_two, strided
 from tailrace.ops.cuda.row_attention import Indexer, RowAttention
 from tailrace.ops.cuda.rowwise import PIECE, by_pieces, embedding
 from tailrace.ops.graph import Node
@@ -36,7 +35,7 @@ class Sequences:
         slots: int,
         context: int,
         max_rows: int,
-        max_singles: int,
+        max_decodes: int,
     ) -> None:
         def having(op: str) -> list[Node]:
             return [node for node in nodes if node.op == op]
@@ -44,11 +43,11 @@ class Sequences:
         self.layout = CacheLayout.of(nodes, shape, context)
         self._is_paged = bool(having("paged_attention"))
         if self._is_paged:
-            sizes = {"slots": slots, "context": context, "max_rows": max_rows, "max_singles": max_singles}
+            sizes = {"slots": slots, "context": context, "max_rows": max_rows, "max_decodes": max_decodes}
             self._attention = Attention(device, dtype, shape, query_width, layout=self.layout, **sizes)
             self.tables = self._attention.tables
         else:
-            self.tables = StepTables(device, slots, context, max_rows, max_singles, INDEXED_ROWS)
+            self.tables = StepMetadata(device, slots, context, max_rows, max_decodes, INDEXED_ROWS)
         self._row_attention = RowAttention(device, dtype, self.tables, having("row_attention"))
         self._indexer = Indexer(device, self.tables, having("choose_positions"), max_rows)
         self._hashes = {

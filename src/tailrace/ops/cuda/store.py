@@ -13,10 +13,9 @@ from tailrace.checkpoint import Fp8Ref, TensorRef
 from tailrace.errors import DeviceError
 from tailrace.ops.cuda import formats
 from tailrace.ops.cuda.cache import FP8
-from tailrace.ops.cuda.device import CudaDevice
+from tailrace.ops.cuda.device import CudaDevice, ceil_div
 from tailrace.ops.cuda.formats import CODE_BITS, PACKED_FORMATS, Packed
 from tailrace.ops.cuda.kernels.matmul import GATE_RUN
-from tailrace.ops.cuda.launch import ceil_div
 from tailrace.ops.interface import FLOAT_FORMATS, Floats
 
 # Weights stream in pieces of this size, so the host never holds the whole model.
@@ -33,7 +32,7 @@ class CudaMatrix:
     format: str = field(init=False)
     packed: Packed = field(init=False)
     bias: Tensor | None = None
-    rounds_inputs: bool = False
+    quantizes_activations: bool = False
     """Whether activations are quantized to FP8 too (W8A8), which doubles the matmul's peak rate."""
 
     def __post_init__(self) -> None:
@@ -148,14 +147,14 @@ class CudaStore:
         dtype = wide_format(self._device) if needs_range and dtype == "float16" else dtype
         for stack, format in zip(self._stacks, packed, strict=True):
             parts = _parts_of(stack)
-            rounds_inputs = format == "fp8" and all(
+            quantizes_activations = format == "fp8" and all(
                 not isinstance(part, Fp8Ref) or part.quantizes_inputs for part in parts
             )
             # Tensor cores multiply 16-bit values exactly, so those that are stored so need no widening.
             is_widened = stack[0].exact and any(part.dtype != dtype for part in parts)
             for matrix in stack:
                 matrix.format = "float32" if is_widened else format or dtype
-                matrix.rounds_inputs = rounds_inputs
+                matrix.quantizes_activations = quantizes_activations
         activations: torch.dtype = getattr(torch, dtype)
         return activations
 

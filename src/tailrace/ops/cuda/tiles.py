@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from tailrace.ops.cuda.device import CudaDevice
-from tailrace.ops.cuda.launch import ceil_div, power_of_two
+from tailrace.ops.cuda.device import CudaDevice, ceil_div, power_of_two
 
 
 class MatmulTile(NamedTuple):
@@ -35,7 +34,7 @@ _PACKED = [MatmulTile(128, 128, 128, 8, 3), MatmulTile(64, 64, 128, 4, 4), Matmu
 _FLOAT32 = [MatmulTile(64, 64, 32, 4, 2), MatmulTile(32, 16, 32, 4, 2)]
 
 SEGMENT_UNIT = 256  # a multiple of every depth
-MOST_SPREAD_ROWS = 64
+MAX_SPLIT_K_ROWS = 64
 """Up to this many rows, split-K segments run as separate programs."""
 
 

@@ -9,7 +9,7 @@ from tailrace.protocols.openai.replies import OpenAiRequest, Reply
 from tailrace.protocols.sampling import COMPLETION_DEFAULT_MAX_TOKENS, Sampling
 from tailrace.protocols.schemas import CHECKED_LATER, Json, Unchecked, unsupported
 from tailrace.service import Delta, ModelService, Prompt
-from tailrace.text import TextStream
+from tailrace.text import Detokenizer
 from tailrace.types import invalid
 
 MAX_PROMPTS = 2048
@@ -112,7 +112,7 @@ class CompletionReply(Reply):
 
     def _prompt_offsets(self, prompt: Prompt, echo: str) -> list[int]:
         assert self._tokenizer is not None
-        stream = TextStream(
+        stream = Detokenizer(
             self._tokenizer, [], stop=(), include_stop=False, skip_special_tokens=False, min_tokens=0
         )
         offsets, pieces = [], []

@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 from tailrace.errors import InvalidRequestError
 from tailrace.ops.interface import Floats
 from tailrace.protocols.handlers import WholeReply
+from tailrace.protocols.http import json_pieces
 from tailrace.protocols.openai.completions import Prompts, prompt_items
-from tailrace.protocols.pieces import json_pieces
 from tailrace.protocols.requests import ModelRequest
 from tailrace.protocols.schemas import ONE_PARAM, Converter, Schema, Unchecked, between, rule
 from tailrace.service import EncoderInput, Encodings, ModelService, Reader

@@ -11,8 +11,7 @@ from tailrace.backends.interface import TokenScore
 from tailrace.errors import InvalidRequestError, TailraceError
 from tailrace.protocols.errors import as_http_error
 from tailrace.protocols.handlers import GeneratedReply
-from tailrace.protocols.http import json_event
-from tailrace.protocols.pieces import json_pieces
+from tailrace.protocols.http import json_event, json_pieces
 from tailrace.protocols.sampling import SamplingRequest
 from tailrace.protocols.schemas import ONE_PARAM, Json, Schema
 from tailrace.service import Choice, Delta, Generation, ModelService, Reader, Request

@@ -4,7 +4,6 @@ from typing import Any
 
 from tailrace.errors import InvalidRequestError
 from tailrace.memory import Reservation, budget
-from tailrace.protocols.offload import MOST_TOKENIZED_BYTES, TOKENIZER_BYTES_PER_BYTE
 from tailrace.protocols.openai.messages import (
     ChatToolChoice,
     ChatTools,
@@ -18,6 +17,7 @@ from tailrace.protocols.requests import ModelRequest
 from tailrace.protocols.schemas import Json
 from tailrace.service import ChatRequest, ModelService
 from tailrace.text import Tokenizer
+from tailrace.text.tokenizer import MOST_TOKENIZED_BYTES, TOKENIZER_BYTES_PER_BYTE
 from tailrace.types import SamplingParams, checked_token_ids
 
 # The tokenizer takes hundreds of bytes for each token, so an input far beyond the context is refused.

@@ -20,7 +20,7 @@ from tailrace.errors import InvalidRequestError, ModelNotFoundError, Unavailable
 from tailrace.protocols.grpc import Context, MethodDisabledError
 from tailrace.protocols.offload import big_work, run_on
 from tailrace.service import ModelManager, ModelService, ServedModel
-from tailrace.service.kv_events import KvNews
+from tailrace.service.kv_events import KvUpdate
 from tailrace.text import Tokenizer
 from tailrace.types import MAX_COUNT, checked_integer
 from tailrace.version import __version__
@@ -95,7 +95,7 @@ async def send_kv_events(
                 await context.write(batch)
 
 
-def _batches(update: KvNews, event_ids: Iterator[int]) -> Iterator[common_pb2.KvEventBatch]:
+def _batches(update: KvUpdate, event_ids: Iterator[int]) -> Iterator[common_pb2.KvEventBatch]:
     changes = update.changes
     starts = range(0, max(len(changes), 1), _BLOCKS_PER_BATCH)
     for index, start in enumerate(starts):

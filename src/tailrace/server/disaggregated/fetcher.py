@@ -95,7 +95,7 @@ class BlockFetcher:
             async with turns:
                 pin = await self._fetch(referral, service, _bare(first))
         if not service.resume([replace(each, fork_from=pin) for each in choices]) and pin is not None:
-            service.run_errand(KvTransfer.release, pin)
+            service.run_between_steps(KvTransfer.release, pin)
 
     async def _fetch(self, referral: Referral, service: ModelService, request: SequenceRequest) -> int | None:
         """The pin that holds the prompt's KV, or None if the engine is to compute it."""
@@ -119,7 +119,7 @@ class BlockFetcher:
                     break
             finally:
                 if not is_done:
-                    service.run_errand(KvTransfer.release, request.id)
+                    service.run_between_steps(KvTransfer.release, request.id)
         service.metrics.transfers["recomputed"] += 1
         return None
 
@@ -183,7 +183,7 @@ async def _end_of(generation: Generation) -> None:
 
 
 async def _ask(service: ModelService, method: Any, *arguments: object) -> Any:
-    return await asyncio.wrap_future(service.run_errand(method, *arguments))
+    return await asyncio.wrap_future(service.run_between_steps(method, *arguments))
 
 
 async def _reserve(service: ModelService, request: SequenceRequest, first_block: int, cached: int) -> None:

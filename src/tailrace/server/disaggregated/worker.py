@@ -105,7 +105,7 @@ class BlockSender:
             raise UnavailableError("The blocks were not taken within kv_transfer_timeout_ms.") from None
         finally:
             service.abort([generation])
-            service.run_errand(KvTransfer.release, pin)
+            service.run_between_steps(KvTransfer.release, pin)
 
     async def _take_buffer(self, held: ExitStack) -> None:
         await self._buffers.acquire()
@@ -152,7 +152,7 @@ def _reads(service: ModelService, pin: int, pieces: list[Piece]) -> Iterator[Awa
     buffer_bytes = (
         tokens // info.block_size * info.cache_groups[0].block_bytes if tokens else DEFAULT_BUFFER_BYTES
     )
-    reads = (service.run_errand(KvTransfer.read, pin, each) for each in pieces)
+    reads = (service.run_between_steps(KvTransfer.read, pin, each) for each in pieces)
     asked = deque(islice(reads, max(1, buffer_bytes // max((each.size for each in pieces), default=1))))
     while asked:
         yield asyncio.wrap_future(asked.popleft())

@@ -24,7 +24,7 @@ from tailrace.errors import ContextLengthError, InvalidRequestError
 from tailrace.host import format_bytes
 from tailrace.memory import Reservation, budget
 from tailrace.service.images import limits
-from tailrace.service.images.sources import ImageSource, Processed
+from tailrace.service.images.sources import ImageSource, ProcessedImage
 from tailrace.types import invalid
 
 _PORTS = {"http": 80, "https": 443}
@@ -199,10 +199,10 @@ class ImageReader:
         self._info = info
         ids, inputs = processor.example()
         self._bytes_per_token = sum(array.nbytes for array in inputs.values()) // len(ids)
-        self._cache = BoundedCache[bytes, Processed](CACHE_BYTES, budget_share=1 / 8, reserves=False)
+        self._cache = BoundedCache[bytes, ProcessedImage](CACHE_BYTES, budget_share=1 / 8, reserves=False)
         self._lock = threading.Lock()
 
-    def read(self, sources: Sequence[ImageSource], param: str) -> list[Processed]:
+    def read(self, sources: Sequence[ImageSource], param: str) -> list[ProcessedImage]:
         if len(sources) > limits.MAX_IMAGES:
             raise InvalidRequestError(f"A request may have at most {limits.MAX_IMAGES} images.", param)
         images, tokens, size = [], 0, 0
@@ -257,7 +257,7 @@ class ImageReader:
             limit = format_bytes(limits.MAX_TENSOR_BYTES)
             raise InvalidRequestError(f"As this model's tensors, the images take over {limit}.", param)
 
-    def _processed(self, source: ImageSource, data: bytes | Image.Image) -> Processed:
+    def _processed(self, source: ImageSource, data: bytes | Image.Image) -> ProcessedImage:
         if isinstance(data, bytes):
             key = hashlib.sha256(data).digest()
         else:
@@ -276,14 +276,14 @@ class ImageReader:
         rows = [at for at, token in enumerate(ids) if token == self._info.image_token]
         if not rows:
             raise source.error("is too small for this model")
-        self._keep(image := Processed(key, text, rows, inputs))
+        self._keep(image := ProcessedImage(key, text, rows, inputs))
         return image
 
-    def _cached(self, key: bytes) -> Processed | None:
+    def _cached(self, key: bytes) -> ProcessedImage | None:
         with self._lock:
             return self._cache.get(key)
 
-    def _keep(self, image: Processed) -> None:
+    def _keep(self, image: ProcessedImage) -> None:
         # A 100-byte file can become 100 MB of tensors, so they stay reserved until they are freed.
         for array in image.inputs.values():
             weakref.finalize(array, budget.reserve(array.nbytes).release)

@@ -84,7 +84,7 @@ def _source_of(part: object, where: str) -> ImageSource | None:
     return ImageSource(data, where)
 
 
-class Processed(NamedTuple):
+class ProcessedImage(NamedTuple):
     key: bytes
     text: str
     """What its one placeholder expands to."""
@@ -100,7 +100,7 @@ class Processed(NamedTuple):
 def expand(
     text: str,
     placeholder: str,
-    images: Sequence[Processed],
+    images: Sequence[ProcessedImage],
     param: str,
     is_chat: bool,
     mark: Callable[[str], str],
@@ -118,7 +118,9 @@ def expand(
     raise InvalidRequestError(problem, param)
 
 
-def place(ids: list[int], image_token: int, images: Sequence[Processed], param: str) -> tuple[Image, ...]:
+def place(
+    ids: list[int], image_token: int, images: Sequence[ProcessedImage], param: str
+) -> tuple[Image, ...]:
     if (count := ids.count(image_token)) != (needed := sum(len(image.rows) for image in images)):
         raise InvalidRequestError(
             f"The prompt has {count} image placeholder tokens (id {image_token}), but its "

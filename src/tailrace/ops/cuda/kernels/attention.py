@@ -173,7 +173,7 @@ def attend(
 
 
 @triton.jit(do_not_specialize=["window", "max_spans", "most_seen"])
-def merge_spans(
+def split_kv_reduce(
     y: Pointer,
     y_stride: Scalar,
     positions: Pointer,
@@ -272,7 +272,7 @@ def _store(
 
 
 @triton.jit
-def rotate_and_store(
+def rope_and_cache(
     y: Pointer,
     y_stride: Scalar,
     q: Pointer,

@@ -70,7 +70,7 @@ def choose_experts(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def list_pairs(
+def sort_tokens_by_expert(
     lists: Pointer,
     lists_stride: Scalar,
     lengths: Pointer,
@@ -95,7 +95,7 @@ def list_pairs(
 
 
 @triton.jit(do_not_specialize=["pairs"])
-def multiply_pairs(
+def grouped_matmul(
     y: Pointer,
     y_stride: Scalar,
     x: Pointer,
@@ -176,7 +176,7 @@ def multiply_pairs(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def multiply_heads(
+def per_head_matmul(
     y: Pointer,
     y_stride: Scalar,
     x: Pointer,

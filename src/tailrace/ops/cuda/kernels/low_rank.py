@@ -27,7 +27,7 @@ def _open_tile(tiles: Pointer, module: Scalar) -> tuple[Block, Pointer, Scalar]:
 
 
 @triton.jit(do_not_specialize=["width", "first_module"])
-def reduce_rows(
+def lora_shrink(
     reduced: Pointer,
     width: Scalar,
     x: Pointer,
@@ -54,7 +54,7 @@ def reduce_rows(
 
 
 @triton.jit(do_not_specialize=["width", "first_module"])
-def expand_rows(
+def lora_expand(
     updates: Pointer,
     channels: Scalar,
     reduced: Pointer,

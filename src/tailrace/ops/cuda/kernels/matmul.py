@@ -289,7 +289,7 @@ def multiply(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def join_segments(
+def split_k_reduce(
     y: Pointer,
     y_stride: Scalar,
     row_scales: Pointer,

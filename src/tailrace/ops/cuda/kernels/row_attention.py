@@ -62,7 +62,7 @@ def load_columns(rows: Pointer, own: Block, COUNT: tl.constexpr, PADDED: tl.cons
 
 
 @triton.jit(do_not_specialize=["end_row", "max_spans", "most_seen"])
-def attend_rows(
+def mla_attention(
     y: Pointer,
     y_stride: Scalar,
     q: Pointer,
@@ -167,7 +167,7 @@ def attend_rows(
 
 
 @triton.jit(do_not_specialize=["first_item", "item_rows"])
-def score_groups(
+def indexer_scores(
     scores: Pointer,
     pitch: Scalar,
     starts: Pointer,
@@ -221,7 +221,7 @@ def score_groups(
 
 
 @triton.jit(do_not_specialize=["first_item", "item_rows"])
-def keep_best(
+def indexer_top_k(
     scores: Pointer,
     pitch: Scalar,
     starts: Pointer,

@@ -332,7 +332,7 @@ def spread(
 
 
 @triton.jit
-def sum_choices(
+def moe_combine(
     y: Pointer,
     y_stride: Scalar,
     outputs: Pointer,

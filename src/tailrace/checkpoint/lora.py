@@ -16,7 +16,7 @@ import numpy as np
 import regex
 from numpy.typing import NDArray
 
-from tailrace.checkpoint.settings import Settings
+from tailrace.checkpoint.files import Settings
 from tailrace.checkpoint.source import Source, open_source
 from tailrace.checkpoint.tensor import FLOAT_FORMATS, ExpandingRef, TensorRef
 from tailrace.checkpoint.weights import read_header

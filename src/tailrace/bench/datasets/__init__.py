@@ -1,1 +1,0 @@
-"""Reads and makes datasets in trtllm-bench's format."""
