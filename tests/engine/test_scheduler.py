@@ -259,6 +259,17 @@ def test_only_sequences_that_somebody_waits_on_keep_steps_short(offline, chunk):
     assert simulator.steps[-1].counts == [1, 1, pytest.approx(chunk, abs=1)]
 
 
+def test_steps_stay_short_while_a_recurrent_state_catches_up_after_a_rejected_draft():
+    simulator = Simulator(cost=StepCost(1e-3, 0, 0), groups=cache_groups(0, spare=20), drafts=Drafter())
+    simulator.scheduler.add(request(0, [1], 500))
+    simulator.step()
+    simulator.scheduler.add(request(1, [2] * 3000))
+    while 1 not in simulator.updates:
+        simulator.step()
+    assert any(step.counts[0] > 1 and not step.drafts for step in simulator.steps[1:])
+    assert max(simulator.seconds) < 0.23
+
+
 def test_prompt_alone_takes_whole_steps():
     simulator = Simulator(cost=StepCost(1e-3, 0, 0))
     simulator.scheduler.add(request(0, [1] * 1100))

@@ -134,7 +134,7 @@ class Scheduler:
             is_decoding = sequence.prompt_length <= sequence.computed == sequence.length - 1
             (decoding if is_decoding else prefilling).append(sequence)
         batch.add_decodes(decoding)
-        self._pacer.begin_step(len(decoding), sum(batch.step.starts), self._must_be_short(decoding))
+        self._pacer.begin_step(len(decoding), sum(batch.step.starts), self._must_be_short())
         if self._drafts and decoding:
             # Draft tokens leave prompts at least half of the rows.
             rows = batch.tokens_left // 2 if prefilling or self._waiting else batch.tokens_left
@@ -155,10 +155,11 @@ class Scheduler:
         batch.close()
         return batch
 
-    def _must_be_short(self, decoding: list[Sequence]) -> bool:
+    def _must_be_short(self) -> bool:
         """Whether somebody waits for this step to end: a client for a token, or a transfer for its turn."""
-        for sequence in decoding:
-            if not sequence.request.offline:
+        # Not only decodes count: after a rejected draft token, a recurrent state catches up as a prefill.
+        for sequence in self.running.values():
+            if sequence.computed >= sequence.prompt_length and not sequence.request.offline:
                 return True
         return any(pin.is_transfer for pin in self.cache.pins.values())
 
