@@ -288,6 +288,15 @@ def test_the_cache_is_where_huggingface_hub_puts_it(monkeypatch, variables):
     assert ours == theirs
 
 
+def test_the_cache_follows_variables_set_after_the_import_and_ignores_blank_ones(monkeypatch, tmp_path):
+    for name in ("XDG_CACHE_HOME", "HF_HOME", "HUGGINGFACE_HUB_CACHE", "HF_HUB_CACHE"):
+        monkeypatch.setenv(name, "")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert cache_root() == tmp_path / ".cache/huggingface/hub"
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+    assert cache_root() == tmp_path / "hf/hub"
+
+
 def test_pooling_files_are_found_though_another_tool_left_them_out_of_the_cache(empty_hub):
     kinds = {"": "Transformer", "pool": "Pooling"}
     modules = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in kinds.items()]

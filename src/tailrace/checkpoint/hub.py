@@ -45,10 +45,10 @@ _WEIGHT_ENTRY_POINTS = ("model.safetensors", "model.safetensors.index.json")
 
 
 def cache_root() -> Path:
-    from huggingface_hub import constants
-
-    # The library reads the variable once, on import, and a program may set it later.
-    root = os.environ.get("HF_HUB_CACHE") or constants.HF_HUB_CACHE
+    """The library's constant is fixed on import, and a blank variable would put it in the working folder."""
+    user_cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    home = os.environ.get("HF_HOME") or f"{user_cache}/huggingface"
+    root = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
     return Path(os.path.expandvars(os.path.expanduser(root))).absolute()
 
 
