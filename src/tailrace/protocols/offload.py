@@ -23,7 +23,6 @@ image_work = ThreadPoolExecutor(8, "tailrace-image-requests")
 
 # Parsing a text and rendering a template copy it several times, at up to 4 bytes for each character.
 COPIES_OF_JSON, COPIES_OF_TENSORS = 16, 6
-# The tokenizer takes far more for each byte, but is given only so many at a time.
 
 _working: list[Reservation] = []
 # Held by large requests that were decoded on `big_work` and passed to another pool.

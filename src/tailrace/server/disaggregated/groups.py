@@ -4,7 +4,6 @@ import asyncio
 import logging
 from dataclasses import dataclass
 from pathlib import PurePath
-from typing import Any
 
 import aiohttp
 import msgspec
@@ -27,8 +26,6 @@ logger = logging.getLogger(__name__)
 POLL_SECONDS = 0.5
 
 _POLL_TIMEOUT = aiohttp.ClientTimeout(total=CONNECT_SECONDS)
-
-_SYNONYMS = {("backend", "pytorch"): "native", ("cache_transceiver_config.backend", "DEFAULT"): "HTTP"}
 
 
 @dataclass(eq=False)
@@ -133,12 +130,8 @@ def _check_options(worker: Worker, group: Group, role: str) -> None:
         for path, value in wanted.items():
             # A group that is off has no fields, and one that is on has no value of its own.
             actual = has.get(path, "on" if any(key.startswith(f"{path}.") for key in has) else None)
-            if _canonical(path, actual) != _canonical(path, value):
+            if actual != value:
                 raise ConfigError(
                     f"The file has {path} {value!r} for {name}, but {worker.address} was started with "
                     f"{actual!r}. Start the worker with that option, or take it out of the file."
                 )
-
-
-def _canonical(path: str, value: Any) -> Any:
-    return _SYNONYMS.get((path, value), value) if isinstance(value, str) else value
