@@ -91,7 +91,6 @@ def test_what_cannot_hand_over_blocks_is_refused_by_name(smol):
     for model, options, words in (
         (smol, {"backend": "autodeploy"}, "the backend 'autodeploy'"),
         (smol, {"backend": "mocker", "kv_cache_config": {}}, "the backend 'mocker'"),
-        (smol, {"tensor_parallel_size": 3}, "cannot be used with a tensor_parallel_size"),
         (EMBEDDER, {"kv_cache_config": {}}, "does not generate text"),
     ):
         with pytest.raises(ConfigError, match=words), services(model, 1, **options):

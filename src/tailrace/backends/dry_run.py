@@ -13,7 +13,6 @@ from tailrace import host
 from tailrace.backends import check_encoder_options
 from tailrace.backends.drafting import check_pair, open_draft
 from tailrace.backends.loader import BuiltModel, Device
-from tailrace.backends.ranks.backend import require_packages
 from tailrace.backends.sizing import BYTES_PER_WEIGHT, Contexts, choose_sizes, wanted_context
 from tailrace.checkpoint import Checkpoint, ModelConfig, TensorRef
 from tailrace.checkpoint.checkpoint import missing_weights
@@ -178,6 +177,8 @@ def _of_target(checkpoint: Checkpoint, args: LlmArgs, is_local: bool) -> DryRun:
     config = checkpoint.config
     target = resolve_target(config, args)
     if args.world_size > 1:
+        from tailrace.backends.ranks.backend import require_packages
+
         require_packages(args)
     build = partial(target, config)
     if is_encoder(target):

@@ -1,26 +1,19 @@
 """Finds a checkpoint's chat templates, puts messages in the form that they expect, and renders them."""
 
-import json
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from datetime import datetime
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, Self
 
-import jinja2
 import msgspec
-from jinja2.exceptions import SecurityError
-from jinja2.ext import Extension, loopcontrols
-from jinja2.lexer import Token, TokenStream
-from jinja2.nodes import Node, Scope
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-from jinja2.utils import Namespace
 
 from tailrace.checkpoint import Settings, is_present, read_text
-from tailrace.errors import CheckpointError, ConfigError, InvalidRequestError
-from tailrace.text.control_tokens import ControlTokens, mark_literals, unmarked
+from tailrace.errors import ConfigError, InvalidRequestError
+from tailrace.text.control_tokens import ControlTokens, unmarked
+
+if TYPE_CHECKING:
+    import jinja2
 
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 # The image placeholder is random, so that a request's text cannot imitate it.
@@ -32,10 +25,6 @@ _MARKS = re.compile(rf"{_MARK}(\d+)>")
 _END_MARK = "TAILRACE_END_OF_FINAL_MESSAGE "
 _GGUF_PREFIX = "tokenizer.chat_template."
 _SEPARATOR = re.compile(r"""split\(\s*['"]([^'"]+)""")
-
-
-class Verbatim(str):
-    """Text that is already JSON, which the template's `tojson` must not encode again."""
 
 
 def prepare_messages(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
@@ -105,8 +94,10 @@ class _Template:
         self._compiled: dict[ControlTokens | None, jinja2.Template] = {}
         self._needs_parts: bool | None = None
 
-    def compiled(self, control: ControlTokens | None) -> jinja2.Template:
+    def compiled(self, control: ControlTokens | None) -> "jinja2.Template":
         if control not in self._compiled:
+            from tailrace.text.sandbox import compile_template
+
             self._compiled[control] = compile_template(self.source, self._origin, control)
         return self._compiled[control]
 
@@ -122,7 +113,7 @@ class _Template:
         return _run(template, [with_parts(each, self._needs_parts) for each in messages], variables)
 
 
-def _drops_strings(template: jinja2.Template) -> bool:
+def _drops_strings(template: "jinja2.Template") -> bool:
     """Whether the template silently drops content that is a plain string, as LLaVA's does."""
 
     def shows(as_parts: bool) -> bool:
@@ -211,7 +202,7 @@ class ChatTemplates:
         raise InvalidRequestError(f"This model {problem} with the `chat_template` option.", "messages")
 
 
-def _run(template: jinja2.Template, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+def _run(template: "jinja2.Template", messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
     try:
         return template.render(variables | {"messages": messages})
     # A template is a program, and may raise any exception on input that it does not expect.
@@ -249,83 +240,3 @@ def _resolve_override(override: str, by_name: dict[str, _Template]) -> _Template
     if is_file:
         raise ConfigError(f"The chat_template file {path} holds no Jinja template.")
     raise ConfigError(f"chat_template {override!r} is neither a file that exists nor a Jinja template.")
-
-
-def compile_template(source: str, origin: str, control: ControlTokens | None) -> jinja2.Template:
-    """Compiles a template in Jinja's sandbox. With `control`, the control tokens in its source are marked."""
-
-    class Marks(Extension):
-        def filter_stream(self, stream: TokenStream) -> Iterable[Token]:
-            return stream if control is None else mark_literals(list(stream), control)
-
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols, Marks]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals.update(
-        raise_exception=_raise_exception, strftime_now=_strftime_now, dict=_DictMaker(), namespace=_Namespace
-    )
-    try:
-        return environment.from_string(source)
-    except jinja2.TemplateSyntaxError as error:
-        raise CheckpointError(
-            f"The chat template from {origin} is not valid at line {error.lineno}: {error.message}"
-        ) from None
-    except (SyntaxError, RecursionError) as error:  # Python raises these when it compiles Jinja's output.
-        raise CheckpointError(f"The chat template from {origin} is not valid: {error}.") from None
-
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's text for training. Here it only prints its body."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> Node:
-        line = parser.stream.expect("name:generation").lineno
-        return Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
-
-
-class _DictMaker:
-    """Stands in for `dict`, whose unbound methods would let a template change the caller's data."""
-
-    fromkeys = staticmethod(dict.fromkeys)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> dict[Any, Any]:
-        return dict(*args, **kwargs)
-
-
-class _Namespace(Namespace):
-    """Refuses private names, through which a template could plant hooks that run unsandboxed."""
-
-    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
-        Namespace.__init__(self)
-        for name, value in dict(*args, **kwargs).items():
-            self[name] = value
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        if str(name).startswith("_"):
-            raise SecurityError(f"a namespace cannot hold the private name {name!r}")
-        Namespace.__setitem__(self, name, value)
-
-
-def _to_json(
-    value: Any,
-    ensure_ascii: bool = False,
-    indent: int | str | None = None,
-    separators: tuple[str, str] | None = None,
-    sort_keys: bool = False,
-) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
-    if isinstance(value, Verbatim):
-        return value
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _strftime_now(format: str) -> str:
-    return datetime.now().strftime(format)

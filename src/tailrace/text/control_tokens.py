@@ -8,13 +8,10 @@ template's source above all. In a rendered chat, only a marked spelling is a con
 import re
 import secrets
 from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable
 from functools import cached_property
-from itertools import takewhile
 
 import tokenizers
-from jinja2.lexer import Token
 
 # The mark goes after a token's first character, so a template that splits text at the token keeps the two
 # together. It is random so that no request contains it, and is all digits because those pass unchanged
@@ -25,13 +22,9 @@ MARK = str(10**19 + secrets.randbelow(9 * 10**19))
 _TAG = re.compile(r"(?=.*[^\W\d_]).*[<\[\]|｜]", re.DOTALL)
 _CHAT_TAG = re.compile(r"^<[|｜]|think|tool|user|assistant|system", re.IGNORECASE)
 
-_LITERALS = ("string", "data")
-_JOINS = ("add", "tilde", "variable_begin")
-_ENDS_OF_OPERAND = ("add", "tilde", "variable_end", "block_end")
-_ROLES = ("system", "developer", "user", "assistant", "tool")
-# What may be the start of a token, at the end of a literal or before a format string's field.
-_UNFINISHED = r"(?P<unfinished>[<\[][^<\[\s{%]*(?=[{%]|\Z))"
-_BRACKETS = ("<", "</", "[", "[/")
+
+class Verbatim(str):
+    """Text that is already JSON, which the template's `tojson` must not encode again."""
 
 
 def marked(spelling: str) -> str:
@@ -156,60 +149,3 @@ def _unmarked_outside(text: str, spans: list[tuple[int, int]]) -> str:
         pieces += [unmarked(text[done:start]), text[max(start, done) : end]]
         done = end
     return "".join(pieces) + unmarked(text[done:])
-
-
-def mark_literals(tokens: Sequence[Token], control: ControlTokens) -> Iterator[Token]:
-    """Marks the control tokens in the string literals of a lexed Jinja template.
-
-    Some templates build a token from pieces, as in `'<|' + role + '|>'`, so the first piece is marked. Others
-    put a request's strings in brackets, as in `'<' + key + '>'`, which must stay text. A lone bracket is
-    therefore marked only if it is joined to a role or a constant that continues a control token.
-    """
-    literals = "\n".join(token.value for token in tokens if token.type in _LITERALS)
-    pattern = re.compile(f"{any_of(each for each in control.spellings if each in literals)}|{_UNFINISHED}")
-    constants = _constants(tokens)
-
-    def is_token(found: re.Match[str], at: int) -> bool:
-        if not (start := found["unfinished"]):
-            return True
-        if found.end() < len(found.string):
-            return start not in _BRACKETS and control.begins_one(start)
-        following = tokens[at + 1].type if at + 1 < len(tokens) else None
-        if start not in _BRACKETS:
-            # As a call's argument or before `in`, the literal is searched for, not written to the prompt.
-            return following not in ("rparen", "comma", "name") and control.begins_one(start)
-        values = _values_of_operand(tokens, at + 2, constants) if following in _JOINS else []
-        return any(value and control.begins_one(start + value.partition(">")[0]) for value in values)
-
-    def with_marks(token: Token, at: int) -> Token:
-        text = pattern.sub(lambda found: marked(found[0]) if is_token(found, at) else found[0], token.value)
-        return token._replace(value=text)
-
-    return (with_marks(token, at) if token.type in _LITERALS else token for at, token in enumerate(tokens))
-
-
-def _constants(tokens: Sequence[Token]) -> dict[str, list[str]]:
-    """Maps each template variable to the string literals that are assigned to it."""
-    constants: dict[str, list[str]] = defaultdict(list)
-    for at, token in enumerate(tokens):
-        if token.type == "assign":
-            value = takewhile(lambda each: each.type not in ("block_end", "variable_end"), _from(tokens, at))
-            constants[tokens[at - 1].value] += [each.value for each in value if each.type == "string"]
-    return constants
-
-
-def _values_of_operand(tokens: Sequence[Token], at: int, constants: dict[str, list[str]]) -> list[str]:
-    """Returns the values of the operand at `at` that come from the template rather than from a request."""
-    values: list[str] = []
-    for token in takewhile(lambda each: each.type not in _ENDS_OF_OPERAND, _from(tokens, at)):
-        if token.type in ("name", "string") and "role" in token.value:
-            values += _ROLES
-        elif token.type == "name":
-            values += constants.get(token.value, [])
-        elif token.type == "string" and not values and tokens[at].type != "name":
-            values.append(token.value)
-    return values
-
-
-def _from(tokens: Sequence[Token], start: int) -> Iterator[Token]:
-    return (tokens[at] for at in range(start, len(tokens)))

@@ -12,7 +12,7 @@ from typing import Any, Literal, Self
 import msgspec
 
 from tailrace.errors import ConfigError
-from tailrace.text.chat_template import Verbatim
+from tailrace.text.control_tokens import Verbatim
 from tailrace.text.grammar import lark_of, quoted
 from tailrace.text.output_parser import OutputParser, joined
 from tailrace.text.parts import CallArguments, CallStart, Part, Reasoning, Text, new_call_id
