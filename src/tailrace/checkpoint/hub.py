@@ -1,10 +1,9 @@
 """Models on the Hugging Face Hub: what the cache has, the network calls, and one commit's snapshot.
 
-huggingface_hub is imported late, so that a local model does without it. Its `HfApi` doubles the time of
-that import, so the calls that need it come second to `try_to_load_from_cache`.
+huggingface_hub is imported late. Its import takes a tenth of a second, which a local model and a model
+that has started here before do without.
 """
 
-import itertools
 import json
 import logging
 import os
@@ -65,23 +64,14 @@ class RepoCache:
         return self._folder / "snapshots" / commit
 
     def commit_of(self, revision: str) -> str | None:
-        from huggingface_hub import errors, try_to_load_from_cache
-
+        """Reads the ref that `record` and the library write, so that a cached start needs no import."""
         if COMMIT.fullmatch(revision):
             return revision
-        # A GGUF model or an adapter has no config.json, but any cached file leads to its snapshot.
-        recorded = (name for path in self._records.glob("*.json") for name in _read_record(path) or ())
-        with suppress(errors.RevisionResolutionError, OSError, ValueError):
-            for name in itertools.chain(["config.json"], recorded):
-                if isinstance(path := try_to_load_from_cache(self._repo, name, self.root, revision), str):
-                    return Path(path).parents[name.count("/")].name
-            from huggingface_hub import resolve_revision
-
-            found = resolve_revision(
-                self._repo, revision=revision, cache_dir=self.root, local_files_only=True
-            )
-            return found.resolved if COMMIT.fullmatch(found.resolved) else None
-        return None
+        try:
+            commit = (self._folder / "refs" / revision).read_text().strip()
+        except (OSError, ValueError):
+            return None
+        return commit if COMMIT.fullmatch(commit) else None
 
     def recorded_listing(self, commit: str) -> frozenset[str] | None:
         """The commit's files on the hub, if an earlier start has recorded them."""
