@@ -67,6 +67,15 @@ def test_a_quantization_that_we_lack_is_refused_before_the_weights_are_fetched(e
     assert empty_hub.downloads() == set(SMALL | settings)
 
 
+def test_a_second_start_does_not_import_huggingface_hub(hub):
+    Checkpoint.open(REPO).tensors()
+    program = (
+        "import sys; from tailrace.checkpoint import Checkpoint; "
+        "print(sorted(Checkpoint.open(sys.argv[1]).tensors()), 'huggingface_hub' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program, REPO], text=True) == "['a', 'b'] False\n"
+
+
 def test_the_cache_stays_usable_by_huggingface_hub(hub):
     folder = resolve_tokenizer(REPO)
     assert try_to_load_from_cache(REPO, "config.json", cache_dir=cache_root()) == str(folder / "config.json")
