@@ -167,6 +167,27 @@ def test_a_program_serves_until_a_signal_without_waiting_for_subscribers():
             program.kill()
 
 
+def test_a_program_requires_the_key_of_the_environment(monkeypatch):
+    monkeypatch.setenv("TAILRACE_API_KEY", "secret")
+    (port,) = free_ports(1)
+    options = [("grpc.enable_http_proxy", 0), ("grpc.initial_reconnect_backoff_ms", 100)]
+    with launch(GGUF, port) as program:
+        try:
+            stub = TrtllmServiceStub(grpc.insecure_channel(f"127.0.0.1:{port}", options))
+            wait_until(lambda: is_healthy(stub))
+            failure("UNAUTHENTICATED", lambda: completes(stub, request([5])))
+            assert completes(stub, request([5], ignore_eos=True), metadata=KEY)[0].completion_tokens == 8
+        finally:
+            program.kill()
+
+
+@pytest.mark.parametrize("blank", [None, ""])
+def test_a_program_cannot_blank_out_the_key_of_the_environment(monkeypatch, tmp_path, blank):
+    monkeypatch.setenv("TAILRACE_API_KEY", "secret")
+    with pytest.raises(tailrace.ConfigError, match=r"is set in \$TAILRACE_API_KEY"):
+        tailrace.launch_smg_server("127.0.0.1", 0, {"model": str(tmp_path), "api_key": blank})
+
+
 def test_a_program_gets_the_error_of_a_failed_load(tmp_path):
     program = launch(tmp_path, 0)
     assert "CheckpointError" in program.communicate(timeout=60)[1].splitlines()[-1]

@@ -15,6 +15,7 @@ from tailrace.cli.flags import (
     parameters,
 )
 from tailrace.replicas.options import ONLY_FOR_ONE_SERVER, ReplicasArgs
+from tailrace.server.options import API_KEY_VARIABLE
 
 FLAGS = (
     Flag("num_replicas", "Engines on the cluster. By default, one for each GPU, or else for each node."),
@@ -28,7 +29,7 @@ FLAGS = (
 )
 def replicas(**given: Any) -> int:
     """Serve MODEL from several engines on Ray Serve, on the cluster that this machine is a node of."""
-    args = gather(ReplicasArgs, FLAGS, given, defaults=from_environment("api_key", serve.API_KEY_VARIABLE))
+    args = gather(ReplicasArgs, FLAGS, given, defaults=from_environment("api_key", API_KEY_VARIABLE))
     if args.needs_model:
         raise click.UsageError(NO_MODEL)
     log_to_stderr(args.log_level)

@@ -16,9 +16,7 @@ from tailrace.cli.flags import (
     log_to_stderr,
     parameters,
 )
-from tailrace.server.options import PEER_KEY_VARIABLE, ServeArgs
-
-API_KEY_VARIABLE = "TAILRACE_API_KEY"
+from tailrace.server.options import API_KEY_VARIABLE, PEER_KEY_VARIABLE, ServeArgs
 
 FLAGS = (
     Flag("host", "Address to listen on. 0.0.0.0 lets other machines in."),

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import re
 import signal
 import socket
@@ -28,6 +27,7 @@ from tailrace.replicas.router import SPARE_SLOTS, PrefixRouter
 from tailrace.server.access import OriginPolicy
 from tailrace.server.http_listener import HttpListener
 from tailrace.server.listen import Tls, address_of, is_loopback, listen, read_tls
+from tailrace.server.options import with_environment_key
 from tailrace.server.shutdown import ShutdownSignals, run_until_signal
 
 _QUIET = {"enable_access_log": False, "log_level": "WARNING"}
@@ -43,7 +43,7 @@ def build(options: dict[str, Any]) -> serve.Application:
     """The replicas behind Ray Serve's proxies. `options` are the keys of `tailrace replicas`' file."""
     if given := [name for name in OF_THE_PROCESS if name in options]:
         raise ConfigError(f"'{given[0]}' is for the command tailrace replicas. Here Ray Serve sets that.")
-    args = ReplicasArgs.parse({"api_key": os.environ.get("TAILRACE_API_KEY"), **options})
+    args = ReplicasArgs.parse(with_environment_key(options))
     ray_cluster.require_ray("starlette", args.specs())
     ray_cluster.join()
     ingress = serve.deployment(

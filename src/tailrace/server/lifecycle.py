@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tailrace.config import LlmArgs
 from tailrace.errors import ConfigError
 from tailrace.server.listen import Tls, address_of, is_loopback, listen, read_tls
-from tailrace.server.options import ServeArgs
+from tailrace.server.options import ServeArgs, with_environment_key
 from tailrace.server.shutdown import Listener, Notifier, ShutdownSignals, run_until_signal
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ def launch_smg_server(
         raise ConfigError("log_level is for the command. A program sets the level of the logger 'tailrace'.")
     own = {"host": host, "port": port, "grpc": True}
     named = {} if served_model_name is None else {"served_model_name": served_model_name}
-    _run(ServeArgs.parse({**llm_args, **own, **named}), on_stuck=lambda _: None)
+    _run(ServeArgs.parse(with_environment_key(llm_args) | own | named), on_stuck=lambda _: None)
 
 
 def _run(args: ServeArgs, on_stuck: Callable[[BaseException | None], None]) -> None:

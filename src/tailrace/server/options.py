@@ -1,13 +1,15 @@
 """The options of `tailrace serve`: a model's, and the server's own."""
 
+import os
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import msgspec
 
 from tailrace.config import CacheTransceiverConfig, LlmArgs, ModelSpec
 from tailrace.errors import ConfigError
-from tailrace.option_groups import is_blank
+from tailrace.option_groups import Layer, is_blank, merge_layers
 
 Name = Annotated[str, msgspec.Meta(min_length=1)]
 Names = str | tuple[str, ...] | None
@@ -18,6 +20,7 @@ LogLevel = Literal["debug", "info", "warning", "error", "critical"]
 PeerSecret = Annotated[str, msgspec.Meta(min_length=16)]
 """Anyone who sees a signature can try keys against it, so it must be long."""
 
+API_KEY_VARIABLE = "TAILRACE_API_KEY"
 PEER_KEY_VARIABLE = "TAILRACE_PEER_KEY"
 NO_PEER_KEY = (
     "internal_request_auth_key is missing. Give `tailrace disaggregated` and every worker the same one, "
@@ -26,6 +29,12 @@ NO_PEER_KEY = (
 
 _HOST = r"([a-z0-9_.-]+|\[[0-9a-f:.]+\])"
 _ORIGIN = rf"[a-z][a-z0-9+.-]*://{_HOST}(:[0-9]+)?/?"
+
+
+def with_environment_key(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A program's options over the API key of the environment, ranked as the command ranks a file's."""
+    environment = Layer(f"${API_KEY_VARIABLE}", {"api_key": os.environ.get(API_KEY_VARIABLE)})
+    return merge_layers([environment, Layer("the program's options", dict(options))])
 
 
 class ServeArgs(LlmArgs, kw_only=True, frozen=True):
