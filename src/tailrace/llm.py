@@ -137,7 +137,9 @@ class LLM:
         if not isinstance(parallel_tool_calls, bool):
             raise invalid("parallel_tool_calls", "true or false", parallel_tool_calls)
 
-        def make_prompt(conversation: Conversation, params: SamplingParams) -> PreparedChat:
+        def make_prompt(
+            conversation: Conversation, params: SamplingParams, cache_salt: str | None
+        ) -> PreparedChat:
             chat = ChatRequest(
                 messages=conversation,
                 tools=read_tools(() if tools is None else tools),
@@ -148,7 +150,7 @@ class LLM:
                 documents=documents,
                 chat_template_kwargs=chat_template_kwargs,
             )
-            return self._service.chat.prepare(chat, params)
+            return self._service.chat.prepare(chat, params, cache_salt)
 
         is_batch = bool(messages) and all(isinstance(item, list | tuple) for item in messages)
         conversations = list(messages) if is_batch else [messages]
@@ -214,14 +216,14 @@ class LLM:
         none = np.empty((0, self._service.info.encoding_size), np.float32)
         return np.concatenate([none, *(group.values() for group in groups)])
 
-    def _prompt(self, item: Any, params: SamplingParams) -> Prompt:
+    def _prompt(self, item: Any, params: SamplingParams, cache_salt: str | None) -> Prompt:
         prompts, images = self._service.prompts, []
         if isinstance(item, Mapping):
             if item.keys() - {"multi_modal_data"} not in ({"prompt"}, {"prompt_token_ids"}):
                 keys = "'prompt' or 'prompt_token_ids', and at most 'multi_modal_data' beside it"
                 raise invalid("inputs", f"a dict with the key {keys}", list(item))
             images = prompts.read_images(
-                multi_modal_sources(item.get("multi_modal_data")), "multi_modal_data"
+                multi_modal_sources(item.get("multi_modal_data")), "multi_modal_data", cache_salt
             )
             if "prompt_token_ids" in item:
                 return prompts.from_ids(_unwrap_array(item["prompt_token_ids"]), images=images)
@@ -233,7 +235,7 @@ class LLM:
     def _prepare(
         self,
         item: Any,
-        make_prompt: Callable[[Any, SamplingParams], Prompt | PreparedChat],
+        make_prompt: Callable[[Any, SamplingParams, str | None], Prompt | PreparedChat],
         params: object,
         lora: object,
         cache_salt: str | None,
@@ -244,7 +246,7 @@ class LLM:
             raise invalid("sampling_params", "a SamplingParams", params)
         if not isinstance(lora, LoRARequest | None):
             raise invalid("lora_request", "a LoRARequest", lora)
-        prompt = make_prompt(item, params)
+        prompt = make_prompt(item, params, cache_salt)
         new_parser: Callable[[], OutputParser] = OutputParser
         if isinstance(prompt, PreparedChat):
             params, new_parser = prompt.params, prompt.new_parser
@@ -262,7 +264,7 @@ class LLM:
     def _run(
         self,
         items: list[Any],
-        make_prompt: Callable[[Any, SamplingParams], Prompt | PreparedChat],
+        make_prompt: Callable[[Any, SamplingParams, str | None], Prompt | PreparedChat],
         params: SamplingParams | Sequence[SamplingParams] | None,
         lora: LoraRequests,
         cache_salt: str | None,

@@ -6,7 +6,8 @@ import pytest
 
 from tailrace import LLM, EngineError, InvalidRequestError, SamplingParams
 from tailrace.backends.autodeploy.model import Model
-from tests.images.pictures import picture
+from tailrace.checkpoint.processor import Processor
+from tests.images.pictures import picture, user
 
 SHORT = SamplingParams(max_tokens=4, ignore_eos=True)
 LONG = "Tell me, at some length and with care, all that you can see here."
@@ -61,6 +62,20 @@ def test_an_encoded_image_is_shared_only_within_a_cache_salt(llm, monkeypatch):
     for turn, salt in enumerate([None, "a", "a", "b", None]):
         llm.generate(prompt(7, text=f"{turn}<|image_pad|>{LONG}"), SHORT, cache_salt=salt)
     assert encoded_for == [None, "a", "b"]
+
+
+def test_a_preprocessed_image_is_shared_only_within_a_cache_salt(llm, monkeypatch):
+    expand, expanded_for = Processor.expand, []
+
+    def counted(self, pixels):
+        expanded_for.append(salt)
+        return expand(self, pixels)
+
+    monkeypatch.setattr(Processor, "expand", counted)
+    for salt in None, "a", "a", "None", None:
+        llm.generate(prompt(71), SHORT, cache_salt=salt)
+        llm.chat([user(picture(72), "What?")], SHORT, cache_salt=salt)
+    assert expanded_for == [None, None, "a", "a", "None", "None"]
 
 
 def test_an_idle_slot_keeps_no_image(llm):

@@ -23,7 +23,7 @@ class TurnReply(GeneratedReply):
         self, service: ModelService, request: GenerationRequest, chat: ChatRequest, params: SamplingParams
     ) -> None:
         service.check_room(1)
-        prepared = service.chat.prepare(chat, params)
+        prepared = service.chat.prepare(chat, params, request.cache_salt)
         params = prepared.params
         self.prompt_tokens = _length(prepared.prompt)
         room = max(1, service.info.max_seq_len - self.prompt_tokens)
@@ -67,8 +67,10 @@ class TurnReply(GeneratedReply):
         return parts
 
 
-def count_tokens(service: ModelService, chat: ChatRequest, params: SamplingParams) -> int:
-    return _length(service.chat.prepare(chat, params).prompt)
+def count_tokens(
+    service: ModelService, request: GenerationRequest, chat: ChatRequest, params: SamplingParams
+) -> int:
+    return _length(service.chat.prepare(chat, params, request.cache_salt).prompt)
 
 
 def placed_for_template(service: ModelService, messages: list[Json]) -> list[Json]:

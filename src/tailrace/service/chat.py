@@ -104,12 +104,14 @@ class ChatService:
         self._control = tokenizer.control_tokens if tokenizer and keeps_text else None
         self._mark: Mark = self._control.mark if self._control else str
 
-    def prepare(self, chat: ChatRequest, params: SamplingParams) -> PreparedChat:
+    def prepare(
+        self, chat: ChatRequest, params: SamplingParams, cache_salt: str | None = None
+    ) -> PreparedChat:
         """Raises InvalidRequestError, naming `messages`, `tools`, `tool_choice` or a template option."""
         check_tools(chat.tools, chat.tool_choice)
         check_given_length(params.guided_decoding)
         messages, sources = take_images(chat.messages)
-        if images := self._prompts.read_images(sources, "messages"):
+        if images := self._prompts.read_images(sources, "messages", cache_salt):
             chat = msgspec.structs.replace(chat, messages=messages)
         if self._harmony:
             return self._prepare_harmony(self._harmony, chat, images, params)

@@ -60,7 +60,9 @@ class PromptBuilder:
         self._info = info
         self._max_characters = max(_CHARACTERS_ALWAYS_TAKEN, _CHARACTERS_PER_CONTEXT_TOKEN * info.max_seq_len)
 
-    def read_images(self, sources: Sequence[ImageSource], param: str) -> list[ProcessedImage]:
+    def read_images(
+        self, sources: Sequence[ImageSource], param: str, cache_salt: str | None
+    ) -> list[ProcessedImage]:
         """Fetches and preprocesses the images, which blocks."""
         if not sources:
             return []
@@ -68,7 +70,7 @@ class PromptBuilder:
         if self._image_reader is None:
             where = sources[0].param
             raise InvalidRequestError(f"'{where}' is an image. {self._info.why_no_images}", where)
-        return self._image_reader.read(sources, param)
+        return self._image_reader.read(sources, param, cache_salt)
 
     def from_ids(
         self,

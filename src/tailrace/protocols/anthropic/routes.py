@@ -191,4 +191,4 @@ def routes(models: ModelManager) -> list[Route]:
 def _count(service: ModelService, request: MessagesRequest) -> dict[str, int]:
     turn = MessageTurn(service, request)
     with field_names(turn.names):
-        return {"input_tokens": count_tokens(service, turn.chat, turn.params)}
+        return {"input_tokens": count_tokens(service, request, turn.chat, turn.params)}

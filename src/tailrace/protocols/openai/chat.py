@@ -81,12 +81,14 @@ class ChatReply(Reply):
         service.check_room(sampling.params.n)
         if (token_ids := request.prompt_token_ids) is None:
             with field_names(sampling.names):
-                prepared = service.chat.prepare(chat, sampling.params)
+                prepared = service.chat.prepare(chat, sampling.params, request.cache_salt)
         elif chat.tools or chat.tool_choice not in ("none", "auto"):
             name = "tools" if chat.tools else "tool_choice"
             raise InvalidRequestError(f"'{name}' cannot be used with 'prompt_token_ids'.", name)
         else:
-            images = service.prompts.read_images(take_images(chat.messages)[1], "messages")
+            images = service.prompts.read_images(
+                take_images(chat.messages)[1], "messages", request.cache_salt
+            )
             prompt = service.prompts.from_ids(token_ids, "prompt_token_ids", is_chat=True, images=images)
             prepared = PreparedChat(prompt, sampling.params, OutputParser)
         sampling.params = prepared.params

@@ -106,12 +106,12 @@ def generation_of(service: ModelService, message: proto.GenerateRequest) -> Gene
     with field_names(_FIELD_NAMES):
         params = sampling_params(message, service.info.vocab_size)
         service.check_room(params.n)
-        prompt = _prompt(service, message)
+        salt = str(message.cache_salt_id) if message.HasField("cache_salt_id") else None
+        prompt = _prompt(service, message, salt)
         # The gateway asks for 2048 tokens, whatever the context has room for.
         room = max(1, service.info.max_seq_len - len(prompt.token_ids), params.min_tokens or 0)
         if (params.max_tokens or 0) > room:
             params = dataclasses.replace(params, max_tokens=room)
-        salt = str(message.cache_salt_id) if message.HasField("cache_salt_id") else None
         request = service.admission.admit(prompt, params, salt, _FALLBACKS)
     _check_reply_size(request)
     return Generation([request], service.tokenizer, streaming=message.streaming)
@@ -168,14 +168,14 @@ def _as_written(value: float) -> float:
     return float(str(np.float32(value)))
 
 
-def _prompt(service: ModelService, message: proto.GenerateRequest) -> Prompt:
+def _prompt(service: ModelService, message: proto.GenerateRequest, cache_salt: str | None) -> Prompt:
     ids, tokenizer = _token_ids(service, message.tokenized, 1), service.tokenizer
     # Nothing marks a chat, but its turns end with the tokenizer's EOS, and then the reply must too.
     is_chat = tokenizer is not None and tokenizer.eos_token_id in ids
     # One more than the limit is enough to be refused, and a message can hold millions.
     files = message.multimodal_input.image_data[: MAX_IMAGES + 1]
     sources = [ImageSource(data, f"{_IMAGES}[{at}]") for at, data in enumerate(files)]
-    images = service.prompts.read_images(sources, _IMAGES)
+    images = service.prompts.read_images(sources, _IMAGES, cache_salt)
     return service.prompts.from_ids(ids, _PROMPT, is_chat=is_chat, images=images)
 
 

@@ -202,13 +202,15 @@ class ImageReader:
         self._cache = BoundedCache[bytes, ProcessedImage](CACHE_BYTES, budget_share=1 / 8, reserves=False)
         self._lock = threading.Lock()
 
-    def read(self, sources: Sequence[ImageSource], param: str) -> list[ProcessedImage]:
+    def read(
+        self, sources: Sequence[ImageSource], param: str, cache_salt: str | None = None
+    ) -> list[ProcessedImage]:
         if len(sources) > limits.MAX_IMAGES:
             raise InvalidRequestError(f"A request may have at most {limits.MAX_IMAGES} images.", param)
         images, tokens, size = [], 0, 0
         with budget.reserve() as for_files:
             for source, data in zip(sources, self._files(sources, param, for_files), strict=True):
-                images.append(image := self._processed(source, data))
+                images.append(image := self._processed(source, data, cache_salt))
                 # The totals are checked again, since not every processor can predict its token count.
                 tokens, size = tokens + len(image.rows), size + image.size
                 self._check_totals(tokens, size, param)
@@ -257,13 +259,17 @@ class ImageReader:
             limit = format_bytes(limits.MAX_TENSOR_BYTES)
             raise InvalidRequestError(f"As this model's tensors, the images take over {limit}.", param)
 
-    def _processed(self, source: ImageSource, data: bytes | Image.Image) -> ProcessedImage:
+    def _processed(
+        self, source: ImageSource, data: bytes | Image.Image, cache_salt: str | None
+    ) -> ProcessedImage:
         if isinstance(data, bytes):
             key = hashlib.sha256(data).digest()
         else:
             data = decode(source, data)
             key = hashlib.sha256(f"{data.size}".encode() + data.tobytes()).digest()
-        if (image := self._cached(key)) is not None:
+        # A hit is quick enough to tell one client that another has sent the same image.
+        salted_key = hashlib.sha256(key + repr(cache_salt).encode()).digest()
+        if (image := self._cached(salted_key)) is not None:
             return image
         width, height = measure(source, data)
         tensor_bytes = self._processor.expected_tokens(width, height) * self._bytes_per_token
@@ -276,16 +282,16 @@ class ImageReader:
         rows = [at for at, token in enumerate(ids) if token == self._info.image_token]
         if not rows:
             raise source.error("is too small for this model")
-        self._keep(image := ProcessedImage(key, text, rows, inputs))
+        self._keep(salted_key, image := ProcessedImage(key, text, rows, inputs))
         return image
 
     def _cached(self, key: bytes) -> ProcessedImage | None:
         with self._lock:
             return self._cache.get(key)
 
-    def _keep(self, image: ProcessedImage) -> None:
+    def _keep(self, key: bytes, image: ProcessedImage) -> None:
         # A 100-byte file can become 100 MB of tensors, so they stay reserved until they are freed.
         for array in image.inputs.values():
             weakref.finalize(array, budget.reserve(array.nbytes).release)
         with self._lock:
-            self._cache.put(image.key, image, image.size)
+            self._cache.put(key, image, image.size)

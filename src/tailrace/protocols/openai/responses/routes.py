@@ -222,7 +222,7 @@ class ResponsesApi:
         with budget.reserve() as memory:
             turn = ResponseTurn(service, request, self._store, memory)
             with field_names(turn.names):
-                count = count_tokens(service, turn.chat, turn.params)
+                count = count_tokens(service, request, turn.chat, turn.params)
         return {"object": "response.input_tokens", "input_tokens": count}
 
     async def _show(self, exchange: Exchange) -> None:
