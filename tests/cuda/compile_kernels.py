@@ -20,6 +20,7 @@ from triton.backends.compiler import GPUTarget
 from benchmarks.gpu.shapes import LLAMA_1B, LLAMA_8B, TOY, RandomCheckpoint
 from benchmarks.slices import SLICES, tensors_of
 from tailrace.backends.cuda import CudaBackend
+from tailrace.backends.kv_range import KvRangeCheck
 from tailrace.checkpoint import Fp8Ref, ModelConfig
 from tailrace.config import LlmArgs
 from tailrace.ops.cuda import CudaDevice, CudaStore, StepShape
@@ -89,13 +90,24 @@ class AbsentCard(CudaDevice):
         return None
 
 
+def pad_with_zeros(path, tensors):
+    """The loader samples the matrices for extreme weights. The zeros are a hole, which takes no disk."""
+    with path.open("ab") as file:
+        file.truncate(max(each.offset + each.nbytes for each in tensors.values()))
+
+
 def checkpoint_of(config, format, folder):
     if config["architectures"] != TOY["architectures"]:
-        np.ones(2**17, np.int64).tofile(folder / "ones")  # Only vectors are read.
-        tensors = {name: replace(each, path=folder / "ones") for name, each in tensors_of(config).items()}
+        np.ones(2**17, np.int64).tofile(folder / "ones")
+        tensors = {
+            name: replace(each, path=folder / ("ones" if len(each.shape) < 2 else "zeros"))
+            for name, each in tensors_of(config).items()
+        }
+        pad_with_zeros(folder / "zeros", tensors)
         return SimpleNamespace(config=ModelConfig(config), tensors=lambda: tensors)
     checkpoint = RandomCheckpoint(config | {"num_hidden_layers": 2}, folder)
     tensors = checkpoint.tensors()
+    pad_with_zeros(folder / "weights", tensors)
     for name, tensor in list(tensors.items()):
         if len(tensor.shape) == 2 and format == "fp8":
             place = tensor.name, tensor.path, tensor.offset, tensor.nbytes
@@ -106,8 +118,6 @@ def checkpoint_of(config, format, folder):
             tensors[name.replace("weight", "bias")] = replace(
                 tensor, offset=0, nbytes=2 * tensor.shape[0], shape=tensor.shape[:1]
             )
-    with (folder / "weights").open("ab") as file:
-        file.write(bytes(4096))
     return SimpleNamespace(config=checkpoint.config, tensors=lambda: tensors)
 
 
@@ -160,7 +170,9 @@ if __name__ == "__main__":
         get_current_stream=lambda _: 0,
     )
     triton.runtime.driver.set_active(driver)
+    # No weights reach the absent GPU, so there are none to load or to take the KV cache's range from.
     CudaStore._load_piece = lambda *_: None
+    KvRangeCheck.why_unfit = lambda *_: None
     card = AbsentCard("meta", f"sm_{capability}", divmod(capability, 10), {80: 108, 90: 132}[capability])
     cases = [name for name in CASES if card.has_fp8 or not ("fp8" in name or name in ON_ONE_CARD)]
     for case in sys.argv[2:] or cases:
