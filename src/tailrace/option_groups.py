@@ -56,6 +56,10 @@ class Layer(NamedTuple):
     values: dict[str, Any]
 
 
+def from_environment(option: str, variable: str) -> Layer:
+    return Layer(f"${variable}", {option: os.environ.get(variable)})
+
+
 def merge_layers(layers: Sequence[Layer]) -> dict[str, Any]:
     """Later layers win, but may not blank out a protective option that an earlier one sets."""
     merged = reduce(merge, (layer.values for layer in layers), dict[str, Any]())

@@ -2,8 +2,8 @@
 
 import click
 
-from tailrace.cli.flags import NO_TELEMETRY, LogLevelChoice, from_environment, log_to_stderr
-from tailrace.option_groups import Layer, merge_layers
+from tailrace.cli.flags import NO_TELEMETRY, LogLevelChoice, log_to_stderr
+from tailrace.option_groups import Layer, from_environment, merge_layers
 from tailrace.server.options import PEER_KEY_VARIABLE
 
 _SECONDS = click.FloatRange(0, 1e9, min_open=True)

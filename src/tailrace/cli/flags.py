@@ -1,7 +1,6 @@
 """The table of flags. Each sets one option, and takes its type and default from it."""
 
 import logging
-import os
 from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import Any, NamedTuple, TypeVar
@@ -119,10 +118,6 @@ def parameters(
             help="Any option, such as kv_cache_config.max_tokens=4096. Wins over flags.",
         ),
     ]
-
-
-def from_environment(option: str, variable: str) -> Layer:
-    return Layer(f"${variable}", {option: os.environ.get(variable)})
 
 
 def gather(

@@ -9,11 +9,11 @@ from tailrace.cli.flags import (
     NO_MODEL,
     NO_TELEMETRY,
     Flag,
-    from_environment,
     gather,
     log_to_stderr,
     parameters,
 )
+from tailrace.option_groups import from_environment
 from tailrace.replicas.options import ONLY_FOR_ONE_SERVER, ReplicasArgs
 from tailrace.server.options import API_KEY_VARIABLE
 

@@ -11,11 +11,11 @@ from tailrace.cli.flags import (
     NO_MODEL,
     NO_TELEMETRY,
     Flag,
-    from_environment,
     gather,
     log_to_stderr,
     parameters,
 )
+from tailrace.option_groups import from_environment
 from tailrace.server.options import API_KEY_VARIABLE, PEER_KEY_VARIABLE, ServeArgs
 
 FLAGS = (

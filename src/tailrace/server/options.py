@@ -1,6 +1,5 @@
 """The options of `tailrace serve`: a model's, and the server's own."""
 
-import os
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
@@ -9,7 +8,7 @@ import msgspec
 
 from tailrace.config import CacheTransceiverConfig, LlmArgs, ModelSpec
 from tailrace.errors import ConfigError
-from tailrace.option_groups import Layer, is_blank, merge_layers
+from tailrace.option_groups import Layer, from_environment, is_blank, merge_layers
 
 Name = Annotated[str, msgspec.Meta(min_length=1)]
 Names = str | tuple[str, ...] | None
@@ -33,7 +32,7 @@ _ORIGIN = rf"[a-z][a-z0-9+.-]*://{_HOST}(:[0-9]+)?/?"
 
 def with_environment_key(options: Mapping[str, Any]) -> dict[str, Any]:
     """A program's options over the API key of the environment, ranked as the command ranks a file's."""
-    environment = Layer(f"${API_KEY_VARIABLE}", {"api_key": os.environ.get(API_KEY_VARIABLE)})
+    environment = from_environment("api_key", API_KEY_VARIABLE)
     return merge_layers([environment, Layer("the program's options", dict(options))])
 
 

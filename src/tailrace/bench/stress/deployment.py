@@ -16,6 +16,7 @@ from tailrace.bench.errors import StageError
 from tailrace.bench.options import Server, Stress
 from tailrace.bench.targets.server import route_url
 from tailrace.errors import ConfigError
+from tailrace.server.options import API_KEY_VARIABLE
 
 POLL_SECONDS = 0.05
 
@@ -23,7 +24,6 @@ POLL_SECONDS = 0.05
 _TETHER = 'exec 3<&0; (read -r _ <&3; kill -KILL 0) & exec "$@" </dev/null 3<&-'
 _LONGEST_QUOTE = 600
 
-_KEY_VARIABLE = "TAILRACE_API_KEY"
 _COMPLETIONS = "/v1/completions"
 
 
@@ -104,12 +104,12 @@ def at_url(options: Stress, url: str) -> Deployment:
 
 @contextmanager
 def launched(options: Stress, folder: Path) -> Iterator[Child]:
-    env = {name: value for name, value in os.environ.items() if name != _KEY_VARIABLE}
+    env = {name: value for name, value in os.environ.items() if name != API_KEY_VARIABLE}
     command = [sys.executable, "-m", "tailrace", "serve", options.model, "--port=0"]
     command += ["--grpc_port=0"] * (options.mix.protocols != ("http",) or options.overload_duration > 0)
     # Last, since its log is where we learn its ports.
     command += [*options.serve_flags, "--set=log_level=info"]
-    env |= {_KEY_VARIABLE: options.api_key} if options.api_key else {}
+    env |= {API_KEY_VARIABLE: options.api_key} if options.api_key else {}
     with started(command, folder / "server.log", env) as server:
         yield server
 
