@@ -14,6 +14,9 @@ MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 64
 MAX_STOP_STRING_LENGTH = 1024
 MAX_STOP_TOKEN_IDS = 1024
+MAX_BAD_WORDS = 4096
+MAX_BAD_WORD_LENGTH = 256
+MAX_TOKEN_IDS = 2**20
 MAX_COUNT = 2**31 - 1
 
 FinishReason = Literal["stop", "length", "cancelled"]
@@ -73,6 +76,14 @@ class SamplingParams:
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     logit_bias: Mapping[int, float] | None = None
+    bad: str | Sequence[str] | None = None
+    """Words that the output must not have, with or without a space before them."""
+    bad_token_ids: Sequence[int | Sequence[int]] | None = None
+    """Tokens, or sequences of tokens, that the output must not have."""
+    allowed_token_ids: Sequence[int] | None = None
+    """The only tokens that the output may have. It can end early only if they include a stop token."""
+    thinking_token_budget: int | None = None
+    """Closes a chat model's reasoning after this many tokens of it. -1 is no limit, like None."""
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
     include_stop_str_in_output: bool = False
@@ -87,7 +98,7 @@ class SamplingParams:
     add_special_tokens: bool = True
     skip_special_tokens: bool = True
     truncate_prompt_tokens: int | None = None
-    """Keeps only this many tokens from the end of the prompt."""
+    """Keeps only this many tokens from the end of the prompt. -1 keeps what fits beside the output."""
     guided_decoding: GuidedDecodingParams | None = None
     use_beam_search: bool = False
     best_of: int | None = None
@@ -97,9 +108,7 @@ class SamplingParams:
     early_stopping: bool | int | Literal["never"] | None = None
     """As in transformers. TensorRT-LLM's 0, 1 and 2 stand for false, true and "never"."""
 
-    # TensorRT-LLM's, and refused unless they change nothing.
-    bad: str | Sequence[str] | None = None
-    bad_token_ids: Sequence[int] | None = None
+    # TensorRT-LLM's, and refused unless it changes nothing.
     logits_processor: None = None
 
     def __post_init__(self) -> None:
@@ -113,18 +122,27 @@ class SamplingParams:
             if not isinstance(value := getattr(self, name), bool):
                 raise invalid(name, "true or false", value)
         if self.stop is not None:
-            self.stop = _checked_stop_strings(self.stop)
+            self.stop = _checked_strings("stop", self.stop, MAX_STOP_STRINGS, MAX_STOP_STRING_LENGTH)
         if self.stop_token_ids is not None:
             self.stop_token_ids = _checked_stop_token_ids(self.stop_token_ids)
         if self.logit_bias is not None:
             self.logit_bias = _checked_logit_bias(self.logit_bias)
+        if self.bad is not None:
+            self.bad = _checked_strings("bad", self.bad, MAX_BAD_WORDS, MAX_BAD_WORD_LENGTH)
+        if self.bad_token_ids is not None:
+            self.bad_token_ids = _checked_bad_token_ids(self.bad_token_ids)
+        if self.allowed_token_ids is not None:
+            self.allowed_token_ids = _checked_allowed_token_ids(self.allowed_token_ids)
+        if self.thinking_token_budget == -1:
+            self.thinking_token_budget = None
+        if self.truncate_prompt_tokens == 0:
+            raise invalid("truncate_prompt_tokens", f"-1 or an integer from 1 to {MAX_COUNT}", 0)
         if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
             raise invalid("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
         if self.guided_decoding is not None:
             self._check_guided_decoding(self.guided_decoding)
         self._check_beams()
-        for name, neutral in _NOT_SUPPORTED.items():
-            require_neutral(name, getattr(self, name), *neutral)
+        require_neutral("logits_processor", self.logits_processor, [])
 
     def _check_beams(self) -> None:
         if self.use_beam_search is None:
@@ -230,7 +248,8 @@ _INTEGER_RANGES = {
     "pad_id": (0, MAX_COUNT),
     "logprobs": (0, MAX_LOGPROBS),
     "prompt_logprobs": (0, MAX_LOGPROBS),
-    "truncate_prompt_tokens": (1, MAX_COUNT),
+    "truncate_prompt_tokens": (-1, MAX_COUNT),
+    "thinking_token_budget": (-1, MAX_COUNT),
 }
 # Within these, the sampler's 32-bit arithmetic stays finite.
 _NUMBER_RANGES: dict[str, tuple[float, float]] = {
@@ -261,11 +280,9 @@ _NOT_FOR_BEAMS: dict[str, tuple[Any, ...]] = {
     "logit_bias": ({},),
     "stop": ([],),
     "guided_decoding": (),
-}
-_NOT_SUPPORTED: dict[str, tuple[Any, ...]] = {
     "bad": ([],),
     "bad_token_ids": ([],),
-    "logits_processor": ([],),
+    "allowed_token_ids": (),
 }
 
 
@@ -323,13 +340,13 @@ def _checked_number(name: str, value: Any, low: float, high: float) -> float:
     return float(value)
 
 
-def _checked_stop_strings(stop: object) -> list[str]:
-    strings = [stop] if isinstance(stop, str) else stop
-    if not isinstance(strings, list | tuple | set) or len(strings) > MAX_STOP_STRINGS:
-        raise invalid("stop", f"a string or a list of at most {MAX_STOP_STRINGS} strings", stop)
+def _checked_strings(name: str, given: object, most: int, longest: int) -> list[str]:
+    strings = [given] if isinstance(given, str) else given
+    if not isinstance(strings, list | tuple | set) or len(strings) > most:
+        raise invalid(name, f"a string or a list of at most {most} strings", given)
     for string in strings:
-        if len(checked_text("stop", string)) > MAX_STOP_STRING_LENGTH:
-            raise invalid("stop", f"strings of at most {MAX_STOP_STRING_LENGTH} characters", string)
+        if len(checked_text(name, string)) > longest:
+            raise invalid(name, f"strings of at most {longest} characters", string)
     # Forms send an empty string to mean none.
     return [string for string in strings if string]
 
@@ -339,6 +356,27 @@ def _checked_stop_token_ids(values: object) -> list[int]:
     if len(ids) > MAX_STOP_TOKEN_IDS:
         raise invalid("stop_token_ids", f"a list of at most {MAX_STOP_TOKEN_IDS} ids", ids)
     return ids
+
+
+def _checked_allowed_token_ids(values: object) -> list[int]:
+    ids = checked_token_ids("allowed_token_ids", values)
+    if not 0 < len(ids) <= MAX_TOKEN_IDS:
+        raise invalid("allowed_token_ids", f"a list of 1 to {MAX_TOKEN_IDS} ids", ids)
+    return ids
+
+
+def _checked_bad_token_ids(values: Any) -> list[int | list[int]]:
+    name = "bad_token_ids"
+    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+        raise invalid(name, "a list of token ids, or of lists of them", values)
+    entries = list(values)
+    if len(entries) > MAX_TOKEN_IDS:
+        raise invalid(name, f"a list of at most {MAX_TOKEN_IDS} ids", entries)
+    words = [each for each in entries if isinstance(each, list | tuple)]
+    if len(words) > MAX_BAD_WORDS or not all(0 < len(word) <= MAX_BAD_WORD_LENGTH for word in words):
+        raise invalid(name, f"at most {MAX_BAD_WORDS} sequences, of 1 to {MAX_BAD_WORD_LENGTH} ids", words)
+    singles = checked_token_ids(name, (each for each in entries if not isinstance(each, list | tuple)))
+    return [*singles, *(checked_token_ids(name, word) for word in words)]
 
 
 def _checked_logit_bias(bias: object) -> dict[int, float]:

@@ -29,6 +29,18 @@ MAX_CACHE_SALT_LENGTH = 1024
 _MIN_TEMPERATURE = 1e-5
 
 
+@dataclasses.dataclass(frozen=True, slots=True)
+class ReasoningTags:
+    """How a model marks its reasoning, which `thinking_token_budget` needs in order to count and close it."""
+
+    opener: str
+    closer: str
+    is_open: bool
+    """The prompt has opened the reasoning already."""
+    closing: str
+    """The text to force when the budget is spent. It contains `closer`."""
+
+
 @dataclasses.dataclass(kw_only=True, slots=True)
 class ChatParams(SamplingParams):
     """The caller's settings, with what tools and reasoning add to them."""
@@ -39,6 +51,8 @@ class ChatParams(SamplingParams):
     """`guided_decoding` was made from the tools."""
     answer: GuidedDecodingParams | None = None
     """The caller's own constraint, which `guided_decoding` may wrap."""
+    reasoning: ReasoningTags | None = None
+    """None if this reply cannot have reasoning."""
 
     @classmethod
     def of(cls, params: SamplingParams, **changes: Any) -> Self:
@@ -115,7 +129,7 @@ class Admission:
         sibling: Request | None,
     ) -> Request:
         length = prompt.omitted_tokens + len(prompt.token_ids)
-        kept = min(length, params.truncate_prompt_tokens or length)
+        kept = min(length, self._prompt_limit(params) or length)
         defaults = {**(fallbacks or {}), **self._file_defaults}
         max_tokens = self._output_limit(kept, prompt.param, params, defaults.pop("max_tokens", None))
         images = self._images(prompt, length - kept, cache_salt) if prompt.images else []
@@ -229,12 +243,18 @@ class Admission:
             cause = "skip_tokenizer_init is set" if self._tokenizer is None else "'detokenize' is false"
             raise InvalidRequestError(f"'stop' needs the output as text, but {cause}.", "stop")
 
+    def _prompt_limit(self, params: SamplingParams) -> int | None:
+        if params.truncate_prompt_tokens != -1:
+            return params.truncate_prompt_tokens
+        # If the output leaves no room at all, `_output_limit` reports that for the whole prompt.
+        return max(0, self._info.max_seq_len - _output_needed(params))
+
     def _output_limit(
         self, length: int, prompt_param: str, params: SamplingParams, default: int | None
     ) -> int:
         """Returns `max_tokens`. An explicit value must fit the context, and a default is clamped to it."""
         context = self._info.max_seq_len
-        needed = params.max_tokens if params.max_tokens is not None else params.min_tokens or 1
+        needed = _output_needed(params)
         if length + needed > context:
             limit_param = "min_tokens" if params.max_tokens is None else "max_tokens"
             raise ContextLengthError(
@@ -298,3 +318,7 @@ class Admission:
             ids += [] if self._tokenizer.eos_token_id is None else [self._tokenizer.eos_token_id]
         # An id beyond the vocabulary can never be sampled, and must not index the logits.
         return [token for token in dict.fromkeys(ids) if token < self._info.vocab_size]
+
+
+def _output_needed(params: SamplingParams) -> int:
+    return params.max_tokens if params.max_tokens is not None else params.min_tokens or 1
