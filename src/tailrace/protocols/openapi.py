@@ -4,6 +4,7 @@ It is imported by the first request for `/openapi.json`, because it needs the sc
 """
 
 import re
+from collections.abc import Iterator
 from functools import cache
 
 import msgspec
@@ -17,7 +18,7 @@ from tailrace.protocols.openai.encodings import EmbeddingsRequest, RerankRequest
 from tailrace.protocols.openai.responses.items import ItemReference, MessageItem
 from tailrace.protocols.openai.responses.requests import ResponsesRequest
 from tailrace.protocols.openai.tokens import DetokenizeRequest, TokenizeRequest
-from tailrace.protocols.schemas import Json, Schema
+from tailrace.protocols.schemas import Extensible, Json, Schema
 from tailrace.version import __version__
 
 _BODIES: dict[str, type[Schema]] = {
@@ -49,7 +50,8 @@ def document() -> bytes:
     )
     for component in components.values():
         _allow_nulls(component)
-    components[GenerateBody.__name__]["additionalProperties"] = True
+    for name in components.keys() & {GenerateBody.__name__, *_names_under(Extensible)}:
+        components[name]["additionalProperties"] = True
     for item in MessageItem, ItemReference:  # Their `type` may be left out.
         components[item.__name__]["required"].remove("type")
     _drop_discriminators(components)
@@ -61,6 +63,13 @@ def document() -> bytes:
             "components": {"schemas": components},
         }
     )
+
+
+def _names_under(schema: type[Schema]) -> Iterator[str]:
+    """msgspec puts the module before the name of a class if another has the same name."""
+    for each in schema.__subclasses__():
+        yield from (each.__name__, f"{each.__module__}.{each.__name__}")
+        yield from _names_under(each)
 
 
 def _path_item(path: str, body: Json) -> Json:

@@ -8,7 +8,7 @@ absent, an unknown field passes if it is null, 16.0 is an integer, and an error 
 import codecs
 import difflib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from itertools import accumulate
 from types import NoneType, UnionType
@@ -24,6 +24,8 @@ MAX_CONTAINERS = 2**18
 # A number takes about 40 bytes once it is decoded.
 MAX_VALUES = 2**21
 
+# A client's own key may well resemble a name as short as `id` or `name`.
+_SHORT_NAME = 6
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _FIELD_AT_END = re.compile(rb'"(\w{1,64})"\s*:\s*-?$')
 _LONE_SURROGATE = re.compile(rb"\\u[dD][89abAB]\w\w(?!\\u[dD][c-fC-F])")
@@ -39,6 +41,8 @@ _TYPE_NAMES = {
 Json = dict[str, Any]
 Converter = Callable[[str, Any], Any]
 """Takes a value's path in the request and the value as it was decoded."""
+OnUnknown = Callable[[Iterable[str]], None] | None
+"""If given, it is told the names of the unknown top-level fields, which are then passed over."""
 
 
 class Schema(msgspec.Struct, omit_defaults=True):
@@ -59,6 +63,14 @@ class Cacheable(Schema, kw_only=True):
 
     cache_control: Any = None
     prompt_cache_breakpoint: Any = None
+
+
+class Extensible(Cacheable, kw_only=True):
+    """An object of a conversation, on which clients keep keys of their own, such as ids and timestamps.
+
+    No model would be shown those, so they are passed over. Another spelling of a field that is absent, such
+    as `toolCalls`, is still refused, because part of the conversation would be lost with it.
+    """
 
 
 Value = TypeVar("Value")
@@ -111,11 +123,15 @@ CHECKED_LATER = rule(lambda _, path, value: value)
 Unchecked = Annotated[Value | None, CHECKED_LATER]
 
 
-def decode(body: bytes, schema: type[AnySchema]) -> AnySchema:
-    return convert(decode_object(body), schema)
+def decode(body: bytes, schema: type[AnySchema], on_unknown: OnUnknown = None) -> AnySchema:
+    return convert(decode_object(body), schema, on_unknown)
 
 
-def convert(value: Json, schema: type[AnySchema]) -> AnySchema:
+def convert(value: Json, schema: type[AnySchema], on_unknown: OnUnknown = None) -> AnySchema:
+    if on_unknown is not None:
+        known = _fields_of(schema).converters
+        on_unknown(name for name, item in value.items() if item is not None and name not in known)
+        value = {name: item for name, item in value.items() if name in known}
     request: AnySchema = _convert_object(schema, "", value)
     return request
 
@@ -240,6 +256,8 @@ class _Fields(NamedTuple):
     required: dict[str, str]
     """Likewise: the words for its type."""
     tag_field: str | None
+    by_stem: dict[str, str] | None
+    """For an `Extensible` schema, the names of the fields whose other spellings are refused."""
 
 
 @cache
@@ -249,11 +267,18 @@ def _fields_of(schema: type[Schema]) -> _Fields:
         {field.encode_name: (field.name, converter_for(field.type)) for field in fields},
         {field.encode_name: _describe(field.type) for field in fields if field.required},
         schema.__struct_config__.tag_field,
+        {_stem(name): name for name in schema.__struct_encode_fields__ if len(name) > _SHORT_NAME}
+        if issubclass(schema, Extensible)
+        else None,
     )
 
 
+def _stem(name: str) -> str:
+    return name.lower().replace("_", "").removesuffix("s")
+
+
 def _convert_object(schema: type[Schema], path: str, value: Json) -> Any:
-    converters, required, tag_field = _fields_of(schema)
+    converters, required, tag_field, by_stem = _fields_of(schema)
     prefix = f"{path}." if path else ""
     attributes, unknown = {}, None
     for name, item in value.items():
@@ -262,7 +287,7 @@ def _convert_object(schema: type[Schema], path: str, value: Json) -> Any:
         if name in converters:
             attribute, converter = converters[name]
             attributes[attribute] = converter(prefix + name, item)
-        elif unknown is None:
+        elif unknown is None and (by_stem is None or _replaces_a_field(name, by_stem, value)):
             unknown = name[:100]
     for name, expected in required.items():
         if value.get(name) is None:
@@ -272,6 +297,11 @@ def _convert_object(schema: type[Schema], path: str, value: Json) -> Any:
         hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
         raise InvalidRequestError(f"Unknown field '{prefix}{unknown}'.{hint}", prefix + unknown)
     return schema(**attributes)
+
+
+def _replaces_a_field(name: str, by_stem: dict[str, str], value: Json) -> bool:
+    meant = by_stem.get(_stem(name))
+    return meant is not None and bool(value[name]) and value.get(meant) is None
 
 
 def _invalid_field(path: str, error: Exception) -> InvalidRequestError:
