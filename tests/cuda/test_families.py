@@ -33,6 +33,7 @@ SIZES = {
     "gpt_oss": {"sliding_window": 3},
     "gemma3": {"sliding_window": 3},
     "phi3": {"num_hidden_layers": 1, "partial_rotary_factor": 0.5},
+    "smollm3": {},
     "deepseek_v3": LATENT,
     "glm_moe_dsa": LATENT | {"index_topk": 3},
     "qwen4_exp": {

@@ -37,7 +37,7 @@ conversion.load_all_models()
 def no_vocabulary(self):
     self._set_vocab_none()
     self.gguf_writer.add_vocab_size(self.hparams["vocab_size"])
-for name in ("Mixtral", "Qwen3Moe", "GptOss", "DeepseekV3", "GlmMoeDsa", "Qwen4Exp"):
+for name in ("Mixtral", "Qwen3Moe", "GptOss", "SmolLM3", "DeepseekV3", "GlmMoeDsa", "Qwen4Exp"):
     conversion.base.ModelBase.from_model_architecture(f"{name}ForCausalLM").set_vocab = no_vocabulary
 read = conversion.base.ModelBase.load_hparams
 def load_hparams(*args, **options):

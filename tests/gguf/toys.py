@@ -58,6 +58,7 @@ FAMILY_TOYS = {
         | {"num_attention_heads": 2, "sliding_window": 37, "rope_parameters": _LONGROPE}
         | {"original_max_position_embeddings": 128, "vocab_size": 440},
     ),
+    "smollm3": ("smollm3", _TINY | {"hidden_size": 12, "num_hidden_layers": 5, "no_rope_layer_interval": 4}),
     "deepseek2": (
         "deepseek_v3",
         _LATENT | {"rope_parameters": _YARN | _ORIGINAL | {"mscale": 0.7, "mscale_all_dim": 0.7}},

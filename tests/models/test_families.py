@@ -254,3 +254,13 @@ def test_a_route_declines_a_kv_type_that_its_cache_lacks(tmp_path, family):
             skip_tokenizer_init=True,
             kv_cache_config={"dtype": "int8"},
         )
+
+
+def test_smollm3_has_its_window_on_the_layers_without_rope(tmp_path):
+    save_toy(tmp_path, "smollm3", use_sliding_window=True, sliding_window=20)
+    assert largest_error(edit_config(tmp_path, drop=["layer_types"])) < 1e-3
+
+
+def test_smollm3_needs_a_rope_flag_for_each_layer(tmp_path):
+    with pytest.raises(CheckpointError, match="no_rope_layers has 1 entries for 2 layers"):
+        largest_error(edit_config(save_toy(tmp_path, "smollm3"), no_rope_layers=[1]))

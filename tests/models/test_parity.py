@@ -42,6 +42,7 @@ def test_family(tmp_path, monkeypatch, family, isa):
         ("mistral", {"sliding_window": 37}),
         ("mistral", {"sliding_window": None, "num_key_value_heads": 1}),
         ("qwen2", {"use_sliding_window": True, "sliding_window": 50, "max_window_layers": 1}),
+        ("smollm3", {"no_rope_layers": [0, 1], "attention_bias": True, "mlp_bias": True}),
         ("qwen3", {"attention_bias": True, "tie_word_embeddings": True, "head_dim": 32}),
         (
             "qwen3",
@@ -102,6 +103,7 @@ def test_sparse_config_takes_the_defaults_of_transformers(tmp_path, family):
         "qwen3_moe": (4, 2),
         "gpt_oss": (8, 64),
         "gemma3": (4, 256),
+        "smollm3": (4, 2),
     }.get(family, (32, 2))
     save_toy(
         tmp_path,
@@ -112,7 +114,8 @@ def test_sparse_config_takes_the_defaults_of_transformers(tmp_path, family):
         num_key_value_heads=kv_heads,
     )
     optional = """head_dim num_key_value_heads rms_norm_eps rope_parameters hidden_act tie_word_embeddings
-        max_position_embeddings sliding_window use_sliding_window layer_types attention_bias mlp_bias"""
+        max_position_embeddings sliding_window use_sliding_window layer_types attention_bias mlp_bias
+        no_rope_layers"""
     assert largest_error(edit_config(tmp_path, drop=optional.split())) < 1e-3
 
 

@@ -13,6 +13,7 @@ FAMILIES = {
     "gpt_oss": "GptOss",
     "gemma3": "Gemma3",
     "phi3": "Phi3",
+    "smollm3": "SmolLM3",
     "deepseek_v3": "DeepseekV3",
     "glm_moe_dsa": "GlmMoeDsa",
     "qwen4_exp": "Qwen4Exp",
@@ -72,6 +73,7 @@ OWN_SIZES = {
     "gpt_oss": EXPERTS | {"sliding_window": 37},
     "gemma3": {"sliding_window": 37, "layer_types": ["sliding_attention", "full_attention"]},
     "phi3": {"pad_token_id": 0},
+    "smollm3": {"pad_token_id": 0, "no_rope_layer_interval": 2},
 }
 
 # No size is a multiple of a vector, a panel or a group.

@@ -10,6 +10,7 @@ class Attention:
     def __init__(self, weights: Weights, module: str, spec: DecoderSpec, layer: int) -> None:
         self.layer = layer
         self.window = spec.windows[layer]
+        self.uses_rope = layer not in spec.nope_layers
         self.head_dim = spec.head_dim
         self.scale = spec.attention_scale or spec.head_dim**-0.5
         self.ranks = weights.shard.tensor
@@ -38,6 +39,7 @@ class Attention:
         q, k, v = ops.split(ops.linear(x, self.qkv), self.widths)
         if self.head_norms:
             q, k = self.head_norms[0](ops, q), self.head_norms[1](ops, k)
-        q, k = ops.rope(q, angles, self.head_dim), ops.rope(k, angles, self.head_dim)
+        if self.uses_rope:
+            q, k = ops.rope(q, angles, self.head_dim), ops.rope(k, angles, self.head_dim)
         attended = ops.paged_attention(q, k, v, self.layer, self.scale, self.window, self.sinks)
         return self.ranks.sum(ops, ops.linear(attended, self.output))

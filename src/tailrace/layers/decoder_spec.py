@@ -30,6 +30,8 @@ class DecoderSpec:
     tied_head: bool
     windows: tuple[int | None, ...]
     """For each layer, how many positions a token sees; None is all of them."""
+    nope_layers: frozenset[int] = frozenset()
+    """The layers whose queries and keys get no RoPE."""
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False

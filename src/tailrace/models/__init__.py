@@ -15,5 +15,6 @@ from tailrace.models.qwen3 import routing as _qwen3  # noqa: F401
 from tailrace.models.qwen3_moe import routing as _qwen3_moe  # noqa: F401
 from tailrace.models.qwen4_exp import routing as _qwen4_exp  # noqa: F401
 from tailrace.models.registry import registered_routes, resolve_target, routes
+from tailrace.models.smollm3 import routing as _smollm3  # noqa: F401
 
 __all__ = ["NoTarget", "registered_routes", "resolve_target", "routes"]

@@ -5,7 +5,16 @@ from typing import Any, NamedTuple
 
 from tailrace.checkpoint.files import Settings
 from tailrace.checkpoint.gguf.families.decoder import Decoder
-from tailrace.checkpoint.gguf.families.dense import Gemma3, GptOss, Llama, Phi3, Qwen2, Qwen3, Qwen3Moe
+from tailrace.checkpoint.gguf.families.dense import (
+    Gemma3,
+    GptOss,
+    Llama,
+    Phi3,
+    Qwen2,
+    Qwen3,
+    Qwen3Moe,
+    SmolLM3,
+)
 from tailrace.checkpoint.gguf.families.mla import Deepseek2, GlmDsa
 from tailrace.checkpoint.gguf.families.qwen4_exp import Qwen4Exp
 from tailrace.checkpoint.gguf.file_names import parts_of
@@ -27,6 +36,7 @@ _FAMILIES: dict[str, type[Decoder]] = {
     "gpt-oss": GptOss,
     "gemma3": Gemma3,
     "phi3": Phi3,
+    "smollm3": SmolLM3,
     "deepseek2": Deepseek2,
     "glm-dsa": GlmDsa,
 }

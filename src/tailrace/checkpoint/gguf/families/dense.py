@@ -38,6 +38,16 @@ class Llama(Decoder):
         table.interleave(["attn_q", "attn_k"], self.head_dim)
 
 
+class SmolLM3(Llama):
+    """No key says which layers have no RoPE. In llama.cpp every fourth has none, as in the target."""
+
+    architecture, model_type = "SmolLM3ForCausalLM", "smollm3"
+    reads = ()
+
+    def read_windows(self) -> None:
+        Decoder.read_windows(self)
+
+
 class Qwen2(Decoder):
     architecture, model_type = "Qwen2ForCausalLM", "qwen2"
 
