@@ -17,6 +17,7 @@ from tailrace.option_groups import merge as merge
 
 MAX_BEAM_WIDTH = 32
 MAX_NAME_LENGTH = 4096
+ANY_NAME = "*"
 _NAME = re.compile(rf"[^\x00-\x1f\x7f-\x9f\ud800-\udfff]{{1,{MAX_NAME_LENGTH}}}")
 _HOST = re.compile(r"([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:[1-9][0-9]{0,4})?")
 
@@ -308,12 +309,16 @@ class ModelSpec(NamedTuple):
 
     name: str
     args: LlmArgs
+    aliases: tuple[str, ...] = ()
+    """Its other names in requests. With `ANY_NAME` among them, it answers to any that no model has."""
 
     @classmethod
     def parse(cls, defaults: LlmArgs, values: Mapping[str, Any]) -> Self:
         """`values` has `model`, and may have `served_model_name` and options that replace the defaults."""
         own = dict(values)
-        name = own.pop("served_model_name", None)
+        given = own.pop("served_model_name", None)
+        listed = () if given is None else given if isinstance(given, list | tuple) else [given]
+        names = dict.fromkeys(map(checked_name, listed))
         if "model" not in own:
             raise ConfigError("Each item of 'models' needs the key 'model'.")
         layers = (
@@ -321,7 +326,8 @@ class ModelSpec(NamedTuple):
             Layer(f"the options of the model {own['model']!r:.200}", resolve_aliases(as_plain(own))),
         )
         args = LlmArgs.parse(merge_layers(layers))
-        return cls(checked_name(args.model if name is None else name), args)
+        name = checked_name(next((each for each in names if each != ANY_NAME), args.model))
+        return cls(name, args, tuple(each for each in names if each != name))
 
     @property
     def short_name(self) -> str | None:
@@ -331,9 +337,9 @@ class ModelSpec(NamedTuple):
 
     @property
     def names(self) -> list[str]:
-        """The model's name, then those of the LoRA adapters that it starts with."""
+        """The model's names, then those of the LoRA adapters that it starts with."""
         lora = self.args.lora_config
-        return [self.name, *(name for name, _ in (lora.adapters if lora else ()))]
+        return [self.name, *self.aliases, *(name for name, _ in (lora.adapters if lora else ()))]
 
 
 def checked_name(name: object) -> str:

@@ -81,7 +81,7 @@ def place(specs: list[ModelSpec], count: int) -> Placement:
             return args
         return replace(args, threads=args.threads or share)
 
-    specs = [ModelSpec(spec.name, with_threads(spec.args)) for spec in specs]
+    specs = [spec._replace(args=with_threads(spec.args)) for spec in specs]
     cpus = max(spec.args.threads or 1 for spec in specs)
     room = sum(int(each) // cpus for each in _amounts("CPU"))
     room = min(room, int(sum(_amounts("GPU")))) if gpus else room

@@ -27,7 +27,7 @@ BAD_ANYWHERE = [
     *({"temperature": value} for value in (math.nan, math.inf, -math.inf, -1, 1e39, "1", True, 10**400)),
     *({"top_p": value} for value in (-0.1, 1.1, math.nan)),
     *({"top_k": value} for value in (-2, 1.5, 2**64)),
-    *({"max_tokens": value} for value in (-1, 1.5, "3", 2**63, 8192)),
+    *({"max_tokens": value} for value in (-2, 1.5, "3", 2**63, 8192)),
     *({"n": value} for value in (0, 129)),
     *({"stop": value} for value in (5, [None], [["a"]], ["a"] * 65, "a" * 1025)),
     *({"cache_salt": value} for value in (5, "a" * 1025)),
@@ -50,7 +50,7 @@ BAD_ANYWHERE = [
     {"length_penalty": 2},
     {"guided_regex": "(a["},
     {"lora_request": {"lora_name": "a"}},
-    {"store": True},
+    {"mirostat": 2},
     {"never_heard_of_it": 1},
 ]
 BAD_COMPLETIONS = [

@@ -80,7 +80,7 @@ def test_what_real_clients_send_validates(toy_server, document):
         ({"store": False, "max_tokens": 2.0, "response_format": {"type": "text"}}, True),
         ({"temprature": 1}, False),
         ({"temperature": "hot"}, False),
-        ({"store": True}, False),
+        ({"mirostat": 2}, False),
         ({"max_tokens": 0}, False),
         ({"response_format": {"type": "xml"}}, False),
         ({"messages": [{"role": "user", "content": [{"type": "text"}]}]}, False),

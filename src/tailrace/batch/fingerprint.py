@@ -173,6 +173,8 @@ def _given(spec: ModelSpec, options: Iterable[str]) -> dict[str, object]:
     defaults = LlmArgs(model="")
     values = {name: attrgetter(name)(spec.args) for name in options}
     given = {name: value for name, value in values.items() if value != attrgetter(name)(defaults)}
+    if spec.aliases:
+        return given | {"served_model_name": [spec.name, *spec.aliases]}
     return given if spec.name == spec.args.model else given | {"served_model_name": spec.name}
 
 

@@ -13,7 +13,7 @@ from tailrace.batch.options import BatchArgs
 from tailrace.batch.results import Reply, Results, open_results
 from tailrace.batch.rows import Row, read_rows
 from tailrace.bench.tables import progress
-from tailrace.config import ModelSpec
+from tailrace.config import ANY_NAME, ModelSpec
 from tailrace.errors import CheckpointError, ConfigError, EngineError
 from tailrace.protocols.http import Message
 from tailrace.server.app import EmbeddedServer
@@ -53,7 +53,7 @@ def _refuse_other_model(spec: ModelSpec, rows: Sequence[Row]) -> None:
     """Otherwise every row would get its 404, and the results would bind the file to this name."""
     names = None, "", spec.short_name, *spec.names
     asked = [row.model for row in rows if row.fault is None]
-    if not any(each in names for each in asked):
+    if ANY_NAME not in spec.aliases and not any(each in names for each in asked):
         raise ConfigError(
             f"The rows ask for the model {asked[0]!r:.200}, and this one is called {spec.name!r}. "
             "To answer them with it, give their name to --served_model_name."

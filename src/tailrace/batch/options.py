@@ -2,11 +2,11 @@
 
 from tailrace.config import Count, LlmArgs, ModelSpec
 from tailrace.errors import ConfigError
-from tailrace.server.options import LogLevel, Name
+from tailrace.server.options import LogLevel, ServedNames
 
 
 class BatchArgs(LlmArgs, kw_only=True, frozen=True):
-    served_model_name: Name | None = None
+    served_model_name: ServedNames = None
     ray: bool = False
     num_replicas: Count | None = None
     """Engines on the Ray cluster."""

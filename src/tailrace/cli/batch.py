@@ -13,7 +13,11 @@ from tailrace.cli.flags import MODEL_FLAGS, NO_TELEMETRY, Flag, gather, log_to_s
 logger = logging.getLogger(__name__)
 
 FLAGS = (
-    Flag("served_model_name", "The model's name in the requests. By default, MODEL as written."),
+    Flag(
+        "served_model_name",
+        "The model's name in the requests. Repeat it for more; * is any. By default, MODEL as written.",
+        is_repeatable=True,
+    ),
     Flag("ray/no_ray", "Run on Ray Data, on the cluster that this machine is a node of."),
     Flag("num_replicas", "Engines on that cluster. By default, one for each GPU, or else for each node."),
     Flag("log_level", "Least level to log."),

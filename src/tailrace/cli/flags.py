@@ -33,6 +33,8 @@ class Flag(NamedTuple):
     path: str | None = None
     """The option, if it is not called by the flag's first name."""
     shows_default: bool = True
+    is_repeatable: bool = False
+    """Given several times, it sets a list."""
 
     @property
     def key(self) -> str:
@@ -130,9 +132,9 @@ def gather(
 
         layers += [Layer(path, read_file(group, path)) for path in given["config_files"]]
     for flag in Flag("model", ""), *flags:
-        if (value := given[flag.key]) is not None:
-            values = nest(flag.option, from_text(group, flag.option, str(value)))
-            layers.append(Layer(f"--{flag.key}", values))
+        texts = given[flag.key] if flag.is_repeatable else [given[flag.key]]
+        if items := [from_text(group, flag.option, str(text)) for text in texts if text is not None]:
+            layers.append(Layer(f"--{flag.key}", nest(flag.option, items if items[1:] else items[0])))
     if given.get("models") is not None:
         layers.append(Layer("the command line", {"models": given["models"]}))
     if given["assignments"]:
@@ -157,7 +159,9 @@ def _click_option(unset: Options, flag: Flag) -> click.Option:
     metavar = "|".join(map(str, choices)) or ("TEXT" if str in kinds else "N")
     shows_default = flag.shows_default and default is not None
     help_text = f"{flag.help}  [default: {default}]" if shows_default else flag.help
-    return click.Option([*declarations, flag.key], metavar=metavar, help=help_text)
+    return click.Option(
+        [*declarations, flag.key], metavar=metavar, help=help_text, multiple=flag.is_repeatable
+    )
 
 
 def log_to_stderr(level_name: str) -> None:

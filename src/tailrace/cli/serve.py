@@ -28,7 +28,15 @@ FLAGS = (
     Flag("ssl_ca_certs", "Require client certificates that these authorities have signed."),
     Flag("echo_model/no_echo_model", "Also serve 'echo', a KServe model that returns its input tensors."),
     Flag("allow_model_management/no_allow_model_management", "Let requests load and unload any model."),
-    Flag("served_model_name", "The first model's name in requests. By default, MODEL as written."),
+    Flag(
+        "served_model_name",
+        "The first model's name in requests. Repeat it for more; * is any. By default, MODEL as written.",
+        is_repeatable=True,
+    ),
+    Flag(
+        "ignore_unknown_fields/no_ignore_unknown_fields",
+        "Log a request's unknown top-level fields and serve it without them, instead of refusing it.",
+    ),
     Flag("api_key", f"Require this key of all but / and health probes. By default, ${API_KEY_VARIABLE}."),
     Flag("allowed_origins", "Origins whose web pages may call the server, separated by commas, or *."),
     Flag("allowed_hosts", "Host names that the server answers to besides localhost, as behind a proxy."),

@@ -75,6 +75,8 @@ def _value(group: type[Options], path: list[str], node: yaml.Node | None) -> Any
             _value(group, [] if isinstance(item, yaml.MappingNode) else ["model"], item)
             for item in node.value
         ]
+    if isinstance(node, yaml.SequenceNode) and path == ["served_model_name"]:
+        return [_value(group, path, item) for item in node.value]
     return yaml.constructor.SafeConstructor().construct_object(node, deep=True)
 
 

@@ -65,14 +65,15 @@ async def generate(
     arrival_time = time.monotonic()
 
     def accept(request: AnyRequest) -> tuple[ModelService, WholeReply]:
-        model = models.find(request.model)
+        model = models.answering(request.model)
         service, adapter = model.get(), request.adapter_of(model)
         reply = make_reply(service, model.name, request)
         reply.generation.adapter = adapter
         return service, reply
 
-    service, reply = await decode_and_prepare(partial(decode, body, schema), slow_pool_for, accept, len(body))
-    del body
+    read = partial(decode, body, schema, models.on_unknown_fields)
+    service, reply = await decode_and_prepare(read, slow_pool_for, accept, len(body))
+    del body, read
     generation = reply.generation
     generation.arrival_time, generation.stays_until_closed = arrival_time, True
     if exchange.submit is None:
@@ -99,12 +100,13 @@ async def answer(
     body = await exchange.read_body()
 
     def work(request: AnyRequest) -> bytes:
-        model = models.find(request.model)
+        model = models.answering(request.model)
         request.adapter_of(model)  # Only checked: an adapter has its base's tokenizer.
         return msgspec.json.encode(make_answer(model.get(), request))
 
     pool_for = partial(slow_pool_for, generates=False)
-    await exchange.reply(await decode_and_prepare(partial(decode, body, schema), pool_for, work, len(body)))
+    read = partial(decode, body, schema, models.on_unknown_fields)
+    await exchange.reply(await decode_and_prepare(read, pool_for, work, len(body)))
 
 
 def slow_pool_for(request: ModelRequest, *, generates: bool = True) -> Executor | None:

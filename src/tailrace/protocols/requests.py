@@ -49,6 +49,12 @@ class ModelRequest(Schema, kw_only=True):
     model: str | None = None
     lora_request: Annotated[LoraRequest | None, ONE_PARAM] = None
 
+    # These are vLLM's, Ollama's and llama.cpp's, and none can change the output.
+    request_id: str | None = None
+    priority: float | None = None
+    keep_alive: str | float | None = None
+    cache_prompt: bool | None = None
+
     may_recall: ClassVar[bool] = False
     """Whether a small body can stand for a long prompt, by referring to what the server has stored."""
 

@@ -2,17 +2,38 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
+
+import msgspec
 
 from tailrace.errors import InvalidRequestError
 from tailrace.protocols.requests import METADATA_LIMITS, GenerationRequest
-from tailrace.protocols.schemas import CHECKED_LATER, ONE_PARAM, Json, Schema, Unchecked, unsupported
+from tailrace.protocols.schemas import (
+    CHECKED_LATER,
+    ONE_PARAM,
+    Converter,
+    Json,
+    Schema,
+    Unchecked,
+    rule,
+    unsupported,
+)
 from tailrace.protocols.turn import field_names
 from tailrace.service import ModelService, Prompt, Request
-from tailrace.types import GuidedDecodingParams, invalid
+from tailrace.types import MAX_COUNT, GuidedDecodingParams, checked_integer, invalid
 
 MAX_REPORTED_LOGPROBS = 2**23
 COMPLETION_DEFAULT_MAX_TOKENS = 16
+NO_LIMIT = -1
+
+
+def token_limit(least: int) -> msgspec.Meta:
+    """The most tokens to generate. llama.cpp's clients send -1 for as many as fit."""
+
+    def check(_: Converter, path: str, value: Any) -> int:
+        return NO_LIMIT if value == NO_LIMIT else checked_integer(path, value, least, MAX_COUNT)
+
+    return rule(check, maximum=MAX_COUNT, allOf=[{"anyOf": [{"const": NO_LIMIT}, {"minimum": least}]}])
 
 
 class _Constraint(Schema):
@@ -44,7 +65,7 @@ class JsonObjectFormat(_Constraint, tag="json_object"):
 class NamedJsonSchema(Schema):
     """It is always enforced, whatever `strict` says."""
 
-    schema: Json
+    schema: Json = msgspec.field(default_factory=lambda: {"type": "object"})
     name: str | None = None
     description: str | None = None
     strict: bool | None = None
@@ -99,7 +120,12 @@ ResponseFormat = (
 class SamplingRequest(GenerationRequest, kw_only=True):
     """What completions, chat and KServe's text models have in common."""
 
-    max_tokens: Unchecked[int] = None
+    synonyms: ClassVar[dict[str, str]] = {"bad_words": "bad"}
+    """The fields that `SamplingParams` has under another name, and that name."""
+    token_limits: ClassVar[tuple[str, ...]] = ("max_tokens",)
+    """The fields that bound the output's length. The lowest holds."""
+
+    max_tokens: Annotated[int | None, token_limit(0)] = None
     min_tokens: Unchecked[int] = None
     n: Unchecked[int] = None
     best_of: Unchecked[int] = None
@@ -115,6 +141,8 @@ class SamplingRequest(GenerationRequest, kw_only=True):
     truncate_prompt_tokens: Unchecked[int] = None
     prompt_logprobs: Unchecked[int] = None
     logit_bias: Json | None = None
+    bad_words: Unchecked[list[str]] = None
+    allowed_token_ids: Unchecked[list[int]] = None
 
     response_format: Annotated[ResponseFormat | None, ONE_PARAM] = None
     structured_outputs: Annotated[StructuredOutputs | None, ONE_PARAM] = None
@@ -123,10 +151,14 @@ class SamplingRequest(GenerationRequest, kw_only=True):
     guided_choice: Unchecked[list[str]] = None
     guided_grammar: Unchecked[str] = None
 
-    # These describe the caller, or ask for what we do anyway.
+    # These describe the caller, or say how to cache, bill or record a request.
     user: str | None = None
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
+    prompt_cache_retention: str | None = None
+    prompt_cache_options: Json | None = None
+    service_tier: str | None = None
+    store: bool | None = None
     spaces_between_special_tokens: bool | None = None
     metadata: Annotated[Json | None, METADATA_LIMITS] = None
 
@@ -134,10 +166,6 @@ class SamplingRequest(GenerationRequest, kw_only=True):
     top_p_min: Annotated[Any, unsupported(0)] = None
     return_context_logits: Annotated[Any, unsupported(False)] = None
     disaggregated_params: Annotated[Any, unsupported()] = None
-    priority: Annotated[Any, unsupported(0, 0.5)] = None
-    store: Annotated[Any, unsupported(False)] = None
-    service_tier: Annotated[Any, unsupported("auto", "default")] = None
-    prompt_cache_retention: Annotated[Any, unsupported("in_memory", "in-memory")] = None
 
     @property
     def has_grammar(self) -> bool:
@@ -166,10 +194,32 @@ class Sampling:
         constraint_field, guided = _constraint(request)
         self.names = {"guided_decoding": constraint_field}
         """What this request calls the settings that the service's errors may name."""
-        self.params = request.sampling_params(
-            logit_bias=_logit_bias(request.logit_bias, vocab_size), guided_decoding=guided, **overrides
-        )
+        limits = {
+            name: limit for name in request.token_limits if (limit := getattr(request, name)) is not None
+        }
+        bounds = {name: limit for name, limit in limits.items() if limit != NO_LIMIT}
+        self.names["max_tokens"] = lowest = min(bounds, key=bounds.__getitem__, default="max_tokens")
+        self._is_unlimited = bool(limits) and not bounds
+        settings = self._renamed(request) | overrides
+        with field_names(self.names):
+            self.params = request.sampling_params(
+                max_tokens=bounds.get(lowest),
+                logit_bias=_logit_bias(request.logit_bias, vocab_size),
+                guided_decoding=guided,
+                **settings,
+            )
         self.cache_salt = request.cache_salt
+
+    def _renamed(self, request: SamplingRequest) -> Json:
+        settings: Json = {}
+        for theirs, ours in request.synonyms.items():
+            if (value := getattr(request, theirs)) is None:
+                continue
+            if settings.get(ours, getattr(request, ours, None)) not in (None, value):
+                other = self.names.get(ours, ours)
+                raise InvalidRequestError(f"'{other}' and '{theirs}' are one setting, but differ.", theirs)
+            settings[ours], self.names[ours] = value, theirs
+        return settings
 
     def admit(
         self,
@@ -183,7 +233,7 @@ class Sampling:
             params = dataclasses.replace(
                 params, prompt_logprobs=max(echo_logprobs, params.prompt_logprobs or 0)
             )
-        fallbacks = {"temperature": 1.0, "max_tokens": default_max_tokens}
+        fallbacks = {"temperature": 1.0, "max_tokens": None if self._is_unlimited else default_max_tokens}
         with field_names(self.names):
             requests = service.admission.admit_all(prompts, params, self.cache_salt, fallbacks)
         if (count := sum(map(_most_logprobs, requests))) > MAX_REPORTED_LOGPROBS:

@@ -86,7 +86,7 @@ def bind_replicas(args: ReplicasArgs, log_level: int) -> serve.Application:
         logging_config=_QUIET,
         **scale,
     )(Replica)
-    application: serve.Application = deployment.bind(placement, log_level)
+    application: serve.Application = deployment.bind(placement, log_level, args.ignore_unknown_fields)
     return application
 
 

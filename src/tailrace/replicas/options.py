@@ -21,7 +21,7 @@ OF_THE_PROCESS = (
 _HONOURED = (
     *LlmArgs.__struct_fields__,
     *OF_THE_PROCESS,
-    *("models", "served_model_name", "api_key", "allowed_origins", "allowed_hosts"),
+    *("models", "served_model_name", "ignore_unknown_fields", "api_key", "allowed_origins", "allowed_hosts"),
 )
 ONLY_FOR_ONE_SERVER = tuple(name for name in ServeArgs.__struct_fields__ if name not in _HONOURED)
 

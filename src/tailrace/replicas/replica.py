@@ -39,11 +39,15 @@ class LeaseToken(NamedTuple):
 
 
 class Replica:
-    async def __init__(self, placement: Placement, log_level: int) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, placement: Placement, log_level: int, ignores_unknown_fields: bool
+    ) -> None:
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
         logging.getLogger("tailrace").setLevel(log_level)
         placement.enter_folder()
-        self._server = await asyncio.to_thread(EmbeddedServer, placement.specs, _exit)
+        self._server = await asyncio.to_thread(
+            EmbeddedServer, placement.specs, _exit, ignores_unknown_fields=ignores_unknown_fields
+        )
         self._unclaimed: dict[bytes, asyncio.Event] = {}
         sockets = listen(ray.util.get_node_ip_address(), 0)
         self._address = address_of(sockets[0])

@@ -182,11 +182,12 @@ class EmbeddedServer:
         on_death: Callable[[BaseException], None] = lambda _: None,
         *,
         is_offline: bool = False,
+        ignores_unknown_fields: bool = False,
     ) -> None:
         self._on_death = on_death
         self._settled = threading.Event()
         self._has_loaded = False
-        self.models = ModelManager(specs, self._on_change)
+        self.models = ModelManager(specs, self._on_change, ignores_unknown_fields=ignores_unknown_fields)
         self.models.start()
         self._settled.wait()
         if self.models.failure is not None:

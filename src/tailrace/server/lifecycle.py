@@ -89,6 +89,7 @@ def _run(args: ServeArgs, on_stuck: Callable[[BaseException | None], None]) -> N
             has_echo=args.echo_model,
             managed_defaults=defaults,
             has_peers=args.internal_request_auth_key is not None,
+            ignores_unknown_fields=args.ignore_unknown_fields,
         )
         try:
             models.start()

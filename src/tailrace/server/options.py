@@ -6,13 +6,15 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from tailrace.config import CacheTransceiverConfig, LlmArgs, ModelSpec
+from tailrace.config import ANY_NAME, CacheTransceiverConfig, LlmArgs, ModelSpec
 from tailrace.errors import ConfigError
 from tailrace.option_groups import Layer, from_environment, is_blank, merge_layers
 
 Name = Annotated[str, msgspec.Meta(min_length=1)]
 Names = str | tuple[str, ...] | None
 """A list, or its items with commas between them."""
+ServedNames = Name | tuple[Name, ...] | None
+"""The first is the model's own, and `*` stands for any. A name may have a comma, so none separates them."""
 Port = Annotated[int, msgspec.Meta(ge=0, le=65535)]
 """0 takes any free one."""
 LogLevel = Literal["debug", "info", "warning", "error", "critical"]
@@ -40,8 +42,9 @@ class ServeArgs(LlmArgs, kw_only=True, frozen=True):
     model: str = ""
     models: tuple[Name | dict[str, Any], ...] = ()
     """More models: each a name, or `model` with the options in which it differs from the others."""
-    served_model_name: Name | None = None
-    """The name of `model` in requests."""
+    served_model_name: ServedNames = None
+    """The names of `model` in requests."""
+    ignore_unknown_fields: bool = False
     echo_model: bool = False
     allow_model_management: bool = False
     host: Name = "localhost"
@@ -108,6 +111,8 @@ class ServeArgs(LlmArgs, kw_only=True, frozen=True):
         items = [{"model": each} if isinstance(each, str) else each for each in self.models]
         specs = [ModelSpec.parse(self.llm_args(), item) for item in (*first, *items)]
         names = [name for spec in specs for name in spec.names] + ["echo"] * self.echo_model
+        if names.count(ANY_NAME) > 1:
+            raise ConfigError(f"Only one model can have {ANY_NAME!r} in its served_model_name.")
         if twice := [name for name in names if names.count(name) > 1]:
             raise ConfigError(
                 f"Two models are called {twice[0]!r}. Give one a served_model_name, or a name in lora_dir."

@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
-from tailrace.config import LlmArgs, ModelSpec, checked_name
+from tailrace.config import ANY_NAME, LlmArgs, ModelSpec, checked_name
 from tailrace.errors import (
     CheckpointError,
     ConfigError,
@@ -31,6 +31,7 @@ from tailrace.service.served import (
     requested_spec,
     shared_options,
 )
+from tailrace.service.unknown_fields import UnknownFieldLog
 
 logger = logging.getLogger(__name__)
 
@@ -53,12 +54,15 @@ class ModelManager:
         has_echo: bool = False,
         managed_defaults: LlmArgs | None = None,
         has_peers: bool = False,
+        ignores_unknown_fields: bool = False,
     ) -> None:
         """Requests may load and unload models only if `managed_defaults` gives the options to use."""
         self.failure: BaseException | None = None
         """An error that ends the server: an initial model failed to load, or an engine died."""
         self.first_name = specs[0].name if specs else None
         """The default model for a protocol whose requests name none. Once set, it never changes."""
+        self.on_unknown_fields = UnknownFieldLog() if ignores_unknown_fields else None
+        """If set, every protocol gives it a request's unknown top-level fields instead of refusing them."""
         self._at_start = [ServedModel(spec) for spec in specs]
         adapters = [adapter for model in self._at_start for adapter in ServedAdapter.those_of(model)]
         everything = [*self._at_start, *adapters, *([ServedModel(None)] if has_echo else [])]
@@ -91,15 +95,28 @@ class ModelManager:
         if model is not None and model.state != "unloaded":
             return model
         served = self.served()
-        found = [each for each in served if each.spec and (not name or name == each.spec.short_name)]
+        found = _also_called(name, served) if name else [each for each in served if each.spec]
         if len(found) == 1:
             return found[0]
-        names = ", ".join(repr(each.name) for each in served) or "no model"
+        names = ", ".join(repr(known) for each in served for known in each.names) or "no model"
         if name:
             raise ModelNotFoundError(f"The model {name[:200]!r} does not exist. We serve {names}.")
         if not served:
             raise UnavailableError("No model is loaded.")
         raise InvalidRequestError(f"'model' is required. We serve {names}.", "model")
+
+    def answering(self, name: str | None) -> ServedModel:
+        """As `find`, but a name that no model has goes to the one that answers to any.
+
+        An unloaded model's or adapter's name does not, since its clients would get another's answers.
+        """
+        try:
+            return self.find(name)
+        except (ModelNotFoundError, InvalidRequestError):
+            model = next((each for each in self.served() if ANY_NAME in each.aliases), None)
+            if model is None or (name and self._known(name)):
+                raise
+            return model
 
     def get(self, name: str | None = None) -> ModelService:
         return self.find(name).get()
@@ -189,7 +206,7 @@ class ModelManager:
 
     def _known(self, name: str) -> ServedModel | None:
         """Finds a model by name, even if it has been unloaded."""
-        found = [each for each in self._models.values() if each.spec and name == each.spec.short_name]
+        found = _also_called(name, self.index())
         return self._models.get(name) or (found[0] if len(found) == 1 else None)
 
     def _check_not_draining(self) -> None:
@@ -238,7 +255,10 @@ class ModelManager:
         waiting = {each.change for each in self._models.values() if each.state == "loading"}
         if len(waiting) >= MAX_WAITING_LOADS:
             raise UnavailableError(f"{MAX_WAITING_LOADS} models are already waiting to load.")
-        taken = {ECHO, model.name, *(each.name for each in self.served())}
+        in_use = {name for each in self.served() for name in each.names}
+        if twice := [name for name in model.names if name in in_use]:
+            raise InvalidRequestError(f"The name {twice[0][:200]!r} is taken by another model.")
+        taken = {ECHO, *model.names, *in_use}
         if twice := [each.name for each in adapters if each.name in taken]:
             raise InvalidRequestError(f"The name {twice[0][:200]!r} is taken: give the adapter another.")
         self._models = self._models | {each.name: each for each in (model, *adapters)}
@@ -346,6 +366,12 @@ class ModelManager:
     def _fail(self, error: BaseException) -> None:
         self.failure = self.failure or error
         self._on_change()
+
+
+def _also_called(name: str, models: Sequence[ServedModel]) -> list[ServedModel]:
+    """Those that were given the name, or else those whose path ends in it."""
+    named = [each for each in models if name in each.names]
+    return named or [each for each in models if each.spec and name == each.spec.short_name]
 
 
 def _check_repeated_load(model: ServedModel, is_same: bool) -> None:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from msgspec.structs import replace
 
-from tailrace.config import LlmArgs, ModelSpec
+from tailrace.config import ANY_NAME, LlmArgs, ModelSpec
 from tailrace.errors import ConfigError, InvalidRequestError, NotAllowedError, UnavailableError
 from tailrace.option_groups import Options
 from tailrace.service.adapters import LoadedAdapter
@@ -34,6 +34,7 @@ class ServedModel:
     def __init__(self, spec: ModelSpec | None) -> None:
         self.spec = spec
         self.name = ECHO if spec is None else spec.name
+        self.aliases = spec.aliases if spec else ()
         self.created = int(time.time())
         self.state: Literal["loading", "ready", "unloading", "unloaded"] = "loading" if spec else "ready"
         self.service: ModelService | None = None
@@ -45,6 +46,10 @@ class ServedModel:
     @property
     def is_echo(self) -> bool:
         return self.spec is None
+
+    @property
+    def names(self) -> list[str]:
+        return [self.name, *(alias for alias in self.aliases if alias != ANY_NAME)]
 
     def check_ready(self) -> None:
         if self.is_draining:
@@ -131,7 +136,7 @@ def requested_spec(
             raise NotAllowedError(f"A request cannot set {permission!r}.")
     if isinstance(cache := options.get("kv_cache_config"), Mapping) and cache.get("event_buffer_max_size"):
         raise NotAllowedError("A request cannot set 'kv_cache_config.event_buffer_max_size'.")
-    if options.get("served_model_name", name) != name or (name == ECHO and earlier is None):
+    if options.get("served_model_name", name) != name or (name in (ECHO, ANY_NAME) and earlier is None):
         raise InvalidRequestError(f"This model cannot be loaded under the name {name[:200]!r}.")
     base = replace(defaults, model=name)
     if earlier is not None:
@@ -141,7 +146,8 @@ def requested_spec(
         base = _with_own_options(base, earlier.args)
         if any(options.get(key, getattr(base, key)) != getattr(base, key) for key in _SOURCES):
             base = replace(base, trust_remote_code=defaults.trust_remote_code)
+    names = [name, *(earlier.aliases if earlier else ())]
     try:
-        return ModelSpec.parse(base, {"model": base.model, **options, "served_model_name": name})
+        return ModelSpec.parse(base, {"model": base.model, **options, "served_model_name": names})
     except ConfigError as error:
         raise InvalidRequestError(str(error)) from None

@@ -12,6 +12,7 @@ from tailrace.protocols.kserve.tensors import Tensor
 from tailrace.protocols.sampling import SamplingRequest
 from tailrace.protocols.schemas import (
     AnySchema,
+    OnUnknown,
     Schema,
     Unchecked,
     between,
@@ -74,14 +75,18 @@ def check_counts(**counts: int) -> None:
             raise InvalidRequestError(f"The request has {count} {name}; the limit is {MAX_ITEMS}.", name)
 
 
-def read_parameters(parameters: Mapping[str, Any], schema: type[AnySchema]) -> AnySchema:
+def read_parameters(
+    parameters: Mapping[str, Any], schema: type[AnySchema], on_unknown: OnUnknown = None
+) -> AnySchema:
     """gRPC's parameters are scalars, so a list or an object may come as a string of JSON."""
     values = {name: _scalar(name, value) for name, value in parameters.items()}
     containers = container_fields(schema)
     texts = {name: value for name, value in values.items() if name in containers and isinstance(value, str)}
     # The limits on a body's structure hold for all of these together, before any of them is built.
     check_structure(f"[{','.join(texts.values())}]".encode())
-    return convert(values | {name: parse_json(name, text) for name, text in texts.items()}, schema)
+    return convert(
+        values | {name: parse_json(name, text) for name, text in texts.items()}, schema, on_unknown
+    )
 
 
 def parse_json(name: str, text: str) -> Any:

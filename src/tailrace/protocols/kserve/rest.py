@@ -74,7 +74,7 @@ class _Api:
 
     async def infer(self, exchange: Exchange) -> None:
         body, bodies = await exchange.read_body(), InferBodies(*_named_model(exchange))
-        read = partial(bodies.read, body, exchange.header(JSON_LENGTH_HEADER))
+        read = partial(bodies.read, body, exchange.header(JSON_LENGTH_HEADER), self._models.on_unknown_fields)
         run = await start_run(self._models, read, len(body))
         with _while_client_stays(exchange, run):
             await _wait(exchange, run)

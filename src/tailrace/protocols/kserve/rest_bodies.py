@@ -16,6 +16,7 @@ from tailrace.protocols.schemas import (
     Cacheable,
     Converter,
     Json,
+    OnUnknown,
     Schema,
     convert,
     decode,
@@ -98,10 +99,10 @@ class InferBodies:
         self._all_are_binary = False
         self._is_binary: dict[str, bool] = {}
 
-    def read(self, body: bytes, json_length: bytes | None) -> InferRequest:
+    def read(self, body: bytes, json_length: bytes | None, on_unknown: OnUnknown = None) -> InferRequest:
         self._body = body
         self._offset = _checked_json_length(json_length, len(body))
-        request = decode(body[: self._offset], InferBody)
+        request = decode(body[: self._offset], InferBody, on_unknown)
         parameters = request.parameters
         self._all_are_binary = parameters.pop("binary_data_output", False)
         if not isinstance(self._all_are_binary, bool):

@@ -250,7 +250,8 @@ def _accept(models: ModelManager, request: InferRequest, size: int) -> _Accepted
         return _Accepted(partial(EchoRun, model.name, request, size))
     task = model.get().info.task
     if task == "generate":
-        parameters = read_parameters(request.parameters, TextParameters)
+        parameters = read_parameters(request.parameters, TextParameters, models.on_unknown_fields)
         return _Accepted(partial(TextRun, model, request, parameters), slow_pool_for(parameters))
     schema = EmbedParameters if task == "embed" else RerankParameters
-    return _Accepted(partial(EncoderRun, model, request, read_parameters(request.parameters, schema)))
+    limits = read_parameters(request.parameters, schema, models.on_unknown_fields)
+    return _Accepted(partial(EncoderRun, model, request, limits))

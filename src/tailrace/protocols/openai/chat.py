@@ -1,22 +1,21 @@
 """`/v1/chat/completions`."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from tailrace.errors import InvalidRequestError
 from tailrace.protocols.effort import EffortLevel, require_effort
-from tailrace.protocols.openai.messages import (
+from tailrace.protocols.openai.chat_tools import (
+    CallWriter,
     ChatToolChoice,
     ChatTools,
-    Messages,
-    has_images,
-    template_messages,
-    tool_choice_of,
-    tools_of,
+    custom_names,
+    offered_tools,
 )
+from tailrace.protocols.openai.messages import Messages, has_images, template_messages
 from tailrace.protocols.openai.replies import OpenAiRequest, Reply
-from tailrace.protocols.sampling import Sampling
-from tailrace.protocols.schemas import Json, Unchecked, between, unsupported
+from tailrace.protocols.sampling import Sampling, token_limit
+from tailrace.protocols.schemas import Json, Schema, Unchecked, between, unsupported
 from tailrace.protocols.turn import field_names
 from tailrace.service import (
     CallArguments,
@@ -34,29 +33,52 @@ from tailrace.text.output_parser import message_of
 from tailrace.types import MAX_LOGPROBS
 
 
+class ChatReasoning(Schema):
+    effort: EffortLevel | None = None
+
+
 class ChatCompletionRequest(OpenAiRequest):
+    synonyms: ClassVar[dict[str, str]] = OpenAiRequest.synonyms | {
+        "reasoning_budget_tokens": "thinking_token_budget",
+        "thinking_budget_tokens": "thinking_token_budget",
+    }
+
     messages: Messages = None
     prompt_token_ids: Unchecked[list[int]] = None
-    max_tokens: Annotated[int | None, between(1)] = None
-    max_completion_tokens: Annotated[int | None, between(1)] = None
+    max_tokens: Annotated[int | None, token_limit(1)] = None
+    max_completion_tokens: Annotated[int | None, token_limit(1)] = None
+    n_predict: Annotated[int | None, token_limit(1)] = None
     logprobs: bool = False
     top_logprobs: Annotated[int, between(0, MAX_LOGPROBS)] = 0
     tools: ChatTools = None
     tool_choice: ChatToolChoice = None
     parallel_tool_calls: bool = True
     reasoning_effort: EffortLevel | None = None
+    reasoning: ChatReasoning | None = None
+    think: bool | EffortLevel | None = None
+    """Ollama's. Of the three ways to give an effort, the first that is there holds."""
+    thinking_token_budget: Unchecked[int] = None
+    reasoning_budget_tokens: Unchecked[int] = None
+    thinking_budget_tokens: Unchecked[int] = None
+    include_reasoning: bool = True
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     documents: list[Json] | None = None
     chat_template_kwargs: Json | None = None
+    prediction: Json | None = None
+    """A guess at the output, which could only make it come sooner."""
 
     functions: Annotated[Any, unsupported([])] = None
     function_call: Annotated[Any, unsupported("none", "auto")] = None
     modalities: Annotated[Any, unsupported(["text"])] = None
     audio: Annotated[Any, unsupported()] = None
-    prediction: Annotated[Any, unsupported()] = None
+    moderation: Annotated[Any, unsupported()] = None
+    # Unlike a hosted tool, which a model may leave unused, this asks for a search.
     web_search_options: Annotated[Any, unsupported()] = None
     verbosity: Annotated[Any, unsupported("medium")] = None
+    reasoning_format: Annotated[Any, unsupported("auto", "deepseek")] = None
+    reasoning_budget_message: Annotated[Any, unsupported("")] = None
+    reasoning_control: Annotated[Any, unsupported(False)] = None
     # A template is a program, and one from a client could run for ever.
     chat_template: Annotated[Any, unsupported()] = None
 
@@ -95,36 +117,63 @@ class ChatReply(Reply):
         requests = sampling.admit(service, [prepared.prompt], default_max_tokens=None)
         super().__init__(service, model, request, prepared.params, requests)
         self._parsers = list(map(prepared.parser_for, self.generation.choices))
+        names = custom_names(request.tools)
+        self._calls = [CallWriter(names) for _ in self._parsers]
+        self._shows_reasoning = request.include_reasoning
 
     def _whole(self, deltas: Iterator[Delta]) -> Json:
         choices = (
             {
                 "index": delta.index,
-                "message": message_of(self._parts(delta)) | {"refusal": None},
+                "message": self._message(delta),
                 "logprobs": self._logprobs(delta),
                 **self._chat_ending(delta),
+                **self._output_ids(delta),
             }
             for delta in deltas
         )
-        return {"choices": choices, **self._prompt_logprobs(self.generation.choices[0])}
+        first = self.generation.choices[0]
+        return {"choices": choices, **self._prompt_logprobs(first), **self._prompt_ids(first)}
+
+    def _message(self, delta: Delta) -> Json:
+        message = message_of(self._parts(delta)) | {"refusal": None}
+        if calls := message.get("tool_calls"):
+            message["tool_calls"] = self._calls[delta.index].whole(calls)
+        return message
+
+    def _opening(self, delta: Delta) -> Json:
+        return self._prompt_ids(delta.choice)
 
     def _chunks(self, delta: Delta) -> Iterator[Json]:
         """As from OpenAI, the role and the finish reason come in chunks of their own."""
         chunk = {"index": delta.index, "delta": {}, "logprobs": None, "finish_reason": None}
         if delta.is_first:
             yield chunk | {"delta": {"role": "assistant", "content": ""}}
-        first, *others = [*map(_delta_of, self._parts(delta))] or [{}]
-        if first or delta.scores:
-            yield chunk | {"delta": first or {"content": ""}, "logprobs": self._logprobs(delta)}
+        first, *others = [*self._changes(delta)] or [{}]
+        if (ids := self._output_ids(delta)) or first or delta.scores:
+            yield chunk | {"delta": first or {"content": ""}, "logprobs": self._logprobs(delta), **ids}
         for other in others:
             yield chunk | {"delta": other}
         if delta.finish_reason is not None:
             yield chunk | self._chat_ending(delta)
 
+    def _changes(self, delta: Delta) -> Iterator[Json]:
+        """The `delta` object of each chunk that adds to the message."""
+        calls = self._calls[delta.index]
+        for part in self._parts(delta):
+            if isinstance(part, CallStart | CallArguments):
+                yield from calls.deltas(part)
+            else:
+                yield {"reasoning_content" if isinstance(part, Reasoning) else "content": part.text}
+        if delta.finish_reason is not None:
+            yield from calls.finish()
+
     def _parts(self, delta: Delta) -> list[Part]:
         parser = self._parsers[delta.index]
         parts = parser.feed(delta.text)
-        return parts if delta.finish_reason is None else parts + parser.finish()
+        if delta.finish_reason is not None:
+            parts = parts + parser.finish()
+        return parts if self._shows_reasoning else [each for each in parts if not isinstance(each, Reasoning)]
 
     def _chat_ending(self, delta: Delta) -> Json:
         """A limit or a stop string may have cut a call short, so those keep their own reasons."""
@@ -146,26 +195,27 @@ class ChatReply(Reply):
         return {"token": self._token_name(token), "logprob": logprob, "bytes": list(self._token_bytes(token))}
 
 
-def _delta_of(part: Part) -> Json:
-    if isinstance(part, CallStart):
-        function = {"name": part.name, "arguments": ""}
-        return {
-            "tool_calls": [{"index": part.index, "id": part.id, "type": "function", "function": function}]
-        }
-    if isinstance(part, CallArguments):
-        return {"tool_calls": [{"index": part.index, "function": {"arguments": part.text}}]}
-    return {"reasoning_content" if isinstance(part, Reasoning) else "content": part.text}
+def _effort_limit(request: ChatCompletionRequest) -> tuple[str, str] | None:
+    """The level, and the field that gave it."""
+    think = request.think
+    levels = {
+        "reasoning_effort": request.reasoning_effort,
+        "reasoning.effort": request.reasoning.effort if request.reasoning else None,
+        "think": ("medium" if think else "none") if isinstance(think, bool) else think,
+    }
+    return next(((level, name) for name, level in levels.items() if level), None)
 
 
 def _chat_request(service: ModelService, request: ChatCompletionRequest) -> ChatRequest:
     variables = request.chat_template_kwargs
-    if request.reasoning_effort:
-        effort = require_effort(service, request.reasoning_effort, "reasoning_effort")
+    if limit := _effort_limit(request):
+        effort = require_effort(service, *limit)
         variables = effort.template_variables | (variables or {})
+    tools, tool_choice = offered_tools(request.tools, request.tool_choice)
     return ChatRequest(
         messages=template_messages(request.messages),
-        tools=tools_of(request.tools),
-        tool_choice=tool_choice_of(request.tool_choice),
+        tools=tools,
+        tool_choice=tool_choice,
         parallel_tool_calls=request.parallel_tool_calls,
         add_generation_prompt=request.add_generation_prompt,
         continue_final_message=request.continue_final_message,
@@ -178,16 +228,9 @@ def _chat_request(service: ModelService, request: ChatCompletionRequest) -> Chat
 def _sampling(service: ModelService, request: ChatCompletionRequest) -> Sampling:
     if request.top_logprobs and not request.logprobs:
         raise InvalidRequestError("'top_logprobs' needs 'logprobs' set to true.", "top_logprobs")
-    # Both names are upper bounds, so the lower one holds.
-    name, limit = "max_tokens", request.max_tokens
-    if (newer := request.max_completion_tokens) is not None and (limit is None or newer < limit):
-        name, limit = "max_completion_tokens", newer
-    sampling = Sampling(
+    return Sampling(
         request,
         service.info.vocab_size,
-        max_tokens=limit,
         logprobs=request.top_logprobs if request.logprobs else None,
         add_special_tokens=bool(request.add_special_tokens),
     )
-    sampling.names["max_tokens"] = name
-    return sampling

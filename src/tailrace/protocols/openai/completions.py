@@ -24,6 +24,7 @@ class CompletionRequest(OpenAiRequest, kw_only=True):
     logprobs: Unchecked[int] = None
     detokenize: Unchecked[bool] = None
     suffix: Annotated[Any, unsupported("")] = None
+    thinking_token_budget: Annotated[Any, unsupported(-1)] = None  # Only a chat's reasoning is told apart.
 
 
 class CompletionReply(Reply):
@@ -52,14 +53,14 @@ class CompletionReply(Reply):
 
     @property
     def is_heavy(self) -> bool:
-        return super().is_heavy or (self._echo and not self.reader.tokens_read)
+        return super().is_heavy or ((self._echo or self._returns_ids) and not self.reader.tokens_read)
 
     def _whole(self, deltas: Iterator[Delta]) -> Json:
         return {"choices": (self._choice(delta) | self._prompt_logprobs(delta.choice) for delta in deltas)}
 
     def _chunks(self, delta: Delta) -> Iterator[Json]:
         choice = self._choice(delta)
-        if choice["text"] or choice["logprobs"] or delta.finish_reason or not self._has_text:
+        if choice["text"] or choice["logprobs"] or delta.finish_reason or "token_ids" in choice:
             yield choice
 
     def _choice(self, delta: Delta) -> Json:
@@ -74,9 +75,9 @@ class CompletionReply(Reply):
             "logprobs": None if params.logprobs is None else self._logprobs(delta, echo),
             **self._ending(delta),
         }
-        if not self._has_text:
+        if self._returns_ids or not self._has_text:
             choice["token_ids"] = list(delta.token_ids)
-        return choice
+        return choice | self._prompt_ids(delta.choice) if delta.is_first else choice
 
     def _logprobs(self, delta: Delta, echo: str) -> Json:
         tokens = delta.token_ids

@@ -11,8 +11,9 @@ from tailrace.ops.interface import Floats
 from tailrace.protocols.handlers import WholeReply
 from tailrace.protocols.http import json_pieces
 from tailrace.protocols.openai.completions import Prompts, prompt_items
+from tailrace.protocols.openai.other_servers import OllamaOptions
 from tailrace.protocols.requests import ModelRequest
-from tailrace.protocols.schemas import ONE_PARAM, Converter, Schema, Unchecked, between, rule
+from tailrace.protocols.schemas import ONE_PARAM, Converter, Schema, Unchecked, between, rule, unsupported
 from tailrace.service import EncoderInput, Encodings, ModelService, Reader
 from tailrace.types import MAX_COUNT, invalid
 
@@ -51,7 +52,14 @@ class EmbeddingsRequest(ModelRequest):
     dimensions: int | None = None
     truncate_prompt_tokens: Unchecked[int] = None
     add_special_tokens: bool | None = None
+    truncate: bool = False
+    """Ollama's, for a `truncate_prompt_tokens` of -1."""
     user: str | None = None
+    cache_salt: str | None = None
+    options: OllamaOptions | None = None
+    truncation_side: Annotated[Any, unsupported("right")] = None
+    embed_dtype: Annotated[Any, unsupported("float32")] = None
+    endianness: Annotated[Any, unsupported("native", "little")] = None
 
 
 class EmbeddingsReply(_Reply):
@@ -59,6 +67,8 @@ class EmbeddingsReply(_Reply):
         items = prompt_items(request.input, "input")
         self._format = request.encoding_format
         truncate, add_special_tokens = request.truncate_prompt_tokens, request.add_special_tokens
+        if truncate is None and request.truncate:
+            truncate = -1
         service.check_room(len(items), "input")
         if add_special_tokens is None:
             service.encoder.require_special_tokens(items, "input", _IDS_ARE_MEANT)

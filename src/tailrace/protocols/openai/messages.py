@@ -1,96 +1,82 @@
-"""The messages and tools of the chat API, which `/tokenize` takes too."""
+"""The messages of the chat API, which `/tokenize` takes too."""
 
 from typing import Annotated, Any, Literal
 
-import msgspec
-
 from tailrace.protocols.conversation import MAX_MESSAGES
-from tailrace.protocols.schemas import Cacheable, Json, Schema, at_most, unsupported
-from tailrace.service import NamedTool, Tool
+from tailrace.protocols.custom_tools import arguments_for
+from tailrace.protocols.schemas import Extensible, Json, at_most, rule, unsupported
 from tailrace.service.images.sources import DETAILS, ImageSource
-from tailrace.text.tools.definitions import MAX_TOOLS, ToolChoice
 from tailrace.types import invalid
 
+# Some clients write an empty list for every field that they do not use.
+_EMPTY_IS_ABSENT = rule(lambda convert, path, value: None if value == [] else convert(path, value))
 
-class TextPart(Cacheable, tag="text"):
+
+class TextPart(Extensible, tag="text"):
     text: str
 
 
-class ImageUrl(Cacheable):
+class RefusalPart(Extensible, tag="refusal"):
+    refusal: str
+
+
+class ImageUrl(Extensible):
     url: str
-    detail: Annotated[Any, unsupported(*DETAILS)] = None
+    detail: Annotated[Any, unsupported(*DETAILS, "original")] = None
 
 
-class ImagePart(Cacheable, tag="image_url"):
+class ImagePart(Extensible, tag="image_url"):
     image_url: str | ImageUrl
 
 
-class CalledFunction(Schema):
+class CalledFunction(Extensible):
     name: str
     arguments: str | Json = ""
-    parsed_arguments: Any = None  # Added by the openai package's stream helper.
 
 
-class ToolCall(Cacheable):
+class FunctionCall(Extensible, tag="function"):
     id: str
     function: CalledFunction
-    type: Literal["function"] = "function"
-    index: Any = None  # Added by the openai package's stream helper.
+
+    @classmethod
+    def is_implied_by(cls, untagged: Json) -> bool:
+        return True
 
 
-class ChatMessage(Cacheable):
+class CalledCustomTool(Extensible):
+    name: str
+    input: str = ""
+
+
+class CustomCall(Extensible, tag="custom"):
+    id: str
+    custom: CalledCustomTool
+
+
+class ChatMessage(Extensible):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart | ImagePart] | None = None
+    content: str | list[TextPart | ImagePart | RefusalPart] | None = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: list[ToolCall] | Literal[""] = ""
+    refusal: Annotated[str | None, _EMPTY_IS_ABSENT] = None
+    """What an assistant said in place of content."""
+    tool_calls: list[FunctionCall | CustomCall] | Literal[""] = ""
     tool_call_id: str | None = None
-    parsed: Any = None  # The openai package's own reading of the content.
     audio: Annotated[Any, unsupported([], "")] = None
-    refusal: Annotated[Any, unsupported([], "")] = None
-    annotations: Annotated[Any, unsupported([], "")] = None
     function_call: Annotated[Any, unsupported([], "")] = None
-
-
-class FunctionDefinition(Schema):
-    name: str
-    description: str = ""
-    parameters: Json = msgspec.field(default_factory=dict)
-    strict: bool = False
-
-
-class ChatTool(Schema):
-    function: FunctionDefinition
-    type: Literal["function"] = "function"
-    cache_control: Any = None
-
-
-class FunctionName(Schema):
-    name: str
-
-
-class ChatNamedTool(Schema, tag="function"):
-    function: FunctionName
+    # Other APIs would show the model these, so they are not passed over as a client's own keys.
+    images: Annotated[Any, unsupported([], "")] = None
+    prefix: Annotated[Any, unsupported(False)] = None
+    partial: Annotated[Any, unsupported(False)] = None
 
 
 Messages = Annotated[list[ChatMessage] | None, at_most(MAX_MESSAGES)]
-ChatTools = Annotated[list[ChatTool] | None, at_most(MAX_TOOLS)]
-ChatToolChoice = Literal["none", "auto", "required"] | ChatNamedTool | None
 
 
 def has_images(messages: Messages) -> bool:
     lists = (message.content for message in messages or () if isinstance(message.content, list))
     return any(isinstance(part, ImagePart) for parts in lists for part in parts)
-
-
-def tools_of(tools: ChatTools) -> list[Tool]:
-    functions = (tool.function for tool in tools or ())
-    return [Tool(each.name, each.description, each.parameters, each.strict) for each in functions]
-
-
-def tool_choice_of(choice: ChatToolChoice) -> ToolChoice:
-    return NamedTool(choice.function.name) if isinstance(choice, ChatNamedTool) else choice or "auto"
 
 
 def template_messages(messages: Messages) -> list[Json]:
@@ -131,6 +117,8 @@ def _for_template(where: str, message: ChatMessage) -> Json:
 
 def _content(where: str, message: ChatMessage) -> str | list[Json | ImageSource]:
     content, role = message.content, message.role
+    if not content and message.refusal:
+        return message.refusal
     if content is None and role != "assistant":
         raise invalid(f"{where}.content", "a string or a list of parts", None)
     if isinstance(content, str):
@@ -140,14 +128,20 @@ def _content(where: str, message: ChatMessage) -> str | list[Json | ImageSource]
     return [_part(f"{where}.content[{index}]", part, role) for index, part in enumerate(content)]
 
 
-def _part(where: str, part: TextPart | ImagePart, role: str) -> Json | ImageSource:
+def _part(where: str, part: TextPart | ImagePart | RefusalPart, role: str) -> Json | ImageSource:
     if isinstance(part, TextPart):
         return {"type": "text", "text": part.text}
+    if isinstance(part, RefusalPart):
+        return {"type": "text", "text": part.refusal}
     if role not in ("user", "tool"):
         raise invalid(f"{where}.type", f"'text' in a message with the role {role}", "image_url")
     return ImageSource(part.image_url if isinstance(part.image_url, str) else part.image_url.url, where)
 
 
-def _call(call: ToolCall) -> Json:
-    function = {"name": call.function.name, "arguments": call.function.arguments}
+def _call(call: FunctionCall | CustomCall) -> Json:
+    function: Json
+    if isinstance(call, CustomCall):
+        function = {"name": call.custom.name, "arguments": arguments_for(call.custom.input)}
+    else:
+        function = {"name": call.function.name, "arguments": call.function.arguments}
     return {"id": call.id, "type": "function", "function": function}

@@ -12,10 +12,10 @@ from tailrace.errors import InvalidRequestError, TailraceError
 from tailrace.protocols.errors import as_http_error
 from tailrace.protocols.handlers import GeneratedReply
 from tailrace.protocols.http import json_event, json_pieces
-from tailrace.protocols.sampling import SamplingRequest
+from tailrace.protocols.openai.other_servers import OtherServersRequest
 from tailrace.protocols.schemas import ONE_PARAM, Json, Schema
 from tailrace.service import Choice, Delta, Generation, ModelService, Reader, Request
-from tailrace.types import SamplingParams, require_neutral
+from tailrace.types import SamplingParams
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
@@ -35,12 +35,11 @@ class StreamOptions(Schema):
     include_obfuscation: bool | None = None
 
 
-class OpenAiRequest(SamplingRequest, kw_only=True):
+class OpenAiRequest(OtherServersRequest, kw_only=True):
     stream_options: Annotated[StreamOptions | None, ONE_PARAM] = None
 
     def __post_init__(self) -> None:
-        if options := self.stream_options:
-            require_neutral("stream_options.include_obfuscation", options.include_obfuscation, False)
+        super().__post_init__()
         if self.stream and self.prompt_logprobs is not None:
             raise InvalidRequestError("'prompt_logprobs' cannot be used with 'stream'.", "prompt_logprobs")
 
@@ -62,6 +61,8 @@ class Reply(GeneratedReply):
         self.reader = Reader(self.generation)
         self._tokenizer = service.tokenizer
         self._params = params
+        self._returns_ids = asked.return_token_ids
+        self._names_are_ids = asked.return_tokens_as_token_ids
         self._stream_options = asked.stream_options or StreamOptions()
         self._envelope = {
             "id": f"{self.id_prefix}-{os.urandom(16).hex()}",
@@ -86,11 +87,13 @@ class Reply(GeneratedReply):
             if options.include_usage or options.continuous_usage_stats:
                 usage = self._usage(reader.tokens_read) if options.continuous_usage_stats else None
                 envelope = {**envelope, "usage": usage}
+            opening = self._opening(delta) if delta.is_first else {}
             for choice in self._chunks(delta):
+                chunk, opening = {**envelope, **opening, "choices": [choice]}, {}
                 if choice["logprobs"] is None:
-                    yield json_event({**envelope, "choices": [choice]})
+                    yield json_event(chunk)
                 else:
-                    yield from chain([b"data: "], json_pieces({**envelope, "choices": [choice]}), [b"\n\n"])
+                    yield from chain([b"data: "], json_pieces(chunk), [b"\n\n"])
         if reader.done:
             if options.include_usage:
                 yield json_event({**self._envelope, "choices": [], "usage": self._usage(reader.tokens_read)})
@@ -110,6 +113,16 @@ class Reply(GeneratedReply):
     @abstractmethod
     def _chunks(self, delta: Delta) -> Iterator[Json]:
         """The choice object of each chunk that tells of this delta."""
+
+    def _opening(self, delta: Delta) -> Json:
+        """The fields that only the first chunk of a choice has, beside `choices`."""
+        return {}
+
+    def _output_ids(self, delta: Delta) -> Json:
+        return {"token_ids": list(delta.token_ids)} if self._returns_ids else {}
+
+    def _prompt_ids(self, choice: Choice) -> Json:
+        return {"prompt_token_ids": list(choice.request.prompt.token_ids)} if self._returns_ids else {}
 
     @staticmethod
     def _ending(delta: Delta) -> Json:
@@ -135,7 +148,7 @@ class Reply(GeneratedReply):
 
     def _token_name(self, token: int) -> str:
         """Names are map keys, so parts of a character and ids without text need distinct ones too."""
-        data = self._token_bytes(token)
+        data = b"" if self._names_are_ids else self._token_bytes(token)
         try:
             return data.decode() or f"token_id:{token}"
         except UnicodeDecodeError:

@@ -33,10 +33,12 @@ class OpenAiApi:
         ]
 
     async def _list_models(self, exchange: Exchange) -> None:
-        await exchange.reply_json({"object": "list", "data": list(map(_model_card, self._models.served()))})
+        cards = [_model_card(model, name) for model in self._models.served() for name in model.names]
+        await exchange.reply_json({"object": "list", "data": cards})
 
     async def _show_model(self, exchange: Exchange) -> None:
-        await exchange.reply_json(_model_card(self._models.find(exchange.path_params["name"])))
+        model = self._models.answering(name := exchange.path_params["name"])
+        await exchange.reply_json(_model_card(model, name if name in model.names else model.name))
 
 
 async def _send_openapi(exchange: Exchange) -> None:
@@ -48,11 +50,11 @@ async def _send_openapi(exchange: Exchange) -> None:
     await exchange.reply(await run_on(big_work, build))
 
 
-def _model_card(model: ServedModel) -> dict[str, Any]:
+def _model_card(model: ServedModel, name: str) -> dict[str, Any]:
     base = model.base if isinstance(model, ServedAdapter) else None
     service = (base or model).service
     return {
-        "id": model.name,
+        "id": name,
         "object": "model",
         "created": model.created,
         "owned_by": "tailrace",

@@ -4,15 +4,8 @@ from typing import Any
 
 from tailrace.errors import InvalidRequestError
 from tailrace.memory import Reservation, budget
-from tailrace.protocols.openai.messages import (
-    ChatToolChoice,
-    ChatTools,
-    Messages,
-    has_images,
-    template_messages,
-    tool_choice_of,
-    tools_of,
-)
+from tailrace.protocols.openai.chat_tools import ChatToolChoice, ChatTools, offered_tools
+from tailrace.protocols.openai.messages import Messages, has_images, template_messages
 from tailrace.protocols.requests import ModelRequest
 from tailrace.protocols.schemas import Json
 from tailrace.service import ChatRequest, ModelService
@@ -86,10 +79,11 @@ def _text_ids(service: ModelService, request: TokenizeRequest) -> list[int]:
 def _chat_ids(service: ModelService, request: TokenizeRequest) -> list[int]:
     if request.prompt is not None:
         raise InvalidRequestError("Give only one of 'prompt' and 'messages'.", "prompt")
+    tools, tool_choice = offered_tools(request.tools, request.tool_choice)
     chat = ChatRequest(
         messages=template_messages(request.messages),
-        tools=tools_of(request.tools),
-        tool_choice=tool_choice_of(request.tool_choice),
+        tools=tools,
+        tool_choice=tool_choice,
         add_generation_prompt=request.add_generation_prompt,
         continue_final_message=bool(request.continue_final_message),
         add_special_tokens=request.add_special_tokens,
