@@ -16,6 +16,7 @@ from tests.support.server import wait_until
 MESSAGES = "/v1/messages"
 HELLO = [{"role": "user", "content": "Hello"}]
 TOOLS = [{"name": "weather", "input_schema": CITY}, {"name": "now", "input_schema": {"type": "object"}}]
+WEB_SEARCH = {"type": "web_search_20250305", "name": "web_search", "max_uses": 8}
 CACHED = {"cache_control": {"type": "ephemeral"}}
 
 
@@ -215,6 +216,55 @@ def user_says(block):
     return {"messages": [{"role": "user", "content": [block]}]}
 
 
+def system_says(*blocks, **fields):
+    return [*HELLO, {"role": "system", "content": list(blocks), **fields}]
+
+
+NOW = {"type": "tool_reference", "name": "now"}
+NOTE = {"type": "text", "text": "A note."}
+ADAPTIVE = {"thinking": {"type": "adaptive"}}
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ({"tools": [WEB_SEARCH, TOOLS[0] | {"defer_loading": True}]}, {"tools": TOOLS[:1]}),
+        ({"messages": [HELLO[0] | {"id": "1", "sent": 5}], "store": False, "speed": "fast"}, {}),
+        ({"chat_template_kwargs": {"enable_thinking": True}}, ADAPTIVE),
+        (
+            {"messages": system_says(output_config={"effort": "low"}), "output_config": {"effort": "max"}}
+            | ADAPTIVE,
+            {},
+        ),
+        (
+            {"messages": system_says({"type": "tool_removal", "tool": NOW}), "tools": TOOLS},
+            {"tools": TOOLS[:1]},
+        ),
+        (
+            {
+                "messages": system_says(
+                    {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": TOOLS[0]}}
+                )
+            },
+            {"tools": TOOLS[:1]},
+        ),
+        ({"messages": system_says(NOTE, clear_at="next_user_message")}, {"messages": system_says(NOTE)}),
+        ({"messages": system_says(NOTE, clear_at="next_user_message") + HELLO}, {"messages": HELLO * 2}),
+        (
+            user_says({"type": "document", "title": "Notes", "source": {"type": "text", "data": "Rain"}}),
+            user_says({"type": "text", "text": "Notes\nRain"}),
+        ),
+        (
+            user_says({"type": "search_result", "title": "Notes", "source": "a.txt", "content": [NOTE]}),
+            user_says({"type": "text", "text": "Notes\na.txt\nA note."}),
+        ),
+    ],
+)
+def test_requests_that_mean_the_same(agent_server, base, one, other):
+    first, second = (post(agent_server, f"{MESSAGES}/count_tokens", **base | each) for each in (one, other))
+    assert (first.status, first.json()) == (200, second.json())
+
+
 @pytest.mark.parametrize(
     ("fields", "name"),
     [
@@ -223,20 +273,21 @@ def user_says(block):
         ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role"),
         ({"messages": [{"role": ["user"], "content": "a"}]}, "messages[0].role"),
         (user_says({"type": "image", "source": {}}), "messages[0].content[0].source.type"),
-        (user_says({"type": "text", "text": "a", "bold": True}), "messages[0].content[0].bold"),
+        (user_says({"type": "document", "source": {"type": "url"}}), "messages[0].content[0].source.type"),
         (user_says({"type": "tool_result", "tool_use_id": "x"}), "messages[0].content[0].tool_use_id"),
         ({"system": 1}, "system"),
         ({"stop_sequences": ["a"] * 65}, "stop_sequences"),
-        ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type"),
+        ({"tools": [WEB_SEARCH, {"type": "bash_20250124", "name": "bash"}]}, "tools[1].type"),
+        ({"tools": [WEB_SEARCH, *TOOLS], "tool_choice": {"type": "tool", "name": "web_search"}}, "hosted"),
+        ({"tools": [WEB_SEARCH], "tool_choice": {"type": "any"}}, "hosted"),
         ({"tools": TOOLS, "tool_choice": {"type": "tool", "name": "other"}}, "tool_choice"),
-        ({"thinking": {"type": "enabled", "budget_tokens": 10}}, "thinking.budget_tokens"),
+        ({"thinking": {"type": "enabled", "budget_tokens": 0}}, "thinking.budget_tokens"),
         (
             {"output_config": {"format": {"type": "json_schema", "schema": {"type": "x"}}}},
             "output_config.format",
         ),
         ({"context_management": {"edits": [{"type": "compact_20260112"}]}}, "context_management"),
         ({"output_config": {"effort": ""}}, "output_config.effort"),
-        ({"tools": [TOOLS[0] | {"defer_loading": True}]}, "tools[0].defer_loading"),
         ({"temprature": 1}, "temprature"),
     ],
 )

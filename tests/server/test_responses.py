@@ -1,6 +1,7 @@
 """`/v1/responses`, through OpenAI's own package."""
 
 import json
+import re
 
 import openai
 import pydantic
@@ -15,6 +16,7 @@ from tailrace.protocols.http import MAX_BODY_BYTES
 from tailrace.protocols.openai.responses.requests import ResponsesRequest
 from tailrace.protocols.openai.responses.routes import ResponseReply
 from tailrace.protocols.openai.responses.store import ResponseStore, Stored
+from tailrace.protocols.openai.responses.truncation import truncated
 from tailrace.protocols.schemas import convert
 from tailrace.server.app import EmbeddedServer
 from tests.support.agent_server import CALLS, CITY, VERDICT, named_events, post, saying
@@ -62,6 +64,8 @@ def both_ways(client, **request):
 
 
 def text_of(item):
+    if item.type == "custom_tool_call":
+        return item.input
     return item.arguments if item.type == "function_call" else item.content[0].text
 
 
@@ -201,6 +205,124 @@ def test_structured_output_and_a_forced_call(client, base):
     assert (call.name, list(json.loads(call.arguments))) == ("judge", ["ok"])
 
 
+def length(server, **request):
+    response = post(server, f"{RESPONSES}/input_tokens", **request)
+    assert response.status == 200, response.body
+    return response.json()["input_tokens"]
+
+
+def test_a_custom_tools_call_comes_back_and_replays(agent_server, client, base):
+    tools, code = [{"type": "custom", "name": "python"}], 'print("a\\n")\n# 🦀'
+    call = json.dumps({"name": "python", "arguments": {"input": code}})
+    with saying(agent_server, f"<tool_call>\n{call}\n</tool_call>"):
+        response = both_ways(client, **base, tools=tools)
+    (item,) = response.output
+    assert (item.type, item.name, item.input) == ("custom_tool_call", "python", code)
+
+    result = {"type": "custom_tool_call_output", "call_id": item.call_id, "output": "a"}
+    as_function = {"call_id": item.call_id, "name": "python", "arguments": json.dumps({"input": code})}
+    expected = length(
+        agent_server, tools=tools, input=[HELLO, as_function | {"type": "function_call"}, result]
+    )
+    assert length(agent_server, tools=tools, input=[HELLO, item.to_dict(), result]) == expected
+    assert length(agent_server, tools=tools, input=[result], previous_response_id=response.id) == expected
+
+
+@pytest.mark.parametrize(
+    ("syntax", "definition"),
+    [
+        ("regex", r'say "[ab]{2}"\n'),
+        ("lark", 'start: "say \\"" X X "\\"" LF\nX: "a" | "b"\n%import common.LF'),
+    ],
+)
+def test_a_custom_tools_grammar_is_enforced(client, base, syntax, definition):
+    grammar = {"type": "grammar", "syntax": syntax, "definition": definition}
+    tools, choice = [{"type": "custom", "name": "x", "format": grammar}], {"type": "custom", "name": "x"}
+    (call,) = client.responses.create(**base, **NO_REASONING, tools=tools, tool_choice=choice).output
+    assert re.fullmatch(r'say "[ab]{2}"\n', call.input)
+
+
+THOUGHT = [HELLO, {"type": "reasoning", "content": "Hm."}, {"role": "assistant", "content": "Hi"}, HELLO]
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ({"tools": [{"type": "web_search", "filters": {}}, *TOOLS]}, {"tools": TOOLS}),
+        ({"tools": [TOOLS[0] | {"defer_loading": True}]}, {"tools": TOOLS[:1]}),
+        (
+            {"input": [HELLO | {"turn": {"id": 1}}], "service_tier": "flex", "prompt_cache_retention": "24h"},
+            {},
+        ),
+        ({"chat_template_kwargs": {"enable_thinking": False}}, NO_REASONING),
+        (
+            {
+                "input": [HELLO, {"type": "configuration_update", **NO_REASONING}],
+                "reasoning": {"effort": "high"},
+            },
+            NO_REASONING,
+        ),
+        (
+            {"input": [{"type": "additional_tools", "tools": TOOLS}, HELLO], "tools": TOOLS[:1]},
+            {"tools": [{"type": "namespace", "name": "functions", "description": "", "tools": TOOLS}]},
+        ),
+        (
+            {"tools": TOOLS, "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": TOOLS[1:]}},
+            {"tools": TOOLS[1:]},
+        ),
+        ({"text": {"verbosity": "low"}}, {"instructions": "Keep your answers brief."}),
+        ({"input": THOUGHT, "reasoning": {"context": "current_turn"}}, {"input": [HELLO, *THOUGHT[2:]]}),
+        ({"input": THOUGHT, "truncation": "auto"}, {"input": THOUGHT}),
+    ],
+)
+def test_requests_that_mean_the_same(agent_server, one, other):
+    base = {"input": [HELLO]}
+    assert length(agent_server, **base | one) == length(agent_server, **base | other)
+
+
+def test_what_items_have_set_lasts_through_the_store(agent_server, client, base):
+    items = [{"type": "additional_tools", "tools": TOOLS}, {"type": "configuration_update", **NO_REASONING}]
+    warm = client.responses.create(
+        **base | {"input": [*items, HELLO]}, prompt_cache_options={"prewarm": True}
+    )
+    assert (warm.status, warm.output) == ("completed", [])
+    expected = length(agent_server, input="Hello", tools=TOOLS, **NO_REASONING)
+    assert length(agent_server, previous_response_id=warm.id) == expected
+
+
+def test_truncation_drops_the_oldest_turns_and_then_the_oldest_calls(agent_server, client, base):
+    def step(call_id, words):
+        return [
+            {"type": "function_call", "call_id": call_id, "name": "now", "arguments": "{}"},
+            {"type": "function_call_output", "call_id": call_id, "output": "a " * words},
+        ]
+
+    old, recent = [HELLO, *step("a", 5000)], [HELLO, *step("b", 2000)]
+    base |= {"instructions": "Be brief.", "tools": TOOLS, "max_output_tokens": 1}
+    for whole, kept in [
+        ([*old, *recent, *recent], [*recent, *recent]),
+        ([*recent, *old, *step("c", 4000), *step("d", 9)], [HELLO, *step("c", 4000), *step("d", 9)]),
+    ]:
+        response = client.responses.create(**base | {"input": whole}, truncation="auto")
+        assert response.truncation == "auto"
+        assert response.usage.input_tokens == length(agent_server, **base | {"input": kept})
+    too_long = post(agent_server, RESPONSES, **base | {"input": [HELLO, *step("a", 9000)]}, truncation="auto")
+    assert too_long.error(400)["code"] == "context_length_exceeded"
+
+
+def test_truncation_never_parts_a_result_from_its_call():
+    call, result = {"role": "assistant", "tool_calls": [{"id": "a"}]}, {"role": "tool", "tool_call_id": "a"}
+    system = {"role": "system"}
+    messages = [system, HELLO, call, HELLO, result, system, HELLO]
+    assert truncated(messages, len, 6) == truncated(messages, len, 1) == [system, system, HELLO]
+    assert truncated(messages[:5], len, 1) == messages[:5]
+
+
+def test_a_websocket_gets_the_status_that_makes_codex_fall_back(agent_server):
+    offer = {"connection": "Upgrade", "upgrade": "websocket", "sec-websocket-key": "a2V5"}
+    assert agent_server.request("GET", RESPONSES, headers=agent_server.headers | offer).status == 426
+
+
 @pytest.mark.parametrize(("server", "effort"), [("toy_server", "none"), ("agent_server", "medium")])
 def test_a_request_like_codexs(request, server, effort):
     server = request.getfixturevalue(server)
@@ -271,18 +393,23 @@ def test_a_request_like_codexs(request, server, effort):
         ({"input": [{"id": "msg_0_0"}]}, "input[0].id"),
         ({"input": [{"type": "reasoning", "encrypted_content": "gAAAA"}]}, "input[0].encrypted_content"),
         ({"input": [{"type": "function_call_output", "call_id": "x", "output": ""}]}, "input[0].call_id"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        ({"tools": [{"type": "web_search"}, {"type": "local_shell"}]}, "tools[1].type"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice.type"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice"),
+        ({"tools": TOOLS * 2}, "tools"),
+        ({"input": [HELLO | {"tool_calls": [{}]}]}, "input[0].tool_calls"),
+        ({"chat_template_kwargs": {"tools": []}}, "chat_template_kwargs"),
         ({"tool_choice": "always"}, "tool_choice"),
         ({"max_output_tokens": 0}, "max_output_tokens"),
         ({"text": {"format": {"type": "json_schema", "name": "x", "schema": {"type": "x"}}}}, "text.format"),
-        ({"text": {"verbosity": "low"}}, "text.verbosity"),
-        ({"reasoning": {"summary": "detailed"}}, "reasoning.summary"),
+        ({"text": {"verbosity": "terse"}}, "text.verbosity"),
+        ({"reasoning": {"mode": "pro"}}, "reasoning.mode"),
         ({"include": ["message.output_text.logprobs"]}, "include"),
         ({"reasoning": {"effort": ""}}, "reasoning.effort"),
         ({"max_tool_calls": -1}, "max_tool_calls"),
         ({"tools": [{"type": "namespace", "name": "", "description": "", "tools": TOOLS}]}, "tools[0].name"),
         ({"background": True}, "background"),
-        ({"truncation": "auto"}, "truncation"),
+        ({"truncation": "middle"}, "truncation"),
         ({"messages": [HELLO]}, "messages"),
     ],
 )

@@ -1,90 +1,35 @@
 """The schema of a request to `/v1/messages`, and its conversion to the service's terms."""
 
-from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 from tailrace.errors import InvalidRequestError
-from tailrace.protocols.conversation import MAX_MESSAGES, Conversation, Piece, unpack_reasoning
+from tailrace.protocols.anthropic.messages import (
+    Effort,
+    Message,
+    OfferedTool,
+    SystemMessage,
+    TextBlock,
+    conversation_of,
+    has_image,
+    tools_after,
+)
+from tailrace.protocols.conversation import MAX_MESSAGES
 from tailrace.protocols.effort import effort_within, has_reasoning_switch, reasoning_switch
 from tailrace.protocols.requests import METADATA_LIMITS, GenerationRequest
 from tailrace.protocols.schemas import Cacheable, Json, Unchecked, at_most, between, unsupported
 from tailrace.protocols.turn import field_names, placed_for_template
-from tailrace.service import ChatRequest, ImageSource, ModelService, NamedTool, Tool
+from tailrace.service import ChatRequest, ModelService, NamedTool, Tool
 from tailrace.text.tools.definitions import MAX_TOOLS, ToolChoice
 from tailrace.types import GuidedDecodingParams, invalid, require_neutral
 
 # Claude Code's first system block. It is not for the model, and as it varies it would defeat the cache.
 _BILLING_HEADER = "x-anthropic-billing-header:"
 # Claude Code's `context_management`, which asks that nothing be cleared.
-_KEEP_ALL_THINKING = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
-
-
-class TextBlock(Cacheable, tag="text"):
-    text: str
-    citations: Annotated[Any, unsupported([])] = None
-    parsed_output: Any = None  # The anthropic package's own reading of the text.
-
-
-class Base64Source(Cacheable, tag="base64"):
-    media_type: Literal["image/png", "image/jpeg", "image/webp", "image/gif"]
-    data: str
-
-
-class UrlSource(Cacheable, tag="url"):
-    url: str
-
-
-class ImageBlock(Cacheable, tag="image"):
-    source: Base64Source | UrlSource
-
-
-class ThinkingBlock(Cacheable, tag="thinking"):
-    thinking: str = ""
-    signature: str = ""
-
-
-class ToolUseBlock(Cacheable, tag="tool_use"):
-    id: str
-    name: str
-    input: Json
-    caller: Annotated[Any, unsupported({"type": "direct"})] = None
-
-
-class ToolResultBlock(Cacheable, tag="tool_result"):
-    tool_use_id: str
-    content: str | list[TextBlock | ImageBlock] = ""
-    is_error: bool = False
-    status: Literal["completed", "failed"] = "completed"
-
-
-Block = TextBlock | ImageBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock
-AnyBlock = TypeVar("AnyBlock", bound=Block)
-
-
-class UserMessage(Cacheable, tag_field="role", tag="user"):
-    content: str | list[TextBlock | ImageBlock | ToolResultBlock]
-
-
-class AssistantMessage(Cacheable, tag_field="role", tag="assistant"):
-    content: str | list[TextBlock | ThinkingBlock | ToolUseBlock]
-
-
-class SystemMessage(Cacheable, tag_field="role", tag="system"):
-    content: str | list[TextBlock]
-
-
-class CustomTool(Cacheable):
-    name: str
-    input_schema: Json
-    type: Literal["custom"] = "custom"
-    description: str | None = None
-    input_examples: list[Json] | None = None
-    strict: bool = False
-    eager_input_streaming: bool | None = None
-    allowed_callers: Annotated[Any, unsupported(["direct"])] = None
-    defer_loading: Annotated[Any, unsupported(False)] = None
+_KEEP_ALL_THINKING = [
+    {"edits": [{"type": "clear_thinking_20251015", "keep": keep}]} for keep in ("all", {"type": "all"})
+]
 
 
 class ToolUseChoice(Cacheable):
@@ -96,7 +41,9 @@ class ToolUseChoice(Cacheable):
 
 
 class _Thinking(Cacheable, kw_only=True):
-    display: Literal["summarized", "omitted"] = "summarized"
+    display: Literal["summarized", "omitted", "updates", "titles"] = "summarized"
+    """We write no updates or titles, so those show nothing."""
+    block_binding: Json | None = None  # Thinking is not bound to its conversation, so no check can fail.
 
 
 class ThinkingAdaptive(_Thinking, tag="adaptive"):
@@ -117,38 +64,65 @@ class OutputFormat(Cacheable, tag="json_schema"):
 
 class OutputConfig(Cacheable):
     format: OutputFormat | None = None
-    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+    effort: Effort | None = None
+    task_budget: Annotated[Any, unsupported()] = None
 
 
 class MessagesRequest(GenerationRequest):
     """`max_tokens` is required, except to count tokens."""
 
-    messages: Annotated[list[UserMessage | AssistantMessage | SystemMessage], at_most(MAX_MESSAGES)]
+    messages: Annotated[list[Message], at_most(MAX_MESSAGES)]
     system: str | list[TextBlock] = ""
     max_tokens: Unchecked[int] = None
     stop_sequences: list[str] | None = None
-    tools: Annotated[list[CustomTool], at_most(MAX_TOOLS)] = msgspec.field(default_factory=list)
+    tools: Annotated[list[OfferedTool], at_most(MAX_TOOLS)] = msgspec.field(default_factory=list)
     tool_choice: ToolUseChoice | None = None
     thinking: ThinkingAdaptive | ThinkingEnabled | ThinkingDisabled | None = None
     output_config: OutputConfig = msgspec.field(default_factory=OutputConfig)
     output_format: OutputFormat | None = None  # The older place of `output_config.format`.
+    chat_template_kwargs: Json = msgspec.field(default_factory=dict)
+    mcp_servers: list[Json] | None = None  # They offer hosted tools, which are left out.
+
+    # These cannot change the output.
     metadata: Annotated[Json | None, METADATA_LIMITS] = None
-    cache_control: Json | None = None  # We cache anyway.
+    cache_control: Json | None = None
+    store: bool | None = None
+    service_tier: str | None = None
+    speed: str | None = None
+    inference_geo: str | None = None
+    billing_policy: Json | None = None
+    diagnostics: Json | None = None
+    server_timeout_minutes: int | None = None
+    # These apply only after a refusal under Anthropic's policies.
+    fallbacks: str | list[Json] | None = None
+    fallback_credit_token: str | Json | None = None
+    # Anthropic's package sends these as headers, but gateways may leave them in the body.
+    betas: list[str] | None = None
+    user_profile_id: str | None = None
+    workspace_id: str | None = None
 
     container: Annotated[Any, unsupported()] = None
-    mcp_servers: Annotated[Any, unsupported([])] = None
-    inference_geo: Annotated[Any, unsupported()] = None
-    service_tier: Annotated[Any, unsupported("auto", "standard_only")] = None
-    speed: Annotated[Any, unsupported("standard")] = None
-    context_management: Annotated[Any, unsupported({}, {"edits": []}, _KEEP_ALL_THINKING)] = None
+    compaction: Annotated[Any, unsupported()] = None
+    thread: Annotated[Any, unsupported()] = None
+    resumption: Annotated[Any, unsupported({"type": "disabled"})] = None
+    context_management: Annotated[Any, unsupported({}, {"edits": []}, *_KEEP_ALL_THINKING)] = None
 
     @property
     def has_images(self) -> bool:
-        return any(_has_image(message.content) for message in self.messages)
+        return any(has_image(message.content) for message in self.messages)
 
     @property
     def has_grammar(self) -> bool:
-        return bool(self.tools or self.output_config.format or self.output_format)
+        may_add_tools = any(isinstance(message, SystemMessage) for message in self.messages)
+        return bool(self.tools or may_add_tools or self.output_config.format or self.output_format)
+
+    @property
+    def effort(self) -> Effort | None:
+        """The latest system message that sets one overrides the request's."""
+        updates = (
+            each.output_config.effort for each in self.messages[::-1] if isinstance(each, SystemMessage)
+        )
+        return next(filter(None, updates), self.output_config.effort)
 
 
 class MessageTurn:
@@ -156,84 +130,40 @@ class MessageTurn:
 
     def __init__(self, service: ModelService, request: MessagesRequest) -> None:
         thinking, guided = request.thinking, _constraint(request)
-        self.thinking_budget = thinking.budget_tokens if isinstance(thinking, ThinkingEnabled) else None
-        self.shows_thinking = thinking is None or thinking.display != "omitted"
-        template_variables = _template_variables(service, thinking, request.output_config.effort)
+        self.shows_thinking = thinking is None or thinking.display == "summarized"
+        template_variables = _template_variables(service, thinking, request.effort)
         self.names = {
             "stop": "stop_sequences",
             "guided_decoding": "output_config.format" if guided else "tools",
             "continue_final_message": "messages",
+            "thinking_token_budget": "thinking.budget_tokens",
         }
+        overrides: Json = {"stop": request.stop_sequences, "guided_decoding": guided}
+        if isinstance(thinking, ThinkingEnabled) and service.chat.has_reasoning:
+            overrides["thinking_token_budget"] = thinking.budget_tokens
         with field_names(self.names):
-            self.params = request.sampling_params(stop=request.stop_sequences, guided_decoding=guided)
+            self.params = request.sampling_params(**overrides)
         messages = template_messages(request)
         if messages[-1:] == [{"role": "assistant", "content": ""}]:
             messages.pop()
         choice = request.tool_choice or ToolUseChoice("auto")
+        tools = tools_after(request.messages, request.tools)
         self.chat = ChatRequest(
             messages=placed_for_template(service, messages),
-            tools=list(map(_tool, request.tools)),
-            tool_choice=_tool_choice(choice),
+            tools=tools,
+            tool_choice=_tool_choice(choice, tools, has_hosted=None in request.tools),
             parallel_tool_calls=not choice.disable_parallel_tool_use,
             continue_final_message=bool(messages) and _is_prefill(messages[-1]),
-            chat_template_kwargs=template_variables,
+            chat_template_kwargs=template_variables | request.chat_template_kwargs,
         )
 
 
 def template_messages(request: MessagesRequest) -> list[Json]:
     if not request.messages:
         raise invalid("messages", "a list of one or more messages", request.messages)
-    conversation = Conversation()
-    for index, message in enumerate(request.messages):
-        role = str(message.__struct_config__.tag)
-        # An empty list is still a turn, or else the assistant's turn before it would be continued.
-        for where, block in _blocks(f"messages[{index}].content", message.content or ""):
-            _add(conversation, role, where, block)
     texts = [request.system] if isinstance(request.system, str) else [each.text for each in request.system]
     kept = (text for text in texts if not text.startswith(_BILLING_HEADER) or "\n" in text.strip())
-    return conversation.messages("\n".join(kept))
-
-
-def _add(conversation: Conversation, role: str, where: str, block: Block) -> None:
-    match block:
-        case TextBlock() | ImageBlock():
-            conversation.add_content(role, [_piece(where, block)])
-        case ThinkingBlock(thinking=text):
-            if block.signature and not text:
-                text = unpack_reasoning(block.signature, f"{where}.signature")
-            conversation.add_reasoning(text)
-        case ToolUseBlock():
-            conversation.add_call(block.id, block.name, block.input)
-        case ToolResultBlock():
-            pieces = [_piece(*each) for each in _blocks(f"{where}.content", block.content)]
-            # Templates have no place for a failure but the text.
-            if block.is_error or block.status == "failed":
-                first = pieces.pop(0) if pieces and isinstance(pieces[0], str) else ""
-                pieces.insert(0, f"Error: {first}")
-            conversation.add_result(block.tool_use_id, pieces, f"{where}.tool_use_id")
-
-
-def _blocks(where: str, content: str | Sequence[AnyBlock]) -> Iterator[tuple[str, AnyBlock | TextBlock]]:
-    """Each block with its path. A string stands for one block of text."""
-    if isinstance(content, str):
-        yield f"{where}[0]", TextBlock(content)
-    else:
-        yield from ((f"{where}[{index}]", block) for index, block in enumerate(content))
-
-
-def _piece(where: str, block: TextBlock | ImageBlock) -> Piece:
-    if isinstance(block, TextBlock):
-        return block.text
-    if isinstance(source := block.source, UrlSource):
-        return ImageSource(source.url, where)
-    return ImageSource(f"data:{source.media_type};base64,{source.data}", where)
-
-
-def _has_image(content: str | Sequence[Block]) -> bool:
-    return not isinstance(content, str) and any(
-        _has_image(block.content) if isinstance(block, ToolResultBlock) else isinstance(block, ImageBlock)
-        for block in content
-    )
+    return conversation_of(request.messages).messages("\n".join(kept))
 
 
 def _template_variables(service: ModelService, thinking: _Thinking | None, limit: str | None) -> Json:
@@ -267,15 +197,11 @@ def _constraint(request: MessagesRequest) -> GuidedDecodingParams | None:
     return GuidedDecodingParams(json=given.schema) if given else None
 
 
-def _tool(tool: CustomTool) -> Tool:
-    description = tool.description
-    if tool.input_examples:
-        examples = msgspec.json.encode(tool.input_examples).decode()
-        description = f"{description or ''}\nExample inputs: {examples}".lstrip()
-    return Tool(tool.name, description, tool.input_schema, tool.strict)
-
-
-def _tool_choice(choice: ToolUseChoice) -> ToolChoice:
+def _tool_choice(choice: ToolUseChoice, tools: list[Tool], *, has_hosted: bool) -> ToolChoice:
+    is_forced = choice.type in ("any", "tool")
+    if has_hosted and is_forced and not any(choice.name in (None, tool.name) for tool in tools):
+        message = "'tool_choice' must force one of the client's own tools: this server runs no hosted tools."
+        raise InvalidRequestError(message, "tool_choice")
     param = "tool_choice.name"
     if choice.type == "tool":
         if choice.name is None:

@@ -55,13 +55,6 @@ class MessageReply(TurnReply):
             raise InvalidRequestError("'max_tokens' is required.", "max_tokens")
         with field_names(asked.names):
             super().__init__(service, request, asked.chat, asked.params)
-        budget = asked.thinking_budget
-        if service.chat.has_reasoning and budget is not None and budget < self.request.max_tokens - 1:
-            raise InvalidRequestError(
-                "Only 'max_tokens' can end this model's reasoning, so 'thinking.budget_tokens' must be at "
-                f"least {self.request.max_tokens - 1}. Or set 'thinking.type' to 'adaptive'.",
-                "thinking.budget_tokens",
-            )
         self._envelope = {
             "id": f"msg_{os.urandom(16).hex()}",
             "type": "message",

@@ -1,5 +1,5 @@
 """OpenAI's Responses API."""
 
-from tailrace.protocols.openai.responses.routes import ResponsesApi
+from tailrace.protocols.openai.responses.routes import ResponsesApi, refuse_websocket
 
-__all__ = ["ResponsesApi"]
+__all__ = ["ResponsesApi", "refuse_websocket"]

@@ -1,4 +1,4 @@
-"""Input and output items as a conversation, and function tools."""
+"""Input and output items as a conversation."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
@@ -8,35 +8,28 @@ import msgspec
 
 from tailrace.errors import InvalidRequestError
 from tailrace.protocols.conversation import Conversation, Piece, unpack_reasoning
+from tailrace.protocols.custom_tools import arguments_for
+from tailrace.protocols.effort import EffortLevel
 from tailrace.protocols.http import MAX_BODY_BYTES
+from tailrace.protocols.openai.responses.options import ReasoningUpdate, TextFormat, TextUpdate
 from tailrace.protocols.openai.responses.store import ResponseStore, not_stored
-from tailrace.protocols.schemas import Cacheable, Json, converter_for, unsupported
-from tailrace.service import Tool
+from tailrace.protocols.openai.responses.tools import AnyTool, ToolList, flat_name
+from tailrace.protocols.schemas import Extensible, Json, converter_for, unsupported
 from tailrace.service.images.sources import DETAILS, ImageSource
 from tailrace.types import invalid
 
-MAX_NAMESPACE_LENGTH = 128
-
-_ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc"}
+_ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc", "custom_tool_call": "ctc"}
 
 
-class FunctionTool(Cacheable, tag="function"):
-    name: str
-    description: str | None = None
-    parameters: Json | None = None
-    strict: bool | None = None
-    allowed_callers: Annotated[Any, unsupported(["direct"])] = None
-    defer_loading: Annotated[Any, unsupported(False)] = None
-    is_async: Annotated[Any, unsupported(False)] = msgspec.field(default=None, name="async")
+class History(Conversation):
+    """A conversation, and what its items have set for the turns after them."""
+
+    added_tools: list[AnyTool] = msgspec.field(default_factory=list)
+    effort: EffortLevel | None = None
+    format: TextFormat | None = None
 
 
-class NamespaceTool(Cacheable, tag="namespace"):
-    name: str
-    description: str
-    tools: list[FunctionTool]
-
-
-class _Replayed(Cacheable, kw_only=True):
+class _Replayed(Extensible, kw_only=True):
     """Clients send back what a reply said of an item or its text, and what their stream helpers added."""
 
     id: Any = None
@@ -68,6 +61,10 @@ class SummaryText(InputText, tag="summary_text"):
     pass
 
 
+class Refusal(_Replayed, tag="refusal"):
+    refusal: str
+
+
 class InputImage(_Replayed, tag="input_image"):
     image_url: str
     file_id: Annotated[Any, unsupported()] = None
@@ -76,7 +73,9 @@ class InputImage(_Replayed, tag="input_image"):
 
 class MessageItem(_Replayed, tag="message"):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[InputText | OutputText | InputImage]
+    content: str | list[InputText | OutputText | Refusal | InputImage]
+    # Chat's field, which as a client's own key would be lost without a word.
+    tool_calls: Annotated[Any, unsupported([])] = None
 
     @classmethod
     def is_implied_by(cls, untagged: Json) -> bool:
@@ -89,12 +88,20 @@ class ReasoningItem(_Replayed, tag="reasoning"):
     encrypted_content: str | None = None
 
 
-class FunctionCallItem(_Replayed, tag="function_call"):
+class _CallItem(_Replayed, kw_only=True):
     call_id: str
     name: str
-    arguments: str
     namespace: str | None = None
     caller: Annotated[Any, unsupported({"type": "direct"})] = None
+    is_async: Annotated[Any, unsupported(False)] = msgspec.field(default=None, name="async")
+
+
+class FunctionCallItem(_CallItem, tag="function_call"):
+    arguments: str
+
+
+class CustomCallItem(_CallItem, tag="custom_tool_call"):
+    input: str
 
 
 class FunctionOutputItem(_Replayed, tag="function_call_output"):
@@ -106,7 +113,28 @@ class FunctionOutputItem(_Replayed, tag="function_call_output"):
     namespace: str | None = None
 
 
-class ItemReference(Cacheable, tag="item_reference"):
+class CustomOutputItem(FunctionOutputItem, tag="custom_tool_call_output"):
+    pass
+
+
+class AdditionalTools(_Replayed, tag="additional_tools"):
+    """Templates have one place for tools, so these join the request's own."""
+
+    tools: ToolList
+    role: Literal["developer"] = "developer"
+
+
+class ConfigurationUpdate(_Replayed, tag="configuration_update"):
+    reasoning: ReasoningUpdate = msgspec.field(default_factory=ReasoningUpdate)
+    text: TextUpdate = msgspec.field(default_factory=TextUpdate)
+    tools: Annotated[Any, unsupported()] = None
+
+
+class TimeReminder(_Replayed, tag="current_time_reminder"):
+    current_time: str
+
+
+class ItemReference(Extensible, tag="item_reference"):
     id: str
 
     @classmethod
@@ -114,52 +142,20 @@ class ItemReference(Cacheable, tag="item_reference"):
         return untagged.get("id") is not None and untagged.get("role") is None
 
 
-Item = MessageItem | ReasoningItem | FunctionCallItem | FunctionOutputItem | ItemReference
+Item = (
+    MessageItem
+    | ReasoningItem
+    | FunctionCallItem
+    | FunctionOutputItem
+    | CustomCallItem
+    | CustomOutputItem
+    | AdditionalTools
+    | ConfigurationUpdate
+    | TimeReminder
+    | ItemReference
+)
 
 convert_item = converter_for(Item)
-
-
-class Tools:
-    """Templates know no namespaces, so the model sees each function of one under a longer name."""
-
-    def __init__(self, tools: Sequence[FunctionTool | NamespaceTool]) -> None:
-        self.flat: list[Tool] = []
-        self._namespaced: dict[str, Json] = {}
-        for index, tool in enumerate(tools):
-            where = f"tools[{index}]"
-            if isinstance(tool, FunctionTool):
-                self._add(where, tool)
-                continue
-            _require_name(where, tool.name)
-            for position, member in enumerate(tool.tools):
-                # The namespace is described once, because a copy for each member could be huge.
-                self._add(
-                    f"{where}.tools[{position}]", member, tool.name, "" if position else tool.description
-                )
-
-    def called(self, name: str) -> Json:
-        """The fields that name the function in a call."""
-        return self._namespaced.get(name, {"name": name})
-
-    def _add(self, where: str, tool: FunctionTool, namespace: str | None = None, preface: str = "") -> None:
-        _require_name(where, tool.name)
-        name = flat_name(namespace, tool.name)
-        description = f"{preface}\n{tool.description or ''}".strip() or None
-        self.flat.append(Tool(name, description, tool.parameters, bool(tool.strict)))
-        if namespace:
-            self._namespaced[name] = {"name": tool.name, "namespace": namespace}
-
-
-def _require_name(where: str, name: str) -> None:
-    """The service sees only the joined name, where an empty half would pass."""
-    if not name:
-        raise invalid(f"{where}.name", "a name", name)
-
-
-def flat_name(namespace: str | None, name: str) -> str:
-    if namespace and len(namespace) > MAX_NAMESPACE_LENGTH:
-        raise invalid("namespace", f"at most {MAX_NAMESPACE_LENGTH} characters", namespace)
-    return f"{namespace.rstrip('_')}__{name}" if namespace else name
 
 
 class _Output(msgspec.Struct):
@@ -178,8 +174,12 @@ def has_image(item: Item) -> bool:
     return False
 
 
+def may_need_grammar(item: Item) -> bool:
+    return isinstance(item, AdditionalTools | ConfigurationUpdate)
+
+
 def add_items(
-    conversation: Conversation,
+    history: History,
     items: Iterable[Item],
     store: ResponseStore,
     on_recall: Callable[[int], None] = lambda size: None,
@@ -190,7 +190,7 @@ def add_items(
         where = f"input[{index}]"
         if isinstance(item, ItemReference):
             item = convert_item(where, find(item.id, f"{where}.id"))
-        _add(conversation, where, item)
+        _add(history, where, item)
 
 
 def _finder(store: ResponseStore, on_recall: Callable[[int], None]) -> Callable[[str, str], Json]:
@@ -217,19 +217,28 @@ def _finder(store: ResponseStore, on_recall: Callable[[int], None]) -> Callable[
     return find
 
 
-def _add(conversation: Conversation, where: str, item: Item) -> None:
+def _add(history: History, where: str, item: Item) -> None:
     match item:
         case MessageItem():
             # Templates know "developer" by its older name, and some drop a role that they do not know.
             role = "system" if item.role == "developer" else item.role
-            conversation.add_content(role, _pieces(f"{where}.content", item.content, role == "user"))
+            history.add_content(role, _pieces(f"{where}.content", item.content, role == "user"))
         case ReasoningItem():
-            conversation.add_reasoning(_reasoning(where, item))
+            history.add_reasoning(_reasoning(where, item))
         case FunctionCallItem():
-            conversation.add_call(item.call_id, flat_name(item.namespace, item.name), item.arguments)
+            history.add_call(item.call_id, flat_name(item.namespace, item.name), item.arguments)
+        case CustomCallItem():
+            history.add_call(item.call_id, flat_name(item.namespace, item.name), arguments_for(item.input))
         case FunctionOutputItem():
             pieces = _pieces(f"{where}.output", item.output, takes_images=True)
-            conversation.add_result(item.call_id, pieces, f"{where}.call_id")
+            history.add_result(item.call_id, pieces, f"{where}.call_id")
+        case AdditionalTools():
+            history.added_tools += filter(None, item.tools)
+        case ConfigurationUpdate():
+            history.effort = item.reasoning.effort or history.effort
+            history.format = item.text.format or history.format
+        case TimeReminder():
+            history.add_text("system", f"The current time is {item.current_time}.")
 
 
 def _reasoning(where: str, item: ReasoningItem) -> str:
@@ -245,13 +254,17 @@ def _text(content: str | Sequence[InputText]) -> str:
     return content if isinstance(content, str) else "\n".join(part.text for part in content)
 
 
-def _pieces(where: str, content: str | Sequence[InputText | InputImage], takes_images: bool) -> list[Piece]:
+def _pieces(
+    where: str, content: str | Sequence[InputText | Refusal | InputImage], takes_images: bool
+) -> list[Piece]:
     if isinstance(content, str):
         return [content]
     pieces: list[Piece] = []
     for index, part in enumerate(content):
         if isinstance(part, InputText):
             pieces.append(part.text)
+        elif isinstance(part, Refusal):
+            pieces.append(part.refusal)
         elif takes_images:
             pieces.append(ImageSource(part.image_url, f"{where}[{index}]"))
         else:

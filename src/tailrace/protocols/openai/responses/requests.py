@@ -7,26 +7,33 @@ import msgspec
 
 from tailrace.errors import InvalidRequestError
 from tailrace.memory import Reservation
-from tailrace.protocols.conversation import MAX_MESSAGES, Conversation
-from tailrace.protocols.effort import Effort, EffortLevel, require_effort
+from tailrace.protocols.conversation import MAX_MESSAGES
+from tailrace.protocols.effort import require_effort
 from tailrace.protocols.http import MAX_BODY_BYTES, HttpError
 from tailrace.protocols.offload import bytes_to_prepare
 from tailrace.protocols.openai.responses.items import (
-    FunctionTool,
+    History,
     Item,
     MessageItem,
-    NamespaceTool,
-    Tools,
     add_items,
     has_image,
+    may_need_grammar,
+)
+from tailrace.protocols.openai.responses.options import (
+    JsonObjectText,
+    JsonSchemaText,
+    PlainText,
+    ReasoningOptions,
+    TextOptions,
 )
 from tailrace.protocols.openai.responses.store import ResponseStore, not_stored
+from tailrace.protocols.openai.responses.tools import Choice, ToolList, Tools
+from tailrace.protocols.openai.responses.truncation import truncated
 from tailrace.protocols.requests import METADATA_LIMITS, GenerationRequest
-from tailrace.protocols.schemas import Cacheable, Json, at_most, between, unsupported
-from tailrace.protocols.turn import placed_for_template
-from tailrace.service import ChatRequest, ModelService, NamedTool
-from tailrace.text.tools.definitions import MAX_TOOLS
-from tailrace.types import GuidedDecodingParams, require_neutral
+from tailrace.protocols.schemas import Json, Schema, at_most, between, unsupported
+from tailrace.protocols.turn import count_tokens, field_names, placed_for_template
+from tailrace.service import ChatRequest, ModelService
+from tailrace.types import require_neutral
 
 _PACKED_REASONING = "reasoning.encrypted_content"
 # All but the first add to items that we never make.
@@ -37,38 +44,21 @@ _INCLUDABLE = (
 )
 
 
-class PlainText(Cacheable, tag="text"):
-    pass
+class PromptCacheOptions(Schema):
+    prewarm: bool = False
+    """Fills the prefix cache and generates nothing."""
+    mode: str | None = None
+    ttl: str | None = None
+    comparison_response_id: str | None = None
 
 
-class JsonObjectText(Cacheable, tag="json_object"):
-    pass
+class BackgroundOptions(Schema):
+    completion_window: str | None = None
+    continuation_id: Annotated[Any, unsupported()] = None
 
 
-class JsonSchemaText(Cacheable, tag="json_schema"):
-    """The schema is always enforced, whatever `strict` says. The description is shown to the model."""
-
-    name: str
-    schema: Json
-    description: str | None = None
-    strict: bool | None = None
-
-
-class TextOptions(Cacheable):
-    format: PlainText | JsonObjectText | JsonSchemaText | None = None
-    verbosity: Annotated[Any, unsupported("medium")] = None
-
-
-class ReasoningOptions(Cacheable):
-    effort: EffortLevel | None = None
-    summary: Annotated[Any, unsupported("auto", "concise", "detailed")] = None
-    generate_summary: Annotated[Any, unsupported("auto", "concise", "detailed")] = None
-    context: Annotated[Any, unsupported("auto")] = None
-    mode: Annotated[Any, unsupported("standard")] = None
-
-
-class NamedFunction(Cacheable, tag="function"):
-    name: str
+class ImageOptions(Schema):
+    context_compression: Annotated[Any, unsupported("auto", "disabled")] = None
 
 
 class _EchoedFields(GenerationRequest, kw_only=True):
@@ -77,13 +67,12 @@ class _EchoedFields(GenerationRequest, kw_only=True):
     instructions: str | None = None
     previous_response_id: str | None = None
     max_output_tokens: Annotated[int | None, between(1)] = None
-    tools: Annotated[list[FunctionTool | NamespaceTool], at_most(MAX_TOOLS)] = msgspec.field(
-        default_factory=list
-    )
-    tool_choice: Literal["none", "auto", "required"] | NamedFunction = "auto"
+    tools: ToolList = msgspec.field(default_factory=list)
+    tool_choice: Choice = "auto"
     parallel_tool_calls: bool = True
     reasoning: ReasoningOptions = msgspec.field(default_factory=ReasoningOptions)
     text: TextOptions = msgspec.field(default_factory=lambda: TextOptions(PlainText()))
+    truncation: Literal["auto", "disabled"] = "disabled"
     store: bool = True
     # These describe the caller, or ask for what we do anyway.
     metadata: Annotated[dict[str, str], METADATA_LIMITS] = msgspec.field(default_factory=dict)
@@ -101,17 +90,26 @@ class ResponsesRequest(_EchoedFields):
 
     input: Annotated[str | list[Item] | None, at_most(MAX_MESSAGES)] = None
     include: list[str] = msgspec.field(default_factory=list)
+    chat_template_kwargs: Json = msgspec.field(default_factory=dict)
+    prompt_cache_options: PromptCacheOptions = msgspec.field(default_factory=PromptCacheOptions)
+
+    # These cannot change the output.
     client_metadata: Json | None = None  # Codex describes itself here.
+    access_programs: Json | None = None
+    storage_routing: Json | None = None
+    stream_options: Json | None = None
+    service_tier: str | None = None
+    prompt_cache_retention: str | None = None
+    background_options: BackgroundOptions | None = None
 
     background: Annotated[Any, unsupported(False)] = None
     conversation: Annotated[Any, unsupported()] = None
     prompt: Annotated[Any, unsupported()] = None
     context_management: Annotated[Any, unsupported([])] = None
-    truncation: Annotated[Any, unsupported("disabled")] = None
+    moderation: Annotated[Any, unsupported()] = None
+    personality: Annotated[Any, unsupported()] = None
     top_logprobs: Annotated[Any, unsupported(0)] = None
-    service_tier: Annotated[Any, unsupported("auto", "default")] = None
-    prompt_cache_retention: Annotated[Any, unsupported("in_memory", "in-memory")] = None
-    stream_options: Annotated[Any, unsupported({}, {"include_obfuscation": False})] = None
+    image: ImageOptions | None = None
 
     may_recall: ClassVar[bool] = True
 
@@ -127,7 +125,11 @@ class ResponsesRequest(_EchoedFields):
 
     @property
     def has_grammar(self) -> bool:
-        return bool(self.tools) or isinstance(self.text.format, JsonObjectText | JsonSchemaText)
+        return (
+            any(self.tools)
+            or isinstance(self.text.format, JsonObjectText | JsonSchemaText)
+            or (isinstance(self.input, list) and any(map(may_need_grammar, self.input)))
+        )
 
 
 class ResponseTurn:
@@ -143,33 +145,52 @@ class ResponseTurn:
             self.recalled_bytes += size
             memory.resize(bytes_to_prepare(self.recalled_bytes))
 
-        fields = msgspec.structs.asdict(request)
-        self.echo: Json = msgspec.to_builtins({name: fields[name] for name in fields if name in _ECHOED})
-        self.packs_reasoning = _PACKED_REASONING in request.include
-        guided, purpose = _constraint(request.text)
-        self.params = request.sampling_params(max_tokens=request.max_output_tokens, guided_decoding=guided)
-        self.names = {"messages": "input", "guided_decoding": "text.format" if guided else "tools"}
-
         previous_id, items = request.previous_response_id, request.input
-        self.conversation = Conversation() if previous_id is None else _continued(store, previous_id, recall)
+        self.history = history = History() if previous_id is None else _continued(store, previous_id, recall)
         if isinstance(items, str):
             items = [MessageItem("user", items)]
-        add_items(self.conversation, items or (), store, recall)
-        self.tools = Tools(request.tools)
-        if effort := _effort(service, request.reasoning):
+        add_items(history, items or (), store, recall)
+
+        text = TextOptions(history.format or request.text.format, request.text.verbosity)
+        # Hosted tools are not repeated, which tells the client that the model did not have them.
+        fields = msgspec.structs.asdict(request) | {"tools": list(filter(None, request.tools)), "text": text}
+        self.echo: Json = msgspec.to_builtins({name: fields[name] for name in fields if name in _ECHOED})
+        self.packs_reasoning = _PACKED_REASONING in request.include
+        self.only_prewarms = request.prompt_cache_options.prewarm
+        guided, max_tokens = text.constraint(), 0 if self.only_prewarms else request.max_output_tokens
+        self.params = request.sampling_params(max_tokens=max_tokens, guided_decoding=guided)
+        self.names = {"messages": "input", "guided_decoding": "text.format" if guided else "tools"}
+
+        variables = request.chat_template_kwargs
+        if limit := history.effort or request.reasoning.effort:
+            effort = require_effort(service, limit, "reasoning.effort")
             self.echo["reasoning"]["effort"] = effort.level
-        messages = self.conversation.messages("\n".join(filter(None, [request.instructions, purpose])))
-        choice = request.tool_choice
-        self.chat = ChatRequest(
-            messages=placed_for_template(service, messages),
-            tools=self.tools.flat,
-            tool_choice=NamedTool(choice.name) if isinstance(choice, NamedFunction) else choice,
-            parallel_tool_calls=request.parallel_tool_calls,
-            chat_template_kwargs=effort.template_variables if effort else None,
-        )
+            variables = effort.template_variables | variables
+        self.tools = Tools(request.tools, history.added_tools)
+        shown, choice = self.tools.chosen(request.tool_choice)
+
+        def chat_of(messages: list[Json]) -> ChatRequest:
+            return ChatRequest(
+                messages=placed_for_template(service, messages),
+                tools=shown,
+                tool_choice=choice,
+                parallel_tool_calls=request.parallel_tool_calls,
+                chat_template_kwargs=variables or None,
+            )
+
+        def count(messages: list[Json]) -> int:
+            with field_names(self.names):
+                return count_tokens(service, request, chat_of(messages), self.params)
+
+        messages = history.messages("\n".join(filter(None, [request.instructions, *text.instructions()])))
+        if request.reasoning.context == "current_turn":
+            _drop_earlier_reasoning(messages)
+        if request.truncation == "auto":
+            messages = truncated(messages, count, _prompt_limit(service, request.max_output_tokens))
+        self.chat = chat_of(messages)
 
 
-def _continued(store: ResponseStore, response_id: str, on_recall: Callable[[int], None]) -> Conversation:
+def _continued(store: ResponseStore, response_id: str, on_recall: Callable[[int], None]) -> History:
     param = "previous_response_id"
     if (entry := store.get(response_id)) is None:
         raise HttpError(
@@ -178,21 +199,16 @@ def _continued(store: ResponseStore, response_id: str, on_recall: Callable[[int]
     if len(entry.conversation) > MAX_BODY_BYTES:
         raise InvalidRequestError(f"The conversation so far is over {MAX_BODY_BYTES} bytes.", param)
     on_recall(len(entry.conversation))
-    return msgspec.json.decode(entry.conversation, type=Conversation)
+    return msgspec.json.decode(entry.conversation, type=History)
 
 
-def _constraint(text: TextOptions) -> tuple[GuidedDecodingParams | None, str | None]:
-    """The constraint, and the format's description, which is meant for the model."""
-    match text.format:
-        case JsonObjectText():
-            return GuidedDecodingParams(json_object=True), None
-        case JsonSchemaText(schema=schema, description=description):
-            return GuidedDecodingParams(json=schema), description
-    return None, None
+def _drop_earlier_reasoning(messages: list[Json]) -> None:
+    last_user = max((index for index, each in enumerate(messages) if each["role"] == "user"), default=0)
+    for message in messages[:last_user]:
+        message.pop("reasoning_content", None)
 
 
-def _effort(service: ModelService, reasoning: ReasoningOptions) -> Effort | None:
-    if service.chat.has_reasoning:  # We make no summaries, which only 'auto' allows.
-        require_neutral("reasoning.summary", reasoning.summary, "auto")
-        require_neutral("reasoning.generate_summary", reasoning.generate_summary, "auto")
-    return require_effort(service, reasoning.effort, "reasoning.effort") if reasoning.effort else None
+def _prompt_limit(service: ModelService, max_output_tokens: int | None) -> int:
+    """Leaves room for the output, up to a quarter of the context: agents ask for more than they use."""
+    context = service.info.max_seq_len
+    return context - min(max_output_tokens or context, context // 4)

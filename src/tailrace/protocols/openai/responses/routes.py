@@ -12,12 +12,14 @@ import msgspec
 from tailrace.errors import TailraceError
 from tailrace.memory import budget
 from tailrace.protocols.conversation import pack_reasoning
+from tailrace.protocols.custom_tools import InputDecoder
 from tailrace.protocols.handlers import answer, generate
 from tailrace.protocols.http import Exchange, HttpError, Route, named_event
 from tailrace.protocols.openai.replies import error_body
-from tailrace.protocols.openai.responses.items import Tools, add_items, convert_item, item_id
+from tailrace.protocols.openai.responses.items import add_items, convert_item, item_id
 from tailrace.protocols.openai.responses.requests import ResponsesRequest, ResponseTurn
 from tailrace.protocols.openai.responses.store import ResponseStore, Stored, not_stored
+from tailrace.protocols.openai.responses.tools import Tools
 from tailrace.protocols.schemas import Json
 from tailrace.protocols.turn import TurnReply, count_tokens, field_names
 from tailrace.service import CallStart, ModelManager, ModelService, Part, Reasoning, Text
@@ -28,6 +30,7 @@ _TEXT_NAMES = {
     "message": "output_text",
     "reasoning": "reasoning_text",
     "function_call": "function_call_arguments",
+    "custom_tool_call": "custom_tool_call_input",
 }
 
 _ONE_RESPONSE = "/v1/responses/(?P<id>resp_[^/]*)"
@@ -43,28 +46,38 @@ class Output:
         self._item: Json = {}
         """The open item, as it began. Its text so far is in `_pieces`."""
         self._pieces: list[str] = []
+        self._decoder: InputDecoder | None = None
+        """Set while the open item is a call of a custom tool."""
 
     def add(self, part: Part) -> Iterator[Json]:
         kind = self._item.get("type")
         match part:
             case CallStart():
-                names = self._tools.called(part.name)
-                yield from self._open("function_call", call_id=part.id, arguments="", **names)
+                called = self._tools.called(part.name)
+                if called.is_custom:
+                    yield from self._open("custom_tool_call", call_id=part.id, input="", **called.names)
+                    self._decoder = InputDecoder()
+                else:
+                    yield from self._open("function_call", call_id=part.id, arguments="", **called.names)
                 return
             case Text() if kind != "message":
                 yield from self._open("message", role="assistant", content=[])
             case Reasoning() if kind != "reasoning":
                 yield from self._open("reasoning", summary=[], content=[])
-        self._pieces.append(part.text)
-        yield self._text_event("delta", delta=part.text)
+        yield from self._extend(self._decoder.feed(part.text) if self._decoder else part.text)
 
     def close(self, status: str = "completed") -> Iterator[Json]:
         if not self._item:
             return
+        if self._decoder:
+            yield from self._extend(self._decoder.finish())
         item, text = self._item | {"status": status}, "".join(self._pieces)
         if item["type"] == "function_call":
             item["arguments"] = text
             yield self._text_event("done", arguments=text, name=item["name"])
+        elif item["type"] == "custom_tool_call":
+            item["input"] = text
+            yield self._text_event("done", input=text)
         else:
             item["content"] = [self._content(text)]
             yield self._text_event("done", text=text)
@@ -73,14 +86,19 @@ class Output:
             item["encrypted_content"] = pack_reasoning(text)
         yield self._item_event("done", item)
         self.items.append(item)
-        self._item, self._pieces = {}, []
+        self._item, self._pieces, self._decoder = {}, [], None
+
+    def _extend(self, text: str) -> Iterator[Json]:
+        if text:
+            self._pieces.append(text)
+            yield self._text_event("delta", delta=text)
 
     def _open(self, kind: str, **fields: object) -> Iterator[Json]:
         yield from self.close()
         own_id = item_id(kind, self._response_id, len(self.items))
         self._item = {"id": own_id, "type": kind, "status": "in_progress", **fields}
         yield self._item_event("added", self._item)
-        if kind != "function_call":
+        if "content" in self._item:
             yield self._event("content_part.added", content_index=0, part=self._content(""))
 
     def _content(self, text: str) -> Json:
@@ -93,7 +111,7 @@ class Output:
 
     def _text_event(self, stage: str, **fields: object) -> Json:
         kind = self._item["type"]
-        if kind != "function_call":
+        if "content" in self._item:
             fields["content_index"] = 0
         if kind == "message":
             fields["logprobs"] = []
@@ -137,7 +155,6 @@ class ResponseReply(TurnReply):
             "temperature": params.temperature,
             "top_p": 1.0 if params.top_p is None else params.top_p,
             "background": False,
-            "truncation": "disabled",
             **asked.echo,
         }
         if self._response["store"]:
@@ -164,7 +181,8 @@ class ResponseReply(TurnReply):
     def _advance(self) -> list[Json]:
         events = [event for part in self.read_parts() for event in self._output.add(part)]
         if self.finish_reason is not None:
-            status = "completed" if self.finish_reason == "stop" else "incomplete"
+            is_whole = self.finish_reason == ("length" if self._asked.only_prewarms else "stop")
+            status = "completed" if is_whole else "incomplete"
             events += self._output.close(status)
             self._finish(status)
             events.append(self._stage_event(status))
@@ -177,15 +195,16 @@ class ResponseReply(TurnReply):
         else:
             self._response["incomplete_details"] = {"reason": "max_output_tokens"}
         if self._response["store"] and self.finish_reason != "cancelled":
-            conversation = self._asked.conversation
-            conversation.add_text("assistant", "")  # A turn was taken, even if nothing was said.
+            history = self._asked.history
+            if not self._asked.only_prewarms:
+                history.add_text("assistant", "")  # A turn was taken, even if nothing was said.
             items = (convert_item("output", item) for item in self._output.items)
-            add_items(conversation, items, self._store)
+            add_items(history, items, self._store)
             # If the output alone has made it too large, the client still gets it, and is told so.
             self._response["store"] = self._store.put(self._id, self._as_stored())
 
     def _as_stored(self) -> Stored:
-        return Stored(msgspec.json.encode(self._response), msgspec.json.encode(self._asked.conversation))
+        return Stored(msgspec.json.encode(self._response), msgspec.json.encode(self._asked.history))
 
     def _usage(self) -> Json:
         return {
@@ -214,6 +233,7 @@ class ResponsesApi:
             Route(
                 "POST", "/v1/responses/input_tokens", partial(answer, models, ResponsesRequest, self._count)
             ),
+            Route("GET", "/v1/responses", refuse_websocket),
             Route("GET", _ONE_RESPONSE, self._show),
             Route("DELETE", _ONE_RESPONSE, self._delete),
         ]
@@ -235,6 +255,13 @@ class ResponsesApi:
         response_id = exchange.path_params["id"]
         _found(response_id, self._store.pop(response_id))
         await exchange.reply_json({"id": response_id, "object": "response", "deleted": True})
+
+
+async def refuse_websocket(exchange: Exchange) -> None:
+    """Codex tries a WebSocket first. After a 426 it uses POST at once, while other statuses it retries."""
+    if exchange.header(b"sec-websocket-key") is not None:
+        raise HttpError(426, "websocket_not_supported", "WebSockets are not supported. Use POST.")
+    raise HttpError(405, "method_not_allowed", "This route takes POST.", [(b"allow", b"POST")])
 
 
 def _found(response_id: str, entry: Stored | None) -> Stored:
