@@ -16,6 +16,7 @@ MAX_STOP_STRING_LENGTH = 1024
 MAX_STOP_TOKEN_IDS = 1024
 MAX_BAD_WORDS = 4096
 MAX_BAD_WORD_LENGTH = 256
+MAX_BAD_TOTAL_LENGTH = 2**16
 MAX_TOKEN_IDS = 2**20
 MAX_COUNT = 2**31 - 1
 
@@ -129,6 +130,8 @@ class SamplingParams:
             self.logit_bias = _checked_logit_bias(self.logit_bias)
         if self.bad is not None:
             self.bad = _checked_strings("bad", self.bad, MAX_BAD_WORDS, MAX_BAD_WORD_LENGTH)
+            if sum(map(len, self.bad)) > MAX_BAD_TOTAL_LENGTH:
+                raise invalid("bad", f"at most {MAX_BAD_TOTAL_LENGTH} characters in all", self.bad)
         if self.bad_token_ids is not None:
             self.bad_token_ids = _checked_bad_token_ids(self.bad_token_ids)
         if self.allowed_token_ids is not None:
@@ -375,6 +378,8 @@ def _checked_bad_token_ids(values: Any) -> list[int | list[int]]:
     words = [each for each in entries if isinstance(each, list | tuple)]
     if len(words) > MAX_BAD_WORDS or not all(0 < len(word) <= MAX_BAD_WORD_LENGTH for word in words):
         raise invalid(name, f"at most {MAX_BAD_WORDS} sequences, of 1 to {MAX_BAD_WORD_LENGTH} ids", words)
+    if sum(map(len, words)) > MAX_BAD_TOTAL_LENGTH:
+        raise invalid(name, f"sequences of at most {MAX_BAD_TOTAL_LENGTH} ids in all", words)
     singles = checked_token_ids(name, (each for each in entries if not isinstance(each, list | tuple)))
     return [*singles, *(checked_token_ids(name, word) for word in words)]
 

@@ -143,12 +143,14 @@ def test_the_same_request_gives_the_same_bits_in_any_batch(tmp_path, monkeypatch
 @pytest.mark.slow
 def test_grammars_beams_and_guesses_work_as_on_one_rank(tmp_path, free_rows):
     from tailrace import GuidedDecodingParams
+    from tailrace.service.admission import ChatParams, ReasoningTags
 
     folder = save_talking_toy(tmp_path)
     kinds = [
         SamplingParams(max_tokens=8, guided_decoding=GuidedDecodingParams(regex="[0-9]{12}")),
         SamplingParams(max_tokens=6, use_beam_search=True, n=3),
         SamplingParams(max_tokens=12, logit_bias={30: 100}),
+        ChatParams(max_tokens=12, thinking_token_budget=3, reasoning=ReasoningTags("(", ")", True, "\n)")),
     ]
 
     def tokens(text, **options):

@@ -277,7 +277,8 @@ class Backend(Protocol):
     def sample(self, masks: dict[int, bytes]) -> None:
         """Finishes the masked step submitted last. A slot draws token i only if its mask has bit i.
 
-        A slot with drafts has a mask for each of its rows, end to end.
+        A slot with drafts has a mask for each of its rows, end to end, or one for them all. A slot that gets
+        none keeps its last, so the engine leaves a slot out only if it has had none or one that allows all.
         """
 
     def collect(self) -> StepResult:

@@ -79,9 +79,20 @@ class Batch:
         self._cache.publish(sequence, range(start // self._block_size, end // self._block_size))
 
     def close(self) -> None:
+        step = self.step
         self._guided = [sequence for sequence in self._sampled if sequence.guide]
-        self.step.is_masked = bool(self._guided)
-        self._cache.end_step(self.step)
+        if self._guided:
+            ends = {
+                slot: start + count
+                for slot, start, count in zip(step.slots, step.starts, step.counts, strict=True)
+            }
+            self._guided = [
+                each
+                for each in self._guided
+                if each.guide and each.guide.needs_mask(each.tokens, ends[each.slot])
+            ]
+        step.is_masked = bool(self._guided)
+        self._cache.end_step(step)
 
     def masks(self) -> dict[int, bytes]:
         """By slot. They need the tokens of all earlier steps, and any thread may compute them."""

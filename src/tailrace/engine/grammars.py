@@ -95,6 +95,8 @@ class Grammars:
 class Guide:
     """One sequence's place in its grammar."""
 
+    is_restricting = True
+
     def __init__(self, grammar: Grammar, prompt_length: int) -> None:
         self._grammar = grammar
         self._consumed = prompt_length
@@ -103,6 +105,9 @@ class Guide:
     @cached_property
     def _matcher(self) -> "LLMatcher":
         return self._grammar.start.deep_copy()
+
+    def needs_mask(self, tokens: Sequence[int], position: int) -> bool:
+        return True
 
     def mask_after(self, tokens: Sequence[int], drafts: Sequence[int] = ()) -> bytes:
         """Bit i is set if token i may come next. Whole 32-bit words, and all clear after an error.

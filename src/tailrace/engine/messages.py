@@ -6,6 +6,7 @@ from typing import Literal
 import msgspec
 
 from tailrace.backends.interface import Adapter, Image, Sampling, TokenScore
+from tailrace.engine.constraints import Constraints
 from tailrace.engine.grammars import Grammar
 
 
@@ -37,6 +38,7 @@ class SequenceRequest(msgspec.Struct, frozen=True, kw_only=True):
     offline: bool = False
     """Its caller waits for a whole list of prompts, so steps are not kept short for its sake."""
     grammar: Grammar | None = None
+    constraints: Constraints | None = None
     beams: Beams | None = None
     second_text: int | None = None
     """For an encoder: where the second text of a pair begins."""
@@ -61,12 +63,14 @@ class SequenceUpdate(msgspec.Struct, array_like=True, omit_defaults=True, gc=Fal
     """In the first update only: for prompt tokens 1 to the last."""
     error: str | None = None
     encoding: bytes | None = None
+    error_param: str | None = None
+    """The request's field that caused `error`, if the fault is the request's own."""
 
     def absorb(self, later: "SequenceUpdate") -> None:
         self.tokens += later.tokens
         if self.scores is not None:
             self.scores += later.scores or ()
-        self.finish_reason, self.error = later.finish_reason, later.error
+        self.finish_reason, self.error, self.error_param = later.finish_reason, later.error, later.error_param
 
 
 class EngineStats(msgspec.Struct, frozen=True, kw_only=True):

@@ -64,13 +64,13 @@ class EngineProcess:
             # A compiled grammar cannot be pickled, so the worker compiles its source again.
             sources = {}
             for index, each in enumerate(batch):
-                if each.grammar is None:
-                    continue
-                if not self._has_sent_vocabulary:
-                    self._has_sent_vocabulary = True
-                    self._executor.notify(EngineWorker.set_vocabulary, each.grammar.vocabulary)
-                sources[each.id] = each.grammar.source
-                batch[index] = replace(each, grammar=None)
+                if each.grammar is not None:
+                    self._send_once(each.grammar.vocabulary)
+                    sources[each.id] = each.grammar.source
+                    batch[index] = replace(each, grammar=None)
+                if each.constraints is not None and each.constraints.vocabulary is not None:
+                    self._send_once(each.constraints.vocabulary)
+                    batch[index] = _with_vocabulary(batch[index], None)
             self._executor.notify(EngineWorker.submit, batch, sources)
 
     def abort(self, ids: Iterable[int]) -> None:
@@ -98,6 +98,11 @@ class EngineProcess:
     def close(self) -> None:
         self._executor.close()
 
+    def _send_once(self, vocabulary: Vocabulary) -> None:
+        if not self._has_sent_vocabulary:
+            self._has_sent_vocabulary = True
+            self._executor.notify(EngineWorker.set_vocabulary, vocabulary)
+
     def _report(self, on_report: Callable[[StepReport], None], report: StepReport) -> None:
         with self._counting:
             self._busy_since = None if report.settled == self._submitted else time.monotonic()
@@ -120,6 +125,7 @@ class EngineWorker(BackendWorker):
         super().__init__()
         self._context = context
         self._lock = threading.Lock()
+        self._vocabulary: Vocabulary | None = None
         self._compiling: dict[int, bool] = {}
         """The requests whose grammars are being compiled, and whether each was aborted meanwhile."""
 
@@ -132,7 +138,7 @@ class EngineWorker(BackendWorker):
         return self.backend.info
 
     def set_vocabulary(self, vocabulary: Vocabulary) -> None:
-        self._grammars = Grammars(vocabulary)
+        self._vocabulary, self._grammars = vocabulary, Grammars(vocabulary)
 
     def submit(self, requests: list[SequenceRequest], sources: dict[int, str]) -> None:
         """`sources` has the grammars by request id. A new one is compiled on a thread of its own."""
@@ -140,6 +146,7 @@ class EngineWorker(BackendWorker):
             each if each.adapter is None else replace(each, adapter=self.local_adapter(each.adapter))
             for each in requests
         ]
+        requests = [_with_vocabulary(each, self._vocabulary) for each in requests]
         if not sources:
             self.engine.submit(requests)
         elif all(map(self._grammars.has, sources.values())):
@@ -180,3 +187,9 @@ class EngineWorker(BackendWorker):
         by_source = {source: self._grammars.compile(source, timeout=None) for source in set(sources.values())}
         compiled = {id: by_source[source] for id, source in sources.items()}
         return [replace(each, grammar=compiled.get(each.id)) for each in requests]
+
+
+def _with_vocabulary(request: SequenceRequest, vocabulary: Vocabulary | None) -> SequenceRequest:
+    if request.constraints is None:
+        return request
+    return replace(request, constraints=replace(request.constraints, vocabulary=vocabulary))

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from tailrace.backends.interface import NO_TOKEN, TokenScore
 from tailrace.engine.block_pool import next_key, root_key
+from tailrace.engine.constraints import ConstraintGuide
 from tailrace.engine.grammars import Guide
 from tailrace.engine.messages import SequenceRequest, SequenceUpdate
 
@@ -78,7 +79,10 @@ class Sequence:
         self.prompt_scores: list[TokenScore] = []
         self.next_to_score = 1 if request.sampling.prompt_logprobs is not None and self.length > 1 else None
         """The position of the first prompt token that still needs its score."""
-        self.guide = None if request.grammar is None else Guide(request.grammar, self.length)
+        guide = None if request.grammar is None else Guide(request.grammar, self.length)
+        self.guide = (
+            ConstraintGuide(request.constraints, guide, self.length) if request.constraints else guide
+        )
         self.has_ended = False
         self.ticket: int | None = None
         """Its group's ticket when it first started."""
@@ -143,9 +147,9 @@ class Sequence:
         return SequenceUpdate(self.id, [], finish_reason="stop", encoding=encoding)
 
     def fail(self) -> SequenceUpdate:
-        return SequenceUpdate(
-            self.id, [], finish_reason="error", error=(self.guide and self.guide.error) or NOT_FINITE
-        )
+        error = (self.guide and self.guide.error) or NOT_FINITE
+        param = None if isinstance(error, str) else error.param
+        return SequenceUpdate(self.id, [], finish_reason="error", error=str(error), error_param=param)
 
     def _tell_of_prompt(self, update: SequenceUpdate) -> None:
         update.cached_tokens = self.cached_tokens

@@ -5,7 +5,6 @@ import dataclasses
 import hashlib
 import math
 import os
-import threading
 from array import array
 from collections.abc import Iterable, Mapping
 from typing import Any, Self, cast
@@ -13,32 +12,23 @@ from typing import Any, Self, cast
 import msgspec
 
 from tailrace.backends.interface import MAX_ALTERNATIVES, Image, Sampling
-from tailrace.engine.grammars import Grammar, Grammars, Vocabulary, check_given_length
+from tailrace.engine.constraints import Constraints
+from tailrace.engine.grammars import Grammar, check_given_length
 from tailrace.engine.messages import Beams
 from tailrace.errors import ContextLengthError, InvalidRequestError
+from tailrace.service.constraints import ReasoningTags as ReasoningTags
+from tailrace.service.constraints import constraints_of, require_a_first_token
 from tailrace.service.images.sources import after_truncation
 from tailrace.service.loading import LoadedModel
 from tailrace.service.prompts import Prompt
+from tailrace.service.vocabulary import VocabularyIndex
 from tailrace.text.grammar import lark_of
-from tailrace.text.tokenizer import special_among
 from tailrace.types import GuidedDecodingParams, SamplingParams, checked_text, checked_token_ids, invalid
 
 MAX_CACHE_SALT_LENGTH = 1024
 
 # Lower temperatures count as greedy: dividing by them could overflow, and would barely change the result.
 _MIN_TEMPERATURE = 1e-5
-
-
-@dataclasses.dataclass(frozen=True, slots=True)
-class ReasoningTags:
-    """How a model marks its reasoning, which `thinking_token_budget` needs in order to count and close it."""
-
-    opener: str
-    closer: str
-    is_open: bool
-    """The prompt has opened the reasoning already."""
-    closing: str
-    """The text to force when the budget is spent. It contains `closer`."""
 
 
 @dataclasses.dataclass(kw_only=True, slots=True)
@@ -71,6 +61,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     sampling: Sampling
     cache_salt: str | None
     grammar: Grammar | None = None
+    constraints: Constraints | None = None
     beams: Beams | None = None
     images: list[Image] = []
     """The prompt's images. The list is cleared once the engine has them, since their tensors are large."""
@@ -82,12 +73,10 @@ class Admission:
         self._max_beam_width = model.args.max_beam_width
         self._tokenizer = model.tokenizer
         self._eos_token_ids = model.eos_token_ids
-        self._harmony = model.harmony
         self._file_defaults = model.sampling_defaults
         # Suppressed tokens become a logit bias of -inf, which every sampler already supports.
         self._suppressed = {id: -math.inf for id in model.suppressed_token_ids if id < self._info.vocab_size}
-        self._grammars: Grammars | None = None
-        self._making_grammars = threading.Lock()
+        self._vocabulary = VocabularyIndex(model, self._model_end_ids(with_the_tokenizers=True))
 
     def admit(
         self,
@@ -106,7 +95,7 @@ class Admission:
         cache_salt: str | None = None,
         fallbacks: Mapping[str, Any] | None = None,
     ) -> list[Request]:
-        """Validates several prompts. They share the logit bias and the grammar, which can be very large."""
+        """Validates several prompts. They share the logit bias, grammar and bans, which can be very large."""
         params = dataclasses.replace(params)  # The copy is validated again, and the caller cannot change it.
         self._check_against_model(params)
         if cache_salt is not None and len(checked_text("cache_salt", cache_salt)) > MAX_CACHE_SALT_LENGTH:
@@ -145,6 +134,11 @@ class Admission:
         grammar = self._grammar(params) if sibling is None else sibling.grammar
         params.min_tokens = 0 if grammar else min(params.min_tokens or 0, max_tokens)
         sampling = self._sampling(prompt, params, sibling)
+        reasoning = params.reasoning if isinstance(params, ChatParams) else None
+        constraints = sibling.constraints if sibling else constraints_of(params, reasoning, self._vocabulary)
+        if constraints is not None and (sibling is None or params.min_tokens):
+            too_early = sampling.stop_token_ids if params.min_tokens else ()
+            require_a_first_token(params, constraints, grammar, {*self._suppressed, *too_early})
         return Request(
             prompt=prompt,
             truncated_tokens=length - kept,
@@ -153,6 +147,7 @@ class Admission:
             sampling=sampling,
             cache_salt=cache_salt,
             grammar=grammar,
+            constraints=constraints,
             beams=self._beams(params, sampling) if params.use_beam_search and max_tokens else None,
             images=images,
         )
@@ -208,27 +203,11 @@ class Admission:
     def _compile(self, guided: GuidedDecodingParams) -> Grammar:
         check_given_length(guided)
         source = lark_of(guided)
-        with self._making_grammars:
-            self._grammars = grammars = self._grammars or Grammars(self._vocabulary())
-        return grammars.compile(source)
-
-    def _vocabulary(self) -> Vocabulary:
-        end_ids = self._model_end_ids(with_the_tokenizers=True)
-        if self._tokenizer is None or not end_ids:
+        if self._tokenizer is None or not self._model_end_ids(with_the_tokenizers=True):
             cause = "skip_tokenizer_init is set" if self._tokenizer is None else "the model has none"
             message = f"'guided_decoding' needs a tokenizer and an end-of-sequence token, but {cause}."
             raise InvalidRequestError(message, "guided_decoding")
-        ids = range(self._info.vocab_size)
-        pieces = list(map(self._tokenizer.token_bytes, ids))
-        # A grammar never allows a token without text, which suppresses it. EOS tokens must stay allowed.
-        for token in self._suppressed.keys() - end_ids:
-            pieces[token] = b""
-        # A GGUF file may have Harmony's markers as ordinary text, which a grammar's free text would match.
-        special = {
-            *special_among(self._tokenizer, ids),
-            *(self._harmony.ids.values() if self._harmony else ()),
-        }
-        return Vocabulary(pieces, sorted(special), end_ids)
+        return self._vocabulary.grammars.compile(source)
 
     def _check_against_model(self, params: SamplingParams) -> None:
         id_fields = {
@@ -239,6 +218,8 @@ class Admission:
         }
         for name, ids in id_fields.items():
             checked_token_ids(name, ids, self._info.vocab_size)
+        if params.bad and self._tokenizer is None:
+            raise InvalidRequestError("'bad' needs a tokenizer, but skip_tokenizer_init is set.", "bad")
         if params.stop and (self._tokenizer is None or not params.detokenize):
             cause = "skip_tokenizer_init is set" if self._tokenizer is None else "'detokenize' is false"
             raise InvalidRequestError(f"'stop' needs the output as text, but {cause}.", "stop")

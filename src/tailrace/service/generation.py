@@ -41,6 +41,7 @@ _BYTES_PER_OUTPUT_TOKEN = 32
 _BYTES_PER_HELD_BACK_PIECE = 64  # A stop string makes each token's text a string of its own.
 _BYTES_PER_SCORE, _BYTES_PER_ALTERNATIVE = 160, 8
 _BYTES_PER_LOGIT_BIAS = 128
+_BYTES_PER_LISTED_ID, _BYTES_PER_BAD_ENDING = 48, 256
 
 
 class Signal:
@@ -177,6 +178,7 @@ class Choice:
             cache_salt=request.cache_salt,
             offline=offline,
             grammar=request.grammar,
+            constraints=request.constraints,
             beams=request.beams and msgspec.structs.replace(request.beams, ids=tuple(c.id for c in siblings)),
             images=tuple(request.images),
         )
@@ -239,8 +241,13 @@ class Generation:
 
     @property
     def most_bytes(self) -> int:
-        biases = len(self.choices[0].request.sampling.logit_bias)  # All choices share them.
-        shared = self.kept_bytes + _BYTES_PER_LOGIT_BIAS * biases
+        request = self.choices[0].request  # All choices share its biases and bans.
+        shared = self.kept_bytes + _BYTES_PER_LOGIT_BIAS * len(request.sampling.logit_bias)
+        if (bans := request.constraints) is not None:
+            listed = len(request.params.allowed_token_ids or ()) + len(request.params.bad_token_ids or ())
+            endings = *bans.bad_words.tokens_after, *bans.bad_sequences.tokens_after
+            shared += len(bans.allowed) + _BYTES_PER_LISTED_ID * listed
+            shared += sum(map(len, endings)) + _BYTES_PER_BAD_ENDING * len(endings)
         return shared + sum(choice.most_bytes for choice in self.choices)
 
     def for_engine(self, offline: bool) -> list[SequenceRequest]:

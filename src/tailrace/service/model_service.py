@@ -19,6 +19,7 @@ from tailrace.engine import Engine, EngineProcess, SequenceRequest, SequenceUpda
 from tailrace.errors import (
     ConfigError,
     EngineError,
+    InvalidRequestError,
     OverloadedError,
     TailraceError,
     UnavailableError,
@@ -225,7 +226,8 @@ class ModelService:
 
     def _record(self, generation: Generation, choice: Choice, update: SequenceUpdate, now: float) -> None:
         if update.finish_reason == "error":
-            self._end([generation], EngineError(update.error or "The engine could not finish the request."))
+            message, param = update.error or "The engine could not finish the request.", update.error_param
+            self._end([generation], InvalidRequestError(message, param) if param else EngineError(message))
             return
         try:
             choice.extend(update)

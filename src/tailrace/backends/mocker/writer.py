@@ -145,6 +145,8 @@ class TokenGenerator:
         sampling = self.sampling
         is_too_short = position - len(self._prompt) < sampling.min_tokens
         banned = sampling.stop_token_ids if is_too_short else frozenset()
+        if mask is not None and int.from_bytes(mask).bit_count() >= self._vocab_size:
+            mask = None  # As on a real backend, a mask that allows every token changes nothing.
         candidates = self._likely(position) if mask is None else self._likely_in_grammar(position, mask)
         logits = dict(zip(candidates, _LOGPROBS, strict=False))
         for token, bias in sampling.logit_bias.items():

@@ -12,6 +12,9 @@ USUAL_CHANCE = 0.6
 
 
 class Constraint(Protocol):
+    is_restricting: bool
+    """Whether the sequence's slot may hold a mask that rules a token out."""
+
     def forced_after(self, tokens: Sequence[int], most: int) -> list[int]: ...
 
     def count_allowed(self, tokens: Sequence[int], drafts: list[int]) -> int: ...

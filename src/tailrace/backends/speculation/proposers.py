@@ -75,7 +75,11 @@ class MtpProposer:
         # A constrained sequence gets none, since its slot still has the mask of the step before.
         began, going, depth = (
             time.perf_counter(),
-            [request for request in requests if not request.sequence.guide],
+            [
+                request
+                for request in requests
+                if not (guide := request.sequence.guide) or not guide.is_restricting
+            ],
             0,
         )
         while going and is_worth_a_round(requests, going, rate, began, self._round_seconds):
