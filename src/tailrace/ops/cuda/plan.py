@@ -158,7 +158,9 @@ class Plan:
             forms = [
                 _form_of(value) for name, value in node.settings.items() if name not in ("layer", "owner")
             ]
-            distinct[node.op, self._is_adaptable(node), *layouts, *forms] = node
+            # The self-test checks attention with its cache write, which differs in a layer without RoPE.
+            stored = len(node.inputs[0].node.inputs) if node.op == "paged_attention" else 0
+            distinct[node.op, self._is_adaptable(node), stored, *layouts, *forms] = node
         return list(distinct.values())
 
     def row_counts(self, node: Node) -> Sequence[int]:
