@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from benchmarks.models import MODELS
+from benchmarks.models import CHECKPOINTS
 from benchmarks.peers import NO_TELEMETRY, OPENVINO_FORMATS, Peers
 from benchmarks.workers.protocol import Timing
 
@@ -81,7 +81,7 @@ class Engines:
         if not self.safetensors:
             return {"model": str(self.peers.gguf(model, format)), "threads": self.threads}
         quantization = {} if format == "bf16" else {"quantization": format}
-        return {"model": MODELS[model], "threads": self.threads, **quantization}
+        return {"model": CHECKPOINTS[model], "threads": self.threads, **quantization}
 
     def start(self, engine: str, model: str, format: str, **settings: Any) -> Worker:
         peers, log = self.peers, self.peers.log(engine)

@@ -10,6 +10,7 @@ import msgspec
 from tailrace.checkpoint import Checkpoint
 
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
+CHECKPOINTS = MODELS | {"SmolLM3-3B": "HuggingFaceTB/SmolLM3-3B"}
 FORMATS = ("bf16", "q8_0", "q4_0", "q4_k_m")
 
 _GGUF_SCALAR_BYTES = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
@@ -42,7 +43,7 @@ class Shape(msgspec.Struct, frozen=True):
 
 def checkpoint_folder(model: str) -> Path:
     """Downloads the model, weights included, if it is not cached."""
-    checkpoint = Checkpoint.open(MODELS[model])
+    checkpoint = Checkpoint.open(CHECKPOINTS[model])
     checkpoint.tensors()
     return checkpoint.folder
 

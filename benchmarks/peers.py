@@ -40,8 +40,15 @@ OPENVINO_FORMATS = {
     "q4_0": ["--weight-format", "int4", "--sym", "--group-size", "32", "--ratio", "1.0"],
 }
 
+AGENT_PACKAGE = "pydantic-ai-slim[openai]==2.84.0"
+
 # Not OpenVINO's `opt_in_out --opt_out`, which reports the opt-out itself and writes to the home folder.
-NO_TELEMETRY = {"OPENVINO_TELEMETRY_OPTOUT": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+NO_TELEMETRY = {
+    "OPENVINO_TELEMETRY_OPTOUT": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "PYDANTIC_AI_NO_VERSION_CHECK": "1",
+    "PYDANTIC_AI_NO_BANNER": "1",
+}
 
 
 @dataclass(frozen=True)
@@ -123,6 +130,15 @@ class Peers:
                 source = ("--model", checkpoint_folder(model))
                 self._run(exporter, *export, *source, *OPENVINO_FORMATS[format], draft, HF_HUB_OFFLINE="1")
         return folder
+
+    def agent_python(self) -> Path:
+        environment = self.folder / "agent"
+        python, finished = environment / "bin/python", environment / ".installed"
+        if not finished.exists():
+            self._run(sys.executable, "-m", "venv", environment)
+            self._run(python, "-m", "pip", "install", AGENT_PACKAGE)
+            finished.touch()
+        return python
 
     def log(self, name: str) -> Path:
         (self.folder / "logs").mkdir(parents=True, exist_ok=True)

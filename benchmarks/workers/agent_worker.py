@@ -1,0 +1,60 @@
+"""Runs one task through Pydantic AI, and prints the outcome as JSON. The arguments are a URL and a model.
+
+Each tool needs an id that only the one before it gives, so the answer takes three calls in order. The agent
+has the library's default settings, which send no traces anywhere.
+"""
+
+import json
+import sys
+from typing import Any
+
+from pydantic_ai import Agent, AgentRunError, ModelRetry, UsageLimits, capture_run_messages
+from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.providers.openai import OpenAIProvider
+
+EMAIL, CUSTOMER, ORDER, CITY = "mira@example.com", "C-4172", "O-90315", "Leipzig"
+TASK = f"In which city is the latest order of the customer {EMAIL} right now?"
+MOST_REQUESTS = 8
+
+
+def find_customer(email: str) -> dict[str, str]:
+    """Look up a customer's id by their email address."""
+    _require("customer", email, EMAIL)
+    return {"customer_id": CUSTOMER}
+
+
+def latest_order(customer_id: str) -> dict[str, str]:
+    """Get the id of a customer's latest order."""
+    _require("customer", customer_id, CUSTOMER)
+    return {"order_id": ORDER}
+
+
+def track_order(order_id: str) -> dict[str, str]:
+    """Get the city that an order is in now."""
+    _require("order", order_id, ORDER)
+    return {"city": CITY}
+
+
+def _require(kind: str, given: str, known: str) -> None:
+    if given != known:
+        raise ModelRetry(f"There is no {kind} {given!r}.")
+
+
+def run(url: str, model: str) -> dict[str, Any]:
+    provider = OpenAIProvider(base_url=url, api_key="none")
+    agent = Agent(OpenAIChatModel(model, provider=provider), tools=[find_customer, latest_order, track_order])
+    with capture_run_messages() as messages:
+        try:
+            answer = agent.run_sync(TASK, usage_limits=UsageLimits(request_limit=MOST_REQUESTS)).output
+            outcome = {"is_right": CITY in answer, "answer": answer}
+        except AgentRunError as error:
+            outcome = {"is_right": False, "error": str(error)}
+    replies = [message for message in messages if message.kind == "response"]
+    return outcome | {
+        "calls": [[(call.tool_name, call.args) for call in reply.tool_calls] for reply in replies],
+        "output_tokens": [reply.usage.output_tokens for reply in replies],
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(run(*sys.argv[1:])))
