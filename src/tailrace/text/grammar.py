@@ -8,6 +8,8 @@ import msgspec
 
 from tailrace.conversion import convert
 from tailrace.errors import InvalidRequestError
+from tailrace.text.json_schema import enforceable
+from tailrace.text.schema_logic import SchemaError
 from tailrace.types import GuidedDecodingParams
 
 # With flexible whitespace, a small model can emit spaces forever without violating the schema.
@@ -67,6 +69,10 @@ def lark_of(guided: GuidedDecodingParams) -> str:
         if guided.structural_tag is not None:
             return _structural_lark(guided.structural_tag)
         return _as_lark(guided.grammar or "")
+    except SchemaError as error:
+        raise InvalidRequestError(
+            f"'guided_decoding' cannot be compiled: {error}", "guided_decoding"
+        ) from None
     except Exception as error:  # The GBNF parser raises plain `Exception`s.
         raise InvalidRequestError(
             f"'guided_decoding' is malformed: {error!s:.500}", "guided_decoding"
@@ -95,7 +101,10 @@ def _schema_text(schema: Any) -> str:
         schema = json.loads(schema)
     if not isinstance(schema, dict):
         raise ValueError("a JSON schema must be an object")
-    return json.dumps({"x-guidance": JSON_LAYOUT, **schema}, allow_nan=False)
+    options = schema.get("x-guidance")
+    is_lenient = isinstance(options, dict) and options.get("lenient") is True
+    rewritten = enforceable(schema, strict=not is_lenient)
+    return json.dumps({"x-guidance": JSON_LAYOUT, **rewritten}, allow_nan=False)
 
 
 def _structural_lark(given: str | dict[str, Any]) -> str:
