@@ -162,6 +162,22 @@ def test_token_ids_are_returned_streamed_and_not(toy_server, path):
         assert post(toy_server, "/detokenize", tokens=choice["token_ids"]).json()["prompt"] == text
 
 
+@pytest.mark.parametrize("path", [COMPLETIONS, CHAT])
+def test_words_and_tokens_can_be_banned(toy_server, smol_tokenizer, path):
+    def tokens(**fields):
+        return set(output(toy_server, path, return_token_ids=True, **fields)[0]["token_ids"])
+
+    (cat,), (dog,) = map(smol_tokenizer.encode, (" cat", " dog"))
+    assert tokens(allowed_token_ids=[cat, dog], logit_bias={cat: 100}) == {cat}
+    assert tokens(allowed_token_ids=[cat, dog], logit_bias={cat: 100}, bad_words=["cat"]) == {dog}
+
+
+def test_a_prompt_can_be_cut_to_what_fits(toy_server):
+    fields = {"prompt": [5] * 300, "max_tokens": 8000, "stop_token_ids": [7], "allowed_token_ids": [7]}
+    assert toy_server.post(COMPLETIONS, **fields).error(400)["code"] == "context_length_exceeded"
+    assert toy_server.reply(COMPLETIONS, **fields, truncate_prompt_tokens=-1)["usage"]["prompt_tokens"] == 192
+
+
 def test_tokens_can_be_named_by_their_ids(toy_server):
     (choice,) = output(
         toy_server, COMPLETIONS, logprobs=0, return_token_ids=True, return_tokens_as_token_ids=True

@@ -154,7 +154,7 @@ BAD = [
     ("guided_json", {"tools": [STRICT], "guided_json": "{"}),
     ("max_completion_tokens", {"max_tokens": None, "max_completion_tokens": 9000}),
     ("tools[0]", {"tools": ["f"]}),
-    ("tools[0].type", {"tools": [{"type": "custom", "custom": {}}]}),
+    ("tools[0].type", {"tools": [{"type": "other", "other": {}}]}),
     ("tools[0].function.name", function(name=None)),
     ("tools[0].function.parameters", function(parameters=[])),
     ("tools[0].function.strict", function(strict="yes")),

@@ -68,7 +68,7 @@ def test_settings_are_the_decimals_that_the_client_wrote():
         "presence_penalty": -0.3,
         "frequency_penalty": 0.1,
     }
-    stops = {"stop": ["a"], "stop_token_ids": [1], "ignore_eos": True}
+    stops = {"stop": ["a"], "stop_token_ids": [1], "ignore_eos": True, "bad": ["b"], "bad_token_ids": [2]}
     message = request(
         sampling_config=settings | {"num_return_sequences": 3},
         output_config={"logprobs": 0, "prompt_logprobs": 2},
@@ -117,6 +117,7 @@ def test_each_kind_of_guide(kind, guide, expected):
         ("output_config.prompt_logprobs", 21),
         ("tokenized.input_token_ids", [VOCAB_SIZE]),
         ("stop_token_ids", [VOCAB_SIZE]),
+        ("bad_token_ids", [VOCAB_SIZE]),
         ("stop", ["a"] * 65),
         ("embedding_bias", [1]),
         ("embedding_bias", [math.nan] * VOCAB_SIZE),

@@ -169,7 +169,8 @@ class SamplingRequest(GenerationRequest, kw_only=True):
 
     @property
     def has_grammar(self) -> bool:
-        return bool(self.constraints())
+        # Bans are compiled against the whole vocabulary, as a grammar is.
+        return bool(self.constraints() or self.bad_words or self.allowed_token_ids)
 
     def constraints(self) -> dict[str, Json]:
         """The arguments of `GuidedDecodingParams`, by the field that gave them."""

@@ -21,6 +21,7 @@ from ray.serve.schema import ApplicationStatusOverview
 from tailrace.errors import InvalidRequestError, OverloadedError, UnavailableError
 from tailrace.protocols.http import Exchange, HttpError, Route
 from tailrace.protocols.offload import big_work, pool_for, prepare_on, run_on
+from tailrace.protocols.openai.responses import refuse_websocket
 from tailrace.replicas.replica import LEASE_HEADER, NO_LEASE_STATUS, LeaseToken
 from tailrace.replicas.router import hash_prefixes
 from tailrace.server.access import ApiKey, OriginPolicy
@@ -185,6 +186,7 @@ class Front(ProxyApp):
         routes = [
             Route("POST", _FORWARDED_POSTS, self._forward),
             Route("GET", "/version|/v1/models(/.+)?", self._forward),
+            Route("GET", RESPONSES_PATH, refuse_websocket),
             Route("GET", "", send_page, needs_key=False),
             Route("GET", "/health", self._health, needs_key=False),
             Route("GET", "(/prometheus)?/metrics", self._metrics),

@@ -88,7 +88,8 @@ class ChatCompletionRequest(OpenAiRequest):
 
     @property
     def has_grammar(self) -> bool:
-        return bool(self.tools) or super().has_grammar
+        budgets = self.thinking_token_budget, self.reasoning_budget_tokens, self.thinking_budget_tokens
+        return bool(self.tools) or any(each not in (None, -1) for each in budgets) or super().has_grammar
 
 
 class ChatReply(Reply):

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from tailrace.protocols.conversation import MAX_MESSAGES
 from tailrace.protocols.custom_tools import arguments_for
-from tailrace.protocols.schemas import Extensible, Json, at_most, rule, unsupported
+from tailrace.protocols.schemas import Cacheable, Extensible, Json, at_most, rule, unsupported
 from tailrace.service.images.sources import DETAILS, ImageSource
 from tailrace.types import invalid
 
@@ -20,9 +20,9 @@ class RefusalPart(Extensible, tag="refusal"):
     refusal: str
 
 
-class ImageUrl(Extensible):
+class ImageUrl(Cacheable):
     url: str
-    detail: Annotated[Any, unsupported(*DETAILS, "original")] = None
+    detail: Annotated[Any, unsupported(*DETAILS)] = None
 
 
 class ImagePart(Extensible, tag="image_url"):

@@ -121,7 +121,7 @@ class Calls:
     async def generate(self, message: proto.GenerateRequest, context: Context) -> None:
         arrived, service = arrival_time(message), first_model(self._models)
         pool = big_work if message.ByteSize() > _INLINE_REQUEST_BYTES else None
-        if message.HasField("guided_decoding"):
+        if message.HasField("guided_decoding") or message.bad or message.bad_token_ids:
             pool = grammar_work
         if message.multimodal_input.image_data:
             pool = image_work

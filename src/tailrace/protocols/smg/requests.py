@@ -13,9 +13,11 @@ from tailrace.service import Encodings, Generation, ImageSource, ModelService, P
 from tailrace.service.images.limits import MAX_IMAGES
 from tailrace.service.prompts import require_task
 from tailrace.types import (
+    MAX_BAD_WORDS,
     MAX_COUNT,
     MAX_STOP_STRINGS,
     MAX_STOP_TOKEN_IDS,
+    MAX_TOKEN_IDS,
     GuidedDecodingParams,
     SamplingParams,
     invalid,
@@ -29,7 +31,7 @@ SAMPLING_FLOATS = (
 HONOURED = frozenset(
     {
         *("request_id", "max_tokens", "streaming", "embedding_bias", "cache_salt_id", "arrival_time"),
-        *("stop", "stop_token_ids", "ignore_eos", "include_stop_token_in_output"),
+        *("stop", "stop_token_ids", "ignore_eos", "include_stop_token_in_output", "bad", "bad_token_ids"),
         *("tokenized.input_token_ids", "guided_decoding.guide_type", "guided_decoding.guide"),
         *(
             f"sampling_config.{name}"
@@ -54,8 +56,6 @@ REFUSED: dict[str, tuple[Any, ...]] = {
     "output_config.return_generation_logits": (),
     "output_config.return_encoder_output": (),
     "output_config.return_perf_metrics": (),
-    "bad": (),
-    "bad_token_ids": (),
     "lora_config": (),
     "prompt_tuning_config": (),
     "kv_cache_retention": (),
@@ -149,6 +149,8 @@ def sampling_params(message: proto.GenerateRequest, vocab_size: int) -> Sampling
         logit_bias=_logit_bias(message, vocab_size),
         stop=stop,
         stop_token_ids=message.stop_token_ids[: MAX_STOP_TOKEN_IDS + 1],
+        bad=message.bad[: MAX_BAD_WORDS + 1] or None,
+        bad_token_ids=message.bad_token_ids[: MAX_TOKEN_IDS + 1] or None,
         ignore_eos=message.ignore_eos,
         guided_decoding=_constraint(message.guided_decoding),
         detokenize=any(stop),  # The client makes the text. We need it only to find a stop.
