@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 NATIVE_SOURCES := $(shell find csrc -name '*.h' -o -name '*.cpp')
 
-.PHONY: serve test test-slow clients gpu-check lint format
+.PHONY: serve test test-slow clients agents gpu-check lint format
 
 serve: $(VENV)/.installed
 	exec $(BIN)/tailrace serve "$(MODEL)" $(ARGS)
@@ -18,12 +18,15 @@ serve: $(VENV)/.installed
 test: lint
 	$(PYTEST) --dist loadfile $(ARGS)
 
-test-slow: $(VENV)/.test-tools clients
+test-slow: $(VENV)/.test-tools clients agents
 	$(PYTEST) --dist worksteal -m 'slow and not ray' $(ARGS)
 	$(BIN)/pytest -m ray $(ARGS) || [ $$? = 5 ]  # ARGS may select none of these.
 
 # aiperf and lm-eval, where `tailrace stress` looks for them. Their pins do not fit beside ours.
 clients: $(VENV)/clients/.installed
+
+# Codex and Claude Code, which tests/server/test_coding_agents.py runs. They need Node.js.
+agents: $(VENV)/agents/.installed
 
 # On the torch that is installed already, or else in the test environment. PART=parity|dense|families|baseline|host|nccl.
 gpu-check:
@@ -60,6 +63,11 @@ $(VENV)/.test-tools: pyproject.toml | $(VENV)/.installed
 $(VENV)/clients/.installed: | $(BIN)/pip
 	$(BIN)/python -m venv --without-pip $(@D)
 	$(BIN)/pip --python $(@D)/bin/python install --no-compile aiperf==0.13.0 'lm-eval[api]==0.4.13' transformers==5.24.1
+	@touch $@
+
+$(VENV)/agents/.installed: | $(BIN)/pip
+	npm install --prefix $(@D) --no-audit --no-fund --no-update-notifier \
+	  @openai/codex@0.177.3 @anthropic-ai/claude-code@2.1.358
 	@touch $@
 
 .PHONY: compiler

@@ -47,8 +47,8 @@ CALLS = (
 )
 
 
-def start(model, strings):
-    flags = "--chat_template", TEMPLATE, "--allowed_origins", ORIGIN, "--allowed_hosts", "llm.example"
+def start(model, strings, *flags):
+    flags += "--chat_template", TEMPLATE, "--allowed_origins", ORIGIN, "--allowed_hosts", "llm.example"
     return Server(model, *flags, strings=strings, api_key=KEY, env={"TAILRACE_API_KEY": KEY})
 
 

@@ -17,6 +17,7 @@ class Strings:
 
     hold_load, hold: the load or the step waits. slow: a step takes 10 ms more, times the value.
     crash: the step raises. script: each sequence admitted from now on generates these tokens first.
+    cues: pairs of a cue and a script, both tokens. The last cue that a prompt contains chooses its script.
     """
 
     def __init__(self, folder):
@@ -68,9 +69,15 @@ class Puppet:
 
     def submit(self, step):
         for admission in step.new_sequences:
-            self._scripts[admission.slot] = iter(self._strings.get("script") or ())
+            self._scripts[admission.slot] = iter(self._script_for(admission.tokens))
         self._sampled_slots = [step.slots[chunk] for chunk in step.sampled]
         self._backend.submit(step)
+
+    def _script_for(self, prompt):
+        for cue, script in reversed(self._strings.get("cues") or ()):
+            if any(list(prompt[at : at + len(cue)]) == cue for at in range(len(prompt))):
+                return script
+        return self._strings.get("script") or ()
 
     def collect(self):
         result = self._backend.collect()
