@@ -35,9 +35,8 @@ def engine(folder, kv=(), **options):
     settings = {"device": "cuda", "engine_process": False, "max_batch_size": 4, "max_num_tokens": 256}
     return LLM(
         folder,
-        skip_tokenizer_init=True,
         kv_cache_config={"max_tokens": 2048, **dict(kv)},
-        **settings | options,
+        **{"skip_tokenizer_init": True} | settings | options,
     )
 
 

@@ -5,12 +5,14 @@ import pytest
 from tailrace import SamplingParams
 from tailrace.backends.mtp import MtpRunner
 from tailrace.ops.cuda import StepMetadata
+from tailrace.service.admission import ChatParams, ReasoningTags
 from tests.cuda.harness import HALF
 from tests.cuda.test_engine import bits, engine, needs_cpu_path, prompt, recording
 from tests.cuda.test_families import SIZES, SMALL, small
 from tests.engine.test_beams import beams, beams_of_transformers
 from tests.support.speculation import save_predicting_toy
 from tests.support.toy import save_toy
+from tests.text.toy_harmony import write_harmony_tokenizer
 
 pytestmark = pytest.mark.usefixtures("free_rows")
 NO_GRAPHS = {"cuda_graph_config": None}
@@ -35,6 +37,19 @@ def test_draft_tokens_change_neither_the_tokens_nor_the_order_of_sums(tmp_path, 
         stats = llm._service.metrics.engine
     assert 0 < stats.accepted < stats.drafted
     assert any(shape.singles > 1 for _, shape in writes) == (not graphs), "guesses ran in a graph"
+
+
+@pytest.mark.slow
+def test_a_thinking_budget_holds_with_overlap_and_with_draft_tokens(tmp_path):
+    size = write_harmony_tokenizer(tmp_path)
+    folder = save_toy(tmp_path, dtype=HALF, num_hidden_layers=1, **SMALL | {"vocab_size": size})
+    tags, results = ReasoningTags("(", ")", True, ")ab"), []
+    params = ChatParams(max_tokens=7, logit_bias={70: 100}, thinking_token_budget=2, reasoning=tags)
+    for drafts in None, {"decoding_type": "NGram", "max_draft_len": 2}:
+        with engine(folder, skip_tokenizer_init=False, speculative_config=drafts, **NO_GRAPHS) as llm:
+            results.append(llm.generate([70, 70, 70], params).outputs[0].token_ids)
+            closing, accepted = llm.tokenizer.encode(tags.closing), llm._service.metrics.engine.accepted
+    assert results == [[70, 70, *closing, 70, 70]] * 2 and accepted
 
 
 @needs_cpu_path

@@ -118,6 +118,7 @@ def _no_block_stays_held(request):
         ({"prompt": [fresh(), fresh(5), fresh(700)], "max_tokens": 40}, 2),
         ({"prompt": fresh(), "use_beam_search": True, "n": 2, "temperature": None}, 1),
         ({"prompt": fresh(), "guided_regex": "[a-z]{40}"}, 1),
+        ({"prompt": fresh(), "allowed_token_ids": [81, 82, 83], "bad_words": ["aa", "bb", "cc"]}, 1),
         ({"prompt": fresh(), "model": "shared", "cache_salt": "salt \u00e9"}, 1),
         ({"prompt": fresh(), "echo": True}, 0),
         ({"prompt": fresh(32)}, 0),

@@ -16,7 +16,8 @@ from tailrace.service.constraints import ReasoningTags, constraints_of
 from tailrace.service.vocabulary import VocabularyIndex
 from tailrace.text import Tokenizer
 from tests.support.server import save_talking_toy
-from tests.support.speculation import outputs
+from tests.support.speculation import outputs, save_predicting_toy
+from tests.text.toy_harmony import write_harmony_tokenizer
 
 SIZE = 49152
 THINK = ReasoningTags("<think>", "</think>", False, "\n</think>\n\n")
@@ -173,7 +174,7 @@ def plain(toy):
     "options",
     [
         {"speculative_config": {"decoding_type": "NGram"}},
-        {"engine_process": True, "kv_cache_config": {"max_tokens": 128}, "max_seq_len": 128},
+        {"engine_process": True, "kv_cache_config": {"max_tokens": 192}, "max_seq_len": 192},
         {"backend": "mocker"},
     ],
     ids=str,
@@ -182,7 +183,7 @@ def test_constrained_requests_answer_together_as_they_do_alone(toy, plain, optio
     digits = GuidedDecodingParams(grammar=THEN_DIGITS)
     params = [
         thinking(0),
-        thinking(9, temperature=1, seed=1, n=2),
+        thinking(60, max_tokens=72, temperature=1, seed=1, n=3),
         thinking(7, guided_decoding=digits, bad="\n"),
         thinking(12, allowed_token_ids=[100, 101], bad_token_ids=[[100, 100, 100]]),
         thinking(3, THINK),
@@ -191,12 +192,15 @@ def test_constrained_requests_answer_together_as_they_do_alone(toy, plain, optio
     prompts = ["one two three " * 4] * len(params)
     with LLM(toy, **options) as llm:
         together = outputs(llm, prompts, params)
+        stats = llm._service.metrics.engine
+        assert stats.preemptions or "kv_cache_config" not in options
+        assert stats.accepted or "speculative_config" not in options
         same_bits = llm if "backend" in options else plain
         assert together == [each for one in params for each in outputs(same_bits, prompts[:1], one)]
-    at_once, first, second, guided, few, never_opened, unlimited = together
+    at_once, *choices, guided, few, never_opened, unlimited = together
     closing = plain.tokenizer.encode(OPEN.closing)
     assert at_once[0][: len(closing)] == closing
-    assert first[0][9 : 9 + len(closing)] == second[0][9 : 9 + len(closing)] == closing
+    assert [tokens[60 : 60 + len(closing)] for tokens, *_ in choices] == [closing] * 3
     assert guided[1].partition("</think>\n\n")[2].isdigit() and guided[3] == "stop"
     assert few[0][12 : 12 + len(closing)] == closing
     assert set(few[0][:12] + few[0][12 + len(closing) :]) <= {100, 101} and "100, 100, 100" not in str(few[0])
@@ -221,6 +225,20 @@ def test_a_request_that_cannot_be_met_is_refused_by_name(plain, settings, param,
     with pytest.raises(InvalidRequestError, match=message) as caught:
         plain.generate("Hello", ChatParams(reasoning=OPEN, **settings))
     assert caught.value.param == param
+
+
+def test_an_mtp_layer_drafts_again_after_a_budget_is_spent(tmp_path, free_rows):
+    folder = save_predicting_toy(tmp_path, "deepseek_v3", vocab_size=write_harmony_tokenizer(tmp_path))
+    params, drafted = thinking(10, max_tokens=60, ignore_eos=True), []
+    with LLM(folder, speculative_config=None) as llm:
+        expected = outputs(llm, [[5, 6, 7]], params)
+    with LLM(folder, speculative_config={"decoding_type": "MTP"}) as llm:
+        for max_tokens in 40, 60:
+            before = llm._service.metrics.engine.drafted
+            found = outputs(llm, [[5, 6, 7]], dataclasses.replace(params, max_tokens=max_tokens))
+            drafted.append(llm._service.metrics.engine.drafted - before)
+    assert found == expected and OPEN.closing in found[0][1]
+    assert 0 < drafted[0] < drafted[1]
 
 
 def test_a_budget_without_reasoning_changes_nothing(plain):
