@@ -330,6 +330,18 @@ def test_depth_and_work_are_bounded():
         assert accepts(matcher_of(schema, strict=False), [[]])
 
 
+@pytest.mark.parametrize("folder", ["$defs", "definitions"])
+def test_a_schema_inside_a_lark_grammar_has_the_same_limit_on_references(folder):
+    def grammar(length):
+        chain = {str(n): {"items": {"$ref": f"#/{folder}/{n + 1}"}} for n in range(length)}
+        schema = {"$ref": f"#/{folder}/0", folder: chain | {str(length): {}}}
+        return GuidedDecodingParams(grammar=f"// %json {{\nstart: %json {json.dumps(schema)}")
+
+    assert accepts(GRAMMARS.compile(lark_of(grammar(100))).start, [[1]])
+    with pytest.raises(InvalidRequestError, match="nest over 1500 levels"):
+        lark_of(grammar(4_000))
+
+
 def test_patterns_past_the_limit_are_refused_or_else_dropped():
     schema = {"prefixItems": [{"pattern": f"^{n}$"} for n in range(501)]}
     with pytest.raises(InvalidRequestError, match=r"prefixItems/500 .* over 500 different patterns"):

@@ -2,13 +2,14 @@
 
 import json
 import re
+from contextlib import suppress
 from typing import Any, Literal
 
 import msgspec
 
 from tailrace.conversion import convert
 from tailrace.errors import InvalidRequestError
-from tailrace.text.json_schema import enforceable
+from tailrace.text.json_schema import check_references, enforceable
 from tailrace.text.schema_logic import SchemaError
 from tailrace.types import GuidedDecodingParams
 
@@ -16,9 +17,12 @@ from tailrace.types import GuidedDecodingParams
 JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 # Translating a chain of GBNF rules takes time quadratic in its length.
 MAX_GBNF_RULES = 10_000
+# Reading a schema inside a Lark grammar can take time linear in the whole grammar's length.
+MAX_LARK_SCHEMAS = 10_000
 
 # Detects Lark syntax. llguidance's own check takes quadratic time on a run of blank lines.
 _LARK_MARK = re.compile(r"(?m)^[^\S\n]*(%llguidance\b|start\s*:)")
+_LARK_SCHEMA = re.compile(r"%json\s*(?=\{)")
 
 
 class _Structure(msgspec.Struct, forbid_unknown_fields=True):
@@ -88,10 +92,22 @@ def _as_lark(grammar: str) -> str:
     from llguidance.gbnf_to_lark import gbnf_to_lark
 
     if _LARK_MARK.search(grammar):
+        _check_schemas(grammar)
         return grammar
     if (rules := grammar.count("::=")) > MAX_GBNF_RULES:
         raise ValueError(f"it has {rules} rules, and the limit for GBNF is {MAX_GBNF_RULES}")
     return gbnf_to_lark(grammar)
+
+
+def _check_schemas(lark: str) -> None:
+    """A schema inside a Lark grammar is not rewritten, but it has the same limit on references."""
+    starts = [found.end() for found in _LARK_SCHEMA.finditer(lark)]
+    if len(starts) > MAX_LARK_SCHEMAS:
+        raise ValueError(f"it has {len(starts)} JSON schemas, and the limit is {MAX_LARK_SCHEMAS}")
+    decoder = json.JSONDecoder()
+    for start in starts:
+        with suppress(json.JSONDecodeError):  # It is in a string or a comment, or llguidance will refuse it.
+            check_references(decoder.raw_decode(lark, start)[0])
 
 
 def _schema_text(schema: Any) -> str:

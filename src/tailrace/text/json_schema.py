@@ -5,6 +5,8 @@ go, and every reference points into a new `$defs`.
 """
 
 import json
+import re
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -24,6 +26,7 @@ from tailrace.text.schema_logic import (
 MAX_REFERENCE_LEVELS = 1_500
 # Patterns and the like are tried in llguidance one by one, which takes up to milliseconds each.
 MAX_PATTERNS = 500
+_DEFINITION = re.compile(r"#/\$defs/[\w.-]+")
 _LONGEST_CACHED = 2**14
 # A longer result is left to the compiling threads, which have a time limit.
 _LONGEST_TRIED = 2**16
@@ -51,6 +54,33 @@ def enforceable(schema: dict[str, Any], *, strict: bool) -> dict[str, Any]:
             if len(repr(result)) > _LONGEST_TRIED or _compiles(result):
                 return result | options
     return options
+
+
+def check_references(schema: dict[str, Any]) -> None:
+    """Refuses a schema whose references might lead llguidance too deep. No path takes a reference twice."""
+    definitions, every = schema.get("$defs"), list(_references(schema))
+    levels = sum(depth for _, depth in every)
+    if isinstance(definitions, dict) and all(_DEFINITION.fullmatch(uri) for uri, _ in every):
+        # Here a path enters each definition once, and leaves it by one reference.
+        levels = sum(
+            max((depth for _, depth in _references(each)), default=0) for each in definitions.values()
+        )
+    if levels > MAX_REFERENCE_LEVELS:
+        raise SchemaError(f"the schema's definitions nest over {MAX_REFERENCE_LEVELS} levels in all")
+
+
+def _references(schema: Any) -> Iterator[tuple[str, int]]:
+    """Yields each `$ref` with how many objects deep it is. Under an `$id`, its address is given as empty."""
+    stack = [(schema, 1, False)]
+    while stack:
+        node, depth, is_rebased = stack.pop()
+        if isinstance(node, list):
+            stack += [(each, depth, is_rebased) for each in node if isinstance(each, dict | list)]
+        elif isinstance(node, dict):
+            is_rebased |= depth > 1 and any(isinstance(node.get(key), str) for key in ("$id", "id"))
+            if isinstance(node.get("$ref"), str):
+                yield "" if is_rebased else node["$ref"], depth
+            stack.append((list(node.values()), depth + 1, is_rebased))
 
 
 def _compiles(schema: Schema) -> bool:
@@ -86,9 +116,9 @@ class Rewriter:
             raise SchemaError("no value fits the schema")
         # The list grows as it is read, so that a chain of references takes no stack.
         definitions = {str(n): self.rewrite(*each, 0) for n, each in enumerate(self._definitions)}
-        if sum(map(_reference_depth, definitions.values())) > MAX_REFERENCE_LEVELS:
-            raise SchemaError(f"the schema's definitions nest over {MAX_REFERENCE_LEVELS} levels in all")
-        return ({} if root is True else root) | ({"$defs": definitions} if definitions else {})
+        result = ({} if root is True else root) | ({"$defs": definitions} if definitions else {})
+        check_references(result)
+        return result
 
     def rewrite(self, schema: Any, path: str, depth: int) -> Schema:
         if isinstance(schema, bool):
@@ -117,13 +147,3 @@ class Rewriter:
             self.document.spend(len(key) // 4)
             self._checked[key] = _compiles(schema)
         return self._checked[key]
-
-
-def _reference_depth(value: Any) -> int:
-    """Returns how many objects deep the deepest `$ref` is, or 0 if there is none."""
-    if isinstance(value, list):
-        return max((_reference_depth(each) for each in value if isinstance(each, dict | list)), default=0)
-    if not isinstance(value, dict):
-        return 0
-    below = _reference_depth(list(value.values()))
-    return below + 1 if below or "$ref" in value else 0
