@@ -26,6 +26,8 @@ GRAMMARS_AND_IMAGES = [
     (CompletionRequest, {"prompt": "a", "guided_regex": "a"}),
     (CompletionRequest, {"prompt": LARGE, "structured_outputs": {"regex": "a"}}),
     (ChatCompletionRequest, {"messages": HELLO, "response_format": {"type": "json_object"}}),
+    (CompletionRequest, {"prompt": "a", "bad_words": ["b"]}),
+    (ChatCompletionRequest, {"messages": HELLO, "thinking_token_budget": 8}),
     (ChatCompletionRequest, {"messages": HELLO, "tools": [TOOL]}),
     (
         ChatCompletionRequest,
@@ -46,7 +48,8 @@ async def handle(schema, body, make_reply, send=None):
         return incoming.pop() if incoming else await asyncio.Future()
 
     service = SimpleNamespace(submit=lambda _: None, abort=lambda _: None, close=lambda _: None)
-    models = SimpleNamespace(find=lambda _: SimpleNamespace(name="m", adapter=None, get=lambda: service))
+    model = SimpleNamespace(name="m", adapter=None, get=lambda: service)
+    models = SimpleNamespace(answering=lambda _: model, on_unknown_fields=None)
     exchange = Exchange({"method": "POST", "path": "/", "query_string": b"", "headers": []}, receive, send)
     with exchange.memory, pytest.raises(ClientLeftError):
         await handlers.generate(models, schema, make_reply, exchange)
