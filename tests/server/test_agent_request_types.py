@@ -28,8 +28,8 @@ RESPONSES_KINDS = {
     "input[].content[].type": "input_audio input_file input_video_reference",
     "input[].output[].type": "input_audio input_file",
     "input[].type": """
-        apply_patch_call apply_patch_call_output clock_call clock_call_output code_interpreter_call compaction
-        compaction_trigger computer_call computer_call_output file_search_call image_generation_call
+        apply_patch_call apply_patch_call_output clock_call clock_call_output code_interpreter_call
+        computer_call computer_call_output file_search_call image_generation_call
         local_shell_call local_shell_call_output mcp_approval_request mcp_approval_response mcp_call
         mcp_list_tools program program_output reasoning_deadline shell_call shell_call_output tool_search_call
         tool_search_output video_metadata_call video_metadata_call_output video_read_call

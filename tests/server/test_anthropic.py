@@ -167,7 +167,7 @@ def test_a_last_assistant_message_is_continued(toy_server):
 
 @pytest.mark.parametrize(
     "thinking",
-    [None, {"type": "adaptive", "display": "omitted"}, {"type": "enabled", "budget_tokens": 31999}],
+    [None, {"type": "adaptive", "display": "omitted"}, {"type": "enabled", "budget_tokens": 1024}],
 )
 @pytest.mark.parametrize("server", ["toy_server", "agent_server"])
 def test_a_request_like_claude_codes(request, server, thinking):

@@ -3,10 +3,12 @@
 import json
 import re
 
+import llguidance
 import pytest
 
-from tailrace.protocols.custom_tools import InputDecoder
+from tailrace.protocols.custom_tools import InputDecoder, arguments_for, custom_tool
 from tailrace.protocols.lark_regex import regex_of_lark
+from tailrace.text.json_schema import enforceable
 
 EDITS = """\
 // One or more edits.
@@ -51,6 +53,23 @@ def test_a_grammar_without_recursion_becomes_a_regex(text, fits):
 )
 def test_any_other_grammar_has_no_regex(grammar):
     assert regex_of_lark(grammar) is None
+
+
+@pytest.mark.parametrize(
+    ("syntax", "definition", "fitting", "other"),
+    [
+        ("lark", EDITS, '@begin\nadd a/b\n+\t"é"\\\r\n@END', "@begin\n@end"),
+        ("lark", "start: /a./s /b./", "a\nb\r", "a\nb\n"),
+        ("regex", r"(?s)a.(?-s:.)[.]\.", "a\nb..", "a\n\n.."),
+    ],
+)
+def test_the_schema_admits_what_the_grammar_does(syntax, definition, fitting, other):
+    tool = custom_tool("x", None, syntax, definition)
+    grammar = f"start: %json {json.dumps(enforceable(tool.parameters, strict=tool.strict))}"
+    for text in fitting, other:
+        matcher = llguidance.LLMatcher(llguidance.LLTokenizer("byte"), grammar, log_level=0)
+        is_read = matcher.consume_tokens(list(json.dumps(arguments_for(text), ensure_ascii=False).encode()))
+        assert (is_read and matcher.is_accepting()) == (text == fitting)
 
 
 AWKWARD = 'if a < b:\n\tprint("\\n 🦀 é")\\'

@@ -318,6 +318,19 @@ def test_truncation_never_parts_a_result_from_its_call():
     assert truncated(messages[:5], len, 1) == messages[:5]
 
 
+def test_a_summary_stands_for_the_conversation_that_was_compacted(agent_server, client, base):
+    request = base | {"input": [{"role": "user", "content": "a " * 500}, {"type": "compaction_trigger"}]}
+    with saying(agent_server, "<think>\nHm.\n</think>\n\nMany letters."):
+        response = client.responses.create(**request)
+        *_, done, _ = client.responses.create(**request, stream=True)
+    (item,) = response.output
+    assert item.type == "compaction"
+    assert item.encrypted_content == done.item.encrypted_content == pack_reasoning("Many letters.")
+    replayed = length(agent_server, input=[item.to_dict(), HELLO])
+    assert length(agent_server, input=[HELLO]) < replayed < 100
+    assert length(agent_server, input=[HELLO], previous_response_id=response.id) == replayed
+
+
 def test_a_websocket_gets_the_status_that_makes_codex_fall_back(agent_server):
     offer = {"connection": "Upgrade", "upgrade": "websocket", "sec-websocket-key": "a2V5"}
     assert agent_server.request("GET", RESPONSES, headers=agent_server.headers | offer).status == 426
@@ -396,6 +409,8 @@ def test_a_request_like_codexs(request, server, effort):
         ({"tools": [{"type": "web_search"}, {"type": "local_shell"}]}, "tools[1].type"),
         ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice.type"),
         ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice"),
+        ({"input": [{"type": "compaction_trigger"}, HELLO]}, "input[0]"),
+        ({"input": [{"type": "compaction", "encrypted_content": "gAAAA"}]}, "input[0].encrypted_content"),
         ({"tools": TOOLS * 2}, "tools"),
         ({"input": [HELLO | {"tool_calls": [{}]}]}, "input[0].tool_calls"),
         ({"chat_template_kwargs": {"tools": []}}, "chat_template_kwargs"),

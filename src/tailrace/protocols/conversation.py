@@ -79,7 +79,7 @@ def fold_system_messages(messages: list[Json]) -> list[Json]:
 
 
 def pack_reasoning(text: str) -> str:
-    """For the fields that clients send back without reading. It hides nothing."""
+    """For reasoning and summaries, in the fields that clients send back without reading. It hides nothing."""
     return _PACKED_PREFIX + base64.b64encode(text.encode()).decode()
 
 

@@ -25,6 +25,8 @@ _CHARACTERS = re.compile(
     re.DOTALL,
 )
 _ESCAPES = re.compile(r'(?:\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4}))+')
+# In a regex: an escape, a class, a group's opening with its flags, a group's end, or a dot.
+_REGEX_MARK = re.compile(r"\\.|\[(?:\\.|[^\]])*+\]?|\((?:\?([a-zA-Z-]{1,8})([:)]))?|[).]", re.DOTALL)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -39,9 +41,27 @@ def custom_tool(
         description = f"{description or ''}\n\nThe input must match this {kind}:\n{definition}".strip()
         regex = regex_of_lark(definition) if syntax == "lark" else definition
     if regex is not None:
-        argument["pattern"] = f"^(?:{regex})$"
+        argument["pattern"] = f"^(?:{_with_explicit_dots(regex)})$"
     parameters = {"type": "object", "properties": {_ARGUMENT: argument}, "required": [_ARGUMENT]}
     return Tool(name, description, parameters, strict=regex is not None)
+
+
+def _with_explicit_dots(regex: str) -> str:
+    """The regex is Rust's and a `pattern` is ECMAScript's, whose dot ignores the flag `s` and excludes CR."""
+    is_dotall = [False]  # One for each open group.
+
+    def replace(mark: re.Match[str]) -> str:
+        if mark[0] == ".":
+            return r"[\s\S]" if is_dotall[-1] else r"[^\n]"
+        if mark[0].startswith("("):
+            on, _, off = (mark[1] or "").partition("-")
+            inherited = is_dotall.pop() if mark[2] == ")" else is_dotall[-1]
+            is_dotall.append("s" in on or (inherited and "s" not in off))
+        elif mark[0] == ")" and len(is_dotall) > 1:
+            is_dotall.pop()
+        return mark[0]
+
+    return _REGEX_MARK.sub(replace, regex)
 
 
 def arguments_for(text: str) -> Json:

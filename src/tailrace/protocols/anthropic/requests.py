@@ -114,7 +114,9 @@ class MessagesRequest(GenerationRequest):
     @property
     def has_grammar(self) -> bool:
         may_add_tools = any(isinstance(message, SystemMessage) for message in self.messages)
-        return bool(self.tools or may_add_tools or self.output_config.format or self.output_format)
+        has_budget = isinstance(self.thinking, ThinkingEnabled)  # It reads the vocabulary, as a grammar does.
+        has_format = self.output_config.format or self.output_format
+        return bool(self.tools or may_add_tools or has_budget or has_format)
 
     @property
     def effort(self) -> Effort | None:

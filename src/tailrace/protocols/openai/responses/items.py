@@ -18,7 +18,14 @@ from tailrace.protocols.schemas import Extensible, Json, converter_for, unsuppor
 from tailrace.service.images.sources import DETAILS, ImageSource
 from tailrace.types import invalid
 
-_ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc", "custom_tool_call": "ctc"}
+_ID_PREFIXES = {
+    "message": "msg",
+    "reasoning": "rs",
+    "function_call": "fc",
+    "custom_tool_call": "ctc",
+    "compaction": "cmp",
+}
+_BEFORE_SUMMARY = "The conversation so far was replaced by this summary of it. Go on from where it ends."
 
 
 class History(Conversation):
@@ -27,6 +34,9 @@ class History(Conversation):
     added_tools: list[AnyTool] = msgspec.field(default_factory=list)
     effort: EffortLevel | None = None
     format: TextFormat | None = None
+
+    def without_messages(self) -> "History":
+        return History(added_tools=self.added_tools, effort=self.effort, format=self.format)
 
 
 class _Replayed(Extensible, kw_only=True):
@@ -134,6 +144,14 @@ class TimeReminder(_Replayed, tag="current_time_reminder"):
     current_time: str
 
 
+class CompactionTrigger(_Replayed, tag="compaction_trigger"):
+    """As the last item, it asks for a summary of the conversation instead of a reply."""
+
+
+class CompactionItem(_Replayed, tag="compaction"):
+    encrypted_content: str
+
+
 class ItemReference(Extensible, tag="item_reference"):
     id: str
 
@@ -152,6 +170,8 @@ Item = (
     | AdditionalTools
     | ConfigurationUpdate
     | TimeReminder
+    | CompactionTrigger
+    | CompactionItem
     | ItemReference
 )
 
@@ -237,6 +257,13 @@ def _add(history: History, where: str, item: Item) -> None:
         case ConfigurationUpdate():
             history.effort = item.reasoning.effort or history.effort
             history.format = item.text.format or history.format
+        case CompactionItem():
+            summary = unpack_reasoning(item.encrypted_content, f"{where}.encrypted_content")
+            history.add_content("user", [_BEFORE_SUMMARY, summary])
+        case CompactionTrigger():
+            raise InvalidRequestError(
+                f"'{where}' is a compaction_trigger, which must be the last item.", where
+            )
         case TimeReminder():
             history.add_text("system", f"The current time is {item.current_time}.")
 

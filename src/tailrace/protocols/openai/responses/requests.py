@@ -12,6 +12,7 @@ from tailrace.protocols.effort import require_effort
 from tailrace.protocols.http import MAX_BODY_BYTES, HttpError
 from tailrace.protocols.offload import bytes_to_prepare
 from tailrace.protocols.openai.responses.items import (
+    CompactionTrigger,
     History,
     Item,
     MessageItem,
@@ -41,6 +42,11 @@ _INCLUDABLE = (
     *(_PACKED_REASONING, "message.input_image.image_url", "computer_call_output.output.image_url"),
     *("web_search_call.results", "web_search_call.action.sources"),
     *("file_search_call.results", "code_interpreter_call.outputs"),
+)
+_SUMMARIZE = (
+    "This conversation is about to be replaced by a summary of it. Write that summary, and call no tools. "
+    "Say what was asked for, what has been done and found, and what is left to do. Keep the names, paths and "
+    "values that are needed to go on."
 )
 
 
@@ -149,12 +155,17 @@ class ResponseTurn:
         self.history = history = History() if previous_id is None else _continued(store, previous_id, recall)
         if isinstance(items, str):
             items = [MessageItem("user", items)]
+        self.compacts = False
+        if items and isinstance(items[-1], CompactionTrigger):
+            self.compacts, items = True, [*items[:-1], MessageItem("user", _SUMMARIZE)]
         add_items(history, items or (), store, recall)
 
         text = TextOptions(history.format or request.text.format, request.text.verbosity)
         # Hosted tools are not repeated, which tells the client that the model did not have them.
         fields = msgspec.structs.asdict(request) | {"tools": list(filter(None, request.tools)), "text": text}
         self.echo: Json = msgspec.to_builtins({name: fields[name] for name in fields if name in _ECHOED})
+        if self.compacts:
+            text = TextOptions()  # A summary is prose, whatever form the answers have.
         self.packs_reasoning = _PACKED_REASONING in request.include
         self.only_prewarms = request.prompt_cache_options.prewarm
         guided, max_tokens = text.constraint(), 0 if self.only_prewarms else request.max_output_tokens
@@ -167,7 +178,7 @@ class ResponseTurn:
             self.echo["reasoning"]["effort"] = effort.level
             variables = effort.template_variables | variables
         self.tools = Tools(request.tools, history.added_tools)
-        shown, choice = self.tools.chosen(request.tool_choice)
+        shown, choice = self.tools.chosen("none" if self.compacts else request.tool_choice)
 
         def chat_of(messages: list[Json]) -> ChatRequest:
             return ChatRequest(
