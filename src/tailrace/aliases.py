@@ -8,7 +8,13 @@ from typing import Any
 # By the option's path: each of their values, and ours for it.
 VALUE_ALIASES = {
     "backend": {"pytorch": "native", "_autodeploy": "autodeploy"},
-    "tool_parser": {"qwen3": "hermes", "gpt_oss": "harmony", "openai": "harmony"},
+    "tool_parser": {
+        "qwen3": "hermes",
+        "qwen3_xml": "qwen3_coder",
+        "llama3_json": "llama3",
+        "gpt_oss": "harmony",
+        "openai": "harmony",
+    },
     "reasoning_parser": {"gpt_oss": "harmony", "openai_gptoss": "harmony"},
     "log_level": {"trace": "debug", "verbose": "debug", "internal_error": "critical"},
     "cache_transceiver_config.backend": {"DEFAULT": "HTTP"},

@@ -204,7 +204,18 @@ class LlmArgs(Options, kw_only=True, frozen=True):
     chat_template: str | None = None
     """A Jinja template, or the path of a file that holds one."""
     tool_parser: Literal[
-        "auto", "hermes", "llama3", "mistral", "mistral_v11", "deepseek_v3", "deepseek_v31", "harmony"
+        "auto",
+        "hermes",
+        "llama3",
+        "mistral",
+        "mistral_v11",
+        "deepseek_v3",
+        "deepseek_v31",
+        "qwen3_coder",
+        "kimi_k2",
+        "pythonic",
+        "lfm2",
+        "harmony",
     ] = "auto"
     reasoning_parser: Literal["auto", "none", "qwen3", "deepseek-r1", "mistral", "harmony"] = "auto"
     allow_control_tokens: bool = False

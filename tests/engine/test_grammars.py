@@ -126,3 +126,10 @@ def test_without_a_tokenizer_it_is_refused(toy):
         pytest.raises(InvalidRequestError, match="skip_tokenizer_init"),
     ):
         llm.generate([5], guided())
+
+
+def test_a_long_chain_of_rules_does_not_overflow_the_stack():
+    chain = "".join(f'r{at}: "a" r{at + 1}\n' for at in range(20_000))
+    grammars = Grammars(Vocabulary([b"a", b"b", b"<end>"], [2], [2]))
+    grammar = grammars.compile(f'start: r0\n{chain}r20000: "b"\n', timeout=None)
+    assert Guide(grammar, 0).mask_after([0])[0] == 0b001

@@ -20,6 +20,14 @@ ENDINGS = {
     "always": "<think>",
     "switch": "{{ '<think></think>' if enable_thinking is false else '<think>' }}",
     "levels": "{{ '<think></think>' if enable_thinking is false else reasoning_effort ~ '<think>' }}",
+    # Like GLM-5.2's, which takes any level but one for its highest.
+    "high or max": "{{ '<think></think>' if enable_thinking is false else "
+    "('High' if reasoning_effort == 'high' else 'Max') ~ '<think>' }}",
+    # Like Qwen3.8's, which refuses the levels that it lacks, and says nothing at its middle one.
+    "no high": "{% set level = reasoning_effort | default('xhigh') %}"
+    "{{ raise_exception('no') if level not in ('xhigh', 'medium', 'low') }}"
+    "{{ '<think></think>' if enable_thinking is false else "
+    "('Effort: ' ~ level ~ '.' if level != 'medium' else '') ~ '<think>' }}",
 }
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -51,7 +59,14 @@ def prompt(service, request):
         ("switch", "high", "medium", "<think>"),
         ("levels", "none", "none", "<think></think>"),
         ("levels", "low", "low", "low<think>"),
-        ("levels", "max", "max", "max<think>"),
+        ("levels", "max", "high", "high<think>"),
+        ("high or max", "low", "none", "<think></think>"),
+        ("high or max", "xhigh", "high", "High<think>"),
+        ("high or max", "max", "max", "Max<think>"),
+        ("no high", "medium", "medium", "<think>"),
+        ("no high", "high", "medium", "<think>"),
+        ("no high", "max", "xhigh", "Effort: xhigh.<think>"),
+        ("no high", "low", "low", "Effort: low.<think>"),
     ],
 )
 def test_effort_is_an_upper_limit(tmp_path, kind, limit, level, ending):
@@ -77,9 +92,13 @@ def test_the_switch_works_without_a_reasoning_parser(tmp_path):
 
 
 @pytest.mark.parametrize("limit", ["none", "minimal", "low"])
-def test_less_effort_than_the_model_can_give_is_refused(tmp_path, limit):
+def test_less_effort_than_a_template_has_closes_the_reasoning_or_is_refused(tmp_path, limit):
+    service = service_of(tmp_path, TURNS + ENDINGS["always"])
+    request = as_response(service, input=HELLO, reasoning={"effort": limit})
+    assert service.chat.prepare(request.chat, request.params).params.thinking_token_budget == 0
+    service = service_of(tmp_path, TURNS + ENDINGS["always"], reasoning_parser="none")
     with pytest.raises(InvalidRequestError) as refusal:
-        as_response(service_of(tmp_path, TURNS + ENDINGS["always"]), input=HELLO, reasoning={"effort": limit})
+        as_response(service, input=HELLO, reasoning={"effort": limit})
     assert refusal.value.param == "reasoning.effort"
 
 
@@ -88,7 +107,7 @@ def test_less_effort_than_the_model_can_give_is_refused(tmp_path, limit):
     [("always", {"type": "adaptive"}), ("switch", {"type": "enabled", "budget_tokens": 9})],
 )
 def test_effort_is_refused_in_the_words_on_which_claude_code_drops_it(tmp_path, kind, thinking):
-    service = service_of(tmp_path, TURNS + ENDINGS[kind])
+    service = service_of(tmp_path, TURNS + ENDINGS[kind], reasoning_parser="none")
     with pytest.raises(InvalidRequestError) as refusal:
         as_message(service, messages=HELLO, thinking=thinking, output_config={"effort": "low"})
     assert (
@@ -126,7 +145,7 @@ def test_a_system_message_after_a_result_adds_no_turn(tmp_path):
     call = {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"}
     result = {"type": "function_call_output", "call_id": "c", "output": "A"}
     request = as_response(service, input=[*HELLO, call, result, {"role": "developer", "content": "B"}])
-    assert request.chat.messages[2:] == [{"role": "tool", "content": "A\n\nB", "tool_call_id": "c"}]
+    assert prompt(service, request).endswith("(user)<tool_response>\nA\n\nB\n</tool_response>")
 
 
 def test_a_message_without_blocks_is_still_a_turn(tmp_path):

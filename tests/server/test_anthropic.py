@@ -129,6 +129,15 @@ def test_thinking_and_calls_come_back_and_replay(agent_server, client, base, dis
         assert client.messages.create(**request | {"messages": history}).content[0].text == "Wet."
 
 
+def test_a_budget_closes_the_thinking(client, base):
+    """The toy's weights are random, so only the budget ends the thinking that the prefill has opened."""
+    messages = [*HELLO, {"role": "assistant", "content": "<think>\nWell"}]
+    request = base | {"messages": messages, "max_tokens": 24, "extra_body": {"temperature": 0}}
+    message = client.messages.create(**request, thinking={"type": "enabled", "budget_tokens": 5})
+    assert [block.type for block in message.content] == ["thinking", "text"]
+    assert 0 < message.usage.output_tokens_details.thinking_tokens <= 5
+
+
 def test_a_call_that_is_cut_off_is_not_passed_off_as_whole(agent_server, client, base):
     start = '<tool_call>\n{"name": "weather", "arguments": {"city": "Par'
     limit = post(agent_server, "/tokenize", prompt=start).json()["count"]

@@ -9,11 +9,11 @@ from tailrace.errors import InvalidRequestError
 from tailrace.service import ChatRequest, NamedTool, OutputParser, Tool
 from tailrace.text import Detokenizer
 from tailrace.text.grammar import lark_of
-from tailrace.text.output_parser import STYLES
+from tailrace.text.reasoning import STYLES
 from tailrace.text.tokenizer import special_among
 from tailrace.text.tools.formats import FORMATS, HERMES
 from tailrace.types import GuidedDecodingParams, SamplingParams
-from tests.text.toy_chats import CITY, TEMPLATES, THINKING, TOOLS, UNKNOWN_SYNTAX, chat_service, parsed
+from tests.text.toy_chats import CITY, TEMPLATES, THINKING, TOOLS, UNNAMED_SYNTAX, chat_service, parsed
 from tests.text.toy_tokenizers import CHATML
 
 USER = {"role": "user", "content": "Hello"}
@@ -73,17 +73,16 @@ def test_a_plain_chat_is_left_alone(tmp_path):
         assert (prepared.params is params, prepared.new_parser) == (True, OutputParser)
 
 
-@pytest.mark.parametrize("name", [*TEMPLATES, "chatml", "unknown"])
+@pytest.mark.parametrize("name", [*TEMPLATES, "chatml", "unnamed"])
 @pytest.mark.parametrize("tools", [TOOLS, []], ids=["tools", "no tools"])
 def test_the_model_sees_every_tool_call_and_result(tmp_path, name, tools):
-    template = (TEMPLATES | {"chatml": CHATML, "unknown": UNKNOWN_SYNTAX})[name]
+    template = (TEMPLATES | {"chatml": CHATML, "unnamed": UNNAMED_SYNTAX})[name]
     text = Model(tmp_path, template).prepare(HISTORY, tools=tools).prompt.text
     assert text.count("Gets.") == bool(tools)
-    assert ("You can call" in text) == (bool(tools) and not name.startswith(("hermes", "llama", "mistral")))
+    assert ("You can call" in text) == (bool(tools) and name.startswith(("deepseek", "chatml")))
     assert text.index('{"city": "Bergen"}') < text.index('{"city": "Turin"}') < text.index("sunny")
     assert text.index("Bergen") < text.index("rainy") < text.index("sunny")
-    assert ("<tool_response>" in text) == (name not in TEMPLATES)
-    assert "<function" not in text
+    assert ("<tool_response>" in text) == (name == "chatml")
 
 
 def test_a_template_without_system_messages_or_repeated_roles(tmp_path):
@@ -175,15 +174,8 @@ def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(tmp
         model.says(output, tools=[Tool("f", parameters=schema, strict=True)])
 
 
-@pytest.mark.parametrize(
-    ("schema", "value"),
-    [
-        ({"anyOf": [{"type": "string", "pattern": r"^(?!\.)\w+$"}, {"type": "null"}]}, '"a"'),
-        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, "7"),
-    ],
-    ids=["lookahead", "int64"],
-)
-def test_only_a_strict_tool_is_refused_for_a_value_that_cannot_be_enforced(tmp_path, schema, value):
+def test_only_a_strict_tool_is_refused_for_a_value_that_cannot_be_enforced(tmp_path):
+    schema, value = {"type": "string", "pattern": r"(a)\1"}, '"aa"'
     model, parameters = Model(tmp_path), {"properties": {"pattern": schema}}
     good, bad = (("f", f'{{"pattern": {each}}}') for each in (value, "true"))
     lenient = {"tools": [Tool("f", parameters=parameters)], "tool_choice": "required"}
@@ -215,13 +207,48 @@ def test_tools_that_the_template_fails_on_are_described(tmp_path):
     assert "You can call" in model.prepare(tools=[tool]).prompt.text
 
 
-@pytest.mark.parametrize("shown", ["m.content == 'last'", "m.content[:5] in ('last', 'probe')"])
-def test_tools_are_described_though_the_first_system_message_is_dropped(tmp_path, shown):
-    template = f"{{% for m in messages if m.role != 'system' or {shown} %}}{{{{ m.content }}}}|{{% endfor %}}"
-    messages = [*({"role": "system", "content": each} for each in ("first", "last")), USER]
-    text = Model(tmp_path, template).prepare(messages, tools=TOOLS).prompt.text
-    assert text.startswith("last|You can call")
-    assert text.endswith("\n\nHello|")
+def test_no_system_message_is_lost_where_the_template_shows_only_the_last(tmp_path):
+    template = (
+        "{{ (messages | selectattr('role', 'eq', 'system') | list | last).content }}|"
+        "{% for m in messages if m.role != 'system' %}{{ m.content }}|{% endfor %}"
+    )
+    messages = [{"role": "system", "content": "first"}, {"role": "developer", "content": "last"}, USER]
+    model = Model(tmp_path, template.replace("| last)", "| last or {})"))
+    assert model.prepare(messages).prompt.text == "first\n\nlast|Hello|"
+    text = model.prepare(messages, tools=TOOLS).prompt.text
+    assert text.startswith("first\n\nYou can call")
+    assert text.endswith("\n\nlast|Hello|")
+
+
+def test_tools_are_refused_where_the_template_shows_them_but_not_how_to_call_them(tmp_path):
+    template = "{{ tools | tojson if tools }}" + CHATML
+    with pytest.raises(InvalidRequestError, match="tool_parser") as refusal:
+        Model(tmp_path, template).prepare(tools=TOOLS)
+    assert refusal.value.param == "tools"
+    model = Model(tmp_path, template, tool_parser="pythonic")
+    assert "You can call" not in model.prepare(tools=TOOLS).prompt.text
+    assert model.says("[get(city='Oslo'), get_time()]", tools=TOOLS) == ("", "", [OSLO, TIME])
+    assert model.says("[1, 2] or [other(a=1)]", tools=TOOLS) == ("", "[1, 2] or [other(a=1)]", [])
+
+
+def test_a_template_that_renders_no_calls_is_taken_at_its_word(tmp_path):
+    words = 'Answer with <call>\n{"name": <name>, "arguments": <object>}\n</call>'
+    model = Model(tmp_path, f"{{% if tools %}}{{{{ tools | tojson }}}}{words}{{% endif %}}{CHATML}")
+    call = '<call>\n{"name": "get", "arguments": {"city": "Bergen"}}\n</call>'
+    assert model.says(call, tools=TOOLS) == ("", "", [("get", '{"city": "Bergen"}')])
+    text = model.prepare(HISTORY, tools=TOOLS).prompt.text
+    assert f"assistant\n{call}" in text
+    assert "tool\nrainy" in text
+    assert "You can call" not in text
+
+
+def test_a_template_that_only_mentions_reasoning_can_be_kept_from_it(tmp_path):
+    model = Model(tmp_path, "{# </think> #}" + CHATML)
+    effort = model.service.format.efforts.within("low")
+    assert effort.level == "none"
+    params = model.prepare(chat_template_kwargs=effort.template_variables).params
+    assert (params.thinking_token_budget, params.reasoning.closer) == (0, "</think>")
+    assert model.prepare().params.thinking_token_budget is None
 
 
 def test_the_system_message_outlasts_a_result(tmp_path):

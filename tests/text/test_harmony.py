@@ -38,7 +38,7 @@ class Model:
             **parts,
             eos_token_ids=harmony.end_ids(()),
             sampling_defaults={},
-            suppressed_token_ids=(),
+            suppressed_token_ids=frozenset(),
             args=args,
         )
         self.admission = Admission(loaded)
@@ -256,9 +256,9 @@ def test_only_a_call_or_a_return_ends_the_output(model):
 def test_either_option_chooses_it(tmp_path, option):
     assert Model(tmp_path, CHATML, **option).says(f"{THOUGHT}{FINAL}a") == ("Hm.", "a", [])
     with pytest.raises(ConfigError, match="tokenizer lacks"):
-        chat_service(tmp_path, **option)
+        chat_service(tmp_path, **option)[0].describe()
     with pytest.raises(ConfigError, match="cannot be used with"):
-        Model(tmp_path, **{"tool_parser": "hermes", "reasoning_parser": "qwen3"} | option)
+        Model(tmp_path, **{"tool_parser": "hermes", "reasoning_parser": "qwen3"} | option).prepare()
 
 
 def test_reasoning_that_is_not_split_is_content(tmp_path):

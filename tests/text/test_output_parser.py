@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tailrace.text.output_parser import STYLES, ExpectedCalls, SplittingParser, Thinking
+from tailrace.text.output_parser import ExpectedCalls, SplittingParser
 from tailrace.text.parts import CallArguments, Reasoning, Text
+from tailrace.text.reasoning import STYLES, Thinking
 from tailrace.text.tools.formats import FORMATS
 from tests.text.toy_chats import MARKERS, parsed
 
@@ -15,7 +16,7 @@ F = ("f", '{"id":42}')
 
 
 def new_parser(name, state="optional", constrained=False):
-    expected = name and ExpectedCalls(FORMATS[name], {"f", "g"}, constrained)
+    expected = name and ExpectedCalls(FORMATS[name], {"f": {}, "g": {}}, constrained)
     return SplittingParser(Thinking(STYLES["qwen3"], state), expected)
 
 
@@ -94,7 +95,7 @@ def cut(text, data):
     return [text[start:end] for start, end in itertools.pairwise([0, *places, len(text)])]
 
 
-@given(NAMES, CALLS, st.data())
+@given(st.sampled_from([name for name, each in FORMATS.items() if not each.keyed]), CALLS, st.data())
 def test_what_is_written_is_read_back(name, calls, data):
     output = "<think>\na\n</think>\n\n" + FORMATS[name].write(calls)
     assert parsed(new_parser(name), cut(output, data)) == ("a", "", calls)

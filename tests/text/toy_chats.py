@@ -54,7 +54,7 @@ TEMPLATES = {
     "deepseek_v3": _deepseek("function<｜tool▁sep｜>{{ f.name + '\n```json\n' + f.arguments }}\n```", "\n"),
     "deepseek_v31": _deepseek("{{ f.name + '<｜tool▁sep｜>' + f.arguments }}", ""),
 }
-UNKNOWN_SYNTAX = _template(_each("<tool_call><function={{ f.name }}>{{ f.arguments }}</tool_call>"))
+UNNAMED_SYNTAX = _template(_each("<tool_call><function={{ f.name }}>{{ f.arguments }}</tool_call>"))
 THINKING = _template(
     _each("<tool_call>\n{{ f | tojson }}\n</tool_call>"),
     end="{{ {'open': '<think>\n', 'off': '<think>\n\n</think>\n\n'}.get(mode, '') }}",
@@ -84,3 +84,8 @@ def parsed(parser, pieces):
     calls = [tuple(call["function"].values()) for call in message.get("tool_calls", ())]
     assert parser.call_count == len(calls)
     return message.get("reasoning_content", ""), message["content"] or "", calls
+
+
+def calls_template(call):
+    """A template that shows tools, and writes each call `f` of a message in this way."""
+    return _template(_each(call))

@@ -20,12 +20,16 @@ if TYPE_CHECKING:
 
 MAX_SOURCE_LENGTH = 2**20
 COMPILE_SECONDS = 10
+# Enough for the longest chain of rules that fits in a grammar. Only the pages that are used take memory.
+COMPILER_STACK_BYTES = 2**29
 CACHED_GRAMMARS = 64
 CACHED_CHARACTERS = 2**22
 # Compiled, a schema takes about fifty times its text.
 _BYTES_PER_CHARACTER = 50
 # A mask that allows more tokens than this is taken to force nothing.
 MOST_SPELLINGS = 64
+
+_STACK_SIZE_LOCK = threading.Lock()
 
 # Forcing one tokenization of fixed text would take the real tokenizer. The model chooses among them instead.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
@@ -51,7 +55,7 @@ class Grammars:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
-        self._compilers = ThreadPoolExecutor(2, "tailrace-grammar")
+        self._compilers = _with_deep_stacks(2)
         self._cache = BoundedCache[str, Future[Grammar]](
             CACHED_CHARACTERS * _BYTES_PER_CHARACTER, CACHED_GRAMMARS
         )
@@ -90,6 +94,23 @@ class Grammars:
         if matcher.is_error():
             raise ValueError(matcher.get_error())
         return Grammar(source, self.vocabulary, matcher)
+
+
+def _with_deep_stacks(count: int) -> ThreadPoolExecutor:
+    """llguidance recurses along a chain of rules, and overflowing a stack would end the process."""
+    pool, started = ThreadPoolExecutor(count, "tailrace-grammar"), threading.Barrier(count + 1)
+    with _STACK_SIZE_LOCK:
+        usual = threading.stack_size(COMPILER_STACK_BYTES)
+        try:
+            for _ in range(count):
+                pool.submit(started.wait)  # Each waits, so that the next starts another thread.
+        except BaseException:
+            started.abort()
+            raise
+        finally:
+            threading.stack_size(usual)
+    started.wait()
+    return pool
 
 
 class Guide:

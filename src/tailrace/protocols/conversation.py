@@ -1,7 +1,6 @@
 """Gathers a protocol's blocks or items into the messages that chat templates expect."""
 
 import base64
-from typing import Any
 
 import msgspec
 
@@ -66,18 +65,6 @@ class Conversation(msgspec.Struct):
         return self._messages[-1]
 
 
-def fold_system_messages(messages: list[Json]) -> list[Json]:
-    """Each but the first message joins the result or the user's turn before it, or begins a user's turn."""
-    runs = [[message] for message in messages[:1]]
-    for message in messages[1:]:
-        role, last_role = message["role"], runs[-1][0]["role"]
-        if (role, last_role) in (("system", "user"), ("system", "tool"), ("user", "user")):
-            runs[-1].append(message)
-        else:
-            runs.append([message | {"role": "user"} if role == "system" else message])
-    return [run[0] | {"content": _joined([each["content"] for each in run])} for run in runs]
-
-
 def pack_reasoning(text: str) -> str:
     """For reasoning and summaries, in the fields that clients send back without reading. It hides nothing."""
     return _PACKED_PREFIX + base64.b64encode(text.encode()).decode()
@@ -90,19 +77,6 @@ def unpack_reasoning(packed: str, param: str) -> str:
     except ValueError:
         pass
     raise InvalidRequestError(f"'{param}' was not written by Tailrace, so the model cannot read it.", param)
-
-
-def _joined(contents: list[Any]) -> Any:
-    """With a blank line between texts: those of a list of parts get a line break each."""
-    if all(isinstance(each, str) for each in contents):
-        return "\n\n".join(contents)
-    parts: list[Piece] = []
-    for each in contents:
-        first, *others = [each] if isinstance(each, str) else each
-        if parts and isinstance(parts[-1], str) and isinstance(first, str):
-            parts.append("")
-        parts += [first, *others]
-    return parts
 
 
 def _for_template(message: _Message) -> Json:

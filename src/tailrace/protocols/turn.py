@@ -5,11 +5,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from tailrace.errors import InvalidRequestError
-from tailrace.protocols.conversation import fold_system_messages
-from tailrace.protocols.effort import shows_later_system_messages
 from tailrace.protocols.handlers import GeneratedReply
 from tailrace.protocols.requests import GenerationRequest
-from tailrace.protocols.schemas import Json
 from tailrace.service import ChatRequest, Generation, ModelService, Part, Prompt, Reader, Reasoning
 from tailrace.types import FinishReason, SamplingParams
 
@@ -71,14 +68,6 @@ def count_tokens(
     service: ModelService, request: GenerationRequest, chat: ChatRequest, params: SamplingParams
 ) -> int:
     return _length(service.chat.prepare(chat, params, request.cache_salt).prompt)
-
-
-def placed_for_template(service: ModelService, messages: list[Json]) -> list[Json]:
-    """Agents send system messages in the middle of a conversation, which not every template can show."""
-    has_later = any(message["role"] == "system" for message in messages[1:])
-    return (
-        fold_system_messages(messages) if has_later and not shows_later_system_messages(service) else messages
-    )
 
 
 @contextmanager

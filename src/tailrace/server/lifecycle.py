@@ -167,6 +167,8 @@ def _announce(model: "ServedModel", urls: str) -> None:
             "Sampling defaults from generation_config.json: %s (--generation_config trtllm turns them off)",
             ", ".join(f"{setting}={value}" for setting, value in defaults.items()),
         )
+    if service is not None and (formats := service.chat.describe()):
+        logger.info("Chat formats of %s. %s", model.name, " ".join(f"{k}: {v}." for k, v in formats.items()))
     logger.info(
         "Serving %s on %s: %s",
         model.name,

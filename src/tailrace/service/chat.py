@@ -6,7 +6,7 @@ parser = prepared.parser_for(choice)
 parts = parser.feed(delta.text)  # And, with the last delta, `parser.finish()`.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -16,36 +16,35 @@ from tailrace.config import LlmArgs
 from tailrace.engine.grammars import check_given_length
 from tailrace.errors import ContextLengthError, InvalidRequestError
 from tailrace.service.admission import ChatParams
+from tailrace.service.constraints import ReasoningTags
 from tailrace.service.generation import Choice
 from tailrace.service.images.sources import ProcessedImage, take_images
 from tailrace.service.prompts import Prompt, PromptBuilder
 from tailrace.text import Tokenizer
+from tailrace.text.chat_format import ChatFormat
 from tailrace.text.chat_template import prepare_messages
 from tailrace.text.control_tokens import unmarked
 from tailrace.text.harmony import (
-    EFFORTS,
+    CHANNEL,
+    END,
+    MESSAGE,
+    START,
     Harmony,
     HarmonyParser,
-    choose_harmony,
+    Opening,
     describe_functions,
     harmony_grammar,
     harmony_messages,
     harmony_tool,
 )
-from tailrace.text.output_parser import (
-    ExpectedCalls,
-    OutputParser,
-    SplittingParser,
-    Thinking,
-    choose_style,
-    thinking_after,
-)
-from tailrace.text.tokenizer import special_markers
+from tailrace.text.output_parser import ExpectedCalls, OutputParser, SplittingParser
+from tailrace.text.probes import Message
+from tailrace.text.reasoning import Thinking, thinking_after
+from tailrace.text.roles import arranged
 from tailrace.text.tools.constraint import AllowedCalls, output_grammar
 from tailrace.text.tools.definitions import NamedTool, Tool, ToolChoice, check_tools
-from tailrace.text.tools.formats import CallFormat, Dialect, find_dialect
+from tailrace.text.tools.formats import CallFormat, Mark
 from tailrace.text.tools.history import (
-    Mark,
     describe_tools,
     find_assistant_tags,
     has_tool_use,
@@ -60,7 +59,7 @@ __all__ = ["ChatRequest", "ChatService", "NamedTool", "OutputParser", "PreparedC
 
 class ChatRequest(msgspec.Struct, frozen=True, kw_only=True):
     messages: Sequence[Mapping[str, Any]]
-    """In chat-template form. The roles are `system`, `user`, `assistant` and `tool`.
+    """In chat-template form. The roles are `system`, `developer`, `user`, `assistant` and `tool`.
 
     An assistant's may have `reasoning_content`, and `tool_calls` as
     `[{"id", "type": "function", "function": {"name", "arguments": {...}}}]`. A tool's has `tool_call_id`.
@@ -88,21 +87,36 @@ class PreparedChat(msgspec.Struct, frozen=True):
 
 
 class ChatService:
-    def __init__(self, prompts: PromptBuilder, tokenizer: Tokenizer | None, args: LlmArgs) -> None:
+    def __init__(
+        self,
+        prompts: PromptBuilder,
+        tokenizer: Tokenizer | None,
+        args: LlmArgs,
+        end_ids: Collection[int] = (),
+    ) -> None:
         self._prompts = prompts
-        self._tool_parser = args.tool_parser
-        self._harmony = (
-            choose_harmony(tokenizer, args.tool_parser, args.reasoning_parser) if tokenizer else None
-        )
-        self._style = None if tokenizer is None else choose_style(args.reasoning_parser, tokenizer)
-        self.has_reasoning = args.reasoning_parser != "none" if self._harmony else self._style is not None
-        """Whether this model's reasoning is split from its answer."""
-        self.effort_levels = EFFORTS if self._harmony else None
-        """The only values of `reasoning_effort` that the model knows, if its format says."""
-        self._dialects: dict[bool, Dialect] = {}
-        keeps_text = tokenizer is not None and tokenizer.has_chat_template and not args.allow_control_tokens
+        self._tokenizer = tokenizer
+        self._args = args
+        self._end_ids = end_ids
+        self._has_template = tokenizer is not None and tokenizer.has_chat_template
+        keeps_text = self._has_template and not args.allow_control_tokens
         self._control = tokenizer.control_tokens if tokenizer and keeps_text else None
         self._mark: Mark = self._control.mark if self._control else str
+
+    @cached_property
+    def format(self) -> ChatFormat:
+        """Raises InvalidRequestError if there is no tokenizer."""
+        tokenizer, args = self._tokenizer or self._prompts.require_tokenizer("messages"), self._args
+        return ChatFormat(tokenizer, self._control, self._end_ids, args.tool_parser, args.reasoning_parser)
+
+    @property
+    def has_reasoning(self) -> bool:
+        """Whether this model's reasoning is split from its answer."""
+        return self.format.has_reasoning
+
+    def describe(self) -> dict[str, str]:
+        """The formats that were chosen, in words. Empty if the model has no chat template."""
+        return self.format.describe() if self._has_template else {}
 
     def prepare(
         self, chat: ChatRequest, params: SamplingParams, cache_salt: str | None = None
@@ -113,31 +127,40 @@ class ChatService:
         messages, sources = take_images(chat.messages)
         if images := self._prompts.read_images(sources, "messages", cache_salt):
             chat = msgspec.structs.replace(chat, messages=messages)
-        if self._harmony:
-            return self._prepare_harmony(self._harmony, chat, images, params)
-        if self._control and self._assistant_tags:
-            marked = mark_assistant_tags(chat.messages, self._assistant_tags)
-            chat = msgspec.structs.replace(chat, messages=marked)
-        call_format = None
+        if harmony := self.format.harmony:
+            return self._prepare_harmony(harmony, chat, images, params)
+        prepared = prepare_messages(chat.messages)
+        if self._control:
+            prepared = mark_assistant_tags(prepared, self._assistant_tags)
         if chat.tools and chat.tool_choice != "none":
-            prompt, call_format = self._prompt_with_tools(chat, images)
-        elif has_tool_use(chat.messages):
-            messages = replay(chat.messages, self._dialect(with_tools=False), self._mark)
-            prompt = self._prompt(chat, images, messages)
+            prompt, call_format = self._prompt_with_tools(chat, images, prepared)
         else:
-            prompt = self._prompt(chat, images, chat.messages)
-        thinking = self._thinking(chat, prompt)
-        if call_format is None and thinking is None:
+            prompt, call_format = self._prompt(chat, images, self._history(prepared, with_tools=False)), None
+        thinking = None
+        if style := self.format.style:
+            continued = unmarked(prepared[-1].get("content", "")) if chat.continue_final_message else ""
+            thinking = thinking_after(style, prompt.text or "", continued)
+        if call_format is None and thinking is None and not self.format.is_framed_by_text:
             return PreparedChat(prompt, params, OutputParser)
+        return self._with_parser(chat, params, prompt, call_format, thinking)
 
-        markers = [*(call_format.markers if call_format else ())]
-        markers += (thinking.style.opener, thinking.style.closer) if thinking else ()
-        special_ids = special_markers(self._prompts.require_tokenizer("messages"), markers)
+    def _with_parser(
+        self,
+        chat: ChatRequest,
+        params: SamplingParams,
+        prompt: Prompt,
+        call_format: CallFormat | None,
+        thinking: Thinking | None,
+    ) -> PreparedChat:
+        frame = self.format.frame
+        tags = (thinking.style.opener, thinking.style.closer) if thinking else ()
+        patterns = frame.opening, frame.closing, *tags, *(call_format.patterns if call_format else ())
+        special_ids = self.format.special_ids(patterns)
         answer = params.guided_decoding
         allowed = _allowed_calls(chat, answer) if call_format else None
         guided = answer
-        if allowed or (answer and thinking):
-            grammar = output_grammar(thinking, call_format, allowed, answer, special_ids)
+        if allowed or answer:
+            grammar = output_grammar(thinking, frame, call_format, allowed, answer, special_ids)
             guided = GuidedDecodingParams(grammar=grammar)
         params = ChatParams.of(
             params,
@@ -145,17 +168,19 @@ class ChatService:
             marker_ids=tuple(special_ids.values()),
             holds_calls=allowed is not None,
             answer=answer,
+            reasoning=_reasoning_tags(thinking) if thinking else None,
+            thinking_token_budget=_thinking_budget(chat, params, thinking),
         )
         expected = None
         if call_format:
             expected = ExpectedCalls(
                 call_format,
-                {tool.name for tool in chat.tools},
+                {tool.name: tool.parameters or {} for tool in chat.tools},
                 or_constrained_answer=answer is not None and chat.tool_choice == "auto",
                 enforced=allowed is not None,
                 required=allowed is not None and allowed.required,
             )
-        return PreparedChat(prompt, params, partial(SplittingParser, thinking, expected))
+        return PreparedChat(prompt, params, partial(SplittingParser, thinking, expected, frame))
 
     def _prepare_harmony(
         self, harmony: Harmony, chat: ChatRequest, images: list[ProcessedImage], params: SamplingParams
@@ -175,6 +200,7 @@ class ChatService:
             marker_ids=tuple(harmony.ids.values()),
             holds_calls=allowed is not None,
             answer=answer,
+            reasoning=_harmony_tags(opening, has_tools),
         )
         new_parser = partial(HarmonyParser, opening, has_tools=has_tools, splits_reasoning=self.has_reasoning)
         return PreparedChat(prompt, params, new_parser)
@@ -184,7 +210,7 @@ class ChatService:
         if has_tools:
             if prompt := self._prompt_showing(chat, images, messages, list(map(harmony_tool, chat.tools))):
                 return prompt
-            messages = with_preface(messages, describe_functions(chat.tools), "system")
+            messages = with_preface(messages, describe_functions(chat.tools))
         return self._prompt(chat, images, messages)
 
     def _prompt_showing(
@@ -205,25 +231,36 @@ class ChatService:
         return prompt if chat.tools[-1].name in (prompt.text or "") else None
 
     def _prompt_with_tools(
-        self, chat: ChatRequest, images: list[ProcessedImage]
+        self, chat: ChatRequest, images: list[ProcessedImage], prepared: list[Message]
     ) -> tuple[Prompt, CallFormat]:
-        dialect = self._dialect(with_tools=True)
+        dialect = self.format.dialect(with_tools=True)
+        if dialect.format is None:
+            raise InvalidRequestError(
+                "'tools' cannot be used: this model's chat template shows tools, but not the syntax of its "
+                "calls. The server's `tool_parser` option can name one.",
+                "tools",
+            )
         if dialect.shows_tools:
-            tools = [tool.for_template() for tool in chat.tools]
-            messages = replay(chat.messages, dialect, self._mark)
+            messages = self._history(prepared, with_tools=True)
             # Llama's and Mistral's templates put the tools in a user's message.
-            has_user = any(message["role"] == "user" for message in messages)
-            if has_user and (prompt := self._prompt_showing(chat, images, messages, tools)):
-                return prompt, dialect.format
-        dialect = self._dialect(with_tools=False)
-        messages = replay(chat.messages, dialect, self._mark)
-        description = describe_tools(chat.tools, dialect.format, self._mark)
-        if dialect.shows_system:
-            prompt = self._prompt(chat, images, with_preface(messages, description, "system"))
-            # DeepSeek R1's template shows only the last system message.
-            if unmarked(description) in (prompt.text or ""):
-                return prompt, dialect.format
-        return self._prompt(chat, images, with_preface(messages, description, "user")), dialect.format
+            if any(message["role"] == "user" for message in messages):
+                # Some templates fail on a tool that has no description or no parameters.
+                for form in Tool.as_given, Tool.for_template:
+                    if prompt := self._prompt_showing(chat, images, messages, list(map(form, chat.tools))):
+                        return prompt, dialect.format
+        call_format = self.format.dialect(with_tools=False).format or dialect.format
+        description = describe_tools(chat.tools, call_format, self._mark)
+        messages = self._history(prepared, with_tools=False, preface=description)
+        return self._prompt(chat, images, messages), call_format
+
+    def _history(self, messages: list[Message], with_tools: bool, preface: str = "") -> list[Message]:
+        """Rewrites only what the template would refuse or drop. `preface` is added to the system prompt."""
+        if preface:
+            messages = with_preface(messages, preface)
+        messages = arranged(messages, self.format.roles(with_tools))
+        if has_tool_use(messages):
+            return replay(messages, self.format.dialect(with_tools), self._mark)
+        return messages
 
     def _prompt(
         self,
@@ -248,18 +285,30 @@ class ChatService:
     def _assistant_tags(self) -> list[str]:
         return find_assistant_tags(self._prompts.require_tokenizer("messages"))
 
-    def _dialect(self, with_tools: bool) -> Dialect:
-        """A checkpoint may have a second template for chats with tools."""
-        if with_tools not in self._dialects:
-            tokenizer = self._prompts.require_tokenizer("messages")
-            self._dialects[with_tools] = find_dialect(tokenizer, self._tool_parser, with_tools)
-        return self._dialects[with_tools]
 
-    def _thinking(self, chat: ChatRequest, prompt: Prompt) -> Thinking | None:
-        if self._style is None:
-            return None
-        continued = prepare_messages([chat.messages[-1]])[0] if chat.continue_final_message else {}
-        return thinking_after(self._style, prompt.text or "", unmarked(continued.get("content", "")))
+def _reasoning_tags(thinking: Thinking) -> ReasoningTags:
+    style = thinking.style
+    closing = "\n" * bool(style.gap) + style.closer + style.gap
+    return ReasoningTags(style.opener.strip(), style.closer, thinking.state == "open", closing)
+
+
+def _harmony_tags(opening: Opening, has_tools: bool) -> ReasoningTags | None:
+    if opening == "final":
+        return None
+    header = f"{START}assistant"
+    opener = header * (opening == "message") + f"{CHANNEL}analysis{MESSAGE}"
+    # A call may follow on another channel, so with tools the model chooses the next one itself.
+    closing = END + header + ("" if has_tools else f"{CHANNEL}final{MESSAGE}")
+    return ReasoningTags(opener, END, opening == "analysis", closing)
+
+
+def _thinking_budget(chat: ChatRequest, params: SamplingParams, thinking: Thinking | None) -> int | None:
+    """Where the template leaves reasoning possible with its switch off, a budget of 0 turns it off."""
+    is_off = (chat.chat_template_kwargs or {}).get("enable_thinking") is False
+    # A beam search takes no budget, and a continued message may have opened the reasoning on purpose.
+    if is_off and thinking and not (params.use_beam_search or chat.continue_final_message):
+        return 0
+    return params.thinking_token_budget
 
 
 def _allowed_calls(chat: ChatRequest, answer: GuidedDecodingParams | None) -> AllowedCalls | None:

@@ -77,7 +77,7 @@ class ModelService:
         self.eos_token_ids = model.eos_token_ids
         self.sampling_defaults = model.sampling_defaults
         self.prompts = PromptBuilder(model.tokenizer, self.info, model.image_reader())
-        self.chat = ChatService(self.prompts, model.tokenizer, args)
+        self.chat = ChatService(self.prompts, model.tokenizer, args, model.eos_token_ids)
         self.admission = Admission(model)
         self.adapters = Adapters(model)
         self.encoder = EncoderInputs(model)

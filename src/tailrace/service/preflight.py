@@ -26,6 +26,7 @@ from tailrace.models.registry import has_callers_route
 from tailrace.models.target import is_encoder
 from tailrace.ops.caches import FULL, STATE, CacheLayout
 from tailrace.text import Tokenizer
+from tailrace.text.chat_format import ChatFormat
 from tailrace.text.harmony import choose_harmony
 from tailrace.types import SamplingParams
 
@@ -177,7 +178,7 @@ def _explain(checkpoint: Checkpoint, args: LlmArgs) -> dict[str, str]:
     args, reason = choose_backend(checkpoint, args)
     absent = _absent_files(checkpoint, args)
     checked_args = replace(args, skip_tokenizer_init=True) if "tokenizer" in absent else args
-    run = preflight(checkpoint, checked_args, is_config_only=bool(absent)).run
+    tokenizer, run = preflight(checkpoint, checked_args, is_config_only=bool(absent))
     architecture = checkpoint.config.architecture
     lines = {"Architecture": architecture, "Device": args.device}
     if args.backend == "mocker":
@@ -190,6 +191,9 @@ def _explain(checkpoint: Checkpoint, args: LlmArgs) -> dict[str, str]:
         lines["Because"] = f"The route of {architecture} supports this config with these options."
         lines["Weights"] = _about(run.weight_bytes) if run.weight_bytes else "known after the load"
         lines |= _of_decoder(run, args) if run.stages else {}
+    if tokenizer is not None and tokenizer.has_chat_template:
+        end_ids = checkpoint.generation.eos_token_ids
+        lines |= ChatFormat(tokenizer, None, end_ids, args.tool_parser, args.reasoning_parser).describe()
     if uses_host_memory(args):
         lines["Free memory"] = host.format_bytes(host.free_memory())
     # These are no errors, since sizing a model for another machine is a use of this command.

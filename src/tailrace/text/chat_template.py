@@ -70,9 +70,10 @@ def _prepare(message: Any, where: str) -> dict[str, Any]:
         fields["content"] = "\n".join(parts)
     elif not isinstance(content, str):
         raise InvalidRequestError(f"{where}.content must be a string or a list of text parts.", "messages")
-    # Clients and templates differ on this field's name, so it is offered under both usual ones.
+    # Clients and templates differ on this field's name, so it is offered under all the usual ones.
     if reasoning := [fields[key] for key in _REASONING_KEYS if key in fields]:
-        return {"thinking": reasoning[0]} | fields | {"reasoning_content": reasoning[0]}
+        offered = {"thinking": reasoning[0]} | fields | {"reasoning_content": reasoning[0]}
+        return offered | {"reasoning": fields.get("reasoning", reasoning[0])}
     return fields
 
 
@@ -157,9 +158,16 @@ class ChatTemplates:
     def mention(self, text: str) -> bool:
         return any(text in template.source for template in self._by_name.values())
 
+    def quote(self, word: str) -> bool:
+        """Whether a template has the word as a string of its own, as it does for a role that it knows."""
+        return self.mention(f"'{word}'") or self.mention(f'"{word}"')
+
+    def find_all(self, pattern: re.Pattern[str]) -> list[str]:
+        return [each for template in self._by_name.values() for each in pattern.findall(template.source)]
+
     def separators(self) -> set[str]:
         """The strings at which the templates split a text."""
-        return {each for template in self._by_name.values() for each in _SEPARATOR.findall(template.source)}
+        return set(self.find_all(_SEPARATOR))
 
     def default_source(self) -> str | None:
         return self._by_name["default"].source if "default" in self._by_name else None

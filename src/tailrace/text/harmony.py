@@ -16,30 +16,29 @@ from tailrace.text.control_tokens import Verbatim
 from tailrace.text.grammar import lark_of, quoted
 from tailrace.text.output_parser import OutputParser, joined
 from tailrace.text.parts import CallArguments, CallStart, Part, Reasoning, Text, new_call_id
+from tailrace.text.probes import Message
+from tailrace.text.roles import INSTRUCTIONS
 from tailrace.text.stream import Marker
+from tailrace.text.syntax import NAME_CHARACTER
 from tailrace.text.tokenizer import Tokenizer
-from tailrace.text.tools.constraint import AllowedCalls, arguments_schema
-from tailrace.text.tools.definitions import NAME_CHARACTER, Tool, to_json
-from tailrace.text.tools.formats import HERMES, Dialect
-from tailrace.text.tools.history import Message, list_tools, replay
+from tailrace.text.tools.argument_grammar import arguments_schema
+from tailrace.text.tools.constraint import AllowedCalls
+from tailrace.text.tools.definitions import Tool, to_json
+from tailrace.text.tools.dialect import Dialect
+from tailrace.text.tools.history import list_tools, replay
 from tailrace.types import GuidedDecodingParams
 
 START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
 END, CALL, RETURN = "<|end|>", "<|call|>", "<|return|>"
 MARKERS = (START, CHANNEL, CONSTRAIN, MESSAGE, END, CALL, RETURN)
 NAMESPACE = "functions."
-EFFORTS = ("low", "medium", "high")
 
 
 Opening = Literal["message", "header", "analysis", "final"]
 """Where the prompt ends: before a new message, in the assistant's header, or in a channel's text."""
 
 # The template shows only a message's first call, and names each result after the call before it.
-# It writes the calls itself, so the format is never used.
-_DIALECT = Dialect(
-    format=HERMES, arguments="string", shows_parallel_calls=False, shows_results=True, shows_system=True
-)
-_INSTRUCTIONS = ("system", "developer")
+_DIALECT = Dialect(format=None, arguments="string", shows_parallel_calls=False, shows_results=True)
 
 
 class Harmony(msgspec.Struct, frozen=True):
@@ -95,7 +94,7 @@ def choose_harmony(tokenizer: Tokenizer, tool_parser: str, reasoning_parser: str
 def harmony_messages(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
     shown: list[Message] = []
     for message in replay(messages, _DIALECT):
-        if message["role"] in _INSTRUCTIONS:
+        if message["role"] in INSTRUCTIONS:
             # The template drops every system message but the first.
             if len(shown) == 1 and shown[0]["role"] == "system":
                 shown[0]["content"] += f"\n\n{message['content']}"

@@ -1,77 +1,20 @@
 """Splits a chat model's output into reasoning, answer and tool calls, as it arrives."""
 
 import itertools
-from collections.abc import Collection, Iterable, Sequence
-from typing import Any, Literal, Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self
 
 import msgspec
 
-from tailrace.text.parts import CallArguments, CallStart, Cursor, Part, Read, Reasoning, Sink, Text
+from tailrace.text.parts import CallArguments, CallStart, Cursor, Part, Read, Reasoning, Text
+from tailrace.text.reasoning import AnswerFrame, Thinking, after_newlines
 from tailrace.text.stream import Marker
-from tailrace.text.tokenizer import Tokenizer
-from tailrace.text.tools.formats import CallFormat, CallReader
+from tailrace.text.syntax import NAME, match, match_loosely, through_first_tag
+from tailrace.text.tools.formats import CallFormat
+from tailrace.text.tools.reader import CallReader
+from tailrace.text.tools.values import Schema
 
-
-class ReasoningStyle(msgspec.Struct, frozen=True):
-    opener: str
-    closer: str
-    gap: str
-    """The text that the model writes between the closing tag and its answer."""
-    always: bool = False
-    """Whether the output starts with reasoning even without an opening tag."""
-
-
-STYLES = {
-    "qwen3": ReasoningStyle("<think>", "</think>", "\n\n"),
-    "deepseek-r1": ReasoningStyle("<think>", "</think>", "\n\n", always=True),
-    "mistral": ReasoningStyle("[THINK]", "[/THINK]", ""),
-}
-
-
-class Thinking(msgspec.Struct, frozen=True):
-    """Whether an output starts inside a reasoning block ("open"), or may start one ("optional")."""
-
-    style: ReasoningStyle
-    state: Literal["optional", "open"]
-
-    def read(self, cursor: Cursor, sink: Sink) -> Read[None]:
-        """Consumes the reasoning, if there is any, and leaves the cursor at the answer."""
-        style = self.style
-        opened = yield from cursor.literal(style.opener, f"\n{style.opener}")
-        if not opened and self.state == "optional":
-            return
-        yield from cursor.literal("\n")
-        yield from cursor.until(after_newlines(style.closer), sink)
-        for character in style.gap:
-            yield from cursor.literal(character)
-        cursor.release()
-
-
-def after_newlines(marker: str) -> tuple[str, ...]:
-    """Returns the marker with and without leading newlines, which are formatting and not content."""
-    return f"\n\n{marker}", f"\n{marker}", marker
-
-
-def choose_style(name: str, tokenizer: Tokenizer) -> ReasoningStyle | None:
-    if name != "auto":
-        return STYLES.get(name)
-    for style in STYLES["qwen3"], STYLES["mistral"]:
-        if tokenizer.templates.mention(style.opener) or tokenizer.templates.mention(style.closer):
-            return style
-    return None
-
-
-def thinking_after(style: ReasoningStyle, prompt: str, continued: str) -> Thinking | None:
-    """Decides from the prompt whether the output starts in a reasoning block.
-
-    Only the end of the prompt and the `continued` message count, since a user may quote a tag.
-    """
-    end = prompt.rstrip()
-    if end.endswith(style.opener) or continued.rfind(style.opener) > continued.rfind(style.closer):
-        return Thinking(style, "open")
-    if end.endswith(style.closer) or continued:
-        return None
-    return Thinking(style, "open" if style.always else "optional")
+_NO_FRAME = AnswerFrame()
 
 
 class OutputParser:
@@ -99,7 +42,8 @@ class OutputParser:
 
 class ExpectedCalls(msgspec.Struct, frozen=True):
     format: CallFormat
-    names: Collection[str]
+    schemas: Mapping[str, Schema]
+    """The schema of each tool's arguments, by the tool's name."""
     or_constrained_answer: bool = False
     """The output is either tool calls, or a guided answer that must be passed on unchanged."""
     enforced: bool = False
@@ -109,12 +53,14 @@ class ExpectedCalls(msgspec.Struct, frozen=True):
 
 
 class SplittingParser(OutputParser):
-    def __init__(self, thinking: Thinking | None, expected: ExpectedCalls | None) -> None:
+    def __init__(
+        self, thinking: Thinking | None, expected: ExpectedCalls | None, frame: AnswerFrame = _NO_FRAME
+    ) -> None:
         # The generator must not refer to `self`: the cycle would keep an abandoned output in memory.
         self._cursor = cursor = Cursor()
         self._parts = parts = list[Part]()
-        self._calls = CallReader(cursor, parts.append, expected.names if expected else ())
-        self._reader = _read(cursor, parts, self._calls, thinking, expected)
+        self._calls = CallReader(cursor, parts.append, expected.schemas if expected else {})
+        self._reader = _Turn(cursor, parts.append, self._calls, expected, frame).read(thinking)
 
     @property
     def call_count(self) -> int:
@@ -155,47 +101,97 @@ def message_of(parts: Iterable[Part]) -> dict[str, Any]:
     return message
 
 
-def _read(
-    cursor: Cursor,
-    parts: list[Part],
-    calls: CallReader,
-    thinking: Thinking | None,
-    expected: ExpectedCalls | None,
-) -> Read[None]:
-    # Under a grammar, the remainder of a truncated tool call must not be reported as text.
-    only_calls = bool(expected and expected.required)
+class _Turn:
+    """Reads one output: the reasoning, and then text and calls in any order."""
 
-    def emit_text(text: str) -> None:
-        if text and not only_calls:
-            parts.append(Text(text))
+    def __init__(
+        self,
+        cursor: Cursor,
+        emit: Callable[[Part], None],
+        calls: CallReader,
+        expected: ExpectedCalls | None,
+        frame: AnswerFrame,
+    ) -> None:
+        self._cursor = cursor
+        self._emit = emit
+        self._calls = calls
+        self._expected = expected
+        self._frame = frame
+        self._only_calls = bool(expected and expected.required)
+        """Under a grammar, the remainder of a truncated tool call must not be reported as text."""
 
-    if thinking:
-        yield from thinking.read(cursor, lambda text: parts.append(Reasoning(text)))
-    triggers = after_newlines(expected.format.trigger) if expected else ()
-    if expected and expected.or_constrained_answer:
-        if (yield from cursor.literal(expected.format.trigger)):
-            only_calls = expected.enforced
-            yield from expected.format.read(calls)
-        else:
-            triggers = ()
-    elif expected and expected.format.unmarked:
-        yield from cursor.spaces()
-        only_calls |= expected.enforced and (yield from cursor.peek()) == "{"
-        yield from calls.objects(unmarked=True)
-    while expected and triggers:
-        # Whitespace between and after calls is dropped. Other held text turned out not to be a call.
-        yield from cursor.spaces()
-        held = cursor.release()
-        is_layout = not held.strip()
-        if (yield from cursor.literal(expected.format.trigger)):
-            emit_text("" if is_layout else held)
-        else:
-            emit_text("" if is_layout and calls.count and not (yield from cursor.peek()) else held)
-            if not (yield from cursor.until(triggers, emit_text)):
+    def read(self, thinking: Thinking | None) -> Read[None]:
+        cursor, expected, frame = self._cursor, self._expected, self._frame
+        if thinking:
+            yield from thinking.read(cursor, lambda text: self._emit(Reasoning(text)))
+        is_framed = bool(frame.opening) and (yield from cursor.attempt(match(cursor, frame.opening)))
+        cursor.release()
+        if expected and not is_framed:
+            yield from cursor.attempt(self._unmarked_calls(expected))
+        # A constrained answer is passed on unchanged, even if it quotes a call.
+        is_constrained = expected is not None and expected.or_constrained_answer
+        form = expected.format if expected and not is_constrained else None
+        starts = [frame.closing, *((form.trigger, form.bridge, self._bare_head(form)) if form else ())]
+        markers = [
+            each for start in starts if start.strip() for each in after_newlines(through_first_tag(start))
+        ]
+        is_at_marker = False
+        while True:
+            may_call = not (is_constrained and is_at_marker)
+            if expected and may_call and (yield from cursor.attempt(self._marked_calls(expected))):
+                is_at_marker = False
+                continue
+            if (self._calls.count or frame.closing) and (yield from cursor.attempt(self._end())):
                 return
-        only_calls = expected.enforced
-        yield from expected.format.read(calls)
-    yield from cursor.until((), emit_text)
+            if is_at_marker:
+                yield from cursor.literal((yield from cursor.peek()))
+                self._text(cursor.release())
+            if not (yield from cursor.until(markers, self._text)):
+                return
+            cursor.unread()
+            is_at_marker = True
+
+    def _text(self, text: str) -> None:
+        if text and not self._only_calls:
+            self._emit(Text(text))
+
+    def _unmarked_calls(self, expected: ExpectedCalls) -> Read[bool]:
+        form, cursor = expected.format, self._cursor
+        if not form.starts_bare(beside_answer=expected.or_constrained_answer):
+            return False
+        if expected.enforced and not expected.or_constrained_answer:
+            yield from cursor.spaces()
+            self._only_calls |= (
+                bool(self._frame.opening) or (yield from cursor.peek()) == form.first_character
+            )
+        return (yield from self._calls.section(form, unmarked=True))
+
+    def _marked_calls(self, expected: ExpectedCalls) -> Read[bool]:
+        """Whitespace before calls is formatting, and is dropped with them."""
+        form, cursor = expected.format, self._cursor
+        if not form.trigger:
+            return False
+        yield from cursor.attempt(match(cursor, form.bridge))
+        yield from cursor.spaces()
+        if (yield from cursor.literal(form.trigger)):
+            self._only_calls |= expected.enforced
+            return (yield from self._calls.section(form))
+        return bool(self._bare_head(form)) and (yield from self._calls.section(form, unmarked=True))
+
+    def _bare_head(self, form: CallFormat) -> str:
+        """Models leave out the tag around a call that has a tag of its own, such as `<function=NAME>`."""
+        head = form.head.partition(NAME)[0].strip()
+        is_free = self._expected is not None and not self._expected.enforced
+        return head if is_free and form.keyed and not form.lead and head.startswith("<") else ""
+
+    def _end(self) -> Read[bool]:
+        """Whether no more than the answer's closing is left, or whitespace after a call."""
+        cursor, closing = self._cursor, self._frame.closing
+        if not self._calls.count and not (yield from cursor.look(match(cursor, through_first_tag(closing)))):
+            return False
+        yield from match_loosely(cursor, closing)
+        yield from cursor.spaces()
+        return not (yield from cursor.peek())
 
 
 def joined(parts: list[Part]) -> list[Part]:

@@ -74,6 +74,30 @@ class Cursor:
         held, self._held = "".join(self._held), []
         return held
 
+    def attempt(self, read: Read[Result]) -> Read[Result]:
+        """Runs a read, and goes back to where it began if its result is false."""
+        start = len(self._held)
+        if not (result := (yield from read)):
+            self._rewind(start)
+        return result
+
+    def look(self, read: Read[Result]) -> Read[Result]:
+        """Runs a read for its result alone, and goes back to where it began."""
+        start = len(self._held)
+        result = yield from read
+        self._rewind(start)
+        return result
+
+    def unread(self) -> None:
+        """Goes back to the start of the held text."""
+        self._rewind(0)
+
+    def ends_within(self, marker: str) -> Read[bool]:
+        """Whether the output ends here, or after only a part of the marker."""
+        while self._is_start_of(marker) and not self.ended:
+            yield
+        return self._is_start_of(marker)
+
     def peek(self) -> Read[str]:
         """Returns the next character, or an empty string at the end of the output."""
         while self._at == len(self._text) and not self.ended:
@@ -160,6 +184,14 @@ class Cursor:
                 depth += 1 if match[0] in "{[" else -1
             if not depth and not in_string:
                 return
+
+    def _rewind(self, start: int) -> None:
+        if taken := "".join(self._held[start:]):
+            del self._held[start:]
+            if len(taken) <= self._at and self._text.startswith(taken, self._at - len(taken)):
+                self._at -= len(taken)
+            else:
+                self._text, self._at = taken + self._text[self._at :], 0
 
     def _is_start_of(self, option: str) -> bool:
         return len(self._text) - self._at < len(option) and option.startswith(self._text[self._at :])

@@ -151,7 +151,7 @@ class Document:
         return {"anyOf": options} if options else False
 
     def _violations(self, schema: dict[str, Any], key: str, value: Any, depth: int) -> list[Schema]:
-        if not isinstance(value, KEYWORDS[key]):
+        if not issubclass(type(value), KEYWORDS[key]):
             raise UnenforceableError(f"its '{key}' is malformed")
         self.weigh(value, 4)
         match key:
@@ -245,7 +245,7 @@ def types_of(schema: dict[str, Any]) -> set[str]:
     names = given if isinstance(given, list) else [given]
     if not all(name in TYPES for name in names):
         return set(TYPES)
-    return {*names, "integer"} if "number" in names else set(names)
+    return {*map(str, names), *["integer"] * ("number" in names)}
 
 
 def _joined(base: str, reference: str) -> str:

@@ -376,11 +376,11 @@ def special_among(tokenizer: Tokenizer, tokens: Iterable[int]) -> list[int]:
     return [token for token in tokens if not shown[token] and tokenizer.token_bytes(token)]
 
 
-def special_markers(tokenizer: Tokenizer, markers: Iterable[str]) -> dict[str, int]:
-    """The id of each marker that is a special token."""
+def special_tokens_in(tokenizer: Tokenizer, texts: Iterable[str]) -> dict[str, int]:
+    """The spelling and the id of each special token that the texts spell out."""
     return {
-        marker: token
-        for marker in markers
-        for token in special_among(tokenizer, tokenizer.encode(marker, add_special_tokens=False))
-        if tokenizer.token_bytes(token) == marker.encode()
+        spelling: token
+        for text in filter(None, texts)
+        for token in special_among(tokenizer, tokenizer.encode(text, add_special_tokens=False))
+        if (spelling := tokenizer.token_bytes(token).decode(errors="replace")) in text
     }

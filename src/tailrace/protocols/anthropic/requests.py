@@ -16,10 +16,9 @@ from tailrace.protocols.anthropic.messages import (
     tools_after,
 )
 from tailrace.protocols.conversation import MAX_MESSAGES
-from tailrace.protocols.effort import effort_within, has_reasoning_switch, reasoning_switch
 from tailrace.protocols.requests import METADATA_LIMITS, GenerationRequest
 from tailrace.protocols.schemas import Cacheable, Json, Unchecked, at_most, between, unsupported
-from tailrace.protocols.turn import field_names, placed_for_template
+from tailrace.protocols.turn import field_names
 from tailrace.service import ChatRequest, ModelService, NamedTool, Tool
 from tailrace.text.tools.definitions import MAX_TOOLS, ToolChoice
 from tailrace.types import GuidedDecodingParams, invalid, require_neutral
@@ -151,7 +150,7 @@ class MessageTurn:
         choice = request.tool_choice or ToolUseChoice("auto")
         tools = tools_after(request.messages, request.tools)
         self.chat = ChatRequest(
-            messages=placed_for_template(service, messages),
+            messages=messages,
             tools=tools,
             tool_choice=_tool_choice(choice, tools, has_hosted=None in request.tools),
             parallel_tool_calls=not choice.disable_parallel_tool_use,
@@ -170,22 +169,21 @@ def template_messages(request: MessagesRequest) -> list[Json]:
 
 def _template_variables(service: ModelService, thinking: _Thinking | None, limit: str | None) -> Json:
     """Reasoning is off unless asked for, as at Anthropic, whose clients expect text in the first block."""
-    if (
-        isinstance(thinking, ThinkingDisabled)
-        and service.chat.has_reasoning
-        and not has_reasoning_switch(service)
-    ):
+    efforts = service.chat.format.efforts
+    if isinstance(thinking, ThinkingDisabled) and efforts.off is None:
         message = "'thinking' turns reasoning off, but this model's chat template has no such switch."
         raise InvalidRequestError(message, "thinking")
     is_on = isinstance(thinking, ThinkingAdaptive | ThinkingEnabled)
+    # A model that was trained to reason every time is kept from it only on request.
+    is_on |= efforts.off is None or (efforts.always_opens and not isinstance(thinking, ThinkingDisabled))
     if limit is None:
-        return reasoning_switch(is_on)
-    effort = effort_within(service, limit)
-    must_reason = isinstance(thinking, ThinkingEnabled)
-    if effort is None or (must_reason and effort.template_variables == reasoning_switch(False)):
+        return efforts.on if is_on else efforts.off or {}
+    effort = efforts.within(limit)
+    must_reason = isinstance(thinking, ThinkingEnabled) and bool(efforts.levels)
+    if effort is None or (must_reason and effort.level == "none"):
         # Claude Code looks for these exact words, and then asks again without the effort.
         raise InvalidRequestError("This model does not support the effort parameter.")
-    return effort.template_variables | ({} if is_on else reasoning_switch(False))
+    return effort.template_variables if is_on else efforts.off or {}
 
 
 def _is_prefill(message: Json) -> bool:

@@ -94,8 +94,7 @@ def template_messages(messages: Messages) -> list[Json]:
 
 def _for_template(where: str, message: ChatMessage) -> Json:
     role = message.role
-    # Templates know "developer" by its older name, and some drop a role that they do not know.
-    fields: Json = {"role": "system" if role == "developer" else role, "content": _content(where, message)}
+    fields: Json = {"role": role, "content": _content(where, message)}
     texts = {
         "name": message.name,
         "reasoning_content": message.reasoning_content,

@@ -1,36 +1,17 @@
-"""One Lark grammar for a whole output: free reasoning, then calls or an answer.
+"""One Lark grammar for a whole output: free reasoning, then calls or an answer."""
 
-The parser reads text, so a marker must have the same effect as a special token and when spelled out.
-"""
-
-import json
-import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import msgspec
 
-from tailrace.text.grammar import JSON_LAYOUT, lark_of, quoted
-from tailrace.text.output_parser import Thinking
+from tailrace.text.grammar import lark_of, quoted
+from tailrace.text.reasoning import AnswerFrame, Thinking
+from tailrace.text.syntax import NAME, TAG
+from tailrace.text.tools.argument_grammar import arguments_rule
 from tailrace.text.tools.definitions import Tool
 from tailrace.text.tools.formats import CallFormat
+from tailrace.text.tools.rules import ANYTHING, Rules, without
 from tailrace.types import GuidedDecodingParams
-
-# If a schema has only these top-level keywords, its `properties` list all of its arguments.
-_PLAIN_KEYWORDS = {
-    "type",
-    "properties",
-    "required",
-    "title",
-    "description",
-    "$schema",
-    "$defs",
-    "definitions",
-}
-_SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
-_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
-_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
-_LOOKS_AROUND = re.compile(r"\(\?<?[=!]|\\[bBk1-9]")
 
 
 class AllowedCalls(msgspec.Struct, frozen=True, kw_only=True):
@@ -41,101 +22,83 @@ class AllowedCalls(msgspec.Struct, frozen=True, kw_only=True):
 
 def output_grammar(
     thinking: Thinking | None,
+    frame: AnswerFrame,
     form: CallFormat | None,
     calls: AllowedCalls | None,
     answer: GuidedDecodingParams | None,
     special_ids: Mapping[str, int],
 ) -> str:
-    """Returns the Lark grammar. `special_ids` has the ids of the markers that are special tokens."""
-    grammar = _Grammar(special_ids)
-    options = [grammar.calls(form, calls, amid_text=answer is None)] if form and calls else []
+    """Returns the Lark grammar. `special_ids` has the ids of the tags that are special tokens."""
+    rules, options = Rules(special_ids), []
+    if form and calls:
+        section = _section(rules, form, calls)
+        if not (form.tail + form.end).endswith(frame.closing):
+            section = rules.rule(f"{section} {rules.optional(frame.closing)}")
+        if form.trigger:
+            spaces = {" ", "\n", *[form.bridge] * form.bridge.isspace()}
+            space = f"({' | '.join(map(quoted, sorted(spaces)))})?"
+            options.append(f"{space} {rules.fixed(form.trigger)} {section}")
+        if form.starts_bare(beside_answer=answer is not None and not calls.required):
+            options.append(section)
+        if answer is None and not calls.required:
+            options = [*options[bool(form.trigger) :], _amid_text(rules, frame, form, section)]
     if answer is not None and not (calls and calls.required):
-        grammar.rules.append(f"answer: %lark {{\n{lark_of(answer)}\n}}")
-        options.append("answer")
-    start = f"start: {grammar.reasoning(thinking) if thinking else ''} ({' | '.join(options)})"
-    return "\n".join(["%llguidance {}", start, *grammar.rules, "TEXT: /(?s:.+)/\n"])
+        rules.lines.append(f"answer: %lark {{\n{lark_of(answer)}\n}}")
+        options.append(f"{rules.optional(frame.opening)} answer {rules.optional(frame.closing)}")
+    start = f"start: {_reasoning(rules, thinking) if thinking else ''} ({' | '.join(options)})"
+    return "\n".join(["%llguidance {}", start, *rules.lines, ""])
 
 
-class _Grammar:
-    def __init__(self, special_ids: Mapping[str, int]) -> None:
-        self.rules: list[str] = []
-        self._special_ids = special_ids
+def _reasoning(rules: Rules, thinking: Thinking) -> str:
+    style = thinking.style
+    gap = " ".join(map(rules.optional, style.gap))
+    rest = f"{rules.through(style.closer)} {gap}"
+    if thinking.state == "open":
+        return f"{rules.optional(style.opener) if rules.has_special(style.opener) else ''} {rest}"
 
-    def reasoning(self, thinking: Thinking) -> str:
-        style = thinking.style
-        rest = f"{self._text_through('thought', style.closer)} {self._fixed(style.gap)}"
-        # The rule is lazy, or the answer's free text would match the opening tag too.
-        self.rules.append(f"opener[lazy]: {quoted(style.opener)}")
-        token = self._special_ids.get(style.opener)
-        if thinking.state == "open":
-            return rest if token is None else f"<[{token}]>? {rest}"
-        return f"(opener {rest})?" if token is None else f"((opener | <[{token}]>) {rest})?"
+    def tag(text: str) -> str:
+        spelled = rules.rule(quoted(text), "[lazy]")  # Lazy, or the answer's free text would match it too.
+        return f"({spelled} | {rules.fixed(text)})" if rules.has_special(text) else spelled
 
-    def calls(self, form: CallFormat, allowed: AllowedCalls, amid_text: bool) -> str:
-        for number, tool in enumerate(allowed.tools):
-            self.rules.append(
-                f"arguments_{number}: %json {json.dumps(arguments_schema(tool, allowed.required))}"
-            )
-        heads = (self._fixed(form.head_of(tool.name)) for tool in allowed.tools)
-        choices = " | ".join(f"{head} arguments_{number}" for number, head in enumerate(heads))
-        self.rules.append(f"call: ({choices}) {self._fixed(form.tail)}")
-        # Mistral's older tokenizers put a space before the list.
-        lead = f"({self._fixed(form.lead)} | {self._fixed(' ' + form.lead)})" if form.lead else ""
-        more = f"({self._fixed(form.separator)} call)*" if allowed.parallel else ""
-        self.rules.append(f"calls: {lead} call {more} {self._fixed(form.end)}")
-
-        trigger = self._fixed(form.trigger)
-        if allowed.required:
-            return f"({trigger})? calls" if form.unmarked else f"{trigger} calls"
-        if not amid_text:
-            return f"{trigger} calls"
-        if not form.unmarked:
-            return f"TEXT | {self._text_through('prose', form.trigger)} calls"
-        self.rules.append(f"PROSE: /\\s*[^\\s{{](?s:.*)/ & ~(/(?s:.*)/ {quoted(form.trigger)} /(?s:.*)/)")
-        return f"PROSE | ({trigger})? calls"
-
-    def _text_through(self, name: str, marker: str) -> str:
-        self.rules.append(f"{name}[lazy]: /(?s:.*)/ {quoted(marker)}")
-        token = self._special_ids.get(marker)
-        return name if token is None else f"({name} | TEXT? <[{token}]>)"
-
-    def _fixed(self, text: str) -> str:
-        ids = self._special_ids
-        pieces = re.split(f"({'|'.join(map(re.escape, ids))})", text) if ids else [text]
-        return " ".join(f"<[{ids[piece]}]>" if piece in ids else quoted(piece) for piece in pieces if piece)
+    # Some prompts end before the whitespace ahead of the opener. It is a lexeme of its own, as ahead of a
+    # trigger, since llguidance's lexer never goes back to a shorter match.
+    opener = style.opener.lstrip()
+    opener = f'(" " | "\\n")? {tag(opener)}' if TAG.match(opener) else tag(style.opener)
+    return f"({opener} {rest} | {tag(style.closer)} {gap})?"
 
 
-def arguments_schema(tool: Tool, is_required: bool) -> dict[str, Any]:
-    schema: dict[str, Any] = {"type": "object"}
-    if tool.strict or is_required:
-        schema |= tool.parameters or {"properties": {}}
-        properties, required = schema.get("properties"), schema.get("required", [])
-        is_plain = (
-            schema.keys() <= _PLAIN_KEYWORDS and isinstance(properties, dict) and isinstance(required, list)
-        )
-        # JSON Schema allows extra keys by default, but a tool cannot use arguments that the model invents.
-        if is_plain and all(isinstance(key, str) and key in schema["properties"] for key in required):
-            schema["additionalProperties"] = False
-    # A keyword that cannot be enforced is an error only for a `strict` tool.
-    if not tool.strict:
-        schema = _enforceable(schema)
-    return schema | {"x-guidance": JSON_LAYOUT | {"lenient": not tool.strict}}
+def _section(rules: Rules, form: CallFormat, allowed: AllowedCalls) -> str:
+    """The calls that follow the trigger."""
+
+    def call(tool: Tool) -> str:
+        head, tail = (rules.fixed(each.replace(NAME, tool.name)) for each in (form.head, form.tail))
+        arguments = arguments_rule(rules, form.keyed, tool, allowed.required)
+        # DeepSeek's template writes a blank line where a call has no arguments.
+        blank = rules.optional("\n" if form.keyed and form.tail.startswith("\n") else "")
+        return f"{head} {arguments} {blank} {tail}"
+
+    one = rules.rule(" | ".join(map(call, allowed.tools)))
+    # Mistral's older tokenizers put a space before the list.
+    lead = (
+        f"({rules.fixed(form.lead)} | {rules.fixed(' ' + form.lead)})"
+        if form.lead == "["
+        else rules.fixed(form.lead)
+    )
+    more = f"({rules.fixed(form.separator)} {one})*" if allowed.parallel else ""
+    return rules.rule(f"{lead} {one} {more} {rules.fixed(form.end)}")
 
 
-def _enforceable(schema: Any) -> Any:
-    """Removes what even a lenient llguidance rejects, such as Zod's email pattern and int64's bounds."""
-    if isinstance(schema, list):
-        return list(map(_enforceable, schema))
-    if not isinstance(schema, dict):
-        return schema
-    kept = {}
-    for key, value in schema.items():
-        if key in _SCHEMAS_BY_NAME and isinstance(value, dict):
-            value = {name: _enforceable(each) for name, each in value.items()}
-        elif key in _SCHEMAS:
-            value = _enforceable(value)
-        is_huge = key in _BOUNDS and isinstance(value, int | float) and abs(value) > 2**53
-        looks_around = key == "pattern" and isinstance(value, str) and _LOOKS_AROUND.search(value)
-        if not (is_huge or looks_around):
-            kept[key] = value
-    return kept
+def _amid_text(rules: Rules, frame: AnswerFrame, form: CallFormat, section: str) -> str:
+    """Free text, which calls may follow. Wherever the parser would find a call, only a valid one can be."""
+    closing = rules.optional(
+        frame.closing[frame.closing.find("<") :] if rules.has_special(frame.closing) else ""
+    )
+    if form.unmarked and not frame.opening:
+        start = rf"/\s*[^\s\x{{{ord(form.first_character):x}}}](?s:.*)/"
+        prose = rules.terminal(f"{start} & {without(form.trigger)}" if form.trigger else start)
+        marked = f" | {rules.fixed(form.trigger)} {section}" if form.trigger else ""
+        return f"{prose} {closing}{marked}"
+    triggers = [form.trigger, *[form.bridge + form.trigger] * rules.has_special(form.bridge)]
+    calls = [f"{rules.through(each, ANYTHING)} {section}" for each in triggers if each]
+    opening = rules.fixed(frame.opening) if form.unmarked else rules.optional(frame.opening)
+    return f"{opening} ({' | '.join([f'TEXT {closing}', *calls])})"

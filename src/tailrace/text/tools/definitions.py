@@ -8,10 +8,10 @@ from typing import Any, Literal
 import msgspec
 
 from tailrace.errors import InvalidRequestError
+from tailrace.text.syntax import NAME_CHARACTER
 from tailrace.types import checked_text, invalid
 
 MAX_TOOLS = 1024
-NAME_CHARACTER = r"[A-Za-z0-9_.:-]"
 _NAME = re.compile(NAME_CHARACTER + "{1,128}")
 
 
@@ -22,6 +22,11 @@ class Tool(msgspec.Struct, frozen=True):
     """The JSON schema of the arguments object, or None if the tool takes no arguments."""
     strict: bool = False
     """Whether guided decoding enforces the schema even when `tool_choice` is "auto"."""
+
+    def as_given(self) -> dict[str, Any]:
+        """Returns the tool as transformers' `apply_chat_template` takes it."""
+        given = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        return {"type": "function", "function": {key: value for key, value in given.items() if value}}
 
     def for_template(self) -> dict[str, Any]:
         """Returns the tool with every field present, since some templates fail if one is missing."""

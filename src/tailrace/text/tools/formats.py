@@ -1,312 +1,256 @@
-"""Each model family's tool call syntax, the parsers for it, and its detection from a chat template.
+"""The description of a tool call syntax, and the formats that `tool_parser` names.
 
-Models stray from their format, so the parsers are lenient. Whatever turns out not to be a call stays held in
-the cursor, and is emitted as text.
+One description drives the streaming parser (`reader.py`), the grammar (`constraint.py`) and the writing of
+calls into prompts. Most models' descriptions come from their chat templates (`derivation.py`).
 """
 
+import json
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 
-from tailrace.errors import InvalidRequestError
-from tailrace.text.parts import CallArguments, CallStart, Cursor, Part, Read, new_call_id
-from tailrace.text.tokenizer import Tokenizer
-from tailrace.text.tools.definitions import NAME_CHARACTER, Tool
+from tailrace.text.syntax import ID, KEY, NAME, TAG, TYPE, readable
 
-DEEPSEEK_CALLS = "<｜tool▁calls▁begin｜>"
-DEEPSEEK_CALLS_END = DEEPSEEK_CALLS.replace("begin", "end")
-DEEPSEEK_CALL = DEEPSEEK_CALLS.replace("calls", "call")
-DEEPSEEK_CALL_END = DEEPSEEK_CALL.replace("begin", "end")
-DEEPSEEK_SEPARATOR = DEEPSEEK_CALLS.replace("calls▁begin", "sep")
+Mark = Callable[[str], str]
+"""Marks the control tokens in a text that we write, as the template's own are marked."""
 
-_NAME = re.compile(NAME_CHARACTER + "*")
-_ARGUMENT_KEYS = ("arguments", "parameters")
+JSON_TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
+PYTHON_QUOTES = ("'", '"')
 
-ArgumentForm = Literal["object", "string"]
-
-_TOOL = Tool(
-    "probe_tool", "A.", {"type": "object", "properties": {"key": {"type": "string", "description": "B."}}}
-)
-_ARGUMENTS: dict[ArgumentForm, Any] = {"object": {"key": "probe_value"}, "string": '{"key": "probe_value"}'}
-_IDS = ("probe0001", "probe0002")
-_SYSTEM = {"role": "system", "content": "probe_system"}
-_USER = {"role": "user", "content": "Hello"}
+_ENVELOPE = re.compile(rf'\{{[^{{}}]*?"(?P<name>\w+)":\s*"{NAME}"[^{{}}]*"(?P<arguments>\w+)":\s*$')
 
 
-class CallReader:
-    def __init__(self, cursor: Cursor, emit: Callable[[Part], None], names: Collection[str]) -> None:
-        self.count = 0
-        self._cursor = cursor
-        self._emit = emit
-        self._names = names
-
-    def hermes(self) -> Read[None]:
-        if (yield from self.objects()):
-            yield from self._cursor.closer("</tool_call>")
-
-    def llama(self) -> Read[None]:
-        yield from self.objects()
-
-    def mistral(self) -> Read[None]:
-        cursor = self._cursor
-        yield from cursor.spaces()
-        if not (name := (yield from cursor.run(_NAME))):
-            yield from self.objects()
-            return
-        if (yield from cursor.literal("[CALL_ID]")):
-            yield from cursor.run(_NAME)
-        yield from cursor.literal("[ARGS]")
-        yield from self._call(name)
-
-    def deepseek(self) -> Read[None]:
-        cursor = self._cursor
-        while (yield from self._after_spaces(DEEPSEEK_CALL)):
-            name = yield from cursor.run(_NAME)
-            if not (yield from cursor.literal(DEEPSEEK_SEPARATOR)):
-                return
-            # Before V3.1, the separator follows the word "function", and the arguments are fenced.
-            name = (yield from cursor.run(_NAME)) or name
-            yield from self._after_spaces("```json")
-            if not (yield from self._call(name)):
-                return
-            for marker in "```", DEEPSEEK_CALL_END, DEEPSEEK_CALLS_END:
-                yield from cursor.closer(marker)
-
-    def objects(self, *, unmarked: bool = False) -> Read[bool]:
-        """Parses calls written as JSON objects, in a list or not. If `unmarked`, they may be the answer."""
-        cursor, count = self._cursor, self.count
-        is_list = not unmarked and (yield from self._after_spaces("["))
-        while (yield from self._object(unmarked)):
-            yield from cursor.closer("," if is_list else ";")
-        if is_list and self.count > count:
-            yield from cursor.closer("]")
-        return self.count > count
-
-    def _object(self, unmarked: bool) -> Read[bool]:
-        cursor, count = self._cursor, self.count
-        name = early_arguments = None
-        if not (yield from self._after_spaces("{")):
-            return False
-        while True:
-            key = _string((yield from self._value()))
-            if key is None or not (yield from self._after_spaces(":")):
-                return False
-            if self.count > count:
-                yield from self._value()
-                cursor.release()
-            elif key == "name":
-                name = _string((yield from self._value()))
-                if not name or (unmarked and name not in self._names):
-                    return False
-            elif key in _ARGUMENT_KEYS:
-                if name is None or not (yield from self._call(name)):
-                    early_arguments = yield from self._value()
-            elif unmarked and key != "type":
-                return False
-            else:
-                yield from self._value()
-            if not (yield from self._after_spaces(",")):
-                break
-        if not (yield from cursor.literal("}")):
-            return False
-        if self.count == count:
-            arguments = _as_object(early_arguments or "null")
-            if name is None or arguments is None or (unmarked and early_arguments is None):
-                return False
-            self._start(name)
-            self._add_arguments(arguments)
-        cursor.release()
-        return True
-
-    def _call(self, name: str) -> Read[bool]:
-        """Streams the arguments as they come, if an object is next."""
-        yield from self._cursor.spaces()
-        if not name or (yield from self._cursor.peek()) != "{":
-            return False
-        self._start(name)
-        yield from self._cursor.json_value(self._add_arguments)
-        return True
-
-    def _start(self, name: str) -> None:
-        self._cursor.release()
-        self._emit(CallStart(self.count, new_call_id(), name))
-        self.count += 1
-
-    def _add_arguments(self, text: str) -> None:
-        self._emit(CallArguments(self.count - 1, text))
-
-    def _after_spaces(self, marker: str) -> Read[str]:
-        yield from self._cursor.spaces()
-        return (yield from self._cursor.literal(marker))
-
-    def _value(self) -> Read[str]:
-        yield from self._cursor.spaces()
-        return (yield from self._cursor.json_text())
+def json_type(value: object) -> str:
+    kinds = (str, "string"), (bool, "boolean"), (int, "integer"), (float, "number"), (Mapping, "object")
+    return next(
+        (name for kind, name in kinds if isinstance(value, kind)), "null" if value is None else "array"
+    )
 
 
-def _string(text: str) -> str | None:
-    try:
-        return msgspec.json.decode(text, type=str)
-    except msgspec.DecodeError:
-        return None
+class KeyedArguments(msgspec.Struct, frozen=True, kw_only=True):
+    """Arguments that are not one JSON object. Each is `opening value closing`, with `separator` between."""
+
+    opening: str
+    """A pattern with KEY, and perhaps TYPE."""
+    closing: str = ""
+    separator: str = ""
+    quote: str = ""
+    """What a string stands between. Without one, a value is raw text that only the tool's schema can type."""
+    wrapper: tuple[str, str] | None = None
+    """What may stand around a raw string that holds markup, such as XML's CDATA."""
+    type_words: tuple[str, ...] = ()
+    """What TYPE is for each of `JSON_TYPES`."""
+    item_key: str = ""
+    """If set, objects and arrays are nested arguments, and this is the key of an array's items."""
+    python_constants: bool = False
+    """Whether true, false and null are spelled True, False and None."""
+    sorts_keys: bool = False
+
+    def opening_of(self, kind: str) -> str:
+        return self.opening.replace(TYPE, self.type_words[JSON_TYPES.index(kind)] if self.type_words else "")
+
+    def write(self, pairs: Iterable[tuple[str, Any]], mark: Mark) -> str:
+        return mark(self.separator).join(
+            mark(self.opening_of(json_type(value))).replace(KEY, key)
+            + self._value(value, mark)
+            + mark(self.closing).replace(KEY, key)
+            for key, value in pairs
+        )
+
+    def _value(self, value: Any, mark: Mark) -> str:
+        if self.item_key and isinstance(value, dict | list):
+            items = value.items() if isinstance(value, dict) else ((self.item_key, each) for each in value)
+            return self.write(items, mark)
+        if isinstance(value, str) and self.wrapper and not set(value).isdisjoint("<&\n"):
+            return value.join(map(mark, self.wrapper))
+        if isinstance(value, str) and self.quote not in PYTHON_QUOTES:
+            return mark(self.quote) + value + mark(self.quote)
+        if self.quote and self.quote not in PYTHON_QUOTES:
+            if isinstance(value, dict):
+                return f"{{{self.write(value.items(), mark)}}}"
+            if isinstance(value, list):
+                return f"[{','.join(self._value(each, mark) for each in value)}]"
+        if self.python_constants and isinstance(value, bool | None):
+            return str(value)
+        return json.dumps(value, ensure_ascii=False)
 
 
-def _as_object(text: str) -> str | None:
-    """Normalizes arguments to a JSON object. Some models write them as a JSON string, or as null."""
-    text = "{}" if text in ("null", '""') else (_string(text) or text).strip()
-    return text if text.startswith("{") else None
+class Envelope(msgspec.Struct, frozen=True):
+    """The JSON object that holds both a call's name and its arguments."""
+
+    before: str
+    name_key: str
+    arguments_key: str
+    after: str
 
 
 class CallFormat(msgspec.Struct, frozen=True, kw_only=True):
     """Calls are `trigger lead call (separator call)* end`, and each is `head arguments tail`."""
 
+    name: str = ""
+    """As `tool_parser` knows it, if it does."""
+    bridge: str = ""
+    """What the model writes between its text and the trigger."""
     trigger: str
     lead: str = ""
     head: str
-    """The text before the arguments, in which NAME stands for the tool's name."""
+    """A pattern with NAME, and perhaps ID."""
+    keyed: KeyedArguments | None = None
+    """None if the arguments are a JSON object."""
     tail: str = ""
     separator: str
     end: str = ""
-    other_markers: tuple[str, ...] = ()
-    """Like the trigger, these may be tokens of their own."""
-    read: Callable[[CallReader], Read[None]]
     unmarked: bool = False
-    """Whether a call at the very start of the output may omit the trigger."""
-    short_ids: bool = False
-    """The templates take only call ids of nine letters and digits."""
+    """Whether calls at the very start of the answer may omit the trigger, which may then be empty."""
+    ids: Literal["any", "short", "named"] = "any"
+    """The ids that past calls need: any, nine letters and digits, or `functions.NAME:INDEX`."""
+    also: "CallFormat | None" = None
+    """Another syntax that may follow the same trigger. It is parsed, but never forced or written."""
+
+    @property
+    def patterns(self) -> tuple[str, ...]:
+        """All of the fixed text. The special tokens in it must reach the parser."""
+        own = self.bridge, self.trigger + self.lead, self.head, self.tail, self.separator, self.end
+        keyed = (self.keyed.opening, self.keyed.closing, self.keyed.quote) if self.keyed else ()
+        return *own, *keyed, *(self.also.patterns if self.also else ())
 
     @property
     def markers(self) -> tuple[str, ...]:
-        return self.trigger, *self.other_markers
+        return tuple(dict.fromkeys(TAG.findall(" ".join(self.patterns))))
 
     @property
     def opening(self) -> str:
         return self.lead if self.unmarked else self.trigger + self.lead
 
-    def head_of(self, name: str) -> str:
-        return self.head.replace("NAME", name)
+    @property
+    def first_character(self) -> str:
+        return (self.opening + self.head).lstrip()[0]
 
-    def write(self, calls: Iterable[tuple[str, str]], mark: Callable[[str], str] = str) -> str:
-        """Formats (name, arguments) pairs as the model would. `mark` is applied to the syntax around them."""
-        head, tail = mark(self.head), mark(self.tail)
-        written = (head.replace("NAME", name) + arguments + tail for name, arguments in calls)
+    def starts_bare(self, beside_answer: bool) -> bool:
+        """Whether calls may begin with no trigger. Beside a constrained answer, JSON could be that answer."""
+        return self.unmarked and not (beside_answer and self.trigger and self.first_character == "{")
+
+    @property
+    def envelope(self) -> Envelope | None:
+        if self.keyed or not (found := _ENVELOPE.search(self.head)):
+            return None
+        after = self.tail.partition("}")[2]
+        return Envelope(self.head[: found.start()], found["name"], found["arguments"], after)
+
+    @property
+    def summary(self) -> str:
+        """The format's name, or else the look of a call."""
+        arguments = "{...}"
+        if keyed := self.keyed:
+            arguments = f"{keyed.opening}{keyed.quote}...{keyed.quote}{keyed.closing}"
+        return self.name or readable(self.opening + self.head + arguments + self.tail + self.end)
+
+    def write(self, calls: Iterable[tuple[str, str]], mark: Mark = str) -> str:
+        """Formats (name, JSON text) pairs as the model would. `mark` is applied to the syntax around them."""
+
+        def call(index: int, name: str, arguments: str) -> str:
+            head, tail = (mark(each).replace(ID, str(index)) for each in (self.head, self.tail))
+            if self.keyed and isinstance(decoded := decoded_arguments(arguments), dict):
+                arguments = self.keyed.write(decoded.items(), mark)
+            return head.replace(NAME, name) + arguments + tail.replace(NAME, name)
+
+        written = (call(index, *each) for index, each in enumerate(calls))
         return mark(self.opening) + mark(self.separator).join(written) + mark(self.end)
 
 
+def decoded_arguments(arguments: str) -> dict[str, Any] | str:
+    """Parses the arguments. Malformed ones are kept as text, since an error would block every later turn."""
+    try:
+        return msgspec.json.decode(arguments.strip() or "{}", type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return arguments
+
+
+JSON_HEAD = f'{{"name": "{NAME}", "arguments": '
+
 HERMES = CallFormat(
+    name="hermes",
     trigger="<tool_call>",
-    head='\n{"name": "NAME", "arguments": ',
+    head=f"\n{JSON_HEAD}",
     tail="}\n</tool_call>",
     separator="\n<tool_call>",
-    other_markers=("</tool_call>",),
-    read=CallReader.hermes,
-)
-_LLAMA3 = CallFormat(
-    trigger="<|python_tag|>",
-    head='{"name": "NAME", "parameters": ',
-    tail="}",
-    separator="; ",
-    read=CallReader.llama,
-    unmarked=True,
 )
 _MISTRAL = CallFormat(
+    name="mistral",
     trigger="[TOOL_CALLS]",
     lead="[",
-    head='{"name": "NAME", "arguments": ',
+    head=JSON_HEAD,
     tail="}",
     separator=", ",
     end="]",
-    other_markers=("[ARGS]", "[CALL_ID]"),
-    read=CallReader.mistral,
-    short_ids=True,
+    ids="short",
 )
+_MISTRAL_V11 = CallFormat(
+    name="mistral_v11", trigger="[TOOL_CALLS]", head=f"{NAME}[ARGS]", separator="[TOOL_CALLS]", ids="short"
+)
+_MISTRAL_WITH_ID = replace(_MISTRAL_V11, head=f"{NAME}[CALL_ID]{ID}[ARGS]")
 DEEPSEEK_V3 = CallFormat(
-    trigger=DEEPSEEK_CALLS,
-    head=f"{DEEPSEEK_CALL}function{DEEPSEEK_SEPARATOR}NAME\n```json\n",
-    tail=f"\n```{DEEPSEEK_CALL_END}",
+    name="deepseek_v3",
+    trigger="<｜tool▁calls▁begin｜>",
+    head=f"<｜tool▁call▁begin｜>function<｜tool▁sep｜>{NAME}\n```json\n",
+    tail="\n```<｜tool▁call▁end｜>",
     separator="\n",
-    end=DEEPSEEK_CALLS_END,
-    other_markers=(DEEPSEEK_CALL, DEEPSEEK_SEPARATOR, DEEPSEEK_CALL_END, DEEPSEEK_CALLS_END),
-    read=CallReader.deepseek,
+    end="<｜tool▁calls▁end｜>",
 )
-FORMATS = {
-    "hermes": HERMES,
-    "mistral": _MISTRAL,
-    "mistral_v11": msgspec.structs.replace(
-        _MISTRAL, lead="", head="NAME[ARGS]", tail="", separator="[TOOL_CALLS]", end=""
+_DEEPSEEK_V31 = replace(
+    DEEPSEEK_V3,
+    name="deepseek_v31",
+    head=f"<｜tool▁call▁begin｜>{NAME}<｜tool▁sep｜>",
+    tail="<｜tool▁call▁end｜>",
+    separator="",
+)
+_PYTHONIC = CallFormat(
+    name="pythonic",
+    trigger="",
+    lead="[",
+    head=f"{NAME}(",
+    keyed=KeyedArguments(opening=f"{KEY}=", separator=", ", quote='"', python_constants=True),
+    tail=")",
+    separator=", ",
+    end="]",
+    unmarked=True,
+)
+_NAMED = (
+    HERMES,
+    CallFormat(
+        name="llama3",
+        trigger="<|python_tag|>",
+        head=f'{{"name": "{NAME}", "parameters": ',
+        tail="}",
+        separator="; ",
+        unmarked=True,
     ),
-    "deepseek_v3": DEEPSEEK_V3,
-    "deepseek_v31": msgspec.structs.replace(
-        DEEPSEEK_V3, head=f"{DEEPSEEK_CALL}NAME{DEEPSEEK_SEPARATOR}", tail=DEEPSEEK_CALL_END, separator=""
+    # Other servers have one name for all versions of each of these two syntaxes.
+    replace(_MISTRAL, also=_MISTRAL_WITH_ID),
+    replace(_MISTRAL_V11, also=replace(_MISTRAL_WITH_ID, also=_MISTRAL)),
+    replace(DEEPSEEK_V3, also=_DEEPSEEK_V31),
+    replace(_DEEPSEEK_V31, also=DEEPSEEK_V3),
+    CallFormat(
+        name="qwen3_coder",
+        trigger="<tool_call>",
+        head=f"\n<function={NAME}>",
+        keyed=KeyedArguments(opening=f"\n<parameter={KEY}>\n", closing="\n</parameter>"),
+        tail="\n</function>\n</tool_call>",
+        separator="\n<tool_call>",
     ),
-    # This is tried last, since its plain JSON could be part of another format.
-    "llama3": _LLAMA3,
-}
-
-
-class Dialect(msgspec.Struct, frozen=True, kw_only=True):
-    """What a chat template can render of tool use. The rest is rewritten into ordinary messages."""
-
-    format: CallFormat
-    shows_tools: bool = False
-    arguments: ArgumentForm | None = None
-    """How the template takes a past call's arguments. None if it does not show calls."""
-    shows_parallel_calls: bool = True
-    shows_results: bool = False
-    shows_system: bool
-    keeps_system_after_result: bool = True
-    takes_user_after_result: bool = True
-
-
-def find_dialect(tokenizer: Tokenizer, parser: str, with_tools: bool) -> Dialect:
-    def render(messages: list[dict[str, Any]]) -> str:
-        try:
-            return tokenizer.render_chat(messages, tools=[_TOOL.for_template()] if with_tools else None)
-        except InvalidRequestError:
-            return ""
-
-    shows_system = "probe_system" in render([_SYSTEM, _USER])
-    rendered = {form: render(_exchange(form, calls=1)) for form in _ARGUMENTS}
-    candidates = FORMATS.values() if parser == "auto" else [FORMATS[parser]]
-    matches = [(each, form) for each in candidates for form in rendered if _is_in(each, rendered[form])]
-    form: ArgumentForm | None
-    if matches:
-        call_format, form = matches[0]
-    elif parser != "auto":
-        call_format = FORMATS[parser]
-        form = next((form for form in rendered if "probe_value" in rendered[form]), None)
-    elif tokenizer.templates.mention(DEEPSEEK_V3.trigger):
-        # R1's template shows calls only beside null content, and then closes them wrongly.
-        call_format, form = DEEPSEEK_V3, None
-    else:
-        # The template may have a syntax that we cannot parse, so we describe the tools in Hermes format.
-        return Dialect(format=HERMES, shows_system=shows_system)
-    exchange = _exchange(form or "string", calls=1)
-    return Dialect(
-        format=call_format,
-        shows_tools=_TOOL.name in render([_USER]),
-        arguments=form,
-        shows_parallel_calls=not form or render(_exchange(form, calls=2)).count("probe_value") > 1,
-        shows_results=(form is not None or call_format is DEEPSEEK_V3)
-        and "probe_result" in rendered[form or "string"],
-        shows_system=shows_system,
-        keeps_system_after_result=not (form and shows_system)
-        or "probe_system" in render([_SYSTEM, *exchange]),
-        takes_user_after_result=not form or bool(render([*exchange, _USER])),
-    )
-
-
-def _exchange(form: ArgumentForm, calls: int) -> list[dict[str, Any]]:
-    function = {"name": _TOOL.name, "arguments": _ARGUMENTS[form]}
-    tool_calls = [{"id": each, "type": "function", "function": function} for each in _IDS[:calls]]
-    result = {"role": "tool", "name": _TOOL.name, "content": "probe_result"}
-    results = [result | {"tool_call_id": each} for each in _IDS[:calls]]
-    return [_USER, {"role": "assistant", "content": "", "tool_calls": tool_calls}, *results]
-
-
-def _is_in(call_format: CallFormat, text: str) -> bool:
-    call = call_format.opening + call_format.head_of(_TOOL.name) + _ARGUMENTS["string"]
-    # Some of Mistral's templates show a past call's id, which the model need not write.
-    return "".join(call.split()) in "".join(text.replace(f"[CALL_ID]{_IDS[0]}", "").split())
+    CallFormat(
+        name="kimi_k2",
+        trigger="<|tool_calls_section_begin|>",
+        head=f"<|tool_call_begin|>functions.{NAME}:{ID}<|tool_call_argument_begin|>",
+        tail="<|tool_call_end|>",
+        separator="",
+        end="<|tool_calls_section_end|>",
+        ids="named",
+    ),
+    _PYTHONIC,
+    replace(_PYTHONIC, name="lfm2", trigger="<|tool_call_start|>", end="]<|tool_call_end|>", unmarked=False),
+)
+FORMATS = {each.name: each for each in _NAMED}

@@ -3,27 +3,24 @@
 import hashlib
 import itertools
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Literal
-
-import msgspec
+from typing import Any
 
 from tailrace.errors import InvalidRequestError
 from tailrace.text.chat_template import prepare_messages
 from tailrace.text.control_tokens import unmarked, with_marks
+from tailrace.text.probes import Message
+from tailrace.text.roles import INSTRUCTIONS
 from tailrace.text.tokenizer import Tokenizer
 from tailrace.text.tools.definitions import Tool, to_json
-from tailrace.text.tools.formats import FORMATS, CallFormat, Dialect
-
-Message = dict[str, Any]
-Mark = Callable[[str], str]
-"""Marks the control tokens in a text that we write, as the template's own are marked."""
+from tailrace.text.tools.dialect import Dialect
+from tailrace.text.tools.formats import FORMATS, HERMES, CallFormat, Mark, decoded_arguments
 
 # Decoding arguments takes far more memory than their text.
 MAX_ARGUMENT_BRACKETS = 2**18
 
-_ROLES = ("assistant", "system", "developer")
+_ROLES = ("assistant", *INSTRUCTIONS)
 _CALL_MARKERS = frozenset(marker for each in FORMATS.values() for marker in each.markers)
 _REASONING = re.compile("think|thought", re.IGNORECASE)
 _PROBES = (("system", "user"), ("user", "assistant", "user"), ("user", "assistant", "tool"))
@@ -50,7 +47,10 @@ def replay(messages: Sequence[Mapping[str, Any]], dialect: Dialect, mark: Mark =
             turns[-1][1].append(message)
         else:
             turns.append((None, [message]))
-    replayed = [each for message, results in turns for each in _turn(message, results, dialect, mark)]
+    indexes = itertools.count()
+    replayed = [
+        each for message, results in turns for each in _turn(message, results, dialect, mark, indexes)
+    ]
     if not dialect.takes_user_after_result:
         replayed = list(_answer_results(replayed))
     if not dialect.keeps_system_after_result:
@@ -72,16 +72,11 @@ def describe_tools(tools: Sequence[Tool], call_format: CallFormat, mark: Mark) -
     )
 
 
-def with_preface(messages: list[Message], text: str, role: Literal["system", "user"]) -> list[Message]:
-    """Adds `text` to the opening message of that role, or as such a message."""
-    at = 0
-    while role == "user" and at < len(messages) and messages[at]["role"] == "system":
-        at += 1
-    if at == len(messages) or messages[at]["role"] != role:
-        return [*messages[:at], {"role": role, "content": text}, *messages[at:]]
-    own = messages[at]["content"]
-    content = f"{own}\n\n{text}" if role == "system" else f"{text}\n\n{own}"
-    return [*messages[:at], messages[at] | {"content": content}, *messages[at + 1 :]]
+def with_preface(messages: list[Message], text: str) -> list[Message]:
+    """Adds `text` to the opening system message, or as one."""
+    if messages[0]["role"] not in INSTRUCTIONS:
+        return [{"role": "system", "content": text}, *messages]
+    return [messages[0] | {"content": f"{messages[0].get('content', '')}\n\n{text}"}, *messages[1:]]
 
 
 def _answer_results(messages: list[Message]) -> Iterator[Message]:
@@ -104,7 +99,9 @@ def _fold_system(messages: list[Message]) -> list[Message]:
     users = [at for at, message in enumerate(rest) if message["role"] == "user"]
     if system["role"] != "system" or not users or users[-1] == len(rest) - 1:
         return messages
-    return rest[: users[-1]] + with_preface(rest[users[-1] :], system["content"], "user")
+    user = rest[users[-1]]
+    rest[users[-1]] = user | {"content": f"{system['content']}\n\n{user['content']}"}
+    return rest
 
 
 def _merge_user_turns(messages: list[Message]) -> list[Message]:
@@ -130,57 +127,71 @@ def _check_calls(messages: list[Message]) -> None:
         raise InvalidRequestError(problem, "messages")
 
 
-def _turn(message: Message | None, results: list[Message], dialect: Dialect, mark: Mark) -> Iterator[Message]:
+def _turn(
+    message: Message | None, results: list[Message], dialect: Dialect, mark: Mark, indexes: Iterator[int]
+) -> Iterator[Message]:
     given = message.pop("tool_calls", []) if message else []
     calls = [_call(call, dialect) for call in given]
     places = {call["id"]: place for place, call in enumerate(calls)}
+    for call in calls:
+        call["id"] = _id(call["id"], dialect, call["function"]["name"], next(indexes))
     answers: list[list[Message]] = [[] for _ in range(len(calls) + 1)]
     """Results grouped by call, then unmatched ones. Most templates omit ids, so the order must match."""
     for result in results:
-        result["tool_call_id"] = call_id = _id(result.get("tool_call_id"), dialect)
-        if call_id in places:
-            result.setdefault("name", calls[places[call_id]]["function"]["name"])
+        if (call_id := str(result.get("tool_call_id", ""))) in places:
+            call = calls[places[call_id]]
+            result["tool_call_id"] = call["id"]
+            result.setdefault("name", call["function"]["name"])
+        else:
+            result["tool_call_id"] = _id(call_id, dialect, "", 0) if dialect.ids == "short" else call_id
         answers[places.get(call_id, -1)].append(result)
 
     if message and calls and dialect.arguments is None:
-        written = dialect.format.write(
+        written = (dialect.format or HERMES).write(
             [(call["function"]["name"], call["function"]["arguments"]) for call in calls], mark
         )
         yield message | {"content": f"{message['content']}\n{written}" if message["content"] else written}
     elif message and calls and not dialect.shows_parallel_calls:
         for call, answer in zip(calls, answers, strict=False):
-            yield message | {"tool_calls": [call]}
+            yield _with_calls(message, [call], dialect)
             yield from _results(answer, dialect, mark)
-            message = {"role": message["role"], "content": ""}
+            message = {key: "" for key in ("content", "reasoning_content") if key in message} | {
+                "role": "assistant"
+            }
         answers = answers[-1:]
     elif message:
-        yield message | {"tool_calls": calls} if calls else message
+        yield _with_calls(message, calls, dialect) if calls else message
     yield from _results([result for answer in answers for result in answer], dialect, mark)
+
+
+def _with_calls(message: Message, calls: list[dict[str, Any]], dialect: Dialect) -> Message:
+    is_omitted = dialect.omits_empty_content and not message["content"]
+    return message | {"tool_calls": calls} | ({"content": None} if is_omitted else {})
 
 
 def _call(call: object, dialect: Dialect) -> dict[str, Any]:
     match call:
         case {"function": {"name": str(name), "arguments": dict() | str() as arguments}, **rest}:
-            arguments = _decoded(arguments) if isinstance(arguments, str) else arguments
-            if dialect.arguments != "object" and not isinstance(arguments, str):
+            arguments = decoded_arguments(arguments) if isinstance(arguments, str) else arguments
+            if (
+                isinstance(arguments, str)
+                and dialect.arguments == "object"
+                and dialect.format
+                and dialect.format.keyed
+            ):
+                arguments = {"arguments": arguments}  # These templates go through the keys of an object.
+            elif dialect.arguments != "object" and not isinstance(arguments, str):
                 arguments = to_json(arguments, "messages")
             function = {"name": name, "arguments": arguments}
-            return {"id": _id(rest.get("id"), dialect), "type": "function", "function": function}
+            return {"id": str(rest.get("id") or ""), "type": "function", "function": function}
     form = '{"id": ..., "function": {"name": ..., "arguments": {...}}}'
     raise InvalidRequestError(f"Each of a message's 'tool_calls' must have the form {form}.", "messages")
 
 
-def _decoded(arguments: str) -> dict[str, Any] | str:
-    """Parses the arguments. Malformed ones are kept as text, since an error would block every later turn."""
-    try:
-        return msgspec.json.decode(arguments.strip() or "{}", type=dict[str, Any])
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
-        return arguments
-
-
-def _id(given: object, dialect: Dialect) -> str:
-    text = "" if given is None else str(given)
-    if not dialect.format.short_ids or (len(text) == 9 and text.isascii() and text.isalnum()):
+def _id(text: str, dialect: Dialect, name: str, index: int) -> str:
+    if dialect.ids == "named":
+        return f"functions.{name}:{index}"
+    if dialect.ids == "any" or (len(text) == 9 and text.isascii() and text.isalnum()):
         return text
     # A hash keeps the prompt the same on the next turn, which the prefix cache needs.
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:9]
@@ -210,8 +221,7 @@ def find_assistant_tags(tokenizer: Tokenizer) -> list[str]:
     return sorted(tags | {each for each in others if each not in turns})
 
 
-def mark_assistant_tags(messages: Sequence[Mapping[str, Any]], tags: Sequence[str]) -> list[dict[str, Any]]:
-    prepared = prepare_messages(messages)
+def mark_assistant_tags(prepared: list[Message], tags: Sequence[str]) -> list[Message]:
     for message in prepared:
         if message["role"] in _ROLES and "content" in message:
             message["content"] = with_marks(message["content"], tags)

@@ -240,9 +240,7 @@ def _finder(store: ResponseStore, on_recall: Callable[[int], None]) -> Callable[
 def _add(history: History, where: str, item: Item) -> None:
     match item:
         case MessageItem():
-            # Templates know "developer" by its older name, and some drop a role that they do not know.
-            role = "system" if item.role == "developer" else item.role
-            history.add_content(role, _pieces(f"{where}.content", item.content, role == "user"))
+            history.add_content(item.role, _pieces(f"{where}.content", item.content, item.role == "user"))
         case ReasoningItem():
             history.add_reasoning(_reasoning(where, item))
         case FunctionCallItem():

@@ -32,7 +32,7 @@ from tailrace.protocols.openai.responses.tools import Choice, ToolList, Tools
 from tailrace.protocols.openai.responses.truncation import truncated
 from tailrace.protocols.requests import METADATA_LIMITS, GenerationRequest
 from tailrace.protocols.schemas import Json, Schema, at_most, between, unsupported
-from tailrace.protocols.turn import count_tokens, field_names, placed_for_template
+from tailrace.protocols.turn import count_tokens, field_names
 from tailrace.service import ChatRequest, ModelService
 from tailrace.types import require_neutral
 
@@ -182,7 +182,7 @@ class ResponseTurn:
 
         def chat_of(messages: list[Json]) -> ChatRequest:
             return ChatRequest(
-                messages=placed_for_template(service, messages),
+                messages=messages,
                 tools=shown,
                 tool_choice=choice,
                 parallel_tool_calls=request.parallel_tool_calls,

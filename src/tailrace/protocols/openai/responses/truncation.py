@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tailrace.errors import ContextLengthError
 from tailrace.protocols.schemas import Json
+from tailrace.text.roles import INSTRUCTIONS
 
 
 class _Cut(NamedTuple):
@@ -43,14 +44,14 @@ def _cuts(messages: list[Json]) -> list[_Cut]:
     results, while the user's message stays.
     """
     roles = [message["role"] for message in messages]
-    head = next((index for index, role in enumerate(roles) if role != "system"), len(roles))
+    head = next((index for index, role in enumerate(roles) if role not in INSTRUCTIONS), len(roles))
     boundaries = _outside_calls(messages)
     start, end = head, head
     cuts = []
     for index in boundaries:
         if roles[index] == "user":
             # A system message just before the user's is about the same turn.
-            start, end = index - (index > head and roles[index - 1] == "system"), index + 1
+            start, end = index - (index > head and roles[index - 1] in INSTRUCTIONS), index + 1
             if start > head:
                 cuts.append(_Cut(head, start, end, end))
     last_user = max((index for index, role in enumerate(roles) if role == "user"), default=-1)

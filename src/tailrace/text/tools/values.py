@@ -1,0 +1,278 @@
+"""Turns the values of tagged, Python-style and Gemma-style arguments into JSON, by the tool's schema."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import msgspec
+
+from tailrace.text.parts import Cursor, Read, Sink
+from tailrace.text.tools.formats import JSON_TYPES, PYTHON_QUOTES, json_type
+
+Schema = Mapping[str, Any]
+
+MAX_DEPTH = 64
+REPEATED = "x-repeated"
+"""In a merged schema, a list of the keywords that it could not hold twice, each as a schema of its own."""
+_MAX_BRANCHES = 1024
+_PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
+_BARE = re.compile(r"[^,:=()\[\]{}<\n]*")
+_CLOSERS = {"[": "]", "(": ")", "{": "}"}
+_ESCAPES = {
+    "n": "\n",
+    "t": "\t",
+    "r": "\r",
+    "b": "\b",
+    "f": "\f",
+    "\n": "",
+    **{each: each for each in "\\'\"/"},
+}
+_HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
+_HEX = tuple("0123456789abcdefABCDEF")
+
+
+def escaped(text: str) -> str:
+    """Returns the text as it stands between the quotes of a JSON string."""
+    return json.dumps(text, ensure_ascii=False)[1:-1]
+
+
+def branches(schema: object, root: Schema) -> list[dict[str, Any]]:
+    """Splits a schema into alternatives that each have one `type`, with references and unions resolved."""
+    found: list[dict[str, Any]] = []
+    waiting = [schema]
+    # The bound ends cycles of references.
+    for _ in range(_MAX_BRANCHES):
+        if not waiting:
+            break
+        if (each := waiting.pop(0)) is False:
+            continue
+        rest = dict(each) if isinstance(each, Mapping) else {}
+        union = next((key for key in ("anyOf", "oneOf") if isinstance(rest.get(key), list)), None)
+        if isinstance(reference := rest.pop("$ref", None), str):
+            waiting.append(_merged(rest, _resolved(reference, root)))
+        elif union:
+            options = rest.pop(union)
+            waiting += [_merged(rest, option) for option in options if option is not False]
+        elif isinstance(parts := rest.pop("allOf", None), list) and parts:
+            waiting.append(_merged(rest | ({"allOf": parts[1:]} if parts[1:] else {}), parts[0]))
+        else:
+            found += _by_type(rest)
+    return found
+
+
+def types_of(schema: object, root: Schema) -> frozenset[str]:
+    return frozenset(each["type"] for each in branches(schema, root)) or frozenset(JSON_TYPES)
+
+
+def member(schema: object, key: str, root: Schema) -> object:
+    """Returns the schema of an object's property."""
+    options = []
+    for each in branches(schema, root):
+        if each["type"] == "object":
+            properties = each.get("properties")
+            if isinstance(properties, Mapping) and key in properties:
+                options.append(properties[key])
+            elif isinstance(others := each.get("additionalProperties"), Mapping):
+                options.append(others)
+    return {"anyOf": options} if options else {}
+
+
+def item(schema: object, root: Schema) -> object:
+    """Returns the schema of an array's items."""
+    options = [each["items"] for each in branches(schema, root) if isinstance(each.get("items"), Mapping)]
+    return {"anyOf": options} if options else {}
+
+
+def typed(text: str, types: frozenset[str], is_python: bool) -> str:
+    """Converts raw text to JSON: to another of the allowed types if it spells one, and else to a string."""
+    value = _json_of(text, may_be_python=is_python or "string" not in types)
+    kind = json_type(_ANY_JSON.decode(value)) if value else "string"
+    fits = kind in types or (kind == "integer" and "number" in types)
+    # A value of the wrong type is passed on as the model meant it, for the tool to refuse.
+    if value and kind != "string" and (fits or "string" not in types):
+        return value
+    return f'"{escaped(text)}"'
+
+
+def _no_float(_: str) -> float:
+    """Numbers are passed on as they were written, so only their type matters, even out of range."""
+    return 0.0
+
+
+def _json_of(text: str, may_be_python: bool) -> str | None:
+    """Reads JSON, or else a Python literal, which some templates write for lists and objects."""
+    if _is_json(text):
+        return text.strip()
+    if not may_be_python:
+        return None
+    cursor = Cursor()
+    cursor.add(text)
+    cursor.ended = True
+    results = []
+
+    def read() -> Read[None]:
+        value = yield from LiteralReader(cursor, "'").value()
+        yield from cursor.spaces()
+        results.append(None if (yield from cursor.peek()) else value)
+
+    next(read(), None)
+    return results[0]
+
+
+def _is_json(text: str) -> bool:
+    try:
+        _ANY_JSON.decode(text)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return False
+    return True
+
+
+_ANY_JSON = msgspec.json.Decoder(float_hook=_no_float)
+
+
+def _by_type(schema: dict[str, Any]) -> list[dict[str, Any]]:
+    if (given := schema.get("type")) == []:
+        return []
+    kinds = [each for each in (given if isinstance(given, list) else [given]) if each in JSON_TYPES]
+    kinds += ["null"] if kinds and schema.pop("nullable", False) is True else []
+    values = [schema.pop("const")] if "const" in schema else schema.get("enum")
+    if not isinstance(values, list):
+        return [schema | {"type": kind} for kind in kinds or JSON_TYPES]
+    by_kind: dict[str, list[Any]] = {}
+    for value in values:
+        kind = json_type(value)
+        if not kinds or kind in kinds or (kind == "integer" and "number" in kinds):
+            by_kind.setdefault(kind, []).append(value)
+    return [schema | {"type": kind, "enum": each} for kind, each in by_kind.items()]
+
+
+def _merged(outer: dict[str, Any], inner: object) -> dict[str, Any]:
+    """Returns one schema that asks for what both do."""
+    if not isinstance(inner, Mapping):
+        return outer
+    merged = outer | dict(inner)
+    deferred, repeated = list[object](), list[object]()
+    for key in outer.keys() & inner.keys():
+        match key, outer[key], inner[key]:
+            case "required" | "allOf" | "x-repeated", list(one), list(other):
+                merged[key] = one + other
+            case "properties", dict(one), dict(other):
+                both = {name: {"allOf": [one[name], other[name]]} for name in one.keys() & other.keys()}
+                merged[key] = one | other | both
+            case "enum", list(one), list(other):
+                merged[key] = [each for each in one if each in other]
+            case "type", one, other:
+                merged[key] = sorted(_kinds(one) & _kinds(other))
+            case "anyOf" | "oneOf", one, _:
+                deferred.append({key: one})
+            case _, one, other if one != other:
+                repeated.append({key: one})
+    for key, more in ("allOf", deferred), (REPEATED, repeated):
+        if more and isinstance(earlier := merged.get(key, []), list):
+            merged[key] = earlier + more
+    return merged
+
+
+def _kinds(given: object) -> set[str]:
+    kinds = {each for each in (given if isinstance(given, list) else [given]) if each in JSON_TYPES}
+    return kinds | {"integer"} if "number" in kinds else kinds
+
+
+def _resolved(reference: str, root: Schema) -> object:
+    found: object = root
+    for step in reference.split("/")[1:]:
+        step = step.replace("~1", "/").replace("~0", "~")
+        if isinstance(found, list) and step.isdecimal() and int(step) < len(found):
+            found = found[int(step)]
+        else:
+            found = found.get(step) if isinstance(found, Mapping) else None
+    return found
+
+
+class LiteralReader:
+    """Reads values written as in JSON or Python, or with `quote` around strings and bare keys."""
+
+    def __init__(self, cursor: Cursor, quote: str) -> None:
+        self._cursor = cursor
+        self._quotes = ('"""', "'''", *PYTHON_QUOTES)
+        self._raw_quote = "" if quote in PYTHON_QUOTES else quote
+
+    def value(self, depth: int = 0) -> Read[str | None]:
+        """Returns the value as JSON, or None if it is malformed or cut short."""
+        cursor, pieces = self._cursor, list[str]()
+        if quote := (yield from self.open_string()):
+            is_whole = yield from self.string(quote, pieces.append)
+            return f'"{escaped("".join(pieces))}"' if is_whole else None
+        if bracket := (yield from cursor.literal(*_CLOSERS)):
+            return (yield from self._container(bracket, depth + 1)) if depth < MAX_DEPTH else None
+        if not (word := (yield from cursor.run(_BARE)).strip()):
+            return None
+        return _PYTHON_CONSTANTS.get(word) or (word if _is_json(word) else f'"{escaped(word)}"')
+
+    def open_string(self) -> Read[str]:
+        """Consumes and returns an opening quote, if one is next."""
+        yield from self._cursor.spaces()
+        return (yield from self._cursor.literal(*filter(None, (self._raw_quote, *self._quotes))))
+
+    def string(self, quote: str, sink: Sink, is_end: Callable[[], Read[bool]] | None = None) -> Read[bool]:
+        """Sends the rest of a string to `sink`, and returns whether it was closed.
+
+        `is_end` looks at what follows a quote, for models that leave quotes inside a string unescaped.
+        """
+        cursor = self._cursor
+        markers = (quote,) if quote == self._raw_quote else (quote, "\\")
+        while marker := (yield from cursor.until(markers, sink)):
+            if marker == "\\":
+                sink((yield from self._escape()))
+            elif is_end is None or (yield from cursor.look(is_end())):
+                return True
+            else:
+                sink(marker)
+        return False
+
+    def _escape(self) -> Read[str]:
+        """As in Python, a backslash that begins no escape stays in the string."""
+        cursor = self._cursor
+        if letter := (yield from cursor.literal(*_ESCAPES)):
+            return _ESCAPES[letter]
+        return (yield from cursor.attempt(self._character())) or "\\"
+
+    def _character(self) -> Read[str]:
+        code = yield from self._code()
+        if code is not None and 0xD800 <= code < 0xDC00 and (yield from self._cursor.literal("\\")):
+            low = yield from self._code()
+            is_pair = low is not None and 0xDC00 <= low < 0xE000
+            code = 0x10000 + ((code - 0xD800) << 10) + (low or 0) - 0xDC00 if is_pair else None
+        return "" if code is None or code > 0x10FFFF or 0xD800 <= code < 0xE000 else chr(code)
+
+    def _code(self) -> Read[int | None]:
+        if not (letter := (yield from self._cursor.literal(*_HEX_DIGITS))):
+            return None
+        digits = ""
+        while len(digits) < _HEX_DIGITS[letter]:
+            if not (digit := (yield from self._cursor.literal(*_HEX))):
+                return None
+            digits += digit
+        return int(digits, 16)
+
+    def _container(self, bracket: str, depth: int) -> Read[str | None]:
+        cursor, members = self._cursor, list[str]()
+        while not (yield from self._after_spaces(_CLOSERS[bracket])):
+            if (value := (yield from self.value(depth))) is None:
+                return None
+            if bracket == "{":
+                key = value if value.startswith('"') else f'"{escaped(value)}"'
+                if not (yield from self._after_spaces(":")):
+                    return None
+                if (value := (yield from self.value(depth))) is None:
+                    return None
+                value = f"{key}: {value}"
+            members.append(value)
+            if not (yield from self._after_spaces(",")) and (yield from cursor.peek()) != _CLOSERS[bracket]:
+                return None
+        return f"{{{', '.join(members)}}}" if bracket == "{" else f"[{', '.join(members)}]"
+
+    def _after_spaces(self, marker: str) -> Read[str]:
+        yield from self._cursor.spaces()
+        return (yield from self._cursor.literal(marker))

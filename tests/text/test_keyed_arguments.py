@@ -1,0 +1,217 @@
+"""Tagged, Python-style and Gemma-style arguments: derived from a template, parsed, typed and enforced."""
+
+import json
+import random
+
+import jsonschema
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tailrace.service import Tool
+from tailrace.text.grammar import lark_of
+from tailrace.text.output_parser import ExpectedCalls, SplittingParser
+from tailrace.text.tools.formats import FORMATS
+from tests.text.test_chat_tools import Model
+from tests.text.test_output_parser import cut
+from tests.text.toy_chats import calls_template, parsed
+
+_RAW = "{{ v if v is string else v | tojson }}"
+_QUOTED = (
+    "{% macro q(v) %}{% if v is string %}<q>{{ v }}<q>{% elif v is mapping %}"
+    "{{ '{' }}{% for k, x in v | dictsort %}{{ k }}:{{ q(x) }}{{ ',' if not loop.last }}{% endfor %}{{ '}' }}"
+    "{% elif v is sequence %}[{% for x in v %}{{ q(x) }}{{ ',' if not loop.last }}{% endfor %}]"
+    "{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
+)
+_NESTED = (
+    "{% macro n(k, v) %}<a><{{ k }}>{% if v is mapping %}{% for j, x in v.items() %}{{ n(j, x) }}{% endfor %}"
+    "{% elif v is sequence and v is not string %}{% for x in v %}{{ n('li', x) }}{% endfor %}"
+    f"{{% else %}}{_RAW}{{% endif %}}<a></{{{{ k }}}}>{{% endmacro %}}"
+)
+
+
+def _arguments(each):
+    return f"{{% for k, v in f.arguments.items() %}}{each}{{% endfor %}}"
+
+
+# No model writes these, so only derivation can know them.
+SYNTAXES = {
+    "tagged": calls_template(
+        "<do={{ f.name }}>" + _arguments(f"\n<in={{{{ k }}}}>\n{_RAW}{{{{ '\n' }}}}</in>") + "</do>"
+    ),
+    "typed": calls_template(
+        "<do>{{ f.name }}"
+        + _arguments(f'<in key="{{{{ k }}}}" raw="{{{{ "yes" if v is string else "no" }}}}">{_RAW}</in>')
+        + "</do>"
+    ),
+    "wrapped": calls_template(
+        "<do>{{ f.name }}"
+        + _arguments(
+            f"<in {{{{ k }}}}>{{% if v is string and '<' in v %}}<![[{{{{ v }}}}]]>"
+            f"{{% else %}}{_RAW}{{% endif %}}</in>"
+        )
+        + "</do>"
+    ),
+    "python": calls_template(
+        "<do>{{ f.name }}("
+        + _arguments("{{ k }}={{ ([v] | string)[1:-1] }}{{ ', ' if not loop.last }}")
+        + ")</do>"
+    ),
+    "quoted": _QUOTED + calls_template("<do>call:{{ f.name }}{{ q(f.arguments) }}</do>"),
+    "nested": _NESTED + calls_template("<do>{{ f.name }}" + _arguments("{{ n(k, v) }}") + "</do>"),
+}
+POINT = {
+    "type": "object",
+    "properties": {"tag": {"enum": ["7", "b"]}, "x": {"type": "number"}},
+    "required": ["tag"],
+}
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "code": {"type": "string"},
+        "count": {"type": "integer", "minimum": 1, "maximum": 9},
+        "flag": {"type": "boolean"},
+        "note": {"anyOf": [{"type": "string", "pattern": "^[0-9]{2,4}$"}, {"type": "null"}]},
+        "points": {"type": "array", "items": {"$ref": "#/$defs/point"}, "minItems": 1, "maxItems": 2},
+    },
+    "required": ["code"],
+    "$defs": {"point": POINT | {"additionalProperties": False}},
+}
+TOOL = Tool("f.g:h", "Does.", SCHEMA)
+SCRAPS = [*"<>&\"'\\\n ,:()[]{}é🦀", "12", "0.5", "true", "null", "</in>x", "<do>", "</think>", "\\n", "a"]
+ARGUMENTS = st.fixed_dictionaries(
+    {"code": st.lists(st.sampled_from(SCRAPS), max_size=8).map("".join)},
+    optional={
+        "count": st.integers(1, 9),
+        "flag": st.booleans(),
+        "note": st.sampled_from(["007", "12"]),
+        "points": st.lists(
+            st.fixed_dictionaries({"tag": st.sampled_from("7b")}, optional={"x": st.sampled_from([1, -2.5])}),
+            min_size=1,
+            max_size=2,
+        ),
+    },
+).map(lambda each: dict(sorted(each.items())))
+
+
+@pytest.fixture(scope="module", params=SYNTAXES)
+def model(request, tmp_path_factory):
+    return Model(tmp_path_factory.mktemp("syntax"), SYNTAXES[request.param])
+
+
+def output_of(model, *arguments):
+    calls = [{"id": "a", "function": {"name": TOOL.name, "arguments": each}} for each in arguments]
+    text = model.tokenizer.render_chat([{"role": "assistant", "tool_calls": calls}])
+    return text.removeprefix("(assistant)").removesuffix("(assistant)")
+
+
+def decoded(result):
+    return result and (result[1], [(name, json.loads(text)) for name, text in result[2]])
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(st.lists(ARGUMENTS, min_size=1, max_size=2), st.data())
+def test_what_the_template_writes_comes_back_exactly_however_it_is_split(model, arguments, data):
+    output, new_parser = output_of(model, *arguments), model.prepare(tools=[TOOL]).new_parser
+    whole = parsed(new_parser(), [f"Hm.\n{output}"])
+    assert decoded(whole) == ("Hm.", [(TOOL.name, each) for each in arguments])
+    for pieces in f"Hm.\n{output}", cut(f"Hm.\n{output}", data):
+        assert parsed(new_parser(), pieces) == whole
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(ARGUMENTS, st.lists(st.sampled_from(SCRAPS), max_size=3).map("".join), st.data())
+def test_every_split_of_a_damaged_call_gives_the_same(model, arguments, flaw, data):
+    start, *rest = cut(output_of(model, arguments), data)
+    output, new_parser = start + flaw + "".join(rest[1:]), model.prepare(tools=[TOOL]).new_parser
+    whole = parsed(new_parser(), [output])
+    for pieces in output, cut(output, data):
+        assert parsed(new_parser(), pieces) == whole
+    assert whole[2] or whole[1] == output
+
+
+def test_a_call_that_is_cut_inside_a_value_is_not_valid_json(model):
+    output = output_of(model, {"code": "rm -r /tmp/only/this"})
+    [(_, text)] = parsed(model.prepare(tools=[TOOL]).new_parser(), output.partition("only")[0])[2]
+    assert text == '{"code": "rm -r /tmp/'
+
+
+def test_our_own_writing_of_a_call_is_read_back(model):
+    form = model.service.format.dialect(with_tools=True).format
+    arguments = {"code": "a < 1\n", "count": 2, "flag": False, "points": [{"tag": "7", "x": 1.5}]}
+    output = form.write([(TOOL.name, json.dumps(arguments))])
+    for choice in "auto", "required":
+        assert decoded(model.says(output, tools=[TOOL], tool_choice=choice)) == ("", [(TOOL.name, arguments)])
+
+
+def test_whatever_the_grammar_allows_fits_the_schema(model):
+    code = {"type": "string", "maxLength": 4, "allOf": [{"pattern": "^a"}, {"pattern": "[0-9]$"}]}
+    schema = SCHEMA | {"properties": SCHEMA["properties"] | {"code": code}}
+    prepared = model.prepare(
+        tools=[Tool("f", parameters=schema, strict=True)], tool_choice="required", parallel_tool_calls=False
+    )
+    grammar, chance, keys = (
+        model.grammars.compile(lark_of(prepared.params.guided_decoding)),
+        random.Random(0),
+        set(),
+    )
+    for _ in range(25):
+        matcher, ids = grammar.start.deep_copy(), []
+        while not matcher.is_accepting():
+            bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
+            ids.append(chance.choice(np.flatnonzero(bits).tolist()))
+            assert matcher.consume_token(ids[-1])
+        text, [(_, arguments)] = decoded(parsed(prepared.new_parser(), [model.tokenizer.decode(ids)]))
+        assert not text
+        jsonschema.validate(arguments, schema)
+        keys |= arguments.keys()
+    assert keys == SCHEMA["properties"].keys()
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "string"}, "123", "123"),
+        ({"type": "string"}, '{"a": 1}', '{"a": 1}'),
+        ({"type": "string"}, "\n a \n", "\n a \n"),
+        ({"type": "string"}, "a\n</parameter>\nb", "a\n</parameter>\nb"),
+        ({"type": ["string", "null"]}, "null", None),
+        ({"type": ["string", "null"]}, "None", "None"),
+        ({"type": ["string", "null"]}, "1.0", "1.0"),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"type": "number"}, " 3 ", 3),
+        ({"type": "integer"}, "many", "many"),
+        ({"type": "boolean"}, "True", True),
+        ({"type": "array"}, "['a', None, (1, 2,)]", ["a", None, [1, 2]]),
+        ({"$ref": "#/properties/a"}, "1", 1),
+        ({}, "[1]", [1]),
+        ({}, "NaN", "NaN"),
+        ({}, "[" * 5000, "[" * 5000),
+    ],
+    ids=lambda each: str(each)[:30],
+)
+def test_a_tagged_value_is_typed_by_the_schema(schema, text, value):
+    expected = ExpectedCalls(FORMATS["qwen3_coder"], {"f": {"properties": {"a": schema}}})
+    output = f"<tool_call>\n<function=f>\n<parameter=a>\n{text}\n</parameter>\n</function>\n</tool_call>"
+    assert decoded(parsed(SplittingParser(None, expected), [output])) == ("", [("f", {"a": value})])
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        "<function=f>\n<parameter=a>\nb\n</parameter>\n</function>\n</tool_call>",
+        "<tool_call><function=f><parameter=a>b</parameter></tool_call>",
+        "<tool_call>\n<function=f>\n<parameter=a>\nb\n</parameter>",
+    ],
+    ids=["no trigger", "no line breaks or end of the function", "no ending"],
+)
+def test_a_model_may_stray_from_its_tags(output):
+    parser = SplittingParser(None, ExpectedCalls(FORMATS["qwen3_coder"], {"f": {}}))
+    assert parsed(parser, output) == ("", "", [("f", '{"a": "b"}')])
+
+
+def test_python_strings_may_use_any_quotes_and_escapes():
+    output = r'''[f(a='it's', b="""x"y""", c="\u00e9\ud83e\udd80\x41\d\ud800")]'''
+    parser = SplittingParser(None, ExpectedCalls(FORMATS["pythonic"], {"f": {}}))
+    assert decoded(parsed(parser, output)) == ("", [("f", {"a": "it's", "b": 'x"y', "c": r"é🦀A\d\ud800"})])
