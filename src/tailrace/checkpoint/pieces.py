@@ -58,12 +58,15 @@ def cut_rows(parts: Sequence[TensorRef], runs: Sequence[range]) -> list[TensorRe
 def cut_columns(matrix: TensorRef, columns: range) -> TensorRef:
     # Imported late, so that a plain model on one rank loads none of the quantized formats.
     from tailrace.checkpoint.quantized.fp8 import Fp8Columns, Fp8Ref
+    from tailrace.checkpoint.scaled import ScaledRef
 
     rows, inputs = matrix.shape
     if len(columns) == inputs:
         return matrix
     if not isinstance(matrix, ExpandingRef):
         return _piece(matrix, [range(rows)], columns)
+    if isinstance(matrix, ScaledRef) and matrix.can_keep(columns):
+        return matrix.columns(columns)
     size = rows * (matrix.row_bytes * len(columns) // inputs)
     place = matrix.name, matrix.path, 0, size, matrix.dtype, (rows, len(columns))
     if isinstance(matrix, Fp8Ref):

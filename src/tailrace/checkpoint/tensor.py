@@ -40,6 +40,10 @@ SUPPORTED = (
 BY_CODE = {kind.code: kind for kind in SUPPORTED}
 BY_DTYPE = {kind.dtype: kind for kind in SUPPORTED}
 
+INTEGER_FORMATS = tuple(kind.dtype for kind in SUPPORTED if kind.dtype not in FLOAT_FORMATS)
+SCALED_FORMATS = ("fp8", "block_fp8", "nvfp4")
+"""Small floats with scales beside them. `checkpoint/scaled.py` gives their layout."""
+
 UNSUPPORTED_NAMES = {
     first_code + step: name
     for first_code, names in {
