@@ -1,6 +1,7 @@
 """One small op interface. `reference` implements it in numpy, `cpu` in C++ and `cuda` in Triton."""
 
 from tailrace.ops.interface import (
+    Activation,
     Batch,
     CacheShape,
     DeltaRule,
@@ -11,12 +12,14 @@ from tailrace.ops.interface import (
     NgramHash,
     Ops,
     RowLayout,
+    StateSpace,
     Tensor,
     Vector,
     WeightStore,
 )
 
 __all__ = [
+    "Activation",
     "Batch",
     "CacheShape",
     "DeltaRule",
@@ -27,6 +30,7 @@ __all__ = [
     "NgramHash",
     "Ops",
     "RowLayout",
+    "StateSpace",
     "Tensor",
     "Vector",
     "WeightStore",

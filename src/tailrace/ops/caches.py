@@ -93,7 +93,7 @@ class CacheLayout:
             settings, widths = node.settings, [value.width for value in node.inputs]
             match node.op:
                 case "paged_attention" | "full_attention":
-                    layer, window = settings.get("layer", 0), settings.get("window", 0)
+                    layer, window = settings.get("layer", 0), settings["window"] if "layer" in settings else 0
                     spec = CacheSpec("sliding_window", window) if 0 < window < context else FULL
                     if layer not in (layers := groups.setdefault(spec, GroupLayout()).layers):
                         layers.append(layer)

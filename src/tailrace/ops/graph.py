@@ -9,6 +9,7 @@ from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
 from tailrace.ops.interface import (
+    Activation,
     DeltaRule,
     Experts,
     Gate,
@@ -17,6 +18,7 @@ from tailrace.ops.interface import (
     NgramHash,
     RankGroup,
     RowLayout,
+    StateSpace,
     Tensor,
     Vector,
 )
@@ -66,16 +68,24 @@ class NamedOps(ABC):
         return self._apply("head_linear", self._width(x) + growth, x, matrices=matrices)
 
     def choose_experts(
-        self, logits: Tensor, count: int, renormalizes: bool, grouping: Grouping | None = None
+        self,
+        logits: Tensor,
+        count: int,
+        renormalizes: bool,
+        grouping: Grouping | None = None,
+        scales: Vector | None = None,
     ) -> Tensor:
         settings = {"renormalizes": renormalizes, **(grouping._asdict() if grouping else {})}
-        return self._apply("choose_experts", 2 * count, logits, **settings)
+        return self._apply("choose_experts", 2 * count, logits, **settings, **_given(scales=scales))
 
     def experts(self, x: Tensor, choices: Tensor, experts: Experts) -> Tensor:
-        return self._apply("experts", self._width(x), x, choices, **experts._asdict())
+        return self._apply("experts", self._width(x), x, choices, **_settings_of(experts))
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return self._apply("scale", self._width(x), x, factor=factor)
+
+    def scale_by_position(self, x: Tensor, beta: float, period: int) -> Tensor:
+        return self._apply("scale_by_position", self._width(x), x, beta=beta, period=period)
 
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         return self._apply("add", self._width(a), a, b)
@@ -111,8 +121,11 @@ class NamedOps(ABC):
     def gelu(self, x: Tensor) -> Tensor:
         return self._apply("gelu", self._width(x), x)
 
-    def tanh(self, x: Tensor) -> Tensor:
-        return self._apply("tanh", self._width(x), x)
+    def activate(self, x: Tensor, activation: Activation, times: Tensor | None = None) -> Tensor:
+        return self._apply("activate", self._width(x), x, *_present(times), activation=activation)
+
+    def tanh(self, x: Tensor, cap: float = 1) -> Tensor:
+        return self._apply("tanh", self._width(x), x, **_given(cap=None if cap == 1 else cap))
 
     def rotary_angles(
         self, frequencies: Vector, scale: float, shifts: Tensor | None = None, axes: Vector | None = None
@@ -136,12 +149,25 @@ class NamedOps(ABC):
         scale: float,
         window: int | None = None,
         sinks: Vector | None = None,
+        head_dim: int | None = None,
     ) -> Tensor:
-        settings = {"layer": layer, "scale": scale, "window": window or 0, **_given(sinks=sinks)}
+        settings = {
+            "layer": layer,
+            "scale": scale,
+            "window": window or 0,
+            **_given(sinks=sinks, head_dim=head_dim),
+        }
         return self._apply("paged_attention", self._width(q), q, k, v, **settings)
 
-    def full_attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        return self._apply("full_attention", self._width(q), q, k, v, scale=scale)
+    def shared_attention(self, q: Tensor, layer: int, scale: float, window: int | None = None) -> Tensor:
+        return self._apply(
+            "shared_attention", self._width(q), q, layer=layer, scale=scale, window=window or 0
+        )
+
+    def full_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None = None
+    ) -> Tensor:
+        return self._apply("full_attention", self._width(q), q, k, v, scale=scale, window=window or 0)
 
     def choose_positions(
         self, q: Tensor, key: Tensor, weights: Tensor | None, owner: str, budget: int, group: int = 1
@@ -164,16 +190,31 @@ class NamedOps(ABC):
         )
 
     def convolve(
-        self, x: Tensor, taps: Vector, owner: str, dilation: int = 1, has_silu: bool = False
+        self,
+        x: Tensor,
+        taps: Vector,
+        owner: str,
+        dilation: int = 1,
+        has_silu: bool = False,
+        bias: Vector | None = None,
     ) -> Tensor:
-        return self._apply(
-            "convolve", self._width(x), x, taps=taps, owner=owner, dilation=dilation, has_silu=has_silu
-        )
+        settings = {"dilation": dilation, "has_silu": has_silu, **_given(bias=bias)}
+        return self._apply("convolve", self._width(x), x, taps=taps, owner=owner, **settings)
 
     def delta_rule(
         self, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, rule: DeltaRule, owner: str
     ) -> Tensor:
         return self._apply("delta_rule", self._width(v), q, k, v, a, b, **rule._asdict(), owner=owner)
+
+    def selective_scan(
+        self, x: Tensor, b: Tensor, c: Tensor, dt: Tensor, space: StateSpace, owner: str
+    ) -> Tensor:
+        return self._apply("selective_scan", self._width(x), x, b, c, dt, **space._asdict(), owner=owner)
+
+
+def _settings_of(experts: Experts) -> dict[str, Any]:
+    gate_up, down, gate, activation = experts
+    return {"gate_up": gate_up, "down": down, "gate": gate, **_given(activation=activation)}
 
 
 def _present(tensor: Tensor | None) -> list[Tensor]:
@@ -234,7 +275,7 @@ class Tracer(NamedOps):
         )
 
     def own_experts(self, x: Value, choices: Value, experts: Experts, first: int, total: int) -> Value:
-        return self._apply("experts", x.width, x, choices, **experts._asdict(), first=first, total=total)
+        return self._apply("experts", x.width, x, choices, **_settings_of(experts), first=first, total=total)
 
     def _apply(self, op: str, width: int, *inputs: Value, **settings: Any) -> Value:
         self.nodes.append(Node(op, width, list(inputs), settings))
@@ -250,7 +291,7 @@ class Tracer(NamedOps):
 # In these ops, an output row depends only on the same row of the inputs.
 ROW_BY_ROW = frozenset(
     {"linear", "add", "rms_norm", "layer_norm", "gelu", "tanh", "rope", "scale", "choose_experts", "experts"}
-    | {"head_linear", "concatenate", "gated", "mix_streams", "spread", "agreement"}
+    | {"head_linear", "concatenate", "gated", "mix_streams", "spread", "agreement", "activate"}
     | {"all_reduce", "all_gather", "hand_back"}
 )
 EXCHANGES = frozenset({"all_reduce", "all_gather", "send_to_next_stage", "hand_back"})

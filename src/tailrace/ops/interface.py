@@ -23,6 +23,9 @@ Tensor: TypeAlias = Any
 Matrix: TypeAlias = Any
 Vector: TypeAlias = Any
 
+Activation: TypeAlias = Literal["gelu", "gelu_tanh", "relu2"]
+"""The exact GELU, its tanh approximation, or the square of ReLU."""
+
 RankGroup: TypeAlias = Literal["world", "tensor", "stages"]
 """A process group: all ranks, the tensor-parallel group, or the pipeline-parallel group."""
 
@@ -68,6 +71,8 @@ class Experts(NamedTuple):
     gate_up: Sequence[Matrix]
     down: Sequence[Matrix]
     gate: Gate | None = None
+    activation: Activation | None = None
+    """For experts that are not gated. `gate_up` then holds their up projections alone."""
 
 
 class Grouping(NamedTuple):
@@ -102,6 +107,19 @@ class DeltaRule(NamedTuple):
     rates: Vector
     biases: Vector
     key_heads: int
+
+
+class StateSpace(NamedTuple):
+    """Mamba-2's parameters. Each vector has a value for each head, and a group of heads shares B and C."""
+
+    rates: Vector
+    """exp(A_log)."""
+    biases: Vector
+    """`dt_bias`."""
+    skips: Vector
+    """D."""
+    groups: int
+    step_limits: tuple[float, float] = (0, float("inf"))
 
 
 class NgramHash(NamedTuple):
@@ -183,18 +201,27 @@ class Ops(Protocol):
         """A matmul for each head, as in MLA's weight absorption. A head's remaining columns are copied."""
 
     def choose_experts(
-        self, logits: Tensor, count: int, renormalizes: bool, grouping: Grouping | None = None
+        self,
+        logits: Tensor,
+        count: int,
+        renormalizes: bool,
+        grouping: Grouping | None = None,
+        scales: Vector | None = None,
     ) -> Tensor:
         """Top-k routing. Returns float32 rows of [`count` expert ids | their routing weights].
 
         The weights are a softmax over all experts, or over the chosen ones if it `renormalizes`. The best
-        expert comes first, and ties go to the lowest id.
+        expert comes first, and ties go to the lowest id. Without `grouping`, each weight may finally be
+        multiplied by its expert's entry in `scales`.
         """
 
     def experts(self, x: Tensor, choices: Tensor, experts: Experts) -> Tensor:
-        """The MoE layer: the sum of the chosen experts' gated MLPs, scaled by their routing weights."""
+        """The MoE layer: the sum of the chosen experts' MLPs, scaled by their routing weights."""
 
     def scale(self, x: Tensor, factor: float) -> Tensor: ...
+
+    def scale_by_position(self, x: Tensor, beta: float, period: int) -> Tensor:
+        """Llama 4's scaling of queries: x * (1 + beta * log(1 + position // period))."""
 
     def add(self, a: Tensor, b: Tensor) -> Tensor: ...
 
@@ -223,7 +250,11 @@ class Ops(Protocol):
     def gelu(self, x: Tensor) -> Tensor:
         """The exact GELU, not the tanh approximation."""
 
-    def tanh(self, x: Tensor) -> Tensor: ...
+    def activate(self, x: Tensor, activation: Activation, times: Tensor | None = None) -> Tensor:
+        """activation(x) * times. It serves the gates and MLPs that `linear` cannot fuse."""
+
+    def tanh(self, x: Tensor, cap: float = 1) -> Tensor:
+        """cap * tanh(x / cap), which is soft-capping."""
 
     def rotary_angles(
         self, frequencies: Vector, scale: float, shifts: Tensor | None = None, axes: Vector | None = None
@@ -250,16 +281,29 @@ class Ops(Protocol):
         scale: float,
         window: int | None = None,
         sinks: Vector | None = None,
+        head_dim: int | None = None,
     ) -> Tensor:
         """Writes k and v to the layer's paged KV cache, then attends causally over the last `window`
         positions.
 
         k and v may have fewer heads than q (GQA or MQA). `sinks` has an attention sink for each head: a score
-        that enters the softmax and has no value.
+        that enters the softmax and has no value. A layer whose heads differ from the model's `cache_shape`,
+        in size or in number, gives its `head_dim`.
         """
 
-    def full_attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        """Bidirectional attention for encoders. A sequence must fit in the step. Cache layer 0 is scratch."""
+    def shared_attention(self, q: Tensor, layer: int, scale: float, window: int | None = None) -> Tensor:
+        """Cross-layer KV sharing: attends over what an earlier `layer` has cached, and writes nothing.
+
+        The window is that layer's own, since older positions are no longer kept.
+        """
+
+    def full_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None = None
+    ) -> Tensor:
+        """Bidirectional attention for encoders, over the positions that are less than `window` away.
+
+        A sequence must fit in the step. Cache layer 0 is scratch.
+        """
 
     def choose_positions(
         self, q: Tensor, key: Tensor, weights: Tensor | None, owner: str, budget: int, group: int = 1
@@ -284,7 +328,13 @@ class Ops(Protocol):
         """MLA or sparse attention: caches each row, then attends causally or over `chosen` positions."""
 
     def convolve(
-        self, x: Tensor, taps: Vector, owner: str, dilation: int = 1, has_silu: bool = False
+        self,
+        x: Tensor,
+        taps: Vector,
+        owner: str,
+        dilation: int = 1,
+        has_silu: bool = False,
+        bias: Vector | None = None,
     ) -> Tensor:
         """Depthwise causal conv1d, with taps `dilation` tokens apart. The last is for the current token."""
 
@@ -294,6 +344,14 @@ class Ops(Protocol):
         """The gated delta rule: a head's state S, [key, value], decays and gains sigmoid(b) * kᵀ(v - kS).
 
         The output is qS.
+        """
+
+    def selective_scan(
+        self, x: Tensor, b: Tensor, c: Tensor, dt: Tensor, space: StateSpace, owner: str
+    ) -> Tensor:
+        """Mamba-2: a head's state S, [state, x's head], decays by exp(-rate * step) and gains step * bᵀx.
+
+        The step is softplus(dt + bias), clamped to its limits. The output is cS + skip * x.
         """
 
 

@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from tailrace.checkpoint import TensorRef
 from tailrace.ops.interface import (
+    Activation,
     Batch,
     CacheShape,
     DeltaRule,
@@ -18,6 +19,7 @@ from tailrace.ops.interface import (
     Grouping,
     NgramHash,
     RowLayout,
+    StateSpace,
 )
 
 Array: TypeAlias = NDArray[np.float64]
@@ -53,8 +55,9 @@ class ReferenceCache:
     ) -> None:
         self.shape = shape
         self.block_size = block_size
-        self.keys = np.zeros((shape.layers, blocks * block_size, shape.heads, shape.head_dim), dtype)
-        self.values = np.zeros_like(self.keys)
+        self.places = blocks * block_size
+        self.layers: dict[int, Array] = {}
+        """Each layer's keys and values, as [2, place, head, dimension], from its first use."""
         self.dtype = dtype
         self.kept: dict[tuple[str, int, int], Array] = {}
         """Cached rows and recurrent states, by owner, slot and position."""
@@ -110,7 +113,12 @@ class ReferenceOps:
         return np.hstack(parts)
 
     def choose_experts(
-        self, logits: Array, count: int, renormalizes: bool, grouping: Grouping | None = None
+        self,
+        logits: Array,
+        count: int,
+        renormalizes: bool,
+        grouping: Grouping | None = None,
+        scales: Floats | None = None,
     ) -> Array:
         if grouping is not None:
             scores = _sigmoid(logits)
@@ -124,18 +132,24 @@ class ReferenceOps:
         chosen = np.argsort(-logits, axis=1, kind="stable")[:, :count]
         odds = np.exp(logits.astype(np.float64) - logits.max(axis=1, keepdims=True))
         own = np.take_along_axis(odds, chosen, axis=1)
-        return np.hstack([chosen, own / (own if renormalizes else odds).sum(axis=1, keepdims=True)])
+        shares = own / (own if renormalizes else odds).sum(axis=1, keepdims=True)
+        return np.hstack([chosen, shares if scales is None else shares * scales[chosen]])
 
     def experts(self, x: Array, choices: Array, experts: Experts) -> Array:
         y = np.zeros(x.shape)
         for row, (chosen, shares) in enumerate(choices.reshape(len(x), 2, -1)):
             for expert, share in zip(map(int, chosen), shares, strict=True):
                 inner = self.linear(x[row : row + 1], experts.gate_up[expert], experts.gate)
+                if experts.activation:
+                    inner = self.activate(inner, experts.activation)
                 y[row] += share * self.linear(inner, experts.down[expert])[0]
         return y
 
     def scale(self, x: Array, factor: float) -> Array:
         return x * factor
+
+    def scale_by_position(self, x: Array, beta: float, period: int) -> Array:
+        return np.asarray(x * (1 + beta * np.log1p(self._batch.positions[:, None] // period)))
 
     def add(self, a: Array, b: Array) -> Array:
         return a + b
@@ -174,8 +188,19 @@ class ReferenceOps:
         tails: Array = np.vectorize(math.erfc)(x.astype(np.float64) / -math.sqrt(2))
         return x * tails / 2
 
-    def tanh(self, x: Array) -> Array:
-        return np.tanh(x.astype(np.float64))
+    def activate(self, x: Array, activation: Activation, times: Array | None = None) -> Array:
+        x = x.astype(np.float64)
+        match activation:
+            case "gelu":
+                y = self.gelu(x)
+            case "gelu_tanh":
+                y = x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
+            case "relu2":
+                y = np.square(np.maximum(x, 0))
+        return y if times is None else y * times
+
+    def tanh(self, x: Array, cap: float = 1) -> Array:
+        return cap * np.tanh(x.astype(np.float64) / cap)
 
     def rotary_angles(
         self, frequencies: Floats, scale: float, shifts: Array | None = None, axes: Floats | None = None
@@ -209,24 +234,29 @@ class ReferenceOps:
         scale: float,
         window: int | None = None,
         sinks: Floats | None = None,
+        head_dim: int | None = None,
     ) -> Array:
         batch, cache = self._batch, self._cache
-        _, heads, head_dim = cache.shape
-        keys, values = cache.keys[layer], cache.values[layer]
-        written = self._places(batch.slots, batch.positions)
-        keys[written] = k.reshape(-1, heads, head_dim)
-        values[written] = v.reshape(-1, heads, head_dim)
+        new = np.reshape([k, v], (2, len(q), -1, head_dim or cache.shape.head_dim))
+        if layer not in cache.layers:
+            cache.layers[layer] = np.zeros((2, cache.places, *new.shape[2:]), cache.dtype)
+        cache.layers[layer][:, self._places(batch.slots, batch.positions)] = new
+        return self.shared_attention(q, layer, scale, window, sinks)
 
+    def shared_attention(
+        self, q: Array, layer: int, scale: float, window: int | None = None, sinks: Floats | None = None
+    ) -> Array:
+        batch, (keys, values) = self._batch, self._cache.layers[layer]
         out = np.empty(q.shape)
         for row, (slot, position) in enumerate(zip(batch.slots, batch.positions, strict=True)):
             seen = self._places(slot, np.arange(max(0, position + 1 - window) if window else 0, position + 1))
             out[row] = _attend(q[row], keys[seen], values[seen], scale, sinks)
         return out
 
-    def full_attention(self, q: Array, k: Array, v: Array, scale: float) -> Array:
-        slots = self._batch.slots
+    def full_attention(self, q: Array, k: Array, v: Array, scale: float, window: int | None = None) -> Array:
+        slots, positions = self._batch.slots, self._batch.positions
         keys, values = (each.reshape(len(q), *self._cache.shape[1:]) for each in (k, v))
-        own = (slots == slot for slot in slots)
+        own = ((slots == slot) & (abs(positions - at) < (window or np.inf)) for slot, at in self._tokens())
         return np.array(
             [_attend(row, keys[seen], values[seen], scale) for row, seen in zip(q, own, strict=True)]
         )
@@ -260,13 +290,21 @@ class ReferenceOps:
         return np.array(out)
 
     def convolve(
-        self, x: Array, taps: Floats, owner: str, dilation: int = 1, has_silu: bool = False
+        self,
+        x: Array,
+        taps: Floats,
+        owner: str,
+        dilation: int = 1,
+        has_silu: bool = False,
+        bias: Floats | None = None,
     ) -> Array:
         self._keep(owner, x)
         y = np.empty(x.shape)
         for row, (slot, position) in enumerate(self._tokens()):
             seen = range(position, -1, -dilation)[: len(taps)]
             y[row] = (self._recall(owner, slot, seen, x.shape[1]) * taps[::-1][: len(seen)]).sum(axis=0)
+        if bias is not None:
+            y += bias
         return self.gated(y, y) if has_silu else y
 
     def delta_rule(
@@ -284,6 +322,22 @@ class ReferenceOps:
             change = _sigmoid(b[row])[:, None, None] * (values[row] - k[row] @ state)
             kept[owner, slot, position] = state = state + k[row].swapaxes(1, 2) * change
             y[row] = (q[row] @ state).ravel()
+        return y
+
+    def selective_scan(self, x: Array, b: Array, c: Array, dt: Array, space: StateSpace, owner: str) -> Array:
+        heads, kept = dt.shape[1], self._cache.kept
+        b, c = (
+            each.reshape(len(x), space.groups, 1, -1).repeat(heads // space.groups, axis=1) for each in (b, c)
+        )
+        steps = np.clip(np.logaddexp(0, dt.astype(np.float64) + space.biases), *space.step_limits)
+        decays = np.exp(-space.rates * steps)[..., None, None]
+        values, y = x.reshape(len(x), heads, 1, -1), np.empty(x.shape)
+        for row, (slot, position) in enumerate(self._tokens()):
+            state = steps[row, :, None, None] * b[row].swapaxes(1, 2) * values[row]
+            if position:
+                state += decays[row] * kept.pop((owner, slot, position - 1))
+            kept[owner, slot, position] = state
+            y[row] = (c[row] @ state + space.skips[:, None, None] * values[row]).ravel()
         return y
 
     def _tokens(self) -> list[tuple[int, int]]:
