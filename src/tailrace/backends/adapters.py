@@ -45,7 +45,7 @@ def _sliced(shard: ModuleShard, down: Floats, up: Floats) -> LoraUpdate:
 
     The update is linear in its input, so the module's own all-reduce also sums the ranks' partial updates.
     """
-    if shard.place.rows < len(up):
+    if list(shard.rows) != [range(len(up))]:
         up = np.concatenate([up[run.start : run.stop] for run in shard.rows])
     down = np.ascontiguousarray(down[:, shard.columns.start : shard.columns.stop])
     return LoraUpdate(shard.place.first_row, down, up)

@@ -19,27 +19,35 @@ class Attention:
         if spec.sinks:
             self.sinks = weights.constant(weights.values(f"{module}.sinks", spec.heads)[own.start : own.stop])
         widths = [heads * spec.head_dim for heads in (spec.heads, spec.kv_heads, spec.kv_heads)]
-        projections = {f"{module}.{name}_proj": width for name, width in zip("qkv", widths, strict=True)}
+        rows = [widths[0] * (1 + spec.gated_attention), *widths[1:]]
+        projections = {f"{module}.{name}_proj": count for name, count in zip("qkv", rows, strict=True)}
         if spec.fused_qkv:
-            projections = {f"{module}.qkv_proj": sum(widths)}
+            projections = {f"{module}.qkv_proj": sum(rows)}
         runs = [
-            scaled(heads, spec.head_dim, sum(widths[:place]))
+            scaled(heads, spec.head_dim, sum(rows[:place]))
             for place, heads in enumerate((own, own_kv, own_kv))
         ]
-        self.widths = list(map(len, runs))
+        self.widths, columns = list(map(len, runs)), Cut(columns=runs[0])
+        self.is_gated = spec.gated_attention
+        if self.is_gated:  # The gates move in front of all the queries.
+            self.widths.insert(0, len(runs[0]))
+            blocks = [2 * head + half for half in (1, 0) for head in own]
+            runs[:1] = [scaled(range(block, block + 1), spec.head_dim) for block in blocks]
         self.qkv = weights.matrix(projections, spec.hidden_size, bias=spec.qkv_bias, cut=Cut(runs))
         self.output = weights.matrix(
-            {f"{module}.o_proj": spec.hidden_size}, widths[0], bias=spec.output_bias, cut=Cut(columns=runs[0])
+            {f"{module}.o_proj": spec.hidden_size}, widths[0], bias=spec.output_bias, cut=columns
         )
         self.head_norms = [
             spec.norm(weights, f"{module}.{name}_norm", spec.head_dim) for name in "qk" if spec.head_norms
         ]
 
     def __call__(self, ops: Ops, x: Tensor, angles: Tensor) -> Tensor:
-        q, k, v = ops.split(ops.linear(x, self.qkv), self.widths)
+        *gates, q, k, v = ops.split(ops.linear(x, self.qkv), self.widths)
         if self.head_norms:
             q, k = self.head_norms[0](ops, q), self.head_norms[1](ops, k)
         if self.uses_rope:
             q, k = ops.rope(q, angles, self.head_dim), ops.rope(k, angles, self.head_dim)
         attended = ops.paged_attention(q, k, v, self.layer, self.scale, self.window, self.sinks)
+        if self.is_gated:
+            attended = ops.gated(attended, gates[0])
         return self.ranks.sum(ops, ops.linear(attended, self.output))

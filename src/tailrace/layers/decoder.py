@@ -12,8 +12,6 @@ from tailrace.layers.weights import Cut, Weights
 from tailrace.ops import CacheShape, Ops, Tensor
 from tailrace.ops.interface import RankOps
 
-EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
-
 Mlp = Callable[[Ops, Tensor], Tensor]
 Mixer = Callable[[Ops, Tensor, Tensor], Tensor]
 """Attention, or another token mixer. It takes the hidden states and the RoPE angles."""
@@ -30,8 +28,9 @@ class EmbeddingAndHead:
     sharded by vocabulary.
     """
 
-    def __init__(self, weights: Weights, spec: DecoderSpec, embedding: str = EMBEDDING) -> None:
-        names = [embedding, HEAD]
+    def __init__(self, weights: Weights, spec: DecoderSpec, embedding: str | None = None) -> None:
+        embedding = embedding or f"{spec.prefix}.embed_tokens"
+        names = [embedding, spec.head]
         if spec.tied_head:
             names = [name for name in names if f"{name}.weight" in weights] or [embedding]
         self._ranks = ranks = weights.shard.world
@@ -84,15 +83,15 @@ class Decoder:
         self.rotary_scale = spec.rotary.scale
 
         def build(layer: int) -> Mixer:
-            place = weights, spec, f"model.layers.{layer}"
+            place = weights, spec, f"{spec.prefix}.layers.{layer}"
             parts = self.make_attention(*place, layer), self.make_mlp(*place, layer)
             return self.layer_class(*place, *parts)
 
         if weights.shard.stage_count == 1:
             self.layers = [build(layer) for layer in range(spec.layers)]
         else:
-            self.layers = staged(weights, "model.layers", spec.layers, build)
-        self.norm = spec.norm(weights, "model.norm")
+            self.layers = staged(weights, f"{spec.prefix}.layers", spec.layers, build)
+        self.norm = spec.norm(weights, f"{spec.prefix}.norm")
         self.tables = EmbeddingAndHead(weights, spec)
 
     def make_attention(self, weights: Weights, spec: DecoderSpec, module: str, layer: int) -> Mixer:

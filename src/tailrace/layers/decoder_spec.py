@@ -8,7 +8,7 @@ import msgspec
 from tailrace.checkpoint import ModelConfig
 from tailrace.errors import CheckpointError
 from tailrace.layers.norm import RmsNorm
-from tailrace.layers.rope import Rotary, read_rotary
+from tailrace.layers.rope import Rotary, read_rotary, read_rotated_share, without_rope_keys
 from tailrace.layers.weights import Weights
 
 Size = Annotated[int, msgspec.Meta(ge=1, le=2**30)]
@@ -42,6 +42,11 @@ class DecoderSpec:
     attention_scale: float | None = None
     sinks: bool = False
     fused_qkv: bool = False
+    gated_attention: bool = False
+    """Whether `q_proj` has a gate after each head's query. Its sigmoid multiplies that head's output."""
+    prefix: str = "model"
+    """The module that holds the embedding, the layers and the last norm."""
+    head: str = "lm_head"
 
     def norm(self, weights: Weights, module: str, size: int | None = None) -> RmsNorm:
         return RmsNorm(weights, module, size or self.hidden_size, self.epsilon, self.norm_offset)
@@ -55,10 +60,13 @@ def read_spec(
     head_dim: int | None = None,
     window: int | None = None,
     first_windowed_layer: int = 0,
-    rotated_share: float = 1,
+    rotated_share: float | None = None,
     **features: Any,
 ) -> DecoderSpec:
-    """The first three keywords are the family's defaults, for a config that is silent on them."""
+    """The first three keywords are the family's defaults, for a config that is silent on them.
+
+    So is `rotated_share`, for `partial_rotary_factor`. A family that gives none has no partial RoPE.
+    """
     hidden_size = config.value("hidden_size", Size)
     heads = config.value("num_attention_heads", SmallSize)
     layers = config.value("num_hidden_layers", SmallSize)
@@ -69,7 +77,10 @@ def read_spec(
         raise CheckpointError(
             f"num_attention_heads ({heads}) is no multiple of num_key_value_heads ({shared_heads})."
         )
-    rotated = int(head_size * rotated_share)
+    rotated = head_size
+    if rotated_share is not None:
+        rotated = int(head_size * read_rotated_share(config, rotated_share))
+        config = without_rope_keys(config, "partial_rotary_factor")
     if rotated % 2 or not rotated:
         raise CheckpointError(f"head_dim must be even and positive for RoPE, and is {rotated}.")
     return DecoderSpec(

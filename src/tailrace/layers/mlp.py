@@ -45,7 +45,10 @@ class GatedMlp:
         self.down = weights.matrix({down: hidden}, inner, bias=bias, cut=columns)
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
-        return self.ranks.sum(ops, ops.linear(ops.linear(x, self.gate_up, self.gate), self.down))
+        return self.ranks.sum(ops, self.before_all_reduce(ops, x))
+
+    def before_all_reduce(self, ops: Ops, x: Tensor) -> Tensor:
+        return ops.linear(ops.linear(x, self.gate_up, self.gate), self.down)
 
 
 class Routing(NamedTuple):
@@ -124,10 +127,24 @@ class Moe:
         return cls(weights, router, routing, experts)
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
+        return self.ranks.sum(ops, self.before_all_reduce(ops, x))
+
+    def before_all_reduce(self, ops: Ops, x: Tensor) -> Tensor:
         count, chosen, renormalizes, grouping = self.routing
         choices = ops.choose_experts(ops.linear(x, self.router), chosen, renormalizes, grouping)
         if len(self.own) == count:
-            return self.ranks.sum(ops, ops.experts(x, choices, self.experts))
-        return self.ranks.sum(
-            ops, cast(RankOps, ops).own_experts(x, choices, self.experts, self.own.start, count)
-        )
+            return ops.experts(x, choices, self.experts)
+        return cast(RankOps, ops).own_experts(x, choices, self.experts, self.own.start, count)
+
+
+class SharedExpertMoe:
+    """Adds an expert that every token goes through. The sigmoid of `gate`'s one output scales it."""
+
+    def __init__(self, routed: Moe, shared: GatedMlp, gate: Matrix | None = None) -> None:
+        self.routed, self.shared, self.gate = routed, shared, gate
+
+    def __call__(self, ops: Ops, x: Tensor) -> Tensor:
+        routed, shared = self.routed.before_all_reduce(ops, x), self.shared.before_all_reduce(ops, x)
+        if self.gate is None:
+            return self.routed.ranks.sum(ops, ops.add(routed, shared))
+        return self.routed.ranks.sum(ops, ops.spread(shared, ops.linear(x, self.gate), onto=routed))

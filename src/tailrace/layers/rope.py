@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tailrace.checkpoint import ModelConfig
+from tailrace.checkpoint import ModelConfig, Settings
 from tailrace.conversion import convert
 from tailrace.errors import CheckpointError
 from tailrace.ops.interface import Floats
@@ -133,8 +133,30 @@ SCALINGS: dict[str, type[Plain]] = {
 }
 
 
+def _rope_group(config: ModelConfig) -> str:
+    return "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+
+
+def rope_settings(config: ModelConfig) -> Settings:
+    """`rope_parameters`, or the older `rope_scaling`."""
+    group = _rope_group(config)
+    return Settings(config.value(group, dict[str, Any] | None, None) or {}, f"{group} in {config.origin}")
+
+
+def read_rotated_share(config: ModelConfig, default: float) -> float:
+    """The share of each head that RoPE turns."""
+    key, kind = "partial_rotary_factor", Annotated[float, msgspec.Meta(gt=0, le=1)] | None
+    return rope_settings(config).value(key, kind, None) or config.value(key, kind, None) or default
+
+
+def without_rope_keys(config: ModelConfig, *keys: str) -> ModelConfig:
+    """For a family that reads these keys itself, since `read_scaling` refuses any that it does not know."""
+    rest = {key: value for key, value in rope_settings(config).items() if key not in keys}
+    return config.overridden(**dict.fromkeys(keys), **{_rope_group(config): rest})
+
+
 def read_scaling(config: ModelConfig, max_positions: int) -> Plain:
-    group = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    group = _rope_group(config)
     given = config.value(group, dict[str, Any] | None, None) or {}
     settings = {key: value for key, value in given.items() if value is not None}
     if (

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
-from itertools import accumulate, count, takewhile
+from itertools import accumulate, count, pairwise, takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -23,9 +23,13 @@ class Cut(NamedTuple):
     """What one rank holds of a matrix. None is all."""
 
     rows: Sequence[range] | None = None
-    """Ascending runs of the stacked rows."""
+    """Runs of the stacked rows. They follow the order of the modules, and may reorder each one's rows."""
     columns: range | None = None
     """The ranks' outputs are then all-reduced, so only the rank with the first columns has the bias."""
+
+    @property
+    def reorders(self) -> bool:
+        return any(later.start < run.start for run, later in pairwise(self.rows or ()))
 
 
 UNCUT = Cut()
@@ -110,7 +114,7 @@ class Weights:
         cut: Cut = UNCUT,
     ) -> Matrix:
         """For a layer that cuts or reorders what `tensor` gives."""
-        if self.shard != WHOLE:
+        if self.shard != WHOLE or cut.reorders:
             if cut.rows is not None:
                 parts = cut_rows(parts, cut.rows)
                 if bias is not None:
