@@ -60,9 +60,9 @@ def test_only_needed_files_are_fetched_and_weights_last(hub):
 
 
 def test_a_quantization_that_we_lack_is_refused_before_the_weights_are_fetched(empty_hub):
-    settings = {"hf_quant_config.json": b'{"quantization": {"quant_algo": "NVFP4"}}'}
+    settings = {"hf_quant_config.json": b'{"quantization": {"quant_algo": "NVFP4_AWQ"}}'}
     empty_hub.publish(SMALL | WEIGHTS | settings)
-    with pytest.raises(CheckpointError, match=r"hf_quant_config\.json sets quant_algo to 'NVFP4'"):
+    with pytest.raises(CheckpointError, match=r"hf_quant_config\.json sets quant_algo to 'NVFP4_AWQ'"):
         Checkpoint.open(REPO)
     assert empty_hub.downloads() == set(SMALL | settings)
 

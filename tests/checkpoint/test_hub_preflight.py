@@ -21,7 +21,7 @@ from tests.text.toy_tokenizers import byte_level_document, write_tokenizer
 PUBLISHED = sorted((Path(__file__).parents[3] / "shared/published").glob("*/config.json"))
 QUANTIZED = sorted((Path(__file__).parents[1] / "quantized/files").iterdir())
 BERT = {"architectures": ["BertModel"], "model_type": "bert", "hidden_act": "gelu"}
-NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+NVFP4_AWQ = {"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "gemm", "zero_point": True}
 
 
@@ -69,8 +69,8 @@ def weights_asked_for(hub):
 @pytest.mark.parametrize(
     ("changes", "options", "message"),
     [
-        ({"config.json": {"quantization_config": NVFP4}}, {}, "NVFP4"),
-        ({"hf_quant_config.json": {"quantization": NVFP4}}, {}, "NVFP4"),
+        ({"config.json": {"quantization_config": NVFP4_AWQ}}, {}, "NVFP4"),
+        ({"hf_quant_config.json": {"quantization": NVFP4_AWQ}}, {}, "NVFP4"),
         ({"config.json": {"quantization_config": AWQ}}, {"quantization": "q8_0"}, "already quantized"),
         ({"config.json": {"quantization_config": AWQ}}, {"backend": "autodeploy"}, "cannot load.*AWQ"),
         ({"config.json": {"hidden_size": -1}}, {}, "hidden_size"),
@@ -220,7 +220,6 @@ def test_explain_and_the_load_agree_on_a_published_config(empty_hub, toy, monkey
         refusal = explain(args_of()).get("Cannot load")
     except TailraceError as error:
         refusal = str(error)
-    assert refusal or "NVFP4" not in config.parent.name
     with pytest.raises(TailraceError if refusal else _DownloadStartsError) as outcome:
         loading.load_model(args_of())
     assert str(outcome.value) == (refusal or "")

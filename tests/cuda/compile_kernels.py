@@ -21,7 +21,9 @@ from benchmarks.gpu.shapes import LLAMA_1B, LLAMA_8B, TOY, RandomCheckpoint
 from benchmarks.slices import SLICES, tensors_of
 from tailrace.backends.cuda import CudaBackend
 from tailrace.backends.kv_range import KvRangeCheck
-from tailrace.checkpoint import Fp8Ref, ModelConfig
+from tailrace.checkpoint import ModelConfig
+from tailrace.checkpoint.quantized.raw import Form
+from tailrace.checkpoint.quantized.scheme import expected_tensor
 from tailrace.config import LlmArgs
 from tailrace.ops.cuda import CudaDevice, CudaStore, StepShape
 
@@ -109,11 +111,9 @@ def checkpoint_of(config, format, folder):
     tensors = checkpoint.tensors()
     pad_with_zeros(folder / "weights", tensors)
     for name, tensor in list(tensors.items()):
-        if len(tensor.shape) == 2 and format == "fp8":
-            place = tensor.name, tensor.path, tensor.offset, tensor.nbytes
-            tensors[name] = Fp8Ref(*place, format, tensor.shape, scales=tensor, quantizes_inputs=False)
-        elif len(tensor.shape) == 2 and format:
-            tensors[name] = replace(tensor, dtype=format)
+        if len(tensor.shape) == 2 and format:
+            form = Form(format, (128, 128) if format == "block_fp8" else None)
+            tensors[name] = expected_tensor(SimpleNamespace(form_of=lambda _, form=form: form), tensor)
         if "_proj" in name and config.get("mlp_bias"):
             tensors[name.replace("weight", "bias")] = replace(
                 tensor, offset=0, nbytes=2 * tensor.shape[0], shape=tensor.shape[:1]

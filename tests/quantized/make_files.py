@@ -1,5 +1,6 @@
 """Remakes `files/` with each format's own library. See README.md."""
 
+import copy
 import importlib.util
 import json
 import shutil
@@ -101,7 +102,7 @@ def gptq(folder, bits, group_size, sym, desc_act=False):
 def compressed(folder, *groups, **settings):
     from compressed_tensors import ModelCompressor
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
-    from compressed_tensors.quantization.utils import calculate_qparams
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     model = toy("bfloat16")
     groups = {f"group_{index}": group for index, group in enumerate(groups)}
@@ -110,8 +111,15 @@ def compressed(folder, *groups, **settings):
         if name.endswith("_scale"):
             parameter.data.fill_(0.02)
     for linear in linears(model).values():
-        grouped = linear.weight.view(*linear.weight_scale.shape, -1)
-        scale, zero = calculate_qparams(*grouped.aminmax(dim=-1), linear.quantization_scheme.weights)
+        numbers, (bands, across) = (
+            linear.quantization_scheme.weights,
+            linear.weight_scale.view(len(linear.weight_scale), -1).shape,
+        )
+        blocks = linear.weight.view(bands, -1, across, linear.in_features // across)
+        low, high = (each.view_as(linear.weight_scale) for each in (blocks.amin((1, 3)), blocks.amax((1, 3))))
+        if (whole := getattr(linear, "weight_global_scale", None)) is not None:
+            whole.data.copy_(generate_gparam(low.min(), high.max()))
+        scale, zero = calculate_qparams(low, high, numbers, whole)
         linear.weight_scale.data.copy_(scale)
         if hasattr(linear, "weight_zero_point"):
             linear.weight_zero_point.data.copy_(zero)
@@ -123,23 +131,32 @@ def compressed(folder, *groups, **settings):
     return {name: linear.weight for name, linear in linears(model).items()}
 
 
-def modelopt(folder, recipe):
+def modelopt(folder, recipe, attention=None):
+    """`attention` is another recipe, for those modules."""
     import modelopt.torch.quantization as mtq
     from modelopt.torch.export import export_hf_checkpoint
     from modelopt.torch.export.quant_utils import from_quantized_weight
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
 
     model = toy("bfloat16")
     names = list(linears(model))
     recipe = mtq.utils.update_quant_cfg_with_kv_cache_quant(getattr(mtq, recipe), mtq.FP8_KV_CFG["quant_cfg"])
+    for entry in copy.deepcopy(getattr(mtq, attention)["quant_cfg"]) if attention else ():
+        if entry["quantizer_name"] in ("*weight_quantizer", "*input_quantizer"):
+            recipe["quant_cfg"].append(entry | {"quantizer_name": "*self_attn" + entry["quantizer_name"]})
     mtq.quantize(model, recipe, lambda model: model(torch.arange(72)[None]))
     export_hf_checkpoint(model, export_dir=folder)
     saved = load_file(folder / "model.safetensors")
-    return {
-        name: from_quantized_weight(
-            saved[f"{name}.weight"], saved[f"{name}.weight_scale"].view(-1, 1), "fp8", torch.float32
-        )
-        for name in names
-    }
+
+    def read_back(name):
+        codes, scales = saved[f"{name}.weight"], saved[f"{name}.weight_scale"]
+        if codes.dtype != torch.uint8:
+            return from_quantized_weight(codes, scales.view(-1, 1), "fp8", torch.float32)
+        packed = NVFP4QTensor(torch.Size([len(codes), 2 * codes.shape[1]]), torch.float32, codes)
+        whole = saved[f"{name}.weight_scale_2"]
+        return packed.dequantize(scale=scales, double_scale=whole, block_sizes={-1: 16})
+
+    return {name: read_back(name) for name in names}
 
 
 def group(*targets, inputs=None, **weights):
@@ -149,6 +166,8 @@ def group(*targets, inputs=None, **weights):
 FP8 = {"num_bits": 8, "type": "float"}
 PER_TOKEN = FP8 | {"strategy": "token", "dynamic": True}
 GROUPED = {"strategy": "group", "group_size": 32}
+FP4 = {"num_bits": 4, "type": "float"}
+NVFP4 = FP4 | {"strategy": "tensor_group", "group_size": 16, "scale_dtype": torch.float8_e4m3fn}
 MAKERS = {
     "awq": awq,
     "gptq4": partial(gptq, bits=4, group_size=64, sym=True),
@@ -171,6 +190,13 @@ MAKERS = {
         group("re:.*o_proj", strategy="channel", **FP8),
         kv_cache_scheme=FP8,
     ),
+    "compressed_mixed": lambda folder: compressed(
+        folder,
+        group("Linear", inputs=NVFP4 | {"dynamic": "local"}, **NVFP4),
+        group("re:.*[qk]_proj", strategy="block", block_structure=[16, 128], **FP8),
+        group("re:.*o_proj", scale_dtype=torch.uint8, **FP4, **GROUPED),
+    ),
+    "modelopt_mixed": partial(modelopt, recipe="NVFP4_DEFAULT_CFG", attention="FP8_DEFAULT_CFG"),
     "modelopt": partial(modelopt, recipe="FP8_DEFAULT_CFG"),
     "modelopt_channels": partial(modelopt, recipe="FP8_PER_CHANNEL_PER_TOKEN_CFG"),
 }

@@ -83,9 +83,9 @@ def test_fp8_keeps_its_bytes_and_tells_its_scales_and_inputs():
         tensor = tensors[name]
         assert isinstance(tensor, Fp8Ref)
         assert tensor.quantizes_inputs == ("o_proj" not in name)
-        np.testing.assert_equal(tensor.stored(), stored[name].view(torch.uint8).numpy())
+        np.testing.assert_equal(tensor.arrays().codes, stored[name].view(torch.uint8).numpy())
         scales = stored[f"{name}_scale"].float().view(-1).expand(tensor.shape[0]).numpy()
-        np.testing.assert_array_equal(tensor.rows(4, 9).row_scales(), scales[4:9], strict=True)
+        np.testing.assert_array_equal(tensor.rows(4, 9).arrays().scales[:, 0], scales[4:9], strict=True)
 
 
 def test_every_fp8_byte_has_the_value_that_torch_gives_it(tmp_path):

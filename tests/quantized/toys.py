@@ -25,6 +25,8 @@ TOYS = {
     "gptq8_zeros": {"float16"},
     "compressed_integers": {"q4_0", "q4_1", "q8_0", "float16"},
     "compressed_fp8": {"fp8"},
+    "compressed_mixed": {"nvfp4", "block_fp8", "mxfp4"},
+    "modelopt_mixed": {"nvfp4", "fp8"},
     "modelopt": {"fp8"},
     "modelopt_channels": {"fp8"},
 }

@@ -21,7 +21,7 @@ class _Piece(TensorRef):
     first_byte: int = field(kw_only=True)
 
     def stored(self) -> NDArray[np.uint8]:
-        from tailrace.checkpoint.quantized.fp8 import stored_rows
+        from tailrace.checkpoint.quantized.raw import stored_rows
 
         rows, columns = stored_rows(self.source), slice(self.first_byte, self.first_byte + self.row_bytes)
         return np.concatenate([rows[run.start : run.stop, columns] for run in self.runs])
@@ -57,7 +57,6 @@ def cut_rows(parts: Sequence[TensorRef], runs: Sequence[range]) -> list[TensorRe
 
 def cut_columns(matrix: TensorRef, columns: range) -> TensorRef:
     # Imported late, so that a plain model on one rank loads none of the quantized formats.
-    from tailrace.checkpoint.quantized.fp8 import Fp8Columns, Fp8Ref
     from tailrace.checkpoint.scaled import ScaledRef
 
     rows, inputs = matrix.shape
@@ -69,14 +68,6 @@ def cut_columns(matrix: TensorRef, columns: range) -> TensorRef:
         return matrix.columns(columns)
     size = rows * (matrix.row_bytes * len(columns) // inputs)
     place = matrix.name, matrix.path, 0, size, matrix.dtype, (rows, len(columns))
-    if isinstance(matrix, Fp8Ref):
-        return Fp8Columns(
-            *place,
-            scales=matrix.scales,
-            quantizes_inputs=matrix.quantizes_inputs,
-            codes=matrix,
-            first_column=columns.start,
-        )
     return _ExpandedColumns(*place, source=matrix, first_column=columns.start)
 
 

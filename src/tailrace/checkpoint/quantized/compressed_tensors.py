@@ -1,4 +1,4 @@
-"""The compressed-tensors format, which llm-compressor writes: FP8, and integers packed along each row."""
+"""The compressed-tensors format, which llm-compressor writes: FP8, FP4, and packed integers."""
 
 import re
 from typing import NamedTuple
@@ -7,12 +7,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tailrace.checkpoint.files import Settings
-from tailrace.checkpoint.quantized.fp8 import STORED_TYPE, fp8_ref
+from tailrace.checkpoint.quantized.fp4 import mxfp4_ref, nvfp4_ref
+from tailrace.checkpoint.quantized.fp8 import Block, block_fp8_ref, fp8_ref
 from tailrace.checkpoint.quantized.grouped import Packing, covering, grouped_ref, read_groups
 from tailrace.checkpoint.quantized.raw import (
+    E4M3,
     FLOATS,
     WORDS,
     Bytes,
+    Exclusions,
+    Form,
     Grouping,
     RawTensors,
     group_size,
@@ -27,17 +31,21 @@ from tailrace.checkpoint.tensor import TensorRef
 from tailrace.errors import CheckpointError
 
 _PACKED = "pack-quantized"
-_FORMATS = ("float-quantized", "naive-quantized", _PACKED)
+# Each format of 4-bit floats, with the size of its groups.
+_FP4 = {"nvfp4-pack-quantized": 16, "mxfp4-pack-quantized": 32}
+_FORMATS = ("float-quantized", "naive-quantized", _PACKED, *_FP4)
+_MIXED = "mixed-precision"
 
 
 class _Rule(NamedTuple):
-    grouping: Grouping | None
-    """None for FP8."""
-    quantizes_inputs: bool
+    form: Form
+    grouping: Grouping | None = None
+    """For integers."""
+    quantizes_inputs: bool = False
 
 
 class CompressedTensors:
-    marks: tuple[str, ...] = ("weight_packed", "weight_scale", STORED_TYPE)
+    marks: tuple[str, ...] = ("weight_packed", "weight_scale", E4M3)
 
     def __init__(self, settings: Settings) -> None:
         require_unset(settings, "transform_config", "quantization_config")
@@ -45,12 +53,14 @@ class CompressedTensors:
         word(section(settings, "sparsity_config"), "format", "dense")
         self._by_name: dict[str, _Rule] = {}
         self._by_pattern: dict[re.Pattern[str], _Rule] = {}
+        self._ignored = Exclusions(settings, "ignore")
         groups = section(settings, "config_groups")
         for name in groups:
             group = Settings(section(groups, name), f"{name} of {settings.origin}")
             if not section(group, "weights"):  # Only attention's inputs were calibrated.
                 continue
-            rule = _read_rule(group, word(group, "format", *_FORMATS) or word(settings, "format", *_FORMATS))
+            format = word(group, "format", *_FORMATS) or word(settings, "format", *_FORMATS, _MIXED)
+            rule = _read_rule(group, format)
             for target in group.value("targets", list[str]):
                 if target.startswith("re:"):
                     self._by_pattern[pattern(group.origin, target[3:])] = rule
@@ -58,48 +68,66 @@ class CompressedTensors:
                     self._by_name[target] = rule
 
     def derive(self, raw: RawTensors, module: str) -> TensorRef:
-        grouping, quantizes_inputs = self._rule_of(module)
+        if (rule := self._rule_of(module)) is None:
+            raise CheckpointError(f"Module {module!r} is quantized, but none of config_groups targets it.")
+        (format, block), grouping, quantizes_inputs = rule
         # Early versions saved the zero points of symmetric weights too.
         zeros = raw.left.get(f"{module}.weight_zero_point")
         if (grouping is None or grouping.symmetric) and zeros is not None and not zeros.stored().any():
             del raw.left[zeros.name]
-        if grouping is None:
-            return fp8_ref(raw, module, quantizes_inputs=quantizes_inputs)
-        return _packed_ref(raw, module, grouping)
+        if grouping is not None:
+            return _packed_ref(raw, module, grouping)
+        if format == "nvfp4":
+            return nvfp4_ref(raw, module, "weight_packed", "weight_global_scale", divides=True)
+        if format == "mxfp4":
+            return mxfp4_ref(raw, module, f"{module}.weight_packed", f"{module}.weight_scale")
+        if block is not None:
+            return block_fp8_ref(raw, module, block, f"{module}.weight_scale")
+        return fp8_ref(raw, module, quantizes_inputs=quantizes_inputs)
 
-    def _rule_of(self, module: str) -> _Rule:
+    def form_of(self, module: str) -> Form | None:
+        rule = None if module in self._ignored else self._rule_of(module)
+        return rule.form if rule else None
+
+    def _rule_of(self, module: str) -> _Rule | None:
         """A module's name wins over a pattern, and that over its class."""
         matched = [names for names in self._by_pattern if names.match(module)]
-        rule = (
+        return (
             self._by_name.get(module)
             or (self._by_pattern[min(matched, key=lambda names: names.pattern)] if matched else None)
             or self._by_name.get("Embedding" if module.endswith("embed_tokens") else "Linear")
         )
-        if rule is None:
-            raise CheckpointError(f"Module {module!r} is quantized, but none of config_groups targets it.")
-        return rule
 
 
 def _read_rule(group: Settings, format: str | None) -> _Rule:
     weights, inputs = section(group, "weights"), section(group, "input_activations")
     require_unset(group, "output_activations")
-    require_unset(weights, "block_structure", "dynamic")
+    require_unset(weights, "dynamic")
     kind, bits = weights.value("type", str, "int").lower(), weights.value("num_bits", int, 8)
     symmetric, size = weights.value("symmetric", bool, True), group_size(weights, -1)
     if format == _PACKED:
         require_unset(group, "input_activations")
+        require_unset(weights, "block_structure")
         require(weights.origin, "type", kind, "int")
         require(weights.origin, "num_bits", bits, 4, 8)
         word(weights, "strategy", "group", "channel")
         reordered = weights.get("actorder") in (True, "group", "dynamic")
-        return _Rule(Grouping(bits, size, symmetric, reordered), quantizes_inputs=False)
-    word(weights, "strategy", "tensor", "channel")
-    require(weights.origin, "group_size", size, None)
+        grouping = Grouping(bits, size, symmetric, reordered)
+        return _Rule(grouping.form, grouping)
     require(weights.origin, "symmetric", symmetric, True)
+    if format in _FP4:  # Its activations are never rounded, whatever the group says of them.
+        require(weights.origin, "type", kind, "float")
+        require(weights.origin, "num_bits", bits, 4)
+        require(weights.origin, "group_size", size, _FP4[format])
+        return _Rule(Form(format.partition("-")[0]))
+    strategy = word(weights, "strategy", "tensor", "channel", "block")
+    require(weights.origin, "group_size", size, None)
     for numbers in filter(None, (weights, inputs)):
         require(numbers.origin, "type", numbers.value("type", str, "int").lower(), "float")
         require(numbers.origin, "num_bits", numbers.value("num_bits", int, 8), 8)
-    return _Rule(None, quantizes_inputs=bool(inputs))
+    if strategy == "block" or weights.get("block_structure"):
+        return _Rule(Form("block_fp8", weights.value("block_structure", Block)))
+    return _Rule(Form("fp8"), quantizes_inputs=bool(inputs))
 
 
 def _packed_ref(raw: RawTensors, module: str, grouping: Grouping) -> TensorRef:

@@ -2,56 +2,37 @@
 
 import re
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeAlias
 
 import numpy as np
 from msgspec import Meta
 from numpy.typing import NDArray
 
 from tailrace.checkpoint.files import Settings
+from tailrace.checkpoint.quantized.fp4 import mxfp4_ref
 from tailrace.checkpoint.quantized.raw import (
+    E4M3,
     FLOATS,
+    POWERS,
+    Exclusions,
+    Form,
     RawTensors,
-    look_up,
     mapped,
-    require,
-    section,
+    read_scales,
     to_half,
     word,
 )
+from tailrace.checkpoint.scaled import E4M3_VALUES, FP8_BLOCK, Scaled, ScaledRef, scaled_row_bytes
 from tailrace.checkpoint.tensor import ExpandingRef, TensorRef
-from tailrace.errors import CheckpointError
-
-STORED_TYPE = "F8_E4M3"
-POWERS = ("F8_E8M0", "U8")
-"""Types of scale whose byte is a power of two's exponent, plus 127."""
 
 _Side = Annotated[int, Meta(ge=1, le=2**30)]
+Block: TypeAlias = tuple[_Side, _Side]
+"""The outputs and the inputs that share a scale."""
+
 _SHARD = re.compile(r"(.*)\.shard_[0-9]+")
 # The indices of so many weights stay in the processor's cache.
 _PIECE_WEIGHTS = 2**16
-
-
-def _e4m3_values() -> NDArray[np.float32]:
-    exponent, mantissa = np.divmod(np.arange(128), 8)
-    positive = np.where(exponent, 8 + mantissa, 2 * mantissa) * 2.0 ** (exponent - 10)
-    positive[-1] = np.nan  # The format has no infinity.
-    return np.array([*positive, *-positive], np.float32)
-
-
-_VALUES = _e4m3_values()
 _LARGEST = 448
-
-
-def read_scales(scales: TensorRef) -> NDArray[np.float32]:
-    if scales.dtype in POWERS:
-        exponents = scales.stored().reshape(-1).astype(np.int32)
-        values = np.where(exponents == 255, np.nan, np.ldexp(1.0, exponents - 127)).astype(np.float32)
-    else:
-        values = scales.read().reshape(-1)
-    if not np.isfinite(values).all():
-        raise CheckpointError(f"Tensor {scales.name!r} has a scale that is not finite.")
-    return values
 
 
 def scaled_values(scales: TensorRef, dtype: str) -> NDArray[Any]:
@@ -59,45 +40,66 @@ def scaled_values(scales: TensorRef, dtype: str) -> NDArray[Any]:
     values = read_scales(scales)
     if dtype == "float16":
         to_half(values * _LARGEST, scales)
-    return (values[:, None] * _VALUES).astype(dtype)
+    return (values[:, None] * E4M3_VALUES).astype(dtype)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Fp8Ref(ExpandingRef):
-    """`stored()` gives e4m3fn bytes. A weight is its byte's value times its row's scale."""
+class Fp8Ref(ScaledRef):
+    """A weight is its byte's value times its block's scale. A block may be a row, or the whole matrix."""
 
+    codes: TensorRef
     scales: TensorRef
-    quantizes_inputs: bool
-    """Whether the checkpoint was made to run with FP8 activations too."""
+    """[blocks of outputs, blocks of inputs]. The last blocks may be smaller than the others."""
+    block: Block
+    quantizes_inputs: bool = False
+    """Whether a GPU that can do so rounds the activations to FP8 too, as the checkpoint was made to run."""
+    is_transposed: bool = False
+    """If so, its rows are the columns of `codes`."""
 
-    def rows(self, start: int, stop: int) -> Self:
-        part = super().rows(start, stop)
-        is_per_row = self.scales.shape[:1] == self.shape[:1]
-        return replace(part, scales=self.scales.rows(start, stop)) if is_per_row else part
+    def window(self, rows: range, columns: range) -> Scaled:
+        # The scales are spread out to one for each row, and for each 128 inputs if the format has blocks.
+        starts = columns[::FP8_BLOCK] if self.dtype == "block_fp8" else columns[:1]
+        outputs, inputs = (starts, rows) if self.is_transposed else (rows, starts)
+        bands, across = (
+            np.arange(each.start, each.stop, each.step) // side
+            for each, side in zip((outputs, inputs), self.block, strict=True)
+        )
+        first, stop = (int(bands[0]), int(bands[-1]) + 1) if len(bands) else (0, 0)
+        grid = read_scales(self.scales.rows(first, stop)).reshape(stop - first, self.scales.shape[1])
+        codes, scales = mapped(self.codes, "u1"), grid[bands - first][:, across]
+        if self.is_transposed:
+            codes, scales = codes.T, scales.T
+        return Scaled(codes[rows.start : rows.stop, columns.start : columns.stop], scales)
 
-    def row_scales(self) -> NDArray[np.float32]:
-        return np.broadcast_to(read_scales(self.scales), self.shape[:1]).copy()
+    def transposed(self) -> Self | None:
+        """None if the result's rows would not have a scale for each 128 inputs, or one for all."""
+        inputs, rows = self.shape
+        has_one_scale = self.scales.shape == (1, 1) and self.dtype == "fp8"
+        has_blocks = self.dtype == "block_fp8" and self.block[0] % FP8_BLOCK == 0
+        is_aligned = has_blocks and self.first_row % FP8_BLOCK == 0
+        if self.is_transposed or not (has_one_scale or is_aligned):
+            return None
+        return replace(
+            self,
+            shape=(rows, inputs),
+            nbytes=rows * scaled_row_bytes(self.dtype, inputs),
+            first_row=self.first_column,
+            first_column=self.first_row,
+            is_transposed=True,
+        )
 
-    def expanded(self, dtype: str) -> NDArray[Any]:
-        tables = np.broadcast_to(scaled_values(self.scales, dtype), (self.shape[0], 256))
-        return look_up(tables, self.stored().reshape(self.shape))
-
-
-def fp8_ref(raw: RawTensors, module: str, *, quantizes_inputs: bool, scale: str | None = None) -> Fp8Ref:
-    codes = raw.take(f"{module}.weight", (STORED_TYPE,))
-    rows = codes.shape[0]
-    scales = raw.take(scale or f"{module}.weight_scale", FLOATS, (), (1,), (1, 1), (rows,), (rows, 1))
-    place = codes.name, codes.path, codes.offset, codes.nbytes
-    return Fp8Ref(*place, "fp8", codes.shape, scales=scales, quantizes_inputs=quantizes_inputs)
+    def largest(self) -> float:
+        """No weight's magnitude is above this."""
+        return float(np.abs(read_scales(self.scales)).max()) * _LARGEST
 
 
 @dataclass(frozen=True, kw_only=True)
 class BlockFp8Ref(ExpandingRef):
-    """`stored()` gives e4m3fn bytes. A weight is its byte's value times its block's scale."""
+    """FP8 in blocks whose width is no multiple of 128, which no kernel reads. `stored()` gives the bytes."""
 
     scales: TensorRef
     """Of the whole matrix, whose last blocks may be smaller than the others."""
-    block: tuple[int, int]
+    block: Block
     first_row: int = 0
 
     def rows(self, start: int, stop: int) -> Self:
@@ -119,68 +121,74 @@ class BlockFp8Ref(ExpandingRef):
                 table.take(codes[piece] + starts, out=out[piece], mode="wrap")
         return out
 
-
-@dataclass(frozen=True, kw_only=True)
-class Fp8Columns(Fp8Ref):
-    """One rank's columns. They stay FP8, which a GPU multiplies as they are."""
-
-    codes: TensorRef
-    first_column: int
-
-    def rows(self, start: int, stop: int) -> Self:
-        return replace(super().rows(start, stop), codes=self.codes.rows(start, stop))
-
-    def stored(self) -> NDArray[np.uint8]:
-        return np.array(stored_rows(self.codes)[:, self.first_column :][:, : self.shape[1]])
+    def largest(self) -> float:
+        return float(np.abs(read_scales(self.scales)).max()) * _LARGEST
 
 
-def stored_rows(matrix: TensorRef) -> NDArray[np.uint8]:
-    """Mapped where it can be, so that the other ranks' columns are never copied."""
-    if type(matrix) not in (TensorRef, Fp8Ref) or matrix.interleaved_head_dim:
-        return matrix.stored()
-    return mapped(matrix, "u1")
+def grid_of(shape: tuple[int, ...], block: Block) -> tuple[int, ...]:
+    return tuple(-(-size // side) for size, side in zip(shape, block, strict=True))
+
+
+def fp8_of(
+    codes: TensorRef, scales: TensorRef, format: str, block: Block, quantizes_inputs: bool = False
+) -> TensorRef:
+    (rows, inputs), where = codes.shape, (codes.name, codes.path, codes.offset)
+    scales = replace(scales, shape=grid_of(codes.shape, block))
+    if format == "block_fp8" and block[1] % FP8_BLOCK:
+        return BlockFp8Ref(*where, codes.nbytes, format, codes.shape, scales=scales, block=block)
+    place = *where, rows * scaled_row_bytes(format, inputs), format, codes.shape
+    return Fp8Ref(*place, codes=codes, scales=scales, block=block, quantizes_inputs=quantizes_inputs)
+
+
+def fp8_ref(raw: RawTensors, module: str, *, quantizes_inputs: bool, scale: str | None = None) -> TensorRef:
+    """With a scale for the tensor or for each row."""
+    codes = raw.take(f"{module}.weight", (E4M3,))
+    rows, inputs = codes.shape
+    shapes = (), (1,), (1, 1), (1, 1, 1), (rows,), (rows, 1)
+    scales = raw.take(scale or f"{module}.weight_scale", FLOATS, *shapes)
+    height = 1 if scales.shape[:1] == (rows,) else rows
+    return fp8_of(codes, scales, "fp8", (height, inputs), quantizes_inputs)
+
+
+def block_fp8_ref(raw: RawTensors, module: str, block: Block, scale: str) -> TensorRef:
+    codes = raw.take(f"{module}.weight", (E4M3,))
+    bands, across = grid_of(codes.shape, block)
+    scales = raw.take(scale, FLOATS + POWERS, (bands, across), (bands, 1, across, 1))
+    return fp8_of(codes, scales, "block_fp8", block)
 
 
 class Fp8:
-    """The lists of modules to convert or to leave alone are not needed: the tensors' types show."""
+    """The method `fp8` of transformers, in which DeepSeek, Qwen, Mistral and others publish."""
 
-    marks: tuple[str, ...] = ("weight_scale_inv", STORED_TYPE)
+    marks: tuple[str, ...] = ("weight_scale_inv", E4M3, "I8")
 
     def __init__(self, settings: Settings) -> None:
-        word(settings, "fmt", "e4m3")
+        word(settings, "fmt", "e4m3", "float8_e4m3fn")
         word(settings, "scale_fmt", "float", "ue8m0")
-        word(settings, "expert_dtype", "fp8")
         word(settings, "activation_scheme", "dynamic", "static")
+        self._has_fp4_experts = word(settings, "expert_dtype", "fp8", "fp4") == "fp4"
         self._names_blocks = "weight_block_size" in settings
-        self._block = settings.value("weight_block_size", tuple[_Side, _Side] | None, (128, 128))
+        self._block: Block | None = settings.value("weight_block_size", Block | None, (128, 128))
+        self._excluded = Exclusions(settings, "modules_to_not_convert", "ignored_layers", always=["lm_head"])
 
     def derive(self, raw: RawTensors, module: str) -> TensorRef:
-        # Despite its name, `weight_scale_inv` multiplies, as `weight_scale` does.
+        # Despite its name, `weight_scale_inv` multiplies, as the others do.
         inverse, plain = f"{module}.weight_scale_inv", f"{module}.weight_scale"
+        others = (name for leaf in ("scale", "qscale_weight") if (name := f"{module}.{leaf}") in raw.left)
+        scale = inverse if inverse in raw.left else next(others, inverse)
         if shard := _SHARD.fullmatch(module):  # An embedding's shards share one scale.
             return fp8_ref(raw, module, quantizes_inputs=False, scale=f"{shard[1]}.weight_scale")
+        if raw.type_of(f"{module}.weight") == "I8":  # DeepSeek-V4's experts, with two codes in each byte.
+            return mxfp4_ref(raw, module, f"{module}.weight", scale)
         if plain in raw.left and not (self._names_blocks and self._block):
             return fp8_ref(raw, module, quantizes_inputs=True)
         if self._block is None:
-            return fp8_ref(raw, module, quantizes_inputs=True, scale=inverse)
-        codes = raw.take(f"{module}.weight", (STORED_TYPE,))
-        grid = tuple(-(-size // side) for size, side in zip(codes.shape, self._block, strict=True))
-        scales = raw.take(inverse, FLOATS + POWERS, grid)
-        place = codes.name, codes.path, codes.offset, codes.nbytes
-        return BlockFp8Ref(*place, "block_fp8", codes.shape, scales=scales, block=self._block)
+            return fp8_ref(raw, module, quantizes_inputs=True, scale=scale)
+        return block_fp8_ref(raw, module, self._block, scale)
 
-
-class ModelOpt:
-    marks: tuple[str, ...] = ("weight_scale", STORED_TYPE)
-
-    def __init__(self, settings: Settings) -> None:
-        if "quantization" in settings:  # As in hf_quant_config.json.
-            settings = section(settings, "quantization")
-        # Null means that only the KV cache was calibrated.
-        name = settings.value("quant_algo", str | None)
-        require(
-            settings.origin, "quant_algo", name and name.upper(), None, "FP8", "FP8_PER_CHANNEL_PER_TOKEN"
-        )
-
-    def derive(self, raw: RawTensors, module: str) -> TensorRef:
-        return fp8_ref(raw, module, quantizes_inputs=True)
+    def form_of(self, module: str) -> Form | None:
+        if module in self._excluded:
+            return None
+        if self._has_fp4_experts and ".experts." in module:
+            return Form("mxfp4")
+        return Form("block_fp8", self._block) if self._names_blocks and self._block else Form("fp8")

@@ -13,6 +13,7 @@ from tailrace.checkpoint.quantized.raw import (
     FLOATS,
     WORDS,
     Bytes,
+    Form,
     Grouping,
     ModuleSettings,
     RawTensors,
@@ -122,11 +123,11 @@ class GroupedRef(TensorRef):
 
 
 def grouped_ref(module: str, outputs: int, packing: Packing) -> GroupedRef:
-    groups, (bits, _, symmetric, _) = packing.group_of_input, packing.grouping
+    groups = packing.group_of_input
     inputs = len(groups)
     dtype = "float16"
     if inputs % BLOCK == 0 and (groups.reshape(-1, BLOCK) == groups[::BLOCK, None]).all():
-        dtype = {(4, True): "q4_0", (4, False): "q4_1", (8, True): "q8_0"}.get((bits, symmetric), dtype)
+        dtype = packing.grouping.block_format
     nbytes = outputs * inputs // BY_DTYPE[dtype].block_values * BY_DTYPE[dtype].block_bytes
     codes = packing.codes
     return GroupedRef(
@@ -181,6 +182,9 @@ class Awq:
         zeros = raw.take(f"{module}.qzeros", WORDS, (count, words))
         return grouped_ref(module, 8 * words, _AwqPacking(grouping, groups, codes, scales, zeros))
 
+    def form_of(self, module: str) -> Form | None:
+        return None if self._settings.excludes(module) else _grouping(self._settings.of(module)).form
+
 
 def _grouping(settings: Settings) -> Grouping:
     require(settings.origin, "bits", settings.value("bits", int, 4), 4)
@@ -225,6 +229,9 @@ class Gptq:
         scales = raw.take(f"{module}.scales", FLOATS, (count, outputs))
         zeros = raw.take(f"{module}.qzeros", WORDS, (count, -(-outputs // per_word)))
         return grouped_ref(module, outputs, _GptqPacking(grouping, groups, codes, scales, zeros, self._is_v1))
+
+    def form_of(self, module: str) -> Form | None:
+        return None if self._settings.excludes(module) else _grouping_gptq(self._settings.of(module)).form
 
 
 def _grouping_gptq(settings: Settings) -> Grouping:

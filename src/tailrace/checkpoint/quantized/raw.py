@@ -1,13 +1,15 @@
 """What the quantized formats share: their settings, stored tensors, bulk unpacking and a scratch file."""
 
+import fnmatch
 import math
 import os
 import re
 import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import combinations
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +21,9 @@ from tailrace.errors import CheckpointError
 FLOATS = ("float16", "bfloat16", "float32")
 INDICES = ("I32", "I64")
 WORDS = ("I32",)
+E4M3 = "F8_E4M3"
+POWERS = ("F8_E8M0", "U8")
+"""Types of scale whose byte is a power of two's exponent, plus 127."""
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
@@ -57,9 +62,20 @@ class RawTensors:
             )
         return tensor
 
+    def type_of(self, name: str) -> str | None:
+        return self._all[name].dtype if name in self._all else None
+
     def take_indices(self, name: str, count: int) -> NDArray[np.intp]:
         tensor = self.take(name, INDICES, (count,))
         return tensor.stored().view(f"<i{tensor.row_bytes}").reshape(-1).astype(np.intp)
+
+
+class Form(NamedTuple):
+    """How a module's weights are held."""
+
+    format: str
+    block: tuple[int, int] | None = None
+    """For block_fp8, the outputs and the inputs that share a scale."""
 
 
 class Scheme(Protocol):
@@ -69,6 +85,32 @@ class Scheme(Protocol):
     """A module is quantized if it has a tensor with one of these names, or a weight of such a type."""
 
     def derive(self, raw: RawTensors, module: str) -> TensorRef: ...
+
+    def form_of(self, module: str) -> Form | None:
+        """What the settings alone say of a linear module, for sizing it. None if it is not quantized."""
+
+
+class Exclusions:
+    """The modules that were left unquantized. The tensors' types show as much, once there are tensors."""
+
+    def __init__(self, settings: Settings, *keys: str, always: Sequence[str] = ()) -> None:
+        """An entry is a name or some words of one, a name with wildcards, or `re:` and a pattern."""
+        entries = [
+            *always,
+            *(each for key in keys for each in settings.value(key, list[str] | None, None) or ()),
+        ]
+        self._names = set(entries)
+        self._patterns = [pattern(settings.origin, each[3:]) for each in entries if each.startswith("re:")]
+        if globs := [each for each in entries if "*" in each and not each.startswith("re:")]:
+            texts = (fnmatch.translate(each if each.endswith("*") else f"{each}.*") for each in globs)
+            self._patterns.append(re.compile("|".join(texts)))
+
+    def __contains__(self, module: str) -> bool:
+        words = module.split(".")
+        runs = (".".join(words[first:stop]) for first, stop in combinations(range(len(words) + 1), 2))
+        return not self._names.isdisjoint(runs) or any(
+            each.match(module) or each.match(f"{module}.") for each in self._patterns
+        )
 
 
 def mapped(tensor: TensorRef, dtype: str) -> NDArray[Any]:
@@ -80,6 +122,24 @@ def mapped(tensor: TensorRef, dtype: str) -> NDArray[Any]:
     except ValueError:
         raise CheckpointError(f"{tensor.path} is cut short: it ends inside tensor '{tensor.name}'.") from None
     return np.asarray(data).view(dtype)
+
+
+def stored_rows(matrix: TensorRef) -> Bytes:
+    """Mapped where it can be, so that the other ranks' columns are never copied."""
+    if type(matrix) is not TensorRef or matrix.interleaved_head_dim:
+        return matrix.stored()
+    return mapped(matrix, "u1")
+
+
+def read_scales(scales: TensorRef) -> NDArray[np.float32]:
+    if scales.dtype in POWERS:
+        exponents = scales.stored().reshape(-1).astype(np.int32)
+        values = np.where(exponents == 255, np.nan, np.ldexp(1.0, exponents - 127)).astype(np.float32)
+    else:
+        values = scales.read().reshape(-1)
+    if not np.isfinite(values).all():
+        raise CheckpointError(f"Tensor {scales.name!r} has a scale that is not finite.")
+    return values
 
 
 def to_half(values: NDArray[np.float32], scales: TensorRef) -> NDArray[np.float16]:
@@ -147,7 +207,10 @@ class ScratchFile(Generic[Reader]):
         self._end = 0
 
     def place(self, parts: Sequence[TensorRef], floats: str) -> list[TensorRef]:
-        """One reader's parts as plain tensors. Those that expand become `floats`: float16 or float32."""
+        """One reader's parts as plain tensors.
+
+        Those that can expand become `floats`, if that is float16 or float32, and else keep their format.
+        """
         if not self._batches or self._end >= BATCH_BYTES:
             self._batches.append(([], []))
             self._end = 0
@@ -169,7 +232,7 @@ class ScratchFile(Generic[Reader]):
 
     def _place(self, part: TensorRef, floats: str) -> TensorRef:
         dtype, nbytes = part.dtype, part.nbytes
-        if isinstance(part, ExpandingRef):
+        if isinstance(part, ExpandingRef) and floats in FLOATS:
             dtype, nbytes = floats, math.prod(part.shape) * {"float16": 2, "float32": 4}[floats]
         place = TensorRef(part.name, self._path, self._end, nbytes, dtype, part.shape)
         self._batches[-1][0].append((part, place))
@@ -178,7 +241,8 @@ class ScratchFile(Generic[Reader]):
 
     def _write(self, task: tuple[TensorRef, TensorRef]) -> None:
         part, place = task
-        values = part.expanded(place.dtype) if isinstance(part, ExpandingRef) else part.stored()
+        expands = isinstance(part, ExpandingRef) and place.dtype in FLOATS
+        values = cast(ExpandingRef, part).expanded(place.dtype) if expands else part.stored()
         data, done = values.data.cast("B"), 0
         try:
             while done < len(data):
@@ -239,6 +303,17 @@ class Grouping(NamedTuple):
     reordered: bool
     """Groups are not runs of inputs, so a tensor must give each input's group."""
 
+    @property
+    def block_format(self) -> str:
+        """What holds such weights, if each run of 32 inputs lies in one group."""
+        formats = {(4, True): "q4_0", (4, False): "q4_1", (8, True): "q8_0"}
+        return formats.get((self.bits, self.symmetric), "float16")
+
+    @property
+    def form(self) -> Form:
+        is_in_blocks = self.size is None or (self.size % BLOCK == 0 and not self.reordered)
+        return Form(self.block_format if is_in_blocks else "float16")
+
 
 def group_size(settings: Settings, default: int) -> int | None:
     size: int | None = settings.value("group_size", int | None, default)
@@ -263,6 +338,12 @@ class ModuleSettings:
             for key in dynamic
             if not key.startswith("-:")  # Left unquantized, as the tensors show.
         ]
+        self._skipped = [pattern(dynamic.origin, key[2:]) for key in dynamic if key.startswith("-:")]
+        head = [] if settings.get("lm_head") else ["lm_head"]
+        self._excluded = Exclusions(settings, "modules_to_not_convert", always=head)
+
+    def excludes(self, module: str) -> bool:
+        return module in self._excluded or any(names.match(module) for names in self._skipped)
 
     def all(self) -> list[Settings]:
         return [self.common, *(settings for _, settings in self.exceptions)]

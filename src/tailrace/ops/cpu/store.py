@@ -151,8 +151,10 @@ class CpuStore:
     def _table_part(self, part: TensorRef) -> tuple[_native.Source, list[float]]:
         from tailrace.checkpoint.quantized.fp8 import Fp8Ref, scaled_values
 
-        if isinstance(part, Fp8Ref) and len(values := scaled_values(part.scales, "float32")) == 1:
-            return self._source(replace(part, dtype="float32")), values[0].tolist()
+        if isinstance(part, Fp8Ref) and part.scales.shape == (1, 1):
+            codes = part.codes.rows(part.first_row, part.first_row + part.shape[0])
+            values = scaled_values(part.scales, "float32")
+            return self._source(replace(codes, dtype="float32")), values[0].tolist()
         if part.is_derived or not part.lies_in_file:
             raise CheckpointError(
                 f"The table {part.name!r} is in {part.dtype} with several scales, which is not implemented."

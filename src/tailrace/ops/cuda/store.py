@@ -183,7 +183,8 @@ class CudaStore:
         elif rows.dtype != matrix.format:
             piece = formats.from_floats(upload(np.array(rows.read())), matrix.format)
         elif isinstance(rows, Fp8Ref):
-            piece = Packed(upload(rows.stored()), channel_scales=upload(np.array(rows.row_scales()))[:, None])
+            codes, scales, _ = rows.arrays()
+            piece = Packed(upload(np.array(codes)), channel_scales=upload(np.array(scales)))
         else:
             piece = formats.from_blocks(upload(rows.stored()), rows.dtype)
         channels = matrix.channels_of(first, rows.shape[0], self._device)
