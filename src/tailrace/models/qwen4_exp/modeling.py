@@ -1,29 +1,29 @@
 from collections.abc import Callable
 from functools import partial, reduce
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar
 
 import msgspec
 import numpy as np
 
 from tailrace.checkpoint import ModelConfig
 from tailrace.errors import CheckpointError
-from tailrace.layers.decoder import EmbeddingAndHead, Mixer, MtpModule, require_layer
-from tailrace.layers.decoder_spec import DecoderSpec, Size, SmallSize, read_spec
-from tailrace.layers.delta_net import DeltaNet, read_taps
-from tailrace.layers.mlp import GatedMlp, Moe, Routing
+from tailrace.layers.attention import Attention
+from tailrace.layers.decoder import EmbeddingAndHead, Layer, Mixer, Mlp, MtpModule, require_layer, staged
+from tailrace.layers.decoder_spec import DecoderSpec, Size, SmallSize
+from tailrace.layers.delta_net import DeltaNet, read_linear_layers, read_taps
+from tailrace.layers.hybrid import read_hybrid_spec, shared_expert_moe
+from tailrace.layers.mlp import GatedMlp, Routing
 from tailrace.layers.norm import RmsNorm
 from tailrace.layers.weights import Weights
-from tailrace.models.qwen4_exp.routing import text_config
-from tailrace.models.target import IMAGE_COLUMNS
+from tailrace.models.qwen_wrapper import ImageInputs, find_vision_tower, text_config, text_prefix
 from tailrace.ops import CacheShape, NgramHash, Ops, RowLayout, Tensor
 
-_LayerType = Literal["linear_attention", "full_attention", "indexed_attention"]
 
-
-class SparseAttention:
-    """Gated attention over the groups of tokens that a small indexer chooses."""
+class SparseAttention(Attention):
+    """Gated attention over the groups of tokens that a small indexer chooses. Every rank has the indexer."""
 
     def __init__(self, weights: Weights, module: str, spec: DecoderSpec, config: ModelConfig) -> None:
+        super().__init__(weights, module, spec, layer=0)
         self.owner, size = module, spec.head_dim
         index_heads, self.index_dim = (
             config.value(f"indexer_{key}", SmallSize) for key in ("n_heads", "head_dim")
@@ -36,38 +36,31 @@ class SparseAttention:
                 "indexer_budget must be a multiple of indexer_compress_ratio, and indexer_head_dim must hold "
                 f"RoPE's {rotated} dimensions."
             )
-        keys, queries = spec.kv_heads * size, spec.heads * size
-        self.layout = RowLayout(spec.kv_heads, size, keys, size)
-        self.widths = [queries, queries, keys, keys, index_heads * self.index_dim, self.index_dim]
-        # Each head's query is stored beside its gate.
-        both = weights.tensor(f"{module}.q_proj.weight", 2 * queries, spec.hidden_size)
-        parts = [
-            both.rows(at, at + size) for first in (0, size) for at in range(first, 2 * queries, 2 * size)
-        ]
-        indexer = {"indexer.index_qk_proj": sum(self.widths[-2:])}
+        self.layout = RowLayout(self.widths[-1] // size, size, self.widths[-1], size)
+        self.index_widths = [index_heads * self.index_dim, self.index_dim]
+        modules = {"index_qk_proj": sum(self.index_widths)}
         if f"{module}.indexer.q_proj.weight" in weights:  # As GGUF has it.
-            indexer = {"indexer.q_proj": self.widths[-2], "indexer.k_proj": self.widths[-1]}
-        for name, rows in {"k_proj": keys, "v_proj": keys, **indexer}.items():
-            parts.append(weights.tensor(f"{module}.{name}.weight", rows, spec.hidden_size))
-        self.input = weights.matrix_of(parts)
-        self.norms = [spec.norm(weights, f"{module}.{name}_norm", size) for name in "qk"]
+            modules = dict(zip(("q_proj", "k_proj"), self.index_widths, strict=True))
+        self.indexer = weights.matrix(
+            {f"{module}.indexer.{name}": rows for name, rows in modules.items()}, spec.hidden_size
+        )
         self.index_norms = [
             spec.norm(weights, f"{module}.indexer.{name}_layernorm", self.index_dim) for name in "qk"
         ]
         # A group's key is the mean of its tokens', at the angles of its first.
         self.mean = weights.constant(np.full((self.group, self.index_dim), 1 / self.group, np.float32))
         self.first = weights.constant(np.eye(self.group, 1, dtype=np.float32).repeat(rotated, axis=1))
-        self.output = weights.matrix({f"{module}.o_proj": spec.hidden_size}, queries)
 
     def __call__(self, ops: Ops, x: Tensor, angles: Tensor) -> Tensor:
-        q, gate, k, v, index_q, index_k = ops.split(ops.linear(x, self.input), self.widths)
+        gate, q, k, v = ops.split(ops.linear(x, self.qkv), self.widths)
+        index_q, index_k = ops.split(ops.linear(x, self.indexer), self.index_widths)
         chosen = self._choose(ops, index_q, index_k, angles)
-        size = self.layout.key_width
         q, k = (
-            ops.rope(norm(ops, each), angles, size) for norm, each in zip(self.norms, (q, k), strict=True)
+            ops.rope(norm(ops, each), angles, self.head_dim)
+            for norm, each in zip(self.head_norms, (q, k), strict=True)
         )
-        attended = ops.row_attention(q, ops.concatenate(k, v), self.layout, self.owner, size**-0.5, chosen)
-        return ops.linear(ops.gated(attended, gate), self.output)
+        attended = ops.row_attention(q, ops.concatenate(k, v), self.layout, self.owner, self.scale, chosen)
+        return self.ranks.sum(ops, ops.linear(ops.gated(attended, gate), self.output))
 
     def _choose(self, ops: Ops, q: Tensor, k: Tensor, angles: Tensor) -> Tensor:
         owner, (query_norm, key_norm) = f"{self.owner}.indexer", self.index_norms
@@ -164,98 +157,86 @@ class Qwen4ExpLayer:
         module: str,
         spec: DecoderSpec,
         config: ModelConfig,
-        kind: _LayerType,
-        has_ngrams: bool,
+        mlp: Mlp,
+        *,
+        is_linear: bool = False,
+        has_ngrams: bool = False,
     ) -> None:
         streams, rank = _read_streams(config)
         self.ngrams = Ngrams(weights, f"{module}.ple", spec, config, streams) if has_ngrams else None
+        is_silu = config.get("output_gate_type") != "sigmoid"
         self.attention: Mixer = (
-            DeltaNet(
-                weights, f"{module}.linear_attn", spec, config, config.get("output_gate_type") != "sigmoid"
-            )
-            if kind == "linear_attention"
+            DeltaNet(weights, f"{module}.linear_attn", spec, config, is_silu=is_silu)
+            if is_linear
             else SparseAttention(weights, f"{module}.self_attn", spec, config)
         )
         self.to_attention, self.to_mlp = (
             Connection(weights, f"{module}.{name}_hyper_connection", spec, streams, rank)
             for name in ("attn", "mlp")
         )
-        hidden, inner = spec.hidden_size, config.value("moe_intermediate_size", Size, 512)
-        routing = Routing.read(config, 512, 10, config.value("norm_topk_prob", bool, True))
-        self.routed = Moe.of_modules(weights, f"{module}.mlp", routing, hidden, inner)
-        self.shared = GatedMlp(
-            weights, f"{module}.mlp.shared_expert", hidden, spec.intermediate_size, bias=False
-        )
-        self.shared_gate = weights.matrix({f"{module}.mlp.shared_expert_gate": 1}, hidden, exact=True)
+        self.mlp = mlp
 
     def __call__(self, ops: Ops, x: Tensor, angles: Tensor) -> Tensor:
         x = self.ngrams(ops, x) if self.ngrams else x
         x = self.to_attention.around(ops, x, lambda mixture: self.attention(ops, mixture, angles))
-        return self.to_mlp.around(ops, x, partial(self._mlp, ops))
-
-    def _mlp(self, ops: Ops, x: Tensor) -> Tensor:
-        return ops.spread(self.shared(ops, x), ops.linear(x, self.shared_gate), onto=self.routed(ops, x))
+        return self.to_mlp.around(ops, x, partial(self.mlp, ops))
 
 
 class Qwen4Exp:
     """A hybrid of Gated DeltaNet and sparse attention layers, over several residual streams."""
 
     skipped_tensors: tuple[str, ...] = ("mtp.*", "model.visual.*")
+    split_by: tuple[str, ...] = ("tensor", "pipeline", "moe_expert")
+    defaults: ClassVar[dict[str, int]] = {}
 
     def __init__(self, config: ModelConfig, weights: Weights) -> None:
-        self.vision_tower = "model.visual" if "vision_config" in config else None
-        prefix = "model.language_model" if "text_config" in config else "model"
-        config = text_config(config)
-        shared_size = config.value("shared_expert_intermediate_size", Size, 512)
-        spec = read_spec(
-            config.overridden(layer_types=None, intermediate_size=shared_size),
-            max_positions=32768,
-            kv_heads=2,
-            head_dim=256,
-            rotated_share=config.value("rotated_share", Annotated[float, msgspec.Meta(gt=0, le=1)]),
-            norm_offset=1,
-        )
-        self.config, self.spec = config, spec
+        self.vision_tower, prefix = find_vision_tower(config), text_prefix(config, weights)
+        self.config = config = text_config(config).with_defaults(**self.defaults)
+        self.spec = spec = read_hybrid_spec(config, kv_heads=2, rotated_share=1, prefix=prefix)
         self.vocab_size, self.hidden_size = spec.vocab_size, spec.hidden_size
         self.default_context = spec.max_positions
         self.longest_context = max(spec.max_positions, spec.rotary.reach)
-        self.cache_shape = CacheShape(0, spec.kv_heads, spec.head_dim)
-        self.query_width = spec.heads * spec.head_dim
+        heads, kv_heads = map(len, weights.shard.heads(spec.heads, spec.kv_heads))
+        self.cache_shape = CacheShape(0, kv_heads, spec.head_dim)
+        self.query_width = heads * spec.head_dim
 
-        self.rotary = weights.constant(spec.rotary.frequencies), spec.rotary.scale
-        # Interleaved M-RoPE: frequencies cycle through time, height and width, and the rest go to time.
-        sections, pairs = config.value("mrope_section", tuple[int, int, int]), len(spec.rotary.frequencies)
-        self.axes = weights.constant(
-            np.array([i % 3 * (i < 3 * sections[i % 3]) for i in range(pairs)], np.float32)
-        )
+        self.images = ImageInputs(weights, spec, config)
+        is_linear = read_linear_layers(config, spec.layers)
         with_ngrams = config.value("ple_layer_ids", list[SmallSize] | None, None) or []  # counted from 1
-        self.layers = [
-            Qwen4ExpLayer(weights, f"{prefix}.layers.{layer}", spec, config, kind, layer + 1 in with_ngrams)
-            for layer, kind in enumerate(_read_layer_types(config, spec.layers))
-        ]
+
+        def build(layer: int) -> Layer:
+            module = f"{spec.prefix}.layers.{layer}"
+            kinds = {"is_linear": is_linear[layer], "has_ngrams": layer + 1 in with_ngrams}
+            return Qwen4ExpLayer(weights, module, spec, config, self.make_mlp(weights, module), **kinds)
+
+        if weights.shard.stage_count == 1:
+            self.layers = [build(layer) for layer in range(spec.layers)]
+        else:
+            self.layers = staged(weights, f"{spec.prefix}.layers", spec.layers, build)
         self.last = Connection(
-            weights, f"{prefix}.hyper_connection_mixer", spec, *_read_streams(config), adds=False
+            weights, f"{spec.prefix}.hyper_connection_mixer", spec, *_read_streams(config), adds=False
         )
-        tables = EmbeddingAndHead(weights, spec, f"{prefix}.embed_tokens")
-        self.embedding, self.head = tables.embedding, tables.head
+        self.tables = EmbeddingAndHead(weights, spec)
+
+    def make_mlp(self, weights: Weights, module: str) -> Mlp:
+        routing = Routing.read(self.config, 512, 10, self.config.value("norm_topk_prob", bool, True))
+        return shared_expert_moe(weights, f"{module}.mlp", self.config, routing)
 
     def embed(self, ops: Ops) -> Tensor:
-        return ops.embedding(self.embedding)
+        return self.tables.embed(ops)
 
     def forward(self, ops: Ops, x: Tensor) -> Tensor:
         return self.last.read(ops, self._streams(ops, x))[0]
 
     def _streams(self, ops: Ops, x: Tensor) -> Tensor:
-        widths = [self.hidden_size, *IMAGE_COLUMNS]
-        features, is_image, shifts = ops.split(ops.given(sum(widths)), widths)
-        angles = ops.rotary_angles(*self.rotary, shifts, self.axes)
-        x = reduce(ops.concatenate, [ops.overlay(x, features, is_image)] * self.last.streams)
+        x, angles = self.images(ops, x)
+        x = reduce(ops.concatenate, [x] * self.last.streams)
         for layer in self.layers:
             x = layer(ops, x, angles)
         return x
 
     def logits(self, ops: Ops, hidden: Tensor) -> Tensor:
-        return ops.linear(hidden, self.head)
+        return self.tables.logits(ops, hidden)
 
     def mtp_module(self, weights: Weights) -> MtpModule:
         spec, hidden, streams = self.spec, self.hidden_size, self.last.streams
@@ -263,14 +244,16 @@ class Qwen4Exp:
         next_norm = spec.norm(weights, "mtp.pre_fc_norm_embedding")
         state_norm = stream_norm(weights, "mtp.pre_fc_norm_hidden", spec, streams)
         of_next, of_state = (weights.matrix({f"mtp.fc_{n}": hidden}, hidden) for n in ("embedding", "hidden"))
-        layer = Qwen4ExpLayer(weights, "mtp.layers.0", spec, self.config, "full_attention", has_ngrams=False)
+        layer = Qwen4ExpLayer(
+            weights, "mtp.layers.0", spec, self.config, self.make_mlp(weights, "mtp.layers.0")
+        )
         last = Connection(weights, "mtp.hyper_connection_mixer", spec, *_read_streams(self.config), False)
 
         def predict(ops: Ops, states: Tensor, following: Tensor) -> Tensor:
             added = ops.linear(next_norm(ops, following), of_next)
             parts = ops.split(state_norm(ops, states), [hidden] * streams)
             x = reduce(ops.concatenate, [ops.add(ops.linear(part, of_state), added) for part in parts])
-            return layer(ops, x, ops.rotary_angles(*self.rotary))
+            return layer(ops, x, ops.rotary_angles(*self.images.rotary))
 
         def logits(mixer: Connection, ops: Ops, states: Tensor) -> Tensor:
             return self.logits(ops, mixer.read(ops, states)[0])
@@ -280,16 +263,25 @@ class Qwen4Exp:
         )
 
 
+class Qwen4Moe(Qwen4Exp):
+    defaults: ClassVar[dict[str, int]] = {
+        "indexer_n_heads": 4,
+        "indexer_head_dim": 256,
+        "indexer_budget": 2048,
+        "indexer_compress_ratio": 4,
+    }
+
+
+class Qwen4(Qwen4Exp):
+    """With dense MLPs."""
+
+    split_by = ("tensor", "pipeline")
+    defaults = Qwen4Moe.defaults | {"indexer_n_heads": 16}
+
+    def make_mlp(self, weights: Weights, module: str) -> Mlp:
+        return GatedMlp(weights, f"{module}.mlp", self.hidden_size, self.spec.intermediate_size, bias=False)
+
+
 def _read_streams(config: ModelConfig) -> tuple[int, int]:
     streams = config.value("hc_count", Annotated[int, msgspec.Meta(ge=2, le=64)], 4)
     return streams, config.value("hc_lowrank", SmallSize, 320)
-
-
-def _read_layer_types(config: ModelConfig, layers: int) -> list[_LayerType]:
-    kinds: list[_LayerType] | None = config.value("layer_types", list[_LayerType] | None, None)
-    if kinds is None:
-        period = config.value("full_attention_interval", Size, 4)
-        return ["linear_attention" if (layer + 1) % period else "full_attention" for layer in range(layers)]
-    if len(kinds) != layers:
-        raise CheckpointError(f"layer_types has {len(kinds)} entries for {layers} layers.")
-    return kinds
