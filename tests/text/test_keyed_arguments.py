@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from tailrace.service import Tool
 from tailrace.text.grammar import lark_of
@@ -180,6 +181,9 @@ def test_whatever_the_grammar_allows_fits_the_schema(model):
         ({"type": ["string", "null"]}, "None", "None"),
         ({"type": ["string", "null"]}, "1.0", "1.0"),
         ({"enum": ["1", "2"]}, "1", "1"),
+        ({"enum": ["1", 2]}, "1", "1"),
+        ({"enum": ["1", 2]}, "2", 2),
+        ({"anyOf": [{"type": "string"}, {"const": False}]}, "true", "true"),
         ({"type": "number"}, " 3 ", 3),
         ({"type": "integer"}, "many", "many"),
         ({"type": "boolean"}, "True", True),
@@ -215,3 +219,15 @@ def test_python_strings_may_use_any_quotes_and_escapes():
     output = r'''[f(a='it's', b="""x"y""", c="\u00e9\ud83e\udd80\x41\d\ud800")]'''
     parser = SplittingParser(None, ExpectedCalls(FORMATS["pythonic"], {"f": {}}))
     assert decoded(parsed(parser, output)) == ("", [("f", {"a": "it's", "b": 'x"y', "c": r"é🦀A\d\ud800"})])
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [("[TODO]", "[TODO]"), ("(see above)", "(see above)"), ("(1)", "(1)"), ("['a', None]", ["a", None])],
+)
+def test_text_in_brackets_is_not_taken_for_a_python_list(text, value):
+    form = FORMATS["qwen3_coder"]
+    form = replace(form, keyed=replace(form.keyed, python_constants=True))
+    output = form.write([("f", json.dumps({"a": text}))])
+    parser = SplittingParser(None, ExpectedCalls(form, {"f": {}}))
+    assert decoded(parsed(parser, [output])) == ("", [("f", {"a": value})])

@@ -16,6 +16,7 @@ from tailrace.text.tools.values import (
     MAX_DEPTH,
     LiteralReader,
     Schema,
+    branches,
     escaped,
     item,
     member,
@@ -267,7 +268,8 @@ class _KeyedReader:
         text = "".join(pieces)
         if keyed.item_key and not text and "string" not in types:
             text = "[]" if "array" in types else "{}" if "object" in types else "null"
-        sink(typed(text, types, keyed.python_constants))
+        options = [each for each in branches(schema, self._root) if each["type"] in types]
+        sink(typed(text, options or [{"type": kind} for kind in types], keyed.python_constants))
         return True
 
     def _text(self, closing: str, sink: Sink, depth: int) -> Read[bool]:

@@ -84,15 +84,23 @@ def item(schema: object, root: Schema) -> object:
     return {"anyOf": options} if options else {}
 
 
-def typed(text: str, types: frozenset[str], is_python: bool) -> str:
-    """Converts raw text to JSON: to another of the allowed types if it spells one, and else to a string."""
-    value = _json_of(text, may_be_python=is_python or "string" not in types)
+def typed(text: str, options: list[dict[str, Any]], is_python: bool) -> str:
+    """Converts raw text to JSON: to a value that one of the branches allows, and else to a string."""
+    may_be_text = any(each["type"] == "string" for each in options)
+    value = text.strip() if _is_json(text) else None
+    if value is None and (is_python or not may_be_text):
+        value = _from_python(text, is_exact=may_be_text)
     kind = json_type(_ANY_JSON.decode(value)) if value else "string"
-    fits = kind in types or (kind == "integer" and "number" in types)
     # A value of the wrong type is passed on as the model meant it, for the tool to refuse.
-    if value and kind != "string" and (fits or "string" not in types):
+    if value and kind != "string" and (not may_be_text or any(_fits(value, kind, each) for each in options)):
         return value
     return f'"{escaped(text)}"'
+
+
+def _fits(value: str, kind: str, option: dict[str, Any]) -> bool:
+    if kind != option["type"] and (kind, option["type"]) != ("integer", "number"):
+        return False
+    return not isinstance(listed := option.get("enum"), list) or json.loads(value) in listed
 
 
 def _no_float(_: str) -> float:
@@ -100,11 +108,12 @@ def _no_float(_: str) -> float:
     return 0.0
 
 
-def _json_of(text: str, may_be_python: bool) -> str | None:
-    """Reads JSON, or else a Python literal, which some templates write for lists and objects."""
-    if _is_json(text):
-        return text.strip()
-    if not may_be_python:
+def _from_python(text: str, is_exact: bool) -> str | None:
+    """Reads a Python literal, which some templates write for lists and objects.
+
+    With `is_exact`, only what a template would write counts, so that `[TODO]` and `(1)` stay text.
+    """
+    if is_exact and text.lstrip().startswith("("):
         return None
     cursor = Cursor()
     cursor.add(text)
@@ -112,7 +121,7 @@ def _json_of(text: str, may_be_python: bool) -> str | None:
     results = []
 
     def read() -> Read[None]:
-        value = yield from LiteralReader(cursor, "'").value()
+        value = yield from LiteralReader(cursor, "'", takes_bare_strings=not is_exact).value()
         yield from cursor.spaces()
         results.append(None if (yield from cursor.peek()) else value)
 
@@ -193,8 +202,9 @@ def _resolved(reference: str, root: Schema) -> object:
 class LiteralReader:
     """Reads values written as in JSON or Python, or with `quote` around strings and bare keys."""
 
-    def __init__(self, cursor: Cursor, quote: str) -> None:
+    def __init__(self, cursor: Cursor, quote: str, *, takes_bare_strings: bool = True) -> None:
         self._cursor = cursor
+        self._takes_bare_strings = takes_bare_strings
         self._quotes = ('"""', "'''", *PYTHON_QUOTES)
         self._raw_quote = "" if quote in PYTHON_QUOTES else quote
 
@@ -208,7 +218,9 @@ class LiteralReader:
             return (yield from self._container(bracket, depth + 1)) if depth < MAX_DEPTH else None
         if not (word := (yield from cursor.run(_BARE)).strip()):
             return None
-        return _PYTHON_CONSTANTS.get(word) or (word if _is_json(word) else f'"{escaped(word)}"')
+        if word in _PYTHON_CONSTANTS or _is_json(word):
+            return _PYTHON_CONSTANTS.get(word, word)
+        return f'"{escaped(word)}"' if self._takes_bare_strings else None
 
     def open_string(self) -> Read[str]:
         """Consumes and returns an opening quote, if one is next."""
