@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from tailrace.service import Tool
 from tailrace.text.grammar import lark_of
 from tailrace.text.output_parser import ExpectedCalls, SplittingParser
+from tailrace.text.tools import values
 from tailrace.text.tools.formats import FORMATS
 from tests.text.test_chat_tools import Model
 from tests.text.test_output_parser import cut
@@ -189,6 +190,9 @@ def test_whatever_the_grammar_allows_fits_the_schema(model):
         ({"type": "boolean"}, "True", True),
         ({"type": "array"}, "['a', None, (1, 2,)]", ["a", None, [1, 2]]),
         ({"$ref": "#/properties/a"}, "1", 1),
+        ({"$ref": "#/properties/a/$defs/b%20c", "$defs": {"b c": {"type": "string"}}}, "1", "1"),
+        ({"$ref": "#/properties/a/x/" + "9" * 5000, "x": []}, "1", 1),
+        ({"oneOf": [{"const": each} for each in [*range(2000), "-1"]]}, "-1", "-1"),
         ({}, "[1]", [1]),
         ({}, "NaN", "NaN"),
         ({}, "[" * 5000, "[" * 5000),
@@ -231,3 +235,11 @@ def test_text_in_brackets_is_not_taken_for_a_python_list(text, value):
     output = form.write([("f", json.dumps({"a": text}))])
     parser = SplittingParser(None, ExpectedCalls(form, {"f": {}}))
     assert decoded(parsed(parser, [output])) == ("", [("f", {"a": value})])
+
+
+def test_a_schema_whose_parts_multiply_is_given_up_early(monkeypatch):
+    schema = {"allOf": [{"$ref": "#"}] * 2, "required": ["a"] * 3000}
+    merges, merged = [], values._merged
+    monkeypatch.setattr(values, "_merged", lambda *both: merges.append(None) or merged(*both))
+    assert values.branches(schema, schema) == []
+    assert len(merges) < 100

@@ -2,8 +2,10 @@
 
 import json
 import re
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
+from urllib.parse import unquote
 
 import msgspec
 
@@ -15,7 +17,9 @@ Schema = Mapping[str, Any]
 MAX_DEPTH = 64
 REPEATED = "x-repeated"
 """In a merged schema, a list of the keywords that it could not hold twice, each as a schema of its own."""
-_MAX_BRANCHES = 1024
+# These end cycles of references, and schemas whose parts multiply, before they can stall a stream.
+_MAX_STEPS = 4096
+_MAX_ENTRIES = 2**18
 _PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _BARE = re.compile(r"[^,:=()\[\]{}<\n]*")
 _CLOSERS = {"[": "]", "(": ")", "{": "}"}
@@ -40,22 +44,24 @@ def escaped(text: str) -> str:
 def branches(schema: object, root: Schema) -> list[dict[str, Any]]:
     """Splits a schema into alternatives that each have one `type`, with references and unions resolved."""
     found: list[dict[str, Any]] = []
-    waiting = [schema]
-    # The bound ends cycles of references.
-    for _ in range(_MAX_BRANCHES):
-        if not waiting:
+    waiting: deque[tuple[dict[str, Any], object]] = deque([({}, schema)])
+    entries = 0
+    for _ in range(_MAX_STEPS):
+        if not waiting or entries > _MAX_ENTRIES:
             break
-        if (each := waiting.pop(0)) is False:
+        outer, inner = waiting.popleft()
+        if inner is False:
             continue
-        rest = dict(each) if isinstance(each, Mapping) else {}
+        rest = _merged(outer, inner)
+        entries += sum(len(each) if isinstance(each, list | dict) else 1 for each in rest.values())
         union = next((key for key in ("anyOf", "oneOf") if isinstance(rest.get(key), list)), None)
         if isinstance(reference := rest.pop("$ref", None), str):
-            waiting.append(_merged(rest, _resolved(reference, root)))
+            waiting.append((rest, _resolved(reference, root)))
         elif union:
             options = rest.pop(union)
-            waiting += [_merged(rest, option) for option in options if option is not False]
+            waiting += [(rest, option) for option in options]
         elif isinstance(parts := rest.pop("allOf", None), list) and parts:
-            waiting.append(_merged(rest | ({"allOf": parts[1:]} if parts[1:] else {}), parts[0]))
+            waiting.append((rest | ({"allOf": parts[1:]} if parts[1:] else {}), parts[0]))
         else:
             found += _by_type(rest)
     return found
@@ -159,7 +165,7 @@ def _by_type(schema: dict[str, Any]) -> list[dict[str, Any]]:
 def _merged(outer: dict[str, Any], inner: object) -> dict[str, Any]:
     """Returns one schema that asks for what both do."""
     if not isinstance(inner, Mapping):
-        return outer
+        return dict(outer)
     merged = outer | dict(inner)
     deferred, repeated = list[object](), list[object]()
     for key in outer.keys() & inner.keys():
@@ -170,7 +176,8 @@ def _merged(outer: dict[str, Any], inner: object) -> dict[str, Any]:
                 both = {name: {"allOf": [one[name], other[name]]} for name in one.keys() & other.keys()}
                 merged[key] = one | other | both
             case "enum", list(one), list(other):
-                merged[key] = [each for each in one if each in other]
+                allowed = set(map(_comparable, other))
+                merged[key] = [each for each in one if _comparable(each) in allowed]
             case "type", one, other:
                 merged[key] = sorted(_kinds(one) & _kinds(other))
             case "anyOf" | "oneOf", one, _:
@@ -183,6 +190,10 @@ def _merged(outer: dict[str, Any], inner: object) -> dict[str, Any]:
     return merged
 
 
+def _comparable(value: object) -> object:
+    return (json.dumps(value, sort_keys=True),) if isinstance(value, list | tuple | dict) else value
+
+
 def _kinds(given: object) -> set[str]:
     kinds = {each for each in (given if isinstance(given, list) else [given]) if each in JSON_TYPES}
     return kinds | {"integer"} if "number" in kinds else kinds
@@ -190,9 +201,9 @@ def _kinds(given: object) -> set[str]:
 
 def _resolved(reference: str, root: Schema) -> object:
     found: object = root
-    for step in reference.split("/")[1:]:
+    for step in unquote(reference).split("/")[1:]:
         step = step.replace("~1", "/").replace("~0", "~")
-        if isinstance(found, list) and step.isdecimal() and int(step) < len(found):
+        if isinstance(found, list) and step.isdecimal() and len(step) < 10 and int(step) < len(found):
             found = found[int(step)]
         else:
             found = found.get(step) if isinstance(found, Mapping) else None
