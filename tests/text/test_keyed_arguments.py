@@ -243,3 +243,13 @@ def test_a_schema_whose_parts_multiply_is_given_up_early(monkeypatch):
     monkeypatch.setattr(values, "_merged", lambda *both: merges.append(None) or merged(*both))
     assert values.branches(schema, schema) == []
     assert len(merges) < 100
+
+
+def test_keys_that_look_like_syntax_are_read_as_the_grammar_forces_them(model):
+    inner = {"type": "object", "properties": {"size (cm)": {"type": "integer"}}}
+    keys = {"/path": {"type": "string"}, "dc:title": {"type": "string"}, "f(x)": inner}
+    tool = Tool(TOOL.name, parameters={"type": "object", "properties": keys})
+    arguments = {"/path": "a", "dc:title": "1", "f(x)": {"size (cm)": 2}}
+    output = model.service.format.dialect(with_tools=True).format.write([(tool.name, json.dumps(arguments))])
+    for choice in "auto", "required":
+        assert decoded(model.says(output, tools=[tool], tool_choice=choice)) == ("", [(tool.name, arguments)])

@@ -6,6 +6,7 @@ be a call is left in the cursor, and is emitted as text.
 
 import re
 from collections.abc import Callable, Mapping
+from itertools import filterfalse
 
 import msgspec
 
@@ -26,6 +27,7 @@ from tailrace.text.tools.values import (
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _BARE_KEY = re.compile(r"[\w $@#./-]+(\[\])?")
+_PLAIN_KEY = re.compile(r"[\w$.-]*")
 _STRING = frozenset({"string"})
 
 
@@ -165,6 +167,7 @@ class _KeyedReader:
         self._keyed = keyed
         self._root = schema
         self._literals = LiteralReader(cursor, keyed.quote)
+        self._odd_keys = self._odd_keys_of(schema)
         first = [unit for unit in units_of(after) if not unit.isspace()][:1]
         self._after = tuple(dict.fromkeys([*first, *TAG.findall(after)]))
         """What shows that the arguments have ended."""
@@ -173,7 +176,7 @@ class _KeyedReader:
         """A cut or malformed value leaves the JSON unfinished, so that no client runs the call."""
         sink("{")
         comma = ""
-        while found := (yield from self._cursor.attempt(self._opening())):
+        while found := (yield from self._cursor.attempt(self._opening(self._odd_keys))):
             self._cursor.release()
             sink(f'{comma}"{escaped(found[KEY])}": ')
             comma = ", "
@@ -194,7 +197,7 @@ class _KeyedReader:
     def is_boundary(self, may_be_cut: bool = True) -> Read[bool]:
         """Whether another argument or the end of the call is next."""
         cursor = self._cursor
-        if (yield from cursor.attempt(self._opening())):
+        if (yield from cursor.attempt(self._opening(self._odd_keys))):
             return True
         yield from match_loosely(cursor, self._keyed.separator)
         yield from cursor.spaces()
@@ -215,9 +218,26 @@ class _KeyedReader:
                 return True
         return not self._after
 
-    def _opening(self) -> Read[dict[str, str]]:
+    def _odd_keys_of(self, schema: object) -> list[str]:
+        """The schema's keys that could be taken for syntax, such as `size (cm)`, with the longest first."""
+        listed = (each.get("properties") for each in branches(schema, self._root) if each["type"] == "object")
+        keys = {key for each in listed if isinstance(each, Mapping) for key in map(str, each)}
+        return sorted(filterfalse(_PLAIN_KEY.fullmatch, keys), key=len, reverse=True)
+
+    def _opening_with(self, keys: list[str]) -> Read[dict[str, str]]:
+        cursor, found = self._cursor, dict[str, str]()
+        before, _, after = self._keyed.opening.partition(KEY)
+        if not (yield from match(cursor, before, found)):
+            return {}
+        yield from cursor.spaces()
+        key = yield from cursor.literal(*keys)
+        return found | {KEY: key} if key and (yield from match(cursor, after, found)) else {}
+
+    def _opening(self, odd_keys: list[str]) -> Read[dict[str, str]]:
         found: dict[str, str] = {}
         yield from match_loosely(self._cursor, self._keyed.separator)
+        if odd_keys and (known := (yield from self._cursor.attempt(self._opening_with(odd_keys)))):
+            return known
         is_there = yield from match(self._cursor, self._keyed.opening, found)
         # Where a tag is only `<KEY>`, a closing tag looks like one too.
         if not is_there or found[KEY].startswith("/"):
@@ -253,7 +273,7 @@ class _KeyedReader:
             }
             types = types & said or types
         may_nest = keyed.item_key and types & {"array", "object"} and depth < MAX_DEPTH
-        if may_nest and (yield from self._cursor.look(self._opening())):
+        if may_nest and (yield from self._cursor.look(self._opening(self._odd_keys_of(schema)))):
             return (yield from self._nested(schema, types, closing, sink, depth))
         if keyed.wrapper and (yield from self._cursor.literal(keyed.wrapper[0])):
             closing, types = keyed.wrapper[1] + closing, types & _STRING or types
@@ -286,7 +306,8 @@ class _KeyedReader:
         self, schema: object, types: frozenset[str], closing: str, sink: Sink, depth: int
     ) -> Read[bool]:
         cursor, members, is_array = self._cursor, list[str](), None
-        while found := (yield from cursor.attempt(self._opening())):
+        odd_keys = self._odd_keys_of(schema)
+        while found := (yield from cursor.attempt(self._opening(odd_keys))):
             cursor.release()
             if is_array is None:
                 is_array = "array" in types and ("object" not in types or found[KEY] == self._keyed.item_key)

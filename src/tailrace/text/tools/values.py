@@ -22,6 +22,7 @@ _MAX_STEPS = 4096
 _MAX_ENTRIES = 2**18
 _PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _BARE = re.compile(r"[^,:=()\[\]{}<\n]*")
+_BARE_KEY = re.compile(r"[^:{}<\n]*")
 _CLOSERS = {"[": "]", "(": ")", "{": "}"}
 _ESCAPES = {
     "n": "\n",
@@ -282,7 +283,7 @@ class LiteralReader:
     def _container(self, bracket: str, depth: int) -> Read[str | None]:
         cursor, members = self._cursor, list[str]()
         while not (yield from self._after_spaces(_CLOSERS[bracket])):
-            if (value := (yield from self.value(depth))) is None:
+            if (value := (yield from self._key(depth) if bracket == "{" else self.value(depth))) is None:
                 return None
             if bracket == "{":
                 key = value if value.startswith('"') else f'"{escaped(value)}"'
@@ -295,6 +296,13 @@ class LiteralReader:
             if not (yield from self._after_spaces(",")) and (yield from cursor.peek()) != _CLOSERS[bracket]:
                 return None
         return f"{{{', '.join(members)}}}" if bracket == "{" else f"[{', '.join(members)}]"
+
+    def _key(self, depth: int) -> Read[str | None]:
+        """Where keys have no quotes, one may hold brackets and commas."""
+        if not self._raw_quote or (yield from self._cursor.look(self.open_string())):
+            return (yield from self.value(depth))
+        word = (yield from self._cursor.run(_BARE_KEY)).strip()
+        return f'"{escaped(word)}"' if word else None
 
     def _after_spaces(self, marker: str) -> Read[str]:
         yield from self._cursor.spaces()
