@@ -10,11 +10,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from tailrace.errors import InvalidRequestError
 from tailrace.service import Tool
 from tailrace.text.grammar import lark_of
 from tailrace.text.output_parser import ExpectedCalls, SplittingParser
+from tailrace.text.syntax import KEY
 from tailrace.text.tools import values
-from tailrace.text.tools.formats import FORMATS
+from tailrace.text.tools.argument_grammar import arguments_rule
+from tailrace.text.tools.formats import FORMATS, KeyedArguments
+from tailrace.text.tools.rules import Rules
 from tests.text.test_chat_tools import Model
 from tests.text.test_output_parser import cut
 from tests.text.toy_chats import calls_template, parsed
@@ -253,3 +257,39 @@ def test_keys_that_look_like_syntax_are_read_as_the_grammar_forces_them(model):
     output = model.service.format.dialect(with_tools=True).format.write([(tool.name, json.dumps(arguments))])
     for choice in "auto", "required":
         assert decoded(model.says(output, tools=[tool], tool_choice=choice)) == ("", [(tool.name, arguments)])
+
+
+def _forcing(model, properties, definitions=None):
+    schema = {"type": "object", "properties": properties, "$defs": definitions or {}}
+    prepared = model.prepare(tools=[Tool("f", parameters=schema)], tool_choice="required")
+    return prepared.params.guided_decoding.grammar
+
+
+def _list_of(name):
+    return {"type": "array", "items": {"$ref": f"#/$defs/{name}"}}
+
+
+def test_an_argument_takes_only_its_own_definitions_into_the_grammar(model):
+    definitions = {f"d{at}": {"type": "integer", "minimum": 7000 + at} for at in range(8)}
+    assert _forcing(model, {name: _list_of(name) for name in definitions}, definitions).count("7003") == 1
+
+
+def test_a_list_that_must_be_empty_can_be_forced(model):
+    assert model.grammars.compile(_forcing(model, {"a": {"type": "array", "items": False}}))
+
+
+def test_a_grammar_that_would_be_too_large_or_too_deep_is_refused():
+    tool = Tool(
+        "f",
+        strict=True,
+        parameters={
+            "properties": {f"p{at}": _list_of("d") for at in range(200)},
+            "$defs": {"d": {"const": "a" * 50_000}},
+        },
+    )
+    with pytest.raises(InvalidRequestError, match="too large to enforce"):
+        arguments_rule(Rules({}), FORMATS["qwen3_coder"].keyed, tool, is_required=True)
+    chain = {f"d{at}": _list_of(f"d{(at + 1) % 400}") for at in range(400)}
+    tool = Tool("f", strict=True, parameters={"properties": {"a": _list_of("d0")}, "$defs": chain})
+    with pytest.raises(InvalidRequestError, match="nest too deeply"):
+        arguments_rule(Rules({}), KeyedArguments(opening=f"{KEY}:", quote="<q>"), tool, is_required=True)

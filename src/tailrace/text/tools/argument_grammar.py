@@ -55,6 +55,8 @@ _FORMATS = {
     "uuid": r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
     "uri": r"[A-Za-z][A-Za-z0-9+.-]*:([\w.~:/?@!$&'()*+,;=-]|%[0-9a-fA-F]{2})*(#[\w.~:/?@!$&'()*+,;=-]*)?",
 }
+# After `enforceable`, every reference has this form.
+_REFERENCE = re.compile(r'"\$ref": "#/\$defs/(\d+)"')
 _REGEX_PIECE = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|.", re.DOTALL)
 
 
@@ -82,7 +84,10 @@ def arguments_rule(rules: Rules, keyed: KeyedArguments | None, tool: Tool, is_re
     schema = arguments_schema(tool, is_required)
     if keyed is None:
         return rules.rule(f"%json {json.dumps(schema)}")
-    return _KeyedGrammar(rules, keyed, tool, schema).arguments()
+    try:
+        return _KeyedGrammar(rules, keyed, tool, schema).arguments()
+    except RecursionError:
+        raise _refusal(tool, "its objects nest too deeply") from None
 
 
 class _KeyedGrammar:
@@ -138,10 +143,10 @@ class _KeyedGrammar:
 
     def _items(self, schema: Json) -> str:
         items = schema.get("items", True)
-        member = self._member(self._keyed.item_key, items) if self._keyed.item_key else self._value(items)
         least, most = int(schema.get("minItems", 0)), schema.get("maxItems")
-        if most == 0:
+        if most == 0 or not (least or branches(items, self._root)):
             return '""'
+        member = self._member(self._keyed.item_key, items) if self._keyed.item_key else self._value(items)
         count = (
             f"{{{max(least - 1, 0)},{'' if most is None else max(least, min(int(most), _MOST_ITEMS)) - 1}}}"
         )
@@ -193,17 +198,18 @@ class _KeyedGrammar:
         return self._rules.rule(f"%json {self._standalone(schema)}")
 
     def _standalone(self, schema: Json) -> str:
-        """A part of the root schema as a schema of its own, in which references still resolve."""
+        """A part of the root schema as a schema of its own, with the definitions that it uses."""
         part = {key: value for key, value in schema.items() if key not in ("$defs", "definitions")}
         if repeated := part.pop(REPEATED, None):
             part["allOf"] = repeated
         part["x-guidance"] = self._root["x-guidance"]
-        if '"$ref"' not in json.dumps(part):
-            return json.dumps(part)
-        root = {
-            key: value for key, value in self._root.items() if key not in ("x-guidance", "$id", "$schema")
-        }
-        return json.dumps(part | {"$defs": {"root": root}}).replace('"$ref": "#', '"$ref": "#/$defs/root')
+        definitions, used, waiting = self._root.get("$defs", {}), dict[str, Any](), [part]
+        while waiting:
+            for name in _REFERENCE.findall(json.dumps(waiting.pop())):
+                if name in definitions and name not in used:
+                    used[name] = definitions[name]
+                    waiting.append(used[name])
+        return json.dumps(part | ({"$defs": used} if used else {}))
 
     def _text(self, schema: Json, closing: str) -> str:
         """A string's own characters, and then its closing text."""

@@ -6,11 +6,14 @@ The parser reads text, so a tag must have the same effect as a special token and
 import re
 from collections.abc import Mapping
 
+from tailrace.errors import InvalidRequestError
 from tailrace.text.control_tokens import any_of
 from tailrace.text.grammar import quoted
 from tailrace.text.syntax import ID
 
 ANYTHING = "/(?s:.*)/"
+# Each argument's rule repeats the definitions that it uses, so a small request could fill the memory.
+_MAX_WRITTEN = 2**23
 
 
 def without(marker: str) -> str:
@@ -26,6 +29,7 @@ class Rules:
         self._special = re.compile(any_of(special_ids))
         self._pieces = re.compile(f"({any_of([*special_ids, ID])})")
         self._names: dict[tuple[str, str], str] = {}
+        self._written = 0
 
     def rule(self, body: str, attributes: str = "") -> str:
         """Returns the name of a rule with this body. Equal rules share a name, and so a lexeme."""
@@ -62,6 +66,9 @@ class Rules:
         return f"({spelled} | {self.terminal(f'{text} {quoted(lead)}' if lead else text)} {rest})"
 
     def _named(self, kind: str, attributes: str, body: str) -> str:
+        self._written += len(body)
+        if self._written > _MAX_WRITTEN:
+            raise InvalidRequestError("The schemas of the tools are too large to enforce.", "tools")
         key = kind + attributes, body
         if key not in self._names:
             self._names[key] = name = f"{kind}_{len(self._names)}"
