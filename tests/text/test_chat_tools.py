@@ -272,3 +272,9 @@ def test_the_user_may_speak_right_after_a_result(tmp_path):
             Model(tmp_path, start + TEMPLATES["mistral"]).prepare([*HISTORY, USER], tools=TOOLS).prompt.text
         )
         assert end in text
+
+
+def test_a_chat_with_no_user_message_gets_the_templates_own_tools(tmp_path):
+    model, messages = Model(tmp_path, TEMPLATES["hermes"]), [{"role": "system", "content": "Work."}]
+    expected = model.tokenizer.render_chat(messages, tools=[each.as_given() for each in TOOLS])
+    assert model.prepare(messages, tools=TOOLS).prompt.text == expected

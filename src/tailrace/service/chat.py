@@ -242,8 +242,7 @@ class ChatService:
             )
         if dialect.shows_tools:
             messages = self._history(prepared, with_tools=True)
-            # Llama's and Mistral's templates put the tools in a user's message.
-            if any(message["role"] == "user" for message in messages):
+            if not dialect.needs_user or any(message["role"] == "user" for message in messages):
                 # Some templates fail on a tool that has no description or no parameters.
                 for form in Tool.as_given, Tool.for_template:
                     if prompt := self._prompt_showing(chat, images, messages, list(map(form, chat.tools))):

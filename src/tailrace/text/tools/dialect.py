@@ -19,6 +19,8 @@ class Dialect(msgspec.Struct, frozen=True, kw_only=True):
     format: CallFormat | None
     """None if the template shows tools, but not in a way that tells how the model calls them."""
     shows_tools: bool = False
+    needs_user: bool = False
+    """Whether it shows tools only in a user's message, as Llama's and Mistral's do."""
     arguments: ArgumentForm | None = None
     """How the template takes a past call's arguments. None if it does not show calls."""
     ids: Literal["any", "short", "named"] = "any"
@@ -77,6 +79,7 @@ def find_dialect(
     return Dialect(
         format=call_format,
         shows_tools=shows_tools,
+        needs_user=TOOL_NAME not in prober.render([_SYSTEM]),
         arguments=form,
         ids=ids,
         shows_parallel_calls=not form or deriver.reply(ARGUMENTS[form], 2).count("probe_value") > 1,
