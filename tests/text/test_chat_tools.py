@@ -10,6 +10,7 @@ from tailrace.service import ChatRequest, NamedTool, OutputParser, Tool
 from tailrace.text import Detokenizer
 from tailrace.text.grammar import lark_of
 from tailrace.text.reasoning import STYLES
+from tailrace.text.roles import Roles, arranged
 from tailrace.text.tokenizer import special_among
 from tailrace.text.tools.formats import FORMATS, HERMES
 from tailrace.types import GuidedDecodingParams, SamplingParams
@@ -278,3 +279,9 @@ def test_a_chat_with_no_user_message_gets_the_templates_own_tools(tmp_path):
     model, messages = Model(tmp_path, TEMPLATES["hermes"]), [{"role": "system", "content": "Work."}]
     expected = model.tokenizer.render_chat(messages, tools=[each.as_given() for each in TOOLS])
     assert model.prepare(messages, tools=TOOLS).prompt.text == expected
+
+
+def test_joined_messages_keep_the_reasoning_of_each():
+    turns = [{"role": "assistant", "content": each, "reasoning_content": each.upper()} for each in "ab"]
+    [joined] = arranged(turns, Roles(takes_repeated_roles=False))
+    assert (joined["content"], joined["reasoning_content"]) == ("a\n\nb", "A\n\nB")

@@ -81,6 +81,10 @@ def arranged(messages: Sequence[Message], roles: Roles) -> list[Message]:
 
 
 def _joined(run: list[Message]) -> Message:
-    content = "\n\n".join(filter(None, (each.get("content") for each in run)))
+    def text(key: str) -> str:
+        return "\n\n".join(filter(None, (str(each.get(key, "")) for each in run)))
+
+    keys = ("reasoning_content", "thinking", "reasoning")
+    reasoning = {key: text(key) for key in keys if any(key in each for each in run)}
     calls = {"tool_calls": run[-1]["tool_calls"]} if "tool_calls" in run[-1] else {}
-    return run[-1] | run[0] | calls | {"content": content}
+    return run[-1] | run[0] | calls | reasoning | {"content": text("content")}
