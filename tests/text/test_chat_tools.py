@@ -1,4 +1,5 @@
 import typing
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -6,6 +7,8 @@ import pytest
 from tailrace.config import LlmArgs
 from tailrace.engine.grammars import Grammars, Vocabulary
 from tailrace.errors import InvalidRequestError
+from tailrace.protocols.openai.chat import ChatCompletionRequest, _chat_request
+from tailrace.protocols.openai.messages import ChatMessage
 from tailrace.service import ChatRequest, NamedTool, OutputParser, Tool
 from tailrace.text import Detokenizer
 from tailrace.text.grammar import lark_of
@@ -285,3 +288,19 @@ def test_joined_messages_keep_the_reasoning_of_each():
     turns = [{"role": "assistant", "content": each, "reasoning_content": each.upper()} for each in "ab"]
     [joined] = arranged(turns, Roles(takes_repeated_roles=False))
     assert (joined["content"], joined["reasoning_content"]) == ("a\n\nb", "A\n\nB")
+
+
+def test_reasoning_that_the_other_switch_turns_on_is_not_closed(tmp_path):
+    model = Model(tmp_path, THINKING)
+    for thinking, budget in (False, 0), (True, None):
+        prepared = model.prepare(chat_template_kwargs={"enable_thinking": False, "thinking": thinking})
+        assert prepared.params.thinking_token_budget == budget
+
+
+def test_think_turns_reasoning_on_where_every_level_is_above_medium(tmp_path):
+    level = "{{ 'max' if reasoning_effort != 'high' else 'high' }}<think>"
+    model = Model(tmp_path, f"{CHATML}{{% if enable_thinking %}}{level}{{% endif %}}")
+    request = ChatCompletionRequest(messages=[ChatMessage(role="user", content="Hello")], think=True)
+    chat = _chat_request(SimpleNamespace(chat=model.service), request)
+    assert list(model.service.format.efforts.levels) == ["high", "max"]
+    assert model.service.prepare(chat, SamplingParams()).prompt.text.endswith("<think>")

@@ -303,7 +303,9 @@ def _harmony_tags(opening: Opening, has_tools: bool) -> ReasoningTags | None:
 
 def _thinking_budget(chat: ChatRequest, params: SamplingParams, thinking: Thinking | None) -> int | None:
     """Where the template leaves reasoning possible with its switch off, a budget of 0 turns it off."""
-    is_off = (chat.chat_template_kwargs or {}).get("enable_thinking") is False
+    variables = chat.chat_template_kwargs or {}
+    # Anthropic's default turns both switches off, and a client of DeepSeek's turns only the second back on.
+    is_off = variables.get("enable_thinking") is False and variables.get("thinking") is not True
     # A beam search takes no budget, and a continued message may have opened the reasoning on purpose.
     if is_off and thinking and not (params.use_beam_search or chat.continue_final_message):
         return 0

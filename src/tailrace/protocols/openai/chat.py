@@ -202,7 +202,7 @@ def _effort_limit(request: ChatCompletionRequest) -> tuple[str, str] | None:
     levels = {
         "reasoning_effort": request.reasoning_effort,
         "reasoning.effort": request.reasoning.effort if request.reasoning else None,
-        "think": ("medium" if think else "none") if isinstance(think, bool) else think,
+        "think": "none" if think is False else None if think is True else think,
     }
     return next(((level, name) for name, level in levels.items() if level), None)
 
@@ -212,6 +212,8 @@ def _chat_request(service: ModelService, request: ChatCompletionRequest) -> Chat
     if limit := _effort_limit(request):
         effort = require_effort(service, *limit)
         variables = effort.template_variables | (variables or {})
+    elif request.think:
+        variables = service.chat.format.efforts.on | (variables or {})
     tools, tool_choice = offered_tools(request.tools, request.tool_choice)
     return ChatRequest(
         messages=template_messages(request.messages),
