@@ -284,7 +284,7 @@ def test_a_grammar_that_would_be_too_large_or_too_deep_is_refused():
         strict=True,
         parameters={
             "properties": {f"p{at}": _list_of("d") for at in range(200)},
-            "$defs": {"d": {"const": "a" * 50_000}},
+            "$defs": {"d": {"type": "array", "items": {"const": "a" * 50_000}}},
         },
     )
     with pytest.raises(InvalidRequestError, match="too large to enforce"):
