@@ -304,3 +304,11 @@ def test_think_turns_reasoning_on_where_every_level_is_above_medium(tmp_path):
     chat = _chat_request(SimpleNamespace(chat=model.service), request)
     assert list(model.service.format.efforts.levels) == ["high", "max"]
     assert model.service.prepare(chat, SamplingParams()).prompt.text.endswith("<think>")
+
+
+@pytest.mark.parametrize("role", ["system", "user"])
+@pytest.mark.parametrize("place", [2, 3])
+def test_a_message_among_results_is_put_after_them(tmp_path, role, place):
+    model, note = Model(tmp_path, TEMPLATES["mistral"]), {"role": role, "content": "Hurry."}
+    text = model.prepare([*HISTORY[:place], note, *HISTORY[place:]], tools=TOOLS).prompt.text
+    assert text.index("rainy") < text.index("sunny") < text.index("Hurry.")

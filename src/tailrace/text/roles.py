@@ -3,7 +3,7 @@
 Templates refuse, drop or move a system message that is not the first, and some insist that roles take turns.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import msgspec
 
@@ -53,7 +53,7 @@ def arranged(messages: Sequence[Message], roles: Roles) -> list[Message]:
     """Takes prepared messages. A system message that the template cannot show joins a neighbour's text."""
     runs: list[list[Message]] = []
     is_leading, is_moved = True, False
-    for message in messages:
+    for message in _results_first(messages):
         role, last = message["role"], runs[-1][0] if runs else {"role": None}
         if role == "developer" and not roles.shows_developer:
             role = "system"
@@ -78,6 +78,21 @@ def arranged(messages: Sequence[Message], roles: Roles) -> list[Message]:
         else:
             runs.append([message | {"role": role}])
     return [run[0] if len(run) == 1 else _joined(run) for run in runs]
+
+
+def _results_first(messages: Sequence[Message]) -> Iterator[Message]:
+    """Puts off what comes between calls and their results, since Gemma 4's template drops a late result."""
+    held: list[Message] = []
+    has_called = False
+    for message in messages:
+        if message["role"] == "assistant":
+            yield from held
+            held, has_called = [], bool(message.get("tool_calls"))
+        if has_called and message["role"] not in ("assistant", "tool"):
+            held.append(message)
+        else:
+            yield message
+    yield from held
 
 
 def _joined(run: list[Message]) -> Message:
