@@ -1,5 +1,6 @@
 """The dense MLP, and the mixture of experts (MoE)."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, cast
 
@@ -8,8 +9,11 @@ from tailrace.errors import CheckpointError
 from tailrace.layers.decoder_spec import SmallSize
 from tailrace.layers.shard import Split, scaled
 from tailrace.layers.weights import Cut, Weights
-from tailrace.ops import Experts, Gate, Grouping, Matrix, Ops, Tensor
+from tailrace.ops import Experts, Gate, Grouping, Matrix, Ops, Tensor, Vector
 from tailrace.ops.interface import RankOps
+
+# tanh(z) is 2 sigmoid(2z) - 1, which makes GELU's usual approximation a gate of our form.
+GELU_GATE = Gate(slope=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi))
 
 
 def inner_cuts(weights: Weights, ranks: Split, inner: int, down: str) -> tuple[Cut, Cut]:
@@ -56,6 +60,8 @@ class Routing(NamedTuple):
     chosen: int
     renormalizes: bool
     grouping: Grouping | None = None
+    scales: Vector | None = None
+    """A factor on each expert's routing weight."""
 
     @classmethod
     def read(cls, config: ModelConfig, experts: int, chosen: int, renormalizes: bool = True) -> "Routing":
@@ -108,9 +114,11 @@ class Moe:
         hidden: int,
         inner: int,
         names: Sequence[str] = GatedMlp.NAMES,
+        router: str = "gate",
+        gate: Gate | None = None,
     ) -> "Moe":
         """For checkpoints that have a module for each expert, or [expert, output, input] for all."""
-        router = weights.matrix({f"{module}.gate": routing.experts}, hidden, exact=True)
+        matrix = weights.matrix({f"{module}.{router}": routing.experts}, hidden, exact=True)
         if (name := f"{module}.experts.gate_up_proj") in weights:
             gate_up = weights.tensor(name, routing.experts, 2 * inner, hidden).matrices()
             down = weights.tensor(f"{module}.experts.down_proj", routing.experts, hidden, inner).matrices()
@@ -124,14 +132,15 @@ class Moe:
             experts = expert_modules(
                 weights, f"{module}.experts", routing.experts, hidden, inner, bias=False, names=names
             )
-        return cls(weights, router, routing, experts)
+        return cls(weights, matrix, routing, experts._replace(gate=gate))
 
-    def __call__(self, ops: Ops, x: Tensor) -> Tensor:
-        return self.ranks.sum(ops, self.before_all_reduce(ops, x))
+    def __call__(self, ops: Ops, x: Tensor, router_input: Tensor | None = None) -> Tensor:
+        return self.ranks.sum(ops, self.before_all_reduce(ops, x, router_input))
 
-    def before_all_reduce(self, ops: Ops, x: Tensor) -> Tensor:
-        count, chosen, renormalizes, grouping = self.routing
-        choices = ops.choose_experts(ops.linear(x, self.router), chosen, renormalizes, grouping)
+    def before_all_reduce(self, ops: Ops, x: Tensor, router_input: Tensor | None = None) -> Tensor:
+        count, chosen, renormalizes, grouping, scales = self.routing
+        logits = ops.linear(x if router_input is None else router_input, self.router)
+        choices = ops.choose_experts(logits, chosen, renormalizes, grouping, scales)
         if len(self.own) == count:
             return ops.experts(x, choices, self.experts)
         return cast(RankOps, ops).own_experts(x, choices, self.experts, self.own.start, count)

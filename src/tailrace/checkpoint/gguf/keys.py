@@ -10,6 +10,7 @@ from tailrace.checkpoint.tensor import TensorRef
 from tailrace.errors import CheckpointError
 
 Size = Annotated[int, Meta(ge=1, le=2**30)]
+_SizeOrZero = Annotated[int, Meta(ge=0, le=2**30)]
 Count = Annotated[int, Meta(ge=0, le=2**14)]
 Positive = Annotated[float, Meta(gt=0, le=1e30)]
 ZeroIfUnset = Annotated[float, Meta(ge=0, le=1e30)]
@@ -37,14 +38,22 @@ class Keys:
         value: int = self.value(key, Count, 0)
         return value
 
+    def per_layer(self, key: str, layers: int) -> list[int]:
+        """A size for each layer, from a list or from one number for all. A layer without that part has 0."""
+        sizes: int | list[int] = self.value(key, _SizeOrZero | list[_SizeOrZero])
+        return [sizes] * layers if isinstance(sizes, int) else self._first(key, sizes, layers)
+
     def flags(self, key: str, layers: int) -> list[bool]:
         """One for each layer. Values for the MTP layers may follow."""
         flags = self.value(key, list[bool | Annotated[int, Meta(ge=0, le=1)]])
-        if len(flags) < layers:
+        return list(map(bool, self._first(key, flags, layers)))
+
+    def _first(self, key: str, values: list[int], layers: int) -> list[int]:
+        if len(values) < layers:
             raise CheckpointError(
-                f"{self.origin}: {self.name(key)} has {len(flags)} entries for {layers} layers."
+                f"{self.origin}: {self.name(key)} has {len(values)} entries for {layers} layers."
             )
-        return list(map(bool, flags[:layers]))
+        return values[:layers]
 
     def require(self, key: str, *allowed: Any) -> None:
         """If it is set."""
@@ -125,4 +134,5 @@ def read_divisors(tensor: TensorRef, pairs: int) -> list[float]:
     divisors: list[float] = tensor.read().tolist() if tensor.shape == (pairs,) else []
     if not divisors or not all(0 < divisor < math.inf for divisor in divisors):
         raise CheckpointError(f"Tensor {tensor.name!r} in {tensor.path} must hold {pairs} positive numbers.")
-    return divisors
+    # 1e30 marks a pair that does not turn, and float32 rounds it up beyond what a config may hold.
+    return [min(divisor, 1e30) for divisor in divisors]

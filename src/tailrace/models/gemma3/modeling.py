@@ -1,16 +1,11 @@
-import math
-
 from tailrace.checkpoint import ModelConfig
 from tailrace.layers.decoder import Decoder, DecoderLayer, Mixer, Mlp
 from tailrace.layers.decoder_spec import DecoderSpec, Size, SmallSize, read_spec
-from tailrace.layers.mlp import GatedMlp
+from tailrace.layers.mlp import GELU_GATE, GatedMlp
 from tailrace.layers.rope import Positive, read_rotary
 from tailrace.layers.weights import Weights
 from tailrace.models.gemma3.routing import with_rope_of
-from tailrace.ops import Gate, Ops, Tensor
-
-# tanh(z) is 2 sigmoid(2z) - 1, which makes GELU's usual approximation a gate of our form.
-_GELU = Gate(slope=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi))
+from tailrace.ops import Ops, Tensor
 
 
 class Gemma3Layer(DecoderLayer):
@@ -57,7 +52,7 @@ class Gemma3(Decoder):
 
     def make_mlp(self, weights: Weights, spec: DecoderSpec, module: str, layer: int) -> GatedMlp:
         return GatedMlp(
-            weights, f"{module}.mlp", spec.hidden_size, spec.intermediate_size, bias=False, gate=_GELU
+            weights, f"{module}.mlp", spec.hidden_size, spec.intermediate_size, bias=False, gate=GELU_GATE
         )
 
     def embed(self, ops: Ops) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
@@ -63,9 +63,11 @@ class TensorTable:
             if is_unused(layer, module):
                 del self.tensors[tensor.name]
 
-    def split(self, fused: str, parts: Mapping[str, int]) -> None:
-        """Splits a fused module into modules with the given numbers of rows."""
+    def split(self, fused: str, parts: Mapping[str, int], layers: Container[int] | None = None) -> None:
+        """Splits a fused module into modules with the given numbers of rows, by default in all layers."""
         for layer, _, ending, tensor in self.in_layers(fused):
+            if layers is not None and layer not in layers:
+                continue
             del self.tensors[tensor.name]
             for module, part in zip(parts, _cut(tensor, list(parts.values())), strict=True):
                 self.add(f"blk.{layer}.{module}{ending}", part)
@@ -107,6 +109,7 @@ class TensorTable:
     def unstack(self, module: str, count: int, names: Sequence[str]) -> None:
         """Gives each of `count` experts its own gate, up and down matrices, called `names`."""
         gate, up, down = names
+        experts = f"{module}.experts" if module else "experts"
         stacks = {"gate": [gate], "up": [up], "gate_up": [gate, up], "down": [down]}
         held = {f"ffn_{kind}_exps": own for kind, own in stacks.items()}
         for layer, stack, ending, tensor in self.in_layers(*held):
@@ -120,7 +123,7 @@ class TensorTable:
             for expert, whole in enumerate(tensor.matrices()):
                 parts = [whole] if len(own) == 1 else _cut(whole, [whole.shape[0] // 2] * 2)
                 for name, part in zip(own, parts, strict=True):
-                    self.add(f"model.layers.{layer}.{module}.experts.{expert}.{name}{ending}", part)
+                    self.add(f"model.layers.{layer}.{experts}.{expert}.{name}{ending}", part)
 
 
 def _cut(tensor: TensorRef, sizes: Sequence[int]) -> list[TensorRef]:
@@ -164,7 +167,6 @@ class Decoder:
     def __init__(self, keys: Keys) -> None:
         self.keys = keys
         self.hidden_size, self.heads = keys.size("embedding_length"), keys.size("attention.head_count")
-        self.kv_heads = keys.size("attention.head_count_kv", self.heads)
         self.head_dim = keys.size("attention.key_length", self.hidden_size // self.heads)
         self.context, self.experts = keys.size("context_length"), keys.count("expert_count")
         # The last blocks may be MTP layers.
@@ -172,6 +174,7 @@ class Decoder:
         self.layers = self.blocks - keys.count("nextn_predict_layers")
         if self.layers < 1:
             keys.refuse("nextn_predict_layers")
+        self.kv_heads = self.read_kv_heads()
         self.config: dict[str, Any] = {
             "architectures": [self.architecture],
             "model_type": self.model_type,
@@ -190,6 +193,9 @@ class Decoder:
         self.read_heads()
         self.read_windows()
         self.read_mlp()
+
+    def read_kv_heads(self) -> int:
+        return self.keys.size("attention.head_count_kv", self.heads)
 
     def read_heads(self) -> None:
         if self.head_dim % 2 or not self.head_dim:
