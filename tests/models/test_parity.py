@@ -16,6 +16,7 @@ from tests.support.truth import scored, transformers_logprobs
 
 PROMPT = np.random.default_rng(0).integers(TOY["vocab_size"], size=300).tolist()
 LARGE_FAMILIES = ("deepseek_v3", "glm_moe_dsa", "qwen4_exp")
+LARGE_FAMILIES += ("qwen3_next", "qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe")
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
 
@@ -128,10 +129,10 @@ def test_a_large_family_has_the_defaults_of_transformers(family):
         "hidden_size": 32,
         "intermediate_size": 8,
         "num_hidden_layers": 4,
-        "num_attention_heads": 2,
+        "num_attention_heads": 4,
     }
-    given |= {key: value for key, value in OWN_SIZES[family].items() if key.startswith("indexer")}
     if family == "qwen4_exp":
+        given |= {key: value for key, value in OWN_SIZES[family].items() if key.startswith("indexer")}
         given |= {
             "ple_layer_ids": [2],
             "eos_token_id": 2,

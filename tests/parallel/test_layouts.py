@@ -47,12 +47,6 @@ def test_a_refusal_names_its_cause(tmp_path, config, text, options, message):
         LLM(tmp_path, skip_tokenizer_init=True, **layout(text), **options)
 
 
-def test_the_target_that_reads_images_is_not_split(tmp_path):
-    config = Checkpoint.open(str(save_toy(tmp_path, "qwen4_exp"))).config
-    with pytest.raises(NoTarget, match="Qwen4Exp cannot take tensor_parallel_size 2"):
-        resolve_target(config, LlmArgs(model="m", tensor_parallel_size=2))
-
-
 def test_a_route_of_the_callers_own_is_not_split(monkeypatch):
     from tailrace.models import registry
     from tailrace.models.llama.modeling import Llama

@@ -16,6 +16,11 @@ FAMILIES = {
     "smollm3": "SmolLM3",
     "deepseek_v3": "DeepseekV3",
     "glm_moe_dsa": "GlmMoeDsa",
+    "qwen3_next": "Qwen3Next",
+    "qwen3_5": "Qwen3_5",
+    "qwen3_5_moe": "Qwen3_5Moe",
+    "qwen4": "Qwen4",
+    "qwen4_moe": "Qwen4Moe",
     "qwen4_exp": "Qwen4Exp",
 }
 EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
@@ -34,40 +39,51 @@ LATENT |= {
     "num_key_value_heads": 6,
 }
 LATENT |= {"moe_intermediate_size": 44, "first_k_dense_replace": 1}
+_PARTIAL_ROPE = {"rope_type": "default", "rope_theta": 900.0, "partial_rotary_factor": 0.5}
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "rope_parameters": _PARTIAL_ROPE,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 10,
+    "linear_value_head_dim": 14,
+}
+MROPE = {"rope_parameters": _PARTIAL_ROPE | {"mrope_section": [1, 1, 1]}}
+SHARED_EXPERT = {
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 44,
+    "shared_expert_intermediate_size": 28,
+}
+QWEN4 = {
+    **HYBRID,
+    **MROPE,
+    "indexer_n_heads": 9,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 10,
+    "indexer_budget": 36,
+    "indexer_compress_ratio": 3,
+    "hc_count": 3,
+    "hc_lowrank": 10,
+    "output_gate_type": "sigmoid",
+}
+NGRAMS = {
+    "ple_layer_ids": [1],
+    "ple_embed_dim": 60,
+    "heads_per_ngram": 3,
+    "ngram_vocab_size_base": 100,
+    "split_ngram_parts": 4,
+}
 OWN_SIZES = {
     "deepseek_v3": LATENT,
     # With few heads, many scores would be 0, and transformers breaks ties in no fixed order.
     "glm_moe_dsa": LATENT | {"index_topk": 37, "index_head_dim": 20, "index_n_heads": 22},
-    "qwen4_exp": {
-        "layer_types": ["linear_attention", "full_attention"],
-        "rope_parameters": {
-            "rope_type": "default",
-            "rope_theta": 900.0,
-            "partial_rotary_factor": 0.5,
-            "mrope_section": [1, 1, 1],
-        },
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 6,
-        "linear_key_head_dim": 10,
-        "linear_value_head_dim": 14,
-        "num_experts": 5,
-        "num_experts_per_tok": 2,
-        "moe_intermediate_size": 44,
-        "shared_expert_intermediate_size": 28,
-        "indexer_n_heads": 9,
-        "indexer_kv_heads": 1,
-        "indexer_head_dim": 10,
-        "indexer_budget": 36,
-        "indexer_compress_ratio": 3,
-        "ple_layer_ids": [1],
-        "ple_embed_dim": 60,
-        "heads_per_ngram": 3,
-        "ngram_vocab_size_base": 100,
-        "split_ngram_parts": 4,
-        "hc_count": 3,
-        "hc_lowrank": 10,
-        "output_gate_type": "sigmoid",
-    },
+    "qwen3_next": HYBRID | SHARED_EXPERT,
+    "qwen3_5": HYBRID | MROPE,
+    "qwen3_5_moe": HYBRID | MROPE | SHARED_EXPERT,
+    "qwen4": QWEN4,
+    "qwen4_moe": QWEN4 | SHARED_EXPERT | NGRAMS,
+    "qwen4_exp": QWEN4 | SHARED_EXPERT | NGRAMS,
     "mixtral": EXPERTS,
     "qwen3_moe": {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 44},
     "gpt_oss": EXPERTS | {"sliding_window": 37},

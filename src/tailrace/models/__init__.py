@@ -12,7 +12,9 @@ from tailrace.models.mixtral import routing as _mixtral  # noqa: F401
 from tailrace.models.phi3 import routing as _phi3  # noqa: F401
 from tailrace.models.qwen2 import routing as _qwen2  # noqa: F401
 from tailrace.models.qwen3 import routing as _qwen3  # noqa: F401
+from tailrace.models.qwen3_5 import routing as _qwen3_5  # noqa: F401
 from tailrace.models.qwen3_moe import routing as _qwen3_moe  # noqa: F401
+from tailrace.models.qwen3_next import routing as _qwen3_next  # noqa: F401
 from tailrace.models.qwen4_exp import routing as _qwen4_exp  # noqa: F401
 from tailrace.models.registry import registered_routes, resolve_target, routes
 from tailrace.models.smollm3 import routing as _smollm3  # noqa: F401

@@ -121,7 +121,7 @@ def require_own_class(config: ModelConfig, args: LlmArgs) -> None:
         )
     model_type = config.value("model_type", str | None, None)
     spelling = _SAME_TYPES.get(model_type, model_type or "").removesuffix("_text").replace("_", "")
-    if model_type and spelling != family.removesuffix("Model").lower():
+    if model_type and spelling != family.removesuffix("Model").replace("_", "").lower():
         raise NoTarget(
             f"config.json names the architecture {architecture}, but transformers goes by its model_type, "
             f"{model_type!r:.200}. If the architecture is right, correct model_type."
