@@ -27,7 +27,6 @@ TINY_MATRIX = 2.0**-12
 _SAMPLED_ROWS, _SAMPLED_COLUMNS = 4, 8
 # A matrix with more rows is an embedding or lm_head, whose rows are tokens rather than channels.
 _MOST_CHANNELS = 2**15
-_LARGEST_FP8 = 448
 _INDEX = re.compile(r"\.[0-9]+\.")
 
 
@@ -80,11 +79,15 @@ def _layer_of(name: str) -> str:
 
 def _largest(tensor: TensorRef) -> float:
     """Samples a few rows and columns, which is enough to find any channel that is scaled as a whole."""
-    from tailrace.checkpoint.quantized.fp8 import BlockFp8Ref, Fp8Ref, read_scales
+    from tailrace.checkpoint.quantized.fp4 import Nvfp4Ref
+    from tailrace.checkpoint.quantized.fp8 import BlockFp8Ref, Fp8Ref
     from tailrace.checkpoint.quantized.raw import mapped
+    from tailrace.checkpoint.quantized.stacks import StackRef
 
-    if isinstance(tensor, Fp8Ref | BlockFp8Ref):
-        return float(np.abs(read_scales(tensor.scales)).max()) * _LARGEST_FP8
+    if isinstance(tensor, StackRef):
+        return max(map(_largest, tensor.experts))
+    if isinstance(tensor, Fp8Ref | BlockFp8Ref | Nvfp4Ref):
+        return tensor.largest()
     tensor = getattr(tensor, "base", tensor)  # An adapter that is merged into it changes its size little.
     if tensor.dtype not in FLOAT_FORMATS or tensor.is_derived or not tensor.nbytes:
         return 0  # Integer formats already have float16 scales.

@@ -18,7 +18,10 @@ GELU_GATE = Gate(slope=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / ma
 
 def inner_cuts(weights: Weights, ranks: Split, inner: int, down: str) -> tuple[Cut, Cut]:
     """Of the gated matrix, and of the tensor `down`: the ranks share out the channels between the two."""
-    own = ranks.part(inner, "inner channels of an MLP", weights.block_of(down))
+    block = weights.block_of(down)
+    if weights.format_of(down) == "block_fp8" and inner < block * ranks.ranks:
+        block = 1  # Some rank would get no block, so `down` is cut within blocks, and is expanded.
+    own = ranks.part(inner, "inner channels of an MLP", block)
     return Cut([own, scaled(own, plus=inner)]), Cut(columns=own)
 
 

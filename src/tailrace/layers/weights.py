@@ -10,6 +10,7 @@ import numpy as np
 
 from tailrace.checkpoint import TensorRef
 from tailrace.checkpoint.pieces import MXFP4_BLOCK, cut_columns, cut_rows, mxfp4_expert, transposed_expert
+from tailrace.checkpoint.scaled import FP8_BLOCK, NVFP4_BLOCK
 from tailrace.checkpoint.tensor import BY_DTYPE
 from tailrace.errors import CheckpointError
 from tailrace.layers.shard import WHOLE, Shard
@@ -17,6 +18,11 @@ from tailrace.ops import Matrix, Vector, WeightStore
 from tailrace.ops.interface import FLOAT_FORMATS, INTEGER_FORMATS, Floats, ModulePlace
 
 NAMES_SHOWN = 5
+_BLOCKS: dict[str | None, int] = {
+    **{name: kind.block_values for name, kind in BY_DTYPE.items()},
+    "block_fp8": FP8_BLOCK,
+    "nvfp4": NVFP4_BLOCK,
+}
 
 
 class Cut(NamedTuple):
@@ -128,8 +134,10 @@ class Weights:
         """How many of a matrix's inputs are stored together, and so must stay on one rank."""
         if f"{name}_blocks" in self:
             return MXFP4_BLOCK
-        formats = self._tensors[name].dtype if name in self._tensors else None, self._quantization
-        return max((BY_DTYPE[each].block_values for each in formats if each in BY_DTYPE), default=1)
+        return max(_BLOCKS.get(each, 1) for each in (self.format_of(name), self._quantization))
+
+    def format_of(self, name: str) -> str | None:
+        return self._tensors[name].dtype if name in self._tensors else None
 
     def leave_to_others(self, module: str) -> None:
         """Another rank takes this module's tensors, and checks them."""

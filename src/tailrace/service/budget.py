@@ -14,7 +14,7 @@ from tailrace import host, memory
 from tailrace.backends.devices import with_backend_settled
 from tailrace.backends.sizing import BYTES_PER_WEIGHT
 from tailrace.checkpoint import Checkpoint
-from tailrace.checkpoint.tensor import ExpandingRef, TensorRef
+from tailrace.checkpoint.tensor import SCALED_FORMATS, ExpandingRef, TensorRef
 from tailrace.config import LlmArgs
 from tailrace.errors import CheckpointError
 from tailrace.service.model_service import ModelService
@@ -42,8 +42,9 @@ def estimate_weights(args: LlmArgs) -> int:
 
 
 def _kept_bytes(tensor: TensorRef) -> float:
-    """For each weight. Only a GPU keeps some FP8 as it is."""
-    return 2 if isinstance(tensor, ExpandingRef) else tensor.nbytes / max(1, math.prod(tensor.shape))
+    """For each weight."""
+    expands = isinstance(tensor, ExpandingRef) and tensor.dtype not in SCALED_FORMATS
+    return 2 if expands else tensor.nbytes / max(1, math.prod(tensor.shape))
 
 
 def within_budget(
