@@ -76,6 +76,16 @@ class Peers:
                 self._run(sys.executable, "-m", "pip", "install", "--target", draft, *LLAMA_HELPERS)
         return helpers
 
+    def packages(self, name: str, requirements: list[str]) -> Path:
+        """A folder for `PYTHONPATH`. What the packages depend on must be listed, or be in the environment."""
+        folder = self.folder / name
+        if not folder.exists():
+            with self._making(folder) as draft:
+                self._run(
+                    sys.executable, "-m", "pip", "install", "--no-deps", "--target", draft, *requirements
+                )
+        return folder
+
     def llama_binaries(self) -> Path:
         build = self.folder / f"llama-build-{self.isa}"
         if not all((build / "bin" / program).exists() for program in LLAMA_PROGRAMS):

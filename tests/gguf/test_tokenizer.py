@@ -8,7 +8,7 @@ from tailrace import LLM
 from tailrace.checkpoint import resolve_tokenizer
 from tailrace.errors import CheckpointError
 from tailrace.text import Tokenizer
-from tailrace.text.gguf_pipeline import merges_from_scores
+from tailrace.text.stages import merges_from_scores
 from tests.gguf.tokenizer_cases import TEXTS, TOKENIZERS
 from tests.gguf.toys import FILES, edited
 from tests.text.toy_tokenizers import byte_level_document, write_tokenizer
@@ -62,7 +62,7 @@ def test_the_files_templates_serve_chats_and_tools():
     [
         ("pre", "viking", "sets tokenizer.ggml.pre to 'viking'.*supported: llama-bpe.*`tokenizer`"),
         ("pre", None, "lacks tokenizer.ggml.pre"),
-        ("model", "t5", "a tokenizer of kind 't5'"),
+        ("model", "rwkv", "a tokenizer of kind 'rwkv'"),
         ("model", "no_vocab", "has no tokenizer;"),
         ("merges", ["a nothing"], "is not a valid tokenizer.*nothing"),
         ("tokens", ["a", "b", "a"], "lists the token 'a' twice"),

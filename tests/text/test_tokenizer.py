@@ -243,7 +243,7 @@ def test_files_that_disagree_on_an_id_give_the_ids_of_transformers(tmp_path, cap
     ("options", "message"),
     [
         (
-            {"files": {"tokenizer.json": None, "tokenizer.model": "x"}},
+            {"files": {"tokenizer.json": None}},
             "no tokenizer.json.*skip_tokenizer_init",
         ),
         ({"files": {"tokenizer.json": '{"model": {'}}, "tokenizer.json is not valid JSON.*line 1"),

@@ -19,7 +19,7 @@ import msgspec
 from tailrace import host
 from tailrace.aliases import VALUE_ALIASES
 from tailrace.checkpoint import Settings, read_text
-from tailrace.checkpoint.files import unreadable
+from tailrace.checkpoint.files import VOCABULARY_FILES, unreadable
 from tailrace.checkpoint.gguf.file_names import parts_of
 from tailrace.checkpoint.model_config import read_config
 from tailrace.checkpoint.source import LocalFolder, Source, gguf_model, open_source
@@ -60,7 +60,6 @@ _FETCHED_SETTINGS_FILES = (
     *("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"),
     "chat_template.jinja",
 )
-_VOCABULARIES = ("tokenizer.json", "vocab.json")
 
 _PARTS = ("weights or hub commit", "config or tokenizer files", "chat_template", "adapters")
 _PART_LENGTH = 8
@@ -139,7 +138,7 @@ def files_key(args: LlmArgs) -> str:
     if args.tokenizer or args.tokenizer_revision:
         tokenizer = open_source(args.tokenizer or args.model, args.tokenizer_revision)
         settings.append(_settings(tokenizer, args.trust_remote_code))
-        has_own_files = not tokenizer.gguf_file and _matching(tokenizer.file_names(), _VOCABULARIES)
+        has_own_files = not tokenizer.gguf_file and _matching(tokenizer.file_names(), VOCABULARY_FILES)
         if not (has_own_files and isinstance(tokenizer, LocalFolder)):
             settings.append(_weights(tokenizer, only_gguf=True))
     template = args.chat_template

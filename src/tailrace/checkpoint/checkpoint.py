@@ -6,7 +6,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self
 
-from tailrace.checkpoint.files import Settings, check_for_transformers, check_inside
+from tailrace.checkpoint.files import VOCABULARY_FILES, Settings, check_for_transformers, check_inside
 from tailrace.checkpoint.gguf.file_names import parts_of
 from tailrace.checkpoint.model_config import GenerationDefaults, read_config
 from tailrace.checkpoint.pooling import Pooling, read_pooling
@@ -155,7 +155,7 @@ class Checkpoint:
 def resolve_tokenizer(model: str, revision: str | None = None) -> Path | Settings:
     """A model's `tokenizer_origin`, downloaded if need be. Its weights need not be there, nor supported."""
     source = open_source(model, revision)
-    if source.gguf_file is None and not {"tokenizer.json", "vocab.json"}.isdisjoint(source.file_names()):
+    if source.gguf_file is None and not set(VOCABULARY_FILES).isdisjoint(source.file_names()):
         return source.folder
     if (gguf_file := gguf_model(source)) is None:
         return source.folder

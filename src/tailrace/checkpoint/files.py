@@ -28,6 +28,9 @@ _TEXT_FILES = (
 
 _REQUIRED: Any = object()
 
+VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tekken.json", "tokenizer.model", "tiktoken.model")
+"""A folder has a tokenizer if it has one of these."""
+
 
 def read_text(path: Path) -> str:
     """The text of a UTF-8, UTF-16 or UTF-32 file, with every line ending as a newline."""

@@ -16,7 +16,7 @@ from urllib.parse import quote
 
 import msgspec
 
-from tailrace.checkpoint.files import Settings
+from tailrace.checkpoint.files import VOCABULARY_FILES, Settings
 from tailrace.checkpoint.gguf.file_names import choose_model, matching, models_among, parts_of
 from tailrace.errors import CheckpointError
 
@@ -352,7 +352,7 @@ class HubSnapshot:
     def _unknown_files(self, commit: str, present: set[str]) -> list[str]:
         """Files that a load would read, and that are neither cached nor known to be absent."""
         wanted = [*_SMALL_FILES, "adapter_config.json"]
-        if "tokenizer.json" not in present:
+        if present.isdisjoint(set(VOCABULARY_FILES) - {"vocab.json"}):
             wanted += _WITHOUT_TOKENIZER_JSON
         if present.isdisjoint(_WEIGHT_ENTRY_POINTS):
             wanted += _WEIGHT_ENTRY_POINTS
@@ -381,7 +381,7 @@ class HubSnapshot:
 
 
 def _small_files(listing: Collection[str]) -> list[str]:
-    wanted = _SMALL_FILES if "tokenizer.json" in listing else _SMALL_FILES + _WITHOUT_TOKENIZER_JSON
+    wanted = _SMALL_FILES if "tokenizer.json" in listing else (*_SMALL_FILES, *VOCABULARY_FILES, "merges.txt")
     return sorted(
         name
         for name in listing

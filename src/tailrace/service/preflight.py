@@ -18,6 +18,7 @@ from tailrace.backends.devices import choose_backend, on_chosen_device
 from tailrace.backends.dry_run import DryRun, uses_host_memory
 from tailrace.checkpoint import Checkpoint, GenerationDefaults, Settings, resolve_tokenizer
 from tailrace.checkpoint.checkpoint import missing_weights
+from tailrace.checkpoint.files import VOCABULARY_FILES
 from tailrace.checkpoint.source import LocalFolder, Source, open_source
 from tailrace.config import DraftTargetDecodingConfig, LlmArgs
 from tailrace.errors import CheckpointError, ConfigError, InvalidRequestError
@@ -37,7 +38,7 @@ _IGNORE_THE_FILE = "Set generation_config to 'trtllm' to run without the file's 
 
 _KV_BYTES = {"int8": 36 / 32, "fp8": 1}
 _WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".bin", ".pt", ".pth", ".ckpt")
-_TOKENIZER_FILES = {"tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json"}
+_TOKENIZER_FILES = {*VOCABULARY_FILES, "tokenizer_config.json"}
 
 
 def sampling_defaults(file: GenerationDefaults) -> dict[str, Any]:

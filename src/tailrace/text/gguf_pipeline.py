@@ -1,26 +1,28 @@
 """The stages of a tokenizer as llama.cpp runs them, built from GGUF metadata."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tokenizers import AddedToken
 
 from tailrace.checkpoint import Settings
 from tailrace.checkpoint.gguf.vocabulary import TokenType, Vocabulary
 from tailrace.errors import CheckpointError
-from tailrace.text.pipeline import (
+from tailrace.text.pipeline import SKIP_ADVICE, Pipeline, build_backend
+from tailrace.text.stages import (
+    KIMI_WORDS,
+    LLAMA3_WORDS,
     QWEN2_WORDS,
     QWEN35_WORDS,
-    SKIP_ADVICE,
-    Pipeline,
     Stage,
-    build_backend,
-    byte_level,
+    byte_level_bpe,
     flatten,
-    sentencepiece_decoders,
-    split,
+    gpt4o_words,
+    merges_from_ranks,
+    merges_from_scores,
+    sentencepiece_stages,
     tekken_words,
 )
 
@@ -39,86 +41,69 @@ class PreTokenizerRules(NamedTuple):
 
 
 _GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_LLAMA3_WORDS = QWEN2_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 # llama.cpp tells upper from lower case only in ASCII.
 _UPPER, _LOWER = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
 _TEKKEN_WORDS = tekken_words(_UPPER, _LOWER)
-_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_GPT4O_WORDS = (
-    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+{_CONTRACTION}?"
-    rf"|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*{_CONTRACTION}?"
-    rf"|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
-)
+_GPT4O_WORDS = gpt4o_words(_UPPER, _LOWER)
 _DEEPSEEK3_WORDS = (
-    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
+_DEEPSEEK_SYMBOLS = "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+"
 
 PRE_TOKENIZERS = {
     name: rules
     for names, rules in {
-        "llama-bpe llama3 llama-v3 falcon3": PreTokenizerRules(
-            (_LLAMA3_WORDS,), ignore_merges=True, adds_bos=True
+        "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2 jina-v5-nano": PreTokenizerRules(
+            (LLAMA3_WORDS,), ignore_merges=True, adds_bos=True
         ),
-        "smaug-bpe dbrx": PreTokenizerRules((_LLAMA3_WORDS,)),
-        "qwen2 deepseek-r1-qwen megrez": PreTokenizerRules((QWEN2_WORDS,)),
+        "smaug-bpe dbrx chatglm-bpe": PreTokenizerRules((LLAMA3_WORDS,)),
+        "qwen2 deepseek-r1-qwen megrez kormo f2llmv2 stablelm2 hunyuan solar-open grok-2": PreTokenizerRules(
+            (QWEN2_WORDS,)
+        ),
         "qwen35": PreTokenizerRules((QWEN35_WORDS,)),
-        "glm4 glm5": PreTokenizerRules((_LLAMA3_WORDS,), ignore_merges=True),
-        "gpt-4o": PreTokenizerRules((_GPT4O_WORDS,)),
-        "deepseek-v3": PreTokenizerRules((r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK3_WORDS)),
-        "tekken pixtral": PreTokenizerRules((_TEKKEN_WORDS,), ignore_merges=True, adds_bos=True),
-        "smollm starcoder refact minerva-7b": PreTokenizerRules((r"\p{N}", _GPT2_WORDS)),
-        "gpt-2 mpt olmo": PreTokenizerRules((_GPT2_WORDS,)),
-        "deepseek-coder": PreTokenizerRules(
-            (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+", r"\p{N}")
+        "glm4 glm5": PreTokenizerRules((LLAMA3_WORDS,), ignore_merges=True),
+        "gpt-4o llama4 minimax-m2 kanana2": PreTokenizerRules((_GPT4O_WORDS,)),
+        "granite-embed-multi-97m": PreTokenizerRules((_GPT4O_WORDS,), ignore_merges=True),
+        "kimi-k2": PreTokenizerRules((KIMI_WORDS,)),
+        "deepseek-v3 hunyuan-dense joyai-llm": PreTokenizerRules(
+            (r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK3_WORDS)
+        ),
+        "tekken pixtral nemotron-3.5-embed": PreTokenizerRules(
+            (_TEKKEN_WORDS,), ignore_merges=True, adds_bos=True
+        ),
+        "smollm starcoder refact minerva-7b command-r codeshell exaone": PreTokenizerRules(
+            (r"\p{N}", _GPT2_WORDS)
+        ),
+        "gpt-2 mpt olmo phi-2 gigachat modern-bert roberta-bpe jina-v1-en jina-v2-code": PreTokenizerRules(
+            (_GPT2_WORDS,)
+        ),
+        "falcon": PreTokenizerRules((r"[\p{P}$+<=>^~|`]+", _GPT2_WORDS, "[0-9]{3}")),
+        "deepseek-coder": PreTokenizerRules((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")),
+        "deepseek-llm": PreTokenizerRules(
+            (r"[\r\n]", r"\s?[\p{Lu}\p{Ll}\p{Lt}]+", _DEEPSEEK_SYMBOLS, r"\s+\z", _CJK, r"\p{N}+")
         ),
     }.items()
     for name in names.split()
 }
-
-
-def merges_from_scores(ids: Mapping[str, int], scores: Sequence[float]) -> list[tuple[str, str]]:
-    """Derives BPE merges from SentencePiece scores.
-
-    SentencePiece joins the adjacent pair that makes the best-scoring piece, and the leftmost on a tie. A
-    merge list cannot express ties, so the longest left half goes first and a run of spaces grows from its
-    left.
-    """
-    merges = [
-        (-scores[token_id], -cut, token_id, piece[:cut], piece[cut:])
-        for piece, token_id in ids.items()
-        for cut in range(1, len(piece))
-        if piece[:cut] in ids and piece[cut:] in ids
-    ]
-    if len({merge[0] for merge in merges}) == 1:
-        merges = [(_rank_without_score(merge[3] + merge[4], merge[2]), *merge[1:]) for merge in merges]
-    return [(left, right) for *_, left, right in sorted(merges)]
-
-
-def _rank_without_score(piece: str, token_id: int) -> float:
-    """Ranks a piece in a file that was converted without tokenizer.model, where all scores are equal.
-
-    Token ids follow the order of the lost scores, except that runs of spaces came last.
-    """
-    return token_id if piece.strip("▁") else float("inf")
+# With these names, merges work on characters and not on bytes, as in SentencePiece.
+_OF_CHARACTERS = ("gemma4", "granite-embed-multi-311m", "mmbert")
+_KINDS = ("gpt2", "llama", "gemma4", "bert", "t5")
 
 
 def load_gguf_pipeline(metadata: Settings) -> tuple[Pipeline, dict[str, str]]:
     """Returns the pipeline, and the special tokens that have a role, such as `eos_token`."""
     kind = metadata.value("tokenizer.ggml.model", str, "none")
-    if kind not in ("gpt2", "llama"):
+    if kind not in _KINDS:
         problem = "no tokenizer" if kind in ("none", "no_vocab") else f"a tokenizer of kind {kind!r}"
-        raise CheckpointError(f"{metadata.origin} has {problem}; supported: gpt2, llama. {SKIP_ADVICE}")
+        raise CheckpointError(
+            f"{metadata.origin} has {problem}; supported: {', '.join(_KINDS)}. {SKIP_ADVICE}"
+        )
     vocabulary = Vocabulary(metadata)
     ids = _ids_by_text(metadata, vocabulary)
-    if vocabulary.is_sentencepiece:
-        document, adds_bos = _sentencepiece(metadata, vocabulary, ids), True
-    else:
-        rules = _pre_tokenizer_rules(metadata)
-        document, adds_bos = _byte_level(metadata, rules, ids), rules.adds_bos
-    document["post_processor"] = _bos_eos_processor(
-        _added_id(metadata, vocabulary, "bos", adds_bos), _added_id(metadata, vocabulary, "eos", False)
-    )
+    document, adds_bos = _stages(kind, metadata, vocabulary, ids)
+    document["post_processor"] = _post_processor(kind, metadata, vocabulary, adds_bos)
     origin = Path(metadata.origin)
     pipeline = Pipeline(
         backend=build_backend(origin, document),
@@ -130,8 +115,10 @@ def load_gguf_pipeline(metadata: Settings) -> tuple[Pipeline, dict[str, str]]:
         default_tokens={},
         added_tokens_are_plain_text=True,
     )
-    is_phi3 = vocabulary.is_sentencepiece and metadata.get("general.architecture") == "phi3"
-    pipeline.backend.add_tokens(_added_tokens(vocabulary, is_phi3))
+    is_phi3 = kind == "llama" and metadata.get("general.architecture") == "phi3"
+    # The mask tokens of these encoders take the space before them.
+    masks = {"modern-bert": ["[MASK]"], "mmbert": ["<mask>"]}.get(str(metadata.get("tokenizer.ggml.pre")), [])
+    pipeline.backend.add_tokens(_added_tokens(vocabulary, is_phi3, ["<mask>"] if kind == "t5" else masks))
     roles = {name: vocabulary.role_id(role) for role, name in _TEMPLATE_VARIABLES.items()}
     return pipeline, {name: vocabulary.tokens[index] for name, index in roles.items() if index is not None}
 
@@ -164,32 +151,63 @@ def _pre_tokenizer_rules(metadata: Settings) -> PreTokenizerRules:
     return PRE_TOKENIZERS[name]
 
 
-def _byte_level(metadata: Settings, rules: PreTokenizerRules, ids: dict[str, int]) -> dict[str, Any]:
-    merges = metadata.value("tokenizer.ggml.merges", list[str])
-    splits = [*map(split, rules.patterns), byte_level(use_regex=False)]
-    return {
-        "model": {"type": "BPE", "ignore_merges": rules.ignore_merges, "vocab": ids, "merges": merges},
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": splits},
-        "decoder": byte_level(),
+def _stages(kind: str, metadata: Settings, vocabulary: Vocabulary, ids: dict[str, int]) -> tuple[Stage, bool]:
+    """Returns the stages, and the default for `add_bos_token`."""
+    unknown = vocabulary.role_id("unknown")
+    unknown_text = None if unknown is None else vocabulary.tokens[unknown]
+    of_characters = {"type": "BPE", "byte_fallback": True, "unk_token": unknown_text, "vocab": ids}
+    adds_space = metadata.value("tokenizer.ggml.add_space_prefix", bool, kind == "llama")
+    name = "gemma4" if kind == "gemma4" else metadata.get("tokenizer.ggml.pre")
+    if kind == "llama":
+        model = of_characters | {"merges": merges_from_scores(ids, vocabulary.scores())}
+        return sentencepiece_stages(adds_space=adds_space) | {"model": model}, True
+    if kind == "t5":
+        return _unigram(metadata, vocabulary, adds_space), False
+    if kind == "bert":
+        return _word_pieces(metadata, ids, unknown_text), True
+    if name in _OF_CHARACTERS:
+        model = of_characters | {"merges": metadata.value("tokenizer.ggml.merges", list[str])}
+        words = (
+            {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always"}
+            if name == "mmbert"
+            else None
+        )
+        return sentencepiece_stages(adds_space=False) | {
+            "model": model,
+            "pre_tokenizer": words,
+        }, kind == "gemma4"
+    rules = _pre_tokenizer_rules(metadata)
+    # Kimi's vocabulary is tiktoken's, in which the ids are the order of the merges.
+    has_merges = name != "kimi-k2" or "tokenizer.ggml.merges" in metadata
+    merges = metadata.value("tokenizer.ggml.merges", list[str]) if has_merges else merges_from_ranks(ids)
+    stages = byte_level_bpe(ids, merges, rules.patterns, rules.ignore_merges)
+    if metadata.value("tokenizer.ggml.normalizer.nfc", bool, False):
+        stages["normalizer"] = {"type": "NFC"}
+    return stages, rules.adds_bos
+
+
+def _unigram(metadata: Settings, vocabulary: Vocabulary, adds_space: bool) -> Stage:
+    charsmap = bytes(
+        each % 256 for each in metadata.value("tokenizer.ggml.precompiled_charsmap", list[int], [])
+    )
+    squeezes = metadata.value("tokenizer.ggml.remove_extra_whitespaces", bool, False)
+    pieces = list(zip(vocabulary.tokens, vocabulary.scores(), strict=True))
+    model = {"type": "Unigram", "vocab": pieces, "unk_id": vocabulary.role_id("unknown")}
+    return sentencepiece_stages(adds_space=adds_space, charsmap=charsmap, squeezes_spaces=squeezes) | {
+        "model": model
     }
 
 
-def _sentencepiece(metadata: Settings, vocabulary: Vocabulary, ids: dict[str, int]) -> dict[str, Any]:
-    adds_space = metadata.value("tokenizer.ggml.add_space_prefix", bool, True)
-    # Normalizers run on each segment between special tokens, so each gets the space, as in llama.cpp.
-    normalizers: list[Stage] = [{"type": "Prepend", "prepend": "▁"}] if adds_space else []
-    normalizers.append({"type": "Replace", "pattern": {"String": " "}, "content": "▁"})
-    unknown = vocabulary.role_id("unknown")
+def _word_pieces(metadata: Settings, ids: dict[str, int], unknown: str | None) -> Stage:
+    lowers = metadata.value("tokenizer.ggml.normalizer.lowercase", bool, True)
+    strips = metadata.value("tokenizer.ggml.normalizer.strip_accents", bool, lowers)
+    model = {"unk_token": unknown, "continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
+    cleans = {"clean_text": True, "handle_chinese_chars": True, "strip_accents": strips, "lowercase": lowers}
     return {
-        "model": {
-            "type": "BPE",
-            "byte_fallback": True,
-            "unk_token": None if unknown is None else vocabulary.tokens[unknown],
-            "vocab": ids,
-            "merges": merges_from_scores(ids, vocabulary.scores()),
-        },
-        "normalizer": {"type": "Sequence", "normalizers": normalizers},
-        "decoder": {"type": "Sequence", "decoders": sentencepiece_decoders(adds_space)},
+        "model": {"type": "WordPiece", "vocab": ids, **model},
+        "normalizer": {"type": "BertNormalizer", **cleans},
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
     }
 
 
@@ -203,22 +221,34 @@ def _added_id(metadata: Settings, vocabulary: Vocabulary, role: str, default: bo
     return token_id
 
 
-def _bos_eos_processor(bos: int | None, eos: int | None) -> Stage:
-    """Returns the post-processor that adds the BOS and EOS tokens."""
+def _post_processor(kind: str, metadata: Settings, vocabulary: Vocabulary, adds_bos: bool) -> Stage:
+    """Adds the BOS and EOS tokens to a text, or to the pair of texts that a reranker takes."""
+    bos = _added_id(metadata, vocabulary, "bos", adds_bos)
+    eos = (
+        vocabulary.role_id("seperator")
+        if kind == "bert"
+        else _added_id(metadata, vocabulary, "eos", kind == "t5")
+    )
     ids = {name: token_id for name, token_id in (("bos", bos), ("eos", eos)) if token_id is not None}
-    first, last = ([{"SpecialToken": {"id": name, "type_id": 0}}] * (name in ids) for name in ("bos", "eos"))
-    single = [*first, {"Sequence": {"id": "A", "type_id": 0}}, *last]
+
+    def token(name: str, type_id: int = 0) -> list[Stage]:
+        return [{"SpecialToken": {"id": name, "type_id": type_id}}] * (name in ids)
+
+    single = [*token("bos"), {"Sequence": {"id": "A", "type_id": 0}}, *token("eos")]
+    # RoBERTa has its end token twice between the texts, and only BERT gives the second a type of its own.
+    between = token("eos") if eos is not None and vocabulary.tokens[eos] == "</s>" else []
+    second = int(kind == "bert")
     return {
         "type": "TemplateProcessing",
         "single": single,
-        "pair": [*single, {"Sequence": {"id": "B", "type_id": 1}}],
+        "pair": [*single, *between, {"Sequence": {"id": "B", "type_id": second}}, *token("eos", second)],
         "special_tokens": {
             name: {"id": name, "ids": [index], "tokens": [name]} for name, index in ids.items()
         },
     }
 
 
-def _added_tokens(vocabulary: Vocabulary, is_phi3: bool) -> list[AddedToken]:
+def _added_tokens(vocabulary: Vocabulary, is_phi3: bool, stripping: Sequence[str]) -> list[AddedToken]:
     """Returns the added tokens, which are matched before pre-tokenization. Output hides the special ones."""
     whole_types = {TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED}
     whole = {token_id for token_id, kind in enumerate(vocabulary.types) if kind in whole_types}
@@ -230,6 +260,7 @@ def _added_tokens(vocabulary: Vocabulary, is_phi3: bool) -> list[AddedToken]:
             text := vocabulary.tokens[token_id],
             normalized=False,
             special=token_id in special,
+            lstrip=text in stripping,
             rstrip=is_phi3 and text not in _PHI3_KEEPS_SPACES,
         )
         for token_id in sorted(whole | lookalikes)

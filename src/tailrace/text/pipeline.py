@@ -4,73 +4,35 @@ A named tokenizer class keeps the file's vocabulary, merges and post-processor, 
 stages itself. The file is edited as JSON around its unparsed vocabulary, which is then parsed once.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import tokenizers
 
 from tailrace.checkpoint import Settings, is_present, read_json, read_text
 from tailrace.errors import CheckpointError
-
-Stage = dict[str, Any]
-
-QWEN2_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+from tailrace.text.stages import (
+    QWEN2_WORDS,
+    QWEN35_WORDS,
+    Stage,
+    byte_level,
+    flatten,
+    sentencepiece_decoders,
+    split,
+    tekken_words,
 )
+
+if TYPE_CHECKING:
+    from tailrace.text.vocabulary_files import Converted
 
 AS_WRITTEN = "TokenizersBackend"
 """The class that uses tokenizer.json as it is written."""
 
 _OTHER_NAMES_OF_AS_WRITTEN = ("PreTrainedTokenizer", "PythonBackend", "BloomTokenizer")
-
-
-def tekken_words(
-    upper: str = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", lower: str = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-) -> str:
-    """Returns Tekken's pre-tokenizer regex, in which a word ends where lower case turns to upper case."""
-    return (
-        rf"[^\r\n\p{{L}}\p{{N}}]?{upper}*{lower}+|[^\r\n\p{{L}}\p{{N}}]?{upper}+{lower}*"
-        r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    )
-
-
-def byte_level(add_prefix_space: bool = False, use_regex: bool = True) -> Stage:
-    return {
-        "type": "ByteLevel",
-        "add_prefix_space": add_prefix_space,
-        "trim_offsets": True,
-        "use_regex": use_regex,
-    }
-
-
-def split(pattern: str) -> Stage:
-    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-
-
-def sentencepiece_decoders(has_prefix_space: bool) -> list[Stage]:
-    decoders: list[Stage] = [
-        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
-        {"type": "ByteFallback"},
-        {"type": "Fuse"},
-    ]
-    if has_prefix_space:
-        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
-    return decoders
-
-
-def flatten(stage: Stage | None, members: str) -> list[Stage]:
-    def leaves(stage: Stage) -> Iterator[Stage]:
-        if members not in stage:
-            yield stage
-        for member in stage.get(members, ()):
-            yield from leaves(member)
-
-    return list(leaves(stage)) if stage else []
 
 
 def _by_model_type(**model_types: str) -> dict[str, str]:
@@ -96,6 +58,8 @@ FORCED_CLASSES = _by_model_type(
 DEFAULT_CLASSES = FORCED_CLASSES | _by_model_type(
     BertTokenizer="bert",
     GemmaTokenizer="gemma gemma2 gemma3 gemma3_text gemma3n gemma3n_text",
+    RobertaTokenizer="roberta",
+    XLMRobertaTokenizer="xlm-roberta",
     GPT2Tokenizer="gpt2",
     Qwen2Tokenizer="qwen2_5_vl qwen2_moe qwen2_vl qwen3 qwen3_moe qwen3_next qwen3_vl qwen3_vl_moe",
     Qwen3_5Tokenizer="qwen3_5_text qwen4 qwen4_moe qwen4_moe_text qwen4_text",
@@ -128,8 +92,6 @@ def _names_own_code(settings: Settings) -> bool:
     return (auto_map.get("AutoTokenizer") if isinstance(auto_map, dict) else auto_map) is not None
 
 
-# This is Qwen2's regex, except that a combining mark stays with its letter.
-QWEN35_WORDS = QWEN2_WORDS.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
 SKIP_ADVICE = "Name another tokenizer with `tokenizer`, or set `skip_tokenizer_init` and send token ids."
 
 
@@ -157,16 +119,27 @@ class Pipeline:
     """The special tokens that the class assumes where the files name none."""
     added_tokens_are_plain_text: bool = False
     """Whether added tokens decode as written. In transformers they pass through the decoders."""
+    adds_bos: bool | None = None
+    """The default for `add_bos_token`. None if a post-processor decides."""
 
 
 def load_pipeline(folder: Path, settings: Settings) -> Pipeline:
     """Loads a folder's tokenizer. `settings` is its tokenizer_config.json."""
     config = Settings.read_if_present(folder / "config.json")
-    origin, document = _read_document(folder)
-    class_name = _implemented_class(settings, config, document)
+    origin, document, converted = _read_document(folder, settings, config)
     file_tokens = document.added_tokens
-    default_tokens: dict[str, str] = {}
-    if class_name in _CLASSES:
+    default_tokens = converted.roles if converted else {}
+    # A vocabulary file is whole by itself. Only these two classes change how SentencePiece's is used.
+    class_name = (
+        choose_class(settings, config, lambda: False)
+        if converted
+        else _implemented_class(settings, config, document)
+    )
+    if converted and (
+        class_name not in ("LlamaTokenizer", "GemmaTokenizer") or "byte_fallback" not in document.model
+    ):
+        class_name, document.added_tokens = AS_WRITTEN, []
+    elif class_name in _CLASSES:
         rebuild, default_tokens = _CLASSES[class_name]
         rebuild(document, settings)
         document.added_tokens = []
@@ -186,6 +159,9 @@ def load_pipeline(folder: Path, settings: Settings) -> Pipeline:
         flatten(document.normalizer, "normalizers"),
         flatten(document.decoder, "decoders"),
         default_tokens,
+        adds_bos=None
+        if origin.name == "tokenizer.json" or document.post_processor
+        else bool(converted and converted.adds_bos),
     )
 
 
@@ -213,19 +189,28 @@ def read_merges(path: Path) -> list[str]:
     return merges
 
 
-def _read_document(folder: Path) -> tuple[Path, _Document]:
+def _read_document(
+    folder: Path, settings: Settings, config: Settings
+) -> tuple[Path, _Document, "Converted | None"]:
     path, vocab, merges = folder / "tokenizer.json", folder / "vocab.json", folder / "merges.txt"
     if is_present(path):
         try:
-            return path, msgspec.json.decode(read_text(path), type=_Document)
+            return path, msgspec.json.decode(read_text(path), type=_Document), None
         except (msgspec.DecodeError, RecursionError) as error:
             read_json(path)  # On a syntax error, this raises with the line number.
             raise CheckpointError(f"{path} is not a valid tokenizer: {error}.") from None
     if is_present(vocab) and is_present(merges):
-        return vocab, _Document(_raw(vocab=read_json(vocab), merges=read_merges(merges)))
+        return vocab, _Document(_raw(vocab=read_json(vocab), merges=read_merges(merges))), None
+    from tailrace.text.vocabulary_files import READERS
+
+    for name, read in READERS.items():
+        if is_present(folder / name):
+            converted = read(folder / name, settings, config)
+            stages = converted.document | {"model": _raw(**converted.document["model"])}
+            return folder / name, _Document(**stages), converted
     raise CheckpointError(
-        f"{folder} has no tokenizer.json, nor vocab.json with merges.txt (tokenizer.model and tekken.json "
-        f"are not read). {SKIP_ADVICE}"
+        f"{folder} has no tokenizer.json, nor vocab.json with merges.txt, nor {', '.join(READERS)}. "
+        + SKIP_ADVICE
     )
 
 
@@ -313,6 +298,22 @@ def _rebuild_llama(document: _Document, settings: Settings) -> None:
     document.decoder = {"type": "Sequence", "decoders": sentencepiece_decoders(scheme != "never")}
 
 
+def _rebuild_xlm_roberta(document: _Document, settings: Settings) -> None:
+    document.model = _raw(type="Unigram", unk_id=3, byte_fallback=False) | {
+        key: document.model[key] for key in ("vocab",) if key in document.model
+    }
+    stages = flatten(document.normalizer, "normalizers")
+    document.normalizer = next((each for each in stages if each.get("type") == "Precompiled"), None)
+    scheme = "always" if _adds_prefix_space(settings, default=True) else "never"
+    document.decoder = metaspace = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme}
+    document.pre_tokenizer = {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, metaspace]}
+
+
+_ROBERTA_TOKENS = {
+    **dict.fromkeys(("bos_token", "cls_token"), "<s>"),
+    **dict.fromkeys(("eos_token", "sep_token"), "</s>"),
+    **{f"{role}_token": f"<{role}>" for role in ("unk", "pad", "mask")},
+}
 _QWEN_TOKENS = dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>")
 _CLASSES: dict[str, tuple[Callable[[_Document, Settings], None], dict[str, str]]] = {
     "BertTokenizer": (
@@ -327,6 +328,8 @@ _CLASSES: dict[str, tuple[Callable[[_Document, Settings], None], dict[str, str]]
     "LlamaTokenizer": (_rebuild_llama, {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}),
     "Qwen2Tokenizer": (partial(_rebuild_qwen, QWEN2_WORDS), _QWEN_TOKENS),
     "Qwen3_5Tokenizer": (partial(_rebuild_qwen, QWEN35_WORDS), _QWEN_TOKENS),
+    "RobertaTokenizer": (_rebuild_gpt2, _ROBERTA_TOKENS),
+    "XLMRobertaTokenizer": (_rebuild_xlm_roberta, _ROBERTA_TOKENS),
 }
 
 

@@ -55,6 +55,8 @@ def register_special_tokens(folder: Path, settings: Settings, pipeline: Pipeline
             "added_tokens_decoder", dict[Annotated[str, msgspec.Meta(pattern=r"^\d+$")], _Token]
         )
         numbered = {int(token_id): token for token_id, token in by_id.items()}
+        if pipeline.origin.name != "tokenizer.json":  # Other vocabulary files declare tokens of their own.
+            numbered = _file_tokens(pipeline) | numbered
     else:
         # The older layout, and the one that transformers 5 saves.
         extra += _read_special(Settings.read_if_present(folder / "special_tokens_map.json"), named)
@@ -62,7 +64,7 @@ def register_special_tokens(folder: Path, settings: Settings, pipeline: Pipeline
     named = {role: named[role] for role in (*_ROLES, *named) if role in named}
     _add(pipeline, numbered, list(named.values()), extra)
     texts = {role: token.content for role, token in named.items()}
-    if pipeline.origin.name != "tokenizer.json":
+    if pipeline.adds_bos is not None:
         _add_bos_and_eos(pipeline, settings, texts)
     return texts
 
@@ -93,11 +95,15 @@ def _read_special(settings: Settings, named: dict[str, _Token]) -> list[_Token]:
 def _read_numbered(folder: Path, pipeline: Pipeline, special: set[str]) -> dict[int, _Token]:
     listed = Settings.read_if_present(folder / "added_tokens.json")
     numbered = {listed.value(text, _TokenId): _Token(text, special=text in special) for text in listed}
+    return numbered | _file_tokens(pipeline)
+
+
+def _file_tokens(pipeline: Pipeline) -> dict[int, _Token]:
     try:
         file_tokens = convert(pipeline.file_tokens, list[_FileToken])
     except msgspec.ValidationError as error:
         raise CheckpointError(f"{pipeline.origin} has invalid added_tokens: {error}.") from None
-    return numbered | {token.id: token for token in file_tokens}
+    return {token.id: token for token in file_tokens}
 
 
 def _add(pipeline: Pipeline, numbered: dict[int, _Token], named: list[_Token], extra: list[_Token]) -> None:
@@ -128,8 +134,8 @@ def _add(pipeline: Pipeline, numbered: dict[int, _Token], named: list[_Token], e
 def _add_bos_and_eos(pipeline: Pipeline, settings: Settings, named: dict[str, str]) -> None:
     """Applies `add_bos_token` and `add_eos_token`. A tokenizer.json's post-processor overrides both."""
     first, last = (
-        [named[role]] if settings.value(f"add_{role}", bool | None, None) and role in named else []
-        for role in ("bos_token", "eos_token")
+        [named[role]] if settings.value(f"add_{role}", bool | None, default) and role in named else []
+        for role, default in (("bos_token", pipeline.adds_bos), ("eos_token", False))
     )
     pipeline.backend.post_processor = TemplateProcessing(
         single=[*first, "$A", *last],

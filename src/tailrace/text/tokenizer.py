@@ -20,8 +20,9 @@ from tailrace.errors import CheckpointError, InvalidRequestError
 from tailrace.memory import budget
 from tailrace.text.chat_template import ChatTemplates
 from tailrace.text.control_tokens import ControlTokens, marked, unmarked
-from tailrace.text.pipeline import Pipeline, Stage, load_pipeline
+from tailrace.text.pipeline import Pipeline, load_pipeline
 from tailrace.text.special_tokens import register_special_tokens
+from tailrace.text.stages import BYTE_ALPHABET, Stage
 
 # Only the library's batch call releases the GIL. Below this, the text takes less time than a thread switch.
 _LONG_TEXT_CHARACTERS = 512
@@ -37,15 +38,6 @@ _BYTES_PER_TOKEN = 8
 TOKENIZER_BYTES_PER_BYTE, MOST_TOKENIZED_BYTES = 200, 2**18
 
 
-def _byte_alphabet() -> str:
-    """Byte-level vocabularies write a visible byte as itself, and the others from U+0100 up."""
-    stand_ins = map(chr, range(0x100, 0x200))
-    return "".join(
-        chr(byte) if chr(byte).isprintable() and byte != 0x20 else next(stand_ins) for byte in range(256)
-    )
-
-
-BYTE_ALPHABET = _byte_alphabet()
 _BYTE_OF = {letter: byte for byte, letter in enumerate(BYTE_ALPHABET)}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 

@@ -19,9 +19,17 @@ _END_TEXTS = frozenset(
         *("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<｜end▁of▁sentence｜>"),
         *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>", "<EOT>"),
         *("<end_of_turn>", "<end_of_utterance>", "<|return|>", "<|call|>"),
+        *("<turn|>", "<|tool_response>", "<|observation|>", "[e~[", "[EOS]", "[EOT]"),
         *("<|fim_pad|>", "<fim_pad>", "<|repo_name|>", "<reponame>", "<|file_sep|>"),
     }
 )
+
+# What llama.cpp assumes for each kind of tokenizer. The separator's key is spelled so in the format.
+_DEFAULT_IDS = {
+    "llama": {"unknown": 0, "bos": 1, "eos": 2},
+    "bert": {"unknown": 100, "bos": 101, "seperator": 102, "padding": 0},
+    "t5": {"unknown": 2, "eos": 1, "padding": 0},
+}
 
 _SAMPLING = "general.sampling"
 
@@ -47,16 +55,19 @@ class Vocabulary:
 
     def __init__(self, metadata: Settings) -> None:
         self._metadata = metadata
-        self.is_sentencepiece: bool = metadata.get("tokenizer.ggml.model") == "llama"
+        kind = str(metadata.get("tokenizer.ggml.model"))
+        self._default_ids = _DEFAULT_IDS.get(kind, {})
         self.tokens: list[str] = metadata.value("tokenizer.ggml.tokens", list[str], [])
         self.types: list[int] = self._column("token_type", int, TokenType.NORMAL)
+        if kind == "bert":
+            self.tokens = list(map(_word_piece, self.tokens, self.types))
 
     def scores(self) -> list[float]:
         return self._column("scores", float, 0.0)
 
     def role_id(self, role: str) -> int | None:
         """For a role such as `bos`. As in llama.cpp, an id outside the table counts as none."""
-        default = {"unknown": 0, "bos": 1, "eos": 2}.get(role) if self.is_sentencepiece else None
+        default = self._default_ids.get(role)
         token_id: int | None = self._metadata.value(
             f"tokenizer.ggml.{role}_token_id", Annotated[int, Meta(ge=-1)], default
         )
@@ -70,7 +81,8 @@ class Vocabulary:
         """Every token that ends a generation."""
         by_text = {self.tokens[token_id]: token_id for token_id in self.end_lookalikes()}
         # Qwen has this one as ordinary text, where it closes an HTML tag.
-        if "</s>" in by_text and self.types[by_text["</s>"]] == TokenType.NORMAL:
+        # Gemma 4 has it as a tag of its own, with the same meaning.
+        if "</s>" in by_text and (self.types[by_text["</s>"]] == TokenType.NORMAL or "<turn|>" in by_text):
             del by_text["</s>"]
         # In gpt-oss's format this one ends a message, and a turn has several.
         inner = by_text.get("<|end|>") if by_text.keys() >= {"<|return|>", "<|call|>"} else None
@@ -87,6 +99,14 @@ class Vocabulary:
                 f"{self._metadata.origin}: {key} has {len(values)} entries for {count} tokens."
             )
         return values[:count]
+
+
+def _word_piece(token: str, kind: int) -> str:
+    """The converter marks the start of a word, where WordPiece marks each continuation."""
+    if token.startswith("▁"):
+        return token[1:]
+    is_special = kind == TokenType.CONTROL or (len(token) > 2 and token[0] + token[-1] == "[]")
+    return token if is_special else f"##{token}"
 
 
 def read_generation(metadata: Settings) -> GenerationDefaults:
