@@ -101,7 +101,7 @@ def test_pickled_weights_load_but_run_no_code(tmp_path):
     with serve(tmp_path) as llm:
         assert largest_error(llm, truth) < TOLERANCE
     torch.save({**truth.state_dict(), "trap": Trap(str(tmp_path / "ran"))}, tmp_path / "pytorch_model.bin")
-    with pytest.raises(CheckpointError, match="cannot load"):
+    with pytest.raises(CheckpointError, match="code is never run"):
         serve(tmp_path, trust_remote_code=True)
     assert not (tmp_path / "ran").exists()
 

@@ -186,7 +186,7 @@ def test_a_wrong_name_is_explained(hub, model, revision, message):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        (SMALL | {"pytorch_model.bin": b"x"}, "pytorch_model.bin, but pickled"),
+        (SMALL | {"model.pt": b"x"}, "model.pt, but only"),
         (
             SMALL | {name: data for name, data in WEIGHTS.items() if name[0] != "2"},
             "2.safetensors.*no such file",

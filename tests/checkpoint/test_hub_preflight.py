@@ -78,7 +78,7 @@ def weights_asked_for(hub):
         ({"config.json": {"architectures": ["OddForCausalLM"], "model_type": "odd"}}, {}, "cannot load"),
         ({"generation_config.json": {"guidance_scale": 2}}, {}, "guidance_scale"),
         ({"model.safetensors.index.json": None}, {}, "has no model.safetensors"),
-        ({"model.safetensors.index.json": None, "pytorch_model.bin": b"x"}, {}, "has no model.safetensors"),
+        ({"model.safetensors.index.json": None, "model.pt": b"x"}, {}, "has no model.safetensors"),
         ({"tokenizer.json": b"{"}, {}, "tokenizer.json is not valid JSON"),
         ({"tokenizer.json": None}, {}, "no tokenizer.json"),
         ({"tokenizer.json": b"{"}, {"backend": "autodeploy"}, "tokenizer"),

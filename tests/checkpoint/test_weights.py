@@ -148,9 +148,8 @@ def test_shards_must_agree_with_their_index(folder, shards, weight_map, message)
     ("name", "message"),
     [
         ("README.md", "has no model.safetensors"),
-        ("pytorch_model.bin", "pytorch_model.bin, but pickled"),
+        ("model.pt", "model.pt, but only"),
         ("consolidated.safetensors", "consolidated.safetensors, but only"),
-        ("adapter_config.json", "holds an adapter"),
     ],
 )
 def test_other_formats_are_refused_by_name(folder, name, message):

@@ -82,15 +82,6 @@ def test_an_encoders_adapter_is_applied(tmp_path):
         np.testing.assert_allclose(llm.embed(TEXTS), truth, atol=3e-5)
 
 
-def test_dora_is_refused(base, folder):
-    """transformers itself loses the magnitudes, and reports them as missing."""
-    save_with_peft(folder, base, use_dora=True)
-    with pytest.raises(CheckpointError, match=r"adapter beside its weights.*DoRA.*merge_and_unload"):
-        LLM(folder, skip_tokenizer_init=True)
-    with pytest.raises(CheckpointError, match=r"merge_and_unload.*lora_magnitude_vector"):
-        LLM(folder, skip_tokenizer_init=True, backend="autodeploy")
-
-
 def test_autodeploy_skips_neither_the_adapter_nor_a_missing_tensor(base, folder, monkeypatch):
     write_adapter(folder, base)
     tensors = load_file(folder / "model.safetensors")
@@ -114,5 +105,5 @@ def test_its_files_count_among_the_weights_and_must_be_there(base, folder):
     names = [path.name for path in Checkpoint.open(str(folder)).weight_files()]
     assert names == ["model.safetensors", "adapter_config.json", "adapter_model.safetensors"]
     (folder / "adapter_model.safetensors").unlink()
-    with pytest.raises(CheckpointError, match=r"has no adapter_model\.safetensors.*move adapter_config"):
+    with pytest.raises(CheckpointError, match=r"but no adapter_model\.safetensors"):
         LLM(folder, skip_tokenizer_init=True)

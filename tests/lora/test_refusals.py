@@ -81,12 +81,12 @@ def test_a_pattern_that_would_take_hours(llm, tmp_path, base, monkeypatch):
     refuses(llm, folder, "'rank_pattern' takes over 0.1 s")
 
 
-def test_missing_and_pickled_files(llm, tmp_path, base):
+def test_missing_and_damaged_files(llm, tmp_path, base):
     refuses(llm, tmp_path / "nowhere", "There is no folder")
     refuses(llm, base, "has no adapter_config.json")
     folder = write_adapter(tmp_path, base)
     (folder / "adapter_model.safetensors").rename(folder / "adapter_model.bin")
-    refuses(llm, folder, "adapter_model.bin, but pickled weights")
+    refuses(llm, folder, "adapter_model.bin is damaged")
 
 
 def test_routed_experts(tmp_path):

@@ -1,10 +1,11 @@
 """A model's files behind one object, and which of its weights a load would have to download."""
 
+import os
 from collections.abc import Callable, Collection, Mapping
 from functools import cached_property, partial
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from tailrace.checkpoint.files import VOCABULARY_FILES, Settings, check_for_transformers, check_inside
 from tailrace.checkpoint.gguf.file_names import parts_of
@@ -12,15 +13,18 @@ from tailrace.checkpoint.model_config import GenerationDefaults, read_config
 from tailrace.checkpoint.pooling import Pooling, read_pooling
 from tailrace.checkpoint.source import LocalFolder, Source, gguf_model, open_source
 from tailrace.checkpoint.tensor import FLOAT_FORMATS, TensorRef
-from tailrace.checkpoint.weights import entry_file, find_tensors, other_formats
+from tailrace.checkpoint.weights import entry_file, find_tensors, other_formats, without_extras
 from tailrace.config import LlmArgs
 from tailrace.errors import CheckpointError, ConfigError
+
+if TYPE_CHECKING:
+    from tailrace.checkpoint.merging import ModelAdapter
 
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 # The settings files of ModelOpt, AutoGPTQ and AutoAWQ, from before config.json had `quantization_config`.
 _QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 ADAPTER_CONFIG = "adapter_config.json"
-_ADAPTER_FILES = (ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin")
+_VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model", "tekken.json", "tiktoken.model")
 _SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
 
 
@@ -30,8 +34,9 @@ class Checkpoint:
     A GGUF model has no small files: opening reads its headers.
     """
 
-    has_adapter = False
-    """Whether a PEFT adapter lies beside the weights. It is then part of the model, as in transformers."""
+    adapter: "ModelAdapter | None" = None
+    """A PEFT adapter that is part of the model, as in transformers: it lies beside the weights, or it was
+    given as the model. In the second case `source` and `folder` are those of its base."""
 
     gguf_tensors: Mapping[str, TensorRef] | None = None
     """The tensors as the headers describe them. Their data can be read only after a call to `tensors`."""
@@ -49,11 +54,20 @@ class Checkpoint:
             self.tokenizer_origin, self.config, self.generation, tensors = read_model(source, gguf_file)
             self.gguf_tensors, self._gguf_parts = MappingProxyType(tensors), parts_of(gguf_file)
             return
+        if (own := source if _has_adapter(source) else None) is not None:
+            self._source = source = base_of(own)
+            self.folder = source.folder
+            if {*_VOCABULARIES}.isdisjoint(own.file_names()):
+                self.tokenizer_origin = source.folder
         names = source.file_names()
         if "config.json" not in names:
             raise CheckpointError(f"{source.name} has no config.json.{other_formats(source)}")
         self._read_configs()
-        self.has_adapter = _has_adapter(source, self.config)
+        if own is not None:
+            from tailrace.checkpoint.merging import ModelAdapter
+
+            self.adapter = ModelAdapter(own)
+            self.config = self.adapter.resized(self.config)
         self._derive = _quantization(source, names, self.config)
 
     def _read_configs(self) -> None:
@@ -73,10 +87,10 @@ class Checkpoint:
 
     def check_options(self, args: LlmArgs) -> None:
         """Raises if the model has a file that cannot be honoured with these options."""
-        if self.has_adapter and args.lora_config is not None:
+        if self.adapter is not None and args.lora_config is not None:
             raise ConfigError(
-                f"{self.name} has an adapter beside its weights, which is always applied, so those of "
-                "lora_config would come on top of it. Move it to its own folder, or leave out lora_config."
+                f"{self.name} has an adapter, which is always applied, so those of lora_config would come "
+                "on top of it. Serve its base alone, or leave out lora_config."
             )
         if args.trust_remote_code and args.generation_config == "auto" and not self.is_gguf:
             folders = {name.partition("/")[0] for name in self._source.file_names()}
@@ -109,24 +123,20 @@ class Checkpoint:
         return self.folder
 
     def fetch_weights(self) -> None:
-        """Safetensors, with their headers checked; or else pickles, for a loader that runs no code."""
-        names = self._source.all_file_names()
-        pickled = [name for name in names if name.startswith("pytorch_model") and name.endswith(".bin")]
-        entry = entry_file(self._source, self.config)
-        if pickled and entry is None:
-            self._source.fetch(pickled)
-        else:
-            find_tensors(self._source, self.config)
-            if entry and entry.endswith(".json"):
-                check_for_transformers(self.folder / entry)
+        """For transformers to read. Their headers are checked."""
+        find_tensors(self._source, self.config)
+        if (entry := entry_file(self._source, self.config)) and entry.endswith(".json"):
+            check_for_transformers(self.folder / entry)
 
     def weight_files(self) -> list[Path]:
         """The files that `tensors` are read from, in an order that does not depend on their folder."""
         if self.is_gguf:
             return sorted({tensor.path for tensor in self.tensors().values() if tensor.path.is_file()})
         shards = sorted({tensor.path for tensor in find_tensors(self._source, self.config).values()})
-        others = _QUANTIZATION_FILES + _ADAPTER_FILES * self.has_adapter
-        return shards + [path for name in others if (path := self.folder / name).exists()]
+        files = shards + [path for name in _QUANTIZATION_FILES if (path := self.folder / name).exists()]
+        if self.adapter is not None:
+            files += [self.adapter.source.folder / ADAPTER_CONFIG, self.adapter.tensors[0].path]
+        return files
 
     @cached_property
     def pooling(self) -> Pooling:
@@ -137,17 +147,15 @@ class Checkpoint:
         """Every tensor by name. The first call downloads the weights if they are not cached.
 
         A quantized module has one `<module>.weight`, in place of the tensors that it is made from.
-        An adapter beside the weights is merged into them.
+        The model's adapter is merged into them.
         """
         if self.gguf_tensors is not None:
             self._source.fetch(self._gguf_parts)
             return self.gguf_tensors
         if self._tensors is None:
-            tensors = self._derive(find_tensors(self._source, self.config))
-            if self.has_adapter:
-                from tailrace.checkpoint.lora import with_adapter_merged
-
-                tensors = with_adapter_merged(self._source, tensors)
+            tensors = self._derive(without_extras(find_tensors(self._source, self.config), self.config))
+            if self.adapter is not None:
+                tensors = self.adapter.merged_into(tensors, self.config)
             self._tensors = MappingProxyType(tensors)
         return self._tensors
 
@@ -164,19 +172,32 @@ def resolve_tokenizer(model: str, revision: str | None = None) -> Path | Setting
     return read_metadata(source, gguf_file)
 
 
-def _has_adapter(source: Source, config: Settings) -> bool:
-    """Raises if it is not certain that the adapter belongs on the weights beside it."""
-    names = source.file_names()
-    if ADAPTER_CONFIG not in names:
-        return False
-    if entry_file(source, config) is None and not any(name.startswith("pytorch_model") for name in names):
-        raise CheckpointError(f"{source.name} has no weights of its own.{other_formats(source)}")
-    if isinstance(source, LocalFolder):
-        return True
+def _has_adapter(source: Source) -> bool:
+    return ADAPTER_CONFIG in source.file_names()
+
+
+def base_of(source: Source) -> Source:
+    """The weights that the adapter in `source` belongs on. Raises if that is not certain."""
+    has_weights = "config.json" in source.file_names() and entry_file(source, read_config(source))
+    if has_weights and isinstance(source, LocalFolder):
+        return source
+    source.fetch([ADAPTER_CONFIG])
+    file = Settings.read(source.folder / ADAPTER_CONFIG)
+    base = file.value("base_model_name_or_path", str | None, None)
+    if not has_weights:
+        try:
+            if not base:
+                raise CheckpointError(f"{file.origin} names none in base_model_name_or_path.")
+            found = open_source(
+                base, None if os.path.exists(base) else file.value("revision", str | None, None)
+            )
+            if _has_adapter(found) or "config.json" not in found.file_names():
+                raise CheckpointError(f"{found.name} is not a whole model in transformers' layout.")
+        except CheckpointError as error:
+            raise CheckpointError(f"{source.name} holds an adapter, whose base is needed. {error}") from None
+        return found
     # Given a hub name, transformers ignores the repository's own weights and loads the adapter's base.
     # Such weights have often had the adapter merged in already, so adding it could count it twice.
-    source.fetch([ADAPTER_CONFIG])
-    base = Settings.read(source.folder / ADAPTER_CONFIG).get("base_model_name_or_path")
     raise CheckpointError(
         f"{source.name} holds both full weights and an adapter ({ADAPTER_CONFIG}), and the weights may "
         f"already include it. For what transformers loads, serve its base, {base!r:.200}, with "
@@ -223,9 +244,8 @@ def missing_weights(source: Source, *, reads_pickles: bool = False) -> list[str]
     names = source.file_names()
     entry = entry_file(source, read_config(source)) if "config.json" in names else None
     if entry is None:
-        pickles = [name for name in names if name.startswith("pytorch_model") and name.endswith(".bin")]
-        return source.missing(pickles) if reads_pickles else []
-    if entry.endswith(".safetensors"):
+        return []
+    if not entry.endswith(".json"):
         return source.missing([entry])
     source.fetch([entry])
     index = source.folder / entry

@@ -1,4 +1,4 @@
-"""PEFT LoRA adapters: adapter_config.json, the checks against a model, and merging into weights."""
+"""PEFT LoRA adapters: adapter_config.json, their tensors, and the checks against a model."""
 
 import hashlib
 import math
@@ -6,10 +6,9 @@ import os
 import re
 import reprlib
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -18,8 +17,8 @@ from numpy.typing import NDArray
 
 from tailrace.checkpoint.files import Settings
 from tailrace.checkpoint.source import Source, open_source
-from tailrace.checkpoint.tensor import FLOAT_FORMATS, ExpandingRef, TensorRef
-from tailrace.checkpoint.weights import read_header
+from tailrace.checkpoint.tensor import FLOAT_FORMATS, TensorRef
+from tailrace.checkpoint.weights import read_tensors
 from tailrace.errors import CheckpointError
 
 _Rank = Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)]
@@ -51,7 +50,9 @@ _VARIANTS = {
 _PATTERN_SECONDS = 5
 _LAYER_NUMBER = r".*?\.[^.]*\.(?P<layer>\d+)\."
 
-CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_SERVE_IT = "serve the adapter as the model, in place of its base"
 
 _TENSOR_NAME = re.compile(r"base_model\.model\.(?P<module>.+)\.lora_(?P<side>[AB])\.weight")
 _NESTED = "model.language_model."
@@ -63,12 +64,15 @@ _PACKAGING = re.compile(
 )
 _GGUF_ENDING = re.compile(r"([-_.](ud-)?i?q\d\w*)?(-\d{5}-of-\d{5})?([-_.]gguf)?$")
 
-_TASKS = ("CAUSAL_LM", "FEATURE_EXTRACTION", "SEQ_CLS")
-
 
 class LoraSettings:
-    def __init__(self, file: Settings, tasks: tuple[str, ...] = ("CAUSAL_LM",)) -> None:
-        _refuse_variants(file, tasks)
+    def __init__(
+        self, file: Settings, tasks: tuple[str, ...] = ("CAUSAL_LM",), variants: Collection[str] = ()
+    ) -> None:
+        """`task_type` may be any of `tasks`. `variants` are the keys that the caller itself honours."""
+        _refuse_variants(
+            Settings({key: file[key] for key in file if key not in variants}, file.origin), tasks
+        )
         self._file = file
         self._seconds_left: float = _PATTERN_SECONDS
         self.base: str | None = file.value("base_model_name_or_path", str | None, None)
@@ -144,17 +148,17 @@ def _refuse_variants(file: Settings, tasks: tuple[str, ...]) -> None:
     if file.get("task_type") not in (None, *tasks):
         raise refusal("task_type", f"Only {' or '.join(map(repr, tasks))} is supported")
     if file.get("bias") not in (None, "none"):
-        raise refusal("bias", "Trained biases are not supported: merge the adapter into its base")
+        raise refusal("bias", f"Trained biases are not supported here: {_SERVE_IT}")
     if file.get("init_lora_weights") not in _STARTS_THAT_KEEP_THE_BASE:
         raise refusal(
             "init_lora_weights",
-            "Such an adapter needs a changed base: merge it, or save it with PEFT's "
+            f"Such an adapter needs a changed base: {_SERVE_IT}, or save it with PEFT's "
             "path_initial_model_for_weight_conversion",
         )
     # A key that we do not know may be a later variant, so it too must be off.
     for key, value in file.items():
         if value and key in _VARIANTS:
-            raise refusal(key, f"{_VARIANTS[key]} not supported: merge the adapter into its base")
+            raise refusal(key, f"{_VARIANTS[key]} not supported here: {_SERVE_IT}")
         if value and key not in _READ | _WITHOUT_EFFECT:
             raise refusal(key, "Merge such a variant into its base, or remove the key if it is only a note")
 
@@ -173,28 +177,19 @@ Updates = Mapping[str, Update]
 class PeftAdapter:
     """Opening reads no weights."""
 
-    def __init__(self, place: str | Source, tasks: tuple[str, ...] = ("CAUSAL_LM",)) -> None:
-        """A name is a folder's or a hub repository's. `tasks` are the values that `task_type` may have."""
-        source = open_source(place, None) if isinstance(place, str) else place
+    def __init__(self, place: str) -> None:
+        """`place` is a folder or a hub repository."""
+        source = open_source(place, None)
         if not source.has_file(CONFIG_FILE):
             raise CheckpointError(f"{source.name} has no {CONFIG_FILE}, so it is not a PEFT adapter.")
         source.fetch([CONFIG_FILE])
-        self.settings = LoraSettings(Settings.read(source.folder / CONFIG_FILE), tasks)
-        if not source.has_file(WEIGHTS_FILE):
-            pickled = " It has adapter_model.bin, but pickled weights can run code and are not read."
-            raise CheckpointError(
-                f"{source.name} has no {WEIGHTS_FILE}.{pickled * source.has_file('adapter_model.bin')}"
-            )
-        source.fetch([WEIGHTS_FILE])
-        self.tensors = _pairs(read_header(source.folder / WEIGHTS_FILE))
+        self.settings = LoraSettings(Settings.read(source.folder / CONFIG_FILE))
+        self.tensors = _pairs(adapter_tensors(source))
         """By module: its lora_A and its lora_B."""
         self._models_names: dict[str, str] = {}
 
-    def check_fit(self, shapes: Mapping[str, tuple[int, int]], *, may_omit: bool = False) -> None:
-        """`shapes` has the outputs and the inputs of each module that can take an update.
-
-        With `may_omit`, the adapter need not have tensors for all of them that its settings select.
-        """
+    def check_fit(self, shapes: Mapping[str, tuple[int, int]]) -> None:
+        """`shapes` has the outputs and the inputs of each module that can take an update."""
         if not any(module.startswith(_NESTED) for module in self.tensors):
             # transformers can load a checkpoint without its vision tower, and then names its modules so.
             self._models_names = {name.replace(_NESTED, "model."): name for name in shapes}
@@ -214,7 +209,7 @@ class PeftAdapter:
                         f"Tensor {tensor.name!r} has shape {list(tensor.shape)}, but this model and "
                         f"rank {rank} call for {list(shape)}."
                     )
-        for module in shapes if self.settings.names_its_targets and not may_omit else ():
+        for module in shapes if self.settings.names_its_targets else ():
             if module not in self.tensors and self.settings.selects(module):
                 raise CheckpointError(
                     f"Its target_modules include {module!r}, but it has no tensors for that. "
@@ -233,6 +228,15 @@ class PeftAdapter:
         return updates
 
 
+def adapter_tensors(source: Source) -> list[TensorRef]:
+    if (name := next(filter(source.has_file, WEIGHTS_FILES), None)) is None:
+        raise CheckpointError(f"{source.name} has {CONFIG_FILE}, but no {' or '.join(WEIGHTS_FILES)}.")
+    source.fetch([name])
+    if not (tensors := read_tensors(source.folder / name)):
+        raise CheckpointError(f"{source.folder / name} holds no tensors.")
+    return tensors
+
+
 def content_key(updates: Updates) -> bytes:
     """Equal only for adapters that compute the same."""
     digest = hashlib.sha256()
@@ -249,7 +253,7 @@ def _pairs(tensors: list[TensorRef]) -> dict[str, tuple[TensorRef, TensorRef]]:
         if not _TABLES.isdisjoint(tensor.name.split(".")):
             raise CheckpointError(
                 f"It has the tensor {tensor.name!r:.200}, but adapters of the embedding and of lm_head "
-                "are not supported."
+                f"are not supported here: {_SERVE_IT}."
             )
         if not (name := _TENSOR_NAME.fullmatch(tensor.name)):
             raise CheckpointError(
@@ -261,8 +265,6 @@ def _pairs(tensors: list[TensorRef]) -> dict[str, tuple[TensorRef, TensorRef]]:
                 f"Tensor {tensor.name!r:.200} is {tensor.dtype}; supported: {', '.join(FLOAT_FORMATS)}."
             )
         sides.setdefault(name["module"], {})[name["side"]] = tensor
-    if not sides:
-        raise CheckpointError(f"Its {WEIGHTS_FILE} holds no tensors.")
     for module, found in sides.items():
         for side in {"A", "B"} - found.keys():
             raise CheckpointError(f"It lacks lora_{side} for {module!r:.200}.")
@@ -289,66 +291,3 @@ def _words(model: str) -> list[str]:
     cached = [part for part in parts if part.startswith("models--")]
     name = _GGUF_ENDING.sub("", cached[-1].rpartition("--")[2] if cached else parts[-1])
     return [word for word in re.split(r"[-_. ]+", name) if not _PACKAGING.fullmatch(word)]
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Merged(TensorRef):
-    """A float32 matrix plus its update."""
-
-    is_derived: ClassVar[bool] = True
-    base: TensorRef
-    update: Update = field(compare=False, repr=False)
-
-    def rows(self, start: int, stop: int) -> Self:
-        update = self.update._replace(up=self.update.up[start:stop])
-        return replace(super().rows(start, stop), base=self.base.rows(start, stop), update=update)
-
-    def read(self) -> NDArray[np.float32]:
-        return self.base.read() + self.update.up @ self.update.down
-
-    def stored(self) -> NDArray[np.uint8]:
-        return self.read().view(np.uint8)
-
-    def check_quantizable(self, format: str) -> None:
-        self.base.check_quantizable(format)
-
-
-@dataclass(frozen=True, kw_only=True)
-class _MergedNarrow(_Merged, ExpandingRef):
-    """Any other matrix plus its update. It loads as float16: bfloat16 would round much of the update away."""
-
-    def expanded(self, dtype: str) -> NDArray[Any]:
-        with np.errstate(over="ignore"):
-            values = self.read().astype(dtype, copy=False)
-        if not np.isfinite(values).all():
-            raise CheckpointError(
-                f"With its adapter, tensor {self.name!r} has values beyond {dtype}. Set dtype to float32."
-            )
-        return values
-
-
-def with_adapter_merged(source: Source, tensors: Mapping[str, TensorRef]) -> dict[str, TensorRef]:
-    # transformers stacks routed experts into one tensor, so an adapter does not name them as the file does.
-    shapes = {
-        name.removesuffix(".weight"): (tensor.shape[0], tensor.shape[1])
-        for name, tensor in tensors.items()
-        if name.endswith(".weight") and len(tensor.shape) == 2 and "experts" not in name.split(".")
-    }
-    try:
-        adapter = PeftAdapter(source, _TASKS)
-        # The file may hold modules that training never saw, such as a vision tower or MTP layers.
-        adapter.check_fit(shapes, may_omit=True)
-        updates = adapter.read()
-    except CheckpointError as error:
-        raise CheckpointError(
-            f"{source.name} has an adapter beside its weights, which cannot be applied. {error} Save the "
-            "result of PEFT's merge_and_unload to a new folder or, to serve the weights alone, move "
-            f"{CONFIG_FILE} away."
-        ) from None
-    merged = dict(tensors)
-    for module, update in updates.items():
-        base = tensors[f"{module}.weight"]
-        kind, dtype = (_Merged, "float32") if base.dtype == "float32" else (_MergedNarrow, "merged")
-        place = base.name, base.path, 0, base.nbytes, dtype, base.shape
-        merged[base.name] = kind(*place, base=base, update=update)
-    return merged

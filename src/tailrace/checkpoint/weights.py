@@ -1,9 +1,11 @@
-"""Finds a checkpoint's safetensors files, checks their headers, and joins their tensors."""
+"""Finds a checkpoint's weight files, checks their headers, and joins their tensors."""
 
 import json
 import math
 import os
 import re
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,6 +13,7 @@ import msgspec
 
 from tailrace.checkpoint.files import Settings, check_inside, cut_short, refuse_lfs_pointer, unreadable
 from tailrace.checkpoint.gguf.file_names import models_among
+from tailrace.checkpoint.model_config import decoder_section
 from tailrace.checkpoint.source import LocalFolder, Source
 from tailrace.checkpoint.tensor import TensorRef
 from tailrace.conversion import convert
@@ -36,13 +39,29 @@ _Size = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_ENTRY_FILES = (_SINGLE_FILE, _INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+# TRL's value head, and RoPE's frequencies as older versions of transformers saved them.
+_FOR_TRAINING = re.compile(r"v_head\.summary\.\w+|.*\.rotary_emb\.inv_freq")
+EMBEDDING, HEAD = "embed_tokens", "lm_head"
 _TRAINING_SHARD = re.compile(r"shard-\d{5}-model-\d{5}-of-\d{5}\.safetensors")
+
+
+class UnknownLayout(CheckpointError):
+    """The tensors are not as a native target reads them, but transformers or PEFT may know them."""
 
 
 class _Entry(msgspec.Struct):
     dtype: str
     shape: tuple[_Size, ...]
     data_offsets: tuple[_Size, _Size]
+
+
+def read_tensors(path: Path) -> list[TensorRef]:
+    if path.suffix != ".bin":
+        return read_header(path)
+    from tailrace.checkpoint.pickled import read_pickled
+
+    return read_pickled(path)
 
 
 def read_header(path: Path) -> list[TensorRef]:
@@ -127,7 +146,7 @@ def _check_layout(path: Path, tensors: list[TensorRef], data_start: int, file_si
 
 
 def entry_file(source: Source, config: Settings) -> str | None:
-    """The safetensors file or index that transformers starts from. A single file wins over an index."""
+    """The file or index that transformers starts from. Safetensors win, and then a single file."""
     names = source.file_names()
     if isinstance(source, LocalFolder) and (
         name := min(filter(_TRAINING_SHARD.fullmatch, names), default="")
@@ -137,7 +156,7 @@ def entry_file(source: Source, config: Settings) -> str | None:
             "prefers to any other weights. Load it with transformers and save it to a new folder."
         )
     if (named := config.value("transformers_weights", str | None, None)) is None:
-        return next((name for name in (_SINGLE_FILE, _INDEX) if name in names), None)
+        return next((name for name in _ENTRY_FILES if name in names), None)
     check_inside(config.origin, named)
     if not named.endswith((".safetensors", ".safetensors.index.json")):
         raise CheckpointError(
@@ -150,8 +169,8 @@ def find_tensors(source: Source, config: Settings) -> dict[str, TensorRef]:
     if (name := entry_file(source, config)) is None:
         raise CheckpointError(f"{source.name} has no {_SINGLE_FILE} or {_INDEX}.{other_formats(source)}")
     source.fetch([name])
-    if name.endswith(".safetensors"):
-        return {tensor.name: tensor for tensor in read_header(source.folder / name)}
+    if not name.endswith(".json"):
+        return {tensor.name: tensor for tensor in read_tensors(source.folder / name)}
     index = source.folder / name
     shard_of: dict[str, str] = Settings.read(index).value("weight_map", dict[str, str])
     if not (shards := sorted(set(shard_of.values()))):
@@ -162,6 +181,21 @@ def find_tensors(source: Source, config: Settings) -> dict[str, TensorRef]:
     return _join_shards(source.folder, index, shard_of)
 
 
+def is_tied(config: Settings) -> bool:
+    return bool(config.get("tie_word_embeddings", decoder_section(config).get("tie_word_embeddings")))
+
+
+def without_extras(tensors: Mapping[str, TensorRef], config: Settings) -> dict[str, TensorRef]:
+    """Drops what a trainer saves beside the model's own tensors, and transformers ignores."""
+    kept = {name: tensor for name, tensor in tensors.items() if not _FOR_TRAINING.fullmatch(name)}
+    # A pickle lists a tied matrix under both of its names. Loading both would take twice the memory.
+    if (head := kept.get(f"{HEAD}.weight")) and type(head) is TensorRef and is_tied(config):
+        tables = (tensor for name, tensor in kept.items() if name.endswith(f"{EMBEDDING}.weight"))
+        if any(replace(table, name=head.name) == head for table in tables):
+            del kept[head.name]
+    return kept
+
+
 def other_formats(source: Source) -> str:
     """A sentence about files that we do not load, to follow an error about one that is missing."""
     names = sorted(source.file_names())
@@ -169,23 +203,19 @@ def other_formats(source: Source) -> str:
     def first(*suffixes: str) -> str | None:
         return next((name for name in names if name.endswith(suffixes) and "training_args" not in name), None)
 
-    if "adapter_config.json" in names:
-        return " It holds an adapter (adapter_config.json): give it to its base model in lora_config."
-    if _SINGLE_FILE in names or _INDEX in names:
+    if any(name in names for name in _ENTRY_FILES):
         return ""
     if models := models_among(names):
         return f" To load one of its GGUF models, name it: {source.name}:{next(iter(models))}."
-    if name := first(".safetensors"):
+    if name := first(".safetensors", ".bin", ".pt", ".pth", ".ckpt"):
         return f" It has {name}, but only the layout that transformers saves is read."
-    if name := first(".bin", ".pt", ".pth", ".ckpt"):
-        return f" It has {name}, but pickled weights can run code and are not read: convert to safetensors."
     return ""
 
 
 def _join_shards(folder: Path, index: Path, shard_of: dict[str, str]) -> dict[str, TensorRef]:
     tensors: dict[str, TensorRef] = {}
     for shard in sorted(set(shard_of.values())):
-        for tensor in read_header(folder / shard):
+        for tensor in read_tensors(folder / shard):
             if tensor.name in tensors:
                 raise CheckpointError(
                     f"Tensor '{tensor.name}' is in both {tensors[tensor.name].path} and {tensor.path}."

@@ -15,6 +15,7 @@ from transformers.initialization import no_init_weights
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 from transformers.quantizers.auto import get_hf_quantizer
 
+from tailrace.backends.autodeploy.adapter import check_adapter, with_adapter
 from tailrace.checkpoint import Checkpoint
 from tailrace.checkpoint.processor import Processor
 from tailrace.config import LlmArgs
@@ -112,11 +113,8 @@ def _class_and_config(checkpoint: Checkpoint, trusts_code: bool) -> tuple[Any, A
     architecture = file.architecture
     if "For" in architecture and not architecture.endswith(("CausalLM", "ConditionalGeneration", "CLM")):
         raise CheckpointError(f"{architecture} does not generate text.")
-    if checkpoint.has_adapter and not transformers.utils.is_peft_available():  # transformers would skip it.
-        raise CheckpointError(
-            f"{checkpoint.name} has an adapter beside its weights. The autodeploy backend needs PEFT to "
-            "apply it: pip install peft. To serve the weights alone, move adapter_config.json away."
-        )
+    if checkpoint.adapter is not None:
+        check_adapter(checkpoint.adapter)
     folder = checkpoint.fetch_for_transformers(with_code=trusts_code)
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusts_code)
     if config.is_encoder_decoder:
@@ -149,13 +147,9 @@ def _load(checkpoint: Checkpoint, trusts_code: bool) -> Any:
         raise CheckpointError(
             f"{checkpoint.name} is quantized in a way that transformers does not read: {scales[0]} is unused."
         )
-    if checkpoint.has_adapter:
-        adapter = module.load_adapter(str(checkpoint.folder))
-        _refuse_any(
-            "The adapter beside the weights must be merged with PEFT's merge_and_unload, since transformers "
-            "cannot match the tensors",
-            {*adapter.missing_keys, *adapter.unexpected_keys},
-        )
+    if checkpoint.adapter is not None:
+        module, unmatched = with_adapter(module, checkpoint.adapter)
+        _refuse_any("The adapter does not fit its base: PEFT cannot match the tensors", unmatched)
     return module.eval().requires_grad_(False)
 
 

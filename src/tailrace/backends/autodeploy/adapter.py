@@ -1,0 +1,48 @@
+"""Applies the model's adapter with PEFT, which knows every method and variant."""
+
+from typing import TYPE_CHECKING, Any
+
+import transformers
+
+from tailrace.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from tailrace.checkpoint.merging import ModelAdapter
+
+_NAME = "default"
+
+
+def check_adapter(adapter: "ModelAdapter") -> None:
+    name, file = adapter.source.name, adapter.file
+    if not transformers.utils.is_peft_available():
+        raise CheckpointError(
+            f"{name} has an adapter. The autodeploy backend needs PEFT to apply it: pip install peft."
+        )
+    if (task := file.get("task_type")) not in (None, "CAUSAL_LM"):
+        raise CheckpointError(
+            f"The adapter in {name} does not generate text: its task_type is {task!r:.100}."
+        )
+    # These live in the `forward` of PEFT's wrapper, which sees whole sequences and is not called here.
+    for key in "num_virtual_tokens", "alora_invocation_tokens", "xlora_depth":
+        if file.get(key):
+            raise CheckpointError(f"The adapter in {name} sets {key}. Only adapters of weights are served.")
+
+
+def with_adapter(module: Any, adapter: "ModelAdapter") -> tuple[Any, set[str]]:
+    """Returns the adapted model, and the names of the tensors that are missing or left over."""
+    import peft
+
+    if adapter.vocab_size not in (None, len(module.get_input_embeddings().weight)):
+        module.resize_token_embeddings(adapter.vocab_size, mean_resizing=False)
+    folder = str(adapter.source.folder)
+    config = peft.PeftConfig.from_pretrained(folder)
+    config.inference_mode = True
+    wrapper = peft.PeftModel(module, config, _NAME)
+    report = wrapper.load_adapter(folder, _NAME, torch_device="cpu")
+    for layer in wrapper.modules():
+        # Unmerged, DoRA would take the norm of each whole matrix in every step.
+        if isinstance(layer, peft.tuners.lora.Linear) and layer.use_dora.get(_NAME):
+            base = layer.float().get_base_layer()
+            base.weight = type(base.weight)(base.weight.clone(), requires_grad=False)  # It may be tied.
+            layer.merge(safe_merge=True)
+    return wrapper.get_base_model(), {*report.missing_keys, *report.unexpected_keys}
