@@ -1,8 +1,8 @@
 """A model's files behind one object, and which of its weights a load would have to download."""
 
 import os
-from collections.abc import Callable, Collection, Mapping
-from functools import cached_property, partial
+from collections.abc import Collection, Mapping
+from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
@@ -19,6 +19,7 @@ from tailrace.errors import CheckpointError, ConfigError
 
 if TYPE_CHECKING:
     from tailrace.checkpoint.merging import ModelAdapter
+    from tailrace.checkpoint.quantized.raw import Scheme
 
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 # The settings files of ModelOpt, AutoGPTQ and AutoAWQ, from before config.json had `quantization_config`.
@@ -37,6 +38,9 @@ class Checkpoint:
     adapter: "ModelAdapter | None" = None
     """A PEFT adapter that is part of the model, as in transformers: it lies beside the weights, or it was
     given as the model. In the second case `source` and `folder` are those of its base."""
+
+    scheme: "Scheme | None" = None
+    """How its safetensors are quantized. None also for gpt-oss, whose blocks and scales stay apart."""
 
     gguf_tensors: Mapping[str, TensorRef] | None = None
     """The tensors as the headers describe them. Their data can be read only after a call to `tensors`."""
@@ -68,7 +72,7 @@ class Checkpoint:
 
             self.adapter = ModelAdapter(own)
             self.config = self.adapter.resized(self.config)
-        self._derive = _quantization(source, names, self.config)
+        self.scheme = _quantization(source, names, self.config)
 
     def _read_configs(self) -> None:
         self.config = read_config(self._source)
@@ -153,7 +157,11 @@ class Checkpoint:
             self._source.fetch(self._gguf_parts)
             return self.gguf_tensors
         if self._tensors is None:
-            tensors = self._derive(without_extras(find_tensors(self._source, self.config), self.config))
+            tensors = without_extras(find_tensors(self._source, self.config), self.config)
+            if self.scheme is not None:
+                from tailrace.checkpoint.quantized.scheme import derive_tensors
+
+                tensors = derive_tensors(self.scheme, tensors)
             if self.adapter is not None:
                 tensors = self.adapter.merged_into(tensors, self.config)
             self._tensors = MappingProxyType(tensors)
@@ -206,25 +214,23 @@ def base_of(source: Source) -> Source:
     )
 
 
-def _quantization(
-    source: Source, names: Collection[str], config: Settings
-) -> Callable[[Mapping[str, TensorRef]], Mapping[str, TensorRef]]:
-    """What turns the stored tensors into the model's. Raises if the quantization is not implemented."""
+def _quantization(source: Source, names: Collection[str], config: Settings) -> "Scheme | None":
+    """Raises if the quantization is not implemented."""
     if key := next((key for key in _QUANTIZATION_KEYS if config.get(key) not in (None, {})), None):
         settings = Settings(config.value(key, dict[str, Any]), f"{key} in {config.origin}")
         if settings.get("quant_method") == "mxfp4" and config.get("model_type") == "gpt_oss":
-            return lambda tensors: tensors  # Its target reads the blocks and scales itself.
+            return None  # Its target reads the blocks and scales itself.
     elif name := next((name for name in _QUANTIZATION_FILES if name in names), None):
         # The file may have been left behind by a merge or a dequantization.
         if _holds_only_floats(source, names, config):
-            return lambda tensors: tensors
+            return None
         source.fetch([name])
         settings = Settings.read(source.folder / name)
     else:
-        return lambda tensors: tensors
-    from tailrace.checkpoint.quantized.scheme import derive_tensors, read_scheme
+        return None
+    from tailrace.checkpoint.quantized.scheme import read_scheme
 
-    return partial(derive_tensors, read_scheme(settings, own_file=key is None))
+    return read_scheme(settings, own_file=key is None)
 
 
 def _holds_only_floats(source: Source, names: Collection[str], config: Settings) -> bool:
