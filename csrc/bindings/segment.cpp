@@ -19,6 +19,11 @@ using GateNumbers = std::optional<std::array<float, 4>>;
 
 Gate gate_of(const GateNumbers& numbers) { return numbers ? std::bit_cast<Gate>(*numbers) : Gate(); }
 
+Activation activation_named(const std::string& name) {
+  require(name == "gelu" || name == "gelu_tanh" || name == "relu2", "the activation is unknown");
+  return name == "gelu" ? Activation::gelu : name == "gelu_tanh" ? Activation::gelu_tanh : Activation::relu2;
+}
+
 // Keeps alive the arrays that its ops point into.
 struct BoundSegment {
   explicit BoundSegment(const Device& device) : segment(device) {}
@@ -145,13 +150,26 @@ void bind_sequence_ops(nb::class_<Self>& segment) {
       .def(
           "convolve",
           [](Self& self, Rows rows, Output y, Input x, Input taps, int dilation, bool has_silu, Bytes blocks,
-             int cache_group) {
+             int cache_group, std::optional<Vector> bias) {
             self.append(ops::convolve(self.operand(x), self.hold(taps), dilation, has_silu,
-                                      self.blocks(blocks), self.operand(y), cache_group),
+                                      self.blocks(blocks), self.operand(y), cache_group, copy_of(bias)),
                         rows);
           },
           "rows"_a, exact("y"), exact("x"), exact("taps"), "dilation"_a, "has_silu"_a, exact("blocks"),
-          "cache_group"_a)
+          "cache_group"_a, "bias"_a = nb::none())
+      .def(
+          "selective_scan",
+          [](Self& self, Rows rows, Output y, Input x, Input b, Input c, Input dt, Vector rates,
+             Vector biases, Vector skips, int groups, std::array<float, 2> step_limits, Bytes blocks,
+             int cache_group) {
+            self.append(
+                ops::selective_scan(self.operand(x), self.operand(b), self.operand(c), self.operand(dt),
+                                    {copy_of(rates), copy_of(biases), copy_of(skips), groups, step_limits},
+                                    self.blocks(blocks), self.operand(y), cache_group),
+                rows);
+          },
+          "rows"_a, exact("y"), exact("x"), exact("b"), exact("c"), exact("dt"), "rates"_a, "biases"_a,
+          "skips"_a, "groups"_a, "step_limits"_a, exact("blocks"), "cache_group"_a)
       .def(
           "delta_rule",
           [](Self& self, Rows rows, Output y, Input q, Input k, Input v, Input a, Input b, Vector rates,
@@ -209,10 +227,12 @@ void bind_segment(nb::module_& module) {
           "norm"_a = nb::none(), "epsilon"_a = 0.f, "has_gelu"_a = false, "gate"_a = nb::none())
       .def(
           "choose_experts",
-          [](Self& self, Rows rows, Output y, Input logits, bool renormalizes) {
-            self.append(ops::choose_experts(self.operand(logits), renormalizes, self.operand(y)), rows);
+          [](Self& self, Rows rows, Output y, Input logits, bool renormalizes, std::optional<Vector> scales) {
+            self.append(
+                ops::choose_experts(self.operand(logits), renormalizes, self.operand(y), copy_of(scales)),
+                rows);
           },
-          "rows"_a, exact("y"), exact("logits"), "renormalizes"_a)
+          "rows"_a, exact("y"), exact("logits"), "renormalizes"_a, "scales"_a = nb::none())
       .def(
           "choose_experts",
           [](Self& self, Rows rows, Output y, Input logits, bool renormalizes, Vector bias, int groups,
@@ -232,12 +252,21 @@ void bind_segment(nb::module_& module) {
           "experts",
           [](Self& self, Rows rows, Output y, Input x, Input choices,
              std::vector<std::shared_ptr<Matrix>> gate_up, std::vector<std::shared_ptr<Matrix>> down,
-             GateNumbers gate) {
-            self.append(ops::experts(self.operand(x), self.operand(choices), gate_up, down, gate_of(gate),
-                                     self.operand(y)),
-                        rows);
+             GateNumbers gate, std::optional<std::string> activation) {
+            self.append(
+                ops::experts(self.operand(x), self.operand(choices), gate_up, down, gate_of(gate),
+                             self.operand(y),
+                             activation ? std::optional(activation_named(*activation)) : std::nullopt),
+                rows);
           },
-          "rows"_a, exact("y"), exact("x"), exact("choices"), "gate_up"_a, "down"_a, "gate"_a = nb::none())
+          "rows"_a, exact("y"), exact("x"), exact("choices"), "gate_up"_a, "down"_a, "gate"_a = nb::none(),
+          "activation"_a = nb::none())
+      .def(
+          "scale_by_position",
+          [](Self& self, Rows rows, Output y, Input x, float beta, int period) {
+            self.append(ops::scale_by_position(self.operand(x), beta, period, self.operand(y)), rows);
+          },
+          "rows"_a, exact("y"), exact("x"), "beta"_a, "period"_a)
       .def(
           "scale",
           [](Self& self, Rows rows, Output y, Input x, float factor) {
@@ -246,20 +275,35 @@ void bind_segment(nb::module_& module) {
           "rows"_a, exact("y"), exact("x"), "factor"_a)
       .def(
           "paged_attention",
-          [](Self& self, Rows rows, Output y, Input q, Input k, Input v, std::shared_ptr<KvCache> cache,
-             int layer, float scale, int window, float cap, std::optional<Vector> sinks, bool sees_ahead,
-             int cache_group) {
-            self.append(
-                ops::paged_attention(self.operand(q), self.operand(k), self.operand(v), cache, layer, scale,
-                                     window, self.operand(y), {cap, copy_of(sinks), sees_ahead, cache_group}),
-                rows);
+          [](Self& self, Rows rows, Output y, Input q, std::optional<Input> k, std::optional<Input> v,
+             std::shared_ptr<KvCache> cache, int layer, float scale, int window, float cap,
+             std::optional<Vector> sinks, bool sees_ahead, int cache_group, bool is_two_sided) {
+            self.append(ops::paged_attention(self.operand(q), self.operand(k), self.operand(v), cache, layer,
+                                             scale, window, self.operand(y),
+                                             {cap, copy_of(sinks), sees_ahead, cache_group, is_two_sided}),
+                        rows);
           },
-          "rows"_a, exact("y"), exact("q"), exact("k"), exact("v"), "cache"_a, "layer"_a, "scale"_a,
-          "window"_a, "cap"_a = 0.f, "sinks"_a = nb::none(), "sees_ahead"_a = false, "cache_group"_a = 0)
+          "rows"_a, exact("y"), exact("q"), exact("k").none(), exact("v").none(), "cache"_a, "layer"_a,
+          "scale"_a, "window"_a, "cap"_a = 0.f, "sinks"_a = nb::none(), "sees_ahead"_a = false,
+          "cache_group"_a = 0, "is_two_sided"_a = false)
       .def("position_embedding", of_table(ops::position_embedding), "rows"_a, exact("y"), exact("table"))
       .def("type_embedding", of_table(ops::type_embedding), "rows"_a, exact("y"), exact("table"))
       .def("gelu", of_values(ops::gelu), "rows"_a, exact("y"), exact("x"))
-      .def("tanh", of_values(ops::tanh), "rows"_a, exact("y"), exact("x"))
+      .def(
+          "tanh",
+          [](Self& self, Rows rows, Output y, Input x, float cap) {
+            self.append(ops::activate(self.operand(x), Activation::tanh, {}, self.operand(y), cap), rows);
+          },
+          "rows"_a, exact("y"), exact("x"), "cap"_a = 1.f)
+      .def(
+          "activate",
+          [](Self& self, Rows rows, Output y, Input x, std::optional<Input> times,
+             const std::string& activation) {
+            self.append(ops::activate(self.operand(x), activation_named(activation), self.operand(times),
+                                      self.operand(y)),
+                        rows);
+          },
+          "rows"_a, exact("y"), exact("x"), exact("times") = nb::none(), nb::kw_only(), "activation"_a)
       .def(
           "layer_norm",
           [](Self& self, Rows rows, Output y, Input x, Vector weight, Vector bias, float epsilon) {

@@ -4,6 +4,7 @@
 
 #include "kernels/kernels.h"
 #include "kernels/rounding.h"
+#include "kernels/rowwise.h"
 
 namespace tailrace::TAILRACE_ISA {
 
@@ -132,12 +133,8 @@ struct Range {
 };
 
 inline void cap_scores(float* scores, Range computed, float cap) {
-  for (int i = computed.begin; i < computed.end; i += LANES) {
-    Words bits = Words(load(scores + i));
-    Floats small[] = {Floats(bits | 0x80000000u) * (2 / cap)};
-    exp_negative(small);
-    store(scores + i, Floats(Words((1.f - small[0]) / (1.f + small[0]) * cap) | (bits & 0x80000000u)));
-  }
+  for (int i = computed.begin; i < computed.end; i += LANES)
+    store(scores + i, soft_cap(load(scores + i), cap));
 }
 
 // Turns `computed` scores into weights, which are 0 outside `seen`. Writes the maximum and the total.

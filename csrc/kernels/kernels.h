@@ -113,6 +113,7 @@ struct AttentionTask {
   int position;  // of the first token
   int window;    // positions that a token sees, its own included
   int end;       // of the positions that all these tokens see, or 0 if each sees none after its own
+  int reach;     // with an `end`: positions that a token sees from its own on
   float scale;
   float cap;             // on the scores, or 0
   const float* sinks;    // for each head, or null
@@ -124,7 +125,10 @@ struct AttentionTask {
   __attribute__((always_inline)) int first_span() const {
     return position < window ? 0 : (position + 1 - window) / SPAN;
   }
-  __attribute__((always_inline)) int end_seen_by(int token) const { return end ? end : position + token + 1; }
+  __attribute__((always_inline)) int end_seen_by(int token) const {
+    const int own = position + token;
+    return !end ? own + 1 : end - own > reach ? own + reach : end;
+  }
   __attribute__((always_inline)) int end_span() const { return (end_seen_by(tokens - 1) - 1) / SPAN + 1; }
 };
 
@@ -181,11 +185,19 @@ struct RowKernels {
 constexpr int STRIP = 32;
 
 // Consecutive tokens of one head, over at most STRIP of its value dimensions.
+// States are [key dimension][STRIP]. At each token the state S becomes decay * S + gain * kᵀv, and the
+// output is qS + skip * v.
 struct DeltaTask {
   Tensor q, k, v, out;
   const float *decays, *gains;
   int tokens;
+  bool corrects;  // The delta rule first takes from v what the decayed state recalls for k. Mamba-2 does not.
+  float skip;
 };
+
+// ---- Activations ----
+
+enum class Activation { sigmoid, silu, gelu, gelu_tanh, relu2, tanh };
 
 struct Kernels {
   const char* name;
@@ -195,17 +207,18 @@ struct Kernels {
   // Merges two partial softmax results, as split-KV needs. A sum of 0 marks a row with no positions yet.
   void (*merge_summaries)(float* total, const float* next, int rows, int head_dim);
   RowKernels rows_f32, rows_f16;
-  // A null input counts as zeros. Each tap's weights are `stride` after the last's.
-  void (*convolve)(const float* const* inputs, const float* taps, int tap_count, int stride, int count,
-                   bool has_silu, float* y);
-  // `state` is [key dimension][STRIP].
-  void (*delta_rule)(const DeltaTask&, float* state);
+  // A null input or bias counts as zeros. Each tap's weights are `stride` after the last's.
+  void (*convolve)(const float* const* inputs, const float* taps, int tap_count, int stride,
+                   const float* bias, int count, bool has_silu, float* y);
+  // Takes the state in `from` through the tokens, and leaves it in `to`, which may be the same.
+  void (*delta_rule)(const DeltaTask&, const float* from, float* to);
 
   void (*rms_norm)(const float* x, const float* weight, float epsilon, int count, float* y);
   void (*layer_norm)(const float* x, const float* weight, const float* bias, float epsilon, int count,
                      float* y);
   void (*gelu)(const float* x, int count, float* y);
-  void (*gated)(const float* x, const float* by, bool is_silu, int count, float* y);
+  // y = x * activation(by), where a null x counts as ones, and tanh is cap * tanh(by / cap). y may be `by`.
+  void (*gated)(const float* x, const float* by, Activation, float cap, int count, float* y);
   float (*dot)(const float* a, const float* b, int count);
   void (*add_scaled)(const float* x, float factor, int count, float* sum);
   void (*add)(const float* a, const float* b, int count, float* y);

@@ -1,4 +1,4 @@
-// Causal conv1d and the gated delta rule. They take one token at a time, in prefill too.
+// Causal conv1d, the gated delta rule and Mamba-2. They take one token at a time, in prefill too.
 #pragma once
 
 #include "kernels/kernels.h"
@@ -6,42 +6,89 @@
 
 namespace tailrace::TAILRACE_ISA {
 
-inline void convolve(const float* const* inputs, const float* taps, int tap_count, int stride, int count,
-                     bool has_silu, float* y) {
-  for (int i = 0, left = count; left > 0; i += LANES, left -= LANES) {
-    Floats sum[1] = {};
-    for (int tap = 0; tap < tap_count; tap++)
-      if (inputs[tap])
-        sum[0] = fma(load_first(inputs[tap] + i, left), load_first(taps + tap * stride + i, left), sum[0]);
-    if (has_silu) silu(sum);
-    store_first(y + i, sum[0], left);
+inline void convolve(const float* const* inputs, const float* taps, int tap_count, int stride,
+                     const float* bias, int count, bool has_silu, float* y) {
+  auto convolve_at = [&]<int VECTORS>(int i, int left) INLINED {
+    Floats sums[VECTORS];
+    UNROLL for (int v = 0; v < VECTORS; v++) sums[v] =
+        bias ? load_first(bias + i + v * LANES, left) : Floats{};
+    for (int tap = 0; tap < tap_count; tap++) {
+      if (!inputs[tap]) continue;
+      const float *input = inputs[tap] + i, *weights = taps + tap * stride + i;
+      UNROLL for (int v = 0; v < VECTORS; v++) sums[v] =
+          fma(load_first(input + v * LANES, left), load_first(weights + v * LANES, left), sums[v]);
+    }
+    if (has_silu) silu(sums);
+    UNROLL for (int v = 0; v < VECTORS; v++) store_first(y + i + v * LANES, sums[v], left);
+  };
+  // SiLU is a long chain of dependent steps, so four vectors go through it together.
+  int i = 0;
+  for (; i + 4 * LANES <= count; i += 4 * LANES) convolve_at.template operator()<4>(i, LANES);
+  for (; i < count; i += LANES) convolve_at.template operator()<1>(i, count - i);
+}
+
+constexpr int STRIP_VECTORS = STRIP / LANES;
+
+// Sets `total` to the sum over a state's rows of weights[i] * row_of(i). Consecutive rows go to different
+// accumulators, since one set alone would wait for the latency of each multiply-add.
+template <int ACCUMULATED, class Row>
+ALWAYS_INLINE void sum_rows(const float* weights, int count, Floats (&total)[STRIP_VECTORS], Row row_of) {
+  constexpr int WAYS = ceil_div(ACCUMULATED, STRIP_VECTORS);
+  Floats sums[WAYS][STRIP_VECTORS] = {};
+  auto accumulate = [&](ptrdiff_t i, int way) INLINED {
+    const Floats weight = splat(weights[i]);
+    row_of(i, [&](int v, Floats values) INLINED { sums[way][v] = fma(values, weight, sums[way][v]); });
+  };
+  ptrdiff_t i = 0;
+  for (; i + WAYS <= count; i += WAYS) {
+    UNROLL for (int way = 0; way < WAYS; way++) accumulate(i + way, way);
+  }
+  for (; i < count; i++) accumulate(i, 0);
+  UNROLL for (int v = 0; v < STRIP_VECTORS; v++) {
+    total[v] = sums[0][v];
+    UNROLL for (int way = 1; way < WAYS; way++) total[v] += sums[way][v];
   }
 }
 
-inline void delta_rule(const DeltaTask& task, float* state) {
-  constexpr int VECTORS = STRIP / LANES;
-  for (int token = 0; token < task.tokens; token++) {
-    const float *q = task.q.row(token), *k = task.k.row(token);
-    const Floats decay = splat(task.decays[token]);
-    Floats change[VECTORS] = {}, out[VECTORS] = {};
-    for (int i = 0; i < task.k.columns; i++) {
-      UNROLL for (int v = 0; v < VECTORS; v++) change[v] =
-          fma(load(state + i * STRIP + v * LANES), splat(k[i]), change[v]);
+// One token. If it `FETCHES`, it prefetches the strip that follows `from`, which is the next to be read.
+template <bool FETCHES>
+ALWAYS_INLINE void advance_state(const DeltaTask& task, int token, const float* from, float* to) {
+  const float* k = task.k.row(token);
+  const int rows = task.k.columns, width = task.v.columns;
+  const Floats decay = splat(task.decays[token]);
+  auto value = [&](int v) INLINED { return load_first(task.v.row(token) + v * LANES, width - v * LANES); };
+  Floats change[STRIP_VECTORS] = {}, out[STRIP_VECTORS];
+  if (task.corrects) {
+    sum_rows<8>(k, rows, change, [&](ptrdiff_t i, auto take) INLINED {
+      UNROLL for (int v = 0; v < STRIP_VECTORS; v++) take(v, load(from + i * STRIP + v * LANES));
+    });
+  }
+  UNROLL for (int v = 0; v < STRIP_VECTORS; v++) change[v] =
+      (value(v) - change[v] * decay) * task.gains[token];
+  sum_rows<4>(task.q.row(token), rows, out, [&](ptrdiff_t i, auto take) INLINED {
+    const Floats key = splat(k[i]);
+    UNROLL for (int line = 0; FETCHES && line < STRIP; line += 16)
+        __builtin_prefetch(from + (rows + i) * STRIP + line, 0, 2);
+    UNROLL for (int v = 0; v < STRIP_VECTORS; v++) {
+      Floats updated = fma(change[v], key, load(from + i * STRIP + v * LANES) * decay);
+      store(to + i * STRIP + v * LANES, updated);
+      take(v, updated);
     }
-    UNROLL for (int v = 0; v < VECTORS; v++) {
-      Floats value = load_first(task.v.row(token) + v * LANES, task.v.columns - v * LANES);
-      change[v] = (value - change[v] * decay) * task.gains[token];
+  });
+  UNROLL for (int v = 0; v < STRIP_VECTORS; v++)
+      store_first(task.out.row(token) + v * LANES,
+                  task.skip ? fma(value(v), splat(task.skip), out[v]) : out[v], width - v * LANES);
+}
+
+inline void delta_rule(const DeltaTask& task, const float* from, float* to) {
+  advance_state<true>(task, 0, from, to);
+  for (int token = 1; token < task.tokens; token++) {
+    // A strip's rows of v and of the output lie far apart, which the processor's prefetcher does not follow.
+    UNROLL for (int line = 0; line < STRIP; line += 16) {
+      __builtin_prefetch(task.v.row(token + 2) + line);
+      __builtin_prefetch(task.out.row(token + 2) + line, 1);
     }
-    for (int i = 0; i < task.k.columns; i++) {
-      const Floats key = splat(k[i]), query = splat(q[i]);
-      UNROLL for (int v = 0; v < VECTORS; v++) {
-        Floats updated = fma(change[v], key, load(state + i * STRIP + v * LANES) * decay);
-        store(state + i * STRIP + v * LANES, updated);
-        out[v] = fma(updated, query, out[v]);
-      }
-    }
-    UNROLL for (int v = 0; v < VECTORS; v++)
-        store_first(task.out.row(token) + v * LANES, out[v], task.v.columns - v * LANES);
+    advance_state<false>(task, token, to, to);
   }
 }
 

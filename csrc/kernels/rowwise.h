@@ -1,6 +1,7 @@
 // Kernels that work on one row of activations.
 #pragma once
 
+#include "kernels/kernels.h"
 #include "simd/simd.h"
 
 namespace tailrace::TAILRACE_ISA {
@@ -50,12 +51,44 @@ inline void gelu_row(const float* x, int count, float* y) {
   }
 }
 
-inline void gated(const float* x, const float* by, bool is_silu, int count, float* y) {
-  for (int i = 0, left = count; left > 0; i += LANES, left -= LANES) {
-    Floats logits = load_first(by + i, left), small[] = {Floats(Words(logits) | 0x80000000u)};
-    exp_negative(small);
-    Floats share = (logits < 0.f ? small[0] : splat(1.f)) / (small[0] + 1.f);
-    store_first(y + i, load_first(x + i, left) * (is_silu ? share * logits : share), left);
+ALWAYS_INLINE Floats sigmoid(Floats x) {
+  Floats small[] = {Floats(Words(x) | 0x80000000u)};
+  exp_negative(small);
+  return (x < 0.f ? small[0] : splat(1.f)) / (small[0] + 1.f);
+}
+
+// cap * tanh(x / cap).
+ALWAYS_INLINE Floats soft_cap(Floats x, float cap) {
+  Floats small[] = {Floats(Words(x) | 0x80000000u) * (2 / cap)};
+  exp_negative(small);
+  return Floats(Words((1.f - small[0]) / (1.f + small[0]) * cap) | (Words(x) & 0x80000000u));
+}
+
+inline void gated(const float* x, const float* by, Activation activation, float cap, int count, float* y) {
+  auto apply = [&](auto function) INLINED {
+    for (int i = 0, left = count; left > 0; i += LANES, left -= LANES) {
+      Floats values = function(load_first(by + i, left));
+      store_first(y + i, x ? load_first(x + i, left) * values : values, left);
+    }
+  };
+  switch (activation) {
+    case Activation::sigmoid:
+      return apply([](Floats v) INLINED { return sigmoid(v); });
+    case Activation::silu:
+      return apply([](Floats v) INLINED { return sigmoid(v) * v; });
+    case Activation::gelu:
+      return apply([](Floats v) INLINED {
+        Floats values[] = {v};
+        gelu(values);
+        return values[0];
+      });
+    case Activation::gelu_tanh:  // (1 + tanh(t)) / 2 is sigmoid(2t), and the slope is 2 * sqrt(2 / pi).
+      return apply([](Floats v)
+                       INLINED { return sigmoid(v * fma(v * 0.0713548163f, v, splat(1.59576912f))) * v; });
+    case Activation::relu2:
+      return apply([](Floats v) INLINED { return v < 0.f ? Floats{} : v * v; });
+    case Activation::tanh:
+      return apply([=](Floats v) INLINED { return soft_cap(v, cap); });
   }
 }
 

@@ -27,7 +27,7 @@ struct Attention {
   AttentionExtras extras;
 
   int head_dim() const { return cache->shape.head_dim; }
-  int group() const { return q.columns / k.columns; }
+  int group() const { return q.columns / (cache->shape.heads * head_dim()); }
   size_t summaries_floats(int tokens) const { return size_t(tokens) * group() * summary_floats(head_dim()); }
 
   const AttentionKernels& kernels_of(const Device& device) const {
@@ -89,6 +89,7 @@ struct Attention {
         .position = batch.positions[run.row],
         .window = window,
         .end = run.end,
+        .reach = extras.is_two_sided ? window : INT_MAX,
         .scale = scale,
         .cap = extras.cap,
         .sinks = extras.sinks.empty() ? nullptr : &extras.sinks[head * group()],
@@ -171,7 +172,7 @@ struct Attention {
     }
     for (size_t i = 1; i < tasks.size(); i++) tasks[i - 1].next = &tasks[i];
     // All rows are stored first: a sequence may read blocks that another fills in this very step.
-    device.pool->run(tasks.size(), [&](int chunk, Scratch&) {
+    device.pool->run(k.data ? tasks.size() : 0, [&](int chunk, Scratch&) {
       store(device, batch, runs[chunk % runs.size()], chunk / runs.size());
     });
     int threads = device.pool->size();
@@ -189,9 +190,10 @@ Op paged_attention(Tensor q, Tensor k, Tensor v, std::shared_ptr<KvCache> cache,
   const KvCache::Shape& shape = cache->shape;
   require(layer >= 0 && layer < shape.layers && window >= 0,
           "attention: the layer or the window is out of range");
-  require(k.columns == shape.heads * shape.head_dim && v.columns == k.columns,
+  const int width = shape.heads * shape.head_dim;
+  require((!k.data || k.columns == width) && v.columns == k.columns,
           "attention: k or v does not fit the cache");
-  require(q.columns && q.columns % k.columns == 0 && y.columns == q.columns,
+  require(q.columns && q.columns % width == 0 && y.columns == q.columns,
           "attention: q or y has the wrong width");
   require(extras.sinks.empty() || extras.sinks.size() == size_t(q.columns / shape.head_dim),
           "attention: each query head has one sink");

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "ops/by_row.h"
 #include "ops/ops.h"
 #include "ops/product.h"
 
@@ -15,6 +16,7 @@ struct Experts {
   Tensor x, choices, y;
   Matrices gate_up, down;
   Gate gate;
+  std::optional<Activation> activation;
 
   int chosen() const { return choices.columns / 2; }
 
@@ -44,9 +46,9 @@ struct Experts {
     const Places places = sort_by_expert(rows);
     size_t packed_bytes = 0, count = places.tokens.size();
     for (size_t expert = 0; expert < down.size(); expert++) {
-      int own = places.first[expert + 1] - places.first[expert];
-      packed_bytes += std::max(ProductJob::packed_bytes(*gate_up[expert], own),
-                               ProductJob::packed_bytes(*down[expert], own));
+      if (int own = places.first[expert + 1] - places.first[expert])
+        packed_bytes += std::max(ProductJob::packed_bytes(*gate_up[expert], own),
+                                 ProductJob::packed_bytes(*down[expert], own));
     }
     // An odd number of cache lines to a row, as in a plan's buffers.
     auto stride_of = [](int columns) { return (ceil_div(columns, 16) | 1) * 16; };
@@ -72,6 +74,11 @@ struct Experts {
     multiply(gate_up, [&](int first) {
       return Product{.x = x, .y = from(inner, first), .x_rows = &places.tokens[first], .gate = gate};
     });
+    if (activation) {
+      for_each_row(device, count, inner.columns, [&](int place) {
+        device.kernels->gated(nullptr, inner.row(place), *activation, 1, inner.columns, inner.row(place));
+      });
+    }
     multiply(down, [&](int first) { return Product{.x = from(inner, first), .y = from(outputs, first)}; });
 
     // Expert outputs are added in the token's own top-k order, so other tokens cannot change the sum.
@@ -94,9 +101,10 @@ void sort_best(int* indices, int count, int wanted, const float* scores) {
 
 }  // namespace
 
-Op choose_experts(Tensor logits, bool renormalizes, Tensor y) {
+Op choose_experts(Tensor logits, bool renormalizes, Tensor y, std::vector<float> scales) {
   int chosen = y.columns / 2;
-  require(y.columns % 2 == 0 && chosen > 0 && chosen <= logits.columns,
+  require(y.columns % 2 == 0 && chosen > 0 && chosen <= logits.columns &&
+              (scales.empty() || scales.size() == size_t(logits.columns)),
           "choose_experts: the widths do not match");
   return [=](const Device& device, const Batch&, int rows) {
     device.pool->run(rows, [&](int row, Scratch& scratch) {
@@ -109,7 +117,8 @@ Op choose_experts(Tensor logits, bool renormalizes, Tensor y) {
         total += std::exp(scores[order[i]] - top);
       for (int i = 0; i < chosen; i++) {
         y.row(row)[i] = order[i];
-        y.row(row)[chosen + i] = std::exp(scores[order[i]] - top) / total;
+        y.row(row)[chosen + i] =
+            std::exp(scores[order[i]] - top) / total * (scales.empty() ? 1 : scales[order[i]]);
       }
     });
   };
@@ -149,14 +158,15 @@ Op choose_experts(Tensor logits, bool renormalizes, Grouping grouping, Tensor y)
   };
 }
 
-Op experts(Tensor x, Tensor choices, Matrices gate_up, Matrices down, Gate gate, Tensor y) {
+Op experts(Tensor x, Tensor choices, Matrices gate_up, Matrices down, Gate gate, Tensor y,
+           std::optional<Activation> activation) {
   require(!down.empty() && gate_up.size() == down.size() && choices.columns > 0 && choices.columns % 2 == 0,
           "experts: each has two matrices, and each choice has a weight");
   for (size_t i = 0; i < down.size(); i++)
     require(gate_up[i]->inputs() == x.columns && gate_up[i]->outputs() == down[0]->inputs() &&
                 down[i]->inputs() == down[0]->inputs() && down[i]->outputs() == y.columns,
             "experts: the widths do not match");
-  return Experts{x, choices, y, std::move(gate_up), std::move(down), gate};
+  return Experts{x, choices, y, std::move(gate_up), std::move(down), gate, activation};
 }
 
 }  // namespace tailrace::ops

@@ -45,6 +45,7 @@ struct Convolution {
   int dilation;
   bool has_silu;
   int cache_group;
+  std::vector<float> bias;
 
   int past() const { return (taps.rows - 1) * dilation; }
 
@@ -57,7 +58,8 @@ struct Convolution {
     auto** inputs = scratch.get<const float*>(taps.rows);
     for (int token = 0; token < chunk.tokens; token++) {
       for (int tap = 0; tap < taps.rows; tap++) inputs[tap] = input(token - past() + tap * dilation);
-      device.kernels->convolve(inputs, taps.data + column, taps.rows, taps.stride, count, has_silu,
+      device.kernels->convolve(inputs, taps.data + column, taps.rows, taps.stride,
+                               bias.empty() ? nullptr : &bias[column], count, has_silu,
                                y.row(chunk.row + token) + column);
     }
     auto keep = [&](int tokens, float* state) {
@@ -78,43 +80,61 @@ struct Convolution {
   }
 };
 
+// The gated delta rule, or Mamba-2 if `b` is empty. Mamba-2's C, B, x and dt are q, k, v and a here.
 // The state is [head][strip][key dimension][the strip's value dimensions]. A strip fits the L1 cache.
-struct DeltaRule {
+struct Recurrence {
   Tensor q, k, v, a, b, y;
-  std::vector<float> rates, biases;
-  int key_heads;
+  StateSpace space;
   Blocks states;
   int cache_group;
 
+  Recurrence checked() const {
+    const size_t heads = space.rates.size();
+    require(heads && space.groups > 0 && heads % space.groups == 0 && space.biases.size() == heads &&
+                space.skips.size() == heads && size_t(a.columns) == heads &&
+                (!b.data || b.columns == a.columns) && q.columns == k.columns &&
+                k.columns % space.groups == 0 && v.columns % heads == 0 && y.columns == v.columns,
+            "a recurrence's widths do not match");
+    require(states.bytes >= sizeof(float) * (k.columns / space.groups) * v.columns,
+            "a recurrence's blocks are too small");
+    return *this;
+  }
+
   void run(const Device& device, const Chunk& chunk, int head, Scratch& scratch) const {
-    const int key_dim = k.columns / key_heads, value_dim = v.columns / a.columns;
-    float* state = scratch.get<float>(key_dim * STRIP + 2 * chunk.tokens);
-    float *decays = state + key_dim * STRIP, *gains = decays + chunk.tokens;
+    const int key_dim = k.columns / space.groups, value_dim = v.columns / a.columns;
+    float* padded = scratch.get<float>(key_dim * STRIP + 2 * chunk.tokens);
+    float *decays = padded + key_dim * STRIP, *gains = decays + chunk.tokens;
     for (int token = 0; token < chunk.tokens; token++) {
-      float time = a.row(chunk.row + token)[head] + biases[head];
-      decays[token] = std::exp(-rates[head] * (std::max(time, 0.f) + std::log1p(std::exp(-std::abs(time)))));
-      gains[token] = 1 / (1 + std::exp(-b.row(chunk.row + token)[head]));
+      const float time = a.row(chunk.row + token)[head] + space.biases[head];
+      const float softplus = std::max(time, 0.f) + std::log1p(std::exp(-std::abs(time)));
+      const float step = std::min(std::max(softplus, space.step_limits[0]), space.step_limits[1]);
+      decays[token] = std::exp(-space.rates[head] * step);
+      gains[token] = b.data ? 1 / (1 + std::exp(-b.row(chunk.row + token)[head])) : step;
     }
     for (int first = 0; first < value_dim; first += STRIP) {
       const int width = std::min(STRIP, value_dim - first), column = head * value_dim + first;
-      const int key_column = head / (a.columns / key_heads) * key_dim;
+      const int key_column = head / (a.columns / space.groups) * key_dim;
       const size_t offset = size_t(column) * key_dim;
+      // A whole strip is read and written in its blocks. A narrower one is padded in the scratch.
+      const bool is_whole = width == STRIP;
       auto copy = [&](const float* from, int from_stride, float* to, int to_stride) {
-        if (width == STRIP) return void(std::copy_n(from, key_dim * STRIP, to));
         for (int i = 0; i < key_dim; i++) std::copy_n(from + i * from_stride, width, to + i * to_stride);
       };
+      const float* state = chunk.from && is_whole ? chunk.from + offset : padded;
+      if (state == padded) std::fill_n(padded, key_dim * STRIP, 0.f);
+      if (chunk.from && !is_whole) copy(chunk.from + offset, width, padded, STRIP);
       auto advance = [&](int begin, int end, float* kept) {
         auto part = [&](Tensor whole, int start, int columns) {
           return Tensor{whole.row(chunk.row + begin) + start, whole.stride, columns};
         };
-        device.kernels->delta_rule(
-            {part(q, key_column, key_dim), part(k, key_column, key_dim), part(v, column, width),
-             part(y, column, width), decays + begin, gains + begin, end - begin},
-            state);
-        copy(state, STRIP, kept + offset, width);
+        float* next = is_whole ? kept + offset : padded;
+        device.kernels->delta_rule({part(q, key_column, key_dim), part(k, key_column, key_dim),
+                                    part(v, column, width), part(y, column, width), decays + begin,
+                                    gains + begin, end - begin, b.data != nullptr, space.skips[head]},
+                                   state, next);
+        if (!is_whole) copy(padded, STRIP, kept + offset, width);
+        state = next;
       };
-      if (!chunk.from || width < STRIP) std::fill_n(state, key_dim * STRIP, 0.f);
-      if (chunk.from) copy(chunk.from + offset, width, state, STRIP);
       if (chunk.filling) advance(0, chunk.filling, chunk.snapshot);
       advance(chunk.filling, chunk.tokens, chunk.to);
     }
@@ -130,10 +150,12 @@ struct DeltaRule {
 
 }  // namespace
 
-Op convolve(Tensor x, Tensor taps, int dilation, bool has_silu, Blocks states, Tensor y, int cache_group) {
-  require(taps.rows > 0 && dilation > 0 && taps.columns == x.columns && y.columns == x.columns,
+Op convolve(Tensor x, Tensor taps, int dilation, bool has_silu, Blocks states, Tensor y, int cache_group,
+            std::vector<float> bias) {
+  require(taps.rows > 0 && dilation > 0 && taps.columns == x.columns && y.columns == x.columns &&
+              (bias.empty() || bias.size() == size_t(x.columns)),
           "convolve: the widths do not match");
-  Convolution convolution{x, taps, y, states, dilation, has_silu, cache_group};
+  Convolution convolution{x, taps, y, states, dilation, has_silu, cache_group, std::move(bias)};
   require(states.bytes >= sizeof(float) * convolution.past() * x.columns,
           "convolve: the blocks are too small");
   return convolution;
@@ -141,14 +163,14 @@ Op convolve(Tensor x, Tensor taps, int dilation, bool has_silu, Blocks states, T
 
 Op delta_rule(Tensor q, Tensor k, Tensor v, Tensor a, Tensor b, std::vector<float> rates,
               std::vector<float> biases, int key_heads, Blocks states, Tensor y, int cache_group) {
-  int heads = rates.size();
-  require(heads && key_heads > 0 && heads % key_heads == 0 && biases.size() == rates.size() &&
-              a.columns == heads && b.columns == heads && q.columns == k.columns &&
-              k.columns % key_heads == 0 && v.columns % heads == 0 && y.columns == v.columns,
-          "delta_rule: the widths do not match");
-  require(states.bytes >= sizeof(float) * (k.columns / key_heads) * v.columns,
-          "delta_rule: the blocks are too small");
-  return DeltaRule{q, k, v, a, b, y, std::move(rates), std::move(biases), key_heads, states, cache_group};
+  std::vector<float> skips(rates.size());
+  StateSpace space{std::move(rates), std::move(biases), std::move(skips), key_heads, {0, INFINITY}};
+  return Recurrence{q, k, v, a, b, y, std::move(space), states, cache_group}.checked();
+}
+
+Op selective_scan(Tensor x, Tensor b, Tensor c, Tensor dt, StateSpace space, Blocks states, Tensor y,
+                  int cache_group) {
+  return Recurrence{c, b, x, dt, {}, y, std::move(space), states, cache_group}.checked();
 }
 
 }  // namespace tailrace::ops

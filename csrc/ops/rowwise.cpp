@@ -77,6 +77,18 @@ Op scale(Tensor x, float factor, Tensor y) {
   };
 }
 
+Op scale_by_position(Tensor x, float beta, int period, Tensor y) {
+  require(x.columns == y.columns && period > 0, "scale_by_position: the widths or the period do not fit");
+  return [=](const Device& device, const Batch& batch, int rows) {
+    require(batch.positions.size() >= size_t(rows), "scale_by_position: a row has no position");
+    for_each_row(device, rows, y.columns, [&](int row) {
+      const float factor = 1 + beta * std::log1p(float(batch.positions[row] / period));
+      std::transform(x.row(row), x.row(row) + y.columns, y.row(row),
+                     [=](float value) { return value * factor; });
+    });
+  };
+}
+
 Op add(Tensor a, Tensor b, Tensor y) {
   require(a.columns == y.columns && b.columns == y.columns, "add: the widths do not match");
   return [=](const Device& device, const Batch&, int rows) {
@@ -118,12 +130,14 @@ Op gelu(Tensor x, Tensor y) {
   };
 }
 
-Op tanh(Tensor x, Tensor y) {
-  require(x.columns == y.columns, "tanh: the widths do not match");
+Op activate(Tensor x, Activation activation, Tensor times, Tensor y, float cap) {
+  require(x.columns == y.columns && (!times.data || times.columns == y.columns),
+          "activate: the widths do not match");
+  require(cap > 0, "activate: a soft cap is positive");
   return [=](const Device& device, const Batch&, int rows) {
-    for_each_row(device, rows, 16 * y.columns, [&](int row) {
-      std::transform(x.row(row), x.row(row) + y.columns, y.row(row),
-                     [](float value) { return std::tanh(value); });
+    for_each_row(device, rows, 4 * y.columns, [&](int row) {
+      device.kernels->gated(times.data ? times.row(row) : nullptr, x.row(row), activation, cap, y.columns,
+                            y.row(row));
     });
   };
 }

@@ -19,7 +19,8 @@ Op gated(Tensor x, Tensor by, bool is_silu, Tensor y) {
   require(x.columns == y.columns && by.columns == y.columns, "gated: the widths do not match");
   return [=](const Device& device, const Batch&, int rows) {
     for_each_row(device, rows, 4 * y.columns, [&](int row) {
-      device.kernels->gated(x.row(row), by.row(row), is_silu, y.columns, y.row(row));
+      device.kernels->gated(x.row(row), by.row(row), is_silu ? Activation::silu : Activation::sigmoid, 0,
+                            y.columns, y.row(row));
     });
   };
 }
@@ -30,7 +31,7 @@ Op mix_streams(Tensor x, Tensor logits, Tensor y) {
   return [=](const Device& device, const Batch&, int rows) {
     device.pool->run(rows, [&](int row, Scratch& scratch) {
       float* taken = scratch.get<float>(x.columns);
-      device.kernels->gated(x.row(row), logits.row(row), false, x.columns, taken);
+      device.kernels->gated(x.row(row), logits.row(row), Activation::sigmoid, 0, x.columns, taken);
       std::fill_n(y.row(row), y.columns, 0.f);
       for (int at = 0; at < x.columns; at += y.columns)
         device.kernels->add_scaled(taken + at, float(y.columns) / x.columns, y.columns, y.row(row));

@@ -20,6 +20,16 @@ std::vector<AdaptedRows> group_by_adapter(const Batch& batch, Rows kind) {
   return groups;
 }
 
+// The wanted rows' entries of an array that has one for each token. It is empty if one is missing.
+std::vector<int32_t> of_wanted_rows(const Batch& batch, std::span<const int32_t> values) {
+  std::vector<int32_t> own;
+  for (int32_t row : batch.wanted) {
+    if (size_t(row) >= values.size()) return {};
+    own.push_back(values[row]);
+  }
+  return own;
+}
+
 }  // namespace
 
 void Batch::require_places(int rows) const {
@@ -36,15 +46,21 @@ void Segment::run(const Batch& batch, std::span<double> seconds) const {
   require(seconds.empty() || seconds.size() == entries_.size(), "a profile has one entry for each op");
   const auto of_tokens = group_by_adapter(batch, Rows::tokens),
              of_wanted = group_by_adapter(batch, Rows::wanted);
-  Batch for_op = batch;
+  const auto positions = of_wanted_rows(batch, batch.positions), slots = of_wanted_rows(batch, batch.slots),
+             ends = of_wanted_rows(batch, batch.ends);
+  Batch for_tokens = batch, for_wanted = batch;
+  for_tokens.adapted = of_tokens;
+  for_wanted.adapted = of_wanted;
+  for_wanted.positions = positions;
+  for_wanted.slots = slots;
+  for_wanted.ends = ends;
   ThreadPool::Turn turn(*device.pool);
   for (size_t i = 0; i < entries_.size(); i++) {
     int rows = entries_[i].rows == Rows::tokens ? batch.tokens : batch.wanted_count;
     require(rows >= 0 && rows <= entries_[i].capacity, "the step has more rows than the buffers");
     if (rows == 0) continue;
     auto start = seconds.empty() ? Clock::time_point() : Clock::now();
-    for_op.adapted = entries_[i].rows == Rows::tokens ? of_tokens : of_wanted;
-    entries_[i].op(device, for_op, rows);
+    entries_[i].op(device, entries_[i].rows == Rows::tokens ? for_tokens : for_wanted, rows);
     if (!seconds.empty()) seconds[i] += std::chrono::duration<double>(Clock::now() - start).count();
   }
 }

@@ -16,7 +16,8 @@ struct AdaptedRows {
   std::vector<int32_t> rows;  // in order
 };
 
-// A step's run-time data. `ids`, `positions` and `slots` have one entry for each token row.
+// A step's run-time data. `ids`, `positions` and `slots` have one entry for each token row. An op on
+// the wanted rows gets the `positions`, `slots` and `ends` of those alone.
 struct Batch {
   int tokens = 0;
   int wanted_count = 0;

@@ -87,7 +87,9 @@ class Stepper:
         self.plan.output.fill_(np.nan)
         run_all(
             self.plan.launches(
-                self.tables.write(batch.positions, batch.slots, batch.wanted, np.int32(counts))
+                self.tables.write(
+                    batch.positions, batch.slots, batch.wanted, np.int32(counts), ends=batch.ends
+                )
             )
         )
         return self.plan.output[: len(batch.wanted)].float().cpu().numpy().copy()
@@ -111,6 +113,7 @@ class Pair:
             lambda ops: function(ops, ops.embedding(table)), dtype, shape, query_width, **sizes
         )
         self.cache = ReferenceCache(shape, self.stepper.block_tables.size, 32)
+        self.ends = np.zeros(self.context, np.int32)  # By position.
         self._history = np.arange(inputs.shape[0]).reshape(slots, -1)
 
     def _batch(self, chunks):
@@ -119,7 +122,15 @@ class Pair:
             [(slot, at) for slot, start, end in chunks for at in range(start, end)]
         ).T.copy()
         ids, wanted = slots * self.context + positions, np.arange(len(slots), dtype=np.int32)
-        return Batch(ids, positions, slots, wanted, self.stepper.block_tables, history=self._history)
+        return Batch(
+            ids,
+            positions,
+            slots,
+            wanted,
+            self.stepper.block_tables,
+            ends=self.ends[positions],
+            history=self._history,
+        )
 
     def actual(self, chunks):
         return self.stepper.run(self._batch(chunks), [end - start for _, start, end in chunks])

@@ -144,8 +144,8 @@ def test_long_spans_cover_every_position_once(normal, stored, position):
     case = Case(normal, stored, "float32", 1, 2, 16, slots=1, context=position + 1, rotates=False)
     stepper, cache = case.stepper(), ReferenceCache(case.shape, position // 32 + 1, 32)
     fill_cache(stepper)
-    cache.keys[0], cache.values[0] = (
-        each[:-1].reshape(-1, 1, 16).cpu().numpy() for each in stepper.cache.layers[0][:2]
+    cache.layers[0] = np.float64(
+        [each[:-1].reshape(-1, 1, 16).cpu().numpy() for each in stepper.cache.layers[0][:2]]
     )
     chunks = [(0, position, position + 1)]
     expected = case.function(
@@ -169,9 +169,9 @@ def test_span_counts():
 
 
 def test_a_head_too_large_is_refused():
-    with pytest.raises(DeviceError, match="has 512 and 1"):
+    with pytest.raises(DeviceError, match="has 544 and 1"):
         Attention(
-            DEVICE, torch.float16, CacheShape(1, 1, 512), 512, slots=1, context=1, max_rows=1, max_decodes=1
+            DEVICE, torch.float16, CacheShape(1, 1, 544), 544, slots=1, context=1, max_rows=1, max_decodes=1
         )
 
 
@@ -192,6 +192,37 @@ def test_sinks_and_a_partial_rope_match_the_reference(normal, stored, dtype):
     assert "rope" not in [node.op for node in pair.stepper.plan.nodes]
     for chunks in [(0, 0, 4)], [(0, 4, 5)]:
         assert_close(pair.actual(chunks), pair.expected(chunks), dtype, roundings=6)
+
+
+def test_layers_with_their_own_heads_and_a_shared_cache(normal, stored, dtype):
+    """The wide layer takes 4 tokens at once, so it cuts again the tiles that suit the narrow one."""
+
+    def function(ops, x):
+        q, k, v = ops.split(x, [2048, 512, 512])
+        narrow = [ops.split(each, [32, width - 32])[0] for each, width in ((q, 2048), (k, 512), (v, 512))]
+        first, second = (
+            ops.paged_attention(*narrow, 0, 0.3),
+            ops.paged_attention(q, k, v, 1, 0.05, head_dim=512),
+        )
+        return ops.concatenate(first, ops.shared_attention(ops.scale_by_position(second, 0.5, 4), 1, 0.05))
+
+    pair = Pair(lambda _: function, stored(normal(7, 3072), dtype), dtype, shape=CacheShape(2, 2, 16))
+    whole = pair.actual([(0, 0, 7)])
+    assert_close(whole, pair.expected([(0, 0, 7)]), dtype, roundings=8)
+    for start, end in (1, 6), (6, 7):
+        assert np.array_equal(pair.actual([(0, start, end)]), whole[start:end])
+
+
+def test_an_image_is_seen_whole_across_query_tiles(normal, stored):
+    def function(ops, x):
+        return ops.paged_attention(*ops.split(x, [256, 16, 16]), 0, 0.3, 3, sees_ahead=True)
+
+    pair = Pair(lambda _: function, stored(normal(12, 288), HALF), HALF, shape=CacheShape(1, 1, 16))
+    pair.ends[2:10] = 10
+    whole = pair.actual([(0, 0, 12)])
+    assert_close(whole, pair.expected([(0, 0, 12)]), HALF, roundings=4)
+    for start in 5, 9:  # A cached prefix may end inside the image.
+        assert np.array_equal(pair.actual([(0, start, 10)]), whole[start:10])
 
 
 def test_a_window_reads_nothing_through_the_entries_that_it_has_passed(normal, stored):

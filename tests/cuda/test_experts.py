@@ -106,6 +106,24 @@ def test_experts_match_the_reference_and_a_row_is_summed_in_the_same_order_in_an
         assert np.array_equal(layer.run(rows), actual[rows])
 
 
+def test_experts_that_are_not_gated_with_a_scale_for_each(normal, stored):
+    parts = [[stored(normal(*shape) / 4) for _ in range(3)] for shape in ((20, 24), (24, 20))]
+    x, scales = normal(3, 27), normal(3)
+
+    def stacks(store):
+        return [[store.matrix([each]) for each in stack] for stack in parts]
+
+    def function(ops, x, stacks, scales):
+        x, logits = ops.split(x, [24, 3])
+        return ops.experts(
+            x, ops.choose_experts(logits, 2, True, scales=scales), Experts(*stacks, activation="relu2")
+        )
+
+    ours = on_card(stacks, dtype="float32"), CudaStore(DEVICE).vector(scales)
+    actual = run_rows(lambda ops, x: function(ops, x, *ours), x, "float32")
+    assert_close(actual, function(REFERENCE, x, stacks(ReferenceStore()), scales), "float32")
+
+
 @pytest.mark.parametrize(("inputs", "outputs", "rest"), [(10, 44, 37), (300, 14, 0)])
 def test_each_head_has_its_own_matrix(normal, stored, dtype, inputs, outputs, rest):
     parts, x = (

@@ -1,14 +1,19 @@
 import numpy as np
 import pytest
 
-from tailrace.ops import DeltaRule
+from tailrace.ops import DeltaRule, StateSpace
 from tailrace.ops.cuda import recurrent
 from tests.cuda.harness import HALF, ON_CARD, Pair, assert_close
 
 
 def convolution(normal, taps, dilation, has_silu):
-    weights = normal(taps, 5)
-    return lambda store: lambda ops, x: ops.convolve(x, store.vector(weights), "state", dilation, has_silu), 5
+    weights, biases = normal(taps, 5), normal(5)
+
+    def build(store):
+        bias = store.vector(biases) if has_silu else None
+        return lambda ops, x: ops.convolve(x, store.vector(weights), "state", dilation, has_silu, bias)
+
+    return build, 5
 
 
 def delta_net(normal, key_heads, heads, key, value):
@@ -22,12 +27,25 @@ def delta_net(normal, key_heads, heads, key, value):
     return build, sum(widths)
 
 
+def mamba(normal, groups, heads, size, head_dim):
+    widths = [heads * head_dim, groups * size, groups * size, heads]
+    vectors = np.exp(normal(heads) - 2), normal(heads), normal(heads)
+
+    def build(store):
+        space = StateSpace(*map(store.vector, vectors), groups, (0.4, 1))
+        return lambda ops, x: ops.selective_scan(*ops.split(x, widths), space, "state")
+
+    return build, sum(widths)
+
+
 CASES = {
     "convolve": (convolution, 4, 1, True),
     "dilated": (convolution, 4, 3, False),
     "one tap": (convolution, 1, 1, False),
     "delta": (delta_net, *((16, 48, 128, 128) if ON_CARD else (2, 4, 6, 10))),
     "small delta": (delta_net, 1, 1, 6, 5),
+    "mamba": (mamba, *((8, 64, 128, 64) if ON_CARD else (2, 4, 6, 10))),
+    "small mamba": (mamba, 1, 1, 6, 5),
 }
 
 
@@ -40,14 +58,14 @@ def pair_of(normal, stored, name, dtype, context, slots):
     )
 
 
-@pytest.mark.parametrize("name", ["convolve", "dilated", "one tap", "delta"])
+@pytest.mark.parametrize("name", ["convolve", "dilated", "one tap", "delta", "mamba"])
 def test_ragged_steps_match_the_reference(normal, stored, dtype, name):
     pair = pair_of(normal, stored, name, dtype, context=5, slots=2)
     for chunks in [(0, 0, 1), (1, 0, 4)], [(1, 4, 5), (0, 1, 3)]:
         assert_close(pair.actual(chunks), pair.expected(chunks), dtype)
 
 
-@pytest.mark.parametrize("name", ["dilated", "small delta", *["delta"] * ON_CARD])
+@pytest.mark.parametrize("name", ["dilated", "small delta", "small mamba", *["delta", "mamba"] * ON_CARD])
 def test_the_same_bits_in_any_chunks_and_from_a_snapshot(monkeypatch, normal, stored, name):
     monkeypatch.setattr(recurrent, "TILES_PER_LANE", 2)
     pair = pair_of(normal, stored, name, HALF, context=68, slots=1)

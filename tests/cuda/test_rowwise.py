@@ -54,6 +54,10 @@ ROW_OPS = {
     "concatenate": lambda ops, a, b, c, d, vector: ops.concatenate(c, a),
     "sigmoid": lambda ops, a, b, c, d, vector: ops.gated(a, b),
     "silu": lambda ops, a, b, c, d, vector: ops.gated(a, b, is_silu=True),
+    "gelu": lambda ops, a, b, c, d, vector: ops.activate(a, "gelu", b),
+    "gelu_tanh": lambda ops, a, b, c, d, vector: ops.activate(a, "gelu_tanh", b),
+    "relu2": lambda ops, a, b, c, d, vector: ops.activate(a, "relu2"),
+    "soft cap": lambda ops, a, b, c, d, vector: ops.tanh(a, 1.5),
     "mix": lambda ops, a, b, c, d, vector: ops.mix_streams(a, b, 3),
     "spread": lambda ops, a, b, c, d, vector: ops.spread(c, d),
     "spread onto": lambda ops, a, b, c, d, vector: ops.spread(

@@ -52,6 +52,7 @@ class Simulator:
         groups=(),
         drafts=None,
         copies_blocks=True,
+        keeps_images_whole=False,
         **options,
     ):
         self.cost, self.slowdown = cost or StepCost(1e-6, 0, 0), slowdown
@@ -63,6 +64,7 @@ class Simulator:
             block_size=BLOCK,
             cache_groups=(CacheGroupInfo(FULL, blocks, 1, reusable_blocks(args, "cpu", 1, groups)), *groups),
             copies_blocks=copies_blocks,
+            keeps_images_whole=keeps_images_whole,
             cost=self.cost,
             summary="",
         )

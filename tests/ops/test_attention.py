@@ -111,16 +111,19 @@ def test_places_outside_the_cache_are_refused(device, normal, chunk, blocks, mes
         EagerOps(device, batch, cache).paged_attention(x, x, x, 0, 1)
 
 
-@pytest.mark.parametrize("lengths", [[1], [300], [5, 33, 97, 1, 257]])
-def test_full_attention(device, normal, lengths):
+@pytest.mark.parametrize(
+    ("lengths", "window"),
+    [([1], None), ([300], None), ([5, 33, 97, 1, 257], None), ([5, 300, 66], 65), ([290], 1)],
+)
+def test_full_attention(device, normal, lengths, window):
     shape, rows = CacheShape(1, 2, 20), sum(lengths)
     slots = np.arange(len(lengths), dtype=np.int32).repeat(lengths)
     positions = np.concatenate([np.arange(length, dtype=np.int32) for length in lengths])
     batch = Batch(positions, positions, slots, None, np.arange(50, dtype=np.int32).reshape(5, 10))
     batch = batch._replace(ends=np.int32(lengths).repeat(lengths))
     q, k, v = normal(3, rows, 40)
-    actual = EagerOps(device, batch, plain_cache(shape, "float32", 50)).full_attention(q, k, v, 0.3)
-    expected = ReferenceOps(batch, ReferenceCache(shape, 1, 32)).full_attention(q, k, v, 0.3)
+    actual = EagerOps(device, batch, plain_cache(shape, "float32", 50)).full_attention(q, k, v, 0.3, window)
+    expected = ReferenceOps(batch, ReferenceCache(shape, 1, 32)).full_attention(q, k, v, 0.3, window)
     np.testing.assert_allclose(actual, expected, atol=5e-6)
 
 

@@ -11,9 +11,10 @@ REFERENCE = ReferenceOps(None, None)
 @pytest.mark.parametrize("renormalizes", [False, True])
 @pytest.mark.parametrize(("experts", "chosen"), [(1, 1), (7, 7), (130, 8)])
 def test_choices_with_ties_going_to_the_lowest(device, normal, experts, chosen, renormalizes):
-    logits = np.round(normal(40, experts) * 3)
+    logits, scales = np.round(normal(40, experts) * 3), normal(experts) if chosen == 8 else None
     ours, expected = (
-        ops.choose_experts(logits, chosen, renormalizes) for ops in (EagerOps(device), REFERENCE)
+        ops.choose_experts(logits, chosen, renormalizes, scales=scales)
+        for ops in (EagerOps(device), REFERENCE)
     )
     np.testing.assert_allclose(ours, expected, rtol=2e-6)
 
@@ -46,6 +47,21 @@ def test_experts(device, normal, stored, rows, gate):
         ours,
     )
     assert np.isnan(spoiled[0]).all() and np.isfinite(spoiled[1:]).all()
+
+
+def test_experts_that_are_not_gated(device, normal, stored):
+    tensors = [[stored(normal(*shape) / 4) for _ in range(5)] for shape in ((21, 37), (37, 21))]
+    stores = CpuStore(device), ReferenceStore()
+    ours, reference = (
+        Experts(*([store.matrix([each]) for each in stack] for stack in tensors), activation="relu2")
+        for store in stores
+    )
+    stores[0].load()
+    ops, x = EagerOps(device), normal(50, 37)
+    choices = ops.choose_experts(normal(50, 5), 2, True)
+    y = ops.experts(x, choices, ours)
+    np.testing.assert_allclose(y, REFERENCE.experts(x, choices, reference), atol=2e-5)
+    assert np.array_equal(ops.experts(x[-1:], choices[-1:], ours), y[-1:])
 
 
 @pytest.mark.parametrize("renormalizes", [False, True])

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tailrace.ops import CacheShape, DeltaRule, NgramHash, RowLayout
+from tailrace.ops import CacheShape, DeltaRule, NgramHash, RowLayout, StateSpace
 from tailrace.ops.caches import FULL, CacheLayout, GroupLayout, RowShape
 from tailrace.ops.cpu import BLOCK_SIZE, CpuCache, CpuDevice, CpuStore, EagerOps
 from tailrace.ops.graph import Tracer
@@ -93,9 +93,11 @@ def test_positions_are_chosen_among_more_than_one_chunk_scores(device, normal):
 
 @pytest.mark.parametrize(("taps", "dilation", "width"), [(1, 1, 3), (4, 1, 1030), (4, 13, 21)])
 def test_convolution(isa, normal, taps, dilation, width):
-    weights = normal(taps, width)
+    weights, bias = normal(taps, width), normal(width) if dilation == 1 else None
     check(
-        isa, lambda ops, x: ops.convolve(x, weights, "taps", dilation, taps > 1), [normal(2, LENGTH, width)]
+        isa,
+        lambda ops, x: ops.convolve(x, weights, "taps", dilation, taps > 1, bias),
+        [normal(2, LENGTH, width)],
     )
 
 
@@ -105,6 +107,19 @@ def test_delta_rule(isa, normal, key_heads, heads, value_dim):
     q, k = normal(2, 2, LENGTH, key_heads * 11) / 4
     inputs = q, k, normal(2, LENGTH, heads * value_dim), *normal(2, 2, LENGTH, heads) * 3
     check(isa, lambda ops, *rows: ops.delta_rule(*rows, rule, "state"), inputs)
+
+
+@pytest.mark.parametrize(
+    ("groups", "heads", "head_dim", "limits"), [(1, 2, 64, (0, np.inf)), (2, 6, 37, (0.1, 0.9))]
+)
+def test_selective_scan(isa, normal, groups, heads, head_dim, limits):
+    space = StateSpace(np.exp(normal(heads) - 1), normal(heads), normal(heads), groups, limits)
+    inputs = (
+        normal(2, LENGTH, heads * head_dim),
+        *normal(2, 2, LENGTH, groups * 11) / 4,
+        normal(2, LENGTH, heads),
+    )
+    check(isa, lambda ops, *rows: ops.selective_scan(*rows, space, "state"), inputs)
 
 
 def test_ngrams(device, normal, stored):

@@ -59,6 +59,19 @@ def test_activations(device, op):
     np.testing.assert_allclose(actual, expected, rtol=2e-7, atol=2e-7)
 
 
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "relu2"])
+def test_an_activation_alone_and_as_a_gate(device, normal, activation):
+    x = np.float32([[*np.linspace(-12, 12, 2001), 1e15, -1e15, np.nan]])
+    for times in None, normal(*x.shape):
+        actual, expected = (ops.activate(x, activation, times) for ops in (EagerOps(device), REFERENCE))
+        np.testing.assert_allclose(actual, expected, rtol=1e-6, atol=1e-6)
+
+
+def test_soft_cap(device):
+    x = np.float32([[*np.linspace(-200, 200, 2001), np.inf, -np.inf, np.nan]])
+    np.testing.assert_allclose(EagerOps(device).tanh(x, 30), REFERENCE.tanh(x, 30), atol=30 * 2e-7)
+
+
 def test_scale_partial_rope_and_tables(device, normal):
     positions, types = np.int32([0, 6, 2]), np.int32([1, 0, 1])
     batch, x, table = Batch(positions, positions, None, None, None, types), normal(3, 22), normal(7, 22)
@@ -66,6 +79,7 @@ def test_scale_partial_rope_and_tables(device, normal):
         [
             ops.rope(ops.scale(x, 1.5), ops.rotary_angles(np.float32([1, 0.1, 0.01]), 1), 11),
             ops.tanh(ops.position_embedding(table)),
+            ops.scale_by_position(x, 0.1, 3),
             ops.gelu(ops.type_embedding(table)),
         ]
         for ops in (EagerOps(device, batch), ReferenceOps(batch, None))

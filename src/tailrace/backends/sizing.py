@@ -92,6 +92,7 @@ def choose_sizes(
     block_size: int,
     block_bytes: Mapping[CacheSpec, int],
     free_bytes: int,
+    keeps_images_whole: bool = False,
 ) -> Sizes:
     """`free_bytes` is what is left beside the weights."""
     context = wanted_context(args, model)
@@ -107,8 +108,20 @@ def choose_sizes(
     full_bytes, needs = block_bytes[FULL], [each for each in block_bytes.items() if each[0] != FULL]
     # Each further group is sized against an equal part of the budget and of the full-attention blocks.
     parts = len(needs) or 1
+    # Unless a chunk can be cut anywhere, a window's pool must hold the longest.
+    cuts_anywhere = args.enable_chunked_prefill and not keeps_images_whole
     shares = [
-        _share_out(args, device, need, context, block_size, -(-full_bytes // parts), budget // parts, parts)
+        _share_out(
+            args,
+            device,
+            need,
+            context,
+            block_size,
+            -(-full_bytes // parts),
+            budget // parts,
+            parts,
+            cuts_anywhere,
+        )
         for need in needs
     ]
     others = [group for group, _ in shares]
@@ -142,6 +155,7 @@ def _share_out(
     full_bytes: int,
     budget: int,
     parts: int,
+    cuts_anywhere: bool,
 ) -> tuple[CacheGroupInfo, int]:
     """A window or state group, and how many full-attention blocks the rest of the budget holds."""
     spec, size = need
@@ -149,7 +163,7 @@ def _share_out(
     context_blocks = -(-context // block_size)
     step_blocks = -(-step_tokens(args, device, context) // block_size)
     if window:
-        fewest = held + (1 if args.enable_chunked_prefill else step_blocks)
+        fewest = held + (1 if cuts_anywhere else step_blocks)
         # Twice what running sequences need, so that the prefix cache has windows for its blocks.
         share = min(1, max(0.25, 2 * held * block_size / min(context, USUAL_LENGTH)))
     else:

@@ -69,6 +69,29 @@ class SlotTable:
         return Batch(ids, rows.positions, rows.slots, rows.wanted, self.block_tables, history=self.tokens)
 
 
+class ImageEnds:
+    """Gives `Batch.ends`, for a model whose attention is bidirectional within an image."""
+
+    def __init__(self) -> None:
+        self._by_slot: dict[int, Integers] = {}
+        """By position, up to the one after the slot's last image."""
+
+    def of(self, step: Step, rows: StepRows) -> Integers:
+        for admission in step.new_sequences:
+            self._by_slot.pop(admission.slot, None)
+            if admission.images:
+                places = np.concatenate([image.rows for image in admission.images])
+                by_position = self._by_slot[admission.slot] = np.zeros(places.max() + 2, np.int32)
+                # Each crop of an image is a run of its own.
+                for run in np.split(places, np.flatnonzero(np.diff(places) != 1) + 1):
+                    by_position[run] = run[-1] + 1
+        ends = np.zeros_like(rows.positions)
+        for slot in self._by_slot.keys() & step.slots:
+            own = rows.slots == slot
+            ends[own] = self._by_slot[slot].take(rows.positions[own], mode="clip")
+        return ends
+
+
 class Alternatives:
     """How many alternatives each slot wants beside a token's score; NO_SCORES if it wants no score."""
 

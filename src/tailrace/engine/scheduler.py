@@ -98,9 +98,13 @@ class Scheduler:
             if self._in_flight or not self.has_work:
                 return batch.step
             # Only pins can keep an idle engine from starting a sequence. A transfer ends within its timeout.
-            if not self.cache.evict_pin(waits_for_transfers=True):
+            if self.cache.evict_pin(waits_for_transfers=True):
+                continue
+            if not (self._info.keeps_images_whole and len(self.running) > 1):
                 self.is_blocked = True
                 return batch.step
+            # Each waits for sliding-window blocks to hold a whole image, and the others have them.
+            self._preempt(next(reversed(self.running.values())))
         batch.expected_cost = self._pacer.planned_cost()
         self._in_flight.append(batch)
         return batch.step
@@ -245,7 +249,10 @@ class Scheduler:
         for image in sequence.request.images if self._info.keeps_images_whole and count else ():
             before, whole = image.rows[0] - start, image.rows[-1] + 1 - start
             if before < count < whole:
-                return before if before > 0 else whole if whole <= batch.tokens_left else 0
+                if before > 0:
+                    return before
+                room = self.cache.longest_chunk(sequence, min(whole, batch.tokens_left), prefix)
+                return whole if room == whole else 0
         return count
 
     def _prefill(self, batch: Batch, sequence: Sequence, count: int) -> bool:

@@ -5,7 +5,8 @@ own pool of blocks, and its own block table for each sequence. Block i of any gr
 positions.
 """
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Self
 
@@ -76,24 +77,47 @@ class GroupLayout:
         return 4 * sum(self.states.values())
 
 
+class KvStack(NamedTuple):
+    """The layers of one cache group that have the same heads. They share one array."""
+
+    group: int
+    shape: CacheShape
+    layers: list[int]
+
+
+class KvPlace(NamedTuple):
+    """A layer's cache group, the number of its stack, and its place in that stack."""
+
+    group: int
+    stack: int
+    layer: int
+
+
 @dataclass
 class CacheLayout:
     shape: CacheShape
     groups: dict[CacheSpec, GroupLayout]
     """The first is always `FULL`. Even when it holds nothing, its blocks carry the prefix cache's keys."""
+    own_shapes: dict[int, CacheShape] = field(default_factory=dict)
+    """The layers whose heads are not those of `shape`."""
+    sees_ahead: bool = False
+    """Whether some layer's attention is bidirectional within an image, which must then fit in one chunk."""
 
     @classmethod
     def plain(cls, shape: CacheShape) -> Self:
         return cls(shape, {FULL: GroupLayout(list(range(shape.layers)))})
 
     @classmethod
-    def of(cls, nodes: Iterable[Node], shape: CacheShape, context: int) -> Self:
-        groups = {FULL: GroupLayout()}
+    def of(cls, nodes: Sequence[Node], shape: CacheShape, context: int) -> Self:
+        groups, own_shapes = {FULL: GroupLayout()}, {}
         for node in nodes:
             settings, widths = node.settings, [value.width for value in node.inputs]
             match node.op:
                 case "paged_attention" | "full_attention":
-                    layer, window = settings.get("layer", 0), settings["window"] if "layer" in settings else 0
+                    # An encoder's layers all use layer 0 as scratch, for whole texts.
+                    layer, window = (settings["layer"], settings["window"]) if "layer" in settings else (0, 0)
+                    if "own_shape" in settings:
+                        own_shapes[layer] = settings["own_shape"]
                     spec = CacheSpec("sliding_window", window) if 0 < window < context else FULL
                     if layer not in (layers := groups.setdefault(spec, GroupLayout()).layers):
                         layers.append(layer)
@@ -102,22 +126,45 @@ class CacheLayout:
                 case "convolve":
                     size = max(1, (len(settings["taps"]) - 1) * settings["dilation"]) * node.width
                     groups.setdefault(STATE, GroupLayout()).states[settings["owner"]] = size
-                case "delta_rule":
-                    size = widths[0] // settings["key_heads"] * node.width
-                    groups.setdefault(STATE, GroupLayout()).states[settings["owner"]] = size
-        return cls(shape, groups)
+                case "delta_rule" | "selective_scan":
+                    groups.setdefault(STATE, GroupLayout()).states[settings["owner"]] = state_size(node)
+        return cls(shape, groups, own_shapes, any("sees_ahead" in node.settings for node in nodes))
 
     def align(self, specs: Iterable[CacheSpec]) -> None:
         """Numbers the groups as `specs` does. Other pipeline stages may have groups that this one lacks."""
         self.groups = {spec: self.groups.get(spec, GroupLayout()) for spec in specs}
 
     def shape_of(self, group: GroupLayout) -> CacheShape:
-        return self.shape._replace(layers=len(group.layers))
+        return CacheShape(1, 1, self.kv_numbers(group) // 2)
+
+    def shape_of_layer(self, layer: int) -> CacheShape:
+        return self.own_shapes.get(layer, self.shape)._replace(layers=1)
+
+    def kv_numbers(self, group: GroupLayout) -> int:
+        """How many numbers a token's keys and values have in all of the group's layers."""
+        return sum(2 * math.prod(self.shape_of_layer(layer)) for layer in group.layers)
+
+    def stacks(self) -> list[KvStack]:
+        """In the order of the groups. A group without attention has one stack, of no layers."""
+        stacks = []
+        for index, group in enumerate(self.groups.values()):
+            for shape in dict.fromkeys(map(self.shape_of_layer, group.layers)) or [self.shape]:
+                layers = [layer for layer in group.layers if self.shape_of_layer(layer) == shape]
+                stacks.append(KvStack(index, shape._replace(layers=len(layers)), layers))
+        return stacks
 
     def index_of(self, spec: CacheSpec) -> int:
         return list(self.groups).index(spec)
 
-    def place_of(self, layer: int) -> tuple[int, int]:
-        """The layer's cache group, and its place among that group's layers."""
-        groups = enumerate(self.groups.values())
-        return next((index, group.layers.index(layer)) for index, group in groups if layer in group.layers)
+    def places(self) -> dict[int, KvPlace]:
+        return {
+            layer: KvPlace(stack.group, number, place)
+            for number, stack in enumerate(self.stacks())
+            for place, layer in enumerate(stack.layers)
+        }
+
+
+def state_size(node: Node) -> int:
+    """The number of values in the state of a `delta_rule` or a `selective_scan`."""
+    groups: int = node.settings.get("key_heads") or node.settings["groups"]
+    return node.inputs[1].width // groups * node.width

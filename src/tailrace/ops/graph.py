@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from tailrace.ops.interface import (
     Activation,
+    CacheShape,
     DeltaRule,
     Experts,
     Gate,
@@ -150,19 +151,20 @@ class NamedOps(ABC):
         window: int | None = None,
         sinks: Vector | None = None,
         head_dim: int | None = None,
+        sees_ahead: bool = False,
     ) -> Tensor:
-        settings = {
-            "layer": layer,
-            "scale": scale,
-            "window": window or 0,
-            **_given(sinks=sinks, head_dim=head_dim),
-        }
+        settings = _given(
+            layer=layer, scale=scale, window=window or 0, sinks=sinks, sees_ahead=sees_ahead or None
+        )
+        if head_dim:
+            settings["own_shape"] = CacheShape(1, self._width(k) // head_dim, head_dim)
         return self._apply("paged_attention", self._width(q), q, k, v, **settings)
 
-    def shared_attention(self, q: Tensor, layer: int, scale: float, window: int | None = None) -> Tensor:
-        return self._apply(
-            "shared_attention", self._width(q), q, layer=layer, scale=scale, window=window or 0
-        )
+    def shared_attention(
+        self, q: Tensor, layer: int, scale: float, window: int | None = None, sees_ahead: bool = False
+    ) -> Tensor:
+        settings = _given(layer=layer, scale=scale, window=window or 0, sees_ahead=sees_ahead or None)
+        return self._apply("shared_attention", self._width(q), q, **settings)
 
     def full_attention(
         self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None = None
@@ -297,10 +299,12 @@ ROW_BY_ROW = frozenset(
 EXCHANGES = frozenset({"all_reduce", "all_gather", "send_to_next_stage", "hand_back"})
 
 
-def keep_wanted_rows(nodes: list[Node], output: Value) -> tuple[list[Node], Value]:
-    """Runs all that follows the last attention only on the rows whose output is wanted."""
-    cut = 1 + max(index for index, node in enumerate(nodes) if node.op not in ROW_BY_ROW)
-    tail = nodes[cut:]
+def keep_wanted_rows(
+    nodes: list[Node], output: Value, row_by_row: frozenset[str] = ROW_BY_ROW
+) -> tuple[list[Node], Value]:
+    """Runs all that follows the last write to a cache only on the rows whose output is wanted."""
+    cut = 1 + max(index for index, node in enumerate(nodes) if node.op not in row_by_row)
+    tail = dict.fromkeys(nodes[cut:])
     gathers: dict[Node, Node] = {}
 
     def narrowed(value: Value) -> Value:

@@ -12,11 +12,10 @@ from numpy.typing import NDArray
 
 from tailrace.checkpoint import TensorRef
 from tailrace.checkpoint.tensor import FLOAT_FORMATS as FLOAT_FORMATS
+from tailrace.checkpoint.tensor import INTEGER_FORMATS as INTEGER_FORMATS
 
 Floats: TypeAlias = NDArray[np.float32]
 Integers: TypeAlias = NDArray[np.int32]
-
-INTEGER_FORMATS = ("q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k", "iq4_nl", "mxfp4")
 
 # Each implementation has its own types, and a model only passes the values along.
 Tensor: TypeAlias = Any
@@ -282,16 +281,20 @@ class Ops(Protocol):
         window: int | None = None,
         sinks: Vector | None = None,
         head_dim: int | None = None,
+        sees_ahead: bool = False,
     ) -> Tensor:
         """Writes k and v to the layer's paged KV cache, then attends causally over the last `window`
         positions.
 
         k and v may have fewer heads than q (GQA or MQA). `sinks` has an attention sink for each head: a score
         that enters the softmax and has no value. A layer whose heads differ from the model's `cache_shape`,
-        in size or in number, gives its `head_dim`.
+        in size or in number, gives its `head_dim`. If it `sees_ahead`, a token also attends up to its entry
+        in `Batch.ends`, which makes attention bidirectional within an image.
         """
 
-    def shared_attention(self, q: Tensor, layer: int, scale: float, window: int | None = None) -> Tensor:
+    def shared_attention(
+        self, q: Tensor, layer: int, scale: float, window: int | None = None, sees_ahead: bool = False
+    ) -> Tensor:
         """Cross-layer KV sharing: attends over what an earlier `layer` has cached, and writes nothing.
 
         The window is that layer's own, since older positions are no longer kept.

@@ -134,7 +134,9 @@ class KvRanges:
         for node in self._nodes:
             match node.op, node.inputs:
                 case "paged_attention" | "full_attention", [q, k, v]:
-                    yield _Cached(node, q, k, v, self._head_dim, self._head_dim)
+                    shape = node.settings.get("own_shape")
+                    head_dim = shape.head_dim if shape else self._head_dim
+                    yield _Cached(node, q, k, v, head_dim, head_dim)
                 case "choose_positions", [q, k, *_]:
                     yield _Cached(node, q, k, None, k.width)
                 case "row_attention", [q, row, *_]:
@@ -165,6 +167,10 @@ class KvRanges:
                 return Sizes(constant + spread, constant + reach * spread)
             case "rope":
                 return self._rotated(node)
+            case "scale":
+                return Sizes(*(each * abs(settings["factor"]) for each in self._of(node.inputs[0])))
+            case "scale_by_position":  # It scales only queries, and by less than 2.
+                return self._of(node.inputs[0])
             case "concatenate":
                 return Sizes(*map(np.concatenate, zip(*map(self._of, node.inputs), strict=True)))
             case "mix_streams":

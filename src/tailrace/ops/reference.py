@@ -235,21 +235,29 @@ class ReferenceOps:
         window: int | None = None,
         sinks: Floats | None = None,
         head_dim: int | None = None,
+        sees_ahead: bool = False,
     ) -> Array:
         batch, cache = self._batch, self._cache
         new = np.reshape([k, v], (2, len(q), -1, head_dim or cache.shape.head_dim))
         if layer not in cache.layers:
             cache.layers[layer] = np.zeros((2, cache.places, *new.shape[2:]), cache.dtype)
         cache.layers[layer][:, self._places(batch.slots, batch.positions)] = new
-        return self.shared_attention(q, layer, scale, window, sinks)
+        return self.shared_attention(q, layer, scale, window, sees_ahead, sinks)
 
     def shared_attention(
-        self, q: Array, layer: int, scale: float, window: int | None = None, sinks: Floats | None = None
+        self,
+        q: Array,
+        layer: int,
+        scale: float,
+        window: int | None = None,
+        sees_ahead: bool = False,
+        sinks: Floats | None = None,
     ) -> Array:
         batch, (keys, values) = self._batch, self._cache.layers[layer]
         out = np.empty(q.shape)
         for row, (slot, position) in enumerate(zip(batch.slots, batch.positions, strict=True)):
-            seen = self._places(slot, np.arange(max(0, position + 1 - window) if window else 0, position + 1))
+            end = max(position + 1, batch.ends[row] if sees_ahead and batch.ends is not None else 0)
+            seen = self._places(slot, np.arange(max(0, position + 1 - window) if window else 0, end))
             out[row] = _attend(q[row], keys[seen], values[seen], scale, sinks)
         return out
 

@@ -14,7 +14,7 @@ from tailrace.backends.interface import OpProfile, Step, StepResult, TokenScore,
 from tailrace.backends.loader import Loaded
 from tailrace.backends.meter import Meter
 from tailrace.backends.mtp import MtpRunner
-from tailrace.backends.slots import SlotTable, StepRows, lay_out, result_of
+from tailrace.backends.slots import ImageEnds, SlotTable, StepRows, lay_out, result_of
 from tailrace.models.target import Target
 from tailrace.ops.cpu import BLOCK_SIZE, Plan, Trace
 from tailrace.ops.cpu.device import reserve
@@ -66,6 +66,7 @@ class Runner:
         self.device, self.adaptable, self._adapters = device, loaded.adaptable, SlotAdapters()
         assert logits is not None
         self.cache = cache
+        self._image_ends = ImageEnds() if cache.layout.sees_ahead else None
         self.forward = Plan(device, forward, info.max_num_tokens, cache, communicator)
         self.logits = Plan(device, logits, LOGITS_TILE_ROWS, communicator=communicator)
         groups = len(info.cache_groups)
@@ -108,6 +109,8 @@ class Runner:
         if self.forward.given is not None and (given := self.multimodal.given(step)) is not None:
             self.forward.given[: len(given)] = given
         batch = self._table.apply(step, rows.all_wanted() if self.mtp_runner else rows)
+        if self._image_ends:
+            batch = batch._replace(ends=self._image_ends.of(step, rows))
         hidden = self.forward.run_step(batch, *self._adapters.of_step(step))
         self.meter.record(rows)
         return partial(self._finish, step, hidden, rows)

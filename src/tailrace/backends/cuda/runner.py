@@ -18,7 +18,7 @@ from tailrace.backends.meter import Meter
 from tailrace.backends.mtp import MtpRunner
 from tailrace.backends.multimodal import MultimodalInputs
 from tailrace.backends.sizing import step_tokens, wanted_context
-from tailrace.backends.slots import NO_SCORES, StepRows, lay_out, result_of
+from tailrace.backends.slots import NO_SCORES, ImageEnds, StepRows, lay_out, result_of
 from tailrace.config import CudaGraphConfig, LlmArgs
 from tailrace.models.target import Model
 from tailrace.ops.cuda import (
@@ -148,6 +148,7 @@ class Runner:
             max_decodes=max([min(slots, MAX_DECODES), *self.graphs.sizes]),
         )
         self._tables = self.sequences.tables
+        self._image_ends = ImageEnds() if self.sequences.layout.sees_ahead else None
         self.adaptable, self._slot_adapters = adaptable, SlotAdapters()
         self.adapters: AdapterTables | None = None
         if (lora := args.lora_config) is not None:
@@ -206,7 +207,8 @@ class Runner:
         is_singles = len(rows.counts) == len(rows.positions) or only_verifies
         graph = self.graphs.size_for(len(rows.positions)) if is_singles else 0
         wanted = rows.all_wanted().wanted if self.mtp_runner else rows.wanted
-        shape = self._tables.write(rows.positions, rows.slots, wanted, rows.counts, graph)
+        ends = self._image_ends.of(step, rows) if self._image_ends else None
+        shape = self._tables.write(rows.positions, rows.slots, wanted, rows.counts, graph, ends)
         adapters, ids = self._slot_adapters.of_step(step)
         replay = self.graphs.replays.get(graph)
         if self.adapters is not None and ids is not None:

@@ -65,7 +65,7 @@ def _expert_matmul(device: CudaDevice, plan: Plan, node: Node, rows: int, stage:
         return Matmul(inner, x[:rows], launches[: first + 1])
     x[:rows] = 0
     run_all(launches[: first + 1])  # These also list each expert's tokens.
-    return Matmul(outer, inner, launches[first + 1 : second + 1])
+    return Matmul(outer, inner, launches[first + 1 + ("activation" in settings) : second + 1])
 
 
 def _check_attention(device: CudaDevice, runner: Runner, plan: Plan, node: Node) -> None:
@@ -77,7 +77,9 @@ def _check_attention(device: CudaDevice, runner: Runner, plan: Plan, node: Node)
 
     pools, settings, inputs = runner.pools, node.settings, plan.arrays_of(nodes[0])[1:]
     tables = runner.sequences.tables
-    group = runner.sequences.layout.place_of(settings["layer"])[0] if "layer" in settings else 0
+    group, stack, _ = (
+        runner.sequences.layout.places()[settings["layer"]] if "layer" in settings else (0, 0, 0)
+    )
     pool = tables.block_tables_of(group), pools.spare_blocks[group]
     op = Attention(tables, *pool, plan.arrays_of(node)[0], inputs, launches)
     if node.op == "row_attention":
@@ -85,7 +87,7 @@ def _check_attention(device: CudaDevice, runner: Runner, plan: Plan, node: Node)
         return
     rope = {name: value for name, value in nodes[0].settings.items() if name != "layer"}
     self_test.check_paged_attention(
-        *(device, op, pools.kv[group].shape.head_dim, settings["scale"], settings["window"]),
+        *(device, op, pools.kv[stack].shape.head_dim, settings["scale"], settings["window"]),
         sinks=settings.get("sinks"),
         rope=rope if len(inputs) > 3 else None,
     )

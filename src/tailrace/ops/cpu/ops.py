@@ -14,8 +14,13 @@ from tailrace.ops.interface import Batch, Floats
 
 class CpuCache:
     def __init__(self, layout: CacheLayout, dtype: str, block_counts: Sequence[int]) -> None:
-        self._layout, self._format = layout, KV_FORMATS[dtype]
-        self._kv: dict[int, _native.KvCache] = {}
+        self.layout, self._format = layout, KV_FORMATS[dtype]
+        self._places, stacks = layout.places(), layout.stacks()
+        self._kv = {
+            number: CpuDevice.kv_cache(stack.shape, dtype, block_counts[stack.group])
+            for number, stack in enumerate(stacks)
+            if stack.layers
+        }
         self._owned: dict[str, Any] = {}
         self._parts: list[list[Any]] = []  # All of each group's memory, as bytes with a row for each block.
         for index, (group, count) in enumerate(zip(layout.groups.values(), block_counts, strict=True)):
@@ -23,18 +28,18 @@ class CpuCache:
                 owner: reserve(count, shape.rows_in(BLOCK_SIZE) * shape.width, dtype).view(np.uint8)
                 for owner, shape in group.rows.items()
             } | {owner: reserve(count, 4 * size, np.uint8) for owner, size in group.states.items()}
-            if group.layers:
-                self._kv[index] = CpuDevice.kv_cache(layout.shape_of(group), dtype, count)
+            paged = [cache.memory() for number, cache in self._kv.items() if stacks[number].group == index]
             self._owned |= owned
-            self._parts.append(([self._kv[index].memory()] if group.layers else []) + list(owned.values()))
+            self._parts.append([*paged, *owned.values()])
 
     @staticmethod
     def block_bytes(layout: CacheLayout, dtype: str) -> dict[CacheSpec, int]:
+        stacks = [stack for stack in layout.stacks() if stack.layers]
         return {
-            spec: (CpuDevice.block_bytes(layout.shape_of(group), dtype) if group.layers else 0)
+            spec: sum(CpuDevice.block_bytes(each.shape, dtype) for each in stacks if each.group == index)
             + group.row_numbers(BLOCK_SIZE) * np.dtype(dtype).itemsize
             + group.state_bytes
-            for spec, group in layout.groups.items()
+            for index, (spec, group) in enumerate(layout.groups.items())
         }
 
     def copy_blocks(self, copies: Iterable[tuple[int, int, int]]) -> None:
@@ -55,12 +60,12 @@ class CpuCache:
 
     def of_layer(self, layer: int) -> dict[str, Any]:
         """Returns the native op's cache arguments for an attention layer. Other ops use `of_owner`."""
-        group, index = self._layout.place_of(layer)
-        return {"cache": self._kv[group], "layer": index, "cache_group": group}
+        group, stack, index = self._places[layer]
+        return {"cache": self._kv[stack], "layer": index, "cache_group": group}
 
     def of_owner(self, owner: str) -> dict[str, Any]:
-        if STATE in self._layout.groups and owner in self._layout.groups[STATE].states:
-            return {"blocks": self._owned[owner], "cache_group": self._layout.index_of(STATE)}
+        if STATE in self.layout.groups and owner in self.layout.groups[STATE].states:
+            return {"blocks": self._owned[owner], "cache_group": self.layout.index_of(STATE)}
         return {"blocks": self._owned[owner], "format": self._format}
 
 
@@ -80,7 +85,13 @@ def append_op(
         case "ngram_embedding":
             settings["table"] = settings["table"].sources
         case "full_attention":
-            op, settings = "paged_attention", {"layer": 0, "window": 0, "sees_ahead": True, **settings}
+            op = "paged_attention"
+            settings |= {"layer": 0, "sees_ahead": True, "is_two_sided": True}
+        case "shared_attention":
+            op = "paged_attention"
+            settings |= {"k": None, "v": None}
+        case "paged_attention":
+            settings.pop("own_shape", None)  # The layer's cache knows it.
     for name in settings.keys() & {"gate_up", "down", "matrices"}:
         settings[name] = [each.parts[0] for each in settings[name]]
     if op == "paged_attention" or "owner" in settings:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tailrace.ops.cpu import _native
 from tailrace.ops.cpu.device import CpuDevice, reserve
 from tailrace.ops.cpu.ops import CpuCache, append_op
-from tailrace.ops.graph import Node, Tracer, Value, assign_buffers, keep_wanted_rows
+from tailrace.ops.graph import ROW_BY_ROW, Node, Tracer, Value, assign_buffers, keep_wanted_rows
 from tailrace.ops.interface import Batch, Floats, Integers, Ops, Tensor
 
 if TYPE_CHECKING:
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from tailrace.ops.cpu.segments import Segments
 
 CACHE_LINE_FLOATS = 16
+# The kernels know a wanted row's position, so layers that only read another's KV skip the rest of a prompt.
+_ROW_BY_ROW = ROW_BY_ROW | {"shared_attention"}
 
 
 def fuse(nodes: list[Node], output: Value) -> list[Node]:
@@ -61,7 +63,7 @@ class Trace(NamedTuple):
         """For `Plan.run_step`."""
         tracer = Tracer()
         output = function(tracer)
-        return cls(*keep_wanted_rows(fuse(tracer.nodes, output), output))
+        return cls(*keep_wanted_rows(fuse(tracer.nodes, output), output, _ROW_BY_ROW))
 
     @classmethod
     def of_rows(cls, function: Callable[[Ops, Tensor], Tensor], width: int) -> Self:

@@ -75,7 +75,7 @@ class _OwnExperts:
             scratches[shape] = [reserve(most_pairs, each, np.float32) for each in (width, width, 2)]
         self._pairs = scratches[shape]
         self._segment = _native.Segment(device.native)
-        settings = {name: node.settings[name] for name in ("gate_up", "down", "gate")}
+        settings = {name: each for name, each in node.settings.items() if name not in ("first", "total")}
         append_op(self._segment, "experts", Rows.tokens, self._pairs, settings, None)
 
     def run(self, rows: int) -> None:

@@ -1,6 +1,8 @@
 """Launches the kernels for RoPE, the KV cache write and paged attention."""
 
 import math
+from collections.abc import Collection
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -14,24 +16,51 @@ from tailrace.ops.cuda.kernels import attention
 from tailrace.ops.interface import CacheShape
 
 NO_WINDOW = 2**30
-ROTATED_HEADS, MERGED_HEADS = 8, 4
+ROTATED_HEADS, ROTATED_VALUES, MERGED_HEADS = 8, 2048, 4
 # A split-KV launch has about this many programs for each SM, and at least two for each row and head.
 SPLIT_KV_PROGRAMS = 8
+LARGEST_HEAD = 512
+# For heads over `tiles.LARGEST_HEAD_BYTES`, whose accumulators fit the registers only with few queries.
+WIDE_TILE = tiles.AttentionTile(queries=16, positions=16, warps=8, stages=2)
 
 
 def why_too_large(dtype: torch.dtype, head_dim: int, group: int) -> str | None:
-    largest_head = tiles.LARGEST_HEAD_BYTES // dtype.itemsize
-    if head_dim <= largest_head and group <= tiles.LARGEST_GROUP:
+    largest_group = WIDE_TILE.queries if _is_wide(dtype, head_dim) else tiles.LARGEST_GROUP
+    if head_dim <= LARGEST_HEAD and group <= largest_group:
         return None
     return (
-        f"The GPU's attention takes heads of up to {largest_head} dimensions, with up to "
-        f"{tiles.LARGEST_GROUP} query heads for each KV head. This model has {head_dim} and {group}."
+        f"The GPU's attention takes heads of up to {LARGEST_HEAD} dimensions, and at this size up to "
+        f"{largest_group} query heads for each KV head. This model has {head_dim} and {group}."
     )
+
+
+def _is_wide(dtype: torch.dtype, head_dim: int) -> bool:
+    return head_dim * dtype.itemsize > tiles.LARGEST_HEAD_BYTES
+
+
+class Heads(NamedTuple):
+    """One layer's heads."""
+
+    queries: int
+    kv: int
+    size: int
+
+    @classmethod
+    def of(cls, shape: CacheShape, query_width: int) -> Self:
+        return cls(query_width // shape.head_dim, shape.heads, shape.head_dim)
+
+    @property
+    def group(self) -> int:
+        return self.queries // self.kv
+
+    @property
+    def padded(self) -> int:
+        return max(16, power_of_two(self.size))
 
 
 class Attention:
     caches: list[KvCache]
-    """The KV cache of each cache group. It is set last, since it takes all the remaining memory."""
+    """One for each of the layout's stacks. It is set last, since it takes all the remaining memory."""
 
     def __init__(
         self,
@@ -45,26 +74,20 @@ class Attention:
         max_rows: int,
         max_decodes: int,
         layout: CacheLayout | None = None,
+        kinds: Collection[Heads] = (),
     ) -> None:
-        self._layout = layout or CacheLayout.plain(shape)
-        _, self._kv_heads, self._head_dim = shape
-        self._query_heads = query_width // shape.head_dim
-        self._gqa_group = self._query_heads // shape.heads
-        if reason := why_too_large(dtype, shape.head_dim, self._gqa_group):
-            raise DeviceError(reason)
-        self._device = device
-        self._padded = max(16, power_of_two(shape.head_dim))
-        self._whole, self._split = (
-            tiles.attention_tile(device, dtype, shape.head_dim, s) for s in (False, True)
-        )
+        """Where the layers' heads differ, `kinds` has all that occur."""
+        self._places = (layout or CacheLayout.plain(shape)).places()
+        kinds = kinds or [Heads.of(shape, query_width)]
+        for heads in kinds:
+            if reason := why_too_large(dtype, heads.size, heads.group):
+                raise DeviceError(reason)
+        self._device, self._dtype = device, dtype
         self._spans = attention.span_count(context)
-        summary = self._padded + attention.SUMMARY_EXTRA.value
-        self._summaries = device.empty(
-            max_decodes, self._query_heads, self._spans, summary, dtype=torch.float32
-        )
-        self.tables = StepMetadata(
-            device, slots, context, max_rows, max_decodes, self._whole.queries // self._gqa_group
-        )
+        summary = max(heads.queries * (heads.padded + attention.SUMMARY_EXTRA.value) for heads in kinds)
+        self._summaries = device.empty(max_decodes, self._spans * summary, dtype=torch.float32)
+        tile_tokens = max(self._tile(heads, is_split=False).queries // heads.group for heads in kinds)
+        self.tables = StepMetadata(device, slots, context, max_rows, max_decodes, tile_tokens)
 
     def store(
         self,
@@ -78,12 +101,13 @@ class Attention:
         **rope_settings: int,
     ) -> Launch:
         """Applies RoPE if there are `angles`, and writes k and v to the cache."""
-        stored, where = self._place(layer)
+        heads, stored, where = self._place(layer, q)
+        piece = min(ROTATED_HEADS, ROTATED_VALUES // heads.padded)
         return Launch(
             attention.rope_and_cache,
-            (rows, ceil_div(self._query_heads, ROTATED_HEADS)),
+            (rows, ceil_div(heads.queries, piece)),
             *(*strided(y, q, k, v, angles), *stored, *where),
-            *(self._query_heads, self._kv_heads, self._head_dim, ROTATED_HEADS, self._padded),
+            *(*heads, piece, heads.padded),
             None if angles is None else _rope_constants(angles, **rope_settings),
         )
 
@@ -96,51 +120,59 @@ class Attention:
         scale: float,
         window: int,
         sinks: Tensor | None = None,
+        sees_ahead: bool = False,
     ) -> list[Launch]:
-        tables, (stored, where), window = self.tables, self._place(layer), min(window or NO_WINDOW, NO_WINDOW)
+        tables, window = self.tables, min(window or NO_WINDOW, NO_WINDOW)
+        heads, stored, where = self._place(layer, q)
 
-        def launch(tile: tiles.AttentionTile, grid: tuple[int, int], summaries: Tensor | None) -> Launch:
+        def launch(items: int, lanes: int, summaries: Tensor | None) -> Launch:
+            tile = self._tile(heads, is_split=summaries is not None)
+            # The step's query tiles suit the layers that take the most tokens at once. Others cut them again.
+            parts = ceil_div(tables.tile_tokens, tile.queries // heads.group) if summaries is None else 1
             return Launch(
                 attention.attend,
-                grid,
+                (items * parts, lanes),
                 *(*strided(y, q), *stored, *where, tables.tile_starts, tables.tile_counts),
+                # A chunk of one token holds no more of an image than its last token.
+                tables.ends if sees_ahead and summaries is None else None,
                 *(sinks, summaries, self._spans, scale * math.log2(math.e), window),
-                *(
-                    self._kv_heads,
-                    self._gqa_group,
-                    self._head_dim,
-                    self._padded,
-                    tile.queries,
-                    tile.positions,
-                ),
+                *(heads.kv, heads.group, heads.size, heads.padded, tile.queries, tile.positions, parts),
                 num_warps=tile.warps,
                 num_stages=tile.stages,
             )
 
-        launches = [launch(self._whole, (shape.tiles * self._kv_heads, 1), None)] if shape.tiles else []
-        if items := shape.singles * self._kv_heads:
+        launches = [launch(shape.tiles * heads.kv, 1, None)] if shape.tiles else []
+        if items := shape.singles * heads.kv:
             lanes = min(self._spans, max(2, SPLIT_KV_PROGRAMS * self._device.multiprocessors // items))
             merge = Launch(
                 attention.split_kv_reduce,
-                (shape.singles, ceil_div(self._query_heads, MERGED_HEADS)),
+                (shape.singles, ceil_div(heads.queries, MERGED_HEADS)),
                 *(*strided(y), tables.positions, sinks, self._summaries, self._spans, window, NO_WINDOW),
-                *(self._query_heads, self._head_dim, self._padded, MERGED_HEADS, stored[-1] is not None),
+                *(heads.queries, heads.size, heads.padded, MERGED_HEADS, stored[-1] is not None),
             )
-            launches += [launch(self._split, (items, lanes), self._summaries), merge]
+            launches += [launch(items, lanes, self._summaries), merge]
         return launches
 
-    def _place(self, layer: int) -> tuple[tuple[Tensor | None, ...], list[Tensor | int | None]]:
-        """Returns the layer's cache tensors, and the arguments that map a token to its place in them."""
-        tables, (group, index) = self.tables, self._layout.place_of(layer)
+    def _tile(self, heads: Heads, is_split: bool) -> tiles.AttentionTile:
+        if _is_wide(self._dtype, heads.size):
+            return WIDE_TILE._replace(stages=1) if self._dtype == torch.float32 else WIDE_TILE
+        return tiles.attention_tile(self._device, self._dtype, heads.size, is_split)
+
+    def _place(
+        self, layer: int, q: Tensor
+    ) -> tuple[Heads, tuple[Tensor | None, ...], list[Tensor | int | None]]:
+        """Returns the layer's heads and cache tensors, and the arguments that map a token to its place."""
+        tables, (group, stack, index) = self.tables, self._places[layer]
         where = [*strided(tables.block_tables_of(group)), tables.positions, tables.slots]
-        return self.caches[group].layers[index], where
+        cache = self.caches[stack]
+        return Heads.of(cache.shape, q.shape[1]), cache.layers[index], where
 
 
 def rope(y: Tensor, x: Tensor, angles: Tensor, rows: int, **rope_settings: int) -> Launch:
     """Launches RoPE alone, where it is not fused with the KV cache write."""
     head_dim = rope_settings.get("head_dim", angles.shape[1])
     heads, padded = x.shape[1] // head_dim, power_of_two(head_dim)
-    piece = max(1, min(ROTATED_HEADS, 2048 // padded, power_of_two(heads)))
+    piece = max(1, min(ROTATED_HEADS, ROTATED_VALUES // padded, power_of_two(heads)))
     return Launch(
         attention.rope_and_cache,
         (rows, ceil_div(heads, piece)),

@@ -46,24 +46,26 @@ class Pools:
     ) -> None:
         self._device = device
         self.spare_blocks = list(block_counts)
-        self.kv: list[KvCache] = []
+        stacks = layout.stacks()
+        self.kv = [KvCache(device, stack.shape, dtype, block_counts[stack.group]) for stack in stacks]
         self.rows: dict[str, Tensor] = {}
         self.states: dict[str, Tensor] = {}
         self._parts: list[list[Tensor]] = []  # All of each group's memory, with the block as the first axis.
-        for group, count in zip(layout.groups.values(), block_counts, strict=True):
-            self.kv.append(kv := KvCache(device, layout.shape_of(group), dtype, count))
+        for index, (group, count) in enumerate(zip(layout.groups.values(), block_counts, strict=True)):
+            caches = (cache for cache, stack in zip(self.kv, stacks, strict=True) if stack.group == index)
+            paged = [part for cache in caches for part in cache.by_block]
             for owner, shape in group.rows.items():
                 rows = (count + 1) * shape.rows_in(BLOCK_SIZE)
                 self.rows[owner] = device.empty(rows, shape.width, dtype=dtype)
             for owner, size in group.states.items():
                 self.states[owner] = device.empty(count + 1, size, dtype=torch.float32)
             owned = [*(self.rows[each] for each in group.rows), *(self.states[each] for each in group.states)]
-            self._parts.append(kv.by_block + [each.view(count + 1, -1) for each in owned])
+            self._parts.append(paged + [each.view(count + 1, -1) for each in owned])
 
     @staticmethod
     def block_bytes(layout: CacheLayout, dtype: torch.dtype) -> dict[CacheSpec, int]:
         return {
-            spec: KvCache.block_bytes(layout.shape_of(group), dtype)
+            spec: sum(KvCache.block_bytes(layout.shape_of_layer(layer), dtype) for layer in group.layers)
             + group.row_numbers(BLOCK_SIZE) * dtype.itemsize
             + group.state_bytes
             for spec, group in layout.groups.items()
@@ -122,9 +124,9 @@ class StepMetadata:
         self._tables_by_group = {0: self.block_tables}
         self.tile_tokens = tile_tokens
         self._device = device
-        self._rows = device.zeros(7, ceil_div(max_rows, 16) * 16, dtype=torch.int32)
+        self._rows = device.zeros(8, ceil_div(max_rows, 16) * 16, dtype=torch.int32)
         self.positions, self.slots, self.wanted, self.tile_starts, self.tile_counts = self._rows[:5]
-        self.chunk_starts, self.chunk_counts = self._rows[5:]
+        self.chunk_starts, self.chunk_counts, self.ends = self._rows[5:]
 
     def block_tables_of(self, cache_group: int) -> Tensor:
         if cache_group not in self._tables_by_group:
@@ -137,15 +139,23 @@ class StepMetadata:
         return self._device.zeros(self.spare_slot + 1, self.context, dtype=torch.int32)
 
     def write(
-        self, positions: Integers, slots: Integers, wanted: Integers, counts: Integers, padded: int = 0
+        self,
+        positions: Integers,
+        slots: Integers,
+        wanted: Integers,
+        counts: Integers,
+        padded: int = 0,
+        ends: Integers | None = None,
     ) -> StepShape:
         """Uploads a step's metadata. `counts` has the number of tokens in each chunk.
 
         A decode-only step may be `padded` to the batch size of a CUDA graph.
         """
         tokens = len(positions)
-        rows = np.zeros((7, padded or tokens), np.int32)
+        rows = np.zeros((8, padded or tokens), np.int32)
         rows[0, :tokens], rows[1, :tokens], rows[2, : len(wanted)] = positions, slots, wanted
+        if ends is not None:
+            rows[7, :tokens] = ends
         if padded:
             rows[1, tokens:] = self.spare_slot
             rows[5], rows[6] = np.arange(padded), 1
@@ -154,7 +164,7 @@ class StepMetadata:
             singles = min(tokens if len(counts) == tokens else int((counts > 1).argmax()), self.max_decodes)
             tiles = self._cut(singles, counts[singles:], positions)
             rows[3:5, : tiles.shape[1]] = tiles
-            rows[5:, : len(counts)] = counts.cumsum() - counts, counts
+            rows[5:7, : len(counts)] = counts.cumsum() - counts, counts
             reach = int(positions.max()) + 1
             shape = StepShape(tokens, len(wanted), singles, tiles.shape[1], len(counts) - singles, reach)
         self._rows[:, : rows.shape[1]].copy_(self._device.upload(rows))

@@ -8,10 +8,10 @@ from torch import Tensor
 from tailrace.ops.cuda.device import CudaDevice, Launch, TorchCall, ceil_div, power_of_two, strided
 from tailrace.ops.cuda.kernels import experts, rowwise
 from tailrace.ops.cuda.matmul import Fp8Activations, gate_of, row_warps, tile_of, tile_options
-from tailrace.ops.cuda.rowwise import by_pieces
+from tailrace.ops.cuda.rowwise import activate, by_pieces
 from tailrace.ops.cuda.store import CudaMatrix
 from tailrace.ops.graph import Node
-from tailrace.ops.interface import Gate
+from tailrace.ops.interface import Activation, Gate
 
 LISTED_PAIRS = 4096  # The (token, expert) pairs that a program scans at once.
 
@@ -48,6 +48,7 @@ class ExpertMatmuls:
         gate_up: Sequence[CudaMatrix],
         down: Sequence[CudaMatrix],
         gate: Gate | None,
+        activation: Activation | None = None,
         first: int = 0,
         total: int | None = None,
     ) -> list[Launch]:
@@ -105,6 +106,7 @@ class ExpertMatmuls:
         return [
             *launches,
             *multiply(inner, x, gate_up[0], count),
+            *([activate(inner, inner, None, pairs, activation)] if activation else []),
             *multiply(outer, inner, down[0], 1),
             by_pieces(rowwise.moe_combine, y, [outer.view(rows, -1), choices], rows, count),
         ]
@@ -119,12 +121,13 @@ def choose_experts(
     groups: int = 1,
     best: int = 1,
     factor: float = 1,
+    scales: Tensor | None = None,
 ) -> Launch:
     count, size = y.shape[1] // 2, logits.shape[1] // groups
     return Launch(
         experts.choose_experts,
         (rows,),
-        *(*strided(y, logits), bias, float(factor), count, renormalizes, best, groups, size),
+        *(*strided(y, logits), bias, scales, float(factor), count, renormalizes, best, groups, size),
         *map(power_of_two, (count, groups, size)),
         num_warps=row_warps(power_of_two(logits.shape[1])),
     )

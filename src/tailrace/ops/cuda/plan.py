@@ -111,7 +111,10 @@ class Plan:
     ) -> None:
         """Only ops that read ids, positions or the cache need `sequences`."""
         last = trace.output.node
-        outputs = (last, last.inputs[0].node) if last.op in EXCHANGES else (last,)
+        outputs = [last]
+        # Logits keep the output's type from the matmul on, through a collective and a soft cap.
+        while outputs[-1].op in EXCHANGES or outputs[-1].op == "tanh":
+            outputs.append(outputs[-1].inputs[0].node)
 
         def kind_of(node: Node) -> tuple[int, torch.dtype]:
             own = (output_dtype or dtype) if node in outputs else dtype

@@ -1,4 +1,8 @@
-"""Launches the recurrent ops: causal conv1d and the gated delta rule."""
+"""Launches the recurrent ops: causal conv1d, the gated delta rule and Mamba-2."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -20,6 +24,7 @@ def convolve(
     taps: Tensor,
     dilation: int,
     has_silu: bool,
+    bias: Tensor | None = None,
 ) -> list[Launch]:
     width, rows = x.shape[1], max(8, power_of_two((len(taps) - 1) * dilation))
     columns = max(1, CONVOLVED_VALUES // rows)
@@ -27,7 +32,7 @@ def convolve(
         Launch(
             recurrent.convolve,
             (chunks, ceil_div(width, columns), max(1, tokens // (chunks * rows * TILES_PER_LANE))),
-            *(*strided(y, x), taps, *_where(tables, states), first),
+            *(*strided(y, x), taps, bias, *_where(tables, states), first),
             *(width, len(taps), dilation, has_silu, rows, columns),
         )
         for first, chunks, tokens in (
@@ -41,22 +46,38 @@ def convolve(
 def delta_rule(
     tables: StepMetadata,
     y: Tensor,
-    inputs: list[Tensor],
+    inputs: Sequence[Tensor | None],
     states: tuple[Tensor, Tensor],
     shape: StepShape,
     rates: Tensor,
     biases: Tensor,
     key_heads: int,
+    skips: Tensor | None = None,
+    step_limits: tuple[float, float] = (0, math.inf),
 ) -> Launch:
     heads = len(rates)
+    assert inputs[0] is not None
     key, value = inputs[0].shape[1] // key_heads, y.shape[1] // heads
     return Launch(
         recurrent.delta_rule,
         (ceil_div(value, STATE_COLUMNS), heads, shape.singles + shape.chunks),
-        *(*strided(y, *inputs), rates, biases, *_where(tables, states)),
-        *(heads // key_heads, key, value, power_of_two(key), STATE_COLUMNS),
+        *(*strided(y, *inputs), rates, biases, skips, *_where(tables, states)),
+        *(heads // key_heads, key, value, power_of_two(key), STATE_COLUMNS, *map(float, step_limits)),
         num_warps=max(1, power_of_two(key) // 128),
     )
+
+
+def selective_scan(
+    tables: StepMetadata,
+    y: Tensor,
+    inputs: list[Tensor],
+    states: tuple[Tensor, Tensor],
+    shape: StepShape,
+    groups: int,
+    **space: Any,
+) -> Launch:
+    x, b, c, dt = inputs
+    return delta_rule(tables, y, [c, b, x, dt, None], states, shape, key_heads=groups, **space)
 
 
 def _where(tables: StepMetadata, states: tuple[Tensor, Tensor]) -> list[Tensor | int | None]:

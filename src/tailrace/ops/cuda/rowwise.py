@@ -1,5 +1,6 @@
 """Launches the embedding, norm and elementwise kernels."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -34,6 +35,10 @@ def launch_of(op: str, y: Tensor, inputs: list[Tensor], rows: int, settings: dic
             return by_pieces(rowwise.overlay, y, inputs, rows)
         case "scale":
             return by_pieces(rowwise.scale, y, inputs, rows, float(settings["factor"]))
+        case "activate":
+            return activate(y, inputs[0], inputs[1] if len(inputs) > 1 else None, rows, **settings)
+        case "tanh":
+            return activate(y, inputs[0], None, rows, "tanh", **settings)
         case "concatenate":
             return by_pieces(rowwise.concatenate, y, inputs, rows, inputs[0].shape[1])
         case "gated":
@@ -54,7 +59,13 @@ def launch_of(op: str, y: Tensor, inputs: list[Tensor], rows: int, settings: dic
     return None
 
 
-def by_pieces(kernel: Any, y: Tensor, inputs: list[Tensor], rows: int, *arguments: Any) -> Launch:
+def activate(
+    y: Tensor, x: Tensor, times: Tensor | None, rows: int, activation: str, cap: float = 1
+) -> Launch:
+    return by_pieces(rowwise.activate, y, [x, times], rows, float(cap), activation)
+
+
+def by_pieces(kernel: Any, y: Tensor, inputs: Sequence[Tensor | None], rows: int, *arguments: Any) -> Launch:
     width = y.shape[1]
     return Launch(kernel, (rows, ceil_div(width, PIECE)), *strided(y, *inputs), *arguments, width, PIECE)
 

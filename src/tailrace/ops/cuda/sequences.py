@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tailrace.ops.caches import STATE, CacheLayout
 from tailrace.ops.cuda import recurrent
-from tailrace.ops.cuda.attention import Attention
+from tailrace.ops.cuda.attention import Attention, Heads
 from tailrace.ops.cuda.cache import Pools, StepMetadata, StepShape
 from tailrace.ops.cuda.device import CudaDevice, Launch, ceil_div, power_of_two, strided
 from tailrace.ops.cuda.kernels import attention, rowwise
@@ -44,7 +44,13 @@ class Sequences:
         self._is_paged = bool(having("paged_attention"))
         if self._is_paged:
             sizes = {"slots": slots, "context": context, "max_rows": max_rows, "max_decodes": max_decodes}
-            self._attention = Attention(device, dtype, shape, query_width, layout=self.layout, **sizes)
+            kinds = {
+                Heads.of(self.layout.shape_of_layer(node.settings["layer"]), node.width)
+                for node in (*having("paged_attention"), *having("shared_attention"))
+            }
+            self._attention = Attention(
+                device, dtype, shape, query_width, layout=self.layout, kinds=kinds, **sizes
+            )
             self.tables = self._attention.tables
         else:
             self.tables = StepMetadata(device, slots, context, max_rows, max_decodes, INDEXED_ROWS)
@@ -75,7 +81,8 @@ class Sequences:
                 return [
                     self._attention.store(y, q, k, v, angles[0] if angles else None, rows=rows, **settings)
                 ]
-            case "paged_attention":
+            case "paged_attention" | "shared_attention":
+                settings.pop("own_shape", None)  # The layer's cache knows it.
                 return self._attention.attend(y, inputs[0], shape, **settings)
             case "row_attention":
                 return self._row_attention.launches(y, inputs, self._pools.rows[owner], shape, **settings)
@@ -85,6 +92,11 @@ class Sequences:
                 return recurrent.convolve(tables, y, inputs[0], self._states(owner), shape, **settings)
             case "delta_rule":
                 return [recurrent.delta_rule(tables, y, inputs, self._states(owner), shape, **settings)]
+            case "selective_scan":
+                return [recurrent.selective_scan(tables, y, inputs, self._states(owner), shape, **settings)]
+            case "scale_by_position":
+                scaling = tables.positions, float(settings["beta"]), settings["period"]
+                return [by_pieces(rowwise.scale_by_position, y, inputs, rows, *scaling)]
             case "gather":
                 return [by_pieces(rowwise.gather, y, inputs, shape.wanted, tables.wanted)]
             case "embedding":

@@ -86,6 +86,7 @@ def attend(
     slots: Pointer,
     tile_starts: Pointer,
     tile_counts: Pointer,
+    ends: Pointer,
     sinks: Pointer,
     summaries: Pointer,
     max_spans: Scalar,
@@ -97,20 +98,29 @@ def attend(
     PADDED: tl.constexpr,
     QUERIES: tl.constexpr,
     TILE: tl.constexpr,
+    PARTS: tl.constexpr,
 ) -> None:
     """Paged attention with online softmax. A program takes one KV head and a tile of consecutive tokens.
 
     Each token has GROUP query heads for that KV head (GQA). With `summaries`, [row, query head, span], this
     is split-KV decoding: a program takes one row and every nth span, and writes partial results. `scale`
-    includes log2(e). `sinks` may be None.
+    includes log2(e). `sinks` may be None, and so may `ends`, up to which rows see ahead. PARTS programs share
+    each of the step's query tiles.
     """
     head, item = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS
     if summaries is None:
-        first_row, tokens = tl.load(tile_starts + item), tl.load(tile_counts + item)
+        first_row, tokens = tl.load(tile_starts + item // PARTS), tl.load(tile_counts + item // PARTS)
+        if PARTS > 1:
+            skipped = item % PARTS * (QUERIES // GROUP)
+            if skipped >= tokens:
+                return
+            first_row, tokens = first_row + skipped, tl.minimum(tokens - skipped, QUERIES // GROUP)
     else:
         first_row, tokens = item, 1
     first = tl.load(positions + first_row)
     begin, end = tl.maximum(first + 1 - window, 0), first + tokens
+    if ends is not None:
+        end = tl.maximum(end, tl.load(ends + first_row + tokens - 1))  # No earlier row sees further.
     first_span, end_span = span_of(begin) + tl.program_id(1), span_of(end - 1) + 1
     if first_span >= end_span:
         return
@@ -118,6 +128,9 @@ def attend(
 
     token, query_head = tl.arange(0, QUERIES) // GROUP, head * GROUP + tl.arange(0, QUERIES) % GROUP
     row, own = (first_row + token).to(tl.int64), (first + token)[:, None]
+    last = own
+    if ends is not None:
+        last = tl.maximum(own, tl.load(ends + row, token < tokens, 0)[:, None] - 1)
     dimension = tl.arange(0, PADDED)[None, :]
     present = (token[:, None] < tokens) & (dimension < HEAD_DIM)
     column = query_head[:, None] * HEAD_DIM + dimension
@@ -141,7 +154,7 @@ def attend(
                 scores *= scale
             else:
                 scores *= (tl.load(key_scales + place, written, 0.0) * (scale / FP8_MAX))[None, :]
-            scores = tl.where((position[None, :] <= own) & (position[None, :] > own - window), scores, -INF)
+            scores = tl.where((position[None, :] <= last) & (position[None, :] > own - window), scores, -INF)
 
             new_max = tl.maximum(row_max, tl.max(scores, 1))
             rescale, weights = tl.exp2(row_max - new_max), tl.exp2(scores - new_max[:, None])

@@ -30,6 +30,7 @@ def choose_experts(
     logits: Pointer,
     logits_stride: Scalar,
     bias: Pointer,
+    scales: Pointer,
     factor: Scalar,
     COUNT: tl.constexpr,
     RENORMALIZES: tl.constexpr,
@@ -40,7 +41,10 @@ def choose_experts(
     PADDED_GROUPS: tl.constexpr,
     PADDED_SIZE: tl.constexpr,
 ) -> None:
-    """Top-k routing, by softmax if `bias` is None. Even with NaN, a row gets COUNT distinct experts."""
+    """Top-k routing, by softmax if `bias` is None. Even with NaN, a row gets COUNT distinct experts.
+
+    `scales`, which may be None, multiplies each expert's routing weight.
+    """
     row = tl.program_id(0).to(tl.int64)
     group, within = tl.arange(0, PADDED_GROUPS)[:, None], tl.arange(0, PADDED_SIZE)[None, :]
     expert, present = group * SIZE + within, (group < GROUPS) & (within < SIZE)
@@ -65,6 +69,8 @@ def choose_experts(
         shares = sigmoid(own)
         if RENORMALIZES:
             shares /= tl.sum(shares) + 1e-20
+    if scales is not None:
+        shares *= tl.load(scales + chosen, choice < COUNT, 0.0)
     tl.store(y + row * y_stride + choice, chosen.to(tl.float32), choice < COUNT)
     tl.store(y + row * y_stride + COUNT + choice, shares * factor, choice < COUNT)
 

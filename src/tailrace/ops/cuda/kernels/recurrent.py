@@ -1,4 +1,4 @@
-"""Causal conv1d and the gated delta rule, whose float32 states live in the blocks of `ops.caches`.
+"""Causal conv1d, the gated delta rule and Mamba-2, whose float32 states live in the blocks of `ops.caches`.
 
 Prefill and decode run the same code on each token. A chunk may write the block that it starts from, so
 each part of a state is read and written by one program.
@@ -40,6 +40,7 @@ def convolve(
     x: Pointer,
     x_stride: Scalar,
     taps: Pointer,
+    bias: Pointer,
     states: Pointer,
     state_size: Scalar,
     block_tables: Pointer,
@@ -56,7 +57,10 @@ def convolve(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Causal conv1d. The grid is [chunk, columns, lane]. ROWS >= PAST, so only lane 0 touches the state."""
+    """Causal conv1d. The grid is [chunk, columns, lane]. ROWS >= PAST, so only lane 0 touches the state.
+
+    `bias` may be None.
+    """
     PAST: tl.constexpr = (TAPS - 1) * DILATION
     chunk, lane = first_chunk + tl.program_id(0), tl.program_id(2)
     first_row, count = tl.load(chunk_starts + chunk).to(tl.int64), tl.load(chunk_counts + chunk)
@@ -74,6 +78,8 @@ def convolve(
                 x, x_stride, state, token - PAST + tap * DILATION, column, present, start, WIDTH, PAST
             )
             sums += values * tl.load(taps + tap * WIDTH + column, column < WIDTH, 0.0)
+        if bias is not None:
+            sums += tl.load(bias + column, column < WIDTH, 0.0)
         if HAS_SILU:
             sums *= sigmoid(sums)
         tl.store(y + (first_row + token) * y_stride + column, sums.to(y.dtype.element_ty), present)
@@ -116,6 +122,7 @@ def delta_rule(
     b_stride: Scalar,
     rates: Pointer,
     biases: Pointer,
+    skips: Pointer,
     states: Pointer,
     state_size: Scalar,
     block_tables: Pointer,
@@ -129,11 +136,14 @@ def delta_rule(
     VALUE: tl.constexpr,
     PADDED: tl.constexpr,
     PIECE: tl.constexpr,
+    LEAST_STEP: tl.constexpr,
+    MOST_STEP: tl.constexpr,
 ) -> None:
     """Gated DeltaNet's recurrence. The grid is [piece of values, head, chunk].
 
     A state is [head, key, value]. Its columns are independent, so a program keeps PIECE of them in registers.
-    SHARING value heads share one key head.
+    SHARING value heads share one key head. With `skips` in place of `b` this is Mamba-2, whose C, B, x and dt
+    are q, k, v and a.
     """
     head, chunk = tl.program_id(1), tl.program_id(2)
     row, count = tl.load(chunk_starts + chunk).to(tl.int64), tl.load(chunk_counts + chunk)
@@ -152,21 +162,31 @@ def delta_rule(
     next_q = tl.load(q + row * q_stride + key_column, has_key, 0.0)
     next_k = tl.load(k + row * k_stride + key_column, has_key, 0.0)
     next_v = tl.load(v + row * v_stride + value_column, has_value, 0.0)
-    next_a, next_b = tl.load(a + row * a_stride + head), tl.load(b + row * b_stride + head)
+    next_a = tl.load(a + row * a_stride + head)
+    if b is not None:
+        next_b = tl.load(b + row * b_stride + head)
     filled = (start + count) // KV_BLOCK * KV_BLOCK - start  # tokens, to the end of the last full block
     for token in range(count):
         queries, keys, values = next_q.to(tl.float32), next_k.to(tl.float32), next_v.to(tl.float32)
-        decay, strength = tl.exp(-rate * _softplus(next_a.to(tl.float32) + bias)), sigmoid(next_b)
+        step = _softplus(next_a.to(tl.float32) + bias)
         ahead = row + tl.minimum(token + 1, count - 1)
         next_q = tl.load(q + ahead * q_stride + key_column, has_key, 0.0)
         next_k = tl.load(k + ahead * k_stride + key_column, has_key, 0.0)
         next_v = tl.load(v + ahead * v_stride + value_column, has_value, 0.0)
-        next_a, next_b = tl.load(a + ahead * a_stride + head), tl.load(b + ahead * b_stride + head)
+        next_a = tl.load(a + ahead * a_stride + head)
 
-        state *= decay
-        change = strength * (values - tl.sum(keys * state, 0, keep_dims=True))
+        if b is None:
+            step = tl.where(step < LEAST_STEP, LEAST_STEP, tl.where(step > MOST_STEP, MOST_STEP, step))
+            state *= tl.exp(-rate * step)
+            change = step * values
+        else:
+            strength, next_b = sigmoid(next_b), tl.load(b + ahead * b_stride + head)
+            state *= tl.exp(-rate * step)
+            change = strength * (values - tl.sum(keys * state, 0, keep_dims=True))
         state = tl.fma(keys, change, state)
         recalled = tl.sum(queries * state, 0, keep_dims=True)
+        if skips is not None:
+            recalled = tl.fma(values, tl.load(skips + head), recalled)
         tl.store(y + (row + token) * y_stride + value_column, recalled.to(y.dtype.element_ty), has_value)
         if (token == filled - 1) | (token == count - 1):
             tl.store(_state_at(states, state_size, table, start + token) + place, state, has_key & has_value)

@@ -233,6 +233,54 @@ def scale(
 
 
 @triton.jit
+def scale_by_position(
+    y: Pointer,
+    y_stride: Scalar,
+    x: Pointer,
+    x_stride: Scalar,
+    positions: Pointer,
+    beta: Scalar,
+    PERIOD: tl.constexpr,
+    width: Scalar,
+    PIECE: tl.constexpr,
+) -> None:
+    column, periods = _columns(PIECE), tl.load(positions + tl.program_id(0)) // PERIOD
+    factor = 1 + beta * tl.log((1 + periods).to(tl.float32))
+    _write(y, y_stride, column, column < width, _read(x, x_stride, column, column < width) * factor)
+
+
+@triton.jit
+def activate(
+    y: Pointer,
+    y_stride: Scalar,
+    x: Pointer,
+    x_stride: Scalar,
+    times: Pointer,
+    times_stride: Scalar,
+    cap: Scalar,
+    ACTIVATION: tl.constexpr,
+    width: Scalar,
+    PIECE: tl.constexpr,
+) -> None:
+    """`times` may be None. Only "tanh" has a `cap`."""
+    column = _columns(PIECE)
+    present = column < width
+    values = _read(x, x_stride, column, present)
+    if ACTIVATION == "gelu":
+        values *= (1 + tl.erf(values * 0.707106781)) / 2
+    elif ACTIVATION == "gelu_tanh":  # (1 + tanh(t)) / 2 is sigmoid(2t), and the slope is 2 * sqrt(2 / pi).
+        values *= sigmoid(values * (1.59576912 + 0.0713548163 * values * values))
+    elif ACTIVATION == "relu2":
+        values = tl.where(values < 0, 0.0, values * values)
+    else:
+        small = tl.exp(-2 * tl.abs(values) / cap)
+        values = tl.where(values < 0, -cap, cap) * ((1 - small) / (1 + small))
+    if times is not None:
+        values *= _read(times, times_stride, column, present)
+    _write(y, y_stride, column, present, values)
+
+
+@triton.jit
 def concatenate(
     y: Pointer,
     y_stride: Scalar,
