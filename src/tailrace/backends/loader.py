@@ -205,6 +205,7 @@ def load_model(
     info = replace(
         info,
         adaptable=adaptable.shapes,
+        keeps_images_whole=allocation.cache_layout.sees_ahead,
         image_token=multimodal.image_token,
         why_no_images=multimodal.why_no_images or info.why_no_images,
     )
@@ -232,6 +233,7 @@ def _size_pool(
         block_size=device.block_size,
         block_bytes=block_bytes,
         free_bytes=free_bytes,
+        keeps_images_whole=layout.sees_ahead,
     )
 
 

@@ -8,9 +8,11 @@ import numpy as np
 from tailrace.backends.interface import OpProfile, Work
 from tailrace.backends.slots import StepRows
 from tailrace.ops import Matrix
+from tailrace.ops.caches import state_size
 from tailrace.ops.graph import Node, Rows
 
-_READERS = ("paged_attention", "row_attention", "choose_positions")
+_PAGED = ("paged_attention", "shared_attention")
+_READERS = (*_PAGED, "row_attention", "choose_positions")
 
 
 class Meter:
@@ -18,11 +20,11 @@ class Meter:
         self,
         forward: list[Node],
         logits: list[Node],
-        position_bytes: float,
+        position_bytes: Callable[[int], float],
         work_per_row: Callable[[Matrix], Work],
         number_bytes: int = 2,
     ) -> None:
-        """`position_bytes` is a token's KV in one layer, and `number_bytes` a value of a cached row."""
+        """`position_bytes` gives a token's KV in a layer, and `number_bytes` is a value of a cached row."""
         self._number_bytes = number_bytes
         self._rows_of: dict[Node, Rows] = {node: node.rows for node in forward}
         self._rows_of.update((node, Rows.wanted) for node in logits)
@@ -31,8 +33,8 @@ class Meter:
         self._rows: Counter[Rows] = Counter()
         self._passes: Counter[Rows] = Counter()
         self._chunks = 0
-        # By window, where 0 is none: positions that rows attended to, and that chunks read.
-        self._attended = {_window_of(node): 0 for node in forward if node.op in _READERS}
+        # By window (0 is none) and kind of rows: positions that rows attended to, and that chunks read.
+        self._attended = {(_window_of(node), node.rows): 0 for node in forward if node.op in _READERS}
         self._read = dict(self._attended)
 
     def record(self, rows: StepRows) -> None:
@@ -42,9 +44,14 @@ class Meter:
         self._chunks += len(rows.counts)
         self._rows[Rows.wanted] += len(rows.wanted)
         self._passes[Rows.wanted] += len(rows.wanted) > 0
-        for window in self._attended:
-            for totals, earlier in (self._attended, rows.positions), (self._read, rows.starts):
-                totals[window] += tokens + int((np.minimum(earlier, window - 1) if window else earlier).sum())
+        for window, kind in self._attended:
+            own = rows.positions if kind == Rows.tokens else rows.positions[rows.wanted]
+            for totals, earlier in (
+                (self._attended, own),
+                (self._read, rows.starts if kind == Rows.tokens else own),
+            ):
+                seen = np.minimum(earlier, window - 1) if window else earlier
+                totals[window, kind] += len(own) + int(seen.sum())
 
     def work(self) -> Work:
         return sum(self.work_by_node().values(), Work())
@@ -65,13 +72,14 @@ class Meter:
     def _work_of(self, node: Node, kind: Rows) -> Work:
         per_row, per_position = multiply_adds(node)
         if node.op in _READERS:
-            size = self._position_bytes
-            if node.op != "paged_attention":
+            if node.op in _PAGED:
+                size = self._position_bytes(node.settings["layer"])
+            else:
                 size = node.inputs[1].width * self._number_bytes / node.settings.get("group", 1)
-            window = _window_of(node)
-            return Work(self._read[window] * size, 2 * self._attended[window] * per_position)
-        if node.op == "delta_rule":
-            return Work(self._chunks * 4 * per_row / 3, 2 * self._rows[kind] * per_row)
+            key = _window_of(node), kind
+            return Work(self._read[key] * size, 2 * self._attended[key] * per_position)
+        if node.op in ("delta_rule", "selective_scan"):
+            return Work(self._chunks * 4 * state_size(node), 2 * self._rows[kind] * per_row)
         once, rows = sum(map(self._work_per_row, _matrices_of(node)), Work()), self._rows[kind]
         return Work(self._passes[kind] * once.bytes_read, rows * once.float_ops, rows * once.int8_ops)
 
@@ -80,14 +88,16 @@ def multiply_adds(node: Node) -> tuple[int, float]:
     """For each row, and for each position that a row sees."""
     widths = [value.width for value in node.inputs]
     match node.op:
-        case "paged_attention" | "full_attention":
+        case "paged_attention" | "shared_attention" | "full_attention":
             return 0, 2 * node.width
         case "row_attention":
             return 0, widths[0] + node.width
         case "choose_positions":
             return 0, widths[0] / node.settings["group"]
         case "delta_rule":
-            return 3 * widths[0] // node.settings["key_heads"] * node.width, 0
+            return 3 * state_size(node), 0
+        case "selective_scan":
+            return 2 * state_size(node), 0
     return sum(each.inputs * each.outputs * (1 + each.gated) for each in _matrices_of(node)), 0
 
 

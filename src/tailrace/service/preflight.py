@@ -4,7 +4,6 @@ A load whose weights are already on this machine skips `preflight`, to start soo
 checks as it goes, while the tokenizer loads on another thread.
 """
 
-import math
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -239,7 +238,7 @@ def _of_decoder(run: DryRun, args: LlmArgs) -> dict[str, str]:
 
 def _cache_bytes(layout: CacheLayout, context: int, number_bytes: float) -> tuple[float, float]:
     """For each token, and for each sequence."""
-    numbers = {spec: 2 * math.prod(layout.shape_of(group)) for spec, group in layout.groups.items()}
+    numbers = {spec: layout.kv_numbers(group) for spec, group in layout.groups.items()}
     token = number_bytes * (numbers[FULL] + layout.groups[FULL].row_numbers(context) / context)
     windows = number_bytes * sum(count * spec.window for spec, count in numbers.items())
     return token, windows + sum(group.state_bytes for group in layout.groups.values())

@@ -16,7 +16,7 @@ from tailrace.backends.meter import Meter
 from tailrace.backends.mtp import MtpRunner
 from tailrace.backends.slots import ImageEnds, SlotTable, StepRows, lay_out, result_of
 from tailrace.models.target import Target
-from tailrace.ops.cpu import BLOCK_SIZE, Plan, Trace
+from tailrace.ops.cpu import BLOCK_SIZE, CpuDevice, Plan, Trace
 from tailrace.ops.cpu.device import reserve
 from tailrace.ops.cpu.store import CpuMatrix
 from tailrace.ops.interface import FLOAT_FORMATS, Floats, Integers
@@ -80,8 +80,11 @@ class Runner:
                 Plan(device, mtp_logits, LOGITS_TILE_ROWS, communicator=communicator),
             )
             self.mtp_runner = CpuMtpRunner(*plans, self._table, self.sampler)
-        layer = model.cache_shape._replace(layers=1)
-        position_bytes = device.block_bytes(layer, cpu.kv_dtype) / BLOCK_SIZE
+        layout, kv_dtype = cache.layout, cpu.kv_dtype
+
+        def position_bytes(layer: int) -> float:
+            return CpuDevice.block_bytes(layout.shape_of_layer(layer), kv_dtype) / BLOCK_SIZE
+
         number_bytes = np.dtype(cpu.kv_dtype).itemsize
         self.meter = Meter(self.forward.nodes, self.logits.nodes, position_bytes, _work_per_row, number_bytes)
 

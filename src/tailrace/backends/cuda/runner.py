@@ -180,7 +180,10 @@ class Runner:
         """Compiles all that any step may launch, so that no request waits for the compiler."""
         self.pools = pools
         self.sequences.attach(pools)
-        position_bytes = KvCache.block_bytes(pools.kv[0].shape._replace(layers=1), kv_dtype) / BLOCK_SIZE
+
+        def position_bytes(layer: int) -> float:
+            return KvCache.block_bytes(self.sequences.layout.shape_of_layer(layer), kv_dtype) / BLOCK_SIZE
+
         self.meter = Meter(
             self.forward.nodes, self.logits.nodes, position_bytes, _work_per_row, kv_dtype.itemsize
         )
