@@ -240,19 +240,17 @@ class Qwen4Exp:
 
     def mtp_module(self, weights: Weights) -> MtpModule:
         spec, hidden, streams = self.spec, self.hidden_size, self.last.streams
-        require_layer(weights, "mtp.fc_hidden")
+        join = _read_mtp_input(weights, hidden)
         next_norm = spec.norm(weights, "mtp.pre_fc_norm_embedding")
         state_norm = stream_norm(weights, "mtp.pre_fc_norm_hidden", spec, streams)
-        of_next, of_state = (weights.matrix({f"mtp.fc_{n}": hidden}, hidden) for n in ("embedding", "hidden"))
         layer = Qwen4ExpLayer(
             weights, "mtp.layers.0", spec, self.config, self.make_mlp(weights, "mtp.layers.0")
         )
         last = Connection(weights, "mtp.hyper_connection_mixer", spec, *_read_streams(self.config), False)
 
         def predict(ops: Ops, states: Tensor, following: Tensor) -> Tensor:
-            added = ops.linear(next_norm(ops, following), of_next)
             parts = ops.split(state_norm(ops, states), [hidden] * streams)
-            x = reduce(ops.concatenate, [ops.add(ops.linear(part, of_state), added) for part in parts])
+            x = reduce(ops.concatenate, join(ops, next_norm(ops, following), parts))
             return layer(ops, x, ops.rotary_angles(*self.images.rotary))
 
         def logits(mixer: Connection, ops: Ops, states: Tensor) -> Tensor:
@@ -280,6 +278,21 @@ class Qwen4(Qwen4Exp):
 
     def make_mlp(self, weights: Weights, module: str) -> Mlp:
         return GatedMlp(weights, f"{module}.mlp", self.hidden_size, self.spec.intermediate_size, bias=False)
+
+
+def _read_mtp_input(weights: Weights, hidden: int) -> Callable[[Ops, Tensor, list[Tensor]], list[Tensor]]:
+    """Projects the next token's embedding together with each stream. GGUF joins the two matrices in one."""
+    if "mtp.fc.weight" in weights and "mtp.fc_hidden.weight" not in weights:
+        both = weights.matrix({"mtp.fc": hidden}, 2 * hidden)
+        return lambda ops, following, parts: [ops.linear(ops.concatenate(following, x), both) for x in parts]
+    require_layer(weights, "mtp.fc_hidden")
+    of_next, of_state = (weights.matrix({f"mtp.fc_{n}": hidden}, hidden) for n in ("embedding", "hidden"))
+
+    def join(ops: Ops, following: Tensor, parts: list[Tensor]) -> list[Tensor]:
+        added = ops.linear(following, of_next)
+        return [ops.add(ops.linear(part, of_state), added) for part in parts]
+
+    return join
 
 
 def _read_streams(config: ModelConfig) -> tuple[int, int]:
