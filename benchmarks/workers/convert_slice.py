@@ -1,9 +1,14 @@
-"""llama.cpp's converter, on a gpt-oss checkpoint that has no tokenizer."""
+"""llama.cpp's converter, on a checkpoint that has no tokenizer."""
 
+import sys
+from pathlib import Path
 from typing import Any
 
+import conversion
 import convert_hf_to_gguf
-from conversion.gpt_oss import GptOssModel
+from conversion.base import ModelBase
+
+read_config = ModelBase.load_hparams
 
 
 def write_only_the_size(model: Any) -> None:
@@ -11,6 +16,16 @@ def write_only_the_size(model: Any) -> None:
     model.gguf_writer.add_vocab_size(model.hparams["vocab_size"])
 
 
+def read_published_config(*arguments: Any, **options: Any) -> Any:
+    """transformers renames Qwen4's attention layers, and the converter knows only the published name."""
+    config = read_config(*arguments, **options)
+    if config.get("layer_types"):
+        config["layer_types"] = [kind.replace("indexed", "full") for kind in config["layer_types"]]
+    return config
+
+
 if __name__ == "__main__":
-    GptOssModel.set_vocab = write_only_the_size
+    (architecture,) = read_config(Path(sys.argv[1]), False)["architectures"]
+    conversion.get_model_class(architecture).set_vocab = write_only_the_size
+    ModelBase.load_hparams = staticmethod(read_published_config)
     convert_hf_to_gguf.main()

@@ -37,7 +37,11 @@ class Context:
         self._vocab_size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
 
     def keep_positions(self, count: int) -> None:
-        llama.llama_memory_seq_rm(llama.llama_get_memory(self._context), -1, count, -1)
+        memory = llama.llama_get_memory(self._context)
+        if count:
+            llama.llama_memory_seq_rm(memory, -1, count, -1)
+        else:  # A recurrent state refuses the call above.
+            llama.llama_memory_clear(memory, True)
 
     def decode(self, rows: Sequence[Row]) -> NDArray[np.float32]:
         batch = self._batch

@@ -15,6 +15,7 @@ from tailrace.checkpoint.gguf.families.dense import (
     Qwen3Moe,
     SmolLM3,
 )
+from tailrace.checkpoint.gguf.families.hybrid import Qwen3Next, Qwen35, Qwen35Moe
 from tailrace.checkpoint.gguf.families.mla import Deepseek2, GlmDsa
 from tailrace.checkpoint.gguf.families.qwen4_exp import Qwen4Exp
 from tailrace.checkpoint.gguf.file_names import parts_of
@@ -32,6 +33,9 @@ _FAMILIES: dict[str, type[Decoder]] = {
     "qwen2": Qwen2,
     "qwen3": Qwen3,
     "qwen3moe": Qwen3Moe,
+    "qwen3next": Qwen3Next,
+    "qwen35": Qwen35,
+    "qwen35moe": Qwen35Moe,
     "qwen4exp": Qwen4Exp,
     "gpt-oss": GptOss,
     "gemma3": Gemma3,
