@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import subprocess
 from typing import Any
 
@@ -28,7 +29,9 @@ def main() -> None:
     parser = options.make_parser(__doc__)
     options.add_choices(parser, "--servers", SERVERS)
     options.add_choices(parser, "--parts", ["calls", "task"])
-    parser.add_argument("--format", choices=FORMATS, default="q4_0", help="of the GGUF file")
+    # In a pure Q4_0 file the tied embedding is too coarse, and the model garbles `</tool_call>`.
+    formats = [*FORMATS, "q4_0_mixed"]
+    parser.add_argument("--format", choices=formats, default="q4_0_mixed", help="of the GGUF file")
     parser.add_argument("--rounds", type=options.count, default=3, help="tries at the agent's task")
     args = parser.parse_args()
     engines, recorder = options.begin(args)
@@ -57,6 +60,8 @@ def main() -> None:
                     tries.append(outcome)
                     recorder.save()
                 row.append(f"{sum(each['is_right'] for each in tries)} of {len(tries)}")
+                if part == "calls" and (unparsed := sum(map(is_right_but_unparsed, PROMPTS, tries))):
+                    row[-1] += f", and {unparsed} left as text"
         rows.append(row)
     print(f"\n{markdown_table(['Server', *(f'Right: {part}' for part in args.parts)], rows)}")
 
@@ -90,6 +95,16 @@ def try_prompt(client: openai.OpenAI, model: str, prompt: Prompt) -> dict[str, A
         "content": message.content,
         "prompt_tokens": reply.usage.prompt_tokens,
     }
+
+
+def is_right_but_unparsed(prompt: Prompt, outcome: dict[str, Any]) -> bool:
+    """Tells a server that misses the model's call from a model that makes a wrong one."""
+    texts = re.findall(r"<tool_call>(.*?)</tool_call>", outcome.get("content") or "", re.DOTALL)
+    try:
+        calls = [(call["name"], json.dumps(call["arguments"])) for call in map(json.loads, texts)]
+    except (json.JSONDecodeError, KeyError, TypeError):
+        return False
+    return not outcome.get("calls") and prompt.is_answered_by(calls)
 
 
 def try_task(peers: Peers, url: str, model: str) -> dict[str, Any]:

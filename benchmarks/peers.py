@@ -25,6 +25,8 @@ LLAMA_OPTIONS = [
     "-DLLAMA_OPENSSL=OFF",
     "-DLLAMA_USE_PREBUILT_UI=OFF",
 ]
+# These files have the quantizer's own choice of type for each matrix. The others have one type for all.
+LLAMA_MIXTURES = {"q4_k_m": "Q4_K_M", "q4_0_mixed": "Q4_0"}
 LLAMA_ISA_OPTIONS = {
     "native": ["-DGGML_NATIVE=ON"],
     "avx2": [
@@ -108,8 +110,9 @@ class Peers:
                 self._run(sys.executable, converter, *arguments, PYTHONPATH=str(self.llama_helpers()))
             else:
                 quantizer = self.llama_binaries() / "llama-quantize"
-                pure = [] if format == "q4_k_m" else ["--pure"]
-                self._run(quantizer, *pure, self.gguf(model, "bf16"), draft, format.upper())
+                pure = [] if format in LLAMA_MIXTURES else ["--pure"]
+                kind = LLAMA_MIXTURES.get(format, format.upper())
+                self._run(quantizer, *pure, self.gguf(model, "bf16"), draft, kind)
         return file
 
     def gguf_of_slice(self, folder: Path) -> Path:
