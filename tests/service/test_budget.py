@@ -5,9 +5,9 @@ import pytest
 from tailrace import host
 from tailrace.backends.cpu.loading import WORKING_BYTES
 from tailrace.config import LlmArgs, ModelSpec
-from tailrace.errors import CheckpointError
 from tailrace.service import ModelManager
 from tailrace.service.budget import estimate_weights
+from tests.support.adapters import write_adapter
 from tests.support.toy import save_toy
 
 FREE = 100 * 2**20
@@ -36,9 +36,7 @@ def test_pools_share_one_budget(tmp_path, monkeypatch, family, is_managed, share
     assert pools == pytest.approx(shares, abs=0.02) and sum(pools) <= 1
 
 
-def test_pickled_weights_count_by_their_files(tmp_path):
-    (save_toy(tmp_path) / "model.safetensors").unlink()
-    (tmp_path / "pytorch_model.bin").write_bytes(bytes(1000))
-    assert estimate_weights(LlmArgs(model=str(tmp_path), backend="autodeploy")) == 1000
-    with pytest.raises(CheckpointError, match="convert to safetensors"):
-        estimate_weights(LlmArgs(model=str(tmp_path)))
+def test_an_adapter_that_only_peft_applies_counts_by_its_files(tmp_path):
+    write_adapter(save_toy(tmp_path), tmp_path, peft_type="IA3")
+    sizes = [path.stat().st_size for path in tmp_path.glob("*.safetensors")]
+    assert estimate_weights(LlmArgs(model=str(tmp_path))) == pytest.approx(sum(sizes), abs=1000)

@@ -15,8 +15,9 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from tailrace.checkpoint import Checkpoint
+from tailrace.checkpoint.weights import UnknownLayout
 from tailrace.config import LlmArgs
-from tailrace.errors import ConfigError, DeviceError
+from tailrace.errors import CheckpointError, ConfigError, DeviceError
 from tailrace.models import NoTarget, resolve_target
 
 logger = logging.getLogger(__name__)
@@ -120,9 +121,36 @@ def _torch_has_cuda() -> bool:
 
 def with_backend_settled(checkpoint: Checkpoint, args: LlmArgs) -> LlmArgs:
     args, reason = choose_backend(checkpoint, args)
+    log_fallback(reason)
+    return args
+
+
+def on_chosen_backend(
+    checkpoint: Checkpoint, args: LlmArgs, load: Callable[[LlmArgs, str | None], Loaded]
+) -> Loaded:
+    """Calls `load` with the results of `choose_backend`, and with autodeploy if the tensors call for it.
+
+    A route sees only the config. That the tensors are laid out otherwise shows once the target is built,
+    which is before any matrix is read.
+    """
+    args, reason = choose_backend(checkpoint, args)
+    try:
+        return load(args, reason)
+    except UnknownLayout as error:
+        if args.backend == "autodeploy" or args.modeling_v2 == "require" or checkpoint.is_gguf:
+            raise
+        reason = str(error)
+    if obstacle := _obstacle(checkpoint, args):
+        raise CheckpointError(f"{reason} {obstacle}")
+    try:
+        return load(replace(args, backend="autodeploy"), reason)
+    except CheckpointError as error:
+        raise CheckpointError(f"{reason} Nor can the autodeploy backend serve it. {error}") from None
+
+
+def log_fallback(reason: str | None) -> None:
     if reason is not None:
         logger.warning("Falling back to the autodeploy backend. %s", reason)
-    return args
 
 
 def choose_backend(checkpoint: Checkpoint, args: LlmArgs) -> tuple[LlmArgs, str | None]:

@@ -19,6 +19,7 @@ import msgspec
 from tailrace import host
 from tailrace.aliases import VALUE_ALIASES
 from tailrace.checkpoint import Settings, read_text
+from tailrace.checkpoint.checkpoint import ADAPTER_CONFIG, base_of
 from tailrace.checkpoint.files import VOCABULARY_FILES, unreadable
 from tailrace.checkpoint.gguf.file_names import parts_of
 from tailrace.checkpoint.model_config import read_config
@@ -148,6 +149,12 @@ def files_key(args: LlmArgs) -> str:
         name: [_settings(source := open_source(place, None), with_code=False), _weights(source)]
         for name, place in (args.lora_config.adapters if args.lora_config else ())
     }
+    if (
+        ADAPTER_CONFIG in model.file_names()
+        and not gguf_model(model)
+        and (base := base_of(model)) is not model
+    ):
+        settings.append([_settings(base, args.trust_remote_code), _weights(base)])
     parts = _weights(model, only_gguf=args.backend == "mocker"), settings, template, adapters
     return "".join(_hash(part, _PART_LENGTH) for part in parts)
 
@@ -189,7 +196,7 @@ def _weights(source: Source, only_gguf: bool = False) -> object:
     names = source.file_names()
     entry = entry_file(source, read_config(source)) if "config.json" in names else None
     if entry is None:
-        files = _matching(names, ["pytorch_model*.bin"])
+        files = []
     elif entry.endswith(".json"):
         files = list(set(Settings.read(source.folder / entry).value("weight_map", dict[str, str]).values()))
     else:

@@ -12,6 +12,7 @@ from tailrace.checkpoint import TensorRef
 from tailrace.checkpoint.pieces import MXFP4_BLOCK, cut_columns, cut_rows, mxfp4_expert, transposed_expert
 from tailrace.checkpoint.scaled import FP8_BLOCK, NVFP4_BLOCK
 from tailrace.checkpoint.tensor import BY_DTYPE
+from tailrace.checkpoint.weights import UnknownLayout
 from tailrace.errors import CheckpointError
 from tailrace.layers.shard import WHOLE, Shard
 from tailrace.ops import Matrix, Vector, WeightStore
@@ -207,7 +208,7 @@ class Weights:
         tensor = self._find(name)
         supported = supported or FLOAT_FORMATS + (INTEGER_FORMATS if len(shape) == 2 else ())
         if tensor.dtype not in supported and not tensor.is_derived:
-            raise CheckpointError(f"Tensor {name!r} is {tensor.dtype}; supported: {', '.join(supported)}.")
+            raise UnknownLayout(f"Tensor {name!r} is {tensor.dtype}; supported: {', '.join(supported)}.")
         if tensor.shape != shape:
             raise CheckpointError(
                 f"Tensor {name!r} has shape {list(tensor.shape)}, but the config calls for {list(shape)}."
@@ -217,5 +218,5 @@ class Weights:
 
     def _find(self, name: str) -> TensorRef:
         if name not in self._tensors:
-            raise CheckpointError(f"The checkpoint lacks the tensor {name!r}.")
+            raise UnknownLayout(f"The checkpoint lacks the tensor {name!r}.")
         return self._tensors[name]

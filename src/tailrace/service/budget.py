@@ -11,12 +11,11 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from tailrace import host, memory
-from tailrace.backends.devices import with_backend_settled
 from tailrace.backends.sizing import BYTES_PER_WEIGHT
 from tailrace.checkpoint import Checkpoint
 from tailrace.checkpoint.tensor import SCALED_FORMATS, ExpandingRef, TensorRef
+from tailrace.checkpoint.weights import UnknownLayout
 from tailrace.config import LlmArgs
-from tailrace.errors import CheckpointError
 from tailrace.service.model_service import ModelService
 
 # The rest is for the engine's activations, and for freed memory that the allocator keeps.
@@ -32,11 +31,8 @@ def estimate_weights(args: LlmArgs) -> int:
     checkpoint = Checkpoint.open(args.model, args.revision)
     try:
         tensors = checkpoint.tensors().values()
-    except CheckpointError:
-        if with_backend_settled(checkpoint, args).backend != "autodeploy":
-            raise
-        checkpoint.fetch_weights()  # That backend also reads pickles, which have no header.
-        return sum(path.stat().st_size for path in checkpoint.folder.glob("pytorch_model*.bin"))
+    except UnknownLayout:  # The autodeploy backend may serve it.
+        return sum(path.stat().st_size for path in checkpoint.weight_files())
     each = BYTES_PER_WEIGHT.get(args.quantization or args.dtype)
     return int(sum((each or _kept_bytes(tensor)) * math.prod(tensor.shape) for tensor in tensors))
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from tailrace.backends import load_backend, open_checkpoint
-from tailrace.backends.devices import on_chosen_device, with_backend_settled
+from tailrace.backends.devices import log_fallback, on_chosen_backend, on_chosen_device
 from tailrace.backends.interface import Backend
 from tailrace.checkpoint import Checkpoint, Settings
 from tailrace.checkpoint.pooling import Pooling
@@ -84,7 +84,11 @@ def _load_with_identity(checkpoint: Checkpoint, args: LlmArgs) -> LoadedModel:
 
 
 def _load_on_device(checkpoint: Checkpoint, args: LlmArgs) -> LoadedModel:
-    args = with_backend_settled(checkpoint, args)
+    return on_chosen_backend(checkpoint, args, partial(_load_on_backend, checkpoint))
+
+
+def _load_on_backend(checkpoint: Checkpoint, args: LlmArgs, why_autodeploy: str | None) -> LoadedModel:
+    log_fallback(why_autodeploy)
     defaults = check_settings(checkpoint, args)
 
     def loaded(backend: Backend | EngineProcess, tokenizer: Tokenizer | None) -> LoadedModel:

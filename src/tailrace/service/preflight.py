@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from tailrace import host
 from tailrace.backends import open_checkpoint
-from tailrace.backends.devices import choose_backend, on_chosen_device
+from tailrace.backends.devices import on_chosen_backend, on_chosen_device
 from tailrace.backends.dry_run import DryRun, uses_host_memory
 from tailrace.checkpoint import Checkpoint, GenerationDefaults, Settings, resolve_tokenizer
 from tailrace.checkpoint.checkpoint import missing_weights
@@ -100,7 +100,7 @@ def check_together(models: Sequence[LlmArgs]) -> None:
     """For a server with several models, so that a fault in one is found before another is downloaded."""
 
     def check(checkpoint: Checkpoint, args: LlmArgs) -> None:
-        check_before_download(checkpoint, choose_backend(checkpoint, args)[0])
+        on_chosen_backend(checkpoint, args, lambda args, _: check_before_download(checkpoint, args))
 
     if any(needs_download(open_source(args.model, args.revision), args) for args in models):
         for args in models:
@@ -112,7 +112,7 @@ def needs_download(source: Source, args: LlmArgs) -> bool:
     """Whether a load would download weights: those of the model, or of its draft model."""
     if args.backend == "mocker":
         return False
-    if missing_weights(source, reads_pickles=True):
+    if missing_weights(source):
         return True
     draft = args.speculative_config
     return isinstance(draft, DraftTargetDecodingConfig) and bool(
@@ -171,11 +171,13 @@ def load_tokenizer(origin: Path | Settings, args: LlmArgs) -> Tokenizer:
 
 def explain(args: LlmArgs) -> dict[str, str]:
     check_options(args)
-    return on_chosen_device(args, partial(_explain, open_checkpoint(args)))
+    checkpoint = open_checkpoint(args)
+    return on_chosen_device(
+        args, lambda args: on_chosen_backend(checkpoint, args, partial(_explain, checkpoint))
+    )
 
 
-def _explain(checkpoint: Checkpoint, args: LlmArgs) -> dict[str, str]:
-    args, reason = choose_backend(checkpoint, args)
+def _explain(checkpoint: Checkpoint, args: LlmArgs, reason: str | None) -> dict[str, str]:
     absent = _absent_files(checkpoint, args)
     checked_args = replace(args, skip_tokenizer_init=True) if "tokenizer" in absent else args
     tokenizer, run = preflight(checkpoint, checked_args, is_config_only=bool(absent))
