@@ -21,11 +21,14 @@ from benchmarks.gpu.shapes import LLAMA_1B, LLAMA_8B, TOY, RandomCheckpoint
 from benchmarks.slices import SLICES, tensors_of
 from tailrace.backends.cuda import CudaBackend
 from tailrace.backends.kv_range import KvRangeCheck
-from tailrace.checkpoint import ModelConfig
+from tailrace.checkpoint import ModelConfig, TensorRef
 from tailrace.checkpoint.quantized.raw import Form
 from tailrace.checkpoint.quantized.scheme import expected_tensor
 from tailrace.config import LlmArgs
 from tailrace.ops.cuda import CudaDevice, CudaStore, StepShape
+from tailrace.ops.cuda.kernels.gguf_blocks import LAYOUTS
+from tailrace.ops.cuda.matmul import Matmuls
+from tailrace.ops.cuda.rowwise import embedding
 
 RAGGED = TOY | {"hidden_size": 72, "intermediate_size": 1100, "head_dim": 12, "vocab_size": 211}
 SMALL_MIXTRAL = TOY | {"architectures": ["MixtralForCausalLM"], "hidden_size": 256}
@@ -70,6 +73,10 @@ WANTED = {
 }
 # These take the tiles of other cases, and differ only in what does not depend on the GPU.
 ON_ONE_CARD = {"1b-float16", "ragged-bias", "ragged-q4_0", "experts-float32-router", "gelu"}
+# A case for each of these formats compiles one matrix's matmul at so many rows. 0 stands for an embedding.
+# The commonest take each tile. The others take one, on the GPU with the least shared memory.
+COMMON_FORMATS = dict.fromkeys(["q4_k", "block_fp8", "nvfp4"], (0, 1, 64, 4096))
+FORMAT_ROWS = dict.fromkeys(LAYOUTS, (4096,)) | COMMON_FORMATS
 
 
 class AbsentCard(CudaDevice):
@@ -98,6 +105,13 @@ def pad_with_zeros(path, tensors):
         file.truncate(max(each.offset + each.nbytes for each in tensors.values()))
 
 
+def stored_as(tensor, format):
+    if format in LAYOUTS:
+        return replace(tensor, dtype=format)
+    form = Form(format, (128, 128) if format == "block_fp8" else None)
+    return expected_tensor(SimpleNamespace(form_of=lambda _: form), tensor)
+
+
 def checkpoint_of(config, format, folder):
     if config["architectures"] != TOY["architectures"]:
         np.ones(2**17, np.int64).tofile(folder / "ones")
@@ -112,8 +126,7 @@ def checkpoint_of(config, format, folder):
     pad_with_zeros(folder / "weights", tensors)
     for name, tensor in list(tensors.items()):
         if len(tensor.shape) == 2 and format:
-            form = Form(format, (128, 128) if format == "block_fp8" else None)
-            tensors[name] = expected_tensor(SimpleNamespace(form_of=lambda _, form=form: form), tensor)
+            tensors[name] = stored_as(tensor, format)
         if "_proj" in name and config.get("mlp_bias"):
             tensors[name.replace("weight", "bias")] = replace(
                 tensor, offset=0, nbytes=2 * tensor.shape[0], shape=tensor.shape[:1]
@@ -144,7 +157,24 @@ def compile_case(device, name):
     assert {launch.compile().hash for launch in filter(device.wants, later)} <= ahead.keys(), (
         "a step would wait for the compiler"
     )
-    for launch in ahead.values():
+    return facts_of(name, ahead.values())
+
+
+def compile_format(device, format):
+    store, size = CudaStore(device), 4096
+    matrix = store.matrix([stored_as(TensorRef("w", Path(), 0, 0, "bfloat16", (size, size)), format)])
+    x, ids = device.empty(size, size, dtype=store.settle()), device.empty(1, 1, dtype=torch.int32)
+    store.load()
+    matmuls = Matmuls(device, [matrix], size)
+    launches = (
+        matmuls.launches(x, x, matrix, rows)[0] if rows else embedding(x, matrix, ids, ids, ids, 1)
+        for rows in FORMAT_ROWS[format]
+    )
+    return facts_of(format, launches)
+
+
+def facts_of(name, launches):
+    for launch in launches:
         kernel = launch.compile()
         yield {
             "case": name,
@@ -175,6 +205,6 @@ if __name__ == "__main__":
     KvRangeCheck.why_unfit = lambda *_: None
     card = AbsentCard("meta", f"sm_{capability}", divmod(capability, 10), {80: 108, 90: 132}[capability])
     cases = [name for name in CASES if card.has_fp8 or not ("fp8" in name or name in ON_ONE_CARD)]
-    for case in sys.argv[2:] or cases:
-        for facts in compile_case(card, case):
+    for case in sys.argv[2:] or [*cases, *(COMMON_FORMATS if card.is_hopper else FORMAT_ROWS)]:
+        for facts in (compile_case if case in CASES else compile_format)(card, case):
             print(json.dumps(facts), flush=True)

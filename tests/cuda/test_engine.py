@@ -251,12 +251,12 @@ def test_a_model_that_does_not_fit_says_what_to_do(small, monkeypatch):
         engine(small)
 
 
-def test_fp8_is_refused_before_hopper_and_its_checkpoints_are_expanded(small, monkeypatch):
+def test_fp8_is_refused_before_hopper_and_its_checkpoints_are_read_as_blocks(small, monkeypatch):
     monkeypatch.setattr(type(DEVICE), "has_fp8", False)
     with pytest.raises(DeviceError, match="Hopper"):
         engine(small, quantization="fp8")
     with engine(quantized_toys.FILES / "modelopt") as llm:
-        assert "fp8" not in llm._service.info.summary
+        assert "block_fp8" in llm._service.info.summary
 
 
 @pytest.mark.parametrize(

@@ -1,17 +1,24 @@
 """Packs and quantizes weights, on the GPU, into the layouts that `kernels/matmul.py` reads."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from tailrace.checkpoint.scaled import FP8_BLOCK, NVFP4_BLOCK, Scaled, scaled_floats
+from tailrace.checkpoint.tensor import SCALED_FORMATS, as_floats
 from tailrace.errors import CheckpointError
 from tailrace.ops.cuda.cache import FP8
+from tailrace.ops.cuda.kernels.gguf_blocks import LAYOUTS
 from tailrace.ops.cuda.kernels.matmul import MXFP4_BITS
 
 GROUP = 32
 CODE_BITS = {"q8_0": 8, "q4_0": 4, "q4_1": 4, "mxfp4": 4}
-PACKED_FORMATS = (*CODE_BITS, "fp8")
+PACKED_FORMATS = (*CODE_BITS, *SCALED_FORMATS, *LAYOUTS)
 
 
 class Packed(NamedTuple):
@@ -27,6 +34,13 @@ def layout(format: str, inputs: int) -> list[tuple[int, torch.dtype] | None]:
     """The width and the type of each field of `Packed`."""
     if format == "fp8":
         return [(inputs, torch.uint8), None, None, (1, torch.float32)]
+    if format == "block_fp8":
+        return [(inputs, torch.uint8), (-(-inputs // FP8_BLOCK), torch.float32), None, None]
+    if format == "nvfp4":
+        return [(inputs // 2, torch.uint8), (inputs // NVFP4_BLOCK, torch.uint8), None, (1, torch.float32)]
+    if block := LAYOUTS.get(format):
+        count, codes = inputs // block.inputs, block.stop - block.start
+        return [(count * codes, torch.uint8), (count * (block.size - codes), torch.uint8), None, None]
     if format not in CODE_BITS:
         return [(inputs, getattr(torch, format)), None, None, None]
     groups = -(-inputs // GROUP)
@@ -41,8 +55,39 @@ def layout(format: str, inputs: int) -> list[tuple[int, torch.dtype] | None]:
     ]
 
 
+@cache
+def codebook(format: str) -> NDArray[np.int8] | None:
+    """The values that an IQ type's codes stand for."""
+    if not format.startswith("iq"):
+        return None
+    from gguf import quants
+
+    if format.startswith("iq4"):
+        return np.array(quants.IQ4_NL.kvalues, np.int8)
+    kind = getattr(quants, format.upper())
+    kind.init_grid()
+    return np.array(kind.grid, np.int8).ravel()
+
+
+def from_scaled(arrays: Scaled, format: str, upload: Callable[[NDArray[Any]], Tensor]) -> Packed:
+    """FP8 with a scale for each row can become block FP8, whose kernel needs no FP8 in the GPU."""
+    codes, scales, block_scales = (
+        None if each is None else upload(np.array(each, order="C")) for each in arrays
+    )
+    assert codes is not None and scales is not None
+    if format != "block_fp8":
+        return Packed(codes, block_scales, channel_scales=scales)
+    if (codes & 0x7F == 0x7F).any():  # That kernel would read E4M3's NaN as a number.
+        raise CheckpointError("Cannot load the weights: a weight is not finite.")
+    return Packed(codes, scales.expand(-1, -(-codes.shape[1] // FP8_BLOCK)))
+
+
 def from_blocks(stored: Tensor, format: str) -> Packed:
     """From GGUF's blocks: a scale, perhaps an offset, and codes."""
+    if block := LAYOUTS.get(format):
+        blocks = stored.view(len(stored), -1, block.size)
+        headers = torch.cat([blocks[..., : block.start], blocks[..., block.stop :]], -1)
+        return Packed(blocks[..., block.start : block.stop].flatten(1), headers.flatten(1))
     if format == "mxfp4":
         return _from_mxfp4(stored.view(len(stored), -1, 17))
     header = 4 if format == "q4_1" else 2
@@ -80,10 +125,22 @@ def from_floats(values: Tensor, format: str) -> Packed:
 
 
 def to_floats(packed: Packed, format: str, dtype: torch.dtype) -> Tensor:
-    """Dequantizes to the values that a kernel uses with activations of `dtype`. Rows keep their padding."""
+    """On the host, the values that a kernel uses with activations of `dtype`. Rows keep their padding."""
     codes, scales, offsets, channel_scales = packed
     if scales is None:
         values = (codes.view(FP8) if format == "fp8" else codes).float()
+    elif block := LAYOUTS.get(format):
+        body = codes.view(len(codes), -1, block.stop - block.start)
+        headers = scales.view(*body.shape[:2], -1)
+        stored = torch.cat([headers[..., : block.start], body, headers[..., block.start :]], -1).flatten(1)
+        values = (
+            torch.from_numpy(as_floats(stored.numpy().ravel(), format)).view(len(codes), -1).to(dtype).float()
+        )
+    elif format == "block_fp8":
+        values = torch.from_numpy(scaled_floats(Scaled(codes.numpy(), scales.numpy()))).to(dtype).float()
+    elif format == "nvfp4":
+        ones = np.ones((len(codes), 1), np.float32)
+        values = torch.from_numpy(scaled_floats(Scaled(codes.numpy(), ones, scales.numpy())))
     elif format == "mxfp4":
         halves = codes.view(torch.int16).view(len(codes), -1, 8).int()
         quarters = [sum((halves >> at & 1) << bit for bit, at in enumerate(each)) for each in MXFP4_BITS]

@@ -42,6 +42,7 @@ class Matmuls:
 
     def __init__(self, device: CudaDevice, matrices: Collection[CudaMatrix], max_rows: int) -> None:
         self._device = device
+        matrices = [run for matrix in matrices for _, run in matrix.runs]
         sums = max((_segments(each) * each.channels for each in matrices if _segments(each) > 1), default=0)
         self._partials = device.empty(sums * tiles.MAX_SPLIT_K_ROWS, dtype=torch.float32)
         self._fp8_inputs = Fp8Activations(device, ((each, max_rows) for each in matrices))
@@ -55,6 +56,25 @@ class Matmuls:
         gate: Gate | None = None,
         updates: Tensor | None = None,
     ) -> list[Launch]:
+        """`updates` is what LoRA adds to the sums, as [row, channel], flattened."""
+        launches = []
+        for first, run in matrix.runs:
+            own_y, own_updates = y, updates
+            if first:
+                own_y, own_updates = y[:, first:], None if updates is None else updates[first:]
+            launches += self._of_run(own_y, x, run, rows, gate, own_updates, matrix.channels)
+        return launches
+
+    def _of_run(
+        self,
+        y: Tensor,
+        x: Tensor,
+        matrix: CudaMatrix,
+        rows: int,
+        gate: Gate | None,
+        updates: Tensor | None,
+        updates_stride: int,
+    ) -> list[Launch]:
         inputs, channels, segments = matrix.inputs, matrix.channels, _segments(matrix)
         spread = segments if rows <= tiles.MAX_SPLIT_K_ROWS else 1
         tile = tile_of(self._device, matrix, rows, spread)
@@ -66,7 +86,7 @@ class Matmuls:
                 *(*strided(y), *source, row_scales, *matrix.arguments, matrix.bias),
                 *((None, self._partials) if spread > 1 else (updates, None)),
                 *(rows, inputs, channels, matrix.outputs),
-                *(ceil_div(_segment_inputs(matrix), tile.depth), segments),
+                *(ceil_div(_segment_inputs(matrix), tile.depth), segments, updates_stride),
                 GATE=gate_of(matrix, gate),
                 SEGMENTED=segments > 1,
                 **tile_options(matrix, tile),
@@ -89,6 +109,7 @@ class Matmuls:
                         rows,
                         channels,
                         matrix.outputs,
+                        updates_stride,
                         segments,
                         gate_of(matrix, gate),
                         REDUCE_CHANNELS,
@@ -102,13 +123,12 @@ class Matmuls:
 def tile_of(device: CudaDevice, matrix: CudaMatrix, rows: int, spread: int) -> tiles.MatmulTile:
     if matrix.format == "mxfp4" and not device.is_hopper:
         rows = min(rows, 64)  # A taller MXFP4 tile needs over 99 KB of shared memory.
-    is_packed = matrix.format in PACKED_FORMATS
-    return tiles.matmul_tile(device, matrix.packed.codes.dtype, is_packed, matrix.channels, rows, spread)
+    return tiles.matmul_tile(device, matrix.format, matrix.channels, rows, spread)
 
 
-def tile_options(matrix: CudaMatrix, tile: tiles.MatmulTile) -> dict[str, int]:
+def tile_options(matrix: CudaMatrix, tile: tiles.MatmulTile) -> dict[str, int | str]:
     return {
-        "BITS": matrix.bits,
+        "BITS": matrix.format,
         "WHOLE": matrix.inputs % tile.depth == 0,
         "CHANNELS": tile.channels,
         "ROWS": tile.rows,

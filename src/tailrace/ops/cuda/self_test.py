@@ -77,12 +77,15 @@ def check_matmul(
     device: CudaDevice, matrix: CudaMatrix, gate: Gate | None, matmuls: Iterable[Matmul]
 ) -> None:
     pattern = exact_inputs("x", DISTINCT_ROWS, matrix.inputs, LARGEST_INPUT, matrix.inputs) / np.float32(16)
-    every = np.arange(matrix.outputs)
-    outputs = np.union1d(every[:END_OUTPUTS], every[-END_OUTPUTS:])
+    runs = [(first, run, _ends(run.outputs)) for first, run in matrix.runs]
+    outputs = np.concatenate([first + own for first, _, own in runs])
     own_pattern, own_outputs, expected = device.upload(pattern), device.upload(outputs), None
     for y, x, launches in matmuls:
         if expected is None:
-            expected = _expected_matmul(device, matrix, gate, pattern, outputs, x.dtype, y.dtype)
+            parts = [
+                _expected_matmul(device, run, gate, pattern, own, x.dtype, y.dtype) for _, run, own in runs
+            ]
+            expected = Expected(*map(np.hstack, zip(*parts, strict=True)))
         for row, values in enumerate(own_pattern):
             x[row::DISTINCT_ROWS] = values
         y.fill_(np.nan)
@@ -129,6 +132,11 @@ def check_row_attention(device: CudaDevice, op: Attention, layout: RowLayout, sc
     values = row[:, value_start : value_start + heads * value_width].reshape(length, heads, -1)
     reference = partial(attention, q, keys, values, scale=scale, window=window)
     _check_steps(device, op, inputs, reference, "latent attention")
+
+
+def _ends(outputs: int) -> Integers:
+    every = np.arange(outputs)
+    return np.union1d(every[:END_OUTPUTS], every[-END_OUTPUTS:])
 
 
 def _expected_matmul(

@@ -1,20 +1,23 @@
 """Weights for the CUDA kernels, streamed from the files to the GPU."""
 
 from collections import Counter
-from collections.abc import Collection, Container, Iterable, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import chain, groupby
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tailrace.checkpoint import Fp8Ref, TensorRef
+from tailrace.checkpoint.scaled import ScaledRef
+from tailrace.checkpoint.tensor import SCALED_FORMATS
 from tailrace.errors import DeviceError
 from tailrace.ops.cuda import formats
 from tailrace.ops.cuda.cache import FP8
 from tailrace.ops.cuda.device import CudaDevice, ceil_div
-from tailrace.ops.cuda.formats import CODE_BITS, PACKED_FORMATS, Packed
+from tailrace.ops.cuda.formats import PACKED_FORMATS, Packed
 from tailrace.ops.cuda.kernels.matmul import GATE_RUN
 from tailrace.ops.interface import FLOAT_FORMATS, Floats
 
@@ -40,25 +43,42 @@ class CudaMatrix:
         self.outputs = sum(part.shape[0] for part in self.parts) // (1 + self.gated)
         run = GATE_RUN.value
         self.channels: int = 2 * run * ceil_div(self.outputs, run) if self.gated else self.outputs
+        self._runs: list[tuple[int, CudaMatrix]] = []
+
+    @property
+    def runs(self) -> "list[tuple[int, CudaMatrix]]":
+        """What holds the weights: a matrix for each run of parts in one format, with its first output."""
+        return self._runs or [(0, self)]
 
     @property
     def formats(self) -> list[str]:
-        return [self.format]
+        return [run.format for _, run in self.runs]
 
     @property
-    def bits(self) -> int:
-        return CODE_BITS.get(self.format, 0)
+    def bits(self) -> str:
+        return self.format
 
     @property
     def bytes(self) -> int:
         fields = filter(None, formats.layout(self.format, self.inputs))
         return self.channels * sum(width * dtype.itemsize for width, dtype in fields)
 
-    def place(self, packed: Packed, bias: Tensor | None, device: CudaDevice) -> None:
+    def split(self, format_of: Callable[[TensorRef], str | None]) -> None:
+        runs, first = [list(parts) for _, parts in groupby(self.parts, format_of)], 0
+        if len(runs) > 1:
+            self._runs = []
+            for parts in runs:
+                stop = first + sum(part.shape[0] for part in parts)
+                bias = None if self.stored_bias is None else self.stored_bias[first:stop]
+                self._runs.append((first, CudaMatrix(parts, bias, gated=False)))
+                first = stop
+
+    def place(self, packed: Packed, bias: Tensor | None, codebook: Tensor | None, device: CudaDevice) -> None:
         self.packed, self.bias = packed, bias
         codes, scales, offsets, channel_scales = self.packed
+        is_fp8 = self.format == "fp8" or (self.format == "block_fp8" and device.has_fp8)
         self.arguments = (
-            *(codes.view(FP8) if self.format == "fp8" else codes, scales, offsets),
+            *(codes.view(FP8) if is_fp8 else codes, scales, offsets if codebook is None else codebook),
             *(codes.shape[1], 0 if scales is None else scales.shape[1], channel_scales),
         )
         """The weights as kernel arguments."""
@@ -74,7 +94,7 @@ class CudaMatrix:
         return (output // run * 2 + half) * run + output % run
 
 
-def _allocate(stack: Sequence[CudaMatrix], device: CudaDevice) -> None:
+def _allocate(stack: Sequence[CudaMatrix], codebook: Tensor | None, device: CudaDevice) -> None:
     """Allocates the matrices contiguously, so that a grouped matmul can index them from the first."""
     first = stack[0]
     rows = len(stack), first.channels
@@ -86,7 +106,7 @@ def _allocate(stack: Sequence[CudaMatrix], device: CudaDevice) -> None:
     fields.append(device.zeros(*rows, dtype=torch.float32) if has_bias else None)
     for index, matrix in enumerate(stack):
         *own, bias = (None if each is None else each[index] for each in fields)
-        matrix.place(Packed(*own), bias, device)  # type: ignore[arg-type]
+        matrix.place(Packed(*own), bias, codebook, device)  # type: ignore[arg-type]
 
 
 class CudaStore:
@@ -106,6 +126,7 @@ class CudaStore:
         self._quantization = quantization
         self.matrices: list[CudaMatrix] = []
         self._stacks: list[Sequence[CudaMatrix]] = []
+        self._tables: set[CudaMatrix] = set()
 
     def matrix(
         self,
@@ -119,7 +140,8 @@ class CudaStore:
         return self.matrices[-1]
 
     def table(self, parts: Sequence[TensorRef]) -> CudaMatrix:
-        return self.matrix(parts)
+        self._tables.add(table := self.matrix(parts))
+        return table
 
     def vector(self, values: Floats) -> Tensor:
         return self._device.upload(np.array(values, np.float32))
@@ -138,7 +160,11 @@ class CudaStore:
         """
         self._stacks = list({stack[0]: stack for stack in stacks}.values())
         stacked = {matrix for stack in self._stacks for matrix in stack}
-        self._stacks += [[matrix] for matrix in self.matrices if matrix not in stacked]
+        for matrix in (matrix for matrix in self.matrices if matrix not in stacked):
+            # A gate and its up channel are in one tile, and a table is looked up in one array.
+            if not (matrix.gated or matrix.exact or self._quantization or matrix in self._tables):
+                matrix.split(self._kept_format)
+            self._stacks += [[run] for _, run in matrix.runs]
         packed = [self._packed_format(stack, stack[0] in tables) for stack in self._stacks]
         sizes: Counter[str] = Counter()
         for part in _parts_of(self.matrices):
@@ -155,20 +181,24 @@ class CudaStore:
             for matrix in stack:
                 matrix.format = "float32" if is_widened else format or dtype
                 matrix.quantizes_activations = quantizes_activations
+        for matrix in self.matrices:
+            matrix.format = "+".join(matrix.formats)
         activations: torch.dtype = getattr(torch, dtype)
         return activations
 
     def bytes_by_format(self) -> Counter[str]:
         sizes: Counter[str] = Counter()
-        for matrix in self.matrices:
+        for matrix in chain(*self._stacks):
             sizes[matrix.format] += matrix.bytes
         return sizes
 
     def load(self) -> None:
         pieces = []
+        books = {format: formats.codebook(format) for format in self.bytes_by_format()}
+        codebooks = {format: self._device.upload(book) for format, book in books.items() if book is not None}
         for stack in self._stacks:
-            _allocate(stack, self._device)
-        for matrix in self.matrices:
+            _allocate(stack, codebooks.get(stack[0].format), self._device)
+        for matrix in chain(*self._stacks):
             first = 0
             for rows in (rows for part in matrix.parts for rows in _pieces_of(part)):
                 pieces.append((matrix, first, rows))
@@ -180,11 +210,10 @@ class CudaStore:
         upload = self._device.upload
         if rows.dtype in FLOAT_FORMATS:
             piece = formats.from_floats(upload(rows.stored()).view(getattr(torch, rows.dtype)), matrix.format)
+        elif isinstance(rows, ScaledRef) and matrix.format in SCALED_FORMATS:
+            piece = formats.from_scaled(rows.arrays(), matrix.format, upload)
         elif rows.dtype != matrix.format:
             piece = formats.from_floats(upload(np.array(rows.read())), matrix.format)
-        elif isinstance(rows, Fp8Ref):
-            codes, scales, _ = rows.arrays()
-            piece = Packed(upload(np.array(codes)), channel_scales=upload(np.array(scales)))
         else:
             piece = formats.from_blocks(upload(rows.stored()), rows.dtype)
         channels = matrix.channels_of(first, rows.shape[0], self._device)
@@ -196,13 +225,19 @@ class CudaStore:
         """Returns the quantized format, or None for the activations' type. Unsupported formats get None."""
         if stack[0].exact or any(part.name in self._extreme for part in _parts_of(stack)):
             return None
-        stored = {part.dtype for part in _parts_of(stack)}
         if self._quantization is None:
-            only = stored.pop() if len(stored) == 1 and self._dtype is None else None
-            return only if only in PACKED_FORMATS and (only != "fp8" or self._device.has_fp8) else None
+            kept = set(map(self._kept_format, _parts_of(stack)))
+            return kept.pop() if len(kept) == 1 else None
         for part in _parts_of(stack):
             part.check_quantizable(self._quantization)
         return None if is_table and self._quantization == "fp8" else self._quantization
+
+    def _kept_format(self, part: TensorRef) -> str | None:
+        if self._dtype is not None or part.dtype not in PACKED_FORMATS:
+            return None
+        if part.dtype in SCALED_FORMATS and not isinstance(part, ScaledRef):
+            return None  # Its scales do not fit the format's blocks.
+        return "block_fp8" if part.dtype == "fp8" and not self._device.has_fp8 else part.dtype
 
 
 def multiply_stored(x: Floats, matrix: CudaMatrix) -> Floats:

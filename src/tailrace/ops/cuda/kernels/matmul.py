@@ -7,6 +7,8 @@ computes them or several.
 
 `codes` is [channel, input]: floats, FP8, unsigned bytes, or nibbles with the even input in the low one.
 Integers have a scale, and perhaps an offset, for each 32 inputs. Without an offset they are symmetric.
+Block FP8 has a float32 scale for each 128 inputs, and NVFP4 an E4M3 byte for each 16. For the types of
+`gguf_blocks`, `scales` holds the blocks' headers, and `offsets` the type's codebook. BITS names the format.
 
 MXFP4 has four int32 words for each group, and a scale byte that is a float's exponent field. Half h of word t
 holds inputs 8j + 2t + h for j from 0 to 3, which are those that a tensor core takes from one thread. Their
@@ -17,8 +19,9 @@ import triton
 import triton.language as tl
 
 from tailrace.ops.cuda.kernels.common import INF, Block, Pointer, Scalar
+from tailrace.ops.cuda.kernels.gguf_blocks import is_gguf, load_blocks
 
-GROUP = tl.constexpr(32)
+GROUP, FP8_GROUP, NVFP4_GROUP = tl.constexpr(32), tl.constexpr(128), tl.constexpr(16)
 MXFP4_BITS = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (10, 11, 13, 14))
 """For each j, where the code's bits lie in the half, from its lowest to its sign."""
 
@@ -75,6 +78,32 @@ def _from_mxfp4(words: Block, exponents: Block, KIND: tl.constexpr) -> Block:
 
 
 @triton.jit
+def _from_e4m3(codes: Block) -> Block:
+    """A byte's bits are moved to a float16's places, where they stand for 2^-8 of its value."""
+    if codes.dtype == tl.uint8:
+        bits = codes.to(tl.uint16)
+        values = ((bits & 0x7F) << 7 | (bits & 0x80) << 8).to(tl.float16, bitcast=True).to(tl.float32) * 256
+    else:
+        values = codes.to(tl.float32)
+    return values
+
+
+@triton.jit
+def _from_nvfp4(pairs: Block, scales: Block) -> Block:
+    """A code times its block's scale is exact in 16 bits. The matrix's own scale is applied to the sums."""
+    codes = tl.interleave(pairs & 15, pairs >> 4).to(tl.uint16)
+    values = ((codes & 7) << 9 | (codes & 8) << 12).to(tl.float16, bitcast=True).to(tl.float32)
+    return _times(values, _from_e4m3(scales) * 16384)
+
+
+@triton.jit
+def _times(values: Block, factors: Block) -> Block:
+    """Each of a channel's factors belongs to an equal run of its values."""
+    groups = tl.reshape(values, [values.shape[0], factors.shape[1], values.shape[1] // factors.shape[1]])
+    return tl.reshape(groups * factors[:, :, None], values.shape)
+
+
+@triton.jit
 def load_weights(
     codes: Pointer,
     scales: Pointer,
@@ -88,20 +117,35 @@ def load_weights(
     WHOLE: tl.constexpr,
     KIND: tl.constexpr,
 ) -> Block:
-    """The `step`th run of DEPTH inputs, for use as KIND. Floats and FP8 have BITS 0, and come as stored."""
-    PER_NUMBER: tl.constexpr = codes.dtype.element_ty.primitive_bitwidth // BITS if BITS else 1
-    stored = _columns(codes, channels, code_width, step, DEPTH // PER_NUMBER, WHOLE)
-    if BITS == 0:
-        weights = stored
-    elif PER_NUMBER == 8:
+    """The `step`th run of DEPTH inputs, for use as KIND. Floats and FP8 come as stored."""
+    if is_gguf(BITS):
+        weights = load_blocks(
+            codes, scales, offsets, code_width, scale_width, channels, step, BITS, DEPTH, WHOLE
+        )
+    elif scales is None:
+        weights = _columns(codes, channels, code_width, step, DEPTH, WHOLE)
+    elif BITS == "block_fp8":
+        stored = _columns(codes, channels, code_width, step, DEPTH, WHOLE)
+        COUNT: tl.constexpr = (DEPTH + FP8_GROUP - 1) // FP8_GROUP
+        own = step // (COUNT * FP8_GROUP // DEPTH)  # Several shallow steps lie in one block.
+        weights = _times(_from_e4m3(stored), _columns(scales, channels, scale_width, own, COUNT, WHOLE))
+    elif BITS == "nvfp4":
+        stored = _columns(codes, channels, code_width, step, DEPTH // 2, WHOLE)
+        weights = _from_nvfp4(
+            stored, _columns(scales, channels, scale_width, step, DEPTH // NVFP4_GROUP, WHOLE)
+        )
+    elif BITS == "mxfp4":
+        stored = _columns(codes, channels, code_width, step, DEPTH // 8, WHOLE)
         weights = _from_mxfp4(
             stored, _columns(scales, channels, scale_width, step, DEPTH // GROUP, WHOLE), KIND
         )
     else:
-        if BITS == 4:
+        PER_BYTE: tl.constexpr = 1 if BITS == "q8_0" else 2
+        stored = _columns(codes, channels, code_width, step, DEPTH // PER_BYTE, WHOLE)
+        if PER_BYTE == 2:
             stored = tl.interleave(stored & 15, stored >> 4)
         # OR-ing an integer into the mantissa of 2^23 makes it a float, eight times faster than converting.
-        ZERO: tl.constexpr = 8388608.0 + (2 ** (BITS - 1) if offsets is None else 0)
+        ZERO: tl.constexpr = 8388608.0 + (2 ** (8 // PER_BYTE - 1) if offsets is None else 0)
         weights = (stored.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - ZERO
         groups = tl.reshape(weights, [channels.shape[0], DEPTH // GROUP, GROUP])
         factors = _columns(scales, channels, scale_width, step, DEPTH // GROUP, WHOLE)
@@ -177,7 +221,7 @@ def epilogue(
     outputs: Scalar,
     GATE: tl.constexpr,
     updates: Pointer = None,
-    channels: Scalar = 0,
+    updates_stride: Scalar = 0,
 ) -> None:
     """The matmul's epilogue: applies scales, LoRA updates, bias and gate, and stores [channel, row].
 
@@ -189,7 +233,7 @@ def epilogue(
         sums *= tl.load(row_scales + row, row < rows, 0.0)[None, :]
     if updates is not None:
         sums += tl.load(
-            updates + row[None, :].to(tl.int64) * channels + channel[:, None], row[None, :] < rows, 0.0
+            updates + row[None, :].to(tl.int64) * updates_stride + channel[:, None], row[None, :] < rows, 0.0
         )
     if bias is not None:
         sums += tl.load(bias + channel)[:, None]
@@ -225,6 +269,7 @@ def multiply(
     outputs: Scalar,
     segment_steps: Scalar,
     segments: Scalar,
+    updates_stride: Scalar,
     BITS: tl.constexpr,
     GATE: tl.constexpr,
     SEGMENTED: tl.constexpr,
@@ -280,7 +325,7 @@ def multiply(
             outputs,
             GATE,
             updates,
-            channels,
+            updates_stride,
         )
     else:
         own = channel_tile * CHANNELS + tl.arange(0, CHANNELS)[:, None]
@@ -300,6 +345,7 @@ def split_k_reduce(
     rows: Scalar,
     channels: Scalar,
     outputs: Scalar,
+    updates_stride: Scalar,
     SEGMENTS: tl.constexpr,
     GATE: tl.constexpr,
     CHANNELS: tl.constexpr,
@@ -327,5 +373,5 @@ def split_k_reduce(
         outputs,
         GATE,
         updates,
-        channels,
+        updates_stride,
     )
