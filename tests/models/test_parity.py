@@ -15,7 +15,7 @@ from tests.support.toy import FAMILIES, OWN_SIZES, TOY, edit_config, save_toy
 from tests.support.truth import scored, transformers_logprobs
 
 PROMPT = np.random.default_rng(0).integers(TOY["vocab_size"], size=300).tolist()
-LARGE_FAMILIES = ("deepseek_v3", "glm_moe_dsa", "qwen4_exp")
+LARGE_FAMILIES = ("deepseek_v3", "gemma4", "glm_moe_dsa", "qwen4_exp")
 LARGE_FAMILIES += ("qwen3_next", "qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe")
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}

@@ -68,6 +68,8 @@ def error_beside_transformers(model, text, source=None, **options):
         slow("phi3", "tp2", {}),
         slow("gemma3", "tp2", {}),
         slow("gemma3", "pp2", {}),
+        slow("gemma4", "tp2", {}),
+        slow("gemma4", "tp2 ep2 pp2", {"num_kv_shared_layers": 0}),
         slow("gpt_oss", "tp2", {}),
         slow("gpt_oss", "tp4 ep2", {"num_attention_heads": 4}),
         slow("qwen3_moe", "pp2", {"mlp_only_layers": [0]}),

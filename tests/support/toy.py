@@ -12,6 +12,7 @@ FAMILIES = {
     "qwen3_moe": "Qwen3Moe",
     "gpt_oss": "GptOss",
     "gemma3": "Gemma3",
+    "gemma4": "Gemma4",
     "phi3": "Phi3",
     "smollm3": "SmolLM3",
     "deepseek_v3": "DeepseekV3",
@@ -88,6 +89,23 @@ OWN_SIZES = {
     "qwen3_moe": {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 44},
     "gpt_oss": EXPERTS | {"sliding_window": 37},
     "gemma3": {"sliding_window": 37, "layer_types": ["sliding_attention", "full_attention"]},
+    "gemma4": {  # All that any of its sizes has.
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "sliding_window": 37,
+        "global_head_dim": 24,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 10,
+        "vocab_size_per_layer_input": 440,
+        "enable_moe_block": True,
+        "num_experts": 5,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 44,
+        "final_logit_softcapping": 3.0,
+    },
     "phi3": {"pad_token_id": 0},
     "smollm3": {"pad_token_id": 0, "no_rope_layer_interval": 2},
 }
@@ -108,7 +126,6 @@ TOY = {
 
 
 def save_toy(folder, family="llama", *, dtype="float32", shard_size="1GB", **config):
-    """Weights are large enough, and norms and biases random enough, that a wrong op shows."""
     import torch
     import transformers
 
@@ -117,6 +134,12 @@ def save_toy(folder, family="llama", *, dtype="float32", shard_size="1GB", **con
     torch.manual_seed(0)
     kind = getattr(transformers, f"{name}ForCausalLM")
     model = kind(kind.config_class(**TOY | OWN_SIZES.get(family, {}) | config))
+    randomize(model).to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
+    return Path(folder)
+
+
+def randomize(model):
+    """Weights are large enough, and norms and biases random enough, that a wrong op shows."""
     for key, parameter in model.named_parameters():
         if parameter.ndim > 1:
             parameter.data.normal_(std=1.5 * parameter.shape[1] ** -0.5)
@@ -125,8 +148,9 @@ def save_toy(folder, family="llama", *, dtype="float32", shard_size="1GB", **con
     for key, buffer in model.named_buffers():
         if key.endswith("e_score_correction_bias"):
             buffer.normal_(std=0.2)
-    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
-    return Path(folder)
+        elif key.endswith("layer_scalar"):
+            buffer.uniform_(0.3, 1)
+    return model
 
 
 def edit_config(folder, *, drop=(), **changes):

@@ -4,6 +4,7 @@ from tailrace.models.bert import routing as _bert  # noqa: F401
 from tailrace.models.checks import NoTarget
 from tailrace.models.deepseek_v3 import routing as _deepseek_v3  # noqa: F401
 from tailrace.models.gemma3 import routing as _gemma3  # noqa: F401
+from tailrace.models.gemma4 import routing as _gemma4  # noqa: F401
 from tailrace.models.glm_moe_dsa import routing as _glm_moe_dsa  # noqa: F401
 from tailrace.models.gpt_oss import routing as _gpt_oss  # noqa: F401
 from tailrace.models.llama import routing as _llama  # noqa: F401

@@ -15,6 +15,7 @@ from tailrace.checkpoint.gguf.families.dense import (
     Qwen3Moe,
     SmolLM3,
 )
+from tailrace.checkpoint.gguf.families.gemma4 import Gemma4
 from tailrace.checkpoint.gguf.families.hybrid import Qwen3Next, Qwen35, Qwen35Moe
 from tailrace.checkpoint.gguf.families.mla import Deepseek2, GlmDsa
 from tailrace.checkpoint.gguf.families.qwen4_exp import Qwen4Exp
@@ -39,6 +40,7 @@ _FAMILIES: dict[str, type[Decoder]] = {
     "qwen4exp": Qwen4Exp,
     "gpt-oss": GptOss,
     "gemma3": Gemma3,
+    "gemma4": Gemma4,
     "phi3": Phi3,
     "smollm3": SmolLM3,
     "deepseek2": Deepseek2,
