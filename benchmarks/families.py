@@ -1,4 +1,4 @@
-"""Slices of the large families against the machine's limits, and gpt-oss's beside llama.cpp."""
+"""Slices of the large families against the machine's limits, and some of them beside llama.cpp."""
 
 import argparse
 import tempfile
@@ -10,6 +10,7 @@ from pathlib import Path
 from benchmarks import options, slices
 from benchmarks.compare import SETTLE_SECONDS
 from benchmarks.engines import Engines, Worker
+from benchmarks.gguf_slices import GGUF_SLICES, file_of
 from benchmarks.limits import best_limits
 from benchmarks.summary import Spread
 from benchmarks.workers.tailrace_worker import Tailrace
@@ -22,7 +23,8 @@ Figures = defaultdict[str, list[float]]
 
 def main() -> None:
     parser = options.make_parser(__doc__)
-    options.add_choices(parser, "--slices", slices.SLICES)
+    configs = slices.SLICES | GGUF_SLICES
+    options.add_choices(parser, "--slices", configs)
     options.add_round_flags(parser)
     parser.add_argument("--no_peer", action="store_true", help="leaves llama.cpp out")
     args = parser.parse_args()
@@ -30,22 +32,23 @@ def main() -> None:
     engines.peers.folder.mkdir(parents=True, exist_ok=True)
     for name in args.slices:
         with ExitStack() as stack:
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=engines.peers.folder)))
-            slices.write(slices.SLICES[name], folder)
+            if name in GGUF_SLICES:
+                model = file_of(name, engines.peers)
+            else:
+                model = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=engines.peers.folder)))
+                slices.write(configs[name], model)
             peers = {}
-            if name == "gpt-oss" and not args.no_peer:
-                file = engines.peers.gguf_of_slice(folder)
+            if (name in GGUF_SLICES or name == "gpt-oss") and not args.no_peer:
+                file = model if name in GGUF_SLICES else engines.peers.gguf_of_slice(model)
                 for flash in True, False:
                     worker = engines.start_llama(file, threads=args.threads, flash_attention=flash)
                     peers[f"llama.cpp, flash attention {'on' if flash else 'off'}"] = stack.enter_context(
                         worker
                     )
-            ours = Tailrace(model=str(folder), threads=args.threads, device="cpu", modeling_v2="require")
+            ours = Tailrace(model=str(model), threads=args.threads, device="cpu", modeling_v2="require")
             stack.callback(ours.close)
             print(name)
-            for label, values in measure(
-                ours, peers, slices.SLICES[name]["vocab_size"], engines, args
-            ).items():
+            for label, values in measure(ours, peers, configs[name]["vocab_size"], engines, args).items():
                 print(f"  {label:64} {Spread.of(values).text()}", flush=True)
 
 

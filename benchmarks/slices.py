@@ -101,17 +101,22 @@ class _NoStore:
         return lambda *arguments, **options: None
 
 
-def tensors_of(config: dict[str, Any]) -> dict[str, TensorRef]:
+class _WithStackedExperts(DummyWeights):
+    def __contains__(self, name: str) -> bool:
+        return name.endswith(".experts.gate_up_proj") or super().__contains__(name)
+
+
+def tensors_of(config: dict[str, Any], *, stacks_experts: bool = False) -> dict[str, TensorRef]:
     """Their names, types and shapes."""
     settings = ModelConfig(config)
-    weights = DummyWeights(settings, _NoStore())
+    weights = (_WithStackedExperts if stacks_experts else DummyWeights)(settings, _NoStore())
     resolve_target(settings, LlmArgs(model="slice"))(settings, weights)
     return weights.asked
 
 
-def write(config: dict[str, Any], folder: Path) -> Path:
+def write(config: dict[str, Any], folder: Path, *, stacks_experts: bool = False) -> Path:
     """As a checkpoint in the published form."""
-    tensors, header, end = tensors_of(config), {}, 0
+    tensors, header, end = tensors_of(config, stacks_experts=stacks_experts), {}, 0
     for name, tensor in tensors.items():
         offsets = [end, end := end + tensor.nbytes]
         header[name] = {
@@ -146,6 +151,7 @@ def _pieces(
     tensor: TensorRef, config: dict[str, Any], noise: dict[str, NDArray[Any]], random: np.random.Generator
 ) -> Iterator[NDArray[Any]]:
     name, count = tensor.name, math.prod(tensor.shape)
+    is_gemma = config["architectures"][0].startswith("Gemma")
     if tensor.dtype == "I64":
         sizes = np.full(count, config["ngram_vocab_size_base"])
         kinds = {
@@ -154,10 +160,12 @@ def _pieces(
             "offsets": sizes.cumsum() - sizes,
         }
         yield kinds[name.rpartition("_")[2]]
-    elif "norm" in name and name.endswith("weight"):
-        yield _bfloat16(np.ones(count, np.float32))
+    elif ("norm" in name and name.endswith("weight")) or name.endswith(("scale", "layer_scalar")):
+        # Gemma 4 does not scale its attention scores, so its queries are small.
+        yield _bfloat16(np.full(count, 0.1 if is_gemma and "q_norm" in name else 1, np.float32))
     else:
-        values = noise[name[-7:] if tensor.dtype == "U8" else "rows" if "embed_tokens" in name else "weights"]
+        is_unit = "embed_tokens" in name and not is_gemma  # Gemma scales its embeddings up itself.
+        values = noise[name[-7:] if tensor.dtype == "U8" else "rows" if is_unit else "weights"]
         for first in range(0, count, _NOISE // 2):
             start = random.integers(_NOISE // 2)
             yield values[start : start + min(_NOISE // 2, count - first)]
