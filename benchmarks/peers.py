@@ -109,18 +109,21 @@ class Peers:
                 arguments = (checkpoint_folder(model), "--outtype", "bf16", "--outfile", draft)
                 self._run(sys.executable, converter, *arguments, PYTHONPATH=str(self.llama_helpers()))
             else:
-                quantizer = self.llama_binaries() / "llama-quantize"
-                pure = [] if format in LLAMA_MIXTURES else ["--pure"]
-                kind = LLAMA_MIXTURES.get(format, format.upper())
-                self._run(quantizer, *pure, self.gguf(model, "bf16"), draft, kind)
+                self.quantize(self.gguf(model, "bf16"), draft, format)
         return file
 
-    def gguf_of_slice(self, folder: Path) -> Path:
+    def quantize(self, source: Path, target: Path, format: str) -> None:
+        pure = [] if format in LLAMA_MIXTURES else ["--pure"]
+        kind = LLAMA_MIXTURES.get(format, format.upper())
+        self._run(self.llama_binaries() / "llama-quantize", *pure, source, target, kind)
+
+    def gguf_of_slice(self, folder: Path, *flags: str) -> Path:
         """The same weights, bit for bit."""
         paths = os.pathsep.join(map(str, (self.llama_package() / "vendor/llama.cpp", self.llama_helpers())))
         converter, file = Path(__file__).parent / "workers/convert_slice.py", folder / "peer" / "slice.gguf"
         file.parent.mkdir()
-        self._run(sys.executable, converter, folder, "--outtype", "bf16", "--outfile", file, PYTHONPATH=paths)
+        arguments = (folder, "--outtype", "bf16", "--outfile", file, *flags)
+        self._run(sys.executable, converter, *arguments, PYTHONPATH=paths)
         return file
 
     def openvino_python(self) -> Path:
