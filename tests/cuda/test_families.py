@@ -11,7 +11,7 @@ from tailrace.models import NoTarget, resolve_target
 from tailrace.ops.cuda import StepMetadata
 from tests.cuda.harness import DEVICE, HALF
 from tests.cuda.test_engine import HALF_ERROR, bits, engine, errors, prompt, recording
-from tests.support.toy import save_toy
+from tests.support.toy import QUERY_SCALING, save_toy
 
 # The interpreter takes milliseconds for each program, so there are few heads, and windows end early.
 SMALL = {
@@ -35,6 +35,7 @@ SIZES = {
     "gemma4": {"sliding_window": 3, "moe_intermediate_size": 16},
     "phi3": {"num_hidden_layers": 1, "partial_rotary_factor": 0.5},
     "smollm3": {},
+    "ministral3": {"rope_parameters": QUERY_SCALING | {"original_max_position_embeddings": 2}},
     "deepseek_v3": LATENT,
     "glm_moe_dsa": LATENT | {"index_topk": 3},
     "qwen4_exp": {

@@ -6,7 +6,7 @@ from tailrace import LLM, SamplingParams
 from tailrace.checkpoint.processor import Processor
 from tests.cuda import interpreter
 from tests.images.pictures import file_of, picture, user
-from tests.images.toys import FAMILIES
+from tests.images.toys import FAMILIES, ON_AUTODEPLOY
 from tests.images.truth import TOLERANCE
 
 COUNT = 6
@@ -23,7 +23,7 @@ def folder(request, toy):
 def llm(folder):
     """Steps so small that every prompt is cut, and within an image where the model allows it."""
     with LLM(folder, dtype="float32", max_num_tokens=40, max_batch_size=8) as llm:
-        assert ("target Qwen4Exp" in llm._service.info.summary) == folder.name.startswith("qwen4_exp")
+        assert (llm._service.args.backend == "autodeploy") == folder.name.startswith(ON_AUTODEPLOY)
         yield llm
 
 

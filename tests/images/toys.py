@@ -6,10 +6,13 @@ from unittest import mock
 import tokenizers
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
-from tests.support.toy import OWN_SIZES
+from tests.support.toy import LATENT, OWN_SIZES, QUERY_SCALING
 
-FAMILIES = ("llava", "qwen2_5_vl", "qwen3_vl", "qwen4_exp", "gemma3")
+FAMILIES = ("llava", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen4_exp", "gemma3")
+"""Those whose processors need no torchvision."""
+ON_AUTODEPLOY = ("llava", "qwen2_5_vl")
 CONTEXT = 2048
 
 _SPECIAL = {
@@ -20,6 +23,8 @@ _SPECIAL = {
         "vision_start_token": "<|vision_start|>",
         "vision_end_token": "<|vision_end|>",
     },
+    "mistral3": {"image_token": "[IMG]", "image_break_token": "[IMG_BREAK]", "image_end_token": "[IMG_END]"},
+    "kimi_k25": {"image_token": "<|media_pad|>"},
     "gemma3": {
         "boi_token": "<start_of_image>",
         "image_token": "<image_soft_token>",
@@ -49,12 +54,14 @@ _TEXT = {
 _VISION = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
 
 
-def save_toy(folder, family):
+def save_toy(folder, family, **text_keys):
     transformers.logging.disable_progress_bar()
     tokenizer = _tokenizer(_SPECIAL["qwen" if "qwen" in family else family])
     ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
-    text = _TEXT | ids | {"vocab_size": len(tokenizer), "pad_token_id": None}
-    make = {"llava": _llava, "gemma3": _gemma3}.get(family, _qwen)
+    text = _TEXT | ids | {"vocab_size": len(tokenizer), "pad_token_id": None} | text_keys
+    make = {"llava": _llava, "gemma3": _gemma3, "mistral3": _mistral3, "kimi_k25": _kimi_k25}.get(
+        family, _qwen
+    )
     config, image_processor, settings, template = make(family, tokenizer, text)
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_config(config)
@@ -65,6 +72,10 @@ def save_toy(folder, family):
             parameter.data.normal_(mean=float("norm" in key or "ln_" in key), std=0.3)
     for part in model, tokenizer, image_processor:
         part.save_pretrained(folder)
+    if family == "qwen3_vl_moe":  # Its published stacks of experts are [expert, input, output].
+        tensors, own = load_file(folder / "model.safetensors"), model.state_dict()
+        stacks = {name: each.mT.contiguous() for name, each in own.items() if ".experts." in name}
+        save_file(tensors | stacks, folder / "model.safetensors", {"format": "pt"})
     kind = transformers.PROCESSOR_MAPPING[type(config)].__name__
     (folder / "processor_config.json").write_text(json.dumps({"processor_class": kind, **settings}))
     (folder / "chat_template.jinja").write_text(template)
@@ -127,13 +138,40 @@ def _gemma3(_, tokenizer, text):
     return config, images, {"image_seq_length": 36}, _TEMPLATE.replace("IMAGE", "<start_of_image>")
 
 
+def _mistral3(_, tokenizer, text):
+    config = transformers.Mistral3Config(
+        text_config={"model_type": "ministral3", "head_dim": 16, "rope_parameters": dict(QUERY_SCALING)}
+        | text,
+        vision_config=_VISION
+        | {"model_type": "pixtral", "head_dim": 16, "image_size": 224, "patch_size": 14},
+        image_token_index=tokenizer.image_token_id,
+        tie_word_embeddings=False,
+    )
+    images = transformers.PixtralImageProcessorPil(size={"longest_edge": 224}, patch_size=14)
+    return config, images, {"patch_size": 14, "spatial_merge_size": 2}, _TEMPLATE.replace("IMAGE", "[IMG]")
+
+
+def _kimi_k25(_, tokenizer, text):
+    """Its own image processor cannot be built without torchvision, so the file is another's."""
+    config = transformers.Kimi_K25Config(
+        text_config=text | LATENT | {"num_key_value_heads": 4},
+        vision_config=_VISION | {"pos_emb_height": 4, "pos_emb_width": 4},
+        projection_hidden_size=_VISION["hidden_size"],
+        image_token_id=tokenizer.image_token_id,
+        tie_word_embeddings=False,
+    )
+    return config, transformers.Qwen2VLImageProcessorPil(), {}, _TEMPLATE.replace("IMAGE", "<|media_pad|>")
+
+
 def _qwen(family, tokenizer, text):
     vision = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "out_hidden_size": 64}
     rope = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [4, 2, 2]}
-    if family == "qwen3_vl":
-        vision |= {"patch_size": 16, "deepstack_visual_indexes": [0], "num_position_embeddings": 64}
+    if family == "qwen3_vl_moe":
+        text = text | {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+    if family.startswith("qwen3_vl"):
+        vision |= {"patch_size": 16, "deepstack_visual_indexes": [0, 1], "num_position_embeddings": 64}
         text, rope = text | {"head_dim": 16}, rope | {"mrope_interleaved": True}
-    elif family == "qwen4_exp":  # The one with a native target.
+    elif family == "qwen4_exp":
         vision |= {"patch_size": 16, "num_position_embeddings": 64}
         text = {key: value for key, value in text.items() if key != "intermediate_size"}
         text |= OWN_SIZES[family] | {"head_dim": 16, "indexer_head_dim": 16}

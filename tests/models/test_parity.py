@@ -99,6 +99,7 @@ def test_rope_under_its_new_key_gives_the_same_bits(tmp_path):
 def test_sparse_config_takes_the_defaults_of_transformers(tmp_path, family):
     kv_heads, head_dim = {
         "mistral": (8, 2),
+        "ministral3": (8, 128),
         "mixtral": (8, 2),
         "qwen3": (32, 128),
         "qwen3_moe": (4, 2),

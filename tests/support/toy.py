@@ -6,6 +6,7 @@ from pathlib import Path
 FAMILIES = {
     "llama": "Llama",
     "mistral": "Mistral",
+    "ministral3": "Ministral3",
     "qwen2": "Qwen2",
     "qwen3": "Qwen3",
     "mixtral": "Mixtral",
@@ -75,7 +76,17 @@ NGRAMS = {
     "ngram_vocab_size_base": 100,
     "split_ngram_parts": 4,
 }
+QUERY_SCALING = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 64.0,
+    "original_max_position_embeddings": 32,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.1,
+}
 OWN_SIZES = {
+    "ministral3": {"rope_parameters": QUERY_SCALING},
     "deepseek_v3": LATENT,
     # With few heads, many scores would be 0, and transformers breaks ties in no fixed order.
     "glm_moe_dsa": LATENT | {"index_topk": 37, "index_head_dim": 20, "index_n_heads": 22},

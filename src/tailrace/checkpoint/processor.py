@@ -19,7 +19,6 @@ class Processor:
         except (OSError, ValueError):
             check_text_files(folder)
             raise
-        self.bos_token: str | None = self._processor.tokenizer.bos_token
         self.placeholder = str(self._processor.image_token)
         """What the chat template writes for an image."""
 

@@ -11,6 +11,7 @@ class Attention:
         self.layer = layer
         self.window = spec.windows[layer]
         self.uses_rope = layer not in spec.nope_layers
+        self.query_scaling, self.sees_ahead = spec.query_scaling, spec.sees_ahead
         self.head_dim = spec.head_dim
         self.scale = spec.attention_scale or spec.head_dim**-0.5
         self.ranks = weights.shard.tensor
@@ -47,7 +48,11 @@ class Attention:
             q, k = self.head_norms[0](ops, q), self.head_norms[1](ops, k)
         if self.uses_rope:
             q, k = ops.rope(q, angles, self.head_dim), ops.rope(k, angles, self.head_dim)
-        attended = ops.paged_attention(q, k, v, self.layer, self.scale, self.window, self.sinks)
+        if self.query_scaling:
+            q = ops.scale_by_position(q, *self.query_scaling)
+        attended = ops.paged_attention(
+            q, k, v, self.layer, self.scale, self.window, self.sinks, sees_ahead=self.sees_ahead
+        )
         if self.is_gated:
             attended = ops.gated(attended, gates[0])
         return self.ranks.sum(ops, ops.linear(attended, self.output))

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias, cast
 from tailrace.errors import ConfigError
 from tailrace.layers.attention import Attention
 from tailrace.layers.decoder_spec import DecoderSpec
+from tailrace.layers.images import ImageInputs
 from tailrace.layers.mlp import GatedMlp
 from tailrace.layers.weights import Cut, Weights
 from tailrace.ops import CacheShape, Ops, Tensor
@@ -67,6 +68,7 @@ class DecoderLayer:
 
 class Decoder:
     layer_class = DecoderLayer
+    images = ImageInputs()
     split_by: tuple[str, ...] = ("tensor", "pipeline")
     """The `<name>_parallel_size` options that it takes."""
 
@@ -106,9 +108,12 @@ class Decoder:
         return self.tables.embed(ops)
 
     def forward(self, ops: Ops, x: Tensor) -> Tensor:
-        angles = ops.rotary_angles(self.frequencies, self.rotary_scale)
-        for layer in self.layers:
+        x, _, mrope, deepstack = self.images(ops, x)
+        angles = ops.rotary_angles(self.frequencies, self.rotary_scale, *mrope)
+        for index, layer in enumerate(self.layers):
             x = layer(ops, x, angles)
+            if index < len(deepstack):
+                x = ops.add(x, deepstack[index])
         return self.norm(ops, x)
 
     def logits(self, ops: Ops, hidden: Tensor) -> Tensor:

@@ -44,6 +44,10 @@ class DecoderSpec:
     fused_qkv: bool = False
     gated_attention: bool = False
     """Whether `q_proj` has a gate after each head's query. Its sigmoid multiplies that head's output."""
+    query_scaling: tuple[float, int] | None = None
+    """The beta and the period of `scale_by_position`."""
+    sees_ahead: bool = False
+    """Whether attention is bidirectional within an image."""
     prefix: str = "model"
     """The module that holds the embedding, the layers and the last norm."""
     head: str = "lm_head"

@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, cast
 
-from tailrace.checkpoint import ModelConfig
+from tailrace.checkpoint import ModelConfig, TensorRef
+from tailrace.checkpoint.pieces import transposed
 from tailrace.errors import CheckpointError
 from tailrace.layers.decoder_spec import SmallSize
 from tailrace.layers.shard import Split, scaled
@@ -101,6 +102,18 @@ def expert_modules(
     return Experts([each.gate_up for each in mlps], [each.down for each in mlps])
 
 
+def _stacked_experts(
+    weights: Weights, module: str, count: int, hidden: int, inner: int
+) -> list[list[TensorRef]]:
+    """Each expert's gated matrix, and each one's `down`. Qwen3-VL publishes both stacks transposed."""
+    shapes = {f"{module}.gate_up_proj": (2 * inner, hidden), f"{module}.down_proj": (hidden, inner)}
+    # One of the two may be square, but not both.
+    if all(weights.shape_of(name) == (count, *shape[::-1]) for name, shape in shapes.items()):
+        stacks = (weights.tensor(name, count, *shape[::-1]) for name, shape in shapes.items())
+        return [list(map(transposed, stack.matrices())) for stack in stacks]
+    return [weights.tensor(name, count, *shape).matrices() for name, shape in shapes.items()]
+
+
 class Moe:
     """Each token goes through the few gated MLPs that a router likes best. Every rank has the router."""
 
@@ -122,9 +135,8 @@ class Moe:
     ) -> "Moe":
         """For checkpoints that have a module for each expert, or [expert, output, input] for all."""
         matrix = weights.matrix({f"{module}.{router}": routing.experts}, hidden, exact=True)
-        if (name := f"{module}.experts.gate_up_proj") in weights:
-            gate_up = weights.tensor(name, routing.experts, 2 * inner, hidden).matrices()
-            down = weights.tensor(f"{module}.experts.down_proj", routing.experts, hidden, inner).matrices()
+        if f"{module}.experts.gate_up_proj" in weights:
+            gate_up, down = _stacked_experts(weights, f"{module}.experts", routing.experts, hidden, inner)
             own = weights.shard.experts.part(routing.experts, "experts")
             rows, columns = inner_cuts(weights, weights.shard.within_expert, inner, down[0].name)
             experts = Experts(

@@ -140,6 +140,9 @@ class Weights:
     def format_of(self, name: str) -> str | None:
         return self._tensors[name].dtype if name in self._tensors else None
 
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        return self._tensors[name].shape if name in self._tensors else None
+
     def leave_to_others(self, module: str) -> None:
         """Another rank takes this module's tensors, and checks them."""
         self._others_modules.add(f"{module}.")

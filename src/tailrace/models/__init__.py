@@ -16,6 +16,7 @@ from tailrace.models.qwen3 import routing as _qwen3  # noqa: F401
 from tailrace.models.qwen3_5 import routing as _qwen3_5  # noqa: F401
 from tailrace.models.qwen3_moe import routing as _qwen3_moe  # noqa: F401
 from tailrace.models.qwen3_next import routing as _qwen3_next  # noqa: F401
+from tailrace.models.qwen3_vl import routing as _qwen3_vl  # noqa: F401
 from tailrace.models.qwen4_exp import routing as _qwen4_exp  # noqa: F401
 from tailrace.models.registry import registered_routes, resolve_target, routes
 from tailrace.models.smollm3 import routing as _smollm3  # noqa: F401

@@ -8,12 +8,9 @@ from typing import TYPE_CHECKING, ClassVar, Literal, Protocol, TypeGuard, runtim
 if TYPE_CHECKING:  # Routes import this module before a target is chosen, so it must stay cheap.
     from tailrace.checkpoint import ModelConfig
     from tailrace.layers.decoder import MtpModule
+    from tailrace.layers.images import ImageInputs
     from tailrace.layers.weights import Weights
     from tailrace.ops import CacheShape, Ops, Tensor
-
-IMAGE_COLUMNS = (1, 3)
-"""The widths that follow each token's image features in the rows that `HasVisionTower` is `given`: a flag
-that is 1 for an image token, and the offsets of its time, height and width from its position (M-RoPE)."""
 
 
 class Model(Protocol):
@@ -68,8 +65,8 @@ class HasMtp(Protocol):
 
 @runtime_checkable
 class HasVisionTower(Protocol):
-    vision_tower: str | None
-    """The prefix of the tower's tensors, or None if this checkpoint is for text only."""
+    images: "ImageInputs"
+    """What the backend must write for each row. Its `token` is None if this checkpoint is for text only."""
 
 
 @runtime_checkable

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
@@ -16,6 +16,7 @@ from tailrace.checkpoint.pooling import Pooling
 from tailrace.config import LlmArgs
 from tailrace.engine import Engine, EngineProcess, StepReport
 from tailrace.models.registry import has_callers_route
+from tailrace.service.images.lazy import LazyImageReader
 from tailrace.service.preflight import (
     check_before_download,
     check_options,
@@ -26,9 +27,6 @@ from tailrace.service.preflight import (
 )
 from tailrace.text import Tokenizer
 from tailrace.text.harmony import Harmony, choose_harmony
-
-if TYPE_CHECKING:
-    from tailrace.service.images.reader import ImageReader
 
 
 class LoadedModel(msgspec.Struct, frozen=True):
@@ -48,12 +46,9 @@ class LoadedModel(msgspec.Struct, frozen=True):
     """Only with `cache_transceiver_config`."""
     suppressed_token_ids: frozenset[int] = frozenset()
 
-    def image_reader(self) -> "ImageReader | None":
-        if self.backend.info.image_token is None:
-            return None
-        from tailrace.service.images.reader import ImageReader
-
-        return ImageReader(self.folder, self.args, self.backend.info)
+    def image_reader(self) -> LazyImageReader | None:
+        info = self.backend.info
+        return None if info.image_token is None else LazyImageReader(self.folder, self.args, info)
 
     def start_engine(
         self,

@@ -15,7 +15,7 @@ from tailrace.text.tokenizer import encode_tail
 from tailrace.types import checked_text, checked_token_ids, invalid
 
 if TYPE_CHECKING:
-    from tailrace.service.images.reader import ImageReader
+    from tailrace.service.images.lazy import LazyImageReader
 
 # Bounds the time that one prompt may take to tokenize.
 _CHARACTERS_PER_CONTEXT_TOKEN = 32
@@ -53,7 +53,7 @@ class Prompt(msgspec.Struct, frozen=True):
 
 class PromptBuilder:
     def __init__(
-        self, tokenizer: Tokenizer | None, info: BackendInfo, image_reader: "ImageReader | None" = None
+        self, tokenizer: Tokenizer | None, info: BackendInfo, image_reader: "LazyImageReader | None" = None
     ) -> None:
         self._tokenizer = tokenizer
         self._image_reader = image_reader
@@ -70,7 +70,7 @@ class PromptBuilder:
         if self._image_reader is None:
             where = sources[0].param
             raise InvalidRequestError(f"'{where}' is an image. {self._info.why_no_images}", where)
-        return self._image_reader.read(sources, param, cache_salt)
+        return self._image_reader.get(sources[0].param).read(sources, param, cache_salt)
 
     def from_ids(
         self,
@@ -108,8 +108,9 @@ class PromptBuilder:
                 f"for this model's context of {self._info.max_seq_len} tokens.",
                 param,
             )
-        if (reader := self._image_reader) is not None:
-            text = expand(text, reader.placeholder, images, param, is_chat, control.mark if control else str)
+        if images and self._image_reader is not None:
+            placeholder = self._image_reader.get(param).placeholder
+            text = expand(text, placeholder, images, param, is_chat, control.mark if control else str)
         limit = self._info.max_seq_len
         omitted, ids = encode_tail(tokenizer, text, add_special_tokens, limit, has_marks=control is not None)
         if omitted and images:
@@ -167,9 +168,9 @@ class PromptBuilder:
         text = render(documents or None)
         if documents and text == render(None):
             raise InvalidRequestError("This model's chat template does not use 'documents'.", "documents")
-        if add_special_tokens is None and (reader := self._image_reader) is not None:
+        if add_special_tokens is None and self._image_reader is not None:
             # This follows transformers' processors. LLaVA's template leaves BOS to the tokenizer.
-            add_special_tokens = not (reader.bos_token and unmarked(text).startswith(reader.bos_token))
+            add_special_tokens = not (tokenizer.bos_token and unmarked(text).startswith(tokenizer.bos_token))
         shown = [images[number] for number in marked_images(messages)] if images else []
         return self.from_text(
             text, bool(add_special_tokens), "messages", is_chat=True, images=shown, control=control

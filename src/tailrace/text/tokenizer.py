@@ -146,6 +146,7 @@ class Tokenizer:
         self.templates = templates
         self._all_pieces = TokenBytes(pipeline, skip_special_tokens=False)
         self._plain_pieces = TokenBytes(pipeline, skip_special_tokens=True)
+        self.bos_token = special_tokens.get("bos_token")
         eos = special_tokens.get("eos_token")
         self.eos_token_id: int | None = None if eos is None else backend.token_to_id(eos)
         self.vocab_size: int = backend.get_vocab_size()

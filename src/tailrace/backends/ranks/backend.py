@@ -4,12 +4,13 @@ import os
 import tempfile
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
 from tailrace.backends.executor import Executor, ProcessExecutor, load_remote_adapter
 from tailrace.backends.interface import Adapter, Backend, BackendInfo, Step, StepResult, Work
+from tailrace.backends.multimodal import LazyVisionTower
 from tailrace.backends.ranks.rank import RankWorker, local_rank
 from tailrace.checkpoint import Checkpoint
 from tailrace.config import DraftTargetDecodingConfig, LlmArgs, MTPDecodingConfig
@@ -61,10 +62,15 @@ class RankedBackend(Backend):
                 f"between them. The first: {first.summary}"
             ),
         )
+        # A rank runs one call at a time, so a tower there would hold up every step.
+        self._tower = LazyVisionTower(checkpoint)
         if draft_info is not None:
             self.draft_model = _DraftModelOnRankZero(self._executor, draft_info)
         if isinstance(args.speculative_config, MTPDecodingConfig):
             self.mtp = _ShardedMtpLayer(self._executor)
+
+    def encode_image(self, inputs: dict[str, Any]) -> Any:
+        return self._tower.encode(inputs)
 
     def submit(self, step: Step) -> None:
         self._executor.notify(RankWorker.submit, step)

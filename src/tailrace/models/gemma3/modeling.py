@@ -5,7 +5,18 @@ from tailrace.layers.mlp import GELU_GATE, GatedMlp
 from tailrace.layers.rope import Positive, read_rotary
 from tailrace.layers.weights import Weights
 from tailrace.models.gemma3.routing import with_rope_of
+from tailrace.models.wrapper import TOWER_TENSORS, has_vision_tower, image_inputs, text_config, text_modules
 from tailrace.ops import Ops, Tensor
+
+# The published wrappers leave out every key that has transformers' default.
+_DEFAULTS = {
+    "vocab_size": 262208,
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 8,
+    "tie_word_embeddings": True,
+}
 
 
 class Gemma3Layer(DecoderLayer):
@@ -24,30 +35,34 @@ class Gemma3Layer(DecoderLayer):
 
 
 class Gemma3(Decoder):
-    skipped_tensors = ()
+    skipped_tensors = TOWER_TENSORS
     layer_class = Gemma3Layer
 
     def __init__(self, config: ModelConfig, weights: Weights) -> None:
-        period = config.value("sliding_window_pattern", Size, 6)
-        layers = config.value("num_hidden_layers", SmallSize)
+        text = text_config(config).with_defaults(**_DEFAULTS)
+        period = text.value("sliding_window_pattern", Size, 6)
+        layers = text.value("num_hidden_layers", SmallSize)
         kinds = ["sliding_attention" if (layer + 1) % period else "full_attention" for layer in range(layers)]
-        config = config.with_defaults(layer_types=kinds, tie_word_embeddings=True)
-        bias = config.value("attention_bias", bool, False)
+        text = text.with_defaults(layer_types=kinds)
+        bias = text.value("attention_bias", bool, False)
         spec = read_spec(
-            with_rope_of(config, "full_attention"),
+            with_rope_of(text, "full_attention"),
             max_positions=131072,
             kv_heads=4,
             head_dim=256,
-            window=config.value("sliding_window", Size | None, 4096),
-            attention_scale=config.value("query_pre_attn_scalar", Positive, 256) ** -0.5,
+            window=text.value("sliding_window", Size | None, 4096),
+            attention_scale=text.value("query_pre_attn_scalar", Positive, 256) ** -0.5,
             head_norms=True,
             norm_offset=1,
             qkv_bias=bias,
             output_bias=bias,
+            sees_ahead=has_vision_tower(config),
+            **text_modules(config, weights),
         )
         super().__init__(weights, spec)
+        self.images = image_inputs(config, weights, spec, 262144)
         self.windows = spec.windows
-        local = read_rotary(with_rope_of(config, "sliding_attention"), spec.head_dim, spec.max_positions)
+        local = read_rotary(with_rope_of(text, "sliding_attention"), spec.head_dim, spec.max_positions)
         self.local_rotary = weights.constant(local.frequencies), local.scale
 
     def make_mlp(self, weights: Weights, spec: DecoderSpec, module: str, layer: int) -> GatedMlp:
@@ -59,6 +74,7 @@ class Gemma3(Decoder):
         return ops.scale(super().embed(ops), self.hidden_size**0.5)
 
     def forward(self, ops: Ops, x: Tensor) -> Tensor:
+        x = self.images(ops, x).x
         whole = ops.rotary_angles(self.frequencies, self.rotary_scale)
         local = ops.rotary_angles(*self.local_rotary)
         for layer, window in zip(self.layers, self.windows, strict=True):

@@ -4,6 +4,7 @@ from tailrace.checkpoint import ModelConfig
 from tailrace.config import LlmArgs
 from tailrace.models.checks import ComputeCapability, require_gpu_sizes, require_neutral, require_rope
 from tailrace.models.registry import routes
+from tailrace.models.wrapper import text_config
 
 _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "hidden_activation": ("gelu_pytorch_tanh",),
@@ -25,12 +26,13 @@ def with_rope_of(config: ModelConfig, layer_type: str) -> ModelConfig:
     return ModelConfig({**config, **changes}, config.origin)
 
 
-@routes("Gemma3ForCausalLM")
+@routes("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration")
 def route(model_config: ModelConfig, llm_args: LlmArgs, compute_capability: ComputeCapability) -> type:
-    require_neutral(model_config, _NEUTRAL_VALUES)
+    text = text_config(model_config)
+    require_neutral(text, _NEUTRAL_VALUES)
     for layer_type in "sliding_attention", "full_attention":
-        require_rope(with_rope_of(model_config, layer_type))
-    require_gpu_sizes(model_config, llm_args, compute_capability)
+        require_rope(with_rope_of(text, layer_type))
+    require_gpu_sizes(text, llm_args, compute_capability)
     from tailrace.models.gemma3.modeling import Gemma3
 
     return Gemma3

@@ -4,30 +4,21 @@ from tailrace.layers.decoder_spec import DecoderSpec
 from tailrace.layers.hybrid import HybridDecoder, read_hybrid_spec, shared_expert_moe
 from tailrace.layers.mlp import Routing
 from tailrace.layers.weights import Weights
-from tailrace.models.qwen_wrapper import ImageInputs, find_vision_tower, text_config, text_prefix
-from tailrace.ops import Ops, Tensor
+from tailrace.models.qwen_wrapper import hybrid_image_inputs, text_config
+from tailrace.models.wrapper import TOWER_TENSORS, text_modules
 
 
 class Qwen3_5(HybridDecoder):
     """Qwen3-Next's hybrid with dense MLPs, in a multimodal wrapper or alone."""
 
-    skipped_tensors = (*HybridDecoder.skipped_tensors, "model.visual.*")
+    skipped_tensors = (*HybridDecoder.skipped_tensors, *TOWER_TENSORS)
     default_kv_heads = 4
 
     def __init__(self, config: ModelConfig, weights: Weights) -> None:
-        text, prefix = text_config(config), text_prefix(config, weights)
+        text, prefix = text_config(config), text_modules(config, weights)["prefix"]
         spec = read_hybrid_spec(text, kv_heads=self.default_kv_heads, rotated_share=0.25, prefix=prefix)
         super().__init__(text, weights, spec)
-        self.vision_tower = find_vision_tower(config)
-        self.images = ImageInputs(weights, spec, text)
-
-    def forward(self, ops: Ops, x: Tensor) -> Tensor:
-        if self.vision_tower is None:
-            return super().forward(ops, x)
-        x, angles = self.images(ops, x)
-        for layer in self.layers:
-            x = layer(ops, x, angles)
-        return self.norm(ops, x)
+        self.images = hybrid_image_inputs(config, weights, spec)
 
 
 class Qwen3_5Moe(Qwen3_5):

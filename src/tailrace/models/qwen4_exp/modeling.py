@@ -15,7 +15,8 @@ from tailrace.layers.hybrid import read_hybrid_spec, shared_expert_moe
 from tailrace.layers.mlp import GatedMlp, Routing
 from tailrace.layers.norm import RmsNorm
 from tailrace.layers.weights import Weights
-from tailrace.models.qwen_wrapper import ImageInputs, find_vision_tower, text_config, text_prefix
+from tailrace.models.qwen_wrapper import hybrid_image_inputs, text_config
+from tailrace.models.wrapper import TOWER_TENSORS, text_modules
 from tailrace.ops import CacheShape, NgramHash, Ops, RowLayout, Tensor
 
 
@@ -185,12 +186,12 @@ class Qwen4ExpLayer:
 class Qwen4Exp:
     """A hybrid of Gated DeltaNet and sparse attention layers, over several residual streams."""
 
-    skipped_tensors: tuple[str, ...] = ("mtp.*", "model.visual.*")
+    skipped_tensors: tuple[str, ...] = ("mtp.*", *TOWER_TENSORS)
     split_by: tuple[str, ...] = ("tensor", "pipeline", "moe_expert")
     defaults: ClassVar[dict[str, int]] = {}
 
     def __init__(self, config: ModelConfig, weights: Weights) -> None:
-        self.vision_tower, prefix = find_vision_tower(config), text_prefix(config, weights)
+        wrapper, prefix = config, text_modules(config, weights)["prefix"]
         self.config = config = text_config(config).with_defaults(**self.defaults)
         self.spec = spec = read_hybrid_spec(config, kv_heads=2, rotated_share=1, prefix=prefix)
         self.vocab_size, self.hidden_size = spec.vocab_size, spec.hidden_size
@@ -200,7 +201,8 @@ class Qwen4Exp:
         self.cache_shape = CacheShape(0, kv_heads, spec.head_dim)
         self.query_width = heads * spec.head_dim
 
-        self.images = ImageInputs(weights, spec, config)
+        self.images = hybrid_image_inputs(wrapper, weights, spec)
+        self.rotary = weights.constant(spec.rotary.frequencies), spec.rotary.scale
         is_linear = read_linear_layers(config, spec.layers)
         with_ngrams = config.value("ple_layer_ids", list[SmallSize] | None, None) or []  # counted from 1
 
@@ -229,7 +231,8 @@ class Qwen4Exp:
         return self.last.read(ops, self._streams(ops, x))[0]
 
     def _streams(self, ops: Ops, x: Tensor) -> Tensor:
-        x, angles = self.images(ops, x)
+        x, _, mrope, _ = self.images(ops, x)
+        angles = ops.rotary_angles(*self.rotary, *mrope)
         x = reduce(ops.concatenate, [x] * self.last.streams)
         for layer in self.layers:
             x = layer(ops, x, angles)
@@ -251,7 +254,7 @@ class Qwen4Exp:
         def predict(ops: Ops, states: Tensor, following: Tensor) -> Tensor:
             parts = ops.split(state_norm(ops, states), [hidden] * streams)
             x = reduce(ops.concatenate, join(ops, next_norm(ops, following), parts))
-            return layer(ops, x, ops.rotary_angles(*self.images.rotary))
+            return layer(ops, x, ops.rotary_angles(*self.rotary))
 
         def logits(mixer: Connection, ops: Ops, states: Tensor) -> Tensor:
             return self.logits(ops, mixer.read(ops, states)[0])

@@ -194,7 +194,7 @@ class ImageReader:
 
     def __init__(self, folder: Path, args: LlmArgs, info: BackendInfo) -> None:
         self._processor = processor = Processor(folder, args.trust_remote_code)
-        self.placeholder, self.bos_token = processor.placeholder, processor.bos_token
+        self.placeholder = processor.placeholder
         self._hosts = args.image_hosts
         self._info = info
         ids, inputs = processor.example()
