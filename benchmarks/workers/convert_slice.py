@@ -6,7 +6,8 @@ from typing import Any
 
 import conversion
 import convert_hf_to_gguf
-from conversion.base import ModelBase
+from conversion.base import ModelBase, TextModel
+from conversion.gemma import Gemma3Model
 
 read_config = ModelBase.load_hparams
 
@@ -27,5 +28,7 @@ def read_published_config(*arguments: Any, **options: Any) -> Any:
 if __name__ == "__main__":
     (architecture,) = read_config(Path(sys.argv[1]), False)["architectures"]
     conversion.get_model_class(architecture).set_vocab = write_only_the_size
+    if architecture.startswith("Gemma4"):  # Its inherited step only cuts the embedding to a tokenizer's size.
+        Gemma3Model.modify_tensors = TextModel.modify_tensors
     ModelBase.load_hparams = staticmethod(read_published_config)
     convert_hf_to_gguf.main()
