@@ -45,10 +45,13 @@ struct Experts {
   void operator()(const Device& device, const Batch&, int rows) const {
     const Places places = sort_by_expert(rows);
     size_t packed_bytes = 0, count = places.tokens.size();
+    int busy = 0;
     for (size_t expert = 0; expert < down.size(); expert++) {
-      if (int own = places.first[expert + 1] - places.first[expert])
+      if (int own = places.first[expert + 1] - places.first[expert]) {
+        busy++;
         packed_bytes += std::max(ProductJob::packed_bytes(*gate_up[expert], own),
                                  ProductJob::packed_bytes(*down[expert], own));
+      }
     }
     // An odd number of cache lines to a row, as in a plan's buffers.
     auto stride_of = [](int columns) { return (ceil_div(columns, 16) | 1) * 16; };
@@ -61,10 +64,11 @@ struct Experts {
 
     auto multiply = [&](const Matrices& matrices, auto operands_from) {
       std::vector<ProductJob> jobs;
+      jobs.reserve(busy);
       uint8_t* next = packed;
       for (size_t expert = 0; expert < matrices.size(); expert++) {
         if (int own = places.first[expert + 1] - places.first[expert]) {
-          jobs.emplace_back(device, *matrices[expert], operands_from(places.first[expert]), own, next);
+          jobs.emplace_back(device, *matrices[expert], operands_from(places.first[expert]), own, next, busy);
           next += ProductJob::packed_bytes(*matrices[expert], own);
         }
       }

@@ -26,7 +26,7 @@ void run_all(const Device& device, std::span<const ProductJob> jobs, Count count
 }  // namespace
 
 ProductJob::ProductJob(const Device& device, const Matrix& matrix, Product operands, int rows,
-                       uint8_t* packed_x)
+                       uint8_t* packed_x, int jobs)
     : kernels_(&matrix.kernels()), product_(operands), panels_(matrix.panels()) {
   require(matrix.is_loaded_for(device), "linear: the matrix is not loaded for this device");
   int tiles = ceil_div(rows, kernels_->tile_rows);
@@ -39,7 +39,8 @@ ProductJob::ProductJob(const Device& device, const Matrix& matrix, Product opera
   if (tiles == 1) {
     // This case is memory-bound, and several streams get more bandwidth than one. Each thread's share of the
     // panels is cut into streams, and a chunk takes the next panel of each.
-    parts_ = {panels_, std::min(panels_, device.pool->size())};
+    // Every stream starts cold, so a small expert is cut for no more threads than will read it.
+    parts_ = {panels_, std::min(panels_, ceil_div(device.pool->size(), jobs))};
     chunks_ = parts_.count * ceil_div(ceil_div(panels_, parts_.count), kernels_->streams(rows));
   } else {
     size_t row_bytes = size_t(matrix.groups()) * kernels_->activation_group_bytes;

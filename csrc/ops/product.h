@@ -10,7 +10,9 @@ namespace tailrace::ops {
 class ProductJob {
  public:
   // Of `operands`, only what does not come from the matrix is read. `packed_x` has `packed_bytes`.
-  ProductJob(const Device& device, const Matrix& matrix, Product operands, int rows, uint8_t* packed_x);
+  // It is one of `jobs` that share the threads.
+  ProductJob(const Device& device, const Matrix& matrix, Product operands, int rows, uint8_t* packed_x,
+             int jobs = 1);
 
   static size_t packed_bytes(const Matrix& matrix, int rows);
   static void run(const Device& device, std::span<const ProductJob> jobs);

@@ -47,6 +47,9 @@ CASES = {
     "ragged-q4_0": (RAGGED, None, {"quantization": "q4_0"}),
     "head-256": (TOY | {"head_dim": 256}, None, {}),
     "head-256-fp8": (TOY | {"head_dim": 256}, None, FP8_KV),
+    "head-512": (TOY | {"head_dim": 512}, None, {}),
+    "head-512-fp8": (TOY | {"head_dim": 512}, None, FP8_KV),
+    "head-512-float32": (TOY | {"head_dim": 512}, None, {"dtype": "float32"}),
     "head-64-float32": (TOY | {"head_dim": 64}, None, {"dtype": "float32"}),
     "head-128-float32": (TOY | {"head_dim": 128}, None, {"dtype": "float32"}),
     **{name: (config, None, {}) for name, config in SLICES.items()},
@@ -69,6 +72,7 @@ WANTED = {
     **dict.fromkeys(
         ["widest-rows", "widest-rows-float32"], lambda name: name in ("mla_attention", "indexer_scores")
     ),
+    **dict.fromkeys(["head-512", "head-512-fp8", "head-512-float32"], lambda name: name == "attend"),
     **dict.fromkeys(["experts-fp8", "experts-q8_0"], lambda name: name == "grouped_matmul"),
 }
 # These take the tiles of other cases, and differ only in what does not depend on the GPU.
