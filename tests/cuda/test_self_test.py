@@ -135,6 +135,7 @@ def test_weights_that_overflow_are_not_blamed_on_the_kernel(stored, normal):
     ("family", "options", "kernel", "message"),
     [
         ("gpt_oss", {"quantization": "q4_0"}, "grouped_matmul", "q4_0 matmul"),
+        ("gemma4", {}, "attend", "prefill attention"),
         ("glm_moe_dsa", {}, "mla_attention", "prefill latent attention"),
         ("deepseek_v3", {}, "per_head_matmul", "matmul"),
         ("qwen4_exp", {}, "split_kv_reduce", "decode latent attention"),
@@ -161,7 +162,7 @@ def test_attention_passes_across_blocks_and_spans(monkeypatch, tmp_path):
     options = {"max_num_tokens": 100, "cuda_graph_config": None}
     engine(folder, **options).shutdown()
     # Only a token past the first span has a second summary to merge.
-    spoil(monkeypatch, "attend", lose_later_spans, argument=15)
+    spoil(monkeypatch, "attend", lose_later_spans, argument=16)
     with pytest.raises(DeviceError, match="decode attention"):
         engine(folder, **options)
 

@@ -197,7 +197,7 @@ class ReferenceOps:
                 y = x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
             case "relu2":
                 y = np.square(np.maximum(x, 0))
-        return y if times is None else y * times
+        return np.asarray(y if times is None else y * times)
 
     def tanh(self, x: Array, cap: float = 1) -> Array:
         return cap * np.tanh(x.astype(np.float64) / cap)

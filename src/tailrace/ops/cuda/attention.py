@@ -84,8 +84,12 @@ class Attention:
                 raise DeviceError(reason)
         self._device, self._dtype = device, dtype
         self._spans = attention.span_count(context)
-        summary = max(heads.queries * (heads.padded + attention.SUMMARY_EXTRA.value) for heads in kinds)
-        self._summaries = device.empty(max_decodes, self._spans * summary, dtype=torch.float32)
+        shapes = {
+            heads: (max_decodes, heads.queries, self._spans, heads.padded + attention.SUMMARY_EXTRA.value)
+            for heads in kinds
+        }
+        scratch = device.empty(max(map(math.prod, shapes.values())), dtype=torch.float32)
+        self._summaries = {heads: scratch[: math.prod(each)].view(each) for heads, each in shapes.items()}
         tile_tokens = max(self._tile(heads, is_split=False).queries // heads.group for heads in kinds)
         self.tables = StepMetadata(device, slots, context, max_rows, max_decodes, tile_tokens)
 
@@ -144,13 +148,14 @@ class Attention:
         launches = [launch(shape.tiles * heads.kv, 1, None)] if shape.tiles else []
         if items := shape.singles * heads.kv:
             lanes = min(self._spans, max(2, SPLIT_KV_PROGRAMS * self._device.multiprocessors // items))
+            partial = self._summaries[heads]
             merge = Launch(
                 attention.split_kv_reduce,
                 (shape.singles, ceil_div(heads.queries, MERGED_HEADS)),
-                *(*strided(y), tables.positions, sinks, self._summaries, self._spans, window, NO_WINDOW),
+                *(*strided(y), tables.positions, sinks, partial, self._spans, window, NO_WINDOW),
                 *(heads.queries, heads.size, heads.padded, MERGED_HEADS, stored[-1] is not None),
             )
-            launches += [launch(items, lanes, self._summaries), merge]
+            launches += [launch(items, lanes, partial), merge]
         return launches
 
     def _tile(self, heads: Heads, is_split: bool) -> tiles.AttentionTile:
