@@ -1,10 +1,12 @@
 """Builds a model without its matrices. That raises what the load would, and counts what it would take."""
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 from msgspec.structs import replace
@@ -16,6 +18,8 @@ from tailrace.backends.loader import BuiltModel, Device
 from tailrace.backends.sizing import BYTES_PER_WEIGHT, Contexts, choose_sizes, wanted_context
 from tailrace.checkpoint import Checkpoint, ModelConfig, TensorRef
 from tailrace.checkpoint.checkpoint import missing_weights
+from tailrace.checkpoint.scaled import ScaledRef
+from tailrace.checkpoint.tensor import FLOAT_FORMATS, ExpandingRef
 from tailrace.config import LlmArgs
 from tailrace.errors import ConfigError
 from tailrace.layers.shard import WHOLE, Shard
@@ -27,29 +31,58 @@ from tailrace.ops.caches import FULL, CacheLayout, CacheSpec
 from tailrace.ops.graph import Node, Tracer
 from tailrace.ops.interface import Floats
 
+if TYPE_CHECKING:
+    from tailrace.checkpoint.quantized.raw import Scheme
+
 _UNLIMITED_BYTES = 2**62
+_EXPERT = re.compile(r"\.experts\.[0-9]+\.")
+# Most weights are in the MLPs, or in their experts if they have any.
+_TYPICAL_MODULE = "model.layers.9.mlp.experts.0.up_proj"
 
 
 class DummyWeights(Weights):
     """Has whatever tensor is asked for, in the published form, and notes it in `asked`. None can be read."""
 
     def __init__(
-        self, config: ModelConfig, store: WeightStore, shard: Shard = WHOLE, quantization: str | None = None
+        self,
+        config: ModelConfig,
+        store: WeightStore,
+        shard: Shard = WHOLE,
+        quantization: str | None = None,
+        scheme: "Scheme | None" = None,
     ) -> None:
+        """The `scheme` says which matrices the checkpoint has quantized. The others are bfloat16."""
         super().__init__({}, store, shard, quantization)
+        self._scheme = scheme
+        self._expected: dict[str, TensorRef] = {}
+        self._formats: dict[str, str | None] = {}
         stored = config.value("quantization_config", dict[str, Any] | None, None) or {}
         self._has_mxfp4 = stored.get("quant_method") == "mxfp4"
         self.asked: dict[str, TensorRef] = {}
 
     def __contains__(self, name: str) -> bool:
-        is_of_mtp_layer = name.endswith((".eh_proj.weight", ".fc_hidden.weight"))
+        is_of_mtp_layer = name.endswith((".eh_proj.weight", ".fc_hidden.weight", "mtp.fc.weight"))
         return is_of_mtp_layer or (self._has_mxfp4 and name.endswith("_blocks"))
 
     def tensor(self, name: str, *shape: int, supported: Sequence[str] = ()) -> TensorRef:
         dtype = supported[0] if supported and supported[0] in ("U8", "I64") else "bfloat16"
         size = math.prod(shape) * {"U8": 1, "I64": 8, "bfloat16": 2}[dtype]
-        self.asked[name] = TensorRef(name, Path(), 0, size, dtype, shape)
-        return self.asked[name]
+        tensor = TensorRef(name, Path(), 0, size, dtype, shape)
+        is_linear = len(shape) == 2 or (len(shape) == 3 and ".experts." in name)
+        if self._scheme is not None and is_linear and dtype == "bfloat16" and "embed" not in name:
+            if (first := _of_first_expert(name)) not in self._expected:
+                from tailrace.checkpoint.quantized.scheme import expected_tensor
+
+                self._expected[first] = expected_tensor(self._scheme, tensor)
+            tensor = self._expected[first]
+        self.asked[name] = tensor
+        return tensor
+
+    def format_of(self, name: str) -> str | None:
+        if (first := _of_first_expert(name)) not in self._formats:
+            form = self._scheme and self._scheme.form_of(name.removesuffix(".weight"))
+            self._formats[first] = form.format if form else None
+        return self._formats[first]
 
     def values(self, name: str, *shape: int) -> Floats:
         return np.zeros(self.tensor(name, *shape).shape, np.float32)
@@ -60,6 +93,11 @@ class DummyWeights(Weights):
 
     def table(self, module: str, least_rows: int, width: int) -> Matrix:
         return self._store.table([self.tensor(f"{module}.weight", least_rows, width)])
+
+
+def _of_first_expert(name: str) -> str:
+    """A layer's experts are stored alike, and there are too many to look each one up in the settings."""
+    return _EXPERT.sub(".experts.0.", name)
 
 
 class _Trace(NamedTuple):
@@ -89,10 +127,10 @@ class MetaDevice(Device[_Trace]):
 
     def open_weights(self, shard: Shard) -> Weights:
         config, quantization = self._checkpoint.config, self._args.quantization
-        self.stores.append(store := CountingStore(config, self._args))
+        self.stores.append(store := CountingStore(config, self._args, self._is_local))
         if self._is_local:
             return Weights(self._checkpoint.tensors(), store, shard, quantization)
-        return DummyWeights(config, store, shard, quantization)
+        return DummyWeights(config, store, shard, quantization, self._checkpoint.scheme)
 
 
 class Part(NamedTuple):
@@ -145,8 +183,7 @@ def dry_run(checkpoint: Checkpoint, args: LlmArgs, *, is_config_only: bool = Fal
 
         wanted_context(args, read_shape(checkpoint.config))
         return DryRun()
-    reads_pickles = args.backend == "autodeploy"
-    is_local = not is_config_only and not missing_weights(checkpoint.source, reads_pickles=reads_pickles)
+    is_local = not is_config_only and not missing_weights(checkpoint.source)
     if args.backend == "autodeploy":
         return _of_autodeploy(checkpoint, args, is_local)
     run = _of_target(checkpoint, args, is_local)
@@ -170,6 +207,12 @@ def _of_autodeploy(checkpoint: Checkpoint, args: LlmArgs, is_local: bool) -> Dry
     if is_local:
         checkpoint.fetch_weights()  # It downloads nothing now, and checks the files.
     each = _bytes_per_weight(checkpoint.config, args)
+    if checkpoint.scheme is not None and _keeps_formats(args):
+        from tailrace.checkpoint.quantized.scheme import expected_tensor
+
+        name, side = f"{_TYPICAL_MODULE}.weight", 4096
+        floats = TensorRef(name, Path(), 0, int(each * side**2), "bfloat16", (side, side))
+        each = _bytes_of(expected_tensor(checkpoint.scheme, floats)) / side**2
     return DryRun(parameters * each, parameters * _least_bytes_per_weight(checkpoint, args))
 
 
@@ -190,9 +233,17 @@ def _of_target(checkpoint: Checkpoint, args: LlmArgs, is_local: bool) -> DryRun:
     device = MetaDevice(checkpoint, args, is_local)
     whole = BuiltModel(device, build, args, WHOLE)
     model, store = whole.model, device.stores[0]
-    stored = checkpoint.gguf_tensors if not args.quantization and args.dtype == "auto" else None
-    size = sum(each.nbytes for each in stored.values()) - store.table_bytes if stored else store.bytes
-    run = DryRun(size, store.parameters * _least_bytes_per_weight(checkpoint, args), target.__name__)
+    stored = checkpoint.gguf_tensors if _keeps_formats(args) else None
+    size = store.bytes
+    if stored:
+        skipped = () if whole.mtp_module else model.skipped_tensors
+        loaded = (
+            each for name, each in stored.items() if not any(fnmatchcase(name, glob) for glob in skipped)
+        )
+        size = sum(each.nbytes for each in loaded) - store.table_bytes
+    least = store.parameters * _least_bytes_per_weight(checkpoint, args)
+    # Some of GGUF's types take less than the usual least, and packed weights are never stored smaller.
+    run = DryRun(size, min(least, size) if stored else max(least, store.packed_bytes), target.__name__)
     context = wanted_context(args, model)
     if is_encoder(target):
         return run
@@ -209,7 +260,7 @@ def _of_target(checkpoint: Checkpoint, args: LlmArgs, is_local: bool) -> DryRun:
         ]
     least_number_bytes = 2 if args.kv_cache_config.dtype == "auto" else 1
     cache = stages[0].cache
-    _check_sizes(args, model, least_number_bytes * 2 * math.prod(cache.shape_of(cache.groups[FULL])))
+    _check_sizes(args, model, least_number_bytes * cache.kv_numbers(cache.groups[FULL]))
     return run._replace(
         table_bytes=store.table_bytes,
         is_float32=not stored and store.each == 4,
@@ -242,8 +293,8 @@ def _refuse_quantizing_twice(checkpoint: Checkpoint, args: LlmArgs) -> None:
     for tensor in (checkpoint.gguf_tensors or {}).values():
         if tensor.name.endswith("_proj.weight") and tensor.name.startswith("model.layers.0."):
             tensor.check_quantizable(args.quantization)
-    bits = (checkpoint.config.get("quantization_config") or {}).get("bits")
-    stored = "fp8" if checkpoint.quant_method == "fp8" else bits and f"q{bits}_0"
+    form = checkpoint.scheme and checkpoint.scheme.form_of(_TYPICAL_MODULE)
+    stored = form and form.format
     if stored and stored != args.quantization:
         raise ConfigError(
             f"{checkpoint.name} is already quantized, and quantizing again would add error. "
@@ -251,9 +302,20 @@ def _refuse_quantizing_twice(checkpoint: Checkpoint, args: LlmArgs) -> None:
         )
 
 
+def _keeps_formats(args: LlmArgs) -> bool:
+    return args.dtype == "auto" and not args.quantization
+
+
+def _bytes_of(part: TensorRef) -> int:
+    """In memory, if no option converts it."""
+    expands = isinstance(part, ExpandingRef) and not isinstance(part, ScaledRef)
+    return 2 * math.prod(part.shape) if expands else part.nbytes
+
+
 def _bytes_per_weight(config: ModelConfig, args: LlmArgs) -> float:
     keys = {**(config.value("text_config", dict[str, Any] | None, None) or {}), **config}
-    stored = keys.get("dtype") or keys.get("torch_dtype") or "float32"
+    usual = "bfloat16" if keys.get("quantization_config") else "float32"
+    stored = keys.get("dtype") or keys.get("torch_dtype") or usual
     return BYTES_PER_WEIGHT.get(args.quantization or args.dtype) or BYTES_PER_WEIGHT.get(str(stored), 2)
 
 
@@ -275,16 +337,13 @@ class _Shape(NamedTuple):
 class CountingStore:
     """Keeps no weights, and counts their bytes."""
 
-    def __init__(self, config: ModelConfig, args: LlmArgs) -> None:
+    def __init__(self, config: ModelConfig, args: LlmArgs, knows_floats: bool = False) -> None:
+        """Unless it `knows_floats` from the files' headers, their type is taken from the config."""
         self.each = _bytes_per_weight(config, args)
-        self.bytes = self.table_bytes = 0.0
+        self.bytes = self.table_bytes = self.packed_bytes = 0.0
         self.parameters = 0
-        self._quantization = args.quantization
-        quantization = config.value("quantization_config", dict[str, Any] | None, None) or {}
-        is_kept = args.dtype == "auto" and not args.quantization
-        bits = quantization.get("bits") if is_kept else None
-        self._each_in_layers = BYTES_PER_WEIGHT.get(f"q{bits}_0", self.each)
-        self._each_mxfp4 = 17 / 32 if is_kept else self.each
+        self._quantization, self._keeps_formats = args.quantization, _keeps_formats(args)
+        self._knows_floats = knows_floats
 
     def matrix(
         self,
@@ -297,11 +356,14 @@ class CountingStore:
         for part in parts:
             if self._quantization and not exact:
                 part.check_quantizable(self._quantization)
-            each = self._each_in_layers if ".layers." in part.name else self.each
-            if part.dtype == "mxfp4":
-                each = self._each_mxfp4
-            self.parameters += math.prod(part.shape)
-            self.bytes += math.prod(part.shape) * (4 if exact else each)
+            self.parameters += (count := math.prod(part.shape))
+            if exact:
+                self.bytes += 4 * count
+            elif self._keeps_formats and (self._knows_floats or part.dtype != "bfloat16"):
+                self.bytes += (size := _bytes_of(part))
+                self.packed_bytes += 0 if part.dtype in FLOAT_FORMATS else min(size, part.nbytes)
+            else:
+                self.bytes += self.each * count
         return _Shape(parts[0].shape[1], sum(part.shape[0] for part in parts) // (1 + gated))
 
     def table(self, parts: Sequence[TensorRef]) -> _Shape:
