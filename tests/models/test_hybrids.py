@@ -13,6 +13,7 @@ from tailrace.backends.mtp import MtpRunner
 from tailrace.config import LlmArgs
 from tailrace.engine.scheduler import Scheduler
 from tailrace.service.preflight import explain
+from tests.engine.test_speculation import PARAMS, PROMPTS
 from tests.models.test_parity import PROMPT, largest_error
 from tests.support.adapters import save_with_peft
 from tests.support.ranks import forked_ranks, prompt, split
@@ -161,6 +162,16 @@ def test_mtp_drafts_as_transformers_does_and_changes_no_output(tmp_path, monkeyp
         assert outputs(llm, [PROMPT[:50]], params) == expected
     assert len(made) >= 10
     assert made.items() <= draft_tokens_of_transformers(folder, PROMPT[:50] + expected[0][0]).items()
+
+
+def test_mtp_keeps_the_bits_when_some_drafts_are_accepted_and_under_preemption(tmp_path, free_rows):
+    with LLM(save_with_mtp(tmp_path, "qwen3_5_moe"), **OPTIONS) as llm:
+        expected = outputs(llm, PROMPTS, PARAMS)
+    config, small = MTPDecodingConfig(max_draft_len=3), {"max_tokens": 192}
+    with LLM(tmp_path, speculative_config=config, kv_cache_config=small, max_num_tokens=35, **OPTIONS) as llm:
+        assert outputs(llm, PROMPTS, PARAMS) == outputs(llm, PROMPTS, PARAMS) == expected
+        stats = llm._service.metrics.engine
+    assert 0 < stats.accepted < stats.drafted and stats.preemptions
 
 
 def test_mtp_needs_its_layer(tmp_path):
