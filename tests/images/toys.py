@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.toy import LATENT, OWN_SIZES, QUERY_SCALING
 
-FAMILIES = ("llava", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen4_exp", "gemma3")
+FAMILIES = ("llava", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen4_exp", "gemma3")
 """Those whose processors need no torchvision."""
 ON_AUTODEPLOY = ("llava", "qwen2_5_vl")
 CONTEXT = 2048
@@ -171,10 +171,9 @@ def _qwen(family, tokenizer, text):
     if family.startswith("qwen3_vl"):
         vision |= {"patch_size": 16, "deepstack_visual_indexes": [0, 1], "num_position_embeddings": 64}
         text, rope = text | {"head_dim": 16}, rope | {"mrope_interleaved": True}
-    elif family == "qwen4_exp":
+    elif family in ("qwen3_5", "qwen4_exp"):
         vision |= {"patch_size": 16, "num_position_embeddings": 64}
-        text = {key: value for key, value in text.items() if key != "intermediate_size"}
-        text |= OWN_SIZES[family] | {"head_dim": 16, "indexer_head_dim": 16}
+        text = text | OWN_SIZES[family] | {"head_dim": 16, "indexer_head_dim": 16}
     else:
         vision |= {"patch_size": 14, "fullatt_block_indexes": [1]}
     config = transformers.AutoConfig.for_model(
