@@ -27,7 +27,10 @@ def read_published_config(*arguments: Any, **options: Any) -> Any:
 
 if __name__ == "__main__":
     (architecture,) = read_config(Path(sys.argv[1]), False)["architectures"]
-    conversion.get_model_class(architecture).set_vocab = write_only_the_size
+    kind = conversion.get_model_class(architecture)
+    for each in kind, *vars(kind).values():  # Mistral 3's class hands its work to classes within it.
+        if isinstance(each, type):
+            each.set_vocab = write_only_the_size
     if architecture.startswith("Gemma4"):  # Its inherited step only cuts the embedding to a tokenizer's size.
         Gemma3Model.modify_tensors = TextModel.modify_tensors
     ModelBase.load_hparams = staticmethod(read_published_config)

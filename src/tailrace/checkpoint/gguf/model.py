@@ -19,6 +19,7 @@ from tailrace.checkpoint.gguf.families.gemma4 import Gemma4
 from tailrace.checkpoint.gguf.families.hybrid import Qwen3Next, Qwen35, Qwen35Moe
 from tailrace.checkpoint.gguf.families.mla import Deepseek2, GlmDsa
 from tailrace.checkpoint.gguf.families.qwen4_exp import Qwen4Exp
+from tailrace.checkpoint.gguf.families.wrapped import Mistral3, Qwen3VL, Qwen3VLMoe
 from tailrace.checkpoint.gguf.file_names import parts_of
 from tailrace.checkpoint.gguf.header import Header, locate_tensors, read_header, read_remote_header
 from tailrace.checkpoint.gguf.keys import Keys
@@ -34,6 +35,8 @@ _FAMILIES: dict[str, type[Decoder]] = {
     "qwen2": Qwen2,
     "qwen3": Qwen3,
     "qwen3moe": Qwen3Moe,
+    "qwen3vl": Qwen3VL,
+    "qwen3vlmoe": Qwen3VLMoe,
     "qwen3next": Qwen3Next,
     "qwen35": Qwen35,
     "qwen35moe": Qwen35Moe,
@@ -41,6 +44,7 @@ _FAMILIES: dict[str, type[Decoder]] = {
     "gpt-oss": GptOss,
     "gemma3": Gemma3,
     "gemma4": Gemma4,
+    "mistral3": Mistral3,
     "phi3": Phi3,
     "smollm3": SmolLM3,
     "deepseek2": Deepseek2,

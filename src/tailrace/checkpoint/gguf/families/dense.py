@@ -1,6 +1,6 @@
 """Llama and the families that differ from it in a few keys and tensors."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from tailrace.checkpoint.gguf.families.decoder import WINDOW_PATTERN, Decoder, TensorTable
 from tailrace.checkpoint.gguf.keys import Keys, Positive, read_divisors, rope_parameters, rotated_share
@@ -13,7 +13,7 @@ _FACTORS = {f"{kind}_factor": f"rope_factors_{kind}.weight" for kind in ("short"
 
 class Llama(Decoder):
     architecture, model_type = "LlamaForCausalLM", "llama"
-    reads = ("expert_count",)
+    reads: ClassVar[tuple[str, ...]] = ("expert_count",)
     layer_names = Decoder.layer_names | {"ffn_gate_inp": "block_sparse_moe.gate"}
     expert_module, expert_names = "block_sparse_moe", ("w1", "w3", "w2")
 
@@ -58,7 +58,7 @@ class Qwen3(Decoder):
 
 class Qwen3Moe(Decoder):
     architecture, model_type = "Qwen3MoeForCausalLM", "qwen3_moe"
-    reads = ("expert_count",)
+    reads: ClassVar[tuple[str, ...]] = ("expert_count",)
 
     def read_mlp(self) -> None:
         """The file does not say whether the chosen experts' weights add up to 1. In llama.cpp they do."""
