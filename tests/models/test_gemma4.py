@@ -11,7 +11,9 @@ from tailrace.checkpoint import ModelConfig
 from tailrace.config import LlmArgs
 from tailrace.engine.scheduler import Scheduler
 from tailrace.models import NoTarget, resolve_target
+from tests.lora.test_parity import assert_matches
 from tests.models.test_parity import PROMPT, largest_error
+from tests.support.adapters import PROJECTIONS, save_with_peft
 from tests.support.toy import TOY, edit_config, randomize, save_toy
 from tests.support.truth import scored, transformers_logprobs
 
@@ -48,9 +50,9 @@ VISION |= {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 6
 AUDIO = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 16}
 UNIFIED = {"vision_config": {"mm_embed_dim": 16, "output_proj_dims": 16}, "audio_config": {}}
 FORMS = {
-    "E2B": ("Gemma4", EDGE, {"vision_config": VISION, "audio_config": AUDIO}),
+    "E2B": ("Gemma4", EDGE, {"vision_config": VISION | {"use_clipped_linears": True}, "audio_config": AUDIO}),
     "12B": ("Gemma4Unified", LARGE, UNIFIED),
-    "26B-A4B": ("Gemma4", LARGE | EXPERTS, {"vision_config": VISION}),
+    "26B-A4B": ("Gemma4", LARGE | EXPERTS, {"vision_config": VISION | {"standardize": True}}),
     "31B": ("Gemma4", LARGE, {"vision_config": VISION}),
 }
 
@@ -108,6 +110,15 @@ def test_the_unused_projections_of_layers_that_share_kv_are_skipped(tmp_path):
     assert largest_error(with_copies(4)) < 1e-3
     with pytest.raises(CheckpointError, match=r"does not call for.*layers.6.self_attn.k_norm"):
         largest_error(with_copies(6))
+
+
+def test_an_adapter_answers_as_in_peft(tmp_path):
+    base = save_published(tmp_path / "base", "E2B")
+    names = "|".join(
+        [*PROJECTIONS, "per_layer_input_gate", "per_layer_projection", "per_layer_model_projection"]
+    )
+    adapter = save_with_peft(tmp_path / "adapter", base, target_modules=rf".*language_model.*\.({names})")
+    assert_matches(base, base, adapter)
 
 
 def test_bfloat16_is_as_close_as_transformers_own(tmp_path):

@@ -6,6 +6,7 @@ from msgspec import Meta
 
 from tailrace.checkpoint import ModelConfig
 from tailrace.errors import CheckpointError
+from tailrace.models import wrapper
 from tailrace.models.checks import NoTarget
 
 LayerType: TypeAlias = Literal["full_attention", "sliding_attention"]
@@ -25,6 +26,7 @@ _DEFAULTS = {
     "vocab_size_per_layer_input": 262144,
     "num_kv_shared_layers": 0,
     "pad_token_id": 0,
+    "tie_word_embeddings": True,
     "rope_parameters": {
         "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
         "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
@@ -40,7 +42,7 @@ _HEAD_KEYS = {"head_dim", "num_key_value_heads"}
 
 def text_config(config: ModelConfig) -> ModelConfig:
     """The language model's section, with every layer's type filled in."""
-    text = ModelConfig(config.value("text_config", dict[str, Any], dict(config)), config.origin)
+    text = wrapper.text_config(config)
     if config.architecture.startswith("Gemma4Unified"):
         # It has neither per-layer embeddings nor experts, whatever its config says.
         absent = {"hidden_size_per_layer_input": 0, "enable_moe_block": False}
@@ -49,11 +51,8 @@ def text_config(config: ModelConfig) -> ModelConfig:
     layers = text.value("num_hidden_layers", Annotated[int, Meta(ge=1, le=2**14)])
     usual = ["sliding_attention" if (layer + 1) % 6 else "full_attention" for layer in range(layers)]
     kinds = text.value("layer_types", list[LayerType] | None, None) or usual
-    return text.overridden(
-        architectures=[config.architecture],
-        tie_word_embeddings=config.get("tie_word_embeddings", True),
-        layer_types=[*kinds[:-1], "full_attention"],  # transformers gives the last layer no window.
-    )
+    # transformers gives the last layer no window.
+    return text.overridden(layer_types=[*kinds[:-1], "full_attention"])
 
 
 def layer_configs(text: ModelConfig) -> dict[LayerType, ModelConfig]:

@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, NamedTuple
 
 import numpy as np
@@ -13,10 +14,12 @@ from tailrace.layers.rope import Positive
 from tailrace.layers.shard import scaled
 from tailrace.layers.weights import Cut, Weights
 from tailrace.models.gemma4.config import LayerType, layer_configs, text_config
+from tailrace.models.wrapper import TOWER_TENSORS, has_vision_tower, image_inputs, text_modules
 from tailrace.ops import CacheShape, NgramHash, Ops, Tensor
 
 _Count = Annotated[int, Meta(ge=0, le=2**30)]
-_TOWERS = ("vision_tower", "vision_embedder", "embed_vision", "audio_tower", "embed_audio")
+_SLIDING: LayerType = "sliding_attention"
+_AUDIO_TENSORS = ("model.audio_tower.*", "model.embed_audio.*")
 
 
 class LayerInputs(NamedTuple):
@@ -33,7 +36,7 @@ class Gemma4Attention:
     ) -> None:
         """`source` is the layer whose KV it reads. Without `v_proj`, values come from `k_proj` too."""
         self.source, self.window, self.head_dim = source, spec.windows[layer], spec.head_dim
-        self.ranks, self.epsilon = weights.shard.tensor, spec.epsilon
+        self.ranks, self.epsilon, self.sees_ahead = weights.shard.tensor, spec.epsilon, spec.sees_ahead
         names = "q" if source != layer else "qkv" if has_v_proj else "qk"
         own, own_kv = weights.shard.heads(spec.heads, spec.kv_heads)
         widths = [heads * spec.head_dim for heads in (spec.heads, spec.kv_heads, spec.kv_heads)]
@@ -55,9 +58,11 @@ class Gemma4Attention:
         q = ops.rope(self.norms[0](ops, q), angles)
         if kv:
             k, v = ops.rope(self.norms[1](ops, kv[0]), angles), ops.rms_norm(kv[-1], self.ones, self.epsilon)
-            attended = ops.paged_attention(q, k, v, self.source, 1.0, self.window, head_dim=self.head_dim)
+            attended = ops.paged_attention(
+                q, k, v, self.source, 1.0, self.window, head_dim=self.head_dim, sees_ahead=self.sees_ahead
+            )
         else:
-            attended = ops.shared_attention(q, self.source, 1.0, self.window)
+            attended = ops.shared_attention(q, self.source, 1.0, self.window, sees_ahead=self.sees_ahead)
         return self.ranks.sum(ops, ops.linear(attended, self.output))
 
 
@@ -119,6 +124,9 @@ class PerLayerEmbeddings:
         # with these multipliers an n-gram's code is its last token's id.
         self.table = weights.table(f"{spec.prefix}.embed_tokens_per_layer", rows, total)
         self.by_token = NgramHash(multipliers=[1, 0], sizes=[rows], offsets=[0], boundary=0)
+        # Every token of an image gets the padding token's row.
+        padding = config.value("pad_token_id", Annotated[int, Meta(ge=0, lt=rows)])
+        self.padding = self.by_token._replace(sizes=[1], offsets=[padding])
         self.projection = weights.matrix(
             {f"{spec.prefix}.per_layer_model_projection": total}, spec.hidden_size
         )
@@ -131,8 +139,10 @@ class PerLayerEmbeddings:
         )
         self.scale, self.widths = (width / 2) ** 0.5, [width] * spec.layers
 
-    def __call__(self, ops: Ops, x: Tensor) -> list[Tensor]:
+    def __call__(self, ops: Ops, x: Tensor, is_image: Tensor | None) -> list[Tensor]:
         rows = ops.ngram_embedding(self.table, self.by_token)
+        if is_image is not None:
+            rows = ops.overlay(rows, ops.ngram_embedding(self.table, self.padding), is_image)
         projected = ops.rms_norm(ops.linear(x, self.projection), self.norm, self.epsilon)
         return ops.split(ops.add(projected, ops.scale(rows, self.scale)), self.widths)
 
@@ -177,15 +187,22 @@ class Gemma4:
     split_by = ("tensor", "pipeline", "moe_expert")
 
     def __init__(self, config: ModelConfig, weights: Weights) -> None:
-        prefix = "model.language_model" if "text_config" in config else "model"
-        config = text_config(config)
+        outer, config = config, text_config(config)
         self.kinds: list[LayerType] = config["layer_types"]
-        specs = {kind: _read_spec(own, prefix) for kind, own in layer_configs(config).items()}
+        specs = {
+            kind: _read_spec(own, **text_modules(outer, weights))
+            for kind, own in layer_configs(config).items()
+        }
+        # Only the layers with a window attend bidirectionally within an image, and not in the small models.
+        if has_vision_tower(outer) and config.get("use_bidirectional_attention") and _SLIDING in specs:
+            specs[_SLIDING] = replace(specs[_SLIDING], sees_ahead=True)
         spec = specs["full_attention"]
+        prefix, self.images = spec.prefix, image_inputs(outer, weights, spec, 258880)
         sources = _kv_sources(self.kinds, config.value("num_kv_shared_layers", _Count))
         # Published checkpoints keep the key and value weights of the layers that share KV.
         self.skipped_tensors: tuple[str, ...] = (
-            *(f"model.{tower}.*" for tower in _TOWERS),
+            *TOWER_TENSORS,
+            *_AUDIO_TENSORS,
             *(f"{prefix}.layers.{i}.self_attn.[kv]_*" for i, source in enumerate(sources) if source != i),
         )
         self.vocab_size, self.hidden_size = spec.vocab_size, spec.hidden_size
@@ -215,8 +232,9 @@ class Gemma4:
         return ops.scale(self.tables.embed(ops), self.hidden_size**0.5)
 
     def forward(self, ops: Ops, x: Tensor) -> Tensor:
+        x, is_image, *_ = self.images(ops, x)
         angles = {kind: ops.rotary_angles(*rotary) for kind, rotary in self.rotaries.items()}
-        embeddings = self.per_layer(ops, x) if self.per_layer else [None] * len(self.layers)
+        embeddings = self.per_layer(ops, x, is_image) if self.per_layer else [None] * len(self.layers)
         for layer, kind, embedding in zip(self.layers, self.kinds, embeddings, strict=True):
             x = layer(ops, x, LayerInputs(angles[kind], embedding))
         return self.norm(ops, x)
@@ -226,13 +244,14 @@ class Gemma4:
         return ops.tanh(logits, cap=self.soft_cap) if self.soft_cap else logits
 
 
-def _read_spec(config: ModelConfig, prefix: str) -> DecoderSpec:
+def _read_spec(config: ModelConfig, prefix: str, head: str) -> DecoderSpec:
     bias = config.value("attention_bias", bool, False)
     spec = read_spec(
         config,
         max_positions=config.value("max_position_embeddings", Size),
         window=config.value("sliding_window", Size),
         prefix=prefix,
+        head=head,
         qkv_bias=bias,
         output_bias=bias,
     )
