@@ -157,7 +157,4 @@ def test_weights_are_never_used_without_their_scales(model_type, part, tmp_path)
         tensors[name] = (tensors[name] / scale).to(torch.float8_e4m3fn)
     save_file(tensors, tmp_path / "model.safetensors")
     with pytest.raises(CheckpointError, match=r"quantized in a way|cannot load"):
-        serve(edit_config(tmp_path, quantization_config={"quant_method": "modelopt", "quant_algo": "FP8"}))
-    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
-    with pytest.raises(CheckpointError, match=r"quantized in a way|cannot load"):
-        serve(edit_config(tmp_path, quantization_config=None))
+        serve(tmp_path)

@@ -72,7 +72,6 @@ def weights_asked_for(hub):
         ({"config.json": {"quantization_config": NVFP4_AWQ}}, {}, "NVFP4"),
         ({"hf_quant_config.json": {"quantization": NVFP4_AWQ}}, {}, "NVFP4"),
         ({"config.json": {"quantization_config": AWQ}}, {"quantization": "q8_0"}, "already quantized"),
-        ({"config.json": {"quantization_config": AWQ}}, {"backend": "autodeploy"}, "cannot load.*AWQ"),
         ({"config.json": {"hidden_size": -1}}, {}, "hidden_size"),
         ({"config.json": {"hidden_act": "gelu"}}, {"modeling_v2": "require"}, "hidden_act"),
         ({"config.json": {"architectures": ["OddForCausalLM"], "model_type": "odd"}}, {}, "cannot load"),

@@ -162,7 +162,7 @@ def kernels_of(dtype, **options):
 
 def packed(kernels, name, values):
     data = values.view(np.uint8)
-    return kernels.pack([ArrayRef(name, Path(), 0, data.nbytes, "float32", values.shape, data=data)])[0]
+    return kernels.pack([[ArrayRef(name, Path(), 0, data.nbytes, "float32", values.shape, data=data)]])[0]
 
 
 def test_products_of_any_rows_and_layout_from_two_threads():

@@ -157,15 +157,20 @@ class Checkpoint:
             self._source.fetch(self._gguf_parts)
             return self.gguf_tensors
         if self._tensors is None:
-            tensors = without_extras(find_tensors(self._source, self.config), self.config)
-            if self.scheme is not None:
-                from tailrace.checkpoint.quantized.scheme import derive_tensors
-
-                tensors = derive_tensors(self.scheme, tensors)
+            tensors = self.base_tensors()
             if self.adapter is not None:
                 tensors = self.adapter.merged_into(tensors, self.config)
             self._tensors = MappingProxyType(tensors)
         return self._tensors
+
+    def base_tensors(self) -> Mapping[str, TensorRef]:
+        """As `tensors`, without the adapter. Not for GGUF."""
+        tensors = without_extras(find_tensors(self._source, self.config), self.config)
+        if self.scheme is None:
+            return tensors
+        from tailrace.checkpoint.quantized.scheme import derive_tensors
+
+        return derive_tensors(self.scheme, tensors)
 
 
 def resolve_tokenizer(model: str, revision: str | None = None) -> Path | Settings:
@@ -241,7 +246,7 @@ def _holds_only_floats(source: Source, names: Collection[str], config: Settings)
     return all(each.dtype in FLOAT_FORMATS for each in find_tensors(source, config).values())
 
 
-def missing_weights(source: Source, *, reads_pickles: bool = False) -> list[str]:
+def missing_weights(source: Source) -> list[str]:
     """Also empty if the source has no weights that the load reads: it then fails with no download."""
     if isinstance(source, LocalFolder):
         return []

@@ -55,7 +55,9 @@ WEIGHTS_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _SERVE_IT = "serve the adapter as the model, in place of its base"
 
 _TENSOR_NAME = re.compile(r"base_model\.model\.(?P<module>.+)\.lora_(?P<side>[AB])\.weight")
-_NESTED = "model.language_model."
+# The language model of a checkpoint with a vision tower, as transformers has named it at different times.
+# The last is its name when it is loaded without the tower.
+_DECODER = re.compile(r"^(model\.language_model|language_model\.model|model)\.(?=layers\.)")
 _TABLES = {"embed_tokens", "lm_head"}
 
 # A mirror or a quantized copy adds such words to the name of the model that it holds.
@@ -190,10 +192,9 @@ class PeftAdapter:
 
     def check_fit(self, shapes: Mapping[str, tuple[int, int]]) -> None:
         """`shapes` has the outputs and the inputs of each module that can take an update."""
-        if not any(module.startswith(_NESTED) for module in self.tensors):
-            # transformers can load a checkpoint without its vision tower, and then names its modules so.
-            self._models_names = {name.replace(_NESTED, "model."): name for name in shapes}
-            shapes = {short: shapes[name] for short, name in self._models_names.items()}
+        if own := next(filter(None, map(_DECODER.match, self.tensors)), None):
+            self._models_names = {_DECODER.sub(own[0], name): name for name in shapes}
+            shapes = {known: shapes[name] for known, name in self._models_names.items()}
         for module, (down, up) in self.tensors.items():
             if module not in shapes:
                 raise CheckpointError(f"It changes {module!r:.200}, {_why_not(module, shapes)}.")

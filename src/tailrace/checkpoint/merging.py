@@ -28,6 +28,7 @@ _PREFIXES = (
     ("", ""),
     ("model.", "model.language_model."),
     ("model.language_model.", "language_model.model."),
+    ("language_model.model.", "model.language_model."),
     ("", "language_model."),
     ("model.", ""),
 )

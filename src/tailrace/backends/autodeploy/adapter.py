@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import transformers
 
+from tailrace.backends.autodeploy.lazy import make_plain
 from tailrace.errors import CheckpointError
 
 if TYPE_CHECKING:
@@ -32,6 +33,9 @@ def with_adapter(module: Any, adapter: "ModelAdapter") -> tuple[Any, set[str]]:
     """Returns the adapted model, and the names of the tensors that are missing or left over."""
     import peft
 
+    # Plain LoRA leaves the base's matrices alone. For the rest, PEFT may copy or change any of them.
+    is_plain = all(".lora_A." in each.name or ".lora_B." in each.name for each in adapter.tensors)
+    make_plain(module, keep_unread=is_plain and adapter.file.get("init_lora_weights") in (True, False, None))
     if adapter.vocab_size not in (None, len(module.get_input_embeddings().weight)):
         module.resize_token_embeddings(adapter.vocab_size, mean_resizing=False)
     folder = str(adapter.source.folder)

@@ -13,7 +13,8 @@ from tailrace.backends.autodeploy.cpu import CpuKernels, replace_forwards
 from tailrace.backends.autodeploy.deployment import Deployment, Probe, choose
 from tailrace.backends.autodeploy.kernels import BLOCK_SIZE, Kernels, why_unfit
 from tailrace.backends.autodeploy.model import Model, refusing
-from tailrace.backends.autodeploy.paged import extremes_of
+from tailrace.backends.autodeploy.progress import Progress
+from tailrace.backends.autodeploy.record import Findings, Record, files_of
 from tailrace.backends.autodeploy.sequences import Sequences
 from tailrace.backends.autodeploy.stepper import ResumeMode, StatefulPath, state_bytes
 from tailrace.backends.interface import (
@@ -28,9 +29,11 @@ from tailrace.backends.interface import (
     Work,
 )
 from tailrace.backends.kv_range import refusal
-from tailrace.backends.sizing import BYTES_PER_WEIGHT, choose_sizes, wanted_context
+from tailrace.backends.sizing import BYTES_PER_WEIGHT, choose_sizes, step_tokens, wanted_context
 from tailrace.backends.slots import lay_out, result_of
 from tailrace.checkpoint import Checkpoint
+from tailrace.checkpoint.extremes import find_extreme_layers
+from tailrace.checkpoint.tensor import FLOAT_FORMATS
 from tailrace.config import LlmArgs
 from tailrace.errors import CheckpointError, ConfigError, DeviceError
 from tailrace.host import format_bytes
@@ -42,16 +45,32 @@ logger = logging.getLogger(__name__)
 _PACKED_TOLERANCE, _QUANTIZED_TOLERANCE = 0.15, 0.8
 
 
+def _checked_settings(args: LlmArgs, context: int, exact: Kernels, kernels: Kernels) -> list[object]:
+    """The options and the hardware that the self-check's result depends on."""
+    formats = args.dtype, args.quantization, args.kv_cache_config.dtype
+    sizes = context, step_tokens(args, kernels.device, context)
+    return [
+        formats,
+        sizes,
+        args.skip_tokenizer_init,
+        args.trust_remote_code,
+        exact.hardware,
+        kernels.hardware,
+    ]
+
+
 class AutoDeployBackend(Backend):
     def __init__(self, checkpoint: Checkpoint, args: LlmArgs, kernels: Kernels | None = None) -> None:
         self._kernels = kernels = kernels or CpuKernels(args)
         free_bytes = kernels.free_bytes()
+        files = files_of(checkpoint, args.trust_remote_code)
         self.model = model = Model(checkpoint, args)
-        extreme = extremes_of(model.module.named_parameters(), args)
+        context = wanted_context(args, model)
         stored = weights.install_proxies(model.module)
-        weights.settle(model.module, stored, kernels, wanted_context(args, model))
+        extreme = find_extreme_layers(weights.all_refs(model.module, stored), args)
+        weights.settle(model.module, stored, kernels, context)
         each = BYTES_PER_WEIGHT.get(args.quantization or args.dtype)
-        needed = int(sum(one.shape.numel() * (each or one.tensor.itemsize) for one in stored))
+        needed = int(sum(one.shape.numel() * each if each else one.nbytes for one in stored))
         if needed > free_bytes:
             raise (ConfigError if kernels.device == "cpu" else DeviceError)(
                 f"The model needs {format_bytes(needed)} of memory, and {format_bytes(free_bytes)} is free."
@@ -59,8 +78,20 @@ class AutoDeployBackend(Backend):
         exact = CpuKernels(LlmArgs(model=args.model, threads=args.threads))
         self._threads = exact.threads
         torch.set_num_threads(exact.threads)
-        deployment, probe = choose(model, checkpoint, args, wanted_context(args, model), exact, kernels)
-        self.deployment = deployment
+        record = Record(files, model.module, _checked_settings(args, context, exact, kernels))
+        probe = None
+        if (findings := record.read()) is None:
+            progress = Progress("Running the self-check")
+            for one in stored:
+                one.progress = progress
+            deployment, probe = choose(model, checkpoint, args, context, exact, kernels)
+            findings = Findings(deployment, model.vocab_size, {one.name: one.use for one in stored})
+        else:
+            logger.info("The self-check has passed before, with the same files, versions and options")
+        self.deployment = deployment = findings.deployment
+        model.vocab_size = findings.vocab_size
+        for one in stored:
+            one.uses = {findings.uses[one.name]}
         if isinstance(deployment.way, ResumeMode) and args.kv_cache_config.dtype != "auto":
             raise ConfigError(
                 f"kv_cache_config.dtype cannot be used: {model.name} keeps its own cache, "
@@ -70,7 +101,10 @@ class AutoDeployBackend(Backend):
         if reason := why_unfit(specs, args.kv_cache_config.dtype):
             raise refusal(args.kv_cache_config.dtype, reason)
         kernels.keep_in_range(specs, extreme)
-        self._pack(stored, args, probe)
+        self._pack(stored)
+        if probe is not None:
+            self._check_packed(probe)
+            record.write(findings)
         self._size(stored, args)
         self.sampler = kernels.sampler(self.stepper.sequences.tokens, model.vocab_size)
         self._work = Work()
@@ -111,16 +145,20 @@ class AutoDeployBackend(Backend):
             self.__dict__.pop(name, None)
         gc.collect()  # Modules and their weights refer to each other.
 
-    def _pack(self, stored: list[weights.Stored], args: LlmArgs, probe: Probe) -> None:
+    def _pack(self, stored: list[weights.Stored]) -> None:
         model, kernels = self.model, self._kernels
         weights.pack(model.module, stored, kernels)
         model.place = kernels.place
         if isinstance(kernels, CpuKernels):
             replace_forwards(model.module, kernels)
         gc.collect()
+
+    def _check_packed(self, probe: Probe) -> None:
+        model, kernels = self.model, self._kernels
+        is_quantized = not kernels.bytes_by_format.keys() <= set(FLOAT_FORMATS)
         with refusing(f"{model.name} does not run on our kernels"):
             error = float(self.deployment.errors(model, kernels, probe).median())
-        if not error <= (_QUANTIZED_TOLERANCE if args.quantization else _PACKED_TOLERANCE):
+        if not error <= (_QUANTIZED_TOLERANCE if is_quantized else _PACKED_TOLERANCE):
             raise CheckpointError(
                 f"In this precision, the logits of {model.name} are out by {error:.0%} of their spread. "
                 "Try dtype float32, with no quantization."

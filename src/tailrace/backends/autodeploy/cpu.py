@@ -25,7 +25,7 @@ from tailrace.backends.cpu.loading import (
 )
 from tailrace.backends.interface import TokenScore
 from tailrace.checkpoint.extremes import ExtremeLayers
-from tailrace.checkpoint.tensor import ArrayRef
+from tailrace.checkpoint.tensor import TensorRef
 from tailrace.config import LlmArgs
 from tailrace.ops import Batch, CacheShape
 from tailrace.ops.cpu import CpuDevice, _native
@@ -44,19 +44,24 @@ class CpuKernels:
     dtype = torch.float32
 
     def __init__(self, args: LlmArgs) -> None:
-        threads, reason = (args.threads, "as asked") if args.threads else host.default_threads()
-        self.threads = threads
-        # The weights are not known yet, so the self-test covers all that they may be.
-        formats = [args.quantization] if args.quantization else FLOAT_FORMATS
-        kv_dtypes = ["float32", "float16"] if (asked := args.kv_cache_config.dtype) == "auto" else [asked]
-        self._cpu = CpuDevice(threads)
-        while not self._cpu.passes_self_test(formats, kv_dtypes):
-            self._cpu = CpuDevice(threads)
-        self._args, self._store = args, open_store(self._cpu, args, ExtremeLayers())
+        self.threads, self._why_threads = (
+            (args.threads, "as asked") if args.threads else host.default_threads()
+        )
+        self._args, self._cpu = args, CpuDevice(self.threads)
+        self._self_test([args.quantization] if args.quantization else FLOAT_FORMATS)
+        self._store = open_store(self._cpu, args, ExtremeLayers())
         self._fits_float16 = True
         self.bytes_by_format = self._store.bytes_by_format
-        self.summary = f"{self._cpu.instruction_set}, {threads} thread{'s' * (threads > 1)} ({reason})"
-        self.multiply_adds_per_s = GUESSED_MULTIPLY_ADDS_PER_THREAD_SECOND * threads
+        self.multiply_adds_per_s = GUESSED_MULTIPLY_ADDS_PER_THREAD_SECOND * self.threads
+
+    def _self_test(self, formats: Sequence[str]) -> None:
+        asked = self._args.kv_cache_config.dtype
+        while not self._cpu.passes_self_test(formats, ["float32", "float16"] if asked == "auto" else [asked]):
+            self._cpu = CpuDevice(self.threads)
+        self.hardware = self._cpu.instruction_set
+        self.summary = (
+            f"{self.hardware}, {self.threads} thread{'s' * (self.threads > 1)} ({self._why_threads})"
+        )
 
     @property
     def _kv_dtype(self) -> str:
@@ -64,7 +69,9 @@ class CpuKernels:
         return "float32" if kv_dtype == "float16" and not self._fits_float16 else kv_dtype
 
     def settle(self, stored_bytes: Counter[str], tables: Collection[str], context: int) -> None:
-        """Activations are always float32."""
+        """Activations are always float32. The kernels of the stored formats are tested here."""
+        stored = [name for name in stored_bytes if name in _native.Format.__members__]
+        self._self_test([self._args.quantization] if self._args.quantization else [*FLOAT_FORMATS, *stored])
 
     def keep_in_range(self, specs: Sequence[AttentionSpec], extreme: ExtremeLayers) -> None:
         self._store = open_store(self._cpu, self._args, extreme)
@@ -74,8 +81,8 @@ class CpuKernels:
     def free_bytes(self) -> int:
         return host.free_memory() - WORKING_BYTES
 
-    def pack(self, matrices: Sequence[ArrayRef]) -> list[CpuMatrix]:
-        packed = [self._store.matrix([each]) for each in matrices]
+    def pack(self, matrices: Sequence[Sequence[TensorRef]]) -> list[CpuMatrix]:
+        packed = [self._store.matrix(parts) for parts in matrices]
         self._store.load()
         return packed
 

@@ -29,7 +29,7 @@ from tailrace.backends.sizing import step_tokens
 from tailrace.backends.slots import NO_SCORES
 from tailrace.checkpoint import Checkpoint
 from tailrace.checkpoint.extremes import ExtremeLayers
-from tailrace.checkpoint.tensor import ArrayRef
+from tailrace.checkpoint.tensor import TensorRef
 from tailrace.config import LlmArgs
 from tailrace.errors import ConfigError, DeviceError, TailraceError
 from tailrace.ops import Batch, CacheShape
@@ -61,7 +61,7 @@ class CudaKernels:
 
     def __init__(self, args: LlmArgs, gpu: CudaDevice) -> None:
         self._args, self._gpu = args, gpu
-        self.place, self.summary = gpu.place, gpu.name
+        self.place, self.hardware, self.summary = gpu.place, gpu.name, gpu.name
         self.multiply_adds_per_s = GUESSED_MULTIPLY_ADDS_PER_MULTIPROCESSOR_SECOND * gpu.multiprocessors
         self.bytes_by_format: Counter[str] = Counter()
         self._tables: set[CudaMatrix] = set()
@@ -94,9 +94,9 @@ class CudaKernels:
         history = 4 * self._args.max_batch_size * self._context
         return max(0, self._gpu.free_bytes() - WORKING_BYTES - step - sampler - history)
 
-    def pack(self, matrices: Sequence[ArrayRef]) -> list[CudaMatrix]:
+    def pack(self, matrices: Sequence[Sequence[TensorRef]]) -> list[CudaMatrix]:
         store = CudaStore(self._gpu, self._format, self._args.quantization, self._extreme)
-        packed = [store.matrix([each]) for each in matrices]
+        packed = [store.matrix(parts) for parts in matrices]
         self._tables.update(each for each in packed if each.parts[0].name in self._table_names)
         store.settle(self._tables)
         store.load()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tailrace.backends.interface import NewSequence, TokenScore
 from tailrace.checkpoint.extremes import ExtremeLayers
-from tailrace.checkpoint.tensor import ArrayRef
+from tailrace.checkpoint.tensor import TensorRef
 from tailrace.ops import Batch, Matrix
 from tailrace.ops.interface import Integers
 
@@ -64,6 +64,8 @@ class Kernels(Protocol):
     place: torch.device
     dtype: torch.dtype
     """The type of the activations, and of the weights that stay in torch."""
+    hardware: str
+    """The instruction set, or the GPU."""
     summary: str
     multiply_adds_per_s: float
     bytes_by_format: Counter[str]
@@ -78,7 +80,8 @@ class Kernels(Protocol):
     def free_bytes(self) -> int:
         """Returns the memory that is available for weights and the KV cache."""
 
-    def pack(self, matrices: Sequence[ArrayRef]) -> list[Matrix]: ...
+    def pack(self, matrices: Sequence[Sequence[TensorRef]]) -> list[Matrix]:
+        """Each matrix is given as the tensors whose rows it joins."""
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         """`x` may have any leading axes."""

@@ -13,14 +13,14 @@ import transformers
 from torch import Tensor
 from transformers.initialization import no_init_weights
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-from transformers.quantizers.auto import get_hf_quantizer
 
+from tailrace.backends.autodeploy import lazy
 from tailrace.backends.autodeploy.adapter import check_adapter, with_adapter
 from tailrace.checkpoint import Checkpoint
-from tailrace.checkpoint.processor import Processor
+from tailrace.checkpoint.checkpoint import missing_weights
+from tailrace.checkpoint.weights import entry_file
 from tailrace.config import LlmArgs
 from tailrace.errors import CheckpointError, TailraceError
-from tailrace.ops.interface import Floats
 
 # These apply to a model whose config has no maximum position.
 DEFAULT_CONTEXT, LONGEST_CONTEXT = 8192, 2**20
@@ -91,17 +91,34 @@ def describe(error: Exception) -> str:
 
 
 def outline(checkpoint: Checkpoint, args: LlmArgs) -> tuple[int, int, int]:
-    """Returns the parameter count, the default context and the longest, without loading any weights."""
-    with (
-        refusing(f"transformers {transformers.__version__} cannot load {checkpoint.name}"),
-        torch.device("meta"),
-    ):
-        kind, config = _class_and_config(checkpoint, args.trust_remote_code)
-        # This raises if the quantization needs a package that is not installed.
-        check_quantizer: Any = get_hf_quantizer
-        check_quantizer(copy.deepcopy(config), None, None, weights_only=True, user_agent={})
-        module = kind.from_config(config, trust_remote_code=args.trust_remote_code)
+    """Returns the parameter count, the default context and the longest, without reading any matrix.
+
+    If the weights are on this machine, their names and shapes are checked too.
+    """
+    source, trusts_code = checkpoint.source, args.trust_remote_code
+    with refusing(f"transformers {transformers.__version__} cannot load {checkpoint.name}"):
+        kind, config = _class_and_config(checkpoint, trusts_code)
+        is_here = entry_file(source, checkpoint.config) is not None and not missing_weights(source)
+        if is_here and not _reads_its_folder(checkpoint, config, trusts_code):
+            module = _load_base(checkpoint, trusts_code)
+        else:
+            module = _empty(kind, config, trusts_code)
         return int(module.num_parameters()), *_contexts(module.config.get_text_config(decoder=True))
+
+
+def _empty(kind: Any, config: Any, trusts_code: bool) -> Any:
+    with torch.device("meta"), no_init_weights():
+        return kind.from_config(copy.deepcopy(config), trust_remote_code=trusts_code)
+
+
+def _reads_its_folder(checkpoint: Checkpoint, config: Any, trusts_code: bool) -> bool:
+    """Whether the model's class may look for more than the weights there, so that it needs the path."""
+    has_own_code = trusts_code and "auto_map" in checkpoint.config
+    return bool(has_own_code or getattr(config, "extra_files", ())) and not _is_quantized(checkpoint)
+
+
+def _is_quantized(checkpoint: Checkpoint) -> bool:
+    return checkpoint.scheme is not None or checkpoint.quant_method is not None
 
 
 def _class_and_config(checkpoint: Checkpoint, trusts_code: bool) -> tuple[Any, Any]:
@@ -117,6 +134,10 @@ def _class_and_config(checkpoint: Checkpoint, trusts_code: bool) -> tuple[Any, A
         check_adapter(checkpoint.adapter)
     folder = checkpoint.fetch_for_transformers(with_code=trusts_code)
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusts_code)
+    if _is_quantized(checkpoint):  # Our readers and kernels deal with that.
+        for each in config, config.get_text_config(decoder=True):
+            for key in "quantization_config", "compression_config":
+                vars(each).pop(key, None)
     if config.is_encoder_decoder:
         raise CheckpointError(f"{architecture} has an encoder and a decoder. Only decoders are served.")
     reads_images = config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and architecture.endswith(
@@ -127,30 +148,47 @@ def _class_and_config(checkpoint: Checkpoint, trusts_code: bool) -> tuple[Any, A
 
 
 def _load(checkpoint: Checkpoint, trusts_code: bool) -> Any:
+    module = _load_base(checkpoint, trusts_code)
+    if checkpoint.adapter is not None:
+        module, unmatched = with_adapter(module, checkpoint.adapter)
+        _refuse_any("The adapter does not fit its base: PEFT cannot match the tensors", unmatched)
+    lazy.make_plain(module, keep_unread=True)
+    return module.eval().requires_grad_(False)
+
+
+def _load_base(checkpoint: Checkpoint, trusts_code: bool) -> Any:
     transformers.logging.disable_progress_bar()
     kind, config = _class_and_config(checkpoint, trusts_code)
-    checkpoint.fetch_weights()
-    module, report = kind.from_pretrained(
-        checkpoint.folder,
-        config=config,
-        dtype="auto",  # The tensors then stay memory-mapped.
-        experts_implementation="eager",  # This loop multiplies by one expert's matrix at a time.
-        trust_remote_code=trusts_code,
-        weights_only=True,
-        output_loading_info=True,
-        # Hide any adapter: if transformers loaded one here, it would not report the model's missing keys.
-        adapter_kwargs={"subfolder": os.devnull},
-    )
+    options = {
+        "dtype": "auto",
+        "experts_implementation": "eager",  # This loop multiplies by one expert's matrix at a time.
+        "output_loading_info": True,
+        "use_kernels": False,  # It would look for them on the hub.
+    }
+    if _reads_its_folder(checkpoint, config, trusts_code):
+        checkpoint.fetch_weights()
+        module, report = kind.from_pretrained(
+            checkpoint.folder,
+            config=config,
+            trust_remote_code=trusts_code,
+            weights_only=True,
+            # Hide any adapter: if transformers loaded one here, it would not report the missing keys.
+            adapter_kwargs={"subfolder": os.devnull},
+            **options,
+        )
+    else:
+        # An Auto class takes no state dict, but it tells the model's class and its part of the config.
+        empty = _empty(kind, config, trusts_code)
+        own = config if type(empty.config) is type(config) else config.get_text_config()
+        state = lazy.state_dict(checkpoint.base_tensors())
+        module, report = type(empty).from_pretrained(None, config=own, state_dict=state, **options)
     _refuse_any("The checkpoint lacks the tensors", report["missing_keys"])
     # transformers skips a scheme that it does not know, and would use the weights without their scales.
     if scales := sorted(filter(_SCALE.search, report["unexpected_keys"])):
         raise CheckpointError(
             f"{checkpoint.name} is quantized in a way that transformers does not read: {scales[0]} is unused."
         )
-    if checkpoint.adapter is not None:
-        module, unmatched = with_adapter(module, checkpoint.adapter)
-        _refuse_any("The adapter does not fit its base: PEFT cannot match the tensors", unmatched)
-    return module.eval().requires_grad_(False)
+    return module
 
 
 def _refuse_any(fault: str, tensors: Iterable[str]) -> None:
@@ -170,34 +208,3 @@ def _contexts(config: Any) -> tuple[int, int]:
         if isinstance(rope, dict) and rope.get("rope_type") == "longrope":
             context = min(context, rope["original_max_position_embeddings"])
     return min(context, LONGEST_CONTEXT), context
-
-
-class VisionTower:
-    def __init__(self, checkpoint: Checkpoint, module: str, place: str, dtype: str) -> None:
-        """`module` starts the names of its tensors."""
-        self._place, self._dtype = torch.device(place), getattr(torch, dtype)
-        with refusing(f"transformers {transformers.__version__} cannot run the vision tower"):
-            folder = checkpoint.fetch_for_transformers(with_code=False)
-            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            _, example = Processor(folder, trusts_code=False).example()
-            with no_init_weights():
-                tower = transformers.AutoModel.from_config(config.vision_config, dtype=self._dtype)
-            tensors = {
-                name.removeprefix(f"{module}."): torch.tensor(tensor.read(), dtype=self._dtype)
-                for name, tensor in checkpoint.tensors().items()
-                if name.startswith(f"{module}.")
-            }
-            tower.load_state_dict(tensors, assign=True)
-            self._tower = tower.eval().requires_grad_(False).to(self._place)
-            self.image_token: int = config.image_token_id
-            self.width = self.encode(example).shape[1]
-
-    def encode(self, inputs: dict[str, Any]) -> Floats:
-        """Returns an embedding for each image token. It may run on another thread during a step."""
-        with torch.inference_mode():
-            pixels = torch.as_tensor(inputs["pixel_values"], dtype=self._dtype, device=self._place)
-            output = self._tower(
-                pixels, grid_thw=torch.as_tensor(inputs["image_grid_thw"], device=self._place)
-            )
-            features: Floats = output.pooler_output.float().cpu().numpy()
-        return features

@@ -1,7 +1,7 @@
 """The fast path: a step's tokens run as one packed sequence, through our paged attention."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -15,8 +15,6 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from tailrace.backends.autodeploy.kernels import AttentionSpec, Pages
 from tailrace.backends.autodeploy.model import Model
 from tailrace.backends.autodeploy.sequences import TYPE_INPUTS, Piece, Sequences
-from tailrace.checkpoint.extremes import ExtremeLayers, extreme_layers, narrows_weights
-from tailrace.config import LlmArgs
 from tailrace.ops.interface import Integers
 from tailrace.ops.kv_ranges import NARROW_FORMATS, Magnitudes, Sizes, effect_on_scores, why_unfit
 
@@ -33,16 +31,6 @@ _KNOWN_ARGUMENTS = {
 
 # transformers looks attention up by name in a global registry, so the current pass is kept by thread.
 _current = threading.local()
-
-
-def extremes_of(parameters: Iterable[tuple[str, Tensor]], args: LlmArgs) -> ExtremeLayers:
-    if not narrows_weights(args):
-        return ExtremeLayers()
-    return extreme_layers(
-        (name, tensor.ndim, max(abs(float(end)) for end in tensor.aminmax()))
-        for name, tensor in parameters
-        if tensor.numel() and tensor.is_floating_point()
-    )
 
 
 def unfit_formats(call: int, q: Tensor, k: Tensor, v: Tensor) -> dict[str, str]:
