@@ -138,10 +138,6 @@ def test_bad_scales_are_named(one_module, scales, leaf, message):
         one_module(codes, scales, leaf, weight_block_size=BLOCK).expanded("float16")
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [({"backend": "autodeploy"}, "does not read quant_method 'fp8'"), ({"quantization": "q8_0"}, "already")],
-)
-def test_options_that_cannot_be_honoured(tmp_path, options, message):
-    with pytest.raises(ConfigError, match=message):
-        LLM(save_pair(tmp_path, "qwen3")[0], skip_tokenizer_init=True, **options)
+def test_it_is_not_quantized_again(tmp_path):
+    with pytest.raises(ConfigError, match="already"):
+        LLM(save_pair(tmp_path, "qwen3")[0], skip_tokenizer_init=True, quantization="q8_0")

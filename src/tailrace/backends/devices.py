@@ -186,8 +186,6 @@ def _obstacle(checkpoint: Checkpoint, args: LlmArgs) -> str | None:
         return "The autodeploy backend cannot honour lora_config."
     if checkpoint.is_gguf:
         return "The autodeploy backend does not read GGUF files."
-    if checkpoint.quant_method == "fp8":  # transformers misreads a matrix whose last blocks are smaller.
-        return "The autodeploy backend does not read quant_method 'fp8'."
     return missing_extra()
 
 
