@@ -8,7 +8,7 @@ import json
 import sys
 from typing import Any
 
-from pydantic_ai import Agent, AgentRunError, ModelRetry, UsageLimits, capture_run_messages
+from pydantic_ai import Agent, AgentRunError, UsageLimits, capture_run_messages
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
@@ -19,25 +19,22 @@ MOST_REQUESTS = 8
 
 def find_customer(email: str) -> dict[str, str]:
     """Look up a customer's id by their email address."""
-    _require("customer", email, EMAIL)
-    return {"customer_id": CUSTOMER}
+    return {"customer_id": CUSTOMER} if email == EMAIL else _not_found("customer", email)
 
 
 def latest_order(customer_id: str) -> dict[str, str]:
     """Get the id of a customer's latest order."""
-    _require("customer", customer_id, CUSTOMER)
-    return {"order_id": ORDER}
+    return {"order_id": ORDER} if customer_id == CUSTOMER else _not_found("customer", customer_id)
 
 
 def track_order(order_id: str) -> dict[str, str]:
     """Get the city that an order is in now."""
-    _require("order", order_id, ORDER)
-    return {"city": CITY}
+    return {"city": CITY} if order_id == ORDER else _not_found("order", order_id)
 
 
-def _require(kind: str, given: str, known: str) -> None:
-    if given != known:
-        raise ModelRetry(f"There is no {kind} {given!r}.")
+def _not_found(kind: str, key: str) -> dict[str, str]:
+    """Raising `ModelRetry` instead would end the run at a tool's second wrong id."""
+    return {"error": f"There is no {kind} {key!r}."}
 
 
 def run(url: str, model: str) -> dict[str, Any]:
