@@ -34,6 +34,7 @@ add_library(tailrace_core STATIC
   csrc/ops/sampler.cpp
   csrc/ops/streams.cpp
   csrc/runtime/adapter.cpp
+  csrc/runtime/blocks.cpp
   csrc/runtime/device.cpp
   csrc/runtime/limits.cpp
   csrc/runtime/matrix.cpp

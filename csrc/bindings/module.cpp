@@ -4,6 +4,7 @@
 #include "bindings/arrays.h"
 #include "ops/sampler.h"
 #include "runtime/adapter.h"
+#include "runtime/blocks.h"
 #include "runtime/limits.h"
 
 using namespace nb::literals;
@@ -34,7 +35,28 @@ void bind_device(nb::module_& module) {
       .value("q5_k", Format::q5_k)
       .value("q6_k", Format::q6_k)
       .value("iq4_nl", Format::iq4_nl)
-      .value("mxfp4", Format::mxfp4);
+      .value("mxfp4", Format::mxfp4)
+      .value("iq4_xs", Format::iq4_xs)
+      .value("q2_k", Format::q2_k)
+      .value("q3_k", Format::q3_k)
+      .value("iq1_s", Format::iq1_s)
+      .value("iq1_m", Format::iq1_m)
+      .value("iq2_xxs", Format::iq2_xxs)
+      .value("iq2_xs", Format::iq2_xs)
+      .value("iq2_s", Format::iq2_s)
+      .value("iq3_xxs", Format::iq3_xxs)
+      .value("iq3_s", Format::iq3_s)
+      .value("tq1_0", Format::tq1_0)
+      .value("tq2_0", Format::tq2_0)
+      .value("q1_0", Format::q1_0)
+      .value("q2_0", Format::q2_0)
+      .value("nvfp4", Format::nvfp4)
+      .value("fp8", Format::fp8)
+      .value("block_fp8", Format::block_fp8)
+      .value("mixed", Format::mixed);
+  module.def("set_codebook", [](Format format, Array<const uint8_t, 2> ranks) {
+    set_codebook(format, {ranks.data(), ranks.size()});
+  });
   module.def("measure_limits", [](const Device& device, size_t memory_bytes) {
     nb::gil_scoped_release released;
     Limits limits = measure_limits(device, memory_bytes);

@@ -6,20 +6,8 @@
 
 namespace tailrace::TAILRACE_ISA {
 
-template <Format FORMAT>
-struct ByteFormat : IntegerPanel<FORMAT> {
-  using Panel = IntegerPanel<FORMAT>;
-  static constexpr int PARTS = Panel::PARTS;
-  static constexpr bool HAS_OFFSET = Panel::CODING.has_offset;
-  static constexpr bool SUMS_IN_HALVES = BYTE_PRODUCT == ByteProduct::unsigned_pairs;
-  // Sums start at minus CENTRE times the inputs, and the offset makes up any difference from ZERO.
-  // Centred on 16, five-bit codes sum to at most 16 * 127 * 16 in each half of a lane, which fits.
-  static constexpr int CENTRE = HAS_OFFSET && Panel::BITS == 5 ? 16 : Panel::ZERO;
-  // Full bytes need more to stay within 16 bits. Activations are scaled so that no pair of them sums
-  // past 128, and each pair's product loses its three low bits: an eighth of the error that
-  // rounding the activations has made already. Exact sums ran at three quarters of the speed.
-  static constexpr int DROPPED_BITS = SUMS_IN_HALVES && Panel::FILLS_BYTES ? 3 : 0;
-
+template <int PARTS, int CENTRE, bool HAS_OFFSET, int DROPPED_BITS>
+struct ByteInputs {
   struct Activations {
     int8_t codes[GROUP];
     float scale;
@@ -30,11 +18,7 @@ struct ByteFormat : IntegerPanel<FORMAT> {
     int32_t starts[2];
   };
 
-  static constexpr int TILE_ROWS = LANES == 16 ? 8 : 6;
   static constexpr int ACTIVATION_BYTES = sizeof(Activations);
-  static constexpr int PREFETCHES = ceil_div(Panel::GROUP_BYTES, 64);
-
-  static constexpr int streams(int) { return MAX_STREAMS; }
 
   static ALWAYS_INLINE void pack_group(const Floats (&values)[GROUP / LANES], uint8_t* out) {
     auto& packed = *reinterpret_cast<Activations*>(out);
@@ -66,6 +50,29 @@ struct ByteFormat : IntegerPanel<FORMAT> {
     if (HAS_OFFSET) packed.total = total * packed.scale;
     if (DROPPED_BITS) packed.multipliers = rounded.multipliers[0] | rounded.multipliers[2] << 16;
   }
+};
+
+template <Format FORMAT>
+struct ByteFormat : IntegerPanel<FORMAT> {
+  using Panel = IntegerPanel<FORMAT>;
+  static constexpr int PARTS = Panel::PARTS;
+  static constexpr bool HAS_OFFSET = Panel::CODING.has_offset;
+  // Sums start at minus CENTRE times the inputs, and the offset makes up any difference from ZERO.
+  // Centred on 16, five-bit codes sum to at most 16 * 127 * 16 in each half of a lane, which fits.
+  static constexpr int CENTRE = HAS_OFFSET && Panel::BITS == 5 ? 16 : Panel::ZERO;
+  // Full bytes need more to stay within 16 bits. Activations are scaled so that no pair of them sums
+  // past 128, and each pair's product loses its three low bits: an eighth of the error that
+  // rounding the activations has made already. Exact sums ran at three quarters of the speed.
+  static constexpr int DROPPED_BITS = SUMS_IN_HALVES && Panel::FILLS_BYTES ? 3 : 0;
+
+  using Inputs = ByteInputs<PARTS, CENTRE, HAS_OFFSET, DROPPED_BITS>;
+  using Activations = typename Inputs::Activations;
+
+  static constexpr int TILE_ROWS = BYTE_TILE_ROWS;
+  static constexpr int ACTIVATION_BYTES = sizeof(Activations);
+  static constexpr int PREFETCHES = ceil_div(Panel::GROUP_BYTES, 64);
+
+  static constexpr int streams(int) { return MAX_STREAMS; }
 
   template <int ROWS>
   static NEVER_INLINE void multiply(const Tile& tile) {

@@ -6,11 +6,14 @@
 namespace tailrace::TAILRACE_ISA {
 
 // A panel is [input / RUN][channel][input % RUN]. `Self` gives one turn's `weights_of(run, turn)`;
-// a turn multiplies as many inputs as fit a lane.
-template <class Self, class Weight, class Input, int RUN>
+// a turn multiplies as many inputs as fit a lane. With BLOCK_GROUPS, a float for each channel comes before
+// each so many groups, and scales their weights.
+template <class Self, class Weight, class Input, int RUN, int BLOCK_GROUPS = 0>
 struct FloatFormat {
+  using Inputs = Self;
   static constexpr int TILE_ROWS = ACCUMULATORS / 2;
-  static constexpr int GROUP_BYTES = GROUP * PANEL * sizeof(Weight);
+  static constexpr int GROUP_BYTES =
+      PANEL * (GROUP * sizeof(Weight) + (BLOCK_GROUPS ? sizeof(float) / BLOCK_GROUPS : 0));
   static constexpr int ACTIVATION_BYTES = GROUP * sizeof(Input);
   static constexpr int PREFETCHES = GROUP_BYTES / 64;
 
@@ -49,13 +52,18 @@ struct FloatFormat {
     Floats sums[PANELS * ROWS][2];
     UNROLL for (int i = 0; i < PANELS * ROWS; i++) sums[i][0] = out[i][0], sums[i][1] = out[i][1];
 
+    const uint8_t* scales = nullptr;
     for (int group = 0; group < groups; group++, x += (ROWS - 1) * ACTIVATION_BYTES) {
+      if constexpr (BLOCK_GROUPS > 0)
+        if (group % BLOCK_GROUPS == 0) scales = weights, weights += PANEL * sizeof(float);
       _Pragma("GCC unroll 1") for (int step = 0; step < GROUP / STEP_INPUTS; step++) {
         prefetcher.request(STEP_BYTES / 64, PANELS, stride);
         UNROLL for (int turn = 0; turn < STEP_TURNS; turn++, x += sizeof(float)) {
           UNROLL for (int panel = 0; panel < PANELS; panel++) {
             Floats low = Self::weights_of(weights + panel * stride, turn, 0);
             Floats high = Self::weights_of(weights + panel * stride, turn, 1);
+            if (BLOCK_GROUPS)
+              low *= load(scales + panel * stride), high *= load(scales + panel * stride + sizeof low);
             UNROLL for (int row = 0; row < ROWS; row++) {
               Floats inputs = splat(load<float>(x + row * ACTIVATION_BYTES));
               Self::accumulate(sums[panel * ROWS + row][0], low, inputs);
@@ -77,8 +85,9 @@ struct SingleFloats : FloatFormat<SingleFloats, float, float, 1> {
 };
 
 struct HalfFloats : FloatFormat<HalfFloats, Half, float, 1> {
+  using Inputs = SingleFloats;
   using Expanded = SingleFloats;
-  static constexpr int EXPANDS_FROM_ROWS = 3 * TILE_ROWS;
+  static constexpr int EXPANDS_FROM_ROWS = 3 * TILE_ROWS, RUN = 1;
 
   static ALWAYS_INLINE Floats weights_of(const uint8_t* step, int turn, int vector) {
     return widen(reinterpret_cast<const Half*>(step) + (2 * turn + vector) * LANES);
@@ -106,6 +115,8 @@ struct Bfloats : FloatFormat<Bfloats, Bfloat, Bfloat, 2> {
 #else
 
 struct Bfloats : FloatFormat<Bfloats, Bfloat, float, 2> {
+  using Inputs = SingleFloats;
+
   static ALWAYS_INLINE Floats weights_of(const uint8_t* step, int turn, int vector) {
     const uint8_t* pairs = step + (turn / 2 * 2 + vector) * sizeof(Words);
     return turn % 2 ? widen_second(pairs) : Floats(load<Words>(pairs) << 16);

@@ -11,13 +11,31 @@
 namespace tailrace::TAILRACE_ISA {
 
 constexpr int STEPS = GROUP / 4;
+constexpr int BYTE_TILE_ROWS = LANES == 16 ? 8 : smaller(6, ACCUMULATORS / 2);
+constexpr bool SUMS_IN_HALVES = BYTE_PRODUCT == ByteProduct::unsigned_pairs;
+
+// Offsets into a panel.
+struct Place {
+  size_t group, scales;
+};
+
+struct ByteTable {
+  uint8_t bytes[16];
+};
+
+constexpr ByteTable byte_table(const int8_t* values, int zero) {
+  ByteTable table{};
+  for (int i = 0; i < 16; i++) table.bytes[i] = values[i] + zero;
+  return table;
+}
 
 template <Format FORMAT>
 struct IntegerPanel {
   static constexpr Coding CODING = coding_of(FORMAT);
   static constexpr int BITS = CODING.bits, RUN = CODING.run, PARTS = CODING.parts;
-  static constexpr bool HAS_TABLE = FORMAT == Format::iq4_nl || FORMAT == Format::mxfp4;
-  static constexpr bool FILLS_BYTES = BITS == 8 || FORMAT == Format::iq4_nl;
+  static constexpr bool FILLS_BYTES = BITS == 8 || FORMAT == Format::iq4_nl || FORMAT == Format::iq4_xs;
+  static constexpr bool HAS_E4M3_SCALES = FORMAT == Format::nvfp4;
+  static constexpr bool HAS_TABLE = BITS == 4 && (FILLS_BYTES || FORMAT == Format::mxfp4 || HAS_E4M3_SCALES);
   // What `codes_of` gives for a weight of 0. Full bytes are signed unless the dot product wants otherwise.
   static constexpr int ZERO = !FILLS_BYTES                                ? CODING.zero
                               : BYTE_PRODUCT != ByteProduct::signed_quads ? 128
@@ -29,13 +47,9 @@ struct IntegerPanel {
   static constexpr int CODE_BYTES = BITS * 2 * sizeof(Words);
   static constexpr int SCALE_BYTES = HAS_EXPONENTS ? PANEL : (1 + CODING.has_offset) * PANEL * sizeof(Half);
   static constexpr int HEADER_BYTES = RUN > 1 ? SCALE_BYTES : 0;
-  static constexpr int OWN_BYTES = CODE_BYTES + (RUN > 1 ? 2 * PANEL : SCALE_BYTES);
+  static constexpr int KINDS = PARTS + CODING.has_offset;
+  static constexpr int OWN_BYTES = CODE_BYTES + (RUN > 1 ? KINDS * PANEL : SCALE_BYTES);
   static constexpr int GROUP_BYTES = OWN_BYTES + HEADER_BYTES / RUN;  // on average
-
-  // Offsets into a panel.
-  struct Place {
-    size_t group, scales;
-  };
 
   static ALWAYS_INLINE Place place_of(size_t index) {
     size_t run = index / RUN * (RUN * GROUP_BYTES), group = run + HEADER_BYTES + index % RUN * OWN_BYTES;
@@ -60,6 +74,7 @@ struct IntegerPanel {
   static ALWAYS_INLINE Floats scale_of(const uint8_t* panel, Place place, int kind, int vector) {
     auto* halves = reinterpret_cast<const Half*>(panel + place.scales);
     auto* steps = reinterpret_cast<const int8_t*>(panel + place.group + CODE_BYTES);
+    if (HAS_E4M3_SCALES) return widen_e4m3(panel + place.scales, kind, vector);
     if (HAS_EXPONENTS) return Floats(Words(widen(steps + vector * LANES) + (ROUNDER + 127)) << 23);
     Floats scale = widen(halves + (CODING.has_offset ? kind : 0) * PANEL + vector * LANES);
     return RUN > 1 ? scale * widen(steps + kind * PANEL + vector * LANES) : scale;
@@ -86,11 +101,13 @@ struct IntegerPanel {
         auto* halves = reinterpret_cast<Half*>(panel + place.scales);
         if (HAS_EXPONENTS) {
           panel[place.scales + channel] = (bits_of(to_float(group.scale)) >> 23) - 127;
+        } else if (HAS_E4M3_SCALES) {
+          memcpy(halves + channel, group.steps, 2);
         } else {
           halves[channel] = group.scale;
         }
         if (CODING.has_offset) halves[PANEL + channel] = group.offset;
-        for (int kind = 0; RUN > 1 && kind < 2; kind++)
+        for (int kind = 0; RUN > 1 && kind < KINDS; kind++)
           panel[place.group + CODE_BYTES + kind * PANEL + channel] = group.steps[kind];
       }
     }
@@ -110,14 +127,7 @@ struct IntegerPanel {
   }
 
  private:
-  struct Table {
-    uint8_t bytes[16];
-  };
-  static constexpr Table TABLE = [] {
-    Table table{};
-    for (int i = 0; HAS_TABLE && i < 16; i++) table.bytes[i] = CODING.table[i] + ZERO;
-    return table;
-  }();
+  static constexpr ByteTable TABLE = HAS_TABLE ? byte_table(CODING.table, ZERO) : ByteTable{};
 };
 
 // Calls body(panel, group, that group's activations, that panel's sums), with the panels side by side.

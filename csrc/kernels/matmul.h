@@ -11,6 +11,11 @@ namespace tailrace::TAILRACE_ISA {
 constexpr int PREFETCH_BYTES = 2048;  // over all streams
 constexpr int EXPANDED_BYTES = 16 << 10;
 
+// The group that a row ends in, or one after it. Out of line, because it is rare and long.
+inline NEVER_INLINE void load_last_group(const float* from, int count, float* group) {
+  for (int i = 0; i < GROUP; i++) group[i] = i < count ? from[i] : 0;
+}
+
 template <class F>
 void pack_activations(const Product& product, int tile) {
   int first = product.tiles.start(tile), height = product.tiles.start(tile + 1) - first;
@@ -20,11 +25,17 @@ void pack_activations(const Product& product, int tile) {
     const float* x = product.x.row(product.x_rows ? product.x_rows[first + row] : first + row);
     float scale = product.norm ? inverse_rms(x, inputs, product.epsilon) : 1;
     for (int group = 0; group < product.groups; group++) {
+      const int at = group * GROUP;
+      const float *from = x + at, *norm = product.norm ? product.norm + at : nullptr;
+      float padded[2][GROUP];
+      if (inputs - at < GROUP) {
+        load_last_group(from, inputs - at, padded[0]), from = padded[0];
+        if (norm) load_last_group(norm, inputs - at, padded[1]), norm = padded[1];
+      }
       Floats values[GROUP / LANES];
-      UNROLL for (int i = 0; i < GROUP / LANES; i++) {
-        int at = group * GROUP + i * LANES;
-        values[i] = load_first(x + at, inputs - at);
-        if (product.norm) values[i] = values[i] * scale * load_first(product.norm + at, inputs - at);
+      UNROLL for (int i = 0; i < GROUP / LANES; i++) values[i] = load(from + i * LANES);
+      if (norm) {
+        UNROLL for (int i = 0; i < GROUP / LANES; i++) values[i] = values[i] * scale * load(norm + i * LANES);
       }
       F::pack_group(values, packed + (size_t(group) * height + row) * F::ACTIVATION_BYTES);
     }
@@ -64,7 +75,8 @@ ALWAYS_INLINE void gelu_rows(Floats (*sums)[2]) {
 }
 
 // The matmul's epilogue: adds LoRA updates and the bias, activates, adds the residual, and stores.
-inline void finish_rows(const Product& product, int first_row, int rows, int panel, Floats (*sums)[2]) {
+inline NEVER_INLINE void finish_rows(const Product& product, int first_row, int rows, int panel,
+                                     Floats (*sums)[2]) {
   if (product.update_count) add_updates(product, first_row, rows, panel, sums);
   for (int row = 0; product.bias && row < rows; row++)
     for (int v = 0; v < 2; v++) sums[row][v] += load(product.bias + panel * PANEL + v * LANES);
@@ -89,7 +101,13 @@ inline void finish_rows(const Product& product, int first_row, int rows, int pan
   }
 }
 
-template <class F, int ROWS = F::TILE_ROWS>
+template <class F>
+constexpr int most_direct_rows() {
+  if constexpr (requires { typename F::Expanded; }) return smaller(F::TILE_ROWS, F::EXPANDS_FROM_ROWS - 1);
+  return F::TILE_ROWS;
+}
+
+template <class F, int ROWS = most_direct_rows<F>()>
 void multiply_tile(int rows, const Tile& tile) {
   if constexpr (ROWS > 1)
     if (rows < ROWS) return multiply_tile<F, ROWS - 1>(rows, tile);
@@ -109,7 +127,8 @@ ALWAYS_INLINE void fetch_outputs(const Product& product, int first_row, int rows
 
 // Groups [first_group, first_group + groups) of `weights`, against each tile of the chunk.
 template <class F>
-void multiply_tiles(const Product& product, const ProductChunk& chunk, int first_group, Tile tile) {
+NEVER_INLINE void multiply_tiles(const Product& product, const ProductChunk& chunk, int first_group,
+                                 Tile tile) {
   for (int index = chunk.first_tile, first = product.tiles.start(index); index < chunk.end_tile; index++) {
     int rows = product.tiles.start(index + 1) - first;
     tile.x = product.packed_x + (size_t(first) * product.groups + first_group * rows) * F::ACTIVATION_BYTES;
@@ -135,13 +154,13 @@ Prefetcher pace(const uint8_t* start, int group_bytes, int tiles) {
 template <class F>
 void multiply_expanded(const Product& product, const ProductChunk& chunk, Tile tile, size_t panel_bytes) {
   using Expanded = typename F::Expanded;
-  constexpr int GROUPS = EXPANDED_BYTES / Expanded::GROUP_BYTES;
+  constexpr int GROUPS = EXPANDED_BYTES / Expanded::GROUP_BYTES / F::RUN * F::RUN;
   alignas(64) uint8_t expanded[GROUPS * Expanded::GROUP_BYTES];
   const uint8_t* weights = tile.weights;
   tile.weights = expanded;
   for (int first = 0; first < product.groups; first += GROUPS) {
     tile.groups = smaller(GROUPS, product.groups - first);
-    for (int group = 0; group < tile.groups; group++)
+    for (int group = 0; group < tile.groups; group += F::RUN)
       F::expand(weights + size_t(first + group) * F::GROUP_BYTES, expanded + group * Expanded::GROUP_BYTES);
     tile.prefetcher = pace<Expanded>(weights + panel_bytes + size_t(first) * F::GROUP_BYTES, F::GROUP_BYTES,
                                      chunk.end_tile - chunk.first_tile);
@@ -149,35 +168,56 @@ void multiply_expanded(const Product& product, const ProductChunk& chunk, Tile t
   }
 }
 
+// Fills `sums`, as [panel][row].
 template <class F>
-void multiply(const Product& product, const ProductChunk& chunk) {
-  size_t panel_bytes = size_t(product.groups) * F::GROUP_BYTES;
+NEVER_INLINE void sum_products(const Product& product, const ProductChunk& chunk, Floats (*sums)[2]) {
+  constexpr bool HAS_SCALES = requires { F::TRAILER_BYTES; };
+  const size_t groups_bytes = size_t(product.groups) * F::GROUP_BYTES;
+  size_t panel_bytes = groups_bytes;
+  if constexpr (HAS_SCALES) panel_bytes += F::TRAILER_BYTES;
   int first_row = product.tiles.start(chunk.first_tile),
       rows = product.tiles.start(chunk.end_tile) - first_row;
   int tiles = chunk.end_tile - chunk.first_tile;
-  Floats sums[MAX_BAND_ROWS][2];
   memset(sums, 0, rows * chunk.panels * sizeof sums[0]);
   Tile tile{.weights = product.weights + chunk.panel * panel_bytes,
             .panel_stride = chunk.panel_step * panel_bytes,
             .panels = chunk.panels,
             .groups = product.groups,
             .sums = sums};
-  // One tile streams the weights. Several tiles reuse them, and between them fetch the next panel
-  // at an even pace, so that memory and arithmetic overlap.
-  size_t distance = tiles > 1 ? panel_bytes : PREFETCH_BYTES / chunk.panels;
-  tile.prefetcher = pace<F>(tile.weights + distance, F::GROUP_BYTES, tiles);
   bool expanded = false;
   if constexpr (requires { typename F::Expanded; })
     if ((expanded = rows >= F::EXPANDS_FROM_ROWS)) multiply_expanded<F>(product, chunk, tile, panel_bytes);
-  if (!expanded) multiply_tiles<F>(product, chunk, 0, tile);
+  if constexpr (most_direct_rows<F>() > 0) {
+    if (!expanded) {
+      // One tile streams the weights. Several tiles reuse them, and between them fetch the next panel
+      // at an even pace, so that memory and arithmetic overlap.
+      size_t distance = tiles > 1 ? panel_bytes : PREFETCH_BYTES / chunk.panels;
+      tile.prefetcher = pace<F>(tile.weights + distance, F::GROUP_BYTES, tiles);
+      multiply_tiles<F>(product, chunk, 0, tile);
+    }
+  }
+  for (int panel = 0; HAS_SCALES && panel < chunk.panels; panel++) {
+    const uint8_t* scales = tile.weights + panel * tile.panel_stride + groups_bytes;
+    for (int row = panel * rows; row < (panel + 1) * rows; row++)
+      for (int v = 0; v < 2; v++) sums[row][v] *= load(scales + v * sizeof(Floats));
+  }
+}
+
+template <class F>
+void multiply(const Product& product, const ProductChunk& chunk) {
+  int first_row = product.tiles.start(chunk.first_tile),
+      rows = product.tiles.start(chunk.end_tile) - first_row;
+  Floats sums[MAX_BAND_ROWS][2];
+  sum_products<F>(product, chunk, sums);
   for (int panel = 0; panel < chunk.panels; panel++)
     finish_rows(product, first_row, rows, chunk.panel + panel * chunk.panel_step, sums + panel * rows);
 }
 
 template <class F>
 constexpr MatmulKernels matmul_kernels() {
-  return {F::TILE_ROWS,    F::streams,        F::ACTIVATION_BYTES, F::GROUP_BYTES,
-          F::pack_weights, F::unpack_channel, pack_activations<F>, multiply<F>};
+  using Inputs = typename F::Inputs;
+  return {F::TILE_ROWS,    F::streams,        Inputs::ACTIVATION_BYTES, F::GROUP_BYTES,
+          F::pack_weights, F::unpack_channel, pack_activations<Inputs>, multiply<F>};
 }
 
 }  // namespace tailrace::TAILRACE_ISA

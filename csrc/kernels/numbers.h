@@ -1,4 +1,4 @@
-// The 16-bit float types, one value at a time. Conversions round to nearest, ties to even.
+// The narrow float types, one value at a time. Conversions round to nearest, ties to even.
 #pragma once
 
 #include <cstdint>
@@ -7,6 +7,7 @@ namespace tailrace {
 
 enum class Half : uint16_t {};
 enum class Bfloat : uint16_t {};
+enum class E4m3 : uint8_t {};
 
 constexpr float HALF_MAX = 65504.f;
 
@@ -21,6 +22,14 @@ static inline float to_float(Half value) {
   uint32_t sign = (uint32_t(value) & 0x8000) << 16, magnitude = uint32_t(value) & 0x7fff;
   uint32_t normal = (magnitude << 13) + ((magnitude >= 0x7c00 ? 255 - 31 : 127 - 15) << 23);
   return float_from_bits(sign | (magnitude < 0x400 ? bits_of(magnitude * 0x1p-24f) : normal));
+}
+
+// An E4M3 number's bits make a half that is this much of its value, subnormal or not.
+constexpr float E4M3_UNIT = 0x1p-8f;
+
+// Not for NaN, which is refused at load.
+static inline float to_float(E4m3 value) {
+  return to_float(Half((uint8_t(value) & 0x80) << 8 | (uint8_t(value) & 0x7f) << 7)) / E4M3_UNIT;
 }
 
 static inline Bfloat to_bfloat(float value) {

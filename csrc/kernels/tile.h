@@ -3,10 +3,10 @@
 //   GROUP_BYTES, ACTIVATION_BYTES   the size of one group of a panel, and of a row
 //   PREFETCHES                      the requests that it makes for each group
 //   pack_weights, unpack_channel    into and out of a panel
-//   pack_group                      one group of one row of activations
+//   Inputs                          has pack_group, for one group of one row of activations
 //   multiply<ROWS>(tile)
-// It may also name a format `Expanded` that gives the same bits faster, with expand(group, out)
-// and EXPANDS_FROM_ROWS.
+// It may also name a format `Expanded` that gives the same bits faster, with expand(run, out) for
+// RUN groups, and EXPANDS_FROM_ROWS. It then needs `multiply` only for fewer rows than that.
 #pragma once
 
 #include "kernels/kernels.h"

@@ -11,14 +11,22 @@ namespace tailrace {
 // few enough that other models on the same threads keep serving.
 constexpr size_t TURN_BYTES_PER_THREAD = 16 << 20;
 
+constexpr size_t MIXED_HEADER_BYTES = round_up<size_t>(2 * sizeof(MixedHalf), 64);
+
 Matrix::Matrix(const Device& device, Format format, std::vector<Source> sources, int inputs, bool gated,
                const std::vector<float>& bias)
-    : isa_(device.kernels), format_(format), sources_(std::move(sources)), inputs_(inputs), gated_(gated) {
+    : isa_(device.kernels),
+      format_(format),
+      kernels_(isa_->matmul[int(format)]),
+      sources_(std::move(sources)),
+      inputs_(inputs),
+      groups_(padded_groups(format, inputs)),
+      gated_(gated) {
   for (const Source& source : sources_) {
     require(source.rows > 0, "a source has no rows");
-    require(can_convert(source.format, format), "only q8_0 and q4_0 can be made from another format");
-    require(!is_integer(source.format) || inputs % (GROUP * coding_of(source.format).run) == 0,
-            "a row is not a whole number of blocks");
+    require(can_convert(source.format, format == Format::mixed ? source.format : format),
+            "only q8_0 and q4_0 can be made from another format");
+    require(inputs % block_inputs(source.format) == 0, "a row is not a whole number of blocks");
     int head = source.interleaved_head;
     require(head == 0 || (head > 0 && head % 2 == 0 && source.rows % head == 0),
             "the rows are not whole heads");
@@ -26,12 +34,44 @@ Matrix::Matrix(const Device& device, Format format, std::vector<Source> sources,
   }
   require(rows_ > 0 && inputs > 0, "a matrix cannot be empty");
   require(!gated || rows_ % 2 == 0, "a gated matrix has two equal halves");
+  if (format == Format::mixed) split_halves(device);
   if (bias.empty()) return;
   require(bias.size() == size_t(rows_), "a bias has one value for each row");
   bias_.resize(size_t(panels()) * 2 * isa_->lanes);
   for (int vector = 0; vector < 2 * panels(); vector++) {
     Rows rows = rows_of(vector / 2, vector % 2);
     if (rows.count) std::copy_n(&bias[rows.first], rows.count, &bias_[size_t(vector) * isa_->lanes]);
+  }
+}
+
+void Matrix::split_halves(const Device& device) {
+  auto middle = std::find_if(sources_.begin(), sources_.end(),
+                             [&](const Source& source) { return source.format != sources_[0].format; });
+  require(gated_ && middle != sources_.end(), "a mixed matrix is gated, and has two formats");
+  for (auto own : {std::vector(sources_.begin(), middle), std::vector(middle, sources_.end())})
+    halves_.emplace_back(device, own[0].format, own, inputs_, false, std::vector<float>());
+  const Matrix &gate = halves_[0], &up = halves_[1];
+  require(gate.rows_ == up.rows_, "a gated matrix has two equal halves");
+  groups_ = std::max(gate.groups_, up.groups_);
+  kernels_.tile_rows = std::min(gate.kernels_.tile_rows, up.kernels_.tile_rows);
+  kernels_.activation_group_bytes = gate.kernels_.activation_group_bytes + up.kernels_.activation_group_bytes;
+}
+
+size_t Matrix::panel_bytes() const {
+  return size_t(groups_) * kernels_.weight_group_bytes +
+         has_row_scale(format_) * 2 * isa_->lanes * sizeof(float);
+}
+
+size_t Matrix::bytes() const {
+  if (format_ == Format::mixed) return MIXED_HEADER_BYTES + halves_[0].bytes() + halves_[1].bytes();
+  return round_up<size_t>(panels() * panel_bytes(), 64);
+}
+
+void Matrix::place(uint8_t* data) {
+  data_ = data;
+  for (size_t i = 0; i < halves_.size(); i++) {
+    halves_[i].place(data + MIXED_HEADER_BYTES + i * halves_[0].bytes());
+    reinterpret_cast<MixedHalf*>(data)[i] = {halves_[i].format_, halves_[i].groups_, halves_[i].data_};
   }
 }
 
@@ -57,6 +97,11 @@ void Matrix::read_rows(Rows rows, uint8_t* out, size_t stride, float* floats, ui
 }
 
 void Matrix::pack_panel(int panel, Scratch& scratch) {
+  if (format_ == Format::mixed) {
+    for (Matrix& half : halves_)
+      if (panel % 2 == 0) half.pack_panel(panel / 2, scratch);
+    return;
+  }
   // The extra line keeps rows of a power-of-two length from sharing one cache set.
   size_t stride = round_up<size_t>(unpacked_row_bytes(format_, inputs_), 64) + 64, lanes = isa_->lanes;
   size_t float_bytes = unpacked_row_bytes(Format::f32, inputs_);
@@ -64,7 +109,7 @@ void Matrix::pack_panel(int panel, Scratch& scratch) {
   uint8_t* floats = unpacked + lanes * stride;
   for (int vector = 0; vector < 2; vector++) {
     Rows rows = rows_of(panel, vector);
-    if (size_t(rows.count) < lanes || inputs_ % GROUP) memset(unpacked, 0, lanes * stride);
+    if (size_t(rows.count) < lanes || inputs_ < groups_ * GROUP) memset(unpacked, 0, lanes * stride);
     read_rows(rows, unpacked, stride, reinterpret_cast<float*>(floats), floats + float_bytes);
     kernels().pack_weights(unpacked, stride, groups(), vector, data_ + panel * panel_bytes());
   }
@@ -81,7 +126,7 @@ void Matrix::load(const Device& device, const std::vector<std::shared_ptr<Matrix
   auto pages = std::make_shared<Pages>(bytes + 64);  // kernels may read a little past a panel
   uint8_t* next = pages->data();
   for (const auto& matrix : matrices) {
-    matrix->data_ = next;
+    matrix->place(next);
     next += matrix->bytes();
   }
   auto pack = [&](int begin, int end) {
@@ -103,10 +148,12 @@ void Matrix::load(const Device& device, const std::vector<std::shared_ptr<Matrix
   for (const auto& matrix : matrices) {
     matrix->pages_ = pages;
     matrix->sources_.clear();
+    for (Matrix& half : matrix->halves_) half.sources_.clear();
   }
 }
 
 void Matrix::read_row(int row, float* out) const {
+  require(format_ != Format::mixed, "a mixed matrix is no embedding");
   int channels = 2 * isa_->lanes;
   kernels().unpack_channel(data_ + row / channels * panel_bytes(), row % channels, inputs_, out);
 }

@@ -21,6 +21,7 @@ struct Source {
 class Matrix {
  public:
   // The sources' rows are stacked. If `gated`, the first half of them gate the second half.
+  // In the format `mixed`, each half keeps the format of its sources.
   // `bias` is empty, or has one value for each row.
   Matrix(const Device& device, Format format, std::vector<Source> sources, int inputs, bool gated,
          const std::vector<float>& bias);
@@ -29,15 +30,14 @@ class Matrix {
   static void load(const Device& device, const std::vector<std::shared_ptr<Matrix>>& matrices);
 
   bool is_loaded_for(const Device& device) const { return pages_ && device.kernels == isa_; }
-  const MatmulKernels& kernels() const { return isa_->matmul[int(format_)]; }
+  const MatmulKernels& kernels() const { return kernels_; }
   int lanes() const { return isa_->lanes; }
   int inputs() const { return inputs_; }
   int outputs() const { return gated_ ? rows_ / 2 : rows_; }
   bool gated() const { return gated_; }
-  int groups() const { return ceil_div(inputs_, GROUP); }
+  int groups() const { return groups_; }
   int panels() const { return ceil_div(outputs(), isa_->lanes * (gated_ ? 1 : 2)); }
-  size_t panel_bytes() const { return size_t(groups()) * kernels().weight_group_bytes; }
-  size_t bytes() const { return round_up<size_t>(panels() * panel_bytes(), 64); }
+  size_t bytes() const;
   const uint8_t* data() const { return data_; }
   const float* bias() const { return bias_.empty() ? nullptr : bias_.data(); }
 
@@ -51,13 +51,18 @@ class Matrix {
   Rows rows_of(int panel, int vector) const;
 
  private:
+  size_t panel_bytes() const;
+  void split_halves(const Device& device);
+  void place(uint8_t* data);
   void read_rows(Rows rows, uint8_t* out, size_t stride, float* floats, uint8_t* staging) const;
   void pack_panel(int panel, Scratch& scratch);
 
   const Kernels* isa_;
   Format format_;
+  MatmulKernels kernels_;
   std::vector<Source> sources_;
-  int inputs_, rows_ = 0;
+  std::vector<Matrix> halves_;  // of a mixed matrix
+  int inputs_, groups_, rows_ = 0;
   bool gated_;
   std::vector<float> bias_;
   std::shared_ptr<Pages> pages_;

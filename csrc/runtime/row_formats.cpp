@@ -5,120 +5,73 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "runtime/blocks.h"
+
 namespace tailrace {
 namespace {
 
-size_t block_bytes(Format format) {
-  switch (format) {
-    case Format::q8_0:
-      return 34;
-    case Format::q4_1:
-      return 20;
-    case Format::q5_0:
-      return 22;
-    case Format::q5_1:
-      return 24;
-    case Format::q4_k:
-      return 144;
-    case Format::q5_k:
-      return 176;
-    case Format::q6_k:
-      return 210;
-    case Format::mxfp4:
-      return 17;
-    default:
-      return 18;
+bool is_scaled(Format format) { return has_row_scale(format) || format == Format::block_fp8; }
+
+// The bytes of a stored row's codes and E4M3 scales, which its float scales follow.
+size_t small_float_bytes(Format format, int inputs) {
+  return format == Format::nvfp4 ? inputs / 2 + inputs / NVFP4_BLOCK : inputs;
+}
+
+void require_no_nan(const uint8_t* e4m3, int count) {
+  uint8_t largest = 0;
+  for (int i = 0; i < count; i++) largest = std::max<uint8_t>(largest, e4m3[i] & 0x7f);
+  if (largest == 0x7f) throw std::runtime_error("a weight is not finite");
+}
+
+void scaled_to_floats(Format format, const uint8_t* stored, int inputs, float* out) {
+  const uint8_t* scales = stored + small_float_bytes(format, inputs);
+  const bool is_four_bit = format == Format::nvfp4;
+  require_no_nan(is_four_bit ? stored + inputs / 2 : stored, is_four_bit ? inputs / NVFP4_BLOCK : inputs);
+  for (int i = 0; i < inputs; i++) {
+    float value = is_four_bit ? MXFP4_VALUES[stored[i / 2] >> i % 2 * 4 & 15] / 2.f *
+                                    to_float(E4m3(stored[inputs / 2 + i / NVFP4_BLOCK]))
+                              : to_float(E4m3(stored[i]));
+    out[i] = value * read<float>(scales, format == Format::block_fp8 ? i / FP8_BLOCK : 0);
   }
 }
 
-template <class T>
-T take(const uint8_t*& bytes) {
-  T value;
-  memcpy(&value, bytes, sizeof value);
-  bytes += sizeof value;
-  return value;
-}
-
-Half checked_half(float value) {
-  if (std::abs(value) > HALF_MAX) throw std::runtime_error("a weight is too large for float16");
-  return to_half(value);
-}
-
-// A block of one group: the scale, the offset, the fifth bits, then the rest of the codes.
-CodedGroup read_small_block(const Coding& coding, const uint8_t* block) {
-  // MXFP4's scale is a power of two, halved here for the table's doubled values.
-  Half scale = coding.table == MXFP4_VALUES ? checked_half(std::ldexp(1.f, take<uint8_t>(block) - 128))
-                                            : take<Half>(block);
-  CodedGroup group{.scale = scale, .steps = {1, 1}};
-  if (coding.has_offset) group.offset = take<Half>(block);
-  if (coding.bits == 8) {
-    for (int i = 0; i < GROUP; i++) group.codes[i] = block[i] ^ 0x80;
-    return group;
-  }
-  uint32_t fifth_bits = coding.bits == 5 ? take<uint32_t>(block) : 0;
-  for (int i = 0; i < GROUP / 2; i++) group.codes[i] = block[i] & 15;
-  for (int i = 0; i < GROUP / 2; i++) group.codes[GROUP / 2 + i] = block[i] >> 4;
-  if (fifth_bits)
-    for (int i = 0; i < GROUP; i++) group.codes[i] |= (fifth_bits >> i & 1) << 4;
-  return group;
-}
-
-// Q4_K and Q5_K: scale, negated offset, eight pairs of 6-bit steps, fifth bits, nibbles.
-CodedGroup read_offset_run(const Coding& coding, const uint8_t* block, int index) {
-  CodedGroup group{.scale = take<Half>(block), .offset = Half(take<uint16_t>(block) ^ 0x8000)};
-  for (int kind = 0; kind < 2; kind++) {
-    // The last four steps have their low bits in a third word, and their high bits above the first four.
-    uint8_t early = block[4 * kind + index % 4], late = block[8 + index % 4] >> 4 * kind;
-    group.steps[kind] = index < 4 ? early & 63 : (late & 15) | early >> 6 << 4;
-  }
-  const uint8_t *fifth_bits = block + 12, *nibbles = fifth_bits + (coding.bits - 4 + index / 2) * GROUP;
-  for (int i = 0; i < GROUP; i++) group.codes[i] = nibbles[i] >> index % 2 * 4 & 15;
-  if (coding.bits == 5)
-    for (int i = 0; i < GROUP; i++) group.codes[i] |= (fifth_bits[i] >> index & 1) << 4;
-  return group;
-}
-
-// Q6_K: 128 bytes of nibbles, 64 of high bits, 16 steps, the scale.
-CodedGroup read_six_bit_run(const uint8_t* block, int index) {
-  int half = index / 4, quarter = index % 4;
-  const uint8_t *nibbles = block + (2 * half + quarter % 2) * GROUP, *high_bits = block + 128 + half * GROUP;
-  const uint8_t *steps = block + 192 + 2 * index, *scale = block + 208;
-  CodedGroup group{.scale = take<Half>(scale), .steps = {int8_t(steps[0]), int8_t(steps[1])}};
-  for (int i = 0; i < GROUP; i++)
-    group.codes[i] = (nibbles[i] >> quarter / 2 * 4 & 15) | (high_bits[i] >> 2 * quarter & 3) << 4;
-  return group;
-}
-
-template <class Visit>
-void for_each_group(Format format, const uint8_t* stored, int inputs, Visit visit) {
-  const Coding coding = coding_of(format);
-  for (int first = 0; first < inputs / GROUP; first += coding.run, stored += block_bytes(format)) {
-    if (coding.run == 1) {
-      visit(first, read_small_block(coding, stored));
-    } else {
-      for (int i = 0; i < coding.run; i++)
-        visit(first + i,
-              coding.has_offset ? read_offset_run(coding, stored, i) : read_six_bit_run(stored, i));
+void unpack_scaled(Format format, const uint8_t* stored, int inputs, uint8_t* out) {
+  const uint8_t* scales = stored + small_float_bytes(format, inputs);
+  if (format == Format::nvfp4) {
+    const uint8_t* steps = stored + inputs / 2;
+    require_no_nan(steps, inputs / NVFP4_BLOCK);
+    for (int block = 0; block < inputs / NVFP4_BLOCK; block++) {
+      CodedGroup& group = reinterpret_cast<CodedGroup*>(out)[block / 2];
+      group.steps[block % 2] = steps[block];
+      // Each nibble moves to a byte of its own.
+      for (int i = 0; i < 2; i++) {
+        uint64_t codes = read<uint32_t>(stored, 2 * block + i);
+        codes = (codes | codes << 16) & 0x0000ffff0000ffff;
+        codes = (codes | codes << 8) & 0x00ff00ff00ff00ff;
+        codes = (codes | codes << 4) & 0x0f0f0f0f0f0f0f0f;
+        memcpy(group.codes + block % 2 * NVFP4_BLOCK + 8 * i, &codes, sizeof codes);
+      }
     }
+  } else {
+    require_no_nan(stored, inputs);
+    if (format == Format::fp8) memcpy(out, stored, inputs);
+  }
+  if (has_row_scale(format))
+    return void(memcpy(out + unpacked_row_bytes(format, inputs) - sizeof(float), scales, sizeof(float)));
+  for (int first = 0; first < inputs; first += FP8_BLOCK, out += sizeof(float) + FP8_BLOCK) {
+    memcpy(out, scales + first / FP8_BLOCK * sizeof(float), sizeof(float));
+    memcpy(out + sizeof(float), stored + first, std::min(FP8_BLOCK, inputs - first));
   }
 }
 
 void to_floats(Format format, const uint8_t* stored, int inputs, float* out) {
-  if (is_integer(format)) {
-    const Coding coding = coding_of(format);
-    return for_each_group(format, stored, inputs, [&](int index, const CodedGroup& group) {
-      float scale = to_float(group.scale), offset = to_float(group.offset) * group.steps[1];
-      for (int i = 0; i < GROUP; i++) {
-        int value = coding.table ? coding.table[group.codes[i]] : group.codes[i] - coding.zero;
-        out[index * GROUP + i] = scale * group.steps[i * coding.parts / GROUP] * value + offset;
-      }
-    });
-  }
+  if (is_scaled(format)) return scaled_to_floats(format, stored, inputs, out);
+  if (is_integer(format)) return blocks_to_floats(format, stored, inputs, out);
   if (format == Format::f32) memcpy(out, stored, inputs * sizeof(float));
   if (format == Format::f16)
-    for (int i = 0; i < inputs; i++) out[i] = to_float(take<Half>(stored));
+    for (int i = 0; i < inputs; i++) out[i] = to_float(read<Half>(stored, i));
   if (format == Format::bf16)
-    for (int i = 0; i < inputs; i++) out[i] = to_float(take<Bfloat>(stored));
+    for (int i = 0; i < inputs; i++) out[i] = to_float(read<Bfloat>(stored, i));
 }
 
 // Gives the codes that llama.cpp's quantizer does, so that a conversion at load equals its file.
@@ -146,25 +99,38 @@ CodedGroup quantize(Format format, const float* values) {
 
 }  // namespace
 
+int block_inputs(Format format) {
+  return format == Format::nvfp4 ? NVFP4_BLOCK : is_integer(format) ? GROUP * coding_of(format).run : 1;
+}
+
+int padded_groups(Format format, int inputs) {
+  return round_up(inputs, format == Format::block_fp8 ? FP8_BLOCK : GROUP) / GROUP;
+}
+
 size_t stored_row_bytes(Format format, int inputs) {
-  if (is_integer(format)) return inputs / (GROUP * coding_of(format).run) * block_bytes(format);
+  if (is_scaled(format))
+    return small_float_bytes(format, inputs) +
+           sizeof(float) * (has_row_scale(format) ? 1 : ceil_div(inputs, FP8_BLOCK));
+  if (is_integer(format)) return inputs / block_inputs(format) * block_bytes(format);
   return size_t(inputs) * (format == Format::f32 ? 4 : 2);
 }
 
 size_t unpacked_row_bytes(Format format, int inputs) {
-  return ceil_div(inputs, GROUP) *
-         (is_integer(format) ? sizeof(CodedGroup) : stored_row_bytes(format, GROUP));
+  const int groups = padded_groups(format, inputs);
+  if (!is_integer(format)) return stored_row_bytes(format, groups * GROUP);
+  return groups * (indexing_of(format).width ? sizeof(IndexedGroup) : sizeof(CodedGroup)) +
+         has_row_scale(format) * sizeof(float);
 }
 
 bool can_convert(Format from, Format to) {
-  return from == to || !is_integer(to) || to == Format::q8_0 || to == Format::q4_0;
+  return from != Format::mixed &&
+         (from == to || to <= Format::bf16 || to == Format::q8_0 || to == Format::q4_0);
 }
 
 void convert_row(Format from, const uint8_t* stored, int inputs, Format to, uint8_t* out, float* floats) {
   auto* groups = reinterpret_cast<CodedGroup*>(out);
-  if (from == to && is_integer(to))
-    return for_each_group(from, stored, inputs,
-                          [&](int index, const CodedGroup& group) { groups[index] = group; });
+  if (from == to && is_scaled(to)) return unpack_scaled(to, stored, inputs, out);
+  if (from == to && is_integer(to)) return unpack_blocks(to, stored, inputs, out);
   if (from == to) return void(memcpy(out, stored, stored_row_bytes(to, inputs)));
   if (to == Format::f32) return to_floats(from, stored, inputs, reinterpret_cast<float*>(out));
 

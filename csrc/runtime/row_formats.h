@@ -7,10 +7,15 @@
 
 namespace tailrace {
 
-// For an integer format, `inputs` is a whole number of its blocks.
+// A stored row's inputs are a multiple of this.
+int block_inputs(Format format);
+
+int padded_groups(Format format, int inputs);
+
 size_t stored_row_bytes(Format format, int inputs);
 
-// Floats stay floats, and integers become CodedGroups. Includes the padding to whole groups.
+// Floats stay floats, and integers become CodedGroups or IndexedGroups. A block's float scale comes before
+// its codes, and a row's after them. Includes the padding to whole groups.
 size_t unpacked_row_bytes(Format format, int inputs);
 
 bool can_convert(Format from, Format to);

@@ -34,6 +34,12 @@ ALWAYS_INLINE Floats widen(const Half* from) {
   return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
 }
 
+// The first or second half of the vector, as float16 numbers.
+ALWAYS_INLINE Floats widen_halves(Shorts halves, int half) {
+  __m256i bits = __m256i(halves);
+  return _mm256_cvtph_ps(half ? _mm256_extracti128_si256(bits, 1) : _mm256_castsi256_si128(bits));
+}
+
 ALWAYS_INLINE void narrow(Half* to, Floats vector) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(vector, _MM_FROUND_TO_NEAREST_INT));
 }

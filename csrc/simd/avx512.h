@@ -39,6 +39,12 @@ ALWAYS_INLINE Floats widen(const Half* from) {
   return _mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
 }
 
+// The first or second half of the vector, as float16 numbers.
+ALWAYS_INLINE Floats widen_halves(Shorts halves, int half) {
+  __m512i bits = __m512i(halves);
+  return _mm512_cvtph_ps(half ? _mm512_extracti64x4_epi64(bits, 1) : _mm512_castsi512_si256(bits));
+}
+
 ALWAYS_INLINE void narrow(Half* to, Floats vector) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_cvtps_ph(vector, _MM_FROUND_TO_NEAREST_INT));
 }

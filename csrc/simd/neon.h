@@ -23,6 +23,10 @@ ALWAYS_INLINE void settle(Vector& vector) {
 ALWAYS_INLINE Floats widen_second(const uint8_t* pairs) { return Floats(load<Words>(pairs) & 0xffff0000u); }
 ALWAYS_INLINE Floats widen(const Half* from) { return vcvt_f32_f16(load<float16x4_t>(from)); }
 
+ALWAYS_INLINE Floats widen_halves(Shorts halves, int half) {
+  return vcvt_f32_f16(vreinterpret_f16_s16(half ? vget_high_s16(halves) : vget_low_s16(halves)));
+}
+
 ALWAYS_INLINE Floats widen(const int8_t* from) {
   int8x8_t bytes = vreinterpret_s8_s32(vdup_n_s32(load<int32_t>(from)));
   return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(bytes))));

@@ -24,6 +24,15 @@ ALWAYS_INLINE Floats widen(const Half* from) {
   return Floats{to_float(from[0]), to_float(from[1]), to_float(from[2]), to_float(from[3])};
 }
 
+// The first or second half of the vector, as finite float16 numbers.
+ALWAYS_INLINE Floats widen_halves(Shorts halves, int half) {
+  const int at = LANES * half;
+  Ints bits{halves[at], halves[at + 1], halves[at + 2], halves[at + 3]}, magnitude = bits & 0x7fff;
+  Ints subnormal = Ints(__builtin_convertvector(magnitude, Floats) * 0x1p-24f);
+  return Floats((bits & INT32_MIN) |
+                (magnitude < 0x400 ? subnormal : (magnitude << 13) + ((127 - 15) << 23)));
+}
+
 ALWAYS_INLINE void narrow(Half* to, Floats vector) {
   for (int i = 0; i < LANES; i++) to[i] = to_half(vector[i]);
 }

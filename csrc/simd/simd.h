@@ -38,6 +38,7 @@ using Floats = float __attribute__((vector_size(4 * LANES)));
 using Ints = int32_t __attribute__((vector_size(4 * LANES)));
 using Words = uint32_t __attribute__((vector_size(4 * LANES)));
 using Shorts = int16_t __attribute__((vector_size(4 * LANES)));
+using UnsignedShorts = uint16_t __attribute__((vector_size(4 * LANES)));
 
 // What add_byte_products does with the four weights and four signed inputs of a lane.
 enum class ByteProduct {
@@ -65,6 +66,23 @@ ALWAYS_INLINE void store(float* to, Floats vector) { memcpy(to, &vector, sizeof 
 
 ALWAYS_INLINE Floats widen(const float* from) { return load(from); }
 ALWAYS_INLINE void narrow(float* to, Floats vector) { store(to, vector); }
+
+// `pairs` has two E4M3 numbers for each lane of two vectors. Gives the first or second, times E4M3_UNIT.
+ALWAYS_INLINE Floats widen_e4m3(const uint8_t* pairs, bool second, int vector) {
+  auto bytes = load<UnsignedShorts>(pairs);
+  return widen_halves(Shorts(second ? bytes : bytes << 8) >> 1 & int16_t(0xbf80), vector);
+}
+
+// Replaces each index by its entry. Gather instructions are no faster, and on some processors far slower.
+inline NEVER_INLINE void look_up_entries(const uint16_t* codebook, uint16_t* indices, int count) {
+  for (uint16_t* end = indices + count; indices < end; indices += 16) {
+    UNROLL for (int i = 0; i < 16; i++) {
+      uint32_t entry = codebook[indices[i]];
+      asm("" : "+r"(entry));  // keeps the compiler from building vectors lane by lane
+      indices[i] = entry;
+    }
+  }
+}
 
 // Lanes from `count` on are `fill`, and their memory is not touched.
 ALWAYS_INLINE Floats load_first(const float* from, int count, float fill = 0) {

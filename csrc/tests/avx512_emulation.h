@@ -106,6 +106,9 @@ inline Sums vpdpbusd(Sums sums, A a, B b) {
 }  // namespace tailrace::emulation
 
 #undef _mm512_cvtps_ph
+#undef _mm512_extracti64x4_epi64
+#define _mm512_extracti64x4_epi64 tailrace::emulation::lane<__m256i>
+#define _mm512_castsi512_si256(vector) tailrace::emulation::lane<__m256i>(vector, 0)
 #define __m256bh __m256i
 #define _mm512_set1_ps tailrace::emulation::set1
 #define _mm512_fmadd_ps tailrace::emulation::fmadd

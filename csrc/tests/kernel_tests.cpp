@@ -14,6 +14,7 @@
 #include "ops/ops.h"
 #include "ops/sampler.h"
 #include "runtime/adapter.h"
+#include "runtime/blocks.h"
 #include "runtime/row_formats.h"
 
 using namespace tailrace;
@@ -61,13 +62,30 @@ std::shared_ptr<Matrix> load(const Device& device, Format format, Format stored,
   return matrix;
 }
 
+// Rows of random blocks with finite scales. A format with a codebook gets a random one.
+std::vector<uint8_t> random_rows(Format format, int rows, int inputs) {
+  if (Indexing indexing = indexing_of(format); indexing.has_codebook()) {
+    std::vector<uint8_t> ranks(indexing.width << indexing.bits);
+    for (uint8_t& rank : ranks) rank = generator() % (indexing.width == 4 ? 8 : 3);
+    set_codebook(format, ranks);
+  }
+  const size_t row_bytes = stored_row_bytes(format, inputs);
+  std::vector<uint8_t> bytes(rows * row_bytes);
+  // Every aligned pair of bytes is a finite half, wherever the format keeps its scales.
+  for (size_t i = 0; i < bytes.size(); i++) bytes[i] = generator() & (i % 2 ? 0xfb : 0xff);
+  for (size_t i = 0; format == Format::mxfp4 && i < bytes.size(); i += 17) bytes[i] = 120 + bytes[i] % 8;
+  for (size_t i = 55; format == Format::iq1_m && i < bytes.size(); i += 56) bytes[i] &= 0xbf;
+  for (size_t i = 0; format >= Format::nvfp4 && i < bytes.size(); i++) {
+    size_t left = row_bytes - i % row_bytes, scales = has_row_scale(format) ? 1 : ceil_div(inputs, FP8_BLOCK);
+    if ((bytes[i] & 0x7f) == 0x7f || (left <= 4 * scales && left % 4 == 1)) bytes[i] = 0x3a;
+  }
+  return bytes;
+}
+
 // Random blocks, against the scalar code that turns them into floats.
 void test_integer_linear(const Device& device, Format format, int rows) {
-  constexpr int OUTPUTS = 37, INPUTS = 512;
-  std::vector<uint8_t> blocks(OUTPUTS * stored_row_bytes(format, INPUTS));
-  // Every aligned pair of bytes is a finite half, wherever the format keeps its scales.
-  for (size_t i = 0; i < blocks.size(); i++) blocks[i] = generator() & (i % 2 ? 0xfb : 0xff);
-  for (size_t i = 0; format == Format::mxfp4 && i < blocks.size(); i += 17) blocks[i] = 120 + blocks[i] % 8;
+  const int OUTPUTS = 37, INPUTS = format >= Format::nvfp4 ? 304 : 512;
+  std::vector<uint8_t> blocks = random_rows(format, OUTPUTS, INPUTS);
   auto matrix = load(device, format, format, blocks.data(), OUTPUTS, INPUTS, false);
   auto floats = load(device, Format::f32, format, blocks.data(), OUTPUTS, INPUTS, false);
   Values x(rows, INPUTS), y(rows, OUTPUTS), alone(1, OUTPUTS), weights(2, INPUTS);
@@ -87,10 +105,37 @@ void test_integer_linear(const Device& device, Format format, int rows) {
       double sum = 0;
       for (int i = 0; i < INPUTS; i++) sum += double(x.at(row, i)) * weights.at(0, i);
       // Full-byte formats may drop low bits of their sums.
-      bool fills_bytes = format == Format::q8_0 || format == Format::iq4_nl;
+      bool fills_bytes = format == Format::q8_0 || format == Format::iq4_nl || format == Format::iq4_xs;
       expect(std::abs(y.at(row, output) - sum) <= largest * (fills_bytes ? 1 : 0.01), "integer linear");
     }
     expect(y.at(rows - 1, output) == alone.at(0, output), "an integer row alone");
+  }
+}
+
+// Against the two halves as matrices of their own.
+void test_mixed_linear(const Device& device, Format gate, Format up, int rows, int outputs) {
+  constexpr int INPUTS = 256;
+  const std::vector<uint8_t> blocks[] = {random_rows(gate, outputs, INPUTS),
+                                         random_rows(up, outputs, INPUTS)};
+  std::vector<Source> sources;
+  std::vector<std::shared_ptr<Matrix>> halves;
+  for (int half = 0; half < 2; half++) {
+    const Format format = half ? up : gate;
+    sources.push_back(
+        {std::make_shared<InputFile>(blocks[half].data(), blocks[half].size()), 0, format, outputs});
+    halves.push_back(load(device, format, format, blocks[half].data(), outputs, INPUTS, false));
+  }
+  auto mixed = std::make_shared<Matrix>(device, Format::mixed, sources, INPUTS, true, std::vector<float>());
+  Matrix::load(device, {mixed});
+  Values x(rows, INPUTS), y(rows, outputs), sums(rows, 2 * outputs);
+  run(device, ops::linear(x, {mixed}, {}, {}, y), {rows});
+  run(device, ops::linear(x, halves, {}, {}, sums), {rows});
+  for (int row = 0; row < rows; row++) {
+    for (int output = 0; output < outputs; output++) {
+      double sum = sums.at(row, output),
+             expected = sum / (1 + std::exp(-sum)) * sums.at(row, outputs + output);
+      expect(std::abs(y.at(row, output) - expected) <= 1e-5 * std::abs(expected) + 1e-6, "mixed linear");
+    }
   }
 }
 
@@ -384,8 +429,9 @@ int main() {
     for (int rows : {1, 3, 16, 300})
       for (int outputs : {5, 32, 83})
         for (bool gated : {false, true}) test_adapters(device, rows, outputs, gated);
-    for (int format = int(Format::q8_0); format < FORMATS; format++)
+    for (int format = int(Format::q8_0); format < int(Format::mixed); format++)
       for (int rows : {1, 5, 19}) test_integer_linear(device, Format(format), rows);
+    for (int rows : {1, 19}) test_mixed_linear(device, Format::fp8, Format::q3_k, rows, 35 + rows);
     for (Format format : {Format::bf16, Format::q8_0})
       for (int rows : {1, 40}) test_experts(device, format, rows);
     for (int head_dim : {6, 34, 64}) {

@@ -7,6 +7,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import gguf
+import numpy as np
 import sentencepiece
 
 from tests.gguf.tokenizer_cases import TEXTS, TOKENIZERS
@@ -14,6 +16,7 @@ from tests.gguf.toys import (
     FAMILY_TOYS,
     FILES,
     FLOAT_TOYS,
+    LOW_BIT_TYPES,
     Q8_TOYS,
     QUANTIZED_TOYS,
     TOY_OF_TYPE,
@@ -99,6 +102,26 @@ def convert_family(llama_cpp, scratch, toy):
     run(sys.executable, "-c", CONVERT_FAMILY, folder, "--outfile", path, "--outtype", *options, cwd=llama_cpp)
 
 
+def quantize_to_low_bits(scratch):
+    """The smallest types need an importance matrix, so they get one in which all inputs are alike."""
+    writer = gguf.GGUFWriter(importance := scratch / "imatrix.gguf", "llama")
+    writer.add_array("imatrix.datasets", ["none"])
+    writer.add_uint32("imatrix.chunk_count", 1)
+    writer.add_uint32("imatrix.chunk_size", 1)
+    for name in LOW_BIT_TYPES:
+        writer.add_tensor(f"{name}.weight.in_sum2", np.ones((1, 256), np.float32))
+        writer.add_tensor(f"{name}.weight.counts", np.ones((1, 1), np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    types = [
+        word for name, (kind, _) in LOW_BIT_TYPES.items() for word in ("--tensor-type", f"{name}={kind}")
+    ]
+    paths = scratch / "two_layers.gguf", FILES / "low_bits.gguf"
+    run("llama-quantize", "--imatrix", importance, *types, *paths, "q4_k", 1)
+
+
 def token_ids(scratch, name, changes):
     command = ["llama-tokenize", "--model", edited(scratch, name, changes), "--stdin", "--no-escape", "--ids"]
     return [json.loads(run(*command, "--log-disable", input=text.encode())) for text in TEXTS]
@@ -112,7 +135,7 @@ def main(llama_cpp, scratch):
     for kind, toy in TOY_OF_TYPE.items():
         pure = [] if kind == "q4_k_m" else ["--pure"]
         run("llama-quantize", *pure, scratch / f"{toy}.gguf", FILES / f"{kind}.gguf", kind, 1)
-    run("llama-quantize", "--pure", scratch / "blocks256.gguf", FILES / "q2_k.gguf", "q2_k", 1)
+    quantize_to_low_bits(scratch)
     run("llama-gguf-split", "--split-max-tensors", 8, FILES / "q4_0.gguf", FILES / "split")
     rows = [f"{json.dumps(name)}: {token_ids(scratch, *case)}" for name, case in TOKENIZERS.items()]
     (FILES / "token_ids.json").write_text("{\n" + ",\n".join(rows) + "\n}\n")

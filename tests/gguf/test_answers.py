@@ -8,7 +8,7 @@ import pytest
 from tailrace import LLM
 from tailrace.checkpoint import Checkpoint
 from tailrace.checkpoint.tensor import SUPPORTED
-from tests.gguf.toys import FILES, FLOAT_TOYS, SPLIT, TOY_OF_TYPE, edited, save_source
+from tests.gguf.toys import FILES, FLOAT_TOYS, LOW_BIT_TYPES, SPLIT, TOY_OF_TYPE, edited, save_source
 from tests.support.toy import edit_config
 from tests.support.truth import scored, transformers_logprobs
 
@@ -59,7 +59,8 @@ def test_yarns_attention_factor_takes_effect_as_in_the_source(tmp_path, toy, key
 
 def test_every_supported_type_is_covered_here():
     """But for MXFP4, which only experts have: see test_families.py."""
-    assert {kind.name.lower() for kind in SUPPORTED} == set(TOY_OF_TYPE) - {"q4_k_m"} | {"f32", "mxfp4"}
+    covered = {*TOY_OF_TYPE, *(kind for kind, _ in LOW_BIT_TYPES.values())} - {"q4_k_m"}
+    assert {kind.name.lower() for kind in SUPPORTED} == covered | {"f32", "mxfp4"}
 
 
 @pytest.mark.parametrize("kind", TOY_OF_TYPE)
@@ -81,6 +82,23 @@ def test_a_type_answers_as_its_dequantized_weights_do(tmp_path, kind):
         # Rounding transformers' own activations to 8 bits costs 0.05 here, and 5-bit weights cost 0.4.
         assert error.mean() < 0.08
         assert error.max() < 1
+
+
+def test_low_bit_types_read_close_to_the_weights_they_were_made_from(tmp_path):
+    tensors, bounds = Checkpoint.open(str(FILES / "low_bits.gguf")).tensors(), dict(LOW_BIT_TYPES.values())
+    assert {tensor.dtype for tensor in tensors.values()} == {*bounds, "float32"}
+    for name, original in weights_of(save_source(tmp_path, "two_layers")).items():
+        error = np.linalg.norm(tensors[name].read() - original) / np.linalg.norm(original)
+        assert error <= bounds.get(tensors[name].dtype, 0), name
+
+
+def test_a_mixture_of_low_bit_types_answers_as_its_dequantized_weights_do(tmp_path):
+    path = FILES / "low_bits.gguf"
+    source = save_source(tmp_path, "two_layers", weights_of(path))
+    error = errors(path, source, 200)
+    assert error.mean() < 0.08
+    assert error.max() < 1
+    assert errors(path, source, 50, dtype="float32").max() < 1e-3
 
 
 @pytest.mark.parametrize("part", SPLIT)

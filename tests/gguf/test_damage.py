@@ -3,6 +3,7 @@
 import random
 import struct
 
+import numpy as np
 import pytest
 
 from tailrace import LLM
@@ -63,9 +64,9 @@ def test_damage_is_named(tmp_path, message):
     assert str(path) in str(caught.value)
 
 
-def test_another_type_is_refused_by_name():
-    with pytest.raises(CheckpointError, match=r"'token_embd\.weight'.* type Q2_K; supported: F32, .*IQ4_NL"):
-        LLM(FILES / "q2_k.gguf")
+def test_another_type_is_refused_by_name(tmp_path):
+    with pytest.raises(CheckpointError, match=r"'token_embd\.weight'.* type F64; supported: F32, .*IQ4_NL"):
+        LLM(edited(tmp_path, "q4_0", tensors={"token_embd.weight": np.zeros((70, 64))}))
 
 
 def test_version_2_is_read(tmp_path):

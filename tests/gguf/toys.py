@@ -92,6 +92,25 @@ QUANTIZED_TOYS = {
         | {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 16, "num_hidden_layers": 1},
     ),
 }
+QUANTIZED_TOYS["two_layers"] = ("llama", QUANTIZED_TOYS["blocks256"][1] | {"num_hidden_layers": 2})
+# The matrices of `low_bits.gguf`, which is made from that toy, and how far each type may be from its source.
+LOW_BIT_TYPES = {
+    "token_embd": ("iq3_s", 0.2),
+    "blk.0.attn_q": ("iq1_s", 0.5),
+    "blk.0.attn_k": ("iq3_xxs", 0.25),
+    "blk.0.attn_v": ("iq4_xs", 0.1),
+    "blk.0.attn_output": ("iq1_m", 0.5),
+    "blk.0.ffn_gate": ("iq2_xxs", 0.4),
+    "blk.0.ffn_up": ("q2_k", 0.35),
+    "blk.0.ffn_down": ("iq2_xs", 0.35),
+    "blk.1.attn_q": ("tq1_0", 0.9),
+    "blk.1.attn_k": ("q3_k", 0.2),
+    "blk.1.attn_v": ("iq3_s", 0.2),
+    "blk.1.attn_output": ("q2_0", 0.9),
+    "blk.1.ffn_gate": ("tq2_0", 0.9),
+    "blk.1.ffn_up": ("q1_0", 0.65),
+    "blk.1.ffn_down": ("iq2_s", 0.3),
+}
 # The toy behind each `<type>.gguf`. All of its matrices have that type, except in the mixture q4_k_m.
 TOY_OF_TYPE = {
     **dict.fromkeys(["f16", "bf16", "q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl"], "blocks32"),

@@ -68,7 +68,7 @@ def test_conversion_at_load_rounds_as_torch_does(device, normal, stored, source,
 def test_parts_of_different_precision_are_not_rounded(device, normal, stored):
     parts = [stored(normal(5, 9), dtype) for dtype in DTYPES]
     assert packed(device, parts).formats == DTYPES
-    assert packed(device, parts[:2], gated=True).formats == ["float32"]
+    assert packed(device, parts[:2], gated=True).formats == ["bfloat16 + float16"]
 
 
 def test_gate_survives_extreme_inputs(device, stored):

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from tailrace.checkpoint import TensorRef
+from tailrace.checkpoint.tensor import BY_DTYPE, as_floats
 from tailrace.errors import CheckpointError, ConfigError
 from tailrace.ops.cpu import CpuDevice, EagerOps
 from tailrace.ops.interface import INTEGER_FORMATS
@@ -12,6 +13,12 @@ from tests.ops.test_linear import packed, rows_of
 
 # Where a block keeps its float16 numbers; all other bytes may be anything.
 HALVES = {"q4_1": [0, 2], "q5_1": [0, 2], "q4_k": [0, 2], "q5_k": [0, 2], "q6_k": [208]}
+HALVES |= {"q2_k": [80, 82], "q3_k": [108], "tq1_0": [52], "tq2_0": [64], "mxfp4": [], "iq1_m": []}
+
+
+def most_bytes(part):
+    """Six-bit steps take a byte each in memory. Q3_K has 16 of them in a block of only 110 bytes."""
+    return part.nbytes * (114 / 110 if part.dtype == "q3_k" else 1.03)
 
 
 @pytest.fixture
@@ -20,19 +27,21 @@ def blocks(tmp_path):
     random = np.random.default_rng(0)
 
     def make(name, outputs, inputs, fill=None, **fields):
-        kind = gguf.GGMLQuantizationType[name.upper()]
-        size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+        *_, size, block_bytes = BY_DTYPE[name]
         data = random.integers(256, size=(outputs * inputs // size, block_bytes), dtype=np.uint8)
         scales = random.standard_normal((len(data), 1)) / 50
         if fill is not None:
             data[:], scales[:] = fill, 1
-        for at in HALVES.get(name, [] if name == "mxfp4" else [0]):
+        for at in HALVES.get(name, [0]):
             data[:, at : at + 2] = np.float16(random.permutation(scales)).view(np.uint8)
         if name == "mxfp4":
             data[:, 0] = 127 if fill is not None else random.integers(118, 126, len(data))
+        if name == "iq1_m":  # Its scale is spread over the top nibbles of four words.
+            nibbles = np.float16(scales).view(np.uint16) >> np.arange(0, 16, 4) & 15
+            data[:, 49::2] = data[:, 49::2] & 15 | nibbles << 4
         path = tmp_path / f"{name}-{random.integers(2**60)}"
         path.write_bytes(b"pad" + data.tobytes())
-        values = gguf.dequantize(data, kind).reshape(outputs, inputs)
+        values = as_floats(data, name).reshape(outputs, inputs)
         return TensorRef(name, path, 3, data.size, name, values.shape, **fields), values
 
     return make
@@ -50,7 +59,7 @@ def assert_product(device, matrix, x, values, name):
     """`x` holds values that 8 bits keep exactly, so that only the sums can differ."""
     expected, magnitude = x.astype(np.float64) @ values.T, np.abs(x) @ np.abs(values).T
     bound = 1e-6 * magnitude + 1e-6
-    if name in ("q8_0", "iq4_nl") and device.instruction_set in ("avx2", "avx512"):
+    if name in ("q8_0", "iq4_nl", "iq4_xs") and device.instruction_set in ("avx2", "avx512"):
         # These drop up to 7 from each of a group's 16 pairs, and scale by a multiplier of 2^14 + 1.
         scales = (
             np.abs(np.pad(values, [(0, 0), (0, -x.shape[1] % 32)])).reshape(len(values), -1, 32).max(axis=-1)
@@ -72,7 +81,7 @@ def exact_inputs(normal, rows, inputs):
 def test_product_and_embedding(device, normal, blocks, name, outputs, inputs):
     part, values = blocks(name, outputs, inputs)
     matrix = packed(device, [part])
-    assert matrix.parts[0].bytes <= 1.03 * part.nbytes * (outputs + 31) / outputs + 64
+    assert matrix.parts[0].bytes <= most_bytes(part) * (outputs + 31) / outputs + 64
     np.testing.assert_allclose(rows_of(device, matrix), values, rtol=1e-6, atol=1e-6)
     np.testing.assert_allclose(
         rows_of(device, packed(device, [part], dtype="float32")), values, rtol=1e-6, atol=1e-6
@@ -84,7 +93,7 @@ def test_product_and_embedding(device, normal, blocks, name, outputs, inputs):
 @pytest.mark.parametrize("name", INTEGER_FORMATS)
 def test_whole_panels_take_hardly_more_than_the_file(device, blocks, name):
     part, _ = blocks(name, 64, 512)
-    assert packed(device, [part]).parts[0].bytes <= 1.03 * part.nbytes
+    assert packed(device, [part]).parts[0].bytes <= most_bytes(part)
 
 
 @pytest.mark.parametrize("name", INTEGER_FORMATS)
@@ -137,6 +146,21 @@ def test_parts_of_different_formats_keep_them(device, normal, blocks):
     expected = in_eight_bits(x) @ np.concatenate([first_values, first_values, second_values]).T + bias
     assert matrix.formats == ["q4_k", "q6_k"]
     np.testing.assert_allclose(EagerOps(device).linear(x, matrix), expected, rtol=1e-4, atol=1e-2)
+
+
+@pytest.mark.parametrize(("gate", "up"), [("iq4_xs", "q4_k"), ("q3_k", "iq2_xxs"), ("float16", "q6_k")])
+@pytest.mark.parametrize("outputs", [3, 40, 128])
+def test_a_gate_and_up_of_different_formats_keep_them(device, normal, blocks, stored, gate, up, outputs):
+    first = stored(normal(outputs, 512), gate) if gate == "float16" else blocks(gate, outputs, 512)[0]
+    parts, bias, x = [first, blocks(up, outputs, 512)[0]], normal(2 * outputs), normal(70, 512) / 100
+    matrix, ops = packed(device, parts, bias, gated=True), EagerOps(device)
+    if outputs == 128:
+        assert matrix.parts[0].bytes <= sum(map(most_bytes, parts)) + 64
+    gates, ups = np.hsplit(ops.linear(x, packed(device, parts, bias)).astype(np.float64), 2)
+    whole = ops.linear(x, matrix)
+    np.testing.assert_allclose(whole, gates / (1 + np.exp(-gates)) * ups, rtol=1e-5, atol=1e-6)
+    for rows in 1, 3, 7:
+        assert np.array_equal(ops.linear(x[:rows], matrix), whole[:rows])
 
 
 def test_interleaved_heads_are_put_back_in_order(device, blocks):

@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 
 from tailrace import LLM, ConfigError, SamplingParams
+from tailrace.checkpoint.tensor import SCALED_FORMATS
 from tailrace.ops.cpu import device as devices
 from tailrace.ops.cpu import instruction_sets, self_test
 from tailrace.ops.interface import FLOAT_FORMATS, INTEGER_FORMATS
 from tests.support.ranks import forked_ranks, split
 from tests.support.toy import save_toy
 
+FORMATS = FLOAT_FORMATS + INTEGER_FORMATS + SCALED_FORMATS
 SETS = instruction_sets()
 needs_two_sets = pytest.mark.skipif(len(SETS) < 2, reason="needs a second instruction set")
 
@@ -77,7 +79,7 @@ def answer(llm):
 
 
 def test_right_kernels_pass(isa):
-    assert self_test.find_fault(isa, FLOAT_FORMATS + INTEGER_FORMATS, ["float32", "float16"], True) is None
+    assert self_test.find_fault(isa, FORMATS, ["float32", "float16"], True) is None
     assert self_test.find_fault(isa, [], ["int8"], False) is None
 
 
@@ -86,8 +88,8 @@ def test_a_fault_is_caught_in_every_format_and_path(spoil, fault):
     def found(check, dtype):
         return self_test._run_once(SETS[0], check, dtype) or "nothing"
 
-    for format in FLOAT_FORMATS + INTEGER_FORMATS:
-        for rows in 1, 5, 37 if format in FLOAT_FORMATS else 17:
+    for format in FORMATS:
+        for rows in 1, 5, 17 if format in (*INTEGER_FORMATS, "nvfp4") else 37:
             spoil("linear", fault, row_counts=[rows])
             assert found(self_test._check_matmul, format).startswith(f"the {format} matmul of {rows} row")
     for dtype in "float32", "float16", "int8":

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tailrace.checkpoint.tensor import BY_DTYPE, FLOAT_FORMATS, ExpandingRef, TensorRef
-from tailrace.errors import ConfigError
+from tailrace.errors import CheckpointError, ConfigError
 
 MXFP4_BLOCK = 32
 
@@ -135,7 +135,12 @@ class _Mxfp4(_Rearranged):
 
 
 def transposed(matrix: TensorRef) -> TensorRef:
-    """Quantized blocks run along the rows, so such a matrix is expanded."""
+    """Quantized blocks run along the rows, so such a matrix is expanded. FP8's blocks are mostly square."""
+    if isinstance(matrix, ExpandingRef):
+        from tailrace.checkpoint.quantized.fp8 import Fp8Ref
+
+        if isinstance(matrix, Fp8Ref) and (kept := matrix.transposed()):
+            return kept
     place, shape = (matrix.name, matrix.path, 0), matrix.shape[::-1]
     if matrix.dtype in FLOAT_FORMATS and not matrix.is_derived:
         return _Transposed(*place, matrix.nbytes, matrix.dtype, shape, sources=(matrix,), alternates=False)
@@ -145,6 +150,13 @@ def transposed(matrix: TensorRef) -> TensorRef:
 def transposed_expert(stack: TensorRef, expert: int, alternates: bool) -> TensorRef:
     """`stack` is [expert, input, output]."""
     own = stack.rows(expert, expert + 1)
+    if stack.is_derived:
+        if alternates:
+            raise CheckpointError(
+                f"Tensor {stack.name!r} is {stack.dtype} with its gate and up outputs interleaved, "
+                "which is not implemented."
+            )
+        return transposed(own.matrices()[0])
     shape = stack.shape[:0:-1]
     return _Transposed(
         own.name, own.path, 0, own.nbytes, own.dtype, shape, sources=(own,), alternates=alternates

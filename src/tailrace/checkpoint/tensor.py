@@ -36,6 +36,20 @@ SUPPORTED = (
     TensorType(14, "Q6_K", "q6_k", 256, 210),
     TensorType(20, "IQ4_NL", "iq4_nl", 32, 18),
     TensorType(39, "MXFP4", "mxfp4", 32, 17),
+    TensorType(23, "IQ4_XS", "iq4_xs", 256, 136),
+    TensorType(10, "Q2_K", "q2_k", 256, 84),
+    TensorType(11, "Q3_K", "q3_k", 256, 110),
+    TensorType(19, "IQ1_S", "iq1_s", 256, 50),
+    TensorType(29, "IQ1_M", "iq1_m", 256, 56),
+    TensorType(16, "IQ2_XXS", "iq2_xxs", 256, 66),
+    TensorType(17, "IQ2_XS", "iq2_xs", 256, 74),
+    TensorType(22, "IQ2_S", "iq2_s", 256, 82),
+    TensorType(18, "IQ3_XXS", "iq3_xxs", 256, 98),
+    TensorType(21, "IQ3_S", "iq3_s", 256, 110),
+    TensorType(34, "TQ1_0", "tq1_0", 256, 54),
+    TensorType(35, "TQ2_0", "tq2_0", 256, 66),
+    TensorType(41, "Q1_0", "q1_0", 128, 18),
+    TensorType(42, "Q2_0", "q2_0", 64, 18),
 )
 BY_CODE = {kind.code: kind for kind in SUPPORTED}
 BY_DTYPE = {kind.dtype: kind for kind in SUPPORTED}
@@ -48,11 +62,13 @@ UNSUPPORTED_NAMES = {
     first_code + step: name
     for first_code, names in {
         4: "Q4_2 Q4_3",
-        9: "Q8_1 Q2_K Q3_K",
-        15: "Q8_K IQ2_XXS IQ2_XS IQ3_XXS IQ1_S",
-        21: "IQ3_S IQ2_S IQ4_XS I8 I16 I32 I64 F64 IQ1_M",
-        31: "Q4_0_4_4 Q4_0_4_8 Q4_0_8_8 TQ1_0 TQ2_0 IQ4_NL_4_4 IQ4_NL_4_8 IQ4_NL_8_8",
-        40: "NVFP4 Q1_0 Q2_0 F8_E4M3",
+        9: "Q8_1",
+        15: "Q8_K",
+        24: "I8 I16 I32 I64 F64",
+        31: "Q4_0_4_4 Q4_0_4_8 Q4_0_8_8",
+        36: "IQ4_NL_4_4 IQ4_NL_4_8 IQ4_NL_8_8",
+        40: "NVFP4",
+        43: "F8_E4M3",
     }.items()
     for step, name in enumerate(names.split())
 }
@@ -146,7 +162,7 @@ class ArrayRef(TensorRef):
 
 @dataclass(frozen=True, kw_only=True)
 class ExpandingRef(TensorRef):
-    """A matrix in a form that the CPU's kernels do not read, so that it is loaded as floats."""
+    """A matrix that can be loaded as floats, for a device whose kernels do not read its form."""
 
     is_derived: ClassVar[bool] = True
 
@@ -167,6 +183,12 @@ def as_floats(stored: "NDArray[np.uint8]", dtype: str) -> "NDArray[np.float32]":
         return widened.view(np.float32)
     if dtype in ("float16", "float32") or not stored.size:
         return stored.view("<f2" if dtype == "float16" else "<f4").astype(np.float32, copy=False)
+    if dtype in ("q1_0", "q2_0"):  # These are newer than the gguf package.
+        blocks = stored.reshape(-1, BY_DTYPE[dtype].block_bytes)
+        bits = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little").astype(np.float32)
+        codes = 2 * bits if dtype == "q1_0" else bits[:, 0::2] + 2 * bits[:, 1::2]
+        scales = blocks[:, :2].copy().view("<f2").astype(np.float32)
+        return (scales * (codes - 1)).reshape(*stored.shape[:-1], -1)
     import gguf
 
     return gguf.dequantize(stored, gguf.GGMLQuantizationType(BY_DTYPE[dtype].code))

@@ -31,7 +31,26 @@ class Format(enum.Enum):
     q6_k = 10
     iq4_nl = 11
     mxfp4 = 12
+    iq4_xs = 13
+    q2_k = 14
+    q3_k = 15
+    iq1_s = 16
+    iq1_m = 17
+    iq2_xxs = 18
+    iq2_xs = 19
+    iq2_s = 20
+    iq3_xxs = 21
+    iq3_s = 22
+    tq1_0 = 23
+    tq2_0 = 24
+    q1_0 = 25
+    q2_0 = 26
+    nvfp4 = 27
+    fp8 = 28
+    block_fp8 = 29
+    mixed = 30
 
+def set_codebook(format: Format, ranks: NDArray[np.uint8], /) -> None: ...
 def measure_limits(device: Device, memory_bytes: int, /) -> tuple[float, float, float]: ...
 
 class InputFile:

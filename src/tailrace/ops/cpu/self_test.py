@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tailrace.checkpoint.tensor import BY_DTYPE, as_floats
+from tailrace.checkpoint.tensor import BY_DTYPE, SCALED_FORMATS, as_floats
 from tailrace.ops.cpu import _native
+from tailrace.ops.cpu.codebooks import native_format
 from tailrace.ops.interface import FLOAT_FORMATS, Floats
 from tailrace.ops.self_test import Expected, MismatchError, attention, exact_inputs, random_bytes
 
@@ -25,12 +26,22 @@ OUTPUTS = 103
 FLOAT_ROW_COUNTS, INTEGER_ROW_COUNTS = (*range(1, 13), 37), (*range(1, 9), 17)
 DISTINCT_ROWS = 7
 # Where the float16 scales lie in a block. Most formats start with their only one.
-SCALE_BYTES = dict.fromkeys(("q4_1", "q5_1", "q4_k", "q5_k"), (0, 2)) | {"q6_k": (208,)}
+SCALE_BYTES = dict.fromkeys(("q4_1", "q5_1", "q4_k", "q5_k"), (0, 2))
+SCALE_BYTES |= {
+    "q2_k": (80, 82),
+    "q3_k": (108,),
+    "q6_k": (208,),
+    "tq1_0": (52,),
+    "tq2_0": (64,),
+    "iq1_m": (54,),
+}
+# Two of FP8's blocks, the second short, and a last group that is half full.
+SCALED_INPUTS = 176
 
 # A matmul's tolerance is relative to the product of the two vectors' norms. This one allows for float32 sums.
 TOLERANCE = 1e-5
 # Without VNNI, x86 drops three bits of each product with 8-bit weights, and halves rows of extreme values.
-FULL_BYTE_FORMATS, DROPPED_BITS_TOLERANCE, HALVED_ROW_TOLERANCE = ("q8_0", "iq4_nl"), 2e-4, 1e-2
+FULL_BYTE_FORMATS, DROPPED_BITS_TOLERANCE, HALVED_ROW_TOLERANCE = ("q8_0", "iq4_nl", "iq4_xs"), 2e-4, 1e-2
 ATTENTION_TOLERANCE = 1e-4
 
 HEAD_DIM = 42  # One whole group, and a tail that fills no vector.
@@ -64,11 +75,16 @@ def _run_once(instruction_set: str, check: Check, dtype: str) -> str | None:
 
 
 def _check_matmul(device: _native.Device, format: str) -> None:
-    is_float = format in FLOAT_FORMATS
-    inputs = 75 if is_float else max(2 * GROUP, BY_DTYPE[format].block_values)
-    stored = _float_weights(format, inputs) if is_float else _integer_weights(format, inputs)
+    is_float = format in (*FLOAT_FORMATS, "fp8", "block_fp8")
+    if format in FLOAT_FORMATS:
+        inputs, stored = 75, _float_weights(format, 75)
+    elif format in SCALED_FORMATS:
+        inputs, stored = SCALED_INPUTS, _scaled_weights(format)
+    else:
+        inputs = max(2 * GROUP, BY_DTYPE[format].block_values)
+        stored = _integer_weights(format, inputs)
     matrix = _load(device, stored, format, format, inputs)
-    if is_float:
+    if format in FLOAT_FORMATS:
         weights = as_floats(stored, format)
     else:  # The code that converts blocks to float32 is scalar, and is no part of any instruction set.
         weights = _embeddings(device, _load(device, stored, format, "float32", inputs))
@@ -174,6 +190,17 @@ def _float_weights(format: str, inputs: int) -> NDArray[np.uint8]:
     return values.astype(format).view(np.uint8)
 
 
+def _scaled_weights(format: str) -> NDArray[np.uint8]:
+    """Random bytes, but for those that are NaN in E4M3, and then each row's float32 scales."""
+    from tailrace.checkpoint.scaled import scaled_row_bytes
+
+    stored = random_bytes(format, OUTPUTS, scaled_row_bytes(format, SCALED_INPUTS))
+    stored[stored & 0x7F == 0x7F] -= 1
+    scales = slice(-8 if format == "block_fp8" else -4, None)
+    stored[:, scales][:, 3::4] = 0x3A  # From 2^-11 to 2^-9.
+    return stored
+
+
 def _integer_weights(format: str, inputs: int) -> NDArray[np.uint8]:
     """Random blocks with scales of an ordinary size. The first rows have the extreme codes throughout."""
     kind = BY_DTYPE[format]
@@ -197,7 +224,7 @@ def _load(
     bias: Floats | None = None,
 ) -> _native.Matrix:
     """A matrix with a bias is gated."""
-    source = _native.Source(_native.InputFile(stored), 0, _native.Format[stored_format], len(stored), 0)
+    source = _native.Source(_native.InputFile(stored), 0, native_format(stored_format), len(stored), 0)
     matrix = _native.Matrix(device, _native.Format[format], [source], inputs, bias is not None, bias)
     _native.load_matrices(device, [matrix])
     return matrix

@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tailrace.checkpoint import TensorRef
-from tailrace.checkpoint.tensor import ArrayRef, ExpandingRef
+from tailrace.checkpoint.tensor import SCALED_FORMATS, ArrayRef, ExpandingRef
 from tailrace.errors import CheckpointError
 from tailrace.ops.cpu import _native
+from tailrace.ops.cpu.codebooks import native_format
 from tailrace.ops.cpu.device import CpuDevice, reserve
 from tailrace.ops.interface import FLOAT_FORMATS, Floats, LoraUpdate
 
@@ -25,10 +26,16 @@ _REARRANGED_BYTES = 2**27
 
 CpuAdapter = _native.Adapter
 
+# A tensor, and the memory that a matrix will read it from.
+_Copy = tuple[TensorRef, NDArray[np.uint8]]
+
 
 @dataclass(frozen=True)
 class CpuMatrix:
-    """Parts whose outputs lie side by side. There are several only if their formats differ."""
+    """Parts whose outputs lie side by side. There are several only if their formats differ.
+
+    A gated matrix is one part, whose entry in `formats` names both halves' if those differ.
+    """
 
     parts: list[_native.Matrix]
     formats: list[str]
@@ -55,8 +62,8 @@ class CpuTable:
 class CpuStore:
     """Matrices are only described until `load`, so that a bad checkpoint fails before any is read.
 
-    With no `format`, each matrix keeps the one that it is stored in. FP8 has no kernel, and becomes
-    float16. The tensors named in `extreme` are never narrowed, since float16 lacks the range for them.
+    With no `format`, each matrix keeps the one that it is stored in, or becomes float16 if that has no
+    kernel. The tensors named in `extreme` are never narrowed, since float16 lacks the range for them.
     """
 
     def __init__(self, device: CpuDevice, format: str | None = None, extreme: Container[str] = ()) -> None:
@@ -65,7 +72,7 @@ class CpuStore:
         self._extreme = extreme
         self._files: dict[Path, _native.InputFile] = {}
         self._unloaded: list[_native.Matrix] = []
-        self._rearranged: deque[tuple[_native.Matrix, TensorRef, NDArray[np.uint8]]] = deque()
+        self._rearranged: deque[tuple[_native.Matrix, list[_Copy]]] = deque()
         self._scratch: ScratchFile[_native.Matrix] | None = None
         self.bytes_by_format: Counter[str] = Counter()
 
@@ -79,8 +86,11 @@ class CpuStore:
     ) -> CpuMatrix:
         format_of = (lambda _: "float32") if exact else self._format_of
         runs = [(name, list(run)) for name, run in groupby(parts, format_of)]
-        if gated and len(runs) > 1:  # A panel holds both halves, and only float32 holds any two exactly.
-            runs = [("float32", list(parts))]
+        if gated and len(runs) > 1:
+            halves = [sum(part.shape[0] for part in run) for _, run in runs]
+            if halves == [halves[0]] * 2 and all(format_of(part) == part.dtype for part in parts):
+                return self._mixed(parts, bias)
+            runs = [("float32", list(parts))]  # Only float32 holds any two formats exactly.
         matrices, first = [], 0
         for name, run in runs:
             rows = sum(part.shape[0] for part in run)
@@ -114,13 +124,23 @@ class CpuStore:
 
     def _load_rearranged(self) -> None:
         """A few at a time, since each is in memory twice until it is packed."""
-        group, size = [], 0
+        matrices, copies, size = [], [], 0
         while self._rearranged and size < _REARRANGED_BYTES:
-            group.append(self._rearranged.popleft())
-            size += group[-1][1].nbytes
+            matrix, own = self._rearranged.popleft()
+            matrices.append(matrix)
+            copies += own
+            size += sum(part.nbytes for part, _ in own)
         with ThreadPoolExecutor(self._device.threads, "tailrace-weights") as pool:
-            list(pool.map(lambda each: np.copyto(each[2], each[1].stored()), group))
-        _native.load_matrices(self._device.native, [matrix for matrix, *_ in group])
+            list(pool.map(lambda each: np.copyto(each[1], each[0].stored()), copies))
+        _native.load_matrices(self._device.native, matrices)
+
+    def _mixed(self, parts: Sequence[TensorRef], bias: Floats | None) -> CpuMatrix:
+        """A gated matrix whose halves keep their two formats."""
+        matrix, gate, up = self._describe("mixed", list(parts), bias, True), parts[0].dtype, parts[-1].dtype
+        gate_bytes = sum(part.nbytes for part in parts if part.dtype == gate)
+        share = matrix.bytes * gate_bytes // sum(part.nbytes for part in parts)
+        self.bytes_by_format.update({gate: share, up: matrix.bytes - share})
+        return CpuMatrix([matrix], [f"{gate} + {up}"], True)
 
     def _describe(
         self, format: str, run: list[TensorRef], bias: Floats | None, gated: bool
@@ -130,14 +150,18 @@ class CpuStore:
             from tailrace.checkpoint.quantized.raw import ScratchFile
 
             self._scratch = self._scratch or ScratchFile()
-            run = self._scratch.place(run, "float16" if format == "float16" else "float32")
+            is_final = format in ("float16", "mixed", *SCALED_FORMATS)
+            run = self._scratch.place(run, format if is_final else "float32")
             add = self._scratch.add_reader
-        elif not run[0].lies_in_file:
-            (part,), data = run, reserve(run[0].shape[0], run[0].row_bytes, np.uint8)
-            run = [ArrayRef(part.name, part.path, 0, part.nbytes, part.dtype, part.shape, data=data)]
-            add = lambda matrix: self._rearranged.append((matrix, part, data))  # noqa: E731
+        elif not all(part.lies_in_file for part in run):
+            copies = [(part, reserve(part.shape[0], part.row_bytes, np.uint8)) for part in run]
+            run = [
+                ArrayRef(part.name, part.path, 0, part.nbytes, part.dtype, part.shape, data=data)
+                for part, data in copies
+            ]
+            add = lambda matrix: self._rearranged.append((matrix, copies))  # noqa: E731
         sources, inputs = [self._source(part) for part in run], run[0].shape[1]
-        matrix = _native.Matrix(self._device.native, _native.Format[format], sources, inputs, gated, bias)
+        matrix = _native.Matrix(self._device.native, native_format(format), sources, inputs, gated, bias)
         add(matrix)
         return matrix
 
@@ -145,8 +169,8 @@ class CpuStore:
         if self._format is not None and self._format not in FLOAT_FORMATS:
             part.check_quantizable(self._format)
         if self._format not in ("bfloat16", "float32") and part.name in self._extreme:
-            return "float32" if isinstance(part, ExpandingRef) else part.dtype
-        return self._format or ("float16" if isinstance(part, ExpandingRef) else part.dtype)
+            return part.dtype if _has_kernel(part) else "float32"
+        return self._format or (part.dtype if _has_kernel(part) else "float16")
 
     def _table_part(self, part: TensorRef) -> tuple[_native.Source, list[float]]:
         from tailrace.checkpoint.quantized.fp8 import Fp8Ref, scaled_values
@@ -167,10 +191,18 @@ class CpuStore:
         return _native.Source(
             _native.InputFile(part.data) if isinstance(part, ArrayRef) else self._files[part.path],
             part.offset,
-            _native.Format[part.dtype],
+            native_format(part.dtype),
             part.shape[0],
             part.interleaved_head_dim,
         )
+
+
+def _has_kernel(part: TensorRef) -> bool:
+    if not isinstance(part, ExpandingRef):
+        return True
+    from tailrace.checkpoint.scaled import ScaledRef
+
+    return isinstance(part, ScaledRef)
 
 
 def load_adapter(device: CpuDevice, matrices: Iterable[tuple[CpuMatrix, Sequence[LoraUpdate]]]) -> CpuAdapter:
