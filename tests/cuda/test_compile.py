@@ -63,6 +63,6 @@ def test_every_kernel_compiles_and_fits(capability):
             alike[each["case"], each["kernel"]].add(forms)
         elif each["kernel"] in PRODUCTS:
             assert each["instructions"], each
-            if "float" not in each["options"]["BITS"]:
+            if "float" not in each["options"]["FORMAT"]:
                 alike[each["case"], "multiply"].add(tuple(each["instructions"]))
     assert {key: forms for key, forms in alike.items() if len(forms) > 1} == {}

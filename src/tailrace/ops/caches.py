@@ -134,9 +134,6 @@ class CacheLayout:
         """Numbers the groups as `specs` does. Other pipeline stages may have groups that this one lacks."""
         self.groups = {spec: self.groups.get(spec, GroupLayout()) for spec in specs}
 
-    def shape_of(self, group: GroupLayout) -> CacheShape:
-        return CacheShape(1, 1, self.kv_numbers(group) // 2)
-
     def shape_of_layer(self, layer: int) -> CacheShape:
         return self.own_shapes.get(layer, self.shape)._replace(layers=1)
 

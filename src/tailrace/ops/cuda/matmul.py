@@ -128,7 +128,7 @@ def tile_of(device: CudaDevice, matrix: CudaMatrix, rows: int, spread: int) -> t
 
 def tile_options(matrix: CudaMatrix, tile: tiles.MatmulTile) -> dict[str, int | str]:
     return {
-        "BITS": matrix.format,
+        "FORMAT": matrix.format,
         "WHOLE": matrix.inputs % tile.depth == 0,
         "CHANNELS": tile.channels,
         "ROWS": tile.rows,

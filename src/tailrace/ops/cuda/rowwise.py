@@ -75,7 +75,7 @@ def embedding(
 ) -> Launch:
     where, width = (*strided(y, history), positions, slots), y.shape[1]
     return Launch(
-        rowwise.embed, (rows, ceil_div(width, PIECE)), *where, *table.arguments, width, table.bits, PIECE
+        rowwise.embed, (rows, ceil_div(width, PIECE)), *where, *table.arguments, width, table.format, PIECE
     )
 
 

@@ -128,6 +128,6 @@ class Sequences:
                 *table.arguments,
                 self._hashes[node],
             ),
-            *(settings["boundary"], table.inputs, len(settings["multipliers"]), heads, table.bits, piece),
+            *(settings["boundary"], table.inputs, len(settings["multipliers"]), heads, table.format, piece),
             num_warps=1,
         )

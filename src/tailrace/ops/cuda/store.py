@@ -55,10 +55,6 @@ class CudaMatrix:
         return [run.format for _, run in self.runs]
 
     @property
-    def bits(self) -> str:
-        return self.format
-
-    @property
     def bytes(self) -> int:
         fields = filter(None, formats.layout(self.format, self.inputs))
         return self.channels * sum(width * dtype.itemsize for width, dtype in fields)

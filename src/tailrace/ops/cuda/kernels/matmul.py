@@ -8,7 +8,7 @@ computes them or several.
 `codes` is [channel, input]: floats, FP8, unsigned bytes, or nibbles with the even input in the low one.
 Integers have a scale, and perhaps an offset, for each 32 inputs. Without an offset they are symmetric.
 Block FP8 has a float32 scale for each 128 inputs, and NVFP4 an E4M3 byte for each 16. For the types of
-`gguf_blocks`, `scales` holds the blocks' headers, and `offsets` the type's codebook. BITS names the format.
+`gguf_blocks`, `scales` holds the blocks' headers, and `offsets` the type's codebook. FORMAT names the format.
 
 MXFP4 has four int32 words for each group, and a scale byte that is a float's exponent field. Half h of word t
 holds inputs 8j + 2t + h for j from 0 to 3, which are those that a tensor core takes from one thread. Their
@@ -112,35 +112,35 @@ def load_weights(
     scale_width: Scalar,
     channels: Block,
     step: Scalar,
-    BITS: tl.constexpr,
+    FORMAT: tl.constexpr,
     DEPTH: tl.constexpr,
     WHOLE: tl.constexpr,
     KIND: tl.constexpr,
 ) -> Block:
     """The `step`th run of DEPTH inputs, for use as KIND. Floats and FP8 come as stored."""
-    if is_gguf(BITS):
+    if is_gguf(FORMAT):
         weights = load_blocks(
-            codes, scales, offsets, code_width, scale_width, channels, step, BITS, DEPTH, WHOLE
+            codes, scales, offsets, code_width, scale_width, channels, step, FORMAT, DEPTH, WHOLE
         )
     elif scales is None:
         weights = _columns(codes, channels, code_width, step, DEPTH, WHOLE)
-    elif BITS == "block_fp8":
+    elif FORMAT == "block_fp8":
         stored = _columns(codes, channels, code_width, step, DEPTH, WHOLE)
         COUNT: tl.constexpr = (DEPTH + FP8_GROUP - 1) // FP8_GROUP
         own = step // (COUNT * FP8_GROUP // DEPTH)  # Several shallow steps lie in one block.
         weights = _times(_from_e4m3(stored), _columns(scales, channels, scale_width, own, COUNT, WHOLE))
-    elif BITS == "nvfp4":
+    elif FORMAT == "nvfp4":
         stored = _columns(codes, channels, code_width, step, DEPTH // 2, WHOLE)
         weights = _from_nvfp4(
             stored, _columns(scales, channels, scale_width, step, DEPTH // NVFP4_GROUP, WHOLE)
         )
-    elif BITS == "mxfp4":
+    elif FORMAT == "mxfp4":
         stored = _columns(codes, channels, code_width, step, DEPTH // 8, WHOLE)
         weights = _from_mxfp4(
             stored, _columns(scales, channels, scale_width, step, DEPTH // GROUP, WHOLE), KIND
         )
     else:
-        PER_BYTE: tl.constexpr = 1 if BITS == "q8_0" else 2
+        PER_BYTE: tl.constexpr = 1 if FORMAT == "q8_0" else 2
         stored = _columns(codes, channels, code_width, step, DEPTH // PER_BYTE, WHOLE)
         if PER_BYTE == 2:
             stored = tl.interleave(stored & 15, stored >> 4)
@@ -170,7 +170,7 @@ def accumulate_tile(
     first: Scalar,
     end: Scalar,
     inputs: Scalar,
-    BITS: tl.constexpr,
+    FORMAT: tl.constexpr,
     WHOLE: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> Block:
@@ -185,7 +185,7 @@ def accumulate_tile(
         if codes.dtype.element_ty == tl.float32:
             values = values.to(tl.float32)
         weights = load_weights(
-            codes, scales, offsets, code_width, scale_width, channel, step, BITS, DEPTH, WHOLE, values.dtype
+            codes, scales, offsets, code_width, scale_width, channel, step, FORMAT, DEPTH, WHOLE, values.dtype
         )
         sums = tl.dot(weights.to(values.dtype), values, sums, input_precision="ieee")
     return sums
@@ -270,7 +270,7 @@ def multiply(
     segment_steps: Scalar,
     segments: Scalar,
     updates_stride: Scalar,
-    BITS: tl.constexpr,
+    FORMAT: tl.constexpr,
     GATE: tl.constexpr,
     SEGMENTED: tl.constexpr,
     WHOLE: tl.constexpr,
@@ -304,7 +304,7 @@ def multiply(
             first,
             end,
             inputs,
-            BITS,
+            FORMAT,
             WHOLE,
             DEPTH,
         )

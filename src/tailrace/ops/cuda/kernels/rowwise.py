@@ -22,7 +22,7 @@ def embed(
     scale_width: Scalar,
     channel_scales: Pointer,
     width: Scalar,
-    BITS: tl.constexpr,
+    FORMAT: tl.constexpr,
     PIECE: tl.constexpr,
 ) -> None:
     """Embedding lookup. The ids come from `history` on the GPU, so the host need not know the newest."""
@@ -30,7 +30,7 @@ def embed(
     place = tl.load(slots + row).to(tl.int64) * history_stride + tl.load(positions + row)
     token = tl.load(history + place + tl.arange(0, 1))
     values = load_weights(
-        codes, scales, offsets, code_width, scale_width, token, piece, BITS, PIECE, False, tl.float32
+        codes, scales, offsets, code_width, scale_width, token, piece, FORMAT, PIECE, False, tl.float32
     )
     if channel_scales is not None:
         values = values.to(tl.float32) * tl.load(channel_scales + token)[:, None]
@@ -57,7 +57,7 @@ def embed_ngrams(
     width: Scalar,
     LENGTH: tl.constexpr,
     HEADS: tl.constexpr,
-    BITS: tl.constexpr,
+    FORMAT: tl.constexpr,
     PIECE: tl.constexpr,
 ) -> None:
     """A program takes one head. `numbers` is an `NgramHash`'s [multipliers | sizes | offsets], in int64."""
@@ -74,7 +74,7 @@ def embed_ngrams(
         code % tl.load(numbers + LENGTH + head) + tl.load(numbers + LENGTH + HEADS + head) + tl.arange(0, 1)
     )
     values = load_weights(
-        codes, scales, offsets, code_width, scale_width, entry, piece, BITS, PIECE, False, tl.float32
+        codes, scales, offsets, code_width, scale_width, entry, piece, FORMAT, PIECE, False, tl.float32
     )
     if channel_scales is not None:
         values = values.to(tl.float32) * tl.load(channel_scales + entry)[:, None]
