@@ -47,7 +47,7 @@ def counted_bytes(folder):
     with torch.device("meta"):
         model = transformers.AutoModel.from_config(config)
     counts = {name: each.numel() for name, each in model.named_parameters()}
-    if not settings.get("tie_word_embeddings", config.tie_word_embeddings):
+    if not settings.get("tie_word_embeddings", getattr(config, "tie_word_embeddings", False)):
         counts["lm_head"] = config.vocab_size * config.hidden_size
     rules = QUANTIZED.get(folder.name, {})
     return sum(

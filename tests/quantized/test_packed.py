@@ -8,12 +8,15 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tailrace import LLM, CheckpointError
+from tailrace.backends.dry_run import dry_run
+from tailrace.checkpoint import Checkpoint
 from tailrace.checkpoint.pieces import cut_columns
 from tailrace.checkpoint.scaled import ScaledRef
-from tests.quantized.test_block_fp8 import PROMPT, quantize, read_back, save
+from tailrace.config import LlmArgs
+from tests.quantized.test_block_fp8 import PROJECTIONS, PROMPT, quantize, read_back, save
 from tests.quantized.toys import FILES, UP, edited, raw, settings_of, tensors_of, truth
 from tests.support.toy import save_toy
-from tests.support.truth import scored
+from tests.support.truth import scored, transformers_logprobs
 
 BLOCK = 128, 128
 
@@ -99,6 +102,49 @@ def test_stacked_fp8_experts_answer_as_their_values_do(tmp_path):
         with LLM(folder, skip_tokenizer_init=True, dtype="float32") as llm:
             answers.append(scored(llm, PROMPT))
     np.testing.assert_equal(*answers)
+
+
+def save_mla(folder, key_width):
+    """DeepSeek-V3 in blocks of 128, and a float32 checkpoint of the same values."""
+    sizes = {"qk_nope_head_dim": key_width, "v_head_dim": 128, "kv_lora_rank": 160, "intermediate_size": 384}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    packed, floats = (
+        save_toy(folder / name, "deepseek_v3", **sizes, **heads) for name in ("packed", "floats")
+    )
+    tensors, values = (load_file(packed / "model.safetensors") for _ in range(2))
+    for name in [name for name in tensors if name.endswith(PROJECTIONS)]:
+        tensors[name], tensors[f"{name}_scale_inv"], values[name] = quantize(tensors[name], BLOCK)
+    save_file(values, floats / "model.safetensors", {"format": "pt"})
+    return save(packed, tensors, weight_block_size=BLOCK), floats
+
+
+@pytest.mark.parametrize(("key_width", "is_all_packed"), [(128, True), (192, False)])
+def test_mla_stays_packed_where_its_heads_line_up_with_the_blocks(tmp_path, key_width, is_all_packed):
+    packed, floats = save_mla(tmp_path, key_width)
+    with LLM(packed, skip_tokenizer_init=True, device="cpu") as llm:
+        formats = llm._service.info.summary.partition("KV pool")[0]
+        ids, (rows, tokens, ours) = scored(llm, PROMPT)
+    assert "block_fp8" in formats and ("float16" not in formats) == is_all_packed
+    truth = transformers_logprobs(floats, ids)[rows, tokens]
+    in_bfloat16 = transformers_logprobs(floats, ids, "bfloat16")[rows, tokens]
+    assert np.abs(ours - truth).mean() < np.abs(in_bfloat16 - truth).mean()
+    checkpoint, args = Checkpoint.open(str(packed)), LlmArgs.parse({"model": str(packed), "device": "cpu"})
+    assert (
+        dry_run(checkpoint, args, is_config_only=True).weight_bytes == dry_run(checkpoint, args).weight_bytes
+    )
+
+
+@pytest.mark.slow
+def test_ranks_cut_nvfp4_and_block_fp8_between_their_blocks(tmp_path):
+    for folder in FILES / "modelopt_mixed", save_mla(tmp_path, 128)[0]:
+        answers = []
+        for ranks in 1, 2:
+            with LLM(folder, skip_tokenizer_init=True, device="cpu", tensor_parallel_size=ranks) as llm:
+                assert any(each in llm._service.info.summary for each in ("nvfp4", "block_fp8"))
+                answers.append(
+                    scored(llm, [each % 72 for each in PROMPT], new_tokens=1, alternatives=0)[1][2]
+                )
+        assert np.abs(answers[0] - answers[1]).mean() < 0.01
 
 
 @pytest.mark.parametrize(
