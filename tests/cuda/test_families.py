@@ -32,7 +32,7 @@ SIZES = {
     "qwen3_moe": {"num_hidden_layers": 1},
     "gpt_oss": {"sliding_window": 3},
     "gemma3": {"sliding_window": 3},
-    "gemma4": {"sliding_window": 3, "moe_intermediate_size": 16},
+    "gemma4": {"sliding_window": 3, "global_head_dim": 512, "moe_intermediate_size": 16},
     "phi3": {"num_hidden_layers": 1, "partial_rotary_factor": 0.5},
     "smollm3": {},
     "ministral3": {"rope_parameters": QUERY_SCALING | {"original_max_position_embeddings": 2}},

@@ -170,6 +170,20 @@ def test_the_route_declines_what_it_cannot_serve(config, options, reason):
         resolve_target(config, LlmArgs(model="toy", **options))
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_the_gpu_takes_the_published_heads_and_no_larger(dtype):
+    def route(**changes):
+        heads = {"num_attention_heads": 32, "num_key_value_heads": 16, "num_global_key_value_heads": 4}
+        config = {"architectures": ["Gemma4ForCausalLM"], "attention_k_eq_v": True} | heads | changes
+        return resolve_target(ModelConfig(config), LlmArgs(model="toy", dtype=dtype), (9, 0))
+
+    assert route(global_head_dim=512).__name__ == "Gemma4"
+    with pytest.raises(NoTarget, match="head_dim is 1024"):
+        route(global_head_dim=1024)
+    with pytest.raises(NoTarget, match="is 32, and the GPU's kernels take up to 16"):
+        route(num_global_key_value_heads=1)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

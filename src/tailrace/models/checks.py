@@ -32,6 +32,8 @@ _GPU_LIMITS = {
 }
 # For 16-bit types. With float32 the limits are half of these.
 _GPU_WIDTHS = {"head_dim": 256, "kv_lora_rank": 512, "qk_rope_head_dim": 128}
+# Paged attention also takes heads beyond those widths, in any type, with fewer queries in a tile.
+_WIDE_HEADS = {"head_dim": 512, _GROUP: 16}
 
 
 class NoTarget(CheckpointError):
@@ -59,7 +61,12 @@ def require_latent_decoder(config: ModelConfig, args: LlmArgs) -> None:
 
 
 def require_gpu_sizes(
-    config: ModelConfig, args: LlmArgs, compute_capability: ComputeCapability, latent_rank: int = 0
+    config: ModelConfig,
+    args: LlmArgs,
+    compute_capability: ComputeCapability,
+    latent_rank: int = 0,
+    *,
+    has_wide_heads: bool = False,
 ) -> None:
     """Raises NoTarget if the device is a GPU, and a size is beyond what its kernels' tiles hold.
 
@@ -82,9 +89,10 @@ def require_gpu_sizes(
     elif heads := size("num_attention_heads"):
         sizes["head_dim"] = size("head_dim") or size("hidden_size") // heads
         sizes[_GROUP] = heads // (size("num_key_value_heads") or heads)
-    for key, most in limits.items():
+    is_wide = has_wide_heads and sizes["head_dim"] > limits["head_dim"]
+    for key, most in (limits | _WIDE_HEADS if is_wide else limits).items():
         if sizes[key] > most:
-            kind = " in float32" * (is_float32 and key in _GPU_WIDTHS)
+            kind = " in float32" * (is_float32 and key in _GPU_WIDTHS and not is_wide)
             raise NoTarget(f"{key} is {sizes[key]}, and the GPU's kernels take up to {most}{kind}.")
 
 

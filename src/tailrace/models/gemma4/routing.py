@@ -29,7 +29,7 @@ def route(model_config: ModelConfig, llm_args: LlmArgs, compute_capability: Comp
     require_neutral(text, _NEUTRAL_VALUES)
     for config in layer_configs(text).values():
         require_rope(config)
-        require_gpu_sizes(config, llm_args, compute_capability)
+        require_gpu_sizes(config, llm_args, compute_capability, has_wide_heads=True)
     if llm_args.pipeline_parallel_size > 1 and text["num_kv_shared_layers"]:
         raise NoTarget(
             "This model's last layers read the KV cache of earlier ones, so it cannot take "
