@@ -89,7 +89,13 @@ def test_a_lazy_tensor_acts_as_the_real_one():
         a, b, c, d = state.values()
         stack = torch.cat([torch.stack([a, b]), torch.stack([c, d])], dim=1).transpose(1, 2)
         d.data.mul_(2)
-        return stack.contiguous(), torch.cat([a, b], dim=1), torch.stack([a, d]), c.chunk(2)[1]
+        return (
+            stack.contiguous(),
+            torch.cat([a, b], dim=1),
+            torch.stack([a, d]),
+            c.chunk(2)[1],
+            torch.chunk(stack, 3, dim=2)[1],
+        )
 
     ours = converted(lazy.state_dict({name: ref_of(name, each.clone()) for name, each in real.items()}))
     assert all(map(torch.equal, ours, converted(real)))

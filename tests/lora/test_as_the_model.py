@@ -80,6 +80,13 @@ def test_added_tokens_in_a_pickle(tmp_path, tied, backend):
     assert served_by(tmp_path, truth, backend=backend) == backend
 
 
+@pytest.mark.parametrize("backend", ["native", "autodeploy"])
+@pytest.mark.parametrize("saved", [["embed_tokens"], ["embed_tokens", "lm_head"]], ids=str)
+def test_added_tokens_that_were_trained(tmp_path, tied, saved, backend):
+    truth = trained(tmp_path, tied, lora(modules_to_save=saved), more_tokens=3)
+    assert served_by(tmp_path, truth, backend=backend) == backend
+
+
 def test_a_learnt_prompt_is_refused(tmp_path, tied):
     trained(tmp_path, tied, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
     with pytest.raises(CheckpointError, match="sets num_virtual_tokens"):

@@ -150,5 +150,6 @@ def test_pefts_variants_are_refused_by_name(tmp_path, base, config, cause):
         LLM(
             base,
             skip_tokenizer_init=True,
+            modeling_v2="require",
             lora_config={"lora_dir": save_with_peft(tmp_path / "odd", base, **config)},
         )

@@ -156,7 +156,12 @@ def test_a_load_that_fails_leaves_all_as_it_was(server, folder):
             "INVALID_ARGUMENT",
             "'sql' is taken",
         ),
-        ("x", {"model": folder / "toy", "lora_config": {"lora_dir": dora}}, "INVALID_ARGUMENT", "use_dora"),
+        (
+            "x",
+            {"model": folder / "toy", "lora_config": {"lora_dir": dora}, "modeling_v2": "require"},
+            "INVALID_ARGUMENT",
+            "use_dora",
+        ),
     ]:
         with refused(status, cause):
             grpc_client(server).load_model(name, config=json.dumps(config, default=str))

@@ -33,9 +33,10 @@ class AdaptableModules:
         """This rank's slices of the updates. Each matrix's are in the order of their rows."""
         found: dict[int, tuple[Matrix, list[LoraUpdate]]] = {}
         for module, shard in self._shards.items():
-            if module in updates:
+            if (update := updates.get(module)) is not None:
+                assert not isinstance(update, np.ndarray), "Only autodeploy replaces whole parameters."
                 matrix = shard.place.matrix
-                found.setdefault(id(matrix), (matrix, []))[1].append(_sliced(shard, *updates[module]))
+                found.setdefault(id(matrix), (matrix, []))[1].append(_sliced(shard, update.down, update.up))
         self._check(list(found.values()))
         return list(found.values())
 

@@ -6,7 +6,8 @@ import os
 import re
 import reprlib
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -47,6 +48,8 @@ _VARIANTS = {
     "target_parameters": "Adapters of experts and other bare parameters are",
     "alora_invocation_tokens": "Activated LoRA is",
 }
+COMMON_VARIANTS = ("use_dora", "modules_to_save", "bias")
+"""Autodeploy takes these in `lora_config`, and a native target only in an adapter that is the model."""
 _PATTERN_SECONDS = 5
 _LAYER_NUMBER = r".*?\.[^.]*\.(?P<layer>\d+)\."
 
@@ -55,6 +58,10 @@ WEIGHTS_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _SERVE_IT = "serve the adapter as the model, in place of its base"
 
 _TENSOR_NAME = re.compile(r"base_model\.model\.(?P<module>.+)\.lora_(?P<side>[AB])\.weight")
+_VARIANT_TENSOR = re.compile(
+    r"base_model\.model\.(?P<module>(?:(?!\.lora_).)+?)(\.base_layer)?\."
+    r"(?:lora_magnitude_vector(\.weight)?|(?!lora_)(?P<leaf>[^.]+))"
+)
 # The language model of a checkpoint with a vision tower, as transformers has named it at different times.
 # The last is its name when it is loaded without the tower.
 _DECODER = re.compile(r"^(model\.language_model|language_model\.model|model)\.(?=layers\.)")
@@ -170,23 +177,45 @@ class Update(NamedTuple):
 
     down: NDArray[np.float32]
     up: NDArray[np.float32]
+    magnitudes: NDArray[np.float32] | None = None
+    """For DoRA: the norm that each row of the updated matrix is scaled to."""
 
 
-Updates = Mapping[str, Update]
-"""By module, in the order of their names."""
+Updates = Mapping[str, Update | NDArray[np.float32]]
+"""Each module's update. For autodeploy, also the values that replace a parameter, under its name."""
 
 
 class PeftAdapter:
     """Opening reads no weights."""
 
-    def __init__(self, place: str) -> None:
-        """`place` is a folder or a hub repository."""
+    def __init__(self, place: str, *, with_variants: bool = False) -> None:
+        """`place` is a folder or a hub repository. `with_variants` allows `COMMON_VARIANTS`, and lm_head."""
         source = open_source(place, None)
         if not source.has_file(CONFIG_FILE):
             raise CheckpointError(f"{source.name} has no {CONFIG_FILE}, so it is not a PEFT adapter.")
         source.fetch([CONFIG_FILE])
-        self.settings = LoraSettings(Settings.read(source.folder / CONFIG_FILE))
-        self.tensors = _pairs(adapter_tensors(source))
+        file = Settings.read(source.folder / CONFIG_FILE)
+        self.settings = LoraSettings(file, variants=COMMON_VARIANTS if with_variants else ())
+        self._is_dora = bool(file.get("use_dora"))
+        self._magnitudes: dict[str, TensorRef] = {}
+        self.wholes: dict[str, TensorRef] = {}
+        """The tensors that replace the model's parameters, by those parameters' names."""
+        rest = []
+        for tensor in adapter_tensors(source):
+            if not _TABLES.isdisjoint(tensor.name.split(".")) and (
+                not with_variants or file.get("ensure_weight_tying") or ".lora_embedding_" in tensor.name
+            ):
+                raise CheckpointError(
+                    f"It has the tensor {tensor.name!r:.200}, but adapters of the embedding and of lm_head "
+                    f"are not supported here: {_SERVE_IT}."
+                )
+            if not with_variants or not (name := _VARIANT_TENSOR.fullmatch(tensor.name)):
+                rest.append(tensor)
+            elif name["leaf"]:
+                self.wholes[f"{name['module']}.{name['leaf']}"] = tensor
+            else:
+                self._magnitudes[name["module"]] = tensor
+        self.tensors = _pairs(rest)
         """By module: its lora_A and its lora_B."""
         self._models_names: dict[str, str] = {}
 
@@ -210,8 +239,12 @@ class PeftAdapter:
                         f"Tensor {tensor.name!r} has shape {list(tensor.shape)}, but this model and "
                         f"rank {rank} call for {list(shape)}."
                     )
+        wanted = {module: up.shape[:1] for module, (_, up) in self.tensors.items() if self._is_dora}
+        if {module: tensor.shape for module, tensor in self._magnitudes.items()} != wanted:
+            raise CheckpointError("Its lora_magnitude_vector tensors do not agree with use_dora and lora_B.")
         for module in shapes if self.settings.names_its_targets else ():
-            if module not in self.tensors and self.settings.selects(module):
+            is_changed = module in self.tensors or f"{module}.weight" in self.wholes
+            if not is_changed and self.settings.selects(module):
                 raise CheckpointError(
                     f"Its target_modules include {module!r}, but it has no tensors for that. "
                     "It may be for a model with fewer layers."
@@ -219,14 +252,36 @@ class PeftAdapter:
 
     def read(self) -> Updates:
         """Call `check_fit` first."""
-        updates = {}
+        updates: dict[str, Update | NDArray[np.float32]] = {
+            name: tensor.read() for name, tensor in sorted(self.wholes.items())
+        }
         for module, (down, up) in self.tensors.items():
+            magnitudes = self._magnitudes[module].read() if self._is_dora else None
             with np.errstate(over="ignore", invalid="ignore"):
-                update = Update(down.read(), up.read() * np.float32(self.settings.scale(module)))
-            if not all(np.isfinite(values).all() for values in update):
-                raise CheckpointError(f"Its tensors for {module!r} hold values that are not finite.")
+                update = Update(down.read(), up.read() * np.float32(self.settings.scale(module)), magnitudes)
             updates[self._models_names.get(module, module)] = update
+        for name, each in updates.items():
+            if not all(np.isfinite(values).all() for values in _arrays(each)):
+                raise CheckpointError(f"Its tensors for {name!r} hold values that are not finite.")
         return updates
+
+
+def _arrays(update: Update | NDArray[np.float32]) -> list[NDArray[np.float32]]:
+    return [each for each in update if each is not None] if isinstance(update, Update) else [update]
+
+
+def why_not_native(adapters: Iterable[tuple[str, str]]) -> str | None:
+    """Whether one of these named adapters is of a variant that autodeploy takes. Faults show as it loads."""
+    for name, place in adapters:
+        with suppress(CheckpointError):
+            (source := open_source(place, None)).fetch([CONFIG_FILE])
+            file = Settings.read(source.folder / CONFIG_FILE)
+            keys = [key for key in COMMON_VARIANTS if file.get(key) and file[key] != "none"]
+            if isinstance(targets := file.get("target_modules"), list) and "lm_head" in targets:
+                keys.append("lm_head in target_modules")
+            if keys:
+                return f"The adapter {name!r:.200} sets {keys[0]}, which no native target takes."
+    return None
 
 
 def adapter_tensors(source: Source) -> list[TensorRef]:
@@ -235,27 +290,30 @@ def adapter_tensors(source: Source) -> list[TensorRef]:
     source.fetch([name])
     if not (tensors := read_tensors(source.folder / name)):
         raise CheckpointError(f"{source.folder / name} holds no tensors.")
-    return tensors
+    names = {tensor.name for tensor in tensors}
+    return [each for each in tensors if not is_duplicate(each.name, names)]
+
+
+def is_duplicate(name: str, names: Collection[str]) -> bool:
+    """With a resized vocabulary, PEFT also saves both inner modules of a table in `modules_to_save`."""
+    outer = re.sub(r"\.(modules_to_save|original_module)\.", ".", name)
+    return outer != name and outer in names
 
 
 def content_key(updates: Updates) -> bytes:
     """Equal only for adapters that compute the same."""
     digest = hashlib.sha256()
-    for module, (down, up) in updates.items():
-        digest.update(repr((module, down.shape, up.shape)).encode())
-        digest.update(down.data)
-        digest.update(up.data)
+    for name, update in updates.items():
+        arrays = _arrays(update)
+        digest.update(repr((name, *(each.shape for each in arrays))).encode())
+        for each in arrays:
+            digest.update(each.data)
     return digest.digest()
 
 
 def _pairs(tensors: list[TensorRef]) -> dict[str, tuple[TensorRef, TensorRef]]:
     sides: dict[str, dict[str, TensorRef]] = {}
     for tensor in tensors:
-        if not _TABLES.isdisjoint(tensor.name.split(".")):
-            raise CheckpointError(
-                f"It has the tensor {tensor.name!r:.200}, but adapters of the embedding and of lm_head "
-                f"are not supported here: {_SERVE_IT}."
-            )
         if not (name := _TENSOR_NAME.fullmatch(tensor.name)):
             raise CheckpointError(
                 f"It has the tensor {tensor.name!r:.200}, but only base_model.model.<module>.lora_A.weight "

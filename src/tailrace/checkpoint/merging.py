@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tailrace.checkpoint.files import Settings
-from tailrace.checkpoint.lora import CONFIG_FILE, LoraSettings, Update, adapter_tensors
+from tailrace.checkpoint.lora import COMMON_VARIANTS, CONFIG_FILE, LoraSettings, Update, adapter_tensors
 from tailrace.checkpoint.model_config import ModelConfig, decoder_section
 from tailrace.checkpoint.source import Source
 from tailrace.checkpoint.tensor import FLOAT_FORMATS, ExpandingRef, TensorRef
@@ -17,7 +17,6 @@ from tailrace.checkpoint.weights import EMBEDDING, HEAD, UnknownLayout, is_tied
 from tailrace.errors import CheckpointError
 
 _TASKS = ("CAUSAL_LM", "FEATURE_EXTRACTION", "SEQ_CLS")
-_MERGED_VARIANTS = ("use_dora", "modules_to_save", "bias")
 _TENSOR_NAME = re.compile(
     r"base_model\.model\.(?P<module>.+?)(\.base_layer)?\."
     r"(?:lora_(?P<part>A|B|embedding_A|embedding_B|magnitude_vector)(\.weight)?|(?P<whole>[^.]+))"
@@ -41,22 +40,18 @@ class _Merged(TensorRef):
     is_derived: ClassVar[bool] = True
     base: TensorRef
     update: Update = field(compare=False, repr=False)
-    magnitudes: NDArray[np.float32] | None = field(compare=False, repr=False)
-    """For DoRA: the norm that each row of the sum is scaled to."""
 
     def rows(self, start: int, stop: int) -> Self:
-        return replace(
-            super().rows(start, stop),
-            base=self.base.rows(start, stop),
-            update=self.update._replace(up=self.update.up[start:stop]),
-            magnitudes=None if self.magnitudes is None else self.magnitudes[start:stop],
-        )
+        down, up, magnitudes = self.update
+        update = Update(down, up[start:stop], None if magnitudes is None else magnitudes[start:stop])
+        return replace(super().rows(start, stop), base=self.base.rows(start, stop), update=update)
 
     def read(self) -> NDArray[np.float32]:
-        values = self.base.read() + self.update.up @ self.update.down
-        if self.magnitudes is not None:
+        down, up, magnitudes = self.update
+        values = self.base.read() + up @ down
+        if magnitudes is not None:
             norms = np.linalg.norm(values, axis=1)
-            values *= (self.magnitudes / np.where(norms, norms, 1))[:, None]
+            values *= (magnitudes / np.where(norms, norms, 1))[:, None]
         return values
 
     def stored(self) -> NDArray[np.uint8]:
@@ -114,16 +109,15 @@ class ModelAdapter:
             raise kind(f"The adapter in {self.source.name} cannot be merged as it loads. {error}") from None
 
     def _merge(self, tensors: dict[str, TensorRef], config: Settings) -> dict[str, TensorRef]:
-        settings = LoraSettings(self.file, _TASKS, _MERGED_VARIANTS)
+        settings = LoraSettings(self.file, _TASKS, COMMON_VARIANTS)
         wholes, updates = self._sorted()
         tied = self._untie(tensors, config)
-        copied = self.file.value("modules_to_save", list[str] | None, None) or []
-        for (module, leaf), tensor in wholes.items():
+        copied = tuple(self.file.value("modules_to_save", list[str] | None, None) or ())
+        # A tensor overwrites the base's, tied or not. Then each of `modules_to_save` gets its own copy.
+        for module, leaf in sorted(wholes, key=lambda key: key[0].endswith(copied)):
             name = _name_in(tensors, f"{module}.{leaf}")
-            # PEFT gives each of `modules_to_save` its own copy. Any other tensor overwrites the base's.
-            is_shared = name in tied and not module.endswith(tuple(copied))
-            for each in tied if is_shared else [name]:
-                tensors[each] = replace(tensor, name=each)
+            for each in tied if name in tied and not module.endswith(copied) else [name]:
+                tensors[each] = replace(wholes[module, leaf], name=each)
         for module, parts in updates.items():
             name = _name_in(tensors, f"{module}.weight")
             tensors[name] = _merged(tensors[name], module, parts, settings, self.file.get("use_dora"))
@@ -185,9 +179,9 @@ def _merged(
     first, second, *rest = (parts[part].read() for part in shapes)
     down, up = (second.T, first.T) if is_embedding else (first, second)
     with np.errstate(over="ignore", invalid="ignore"):
-        update = Update(down, up * np.float32(settings.scale(module)))
-    if not all(np.isfinite(values).all() for values in (*update, *rest)):
+        update = Update(down, up * np.float32(settings.scale(module)), *rest)
+    if not all(np.isfinite(values).all() for values in (update.down, update.up, *rest)):
         raise _NotFinite(f"Its tensors for {module!r} hold values that are not finite.")
     kind, dtype = (_Merged, "float32") if base.dtype == "float32" else (_MergedNarrow, "merged")
     place = base.name, base.path, 0, base.nbytes, dtype, base.shape
-    return kind(*place, base=base, update=update, magnitudes=rest[0] if rest else None)
+    return kind(*place, base=base, update=update)

@@ -5,7 +5,8 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Protocol
 
 from tailrace import host
@@ -55,6 +56,7 @@ class Adapters:
     def __init__(self, model: LoadedModel) -> None:
         self._config = model.args.lora_config
         self._backend = model.backend
+        self._takes_variants = model.args.backend == "autodeploy"
         self._base_names = base_names(model.args, model.config)
         self._loaded: dict[str, LoadedAdapter] = {}  # Replaced whole, so readers need no lock.
         self._lock = threading.RLock()
@@ -132,9 +134,10 @@ class Adapters:
     def _add(self, name: str, path: str, config: LoraConfig) -> LoadedAdapter:
         from tailrace.checkpoint.lora import content_key
 
-        updates = read_adapter(name, path, config, self._base_names, self._backend.info.adaptable)
-        load = self._backend.load_adapter
-        adapter = LoadedAdapter(name, path, load(content_key(updates), updates))
+        shapes = self._backend.info.adaptable
+        updates = read_adapter(name, path, config, self._base_names, shapes, self._takes_variants)
+        with _naming(name):
+            adapter = LoadedAdapter(name, path, self._backend.load_adapter(content_key(updates), updates))
         self._loaded = self._loaded | {name: adapter}
         return adapter
 
@@ -150,14 +153,22 @@ def base_names(args: LlmArgs, config: Settings) -> list[str]:
     return [args.model, str(config.get("_name_or_path") or args.model)]
 
 
-def read_adapter(name: str, path: str, config: LoraConfig, bases: list[str], shapes: Shapes) -> "Updates":
+def read_adapter(
+    name: str, path: str, config: LoraConfig, bases: list[str], shapes: Shapes, with_variants: bool = False
+) -> "Updates":
     """It needs no weight of the model, so it can refuse an adapter before they are downloaded."""
     from tailrace.checkpoint.lora import PeftAdapter
 
-    try:
-        files = PeftAdapter(path)
+    with _naming(name):
+        files = PeftAdapter(path, with_variants=with_variants)
         _check(files, config, bases, shapes)
         return files.read()
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
     except CheckpointError as error:
         raise CheckpointError(f"The adapter {name!r:.200} cannot be used. {error}") from None
 
@@ -181,7 +192,11 @@ def _check(files: "PeftAdapter", config: LoraConfig, bases: list[str], shapes: S
             )
         if allowed and not module.endswith(allowed):
             raise CheckpointError(f"It changes {module!r}, which lora_config.lora_target_modules omits.")
-    weights = sum(math.prod(tensor.shape) for pair in files.tensors.values() for tensor in pair)
+    for name in files.wholes if allowed else ():
+        if not name.rpartition(".")[0].endswith(allowed):
+            raise CheckpointError(f"It replaces {name!r:.200}, which lora_config.lora_target_modules omits.")
+    tensors = itertools.chain(files.wholes.values(), *files.tensors.values())
+    weights = sum(math.prod(tensor.shape) for tensor in tensors)
     if (needed := weights * _LOADING_BYTES_PER_WEIGHT) > (free := host.free_memory()):
         raise CheckpointError(
             f"It needs {host.format_bytes(needed)} of memory to load, and {host.format_bytes(free)} is free."

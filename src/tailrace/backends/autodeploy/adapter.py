@@ -3,8 +3,10 @@
 from typing import TYPE_CHECKING, Any
 
 import transformers
+from torch import nn
 
 from tailrace.backends.autodeploy.lazy import make_plain
+from tailrace.checkpoint.lora import is_duplicate
 from tailrace.errors import CheckpointError
 
 if TYPE_CHECKING:
@@ -43,10 +45,12 @@ def with_adapter(module: Any, adapter: "ModelAdapter") -> tuple[Any, set[str]]:
     config.inference_mode = True
     wrapper = peft.PeftModel(module, config, _NAME)
     report = wrapper.load_adapter(folder, _NAME, torch_device="cpu")
-    for layer in wrapper.modules():
-        # Unmerged, DoRA would take the norm of each whole matrix in every step.
-        if isinstance(layer, peft.tuners.lora.Linear) and layer.use_dora.get(_NAME):
+    layers: list[Any] = [each for each in wrapper.modules() if isinstance(each, peft.tuners.lora.Linear)]
+    for layer in layers:
+        if layer.use_dora.get(_NAME):  # Unmerged, it would take the norm of the whole matrix in every step.
             base = layer.float().get_base_layer()
-            base.weight = type(base.weight)(base.weight.clone(), requires_grad=False)  # It may be tied.
+            base.weight = nn.Parameter(base.weight.clone(), requires_grad=False)  # It may be tied.
             layer.merge(safe_merge=True)
-    return wrapper.get_base_model(), {*report.missing_keys, *report.unexpected_keys}
+    names = {tensor.name for tensor in adapter.tensors}
+    left = (name for name in report.unexpected_keys if not is_duplicate(name, names))
+    return wrapper.get_base_model(), {*report.missing_keys, *left}

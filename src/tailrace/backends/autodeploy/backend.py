@@ -2,7 +2,7 @@
 
 import gc
 import logging
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -12,12 +12,14 @@ from tailrace.backends.autodeploy import weights
 from tailrace.backends.autodeploy.cpu import CpuKernels, replace_forwards
 from tailrace.backends.autodeploy.deployment import Deployment, Probe, choose
 from tailrace.backends.autodeploy.kernels import BLOCK_SIZE, Kernels, why_unfit
+from tailrace.backends.autodeploy.lora import Adaptable
 from tailrace.backends.autodeploy.model import Model, refusing
 from tailrace.backends.autodeploy.progress import Progress
 from tailrace.backends.autodeploy.record import Findings, Record, files_of
 from tailrace.backends.autodeploy.sequences import Sequences
 from tailrace.backends.autodeploy.stepper import ResumeMode, StatefulPath, state_bytes
 from tailrace.backends.interface import (
+    Adapter,
     Backend,
     BackendInfo,
     NewSequence,
@@ -38,6 +40,9 @@ from tailrace.config import LlmArgs
 from tailrace.errors import CheckpointError, ConfigError, DeviceError
 from tailrace.host import format_bytes
 from tailrace.ops.caches import FULL
+
+if TYPE_CHECKING:
+    from tailrace.checkpoint.lora import Updates
 
 logger = logging.getLogger(__name__)
 
@@ -101,7 +106,10 @@ class AutoDeployBackend(Backend):
         if reason := why_unfit(specs, args.kv_cache_config.dtype):
             raise refusal(args.kv_cache_config.dtype, reason)
         kernels.keep_in_range(specs, extreme)
+        self._adaptable = None if args.lora_config is None else Adaptable(model)
         self._pack(stored)
+        if self._adaptable is not None:
+            self._adaptable.note_forwards()
         if probe is not None:
             self._check_packed(probe)
             record.write(findings)
@@ -134,6 +142,10 @@ class AutoDeployBackend(Backend):
         torch.set_num_threads(self._threads)
         return self.model.encode_image(inputs)
 
+    def load_adapter(self, key: bytes, updates: "Updates") -> Adapter:
+        assert self._adaptable is not None
+        return Adapter(key, self._adaptable.load(updates))
+
     def work(self) -> Work:
         return self._work
 
@@ -141,7 +153,7 @@ class AutoDeployBackend(Backend):
         raise ConfigError("The autodeploy backend has no profile of a step.")
 
     def close(self) -> None:
-        for name in "model", "stepper", "sampler", "_kernels", "_logits", "_step":
+        for name in "model", "stepper", "sampler", "_adaptable", "_kernels", "_logits", "_step":
             self.__dict__.pop(name, None)
         gc.collect()  # Modules and their weights refer to each other.
 
@@ -210,6 +222,7 @@ class AutoDeployBackend(Backend):
                 f"({sizes.block_count * BLOCK_SIZE} tokens), context {sizes.max_seq_len}"
             ),
             device=kernels.device,
+            adaptable=self._adaptable.shapes if self._adaptable else {},
             reuses_blocks=not isinstance(way, ResumeMode),
             image_token=None if deployment.why_no_images else model.image_token,
             why_no_images=deployment.why_no_images,

@@ -31,7 +31,9 @@ class Lazy(Tensor):
 
     @staticmethod
     def __new__(cls, contents: _Contents, dtype: torch.dtype) -> "Lazy":
-        lazy = Tensor._make_wrapper_subclass(cls, contents.matrices.shape, dtype=dtype, device="cpu")
+        lazy = Tensor._make_wrapper_subclass(
+            cls, contents.matrices.shape, dtype=dtype, device=torch.device("cpu")
+        )
         lazy.contents = contents
         return lazy
 
@@ -90,6 +92,15 @@ def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Lazy | None:
     return Lazy(_Contents(replace(found[0], parts=parts)), tensors[0].dtype)
 
 
+def _chunk(lazy: Tensor, chunks: int, dim: int = 0) -> tuple[Lazy, ...] | None:
+    matrices = unread(lazy)
+    if matrices is None or dim % lazy.ndim != matrices.is_stack + matrices.is_transposed:
+        return None
+    rows = lazy.shape[dim]
+    size = -(-rows // chunks)
+    return tuple(Lazy(_Contents(matrices.rows(at, at + size)), lazy.dtype) for at in range(0, rows, size))
+
+
 def _transpose(lazy: Tensor, dim0: int, dim1: int) -> Lazy | None:
     matrices, axes = unread(lazy), lazy.ndim
     if matrices is None or {dim0 % axes, dim1 % axes} != {axes - 2, axes - 1}:
@@ -98,7 +109,8 @@ def _transpose(lazy: Tensor, dim0: int, dim1: int) -> Lazy | None:
 
 
 # A handler that returns None leaves the call to torch.
-_HANDLERS: dict[Any, Callable[..., Tensor | None]] = {
+_HANDLERS: dict[Any, Callable[..., object]] = {
+    torch.chunk: _chunk,
     torch.stack: _stack,
     torch.cat: _cat,
     **dict.fromkeys((torch.transpose, Tensor.transpose), _transpose),

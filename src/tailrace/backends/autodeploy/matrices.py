@@ -90,8 +90,12 @@ class Matrices:
     def grouped(self, groups: int) -> Self:
         """One matrix that is not transposed, as a stack of equal runs of its rows."""
         size = self.shape[0] // groups
-        runs = [list(self._rows(0, start, start + size)) for start in range(0, self.shape[0], size)]
+        runs = [self.rows(start, start + size).parts[0] for start in range(0, self.shape[0], size)]
         return replace(self, parts=runs, is_stack=True)
+
+    def rows(self, start: int, stop: int) -> Self:
+        """Of each matrix as it is stored."""
+        return replace(self, parts=[list(self._rows(at, start, stop)) for at in range(len(self.parts))])
 
     def read(self, index: int | None = None, dtype: torch.dtype = torch.float32) -> Tensor:
         """The whole parameter, or one matrix of a stack."""
@@ -117,7 +121,7 @@ class Matrices:
     def look_up(self, ids: Tensor) -> Tensor:
         if self.is_transposed or not ids.numel():
             return self.read()[ids]
-        distinct, inverse = ids.unique(return_inverse=True)
+        distinct, inverse = torch.unique(ids, return_inverse=True)
         if not 0 <= distinct[0] <= distinct[-1] < self.shape[0]:
             raise IndexError(f"an id is outside {self.parts[0][0].name}")
         rows = [tensor_of(part).float() for at in distinct.tolist() for part in self._rows(0, at, at + 1)]

@@ -1,7 +1,9 @@
 """Runs a scheduled step as forward passes: on the paged path, or with the model's own cache."""
 
 import logging
+import weakref
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -9,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from tailrace.backends.autodeploy.lora import Overrides
 from tailrace.backends.autodeploy.model import Model, describe
 from tailrace.backends.autodeploy.paged import PagedPath
 from tailrace.backends.autodeploy.sequences import TYPE_INPUTS, Piece, Sequences
@@ -122,12 +125,18 @@ class Stepper:
         """If true, a sequence on which the model raises gets NaN logits, and the others continue."""
         self._model = model
         self._failed: set[int] = set()
+        # By slot. Its requests keep an adapter alive, and a slot that one of them once had must not.
+        self._adapters: weakref.WeakValueDictionary[int, Overrides] = weakref.WeakValueDictionary()
 
     @torch.inference_mode()
     def run(self, step: Step, wanted: Integers) -> Tensor:
         """Runs the step, and returns the logits of the `wanted` rows."""
         self.sequences.apply(step)
         self._failed.difference_update(admission.slot for admission in step.new_sequences)
+        for admission in step.new_sequences:
+            self._adapters.pop(admission.slot, None)
+            if admission.adapter is not None:
+                self._adapters[admission.slot] = admission.adapter.weights
         if isinstance(self.path, StatefulPath):
             self.path.release(step)
         rows, places = np.unique(wanted, return_inverse=True)
@@ -135,7 +144,9 @@ class Stepper:
         # Keep the step's order: a sequence may read shared blocks that an earlier one has just filled.
         for pieces in self._passes(step):
             end = first + sum(piece.end - piece.start for piece in pieces)
-            logits.append(self._run(pieces, rows[(rows >= first) & (rows < end)] - first))
+            adapter = self._adapters.get(pieces[0].slot)
+            with adapter.applied() if adapter else nullcontext():
+                logits.append(self._run(pieces, rows[(rows >= first) & (rows < end)] - first))
             first = end
         joined = logits[0] if len(logits) == 1 else torch.cat(logits)
         return joined if np.array_equal(rows, wanted) else joined[self._model.tensor(places)]
@@ -144,7 +155,9 @@ class Stepper:
         pieces: list[Piece] = []
         for piece in self.sequences.pieces(step):
             if pieces and not (
-                self.path.joins(pieces[-1], piece) and self._failed.isdisjoint((pieces[-1].slot, piece.slot))
+                self.path.joins(pieces[-1], piece)
+                and self._failed.isdisjoint((pieces[-1].slot, piece.slot))
+                and self._adapters.get(pieces[-1].slot) is self._adapters.get(piece.slot)
             ):
                 yield pieces
                 pieces = []
