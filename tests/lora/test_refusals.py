@@ -122,7 +122,6 @@ def test_names_of_the_base(other, is_same):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"backend": "autodeploy"}, "autodeploy backend cannot honour lora_config"),
         ({"backend": "mocker"}, "mocker cannot honour the option 'lora_config'"),
         ({"lora_config": {"lora_target_modules": ["moe_gate"]}}, "'moe_gate'; supported: attn_q"),
         ({"lora_config": {"lora_dir": ["x/a", "y/a/"]}}, "two adapters are called 'a'"),

@@ -163,9 +163,17 @@ def choose_backend(checkpoint: Checkpoint, args: LlmArgs) -> tuple[LlmArgs, str 
         return args if args.backend == "autodeploy" else replace(args, backend="autodeploy"), None
     try:
         resolve_target(checkpoint.config, args)
-        return args, None
     except NoTarget as error:
         reason = str(error)
+    else:
+        if args.lora_config is None:
+            return args, None
+        from tailrace.checkpoint.lora import why_not_native
+
+        variant = why_not_native(args.lora_config.adapters)
+        if variant is None or _obstacle(checkpoint, args):  # The target then refuses such an adapter by name.
+            return args, None
+        return replace(args, backend="autodeploy"), variant
     if not (obstacle := _obstacle(checkpoint, args)):
         return replace(args, backend="autodeploy"), reason
     message = reason if args.modeling_v2 == "require" else f"{reason} {obstacle}"
@@ -182,8 +190,6 @@ def _obstacle(checkpoint: Checkpoint, args: LlmArgs) -> str | None:
         return "The autodeploy backend cannot honour tensor_parallel_size or pipeline_parallel_size."
     if args.asked_speculation is not None:
         return "The autodeploy backend cannot honour speculative_config."
-    if args.lora_config is not None:
-        return "The autodeploy backend cannot honour lora_config."
     if checkpoint.is_gguf:
         return "The autodeploy backend does not read GGUF files."
     return missing_extra()
