@@ -2,29 +2,24 @@
 
 import math
 from collections.abc import Callable
-from typing import Annotated, NamedTuple, TypeAlias
-
-import msgspec
+from typing import NamedTuple, TypeAlias
 
 from tailrace.checkpoint import ModelConfig, TensorRef
 from tailrace.checkpoint.pieces import transposed
-from tailrace.errors import CheckpointError
-from tailrace.layers.decoder import Decoder, Mixer, Mlp, MtpModule, require_layer
+from tailrace.layers.decoder import Mixer
 from tailrace.layers.decoder_spec import DecoderSpec, Size, SmallSize, read_spec
-from tailrace.layers.mlp import GatedMlp, Moe, Routing
+from tailrace.layers.deepseek_moe import DeepseekMoeDecoder
 from tailrace.layers.norm import RmsNorm
-from tailrace.layers.rope import Positive, Yarn, read_scaling
+from tailrace.layers.rope import Yarn, read_scaling
 from tailrace.layers.shard import scaled
 from tailrace.layers.weights import UNCUT, Cut, Weights
-from tailrace.ops import Grouping, Matrix, Ops, RowLayout, Tensor
+from tailrace.ops import Matrix, Ops, RowLayout, Tensor
 
 EPSILON = 1e-6
 """Of the two latents' norms, whatever the config has for the others."""
 
 Choose: TypeAlias = Callable[[Ops, Tensor, Tensor, Tensor], Tensor]
 """The positions to attend to, from the layer's input, the queries' latent and the angles."""
-
-Count = Annotated[int, msgspec.Meta(ge=0, le=2**14)]
 
 
 class MlaShape(NamedTuple):
@@ -121,14 +116,14 @@ def _cut(matrix: TensorRef, rows: int) -> list[TensorRef]:
     return [matrix.rows(start, start + rows) for start in range(0, matrix.shape[0], rows)]
 
 
-class MlaDecoder(Decoder):
+class MlaDecoder(DeepseekMoeDecoder):
     """A family first gives the config its defaults for the keys that have none here."""
 
-    split_by = (*Decoder.split_by, "moe_expert")
-
     def __init__(self, config: ModelConfig, weights: Weights, query_rank: int | None, in_pairs: bool) -> None:
+        config = config.with_defaults(
+            first_k_dense_replace=3, moe_intermediate_size=2048, routed_scaling_factor=2.5
+        )
         rotated = config.value("qk_rope_head_dim", SmallSize, 64)
-        layers = config.value("num_hidden_layers", SmallSize)
         plain = config.value("qk_nope_head_dim", SmallSize)
         self.shape = MlaShape(
             query_rank,
@@ -137,68 +132,16 @@ class MlaDecoder(Decoder):
             config.value("v_head_dim", SmallSize),
             in_pairs,
         )
-        self.routing = Routing.read(config, 256, 8, config.value("norm_topk_prob", bool, True))
-        self.groups = _read_groups(config, self.routing)
-        self.factor = config.value("routed_scaling_factor", Positive, 2.5)
-        self.expert_size = config.value("moe_intermediate_size", Size, 2048)
-        self.shared_size = self.expert_size * config.value("n_shared_experts", Count, 1)
-        self.is_dense = [*self.dense_layers(config, layers)[:layers], False]
-        # The layers after the last are for drafting tokens.
-        self.skipped_tensors = ("*.rotary_emb.inv_freq", *(f"model.layers.{layers + i}.*" for i in range(8)))
-
         context = config.value("max_position_embeddings", Size)
         bias = config.value("attention_bias", bool, False)
         scale, scaling = (plain + rotated) ** -0.5, read_scaling(config, context)
         if isinstance(scaling, Yarn):
             scale *= (1 + 0.1 * scaling.mscale_all_dim * math.log(max(scaling.factor, 1))) ** 2
         config = config.overridden(head_dim=rotated, num_key_value_heads=1, layer_types=None)
-        self.spec = read_spec(
+        spec = read_spec(
             config, max_positions=context, attention_scale=scale, qkv_bias=bias, output_bias=bias
         )
-        super().__init__(weights, self.spec)
-
-    def mtp_module(self, weights: Weights) -> MtpModule:
-        spec, layer = self.spec, len(self.layers)
-        place = _, _, module = weights, spec, f"model.layers.{layer}"
-        require_layer(weights, f"{module}.eh_proj")
-        next_norm, state_norm, last_norm = (
-            spec.norm(weights, f"{module}.{name}") for name in ("enorm", "hnorm", "shared_head.norm")
-        )
-        join = weights.matrix({f"{module}.eh_proj": spec.hidden_size}, 2 * spec.hidden_size)
-        block = self.layer_class(*place, self.make_attention(*place, layer), self.make_mlp(*place, layer))
-
-        def predict(ops: Ops, states: Tensor, following: Tensor) -> Tensor:
-            x = ops.linear(ops.concatenate(next_norm(ops, following), state_norm(ops, states)), join)
-            return last_norm(ops, block(ops, x, ops.rotary_angles(self.frequencies, self.rotary_scale)))
-
-        return MtpModule(spec.hidden_size, self.forward, self.logits, predict, self.logits)
-
-    def dense_layers(self, config: ModelConfig, layers: int) -> list[bool]:
-        return [layer < config.value("first_k_dense_replace", Count, 3) for layer in range(layers)]
+        super().__init__(config, weights, spec, experts=256)
 
     def make_attention(self, weights: Weights, spec: DecoderSpec, module: str, layer: int) -> Mixer:
         return MlaAttention(weights, f"{module}.self_attn", spec, self.shape)
-
-    def make_mlp(self, weights: Weights, spec: DecoderSpec, module: str, layer: int) -> Mlp:
-        if self.is_dense[layer]:
-            return super().make_mlp(weights, spec, module, layer)
-        bias = weights.vector(f"{module}.mlp.gate.e_score_correction_bias", self.routing.experts)
-        routing = self.routing._replace(grouping=Grouping(bias, *self.groups, self.factor))
-        routed = Moe.of_modules(weights, f"{module}.mlp", routing, spec.hidden_size, self.expert_size)
-        if not self.shared_size:
-            return routed
-        shared = GatedMlp(
-            weights, f"{module}.mlp.shared_experts", spec.hidden_size, self.shared_size, bias=False
-        )
-        return lambda ops, x: ops.add(routed(ops, x), shared(ops, x))
-
-
-def _read_groups(config: ModelConfig, routing: Routing) -> tuple[int, int]:
-    groups, best = config.value("n_group", SmallSize), config.value("topk_group", SmallSize)
-    size, left = divmod(routing.experts, groups)
-    if left or size < 2 or best > groups or best * size < routing.chosen:
-        raise CheckpointError(
-            f"{routing.chosen} of {routing.experts} experts cannot be chosen from the best {best} "
-            f"(topk_group) of {groups} (n_group) equal groups of two or more."
-        )
-    return groups, best
