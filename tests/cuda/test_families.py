@@ -38,6 +38,10 @@ SIZES = {
     "ministral3": {"rope_parameters": QUERY_SCALING | {"original_max_position_embeddings": 2}},
     "deepseek_v3": LATENT,
     "glm_moe_dsa": LATENT | {"index_topk": 3},
+    "deepseek_v32": LATENT | {"index_topk": 3},
+    "glm4_moe": LATENT,
+    "minimax_m2": {"num_hidden_layers": 1},
+    "nemotron_h": LATENT | {"mamba_num_heads": 2, "mamba_head_dim": 6},
     "qwen4_exp": {
         "linear_num_key_heads": 1,
         "linear_num_value_heads": 2,

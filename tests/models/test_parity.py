@@ -17,6 +17,7 @@ from tests.support.truth import scored, transformers_logprobs
 PROMPT = np.random.default_rng(0).integers(TOY["vocab_size"], size=300).tolist()
 LARGE_FAMILIES = ("deepseek_v3", "gemma4", "glm_moe_dsa", "qwen4_exp")
 LARGE_FAMILIES += ("qwen3_next", "qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe")
+LARGE_FAMILIES += ("deepseek_v32", "glm4_moe", "minimax_m2", "nemotron_h")
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
 
@@ -130,7 +131,7 @@ def test_a_large_family_has_the_defaults_of_transformers(family):
         "hidden_size": 32,
         "intermediate_size": 8,
         "num_hidden_layers": 4,
-        "num_attention_heads": 4,
+        "num_attention_heads": 8,
     }
     if family == "qwen4_exp":
         given |= {key: value for key, value in OWN_SIZES[family].items() if key.startswith("indexer")}

@@ -18,6 +18,10 @@ FAMILIES = {
     "smollm3": "SmolLM3",
     "deepseek_v3": "DeepseekV3",
     "glm_moe_dsa": "GlmMoeDsa",
+    "deepseek_v32": "DeepseekV32",
+    "glm4_moe": "Glm4Moe",
+    "minimax_m2": "MiniMaxM2",
+    "nemotron_h": "NemotronH",
     "qwen3_next": "Qwen3Next",
     "qwen3_5": "Qwen3_5",
     "qwen3_5_moe": "Qwen3_5Moe",
@@ -41,6 +45,12 @@ LATENT |= {
     "num_key_value_heads": 6,
 }
 LATENT |= {"moe_intermediate_size": 44, "first_k_dense_replace": 1}
+# With few heads, many scores would be 0, and transformers breaks ties in no fixed order.
+INDEXER = {"index_topk": 37, "index_head_dim": 20, "index_n_heads": 22}
+GROUPED_EXPERTS = {"n_routed_experts": 9, "n_group": 3, "topk_group": 2, "num_experts_per_tok": 3}
+GROUPED_EXPERTS |= {"moe_intermediate_size": 44}
+MAMBA = {"mamba_num_heads": 6, "mamba_head_dim": 14, "n_groups": 2, "ssm_state_size": 10, "chunk_size": 16}
+MAMBA |= {"hybrid_override_pattern": "ME*-", "num_hidden_layers": 4}
 _PARTIAL_ROPE = {"rope_type": "default", "rope_theta": 900.0, "partial_rotary_factor": 0.5}
 HYBRID = {
     "layer_types": ["linear_attention", "full_attention"],
@@ -88,8 +98,11 @@ QUERY_SCALING = {
 OWN_SIZES = {
     "ministral3": {"rope_parameters": QUERY_SCALING},
     "deepseek_v3": LATENT,
-    # With few heads, many scores would be 0, and transformers breaks ties in no fixed order.
-    "glm_moe_dsa": LATENT | {"index_topk": 37, "index_head_dim": 20, "index_n_heads": 22},
+    "glm_moe_dsa": LATENT | INDEXER,
+    "deepseek_v32": LATENT | INDEXER,
+    "glm4_moe": GROUPED_EXPERTS | {"first_k_dense_replace": 1, "attention_bias": True, "use_qk_norm": True},
+    "minimax_m2": EXPERTS | {"rotary_dim": 6},
+    "nemotron_h": GROUPED_EXPERTS | MAMBA | {"moe_shared_expert_intermediate_size": 28},
     "qwen3_next": HYBRID | SHARED_EXPERT,
     "qwen3_5": HYBRID | MROPE,
     "qwen3_5_moe": HYBRID | MROPE | SHARED_EXPERT,

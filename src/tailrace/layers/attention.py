@@ -1,3 +1,5 @@
+from collections.abc import Callable, Sequence
+
 from tailrace.layers.decoder_spec import DecoderSpec
 from tailrace.layers.shard import scaled
 from tailrace.layers.weights import Cut, Weights
@@ -7,7 +9,15 @@ from tailrace.ops import Ops, Tensor
 class Attention:
     """Grouped-query attention (GQA) with RoPE. Tensor parallelism shards the heads."""
 
-    def __init__(self, weights: Weights, module: str, spec: DecoderSpec, layer: int) -> None:
+    def __init__(
+        self,
+        weights: Weights,
+        module: str,
+        spec: DecoderSpec,
+        layer: int,
+        norms: Sequence[Callable[[Ops, Tensor], Tensor]] = (),
+    ) -> None:
+        """`norms` are for the queries and the keys, in a family that does not normalize each head alone."""
         self.layer = layer
         self.window = spec.windows[layer]
         self.uses_rope = layer not in spec.nope_layers
@@ -38,7 +48,7 @@ class Attention:
         self.output = weights.matrix(
             {f"{module}.o_proj": spec.hidden_size}, widths[0], bias=spec.output_bias, cut=columns
         )
-        self.head_norms = [
+        self.head_norms = norms or [
             spec.norm(weights, f"{module}.{name}_norm", spec.head_dim) for name in "qk" if spec.head_norms
         ]
 

@@ -17,13 +17,13 @@ from tailrace.ops.interface import RankOps
 GELU_GATE = Gate(slope=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi))
 
 
-def inner_cuts(weights: Weights, ranks: Split, inner: int, down: str) -> tuple[Cut, Cut]:
-    """Of the gated matrix, and of the tensor `down`: the ranks share out the channels between the two."""
+def inner_cuts(weights: Weights, ranks: Split, inner: int, down: str, gated: bool = True) -> tuple[Cut, Cut]:
+    """Of the first matrix, and of the tensor `down`: the ranks share out the channels between the two."""
     block = weights.block_of(down)
     if weights.format_of(down) == "block_fp8" and inner < block * ranks.ranks:
         block = 1  # Some rank would get no block, so `down` is cut within blocks, and is expanded.
     own = ranks.part(inner, "inner channels of an MLP", block)
-    return Cut([own, scaled(own, plus=inner)]), Cut(columns=own)
+    return Cut([own, scaled(own, plus=inner)] if gated else [own]), Cut(columns=own)
 
 
 class GatedMlp:
@@ -59,6 +59,31 @@ class GatedMlp:
         return ops.linear(ops.linear(x, self.gate_up, self.gate), self.down)
 
 
+class SquaredReluMlp:
+    """down(relu(up(x))²), with no gate."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        module: str,
+        hidden: int,
+        inner: int,
+        *,
+        bias: bool,
+        ranks: Split | None = None,
+    ) -> None:
+        self.ranks = ranks or weights.shard.tensor
+        rows, columns = inner_cuts(weights, self.ranks, inner, f"{module}.down_proj.weight", gated=False)
+        self.up = weights.matrix({f"{module}.up_proj": inner}, hidden, bias=bias, cut=rows)
+        self.down = weights.matrix({f"{module}.down_proj": hidden}, inner, bias=bias, cut=columns)
+
+    def __call__(self, ops: Ops, x: Tensor) -> Tensor:
+        return self.ranks.sum(ops, self.before_all_reduce(ops, x))
+
+    def before_all_reduce(self, ops: Ops, x: Tensor) -> Tensor:
+        return ops.linear(ops.activate(ops.linear(x, self.up), "relu2"), self.down)
+
+
 class Routing(NamedTuple):
     experts: int
     chosen: int
@@ -78,6 +103,32 @@ class Routing(NamedTuple):
         return cls(experts, chosen, renormalizes)
 
 
+def _own_experts(weights: Weights, module: str, count: int) -> range:
+    own = weights.shard.experts.part(count, "experts")
+    for other in set(range(count)).difference(own):
+        weights.leave_to_others(f"{module}.{other}")
+    return own
+
+
+def squared_relu_experts(weights: Weights, module: str, count: int, hidden: int, inner: int) -> Experts:
+    """This rank's, from a module for each expert, or from stacks of [expert, output, input]."""
+    own, ranks = _own_experts(weights, module, count), weights.shard.within_expert
+    if f"{module}.up_proj" not in weights:
+        mlps = [
+            SquaredReluMlp(weights, f"{module}.{each}", hidden, inner, bias=False, ranks=ranks)
+            for each in own
+        ]
+        return Experts([each.up for each in mlps], [each.down for each in mlps], activation="relu2")
+    ups = weights.tensor(f"{module}.up_proj", count, inner, hidden).matrices()
+    downs = weights.tensor(f"{module}.down_proj", count, hidden, inner).matrices()
+    rows, columns = inner_cuts(weights, ranks, inner, f"{module}.down_proj", gated=False)
+    return Experts(
+        [weights.matrix_of([ups[each]], cut=rows) for each in own],
+        [weights.matrix_of([downs[each]], cut=columns) for each in own],
+        activation="relu2",
+    )
+
+
 def expert_modules(
     weights: Weights,
     module: str,
@@ -89,10 +140,7 @@ def expert_modules(
     names: Sequence[str] = GatedMlp.NAMES,
 ) -> Experts:
     """This rank's, of `<module>.0` and so on."""
-    shard = weights.shard
-    own = shard.experts.part(count, "experts")
-    for other in set(range(count)).difference(own):
-        weights.leave_to_others(f"{module}.{other}")
+    shard, own = weights.shard, _own_experts(weights, module, count)
     mlps = [
         GatedMlp(
             weights, f"{module}.{expert}", hidden, inner, bias=bias, names=names, ranks=shard.within_expert
@@ -115,7 +163,7 @@ def _stacked_experts(
 
 
 class Moe:
-    """Each token goes through the few gated MLPs that a router likes best. Every rank has the router."""
+    """Each token goes through the few MLPs that a router likes best. Every rank has the router."""
 
     def __init__(self, weights: Weights, router: Matrix, routing: Routing, experts: Experts) -> None:
         self.ranks, self.own = weights.shard.tensor, weights.shard.experts.part(routing.experts, "experts")
@@ -164,7 +212,7 @@ class Moe:
 class SharedExpertMoe:
     """Adds an expert that every token goes through. The sigmoid of `gate`'s one output scales it."""
 
-    def __init__(self, routed: Moe, shared: GatedMlp, gate: Matrix | None = None) -> None:
+    def __init__(self, routed: Moe, shared: GatedMlp | SquaredReluMlp, gate: Matrix | None = None) -> None:
         self.routed, self.shared, self.gate = routed, shared, gate
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:

@@ -19,6 +19,12 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "per_layer_config": (None, {}),
 }
 
+SIGMOID_ROUTING: dict[str, tuple[object, ...]] = {
+    "scoring_func": ("sigmoid",),
+    "topk_method": ("noaux_tc",),
+    "moe_layer_freq": (1,),
+}
+
 _SAME_TYPES = {"kimi_k2": "deepseek_v3"}
 
 EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
@@ -28,7 +34,7 @@ _GPU_LIMITS = {
     **dict.fromkeys(EXPERT_COUNT_KEYS, 1024),
     **dict.fromkeys(("num_experts_per_tok", "n_group", "index_n_heads", "indexer_n_heads"), 64),
     **dict.fromkeys(("index_head_dim", "indexer_head_dim"), 256),
-    "linear_key_head_dim": 512,
+    **dict.fromkeys(("linear_key_head_dim", "ssm_state_size"), 512),
 }
 # For 16-bit types. With float32 the limits are half of these.
 _GPU_WIDTHS = {"head_dim": 256, "kv_lora_rank": 512, "qk_rope_head_dim": 128}
@@ -54,8 +60,7 @@ def require_plain_decoder(config: ModelConfig) -> None:
 
 def require_latent_decoder(config: ModelConfig, args: LlmArgs) -> None:
     """Like `require_plain_decoder`, for the MLA decoder of `layers.mla`."""
-    routing = {"scoring_func": ("sigmoid",), "topk_method": ("noaux_tc",), "moe_layer_freq": (1,)}
-    require_neutral(config, {**NEUTRAL_VALUES, **routing, "mlp_bias": (False,)})
+    require_neutral(config, {**NEUTRAL_VALUES, **SIGMOID_ROUTING, "mlp_bias": (False,)})
     require_rope(config)
     require_float_cache(config, args)
 
