@@ -1,6 +1,8 @@
 // Integer weights times activations in 8 bits, scaled for each group of each row. See kernels/tile.h.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/integer_panels.h"
 #include "kernels/rounding.h"
 
@@ -52,9 +54,8 @@ struct ByteInputs {
   }
 };
 
-template <Format FORMAT>
-struct ByteFormat : IntegerPanel<FORMAT> {
-  using Panel = IntegerPanel<FORMAT>;
+template <Format FORMAT, class Panel = IntegerPanel<FORMAT>>
+struct ByteFormat : Panel {
   static constexpr int PARTS = Panel::PARTS;
   static constexpr bool HAS_OFFSET = Panel::CODING.has_offset;
   // Sums start at minus CENTRE times the inputs, and the offset makes up any difference from ZERO.
@@ -70,7 +71,7 @@ struct ByteFormat : IntegerPanel<FORMAT> {
 
   static constexpr int TILE_ROWS = BYTE_TILE_ROWS;
   static constexpr int ACTIVATION_BYTES = sizeof(Activations);
-  static constexpr int PREFETCHES = ceil_div(Panel::GROUP_BYTES, 64);
+  static constexpr int PREFETCHES = ceil_div(IntegerPanel<FORMAT>::GROUP_BYTES, 64);
 
   static constexpr int streams(int) { return MAX_STREAMS; }
 
@@ -111,5 +112,46 @@ struct ByteFormat : IntegerPanel<FORMAT> {
     }
   }
 };
+
+// A group of FORMAT as `codes_of` and `scale_of` give it: [step][vector] of codes, then [kind][vector] of
+// scales.
+template <Format FORMAT>
+struct UnpackedPanel : IntegerPanel<FORMAT> {
+  static constexpr int GROUP_BYTES = 2 * (STEPS + IntegerPanel<FORMAT>::KINDS) * sizeof(Words);
+  // It is used from four whole tiles on, and one more row cuts those into the five shortest that it meets.
+  static constexpr int WHOLE_TILES = 4, LEAST_ROWS = (WHOLE_TILES * BYTE_TILE_ROWS + 1) / (WHOLE_TILES + 1);
+
+  static ALWAYS_INLINE Place place_of(size_t index) { return {index * GROUP_BYTES, index * GROUP_BYTES}; }
+
+  static ALWAYS_INLINE Words codes_of(const uint8_t* group, int step, int vector) {
+    return load<Words>(group + (2 * step + vector) * sizeof(Words));
+  }
+
+  static ALWAYS_INLINE Floats scale_of(const uint8_t* panel, Place place, int kind, int vector) {
+    return Floats(codes_of(panel + place.scales, STEPS + kind, vector));
+  }
+};
+
+// For formats that take long to unpack: many rows share that work.
+template <Format FORMAT>
+struct UnpackingFormat : ByteFormat<FORMAT> {
+  using Panel = IntegerPanel<FORMAT>;
+  using Expanded = ByteFormat<FORMAT, UnpackedPanel<FORMAT>>;
+  static constexpr int EXPANDS_FROM_ROWS = Expanded::WHOLE_TILES * BYTE_TILE_ROWS;
+
+  static NEVER_INLINE void expand(const uint8_t* __restrict run, uint8_t* __restrict out) {
+    auto* next = reinterpret_cast<Words*>(out);
+    _Pragma("GCC unroll 1") for (int index = 0; index < Panel::RUN; index++) {
+      const Place place = Panel::place_of(index);
+      UNROLL for (int i = 0; i < 2 * STEPS; i++)* next++ = Panel::codes_of(run + place.group, i / 2, i % 2);
+      UNROLL for (int i = 0; i < 2 * Panel::KINDS; i++)* next++ =
+          Words(Panel::scale_of(run, place, i / 2, i % 2));
+    }
+  }
+};
+
+// The portable kernels gain too little to pay for compiling it.
+template <Format FORMAT>
+using RunFormat = std::conditional_t<(ACCUMULATORS > 8), UnpackingFormat<FORMAT>, ByteFormat<FORMAT>>;
 
 }  // namespace tailrace::TAILRACE_ISA

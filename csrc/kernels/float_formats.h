@@ -7,7 +7,7 @@ namespace tailrace::TAILRACE_ISA {
 
 // A panel is [input / RUN][channel][input % RUN]. `Self` gives one turn's `weights_of(run, turn)`;
 // a turn multiplies as many inputs as fit a lane. With BLOCK_GROUPS, a float for each channel comes before
-// each so many groups, and scales their weights.
+// each so many groups, and scales their sum.
 template <class Self, class Weight, class Input, int RUN, int BLOCK_GROUPS = 0>
 struct FloatFormat {
   using Inputs = Self;
@@ -50,7 +50,8 @@ struct FloatFormat {
     constexpr int STEP_BYTES = STEP_INPUTS * PANEL * sizeof(Weight);
     auto [weights, stride, panels, groups, x, prefetcher, out] = tile;
     Floats sums[PANELS * ROWS][2];
-    UNROLL for (int i = 0; i < PANELS * ROWS; i++) sums[i][0] = out[i][0], sums[i][1] = out[i][1];
+    UNROLL for (int i = 0; i < 2 * PANELS * ROWS; i++) sums[i / 2][i % 2] =
+        BLOCK_GROUPS ? Floats{} : out[i / 2][i % 2];
 
     const uint8_t* scales = nullptr;
     for (int group = 0; group < groups; group++, x += (ROWS - 1) * ACTIVATION_BYTES) {
@@ -62,8 +63,6 @@ struct FloatFormat {
           UNROLL for (int panel = 0; panel < PANELS; panel++) {
             Floats low = Self::weights_of(weights + panel * stride, turn, 0);
             Floats high = Self::weights_of(weights + panel * stride, turn, 1);
-            if (BLOCK_GROUPS)
-              low *= load(scales + panel * stride), high *= load(scales + panel * stride + sizeof low);
             UNROLL for (int row = 0; row < ROWS; row++) {
               Floats inputs = splat(load<float>(x + row * ACTIVATION_BYTES));
               Self::accumulate(sums[panel * ROWS + row][0], low, inputs);
@@ -73,7 +72,16 @@ struct FloatFormat {
         }
         weights += STEP_BYTES;
       }
+      if constexpr (BLOCK_GROUPS > 0) {
+        if ((group + 1) % BLOCK_GROUPS) continue;
+        UNROLL for (int i = 0; i < 2 * PANELS * ROWS; i++) {
+          Floats &sum = sums[i / 2][i % 2], &total = out[i / 2][i % 2];
+          total = fma(sum, load(scales + i / 2 / ROWS * stride + i % 2 * sizeof(Floats)), total);
+          sum = Floats{};
+        }
+      }
     }
+    if (BLOCK_GROUPS) return;
     UNROLL for (int i = 0; i < PANELS * ROWS; i++) out[i][0] = sums[i][0], out[i][1] = sums[i][1];
   }
 };

@@ -58,8 +58,8 @@ constexpr Kernels kernels_with() {
 extern const Kernels kernels =
     kernels_with<SingleFloats, HalfFloats, Bfloats, ByteFormat<Format::q8_0>, ByteFormat<Format::q4_0>,
                  ByteFormat<Format::q4_1>, ByteFormat<Format::q5_0>, ByteFormat<Format::q5_1>,
-                 ByteFormat<Format::q4_k>, ByteFormat<Format::q5_k>, ByteFormat<Format::q6_k>,
-                 ByteFormat<Format::iq4_nl>, ByteFormat<Format::mxfp4>, ByteFormat<Format::iq4_xs>,
+                 RunFormat<Format::q4_k>, RunFormat<Format::q5_k>, RunFormat<Format::q6_k>,
+                 ByteFormat<Format::iq4_nl>, ByteFormat<Format::mxfp4>, RunFormat<Format::iq4_xs>,
                  LowBitFormat<Format::q2_k>, LowBitFormat<Format::q3_k>, IndexedFormat<Format::iq1_s>,
                  IndexedFormat<Format::iq1_m>, IndexedFormat<Format::iq2_xxs>, IndexedFormat<Format::iq2_xs>,
                  IndexedFormat<Format::iq2_s>, IndexedFormat<Format::iq3_xxs>, IndexedFormat<Format::iq3_s>,

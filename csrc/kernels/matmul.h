@@ -8,8 +8,8 @@
 
 namespace tailrace::TAILRACE_ISA {
 
-constexpr int PREFETCH_BYTES = 2048;  // over all streams
-constexpr int EXPANDED_BYTES = 16 << 10;
+constexpr int PREFETCH_BYTES = 2048;      // over all streams
+constexpr int EXPANDED_BYTES = 17 << 10;  // 16 KB of weights, and their scales
 
 // The group that a row ends in, or one after it. Out of line, because it is rare and long.
 inline NEVER_INLINE void load_last_group(const float* from, int count, float* group) {
@@ -109,7 +109,7 @@ constexpr int most_direct_rows() {
 
 template <class F, int ROWS = most_direct_rows<F>()>
 void multiply_tile(int rows, const Tile& tile) {
-  if constexpr (ROWS > 1)
+  if constexpr (ROWS > 1 && !requires { requires ROWS <= F::LEAST_ROWS; })
     if (rows < ROWS) return multiply_tile<F, ROWS - 1>(rows, tile);
   F::template multiply<ROWS>(tile);
 }
@@ -125,20 +125,29 @@ ALWAYS_INLINE void fetch_outputs(const Product& product, int first_row, int rows
   }
 }
 
-// Groups [first_group, first_group + groups) of `weights`, against each tile of the chunk.
+// What the loop over tiles needs of a format. That loop is compiled once for all of them.
+struct TileKernel {
+  void (*multiply)(int rows, const Tile&);
+  int activation_bytes, prefetches;
+};
+
 template <class F>
-NEVER_INLINE void multiply_tiles(const Product& product, const ProductChunk& chunk, int first_group,
-                                 Tile tile) {
+constexpr TileKernel TILE_KERNEL = {multiply_tile<F>, F::ACTIVATION_BYTES, F::PREFETCHES};
+
+// Groups [first_group, first_group + groups) of `weights`, against each tile of the chunk.
+inline NEVER_INLINE void multiply_tiles(const TileKernel& kernel, const Product& product,
+                                        const ProductChunk& chunk, int first_group, Tile tile) {
   for (int index = chunk.first_tile, first = product.tiles.start(index); index < chunk.end_tile; index++) {
     int rows = product.tiles.start(index + 1) - first;
-    tile.x = product.packed_x + (size_t(first) * product.groups + first_group * rows) * F::ACTIVATION_BYTES;
+    tile.x =
+        product.packed_x + (size_t(first) * product.groups + first_group * rows) * kernel.activation_bytes;
     if (chunk.end_tile - chunk.first_tile > 1 && !first_group)
       fetch_outputs(product, first, rows, chunk.panel);
     for (int panel = 0; product.update_count && !first_group && panel < chunk.panels; panel++)
       fetch_updates(product, chunk.panel + panel * chunk.panel_step, index - chunk.first_tile,
                     chunk.end_tile - chunk.first_tile);
-    multiply_tile<F>(rows, tile);
-    tile.prefetcher.next += tile.prefetcher.step * tile.groups * F::PREFETCHES;
+    kernel.multiply(rows, tile);
+    tile.prefetcher.next += tile.prefetcher.step * tile.groups * kernel.prefetches;
     tile.sums += rows;
     first += rows;
   }
@@ -164,7 +173,7 @@ void multiply_expanded(const Product& product, const ProductChunk& chunk, Tile t
       F::expand(weights + size_t(first + group) * F::GROUP_BYTES, expanded + group * Expanded::GROUP_BYTES);
     tile.prefetcher = pace<Expanded>(weights + panel_bytes + size_t(first) * F::GROUP_BYTES, F::GROUP_BYTES,
                                      chunk.end_tile - chunk.first_tile);
-    multiply_tiles<Expanded>(product, chunk, first, tile);
+    multiply_tiles(TILE_KERNEL<Expanded>, product, chunk, first, tile);
   }
 }
 
@@ -193,7 +202,7 @@ NEVER_INLINE void sum_products(const Product& product, const ProductChunk& chunk
       // at an even pace, so that memory and arithmetic overlap.
       size_t distance = tiles > 1 ? panel_bytes : PREFETCH_BYTES / chunk.panels;
       tile.prefetcher = pace<F>(tile.weights + distance, F::GROUP_BYTES, tiles);
-      multiply_tiles<F>(product, chunk, 0, tile);
+      multiply_tiles(TILE_KERNEL<F>, product, chunk, 0, tile);
     }
   }
   for (int panel = 0; HAS_SCALES && panel < chunk.panels; panel++) {

@@ -1,31 +1,40 @@
 // FP8, and the scale for each channel that FP8 and NVFP4 have. See kernels/tile.h.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/float_formats.h"
 
 namespace tailrace::TAILRACE_ISA {
 
-// With BLOCK_GROUPS, so many groups share a scale for each channel, which lies in front of them. The weights
-// are then exactly those that the checkpoint stands for, rounded to float32.
+// What FP8 in blocks expands into.
+struct BlockFloats : FloatFormat<BlockFloats, float, float, 1, FP8_BLOCK / GROUP> {
+  static ALWAYS_INLINE Floats weights_of(const uint8_t* step, int turn, int vector) {
+    return SingleFloats::weights_of(step, turn, vector);
+  }
+};
+
+// With BLOCK_GROUPS, so many groups share a scale for each channel, which lies in front of them.
 template <int BLOCK_GROUPS>
 struct Fp8Floats : FloatFormat<Fp8Floats<BLOCK_GROUPS>, E4m3, float, 2, BLOCK_GROUPS> {
   using Base = FloatFormat<Fp8Floats, E4m3, float, 2, BLOCK_GROUPS>;
   using Inputs = SingleFloats;
-  using Expanded = SingleFloats;
-  static constexpr int EXPANDS_FROM_ROWS = 5, RUN = BLOCK_GROUPS ? BLOCK_GROUPS : 1;
+  using Expanded = std::conditional_t<BLOCK_GROUPS != 0, BlockFloats, SingleFloats>;
+  static constexpr int EXPANDS_FROM_ROWS = 4, RUN = BLOCK_GROUPS ? BLOCK_GROUPS : 1;
   static constexpr int SCALE_BYTES = BLOCK_GROUPS ? sizeof(float) : 0, ROW_BYTES = SCALE_BYTES + RUN * GROUP;
+
+  static constexpr int streams(int rows) { return rows < EXPANDS_FROM_ROWS ? Base::streams(rows) : 1; }
 
   static ALWAYS_INLINE Floats weights_of(const uint8_t* step, int turn, int vector) {
     return widen_e4m3(step + turn / 2 * 2 * PANEL, turn % 2, vector);
   }
 
   static NEVER_INLINE void expand(const uint8_t* __restrict run, uint8_t* __restrict out) {
-    const Floats scales[2] = {load(run), load(run + sizeof(Floats))};
+    memcpy(out, run, SCALE_BYTES * PANEL);
+    run += SCALE_BYTES * PANEL, out += SCALE_BYTES * PANEL;
     _Pragma("GCC unroll 2") for (int input = 0; input < RUN * GROUP; input += 2) {
-      UNROLL for (int i = 0; i < 4; i++) {
-        Floats weights = weights_of(run + (SCALE_BYTES + input) * PANEL, i / 2, i % 2);
-        reinterpret_cast<Floats*>(out)[2 * input + i] = BLOCK_GROUPS ? weights * scales[i % 2] : weights;
-      }
+      UNROLL for (int i = 0; i < 4; i++) reinterpret_cast<Floats*>(out)[2 * input + i] =
+          weights_of(run + input * PANEL, i / 2, i % 2);
     }
   }
 

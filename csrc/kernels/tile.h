@@ -7,6 +7,7 @@
 //   multiply<ROWS>(tile)
 // It may also name a format `Expanded` that gives the same bits faster, with expand(run, out) for
 // RUN groups, and EXPANDS_FROM_ROWS. It then needs `multiply` only for fewer rows than that.
+// An Expanded format with LEAST_ROWS never meets a shorter tile.
 #pragma once
 
 #include "kernels/kernels.h"

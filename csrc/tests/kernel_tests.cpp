@@ -430,7 +430,7 @@ int main() {
       for (int outputs : {5, 32, 83})
         for (bool gated : {false, true}) test_adapters(device, rows, outputs, gated);
     for (int format = int(Format::q8_0); format < int(Format::mixed); format++)
-      for (int rows : {1, 5, 19}) test_integer_linear(device, Format(format), rows);
+      for (int rows : {1, 5, 33}) test_integer_linear(device, Format(format), rows);
     for (int rows : {1, 19}) test_mixed_linear(device, Format::fp8, Format::q3_k, rows, 35 + rows);
     for (Format format : {Format::bf16, Format::q8_0})
       for (int rows : {1, 40}) test_experts(device, format, rows);

@@ -86,7 +86,7 @@ def test_product_and_embedding(device, normal, blocks, name, outputs, inputs):
     np.testing.assert_allclose(
         rows_of(device, packed(device, [part], dtype="float32")), values, rtol=1e-6, atol=1e-6
     )
-    for rows in [*range(1, 10), 13, 25, 131]:
+    for rows in [*range(1, 10), 13, 25, 33, 131]:
         assert_product(device, matrix, exact_inputs(normal, rows, inputs), values, name)
 
 

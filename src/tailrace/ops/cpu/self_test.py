@@ -22,8 +22,8 @@ from tailrace.ops.self_test import Expected, MismatchError, attention, exact_inp
 GROUP, LARGEST_CODE = 32, 127
 # With the widest vectors these outputs make four panels, the last of them partial.
 OUTPUTS = 103
-# Each tile height has code of its own. The last count takes several tiles, and widens float16 weights first.
-FLOAT_ROW_COUNTS, INTEGER_ROW_COUNTS = (*range(1, 13), 37), (*range(1, 9), 17)
+# Each tile height has code of its own. The last counts take several tiles, and expand the weights first.
+FLOAT_ROW_COUNTS, INTEGER_ROW_COUNTS = (*range(1, 13), 37), (*range(1, 9), 17, 33, 47)
 DISTINCT_ROWS = 7
 # Where the float16 scales lie in a block. Most formats start with their only one.
 SCALE_BYTES = dict.fromkeys(("q4_1", "q5_1", "q4_k", "q5_k"), (0, 2))
