@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 
 from tailrace.checkpoint import TensorRef
+from tailrace.checkpoint.pieces import cut_columns, cut_rows
 from tailrace.checkpoint.tensor import BY_DTYPE, as_floats
 from tailrace.errors import CheckpointError, ConfigError
 from tailrace.ops.cpu import CpuDevice, EagerOps
-from tailrace.ops.interface import INTEGER_FORMATS
+from tailrace.ops.interface import INTEGER_FORMATS, Experts
 from tests.ops.test_linear import packed, rows_of
 
 # Where a block keeps its float16 numbers; all other bytes may be anything.
@@ -161,6 +162,30 @@ def test_a_gate_and_up_of_different_formats_keep_them(device, normal, blocks, st
     np.testing.assert_allclose(whole, gates / (1 + np.exp(-gates)) * ups, rtol=1e-5, atol=1e-6)
     for rows in 1, 3, 7:
         assert np.array_equal(ops.linear(x[:rows], matrix), whole[:rows])
+
+
+def test_experts_may_mix_formats(device, normal, blocks):
+    """Each token takes one expert with a weight of 1, so it must get that expert's own bits."""
+    formats = [("iq2_xxs", "iq1_m", "iq3_xxs"), ("q3_k", "q3_k", "q2_k"), ("iq4_xs", "q4_k", "tq1_0")]
+    gate_up = [packed(device, [blocks(each, 256, 256)[0] for each in own[:2]], gated=True) for own in formats]
+    down = [packed(device, [blocks(own[2], 256, 256)[0]]) for own in formats]
+    ops, x, logits = EagerOps(device), normal(40, 256) / 100, normal(40, 3)
+    y = ops.experts(x, ops.choose_experts(logits, 1, True), Experts(gate_up, down))
+    alone = np.stack(
+        [ops.linear(ops.linear(x, first), last) for first, last in zip(gate_up, down, strict=True)]
+    )
+    assert np.array_equal(y, alone[logits.argmax(axis=1), np.arange(40)])
+
+
+@pytest.mark.parametrize("name", INTEGER_FORMATS)
+def test_a_ranks_rows_and_columns_stay_packed(device, blocks, name):
+    part, values = blocks(name, 20, 768)
+    matrix = packed(
+        device, [cut_columns(each, range(256, 512)) for each in cut_rows([part] * 2, [range(9, 25)])]
+    )
+    assert matrix.formats == [name]
+    expected = np.concatenate([values[9:], values[:5]])[:, 256:512]
+    np.testing.assert_allclose(rows_of(device, matrix), expected, rtol=1e-6, atol=1e-6)
 
 
 def test_interleaved_heads_are_put_back_in_order(device, blocks):
