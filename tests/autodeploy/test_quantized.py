@@ -91,7 +91,8 @@ def test_deepseek_v4_is_served_packed_and_no_quantized_matrix_is_read_whole(deep
     monkeypatch.setattr(Matrices, "read", watched)
     with LLM(deepseek_v4, skip_tokenizer_init=True) as llm:
         ids, (rows, tokens, logprobs) = scored(llm, prompt(26), new_tokens=2)
-        assert llm.args.backend == "autodeploy" and "mxfp4" in llm._service.info.summary
+        assert llm.args.backend == "autodeploy"
+        assert {"mxfp4", "block_fp8"} <= set(llm._service.info.summary.split())
         attention = llm._service._engine._backend.model.module.model.layers[0].self_attn
         assert isinstance(attention.o_a_proj.weight, weights.Weight)
     assert read_whole == {"float32"}

@@ -6,7 +6,8 @@ import transformers
 from torch import nn
 
 from tailrace.backends.autodeploy.lazy import make_plain
-from tailrace.checkpoint.lora import is_duplicate
+from tailrace.checkpoint.files import check_for_transformers
+from tailrace.checkpoint.lora import CONFIG_FILE, is_duplicate
 from tailrace.errors import CheckpointError
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ def check_adapter(adapter: "ModelAdapter") -> None:
         raise CheckpointError(
             f"{name} has an adapter. The autodeploy backend needs PEFT to apply it: pip install peft."
         )
+    check_for_transformers(adapter.source.folder / CONFIG_FILE)
     if (task := file.get("task_type")) not in (None, "CAUSAL_LM"):
         raise CheckpointError(
             f"The adapter in {name} does not generate text: its task_type is {task!r:.100}."
