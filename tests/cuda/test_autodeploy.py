@@ -28,6 +28,7 @@ from tailrace.ops.cuda import CudaDevice, CudaStore
 from tailrace.ops.cuda.device import Download, Launch
 from tests.cuda.harness import DEVICE, HALF, ON_CARD, as_blocks, assert_close, rounded
 from tests.cuda.test_engine import HALF_ERROR, crowd, engine, prompt
+from tests.quantized.toys import FILES, tensors_of
 from tests.support.truth import scored, transformers_logprobs
 
 # A GPU is fast enough for all of them, and `make gpu-check` leaves out what is marked.
@@ -180,6 +181,18 @@ def test_products_of_any_rows_and_layout_from_two_threads():
             expected = x[..., 1:] @ rounded(as_blocks(values, "q8_0")[1].copy(), HALF).T
             assert_close(y.float().cpu().numpy(), expected, HALF)
     assert not matrix.parts, "the host's copy is let go"
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "block_fp8", "mxfp4"])
+def test_a_quantized_matrix_stays_packed(format):
+    kernels = kernels_of(HALF)
+    ref = next(each for each in tensors_of(FILES / "compressed_mixed").values() if each.dtype == format)
+    (matrix,) = kernels.pack([[ref]])
+    assert kernels.bytes_by_format.keys() == {format}
+    x = rounded(np.random.default_rng(0).normal(size=(3, ref.shape[1])).astype(np.float32), HALF)
+    y = kernels.linear(torch.from_numpy(x).to(DEVICE.place, kernels.dtype), matrix).float().cpu().numpy()
+    expected = x @ ref.read().T
+    assert np.abs(y - expected).max() < 0.01 * np.abs(expected).max()
 
 
 def test_an_id_outside_a_table_spoils_its_own_row():

@@ -95,10 +95,11 @@ class CudaKernels:
         return max(0, self._gpu.free_bytes() - WORKING_BYTES - step - sampler - history)
 
     def pack(self, matrices: Sequence[Sequence[TensorRef]]) -> list[CudaMatrix]:
-        store = CudaStore(self._gpu, self._format, self._args.quantization, self._extreme)
+        asked = None if self._args.dtype == "auto" else self._format  # Any type would expand packed weights.
+        store = CudaStore(self._gpu, asked, self._args.quantization, self._extreme)
         packed = [store.matrix(parts) for parts in matrices]
         self._tables.update(each for each in packed if each.parts[0].name in self._table_names)
-        store.settle(self._tables)
+        store.settle(self._tables, activations=self._format)
         store.load()
         self.bytes_by_format += store.bytes_by_format()
         for matrix in packed:

@@ -147,12 +147,13 @@ class CudaStore:
         tables: Collection[CudaMatrix] = (),
         stacks: Iterable[Sequence[CudaMatrix]] = (),
         needs_range: bool = False,
+        activations: str | None = None,
     ) -> torch.dtype:
         """Chooses each matrix's format, and returns the activations' type.
 
         `tables` are the embeddings and lm_head, which are not quantized to FP8, as is usual. The matrices of
         each of `stacks` have one shape, and get one format. If the model `needs_range`, the activations are
-        not float16.
+        not float16. A model that loads in several stores gives each the type of its `activations`.
         """
         self._stacks = list({stack[0]: stack for stack in stacks}.values())
         stacked = {matrix for stack in self._stacks for matrix in stack}
@@ -165,7 +166,7 @@ class CudaStore:
         sizes: Counter[str] = Counter()
         for part in _parts_of(self.matrices):
             sizes[part.dtype] += part.nbytes
-        dtype = activation_format(self._device, self._dtype, sizes, any(packed))
+        dtype = activations or activation_format(self._device, self._dtype, sizes, any(packed))
         dtype = wide_format(self._device) if needs_range and dtype == "float16" else dtype
         for stack, format in zip(self._stacks, packed, strict=True):
             parts = _parts_of(stack)
@@ -179,8 +180,8 @@ class CudaStore:
                 matrix.quantizes_activations = quantizes_activations
         for matrix in self.matrices:
             matrix.format = "+".join(matrix.formats)
-        activations: torch.dtype = getattr(torch, dtype)
-        return activations
+        chosen: torch.dtype = getattr(torch, dtype)
+        return chosen
 
     def bytes_by_format(self) -> Counter[str]:
         sizes: Counter[str] = Counter()
