@@ -26,15 +26,9 @@ OUTPUTS = 103
 FLOAT_ROW_COUNTS, INTEGER_ROW_COUNTS = (*range(1, 13), 37), (*range(1, 9), 17, 33, 47)
 DISTINCT_ROWS = 7
 # Where the float16 scales lie in a block. Most formats start with their only one.
-SCALE_BYTES = dict.fromkeys(("q4_1", "q5_1", "q4_k", "q5_k"), (0, 2))
-SCALE_BYTES |= {
-    "q2_k": (80, 82),
-    "q3_k": (108,),
-    "q6_k": (208,),
-    "tq1_0": (52,),
-    "tq2_0": (64,),
-    "iq1_m": (54,),
-}
+SCALE_BYTES: dict[str, tuple[int, ...]] = dict.fromkeys(("q4_1", "q5_1", "q4_k", "q5_k"), (0, 2))
+SCALE_BYTES |= {"q2_k": (80, 82), "q3_k": (108,), "q6_k": (208,), "tq1_0": (52,), "tq2_0": (64,)}
+SCALE_BYTES["iq1_m"] = (54,)  # Its scale is spread out, and this word has the top bits.
 # Two of FP8's blocks, the second short, and a last group that is half full.
 SCALED_INPUTS = 176
 
