@@ -1,28 +1,37 @@
-"""The families with MLA (multi-head latent attention): DeepSeek-V3 and GLM-5."""
+"""The families with MLA (multi-head latent attention): DeepSeek-V3, DeepSeek-V3.2 and GLM-5."""
 
 import math
-from typing import Any, ClassVar
+from typing import Any
 
-from tailrace.checkpoint.gguf.families.decoder import SHARED_EXPERT, Decoder, TensorTable
-from tailrace.checkpoint.gguf.keys import Keys, ZeroIfUnset, rope_parameters
+from tailrace.checkpoint.gguf.families.decoder import TensorTable
+from tailrace.checkpoint.gguf.families.deepseek_moe import GATING, SIGMOID, DeepseekMoe
+from tailrace.checkpoint.gguf.keys import Keys, ZeroIfUnset
 from tailrace.errors import CheckpointError
 
-_GATING, _SIGMOID = "expert_gating_func", 2
 _LOG_MULTIPLIER = "rope.scaling.yarn_log_multiplier"
+_INDEXER_NAMES = {
+    "indexer.attn_q_b": "self_attn.indexer.wq_b",
+    "indexer.attn_k": "self_attn.indexer.wk",
+    "indexer.k_norm": "self_attn.indexer.k_norm",
+    "indexer.proj": "self_attn.indexer.weights_proj",
+}
 
 
-class _Latent(Decoder):
-    reads: ClassVar[tuple[str, ...]] = (
-        *("expert_count", _GATING, "expert_group_count", "expert_shared_count"),
-        *("expert_weights_norm", "expert_weights_scale", "nextn_predict_layers"),
-    )
-    layer_names = Decoder.layer_names | {
-        **{name: f"mlp.shared_experts.{own}" for name, own in SHARED_EXPERT.items()},
+def _read_indexer(keys: Keys) -> dict[str, int]:
+    return {
+        "q_lora_rank": keys.size("attention.q_lora_rank"),
+        "index_n_heads": keys.size("attention.indexer.head_count"),
+        "index_head_dim": keys.size("attention.indexer.key_length"),
+        "index_topk": keys.size("attention.indexer.top_k"),
+    }
+
+
+class _Latent(DeepseekMoe):
+    layer_names = DeepseekMoe.layer_names | {
         **{f"attn_{name}": f"self_attn.{name}_proj" for name in ("q_a", "q_b", "kv_b", "k_b", "v_b")},
         "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
         "attn_q_a_norm": "self_attn.q_a_layernorm",
         "attn_kv_a_norm": "self_attn.kv_a_layernorm",
-        "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
     }
 
     def read_heads(self) -> None:
@@ -41,23 +50,6 @@ class _Latent(Decoder):
             v_head_dim=value_dim,
         )
 
-    def read_mlp(self) -> None:
-        super().read_mlp()
-        keys = self.keys
-        self.config.update(
-            num_experts=keys.size("expert_count"),
-            first_k_dense_replace=keys.count("leading_dense_block_count"),
-            moe_intermediate_size=keys.size("expert_feed_forward_length"),
-            n_shared_experts=keys.count("expert_shared_count"),
-            n_group=keys.count("expert_group_count") or 1,
-            topk_group=keys.count("expert_group_used_count") or 1,
-            norm_topk_prob=keys.value("expert_weights_norm", bool, False),
-            routed_scaling_factor=keys.value("expert_weights_scale", ZeroIfUnset, 0) or 1.0,
-        )
-
-    def read_rope(self, table: TensorTable) -> dict[str, Any]:
-        return rope_parameters(self.keys, self.rotated, self.context)
-
     def rearrange(self, table: TensorTable) -> None:
         if split := {layer for layer, *_ in table.in_layers("attn_k_b")}:
             table.drop(lambda layer, module: module == "attn_kv_b" and layer in split)
@@ -70,10 +62,10 @@ class Deepseek2(_Latent):
     reads = (*_Latent.reads, _LOG_MULTIPLIER)
 
     def __init__(self, keys: Keys) -> None:
-        if (gating := keys.count(_GATING)) != _SIGMOID:
-            said = f"sets {keys.name(_GATING)} to {gating}" if gating else f"has no {keys.name(_GATING)}"
+        if (gating := keys.count(GATING)) != SIGMOID:
+            said = f"sets {keys.name(GATING)} to {gating}" if gating else f"has no {keys.name(GATING)}"
             raise CheckpointError(
-                f"{keys.origin} {said}. Only sigmoid gating ({_SIGMOID}) is implemented, "
+                f"{keys.origin} {said}. Only sigmoid gating ({SIGMOID}) is implemented, "
                 "and not the softmax of DeepSeek-V2."
             )
         super().__init__(keys)
@@ -89,17 +81,20 @@ class Deepseek2(_Latent):
         return rope | {"mscale": rate, "mscale_all_dim": rate}
 
 
-class GlmDsa(_Latent):
-    architecture, model_type = "GlmMoeDsaForCausalLM", "glm_moe_dsa"
-    layer_names = _Latent.layer_names | {
-        "indexer.attn_q_b": "self_attn.indexer.wq_b",
-        "indexer.attn_k": "self_attn.indexer.wk",
-        "indexer.k_norm": "self_attn.indexer.k_norm",
-        "indexer.proj": "self_attn.indexer.weights_proj",
-    }
+class Deepseek32(Deepseek2):
+    architecture, model_type = "DeepseekV32ForCausalLM", "deepseek_v32"
+    layer_names = _Latent.layer_names | _INDEXER_NAMES
 
     def __init__(self, keys: Keys) -> None:
-        keys.require(_GATING, 0, _SIGMOID)
+        super().__init__(keys)
+        self.config.update(_read_indexer(keys))
+
+
+class GlmDsa(_Latent):
+    architecture, model_type = "GlmMoeDsaForCausalLM", "glm_moe_dsa"
+    layer_names = _Latent.layer_names | _INDEXER_NAMES
+
+    def __init__(self, keys: Keys) -> None:
         super().__init__(keys)
         if "attention.indexer.types" in keys:
             self.has_indexer = keys.flags("attention.indexer.types", self.layers)
@@ -107,10 +102,7 @@ class GlmDsa(_Latent):
             period = 4 if self.context >= 2**20 else 1
             self.has_indexer = [max(layer - 2, 0) % period == 0 for layer in range(self.layers)]
         self.config.update(
-            q_lora_rank=keys.size("attention.q_lora_rank"),
-            index_n_heads=keys.size("attention.indexer.head_count"),
-            index_head_dim=keys.size("attention.indexer.key_length"),
-            index_topk=keys.size("attention.indexer.top_k"),
+            _read_indexer(keys),
             indexer_types=["full" if flag else "shared" for flag in self.has_indexer],
         )
 
