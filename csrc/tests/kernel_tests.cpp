@@ -91,7 +91,7 @@ void test_integer_linear(const Device& device, Format format, int rows) {
   Values x(rows, INPUTS), y(rows, OUTPUTS), alone(1, OUTPUTS), weights(2, INPUTS);
   // Exact in 8 bits, also where pairs are bounded.
   for (size_t i = 0; i < x.data.size(); i++)
-    x.data[i] = i % GROUP < 4 ? 127 * int(i % 2) : int(generator() % 127) - 63;
+    x.data[i] = i % INPUTS % GROUP < 4 ? 127 * int(i % 2) : int(generator() % 127) - 63;
   run(device, ops::linear(x, {matrix}, {}, {}, y), {rows});
   run(device, ops::linear(x.from(rows - 1), {matrix}, {}, {}, alone), {1});
   for (int output = 0; output < OUTPUTS; output++) {
