@@ -29,6 +29,7 @@ def _forked():
     [
         ("phi3", "tp2", {"tie_word_embeddings": True}),
         ("gpt_oss", "pp2", {}),
+        ("minimax_m2", "tp2", {}),
         *[("deepseek_v3", "tp2", {})] * ON_CARD,  # The interpreter takes long over it.
     ],
     ids=str,

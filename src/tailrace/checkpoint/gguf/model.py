@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from tailrace.checkpoint.files import Settings
 from tailrace.checkpoint.gguf.families.decoder import Decoder
+from tailrace.checkpoint.gguf.families.deepseek_moe import Glm4Moe, MiniMaxM2
 from tailrace.checkpoint.gguf.families.dense import (
     Gemma3,
     GptOss,
@@ -17,7 +18,8 @@ from tailrace.checkpoint.gguf.families.dense import (
 )
 from tailrace.checkpoint.gguf.families.gemma4 import Gemma4
 from tailrace.checkpoint.gguf.families.hybrid import Qwen3Next, Qwen35, Qwen35Moe
-from tailrace.checkpoint.gguf.families.mla import Deepseek2, GlmDsa
+from tailrace.checkpoint.gguf.families.mla import Deepseek2, Deepseek32, GlmDsa
+from tailrace.checkpoint.gguf.families.nemotron_h import NemotronH
 from tailrace.checkpoint.gguf.families.qwen4_exp import Qwen4Exp
 from tailrace.checkpoint.gguf.families.wrapped import Mistral3, Qwen3VL, Qwen3VLMoe
 from tailrace.checkpoint.gguf.file_names import parts_of
@@ -48,7 +50,12 @@ _FAMILIES: dict[str, type[Decoder]] = {
     "phi3": Phi3,
     "smollm3": SmolLM3,
     "deepseek2": Deepseek2,
+    "deepseek32": Deepseek32,
     "glm-dsa": GlmDsa,
+    "glm4moe": Glm4Moe,
+    "minimax-m2": MiniMaxM2,
+    "nemotron_h": NemotronH,
+    "nemotron_h_moe": NemotronH,
 }
 
 # Keys that change a model's answers, with the values at which they do not. A family may read some.

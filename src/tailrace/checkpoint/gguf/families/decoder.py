@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from msgspec import Meta
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 _LAYER_TENSOR = re.compile(r"blk\.([0-9]{1,9})\.(.*?)(\.weight|\.bias)?", re.DOTALL)
 
+EPSILON = "attention.layer_norm_rms_epsilon"
 WINDOW, WINDOW_PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
 SHARED_EXPERT = {f"ffn_{part}_shexp": f"{part}_proj" for part in ("gate", "up", "down")}
 
@@ -97,6 +99,11 @@ class TensorTable:
             if is_raised(name):
                 self.undo(tensor, lambda values: values - 1)
 
+    def restore_log_rates(self) -> None:
+        """The converter stores a recurrent layer's `A_log` as -exp(A_log), in `ssm_a`."""
+        for *_, tensor in self.in_layers("ssm_a"):
+            self.undo(tensor, partial(_log_rates, tensor))
+
     def rename(self, outer: Mapping[str, str], in_layer: Mapping[str, str]) -> None:
         """`in_layer` has whole names, or else modules."""
         names = {name: new for name, new in outer.items() if name in self.tensors}
@@ -124,6 +131,14 @@ class TensorTable:
                 parts = [whole] if len(own) == 1 else _cut(whole, [whole.shape[0] // 2] * 2)
                 for name, part in zip(own, parts, strict=True):
                     self.add(f"model.layers.{layer}.{experts}.{expert}.{name}{ending}", part)
+
+
+def _log_rates(tensor: TensorRef, negated: "NDArray[np.float32]") -> "NDArray[np.float32]":
+    import numpy as np
+
+    if not (negated < 0).all():
+        raise CheckpointError(f"{tensor.path} has a tensor ssm_a with a number that is not negative.")
+    return np.log(-negated)
 
 
 def _cut(tensor: TensorRef, sizes: Sequence[int]) -> list[TensorRef]:
@@ -184,15 +199,16 @@ class Decoder:
             "num_key_value_heads": self.kv_heads,
             "head_dim": self.head_dim,
             "max_position_embeddings": self.context,
-            "rms_norm_eps": keys.value(
-                "attention.layer_norm_rms_epsilon", Annotated[float, Meta(ge=0, le=1)]
-            ),
+            "rms_norm_eps": keys.value(self.epsilon_key(), Annotated[float, Meta(ge=0, le=1)]),
         }
         if self.experts:
             self.config.update(num_experts=self.experts, num_experts_per_tok=keys.size("expert_used_count"))
         self.read_heads()
         self.read_windows()
         self.read_mlp()
+
+    def epsilon_key(self) -> str:
+        return EPSILON
 
     def read_kv_heads(self) -> int:
         return self.keys.size("attention.head_count_kv", self.heads)
