@@ -89,7 +89,8 @@ struct ByteFormat : Panel {
     UNROLL for (int part = 0; part < PARTS; part++) {
       Ints dots[ROWS][2];
       UNROLL for (int row = 0; row < ROWS; row++) dots[row][0] = dots[row][1] = Ints{} + x[row].starts[part];
-      UNROLL for (int step = part * STEPS / PARTS; step < (part + 1) * STEPS / PARTS; step++) {
+      const int first = part * STEPS / PARTS, end = first + STEPS / PARTS;
+      UNROLL for (int step = first; step < end; step++) {
         const uint8_t* group = panel + place.group;
         if (ROWS > 2) forget(group);
         Words low = Panel::codes_of(group, step, 0), high = Panel::codes_of(group, step, 1);

@@ -7,8 +7,15 @@
 
 namespace tailrace::TAILRACE_ISA {
 
-// What FP8 in blocks expands into.
+// What FP8 in blocks expands into, one panel at a time.
 struct BlockFloats : FloatFormat<BlockFloats, float, float, 1, FP8_BLOCK / GROUP> {
+  static constexpr int LEAST_ROWS = 2;
+
+  template <int ROWS>
+  static void multiply(const Tile& tile) {
+    FloatFormat::multiply<ROWS, 1>(tile);
+  }
+
   static ALWAYS_INLINE Floats weights_of(const uint8_t* step, int turn, int vector) {
     return SingleFloats::weights_of(step, turn, vector);
   }
@@ -20,7 +27,7 @@ struct Fp8Floats : FloatFormat<Fp8Floats<BLOCK_GROUPS>, E4m3, float, 2, BLOCK_GR
   using Base = FloatFormat<Fp8Floats, E4m3, float, 2, BLOCK_GROUPS>;
   using Inputs = SingleFloats;
   using Expanded = std::conditional_t<BLOCK_GROUPS != 0, BlockFloats, SingleFloats>;
-  static constexpr int EXPANDS_FROM_ROWS = 4, RUN = BLOCK_GROUPS ? BLOCK_GROUPS : 1;
+  static constexpr int EXPANDS_FROM_ROWS = 3, RUN = BLOCK_GROUPS ? BLOCK_GROUPS : 1;
   static constexpr int SCALE_BYTES = BLOCK_GROUPS ? sizeof(float) : 0, ROW_BYTES = SCALE_BYTES + RUN * GROUP;
 
   static constexpr int streams(int rows) { return rows < EXPANDS_FROM_ROWS ? Base::streams(rows) : 1; }
