@@ -25,7 +25,13 @@ def mistral3_inputs(token):
     return [token, token, 7] * 3, {"pixel_values": pixels, "image_sizes": np.array([[84, 56]])}
 
 
-@pytest.mark.parametrize(("family", "inputs_of"), [("mistral3", mistral3_inputs)])
+def kimi_inputs(token):
+    """A grid as Qwen's, but its model has no M-RoPE."""
+    pixels = np.random.default_rng(0).normal(size=(24, 3, 14, 14)).astype(np.float32)
+    return [token] * 6, {"pixel_values": pixels, "image_grid_thw": np.array([[1, 4, 6]])}
+
+
+@pytest.mark.parametrize(("family", "inputs_of"), [("mistral3", mistral3_inputs), ("kimi_k25", kimi_inputs)])
 def test_a_tower_on_its_processors_kind_of_inputs(toy, monkeypatch, family, inputs_of):
     model = transformers.AutoModelForImageTextToText.from_pretrained(toy(family))
     placeholders, inputs = inputs_of(model.config.image_token_id)

@@ -76,6 +76,10 @@ def save_toy(folder, family, **text_keys):
         tensors, own = load_file(folder / "model.safetensors"), model.state_dict()
         stacks = {name: each.mT.contiguous() for name, each in own.items() if ".experts." in name}
         save_file(tensors | stacks, folder / "model.safetensors", {"format": "pt"})
+    if family == "kimi_k25":  # transformers saves the language model's layers as "blocks", like the tower's.
+        tensors = load_file(folder / "model.safetensors")
+        published = {name.replace("model.blocks.", "model.layers."): each for name, each in tensors.items()}
+        save_file(published, folder / "model.safetensors", {"format": "pt"})
     kind = transformers.PROCESSOR_MAPPING[type(config)].__name__
     (folder / "processor_config.json").write_text(json.dumps({"processor_class": kind, **settings}))
     (folder / "chat_template.jinja").write_text(template)
@@ -154,7 +158,7 @@ def _mistral3(_, tokenizer, text):
 def _kimi_k25(_, tokenizer, text):
     """Its own image processor cannot be built without torchvision, so the file is another's."""
     config = transformers.Kimi_K25Config(
-        text_config=text | LATENT | {"num_key_value_heads": 4},
+        text_config=LATENT | text | {"num_key_value_heads": text["num_attention_heads"]},
         vision_config=_VISION | {"pos_emb_height": 4, "pos_emb_width": 4},
         projection_hidden_size=_VISION["hidden_size"],
         image_token_id=tokenizer.image_token_id,

@@ -39,7 +39,7 @@ def test_every_family_is_registered_and_has_a_parity_test():
     )
     encoders = {"BertModel", "BertForSequenceClassification"}  # in tests/encoders
     decoders = {f"{name}ForCausalLM" for name in FAMILIES.values()}
-    decoders |= {"Qwen3VLForConditionalGeneration"}  # in test_wrappers.py
+    decoders |= {"Qwen3VLForConditionalGeneration", "KimiK25ForConditionalGeneration"}  # in test_wrappers.py
     routes = models.registered_routes()
     # A family's other names share its route.
     assert set(routes.values()) == {routes[name] for name in decoders | encoders}

@@ -1,6 +1,7 @@
 """Multimodal wrappers as language models, with the published keys and tensor names."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -18,7 +19,7 @@ from tests.support.speculation import outputs
 from tests.support.toy import edit_config
 from tests.support.truth import scored
 
-FAMILIES = ("gemma3", "qwen3_vl", "qwen3_vl_moe", "mistral3")
+FAMILIES = ("gemma3", "qwen3_vl", "qwen3_vl_moe", "mistral3", "kimi_k25")
 
 
 def transformers_logprobs(folder, ids):
@@ -29,8 +30,8 @@ def transformers_logprobs(folder, ids):
         return model(torch.tensor([ids])).logits[0].log_softmax(-1).numpy()
 
 
-def largest_error(folder, source=None, layout=""):
-    with split(folder, layout, dtype="float32") as llm:
+def largest_error(folder, source=None):
+    with split(folder, "", dtype="float32") as llm:
         ids, (rows, tokens, ours) = scored(llm, prompt(120), new_tokens=3)
     return np.abs(ours - transformers_logprobs(source or folder, ids)[rows, tokens]).max()
 
@@ -54,6 +55,45 @@ def test_the_published_names_and_those_in_memory(tmp_path, family):
     tensors = {name: each.clone() for name, each in model.state_dict().items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     assert largest_error(folder) < 1e-3
+
+
+def save_int4_kimi(folder, floats):
+    """In the published form: routed experts in compressed-tensors' int4. `floats` gets the same values."""
+    sizes = {"model_type": "kimi_k2", "moe_intermediate_size": 32, "n_group": 1, "topk_group": 1}
+    tensors, packed = load_file(save_toy(floats, "kimi_k25", **sizes) / "model.safetensors"), {}
+    for name in [name for name in tensors if ".experts." in name]:
+        outputs, inputs = tensors[name].shape
+        codes = torch.randint(16, (outputs, inputs))
+        scales = (0.02 + 0.02 * torch.rand(outputs, inputs // 32)).bfloat16()
+        tensors[name] = (codes - 8) * scales.float().repeat_interleave(32, 1)
+        words = (codes.view(outputs, -1, 8) << 4 * torch.arange(8)).sum(-1).to(torch.int32)
+        shape = torch.tensor([outputs, inputs], dtype=torch.int32)
+        packed |= {f"{name}_packed": words, f"{name}_scale": scales, f"{name}_shape": shape}
+    save_file(tensors, floats / "model.safetensors", {"format": "pt"})
+    shutil.copytree(floats, folder)
+    rest = {name: each for name, each in tensors.items() if ".experts." not in name}
+    save_file(rest | packed, folder / "model.safetensors", {"format": "pt"})
+    weights = {"type": "int", "num_bits": 4, "symmetric": True, "strategy": "group", "group_size": 32}
+    settings = {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
+        "ignore": [
+            "lm_head",
+            "re:.*self_attn.*",
+            "re:.*shared_experts.*",
+            r"re:.*mlp\.(gate|up|down)_proj.*",
+        ],
+    }
+    edit_text_config(folder, model_type="kimi_k2", quantization_config=settings)
+    return edit_config(folder, architectures=["KimiK25ForConditionalGeneration"])
+
+
+def test_kimis_int4_experts_stay_packed(tmp_path):
+    folder = save_int4_kimi(tmp_path / "int4", tmp_path / "floats")
+    assert largest_error(folder, tmp_path / "floats") < 1e-3
+    with split(folder, "") as llm:
+        assert "q4_0" in llm._service.info.summary
 
 
 def test_gemma3s_published_config_leaves_out_the_defaults(tmp_path):
@@ -85,11 +125,11 @@ def test_the_same_bits_in_a_crowd_and_preempted(tmp_path, monkeypatch, family):
     monkeypatch.setattr(Scheduler, "_preempt", lambda *arguments: preempted.append(preempt(*arguments)))
     prompts, params = (
         list(map(prompt, (70, 3, 40))),
-        SamplingParams(max_tokens=90, logprobs=2, ignore_eos=True),
+        SamplingParams(max_tokens=150, logprobs=2, ignore_eos=True),
     )
     with split(folder, "", kv_cache_config={"enable_block_reuse": False}) as llm:
         alone = [outputs(llm, [each], params)[0] for each in prompts]
-    with split(folder, "", max_num_tokens=29, kv_cache_config={"max_tokens": 256}) as llm:
+    with split(folder, "", max_num_tokens=29, kv_cache_config={"max_tokens": 384}) as llm:
         assert outputs(llm, prompts, params) == alone and preempted
 
 

@@ -1,8 +1,9 @@
 """The pre-norm decoder of Llama and its relatives, with its embedding, `lm_head` and pipeline stages."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias, cast
 
 from tailrace.errors import ConfigError
 from tailrace.layers.attention import Attention
@@ -71,8 +72,11 @@ class Decoder:
     images = ImageInputs()
     split_by: tuple[str, ...] = ("tensor", "pipeline")
     """The `<name>_parallel_size` options that it takes."""
+    modules: Mapping[str, Any] = {}
+    """A `prefix` and a `head` in place of the spec's, for a wrapper whose base class reads the spec."""
 
     def __init__(self, weights: Weights, spec: DecoderSpec) -> None:
+        spec = replace(spec, **self.modules)
         self.vocab_size = spec.vocab_size
         self.hidden_size = spec.hidden_size
         self.default_context = spec.max_positions

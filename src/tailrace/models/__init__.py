@@ -9,6 +9,7 @@ from tailrace.models.gemma4 import routing as _gemma4  # noqa: F401
 from tailrace.models.glm4_moe import routing as _glm4_moe  # noqa: F401
 from tailrace.models.glm_moe_dsa import routing as _glm_moe_dsa  # noqa: F401
 from tailrace.models.gpt_oss import routing as _gpt_oss  # noqa: F401
+from tailrace.models.kimi_k25 import routing as _kimi_k25  # noqa: F401
 from tailrace.models.llama import routing as _llama  # noqa: F401
 from tailrace.models.minimax_m2 import routing as _minimax_m2  # noqa: F401
 from tailrace.models.mistral import routing as _mistral  # noqa: F401

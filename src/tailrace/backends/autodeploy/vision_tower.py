@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -74,6 +75,7 @@ def _load(checkpoint: Checkpoint, tensors: Mapping[str, TensorRef], dtype: torch
     transformers.logging.disable_progress_bar()
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # It would warn that the language model is missing.
+    warnings.filterwarnings("ignore", "Initializing zero-element tensors")  # Gemma 4 has a table by layer.
     try:
         module, report = kind.from_pretrained(
             None,
