@@ -178,21 +178,34 @@ class LLM:
         return RequestOutput(self, self._service, generation, new_parser)
 
     def embed(
-        self, inputs: PromptInput | Iterable[PromptInput], *, truncate_prompt_tokens: int | None = None
+        self,
+        inputs: PromptInput | Iterable[PromptInput],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        dimensions: int | None = None,
+        prompt_name: str | None = None,
     ) -> Floats:
         """Returns the embedding of one text or list of token ids, or a matrix with a row for each input."""
         items, is_batch = _as_batch(inputs)
-        texts = self._service.encoder.texts(map(_unwrap_array, items), "inputs", truncate_prompt_tokens)
-        vectors = self._encode(texts)
+        encoder = self._service.encoder
+        dimensions = encoder.checked_dimensions(dimensions)
+        texts = encoder.texts(map(_unwrap_array, items), "inputs", truncate_prompt_tokens, None, prompt_name)
+        vectors = encoder.shortened(self._encode(texts), dimensions)
         return vectors if is_batch else vectors[0]
 
     def score(
-        self, query: str, documents: Iterable[str], *, truncate_prompt_tokens: int | None = None
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        instruction: str | None = None,
     ) -> Floats:
         """Returns each document's relevance to the query, in the documents' order."""
         if isinstance(documents, str) or not isinstance(documents, Iterable):
             raise invalid("documents", "a list of strings", documents)
-        return self._encode(self._service.encoder.pairs(query, documents, truncate_prompt_tokens))[:, 0]
+        pairs = self._service.encoder.pairs(query, documents, truncate_prompt_tokens, instruction=instruction)
+        return self._encode(pairs)[:, 0]
 
     def shutdown(self) -> None:
         """Frees the model. Requests that are still open fail with `UnavailableError`."""

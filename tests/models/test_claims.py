@@ -37,7 +37,7 @@ def test_every_family_is_registered_and_has_a_parity_test():
     assert (
         sorted({route.__module__.split(".")[2] for route in models.registered_routes().values()}) == PACKAGES
     )
-    encoders = {"BertModel", "BertForSequenceClassification"}  # in tests/encoders
+    encoders = {"BertModel", "ModernBertModel", "Qwen3Model"}  # in tests/encoders
     decoders = {f"{name}ForCausalLM" for name in FAMILIES.values()}
     decoders |= {"Qwen3VLForConditionalGeneration", "KimiK25ForConditionalGeneration"}  # in test_wrappers.py
     routes = models.registered_routes()

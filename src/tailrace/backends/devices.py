@@ -15,6 +15,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from tailrace.checkpoint import Checkpoint
+from tailrace.checkpoint.pooling import POOLED_BECAUSE
 from tailrace.checkpoint.weights import UnknownLayout
 from tailrace.config import LlmArgs
 from tailrace.errors import CheckpointError, ConfigError, DeviceError
@@ -184,6 +185,11 @@ def choose_backend(checkpoint: Checkpoint, args: LlmArgs) -> tuple[LlmArgs, str 
 
 
 def _obstacle(checkpoint: Checkpoint, args: LlmArgs) -> str | None:
+    if cause := checkpoint.config.get(POOLED_BECAUSE):
+        return (
+            f"By its {cause}, this is an embedding model or a reranker, and the autodeploy backend only "
+            "generates. To generate with it, remove that in a copy of the model."
+        )
     if args.modeling_v2 == "require":
         return "modeling_v2 'require' asks for a native target, so the backend cannot be autodeploy."
     if args.world_size > 1:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from tailrace.checkpoint.files import VOCABULARY_FILES, Settings, check_for_transformers, check_inside
 from tailrace.checkpoint.gguf.file_names import parts_of
 from tailrace.checkpoint.model_config import GenerationDefaults, read_config
-from tailrace.checkpoint.pooling import Pooling, read_pooling
+from tailrace.checkpoint.pooling import Pooling, gguf_pooling, read_pooling, with_pooled_architecture
 from tailrace.checkpoint.source import LocalFolder, Source, gguf_model, open_source
 from tailrace.checkpoint.tensor import FLOAT_FORMATS, TensorRef
 from tailrace.checkpoint.weights import entry_file, find_tensors, other_formats, without_extras
@@ -75,7 +75,7 @@ class Checkpoint:
         self.scheme = _quantization(source, names, self.config)
 
     def _read_configs(self) -> None:
-        self.config = read_config(self._source)
+        self.config = with_pooled_architecture(self._source, read_config(self._source))
         # Before generation_config.json existed, its keys were kept in config.json.
         name = (
             "generation_config.json"
@@ -145,6 +145,8 @@ class Checkpoint:
     @cached_property
     def pooling(self) -> Pooling:
         """How an encoder's hidden states are pooled."""
+        if isinstance(self.tokenizer_origin, Settings):
+            return gguf_pooling(self.tokenizer_origin, self.config)
         return read_pooling(self._source, self.config)
 
     def tensors(self) -> Mapping[str, TensorRef]:

@@ -8,10 +8,16 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args
 import msgspec
 
 from tailrace.checkpoint.files import Settings, check_inside, read_text
+from tailrace.checkpoint.model_config import ModelConfig
 from tailrace.checkpoint.source import Source
 from tailrace.errors import CheckpointError
 
 Mode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+
+POOLED_BECAUSE = "pooled_because"
+"""A key that we add to a causal LM's config: what declares it to be an embedding model or a reranker."""
+SCORED_ROWS = "scored_rows"
+"""A key that we add to a config: the head's row for "yes", and then its row for "no" if there is one."""
 
 _OLDER_NAMES = (
     "cls_token",
@@ -53,7 +59,7 @@ _LOADER_ARGUMENTS: dict[tuple[str, str], set[str]] = {
 
 class Pooling(NamedTuple):
     modes: tuple[Mode, ...]
-    """The results of several modes are concatenated."""
+    """The results of several modes are concatenated. Empty if the checkpoint names none."""
     normalizes: bool
     has_sigmoid: bool
     """Applied to a reranker's score."""
@@ -62,6 +68,14 @@ class Pooling(NamedTuple):
     prefix: str
     dimensions: int | None = None
     """An embedding is truncated to this many dimensions, after it is normalized."""
+    prompts: Mapping[str, str] = {}
+    """By name, the prefixes that a request may choose in place of `prefix`."""
+    has_messages: bool | None = None
+    """Whether a reranker's pair goes through its chat template. None if the checkpoint does not say."""
+    gguf_template: str | None = None
+    """A reranker's prompt, with the placeholders {query} and {document}."""
+    padding_id: int | None = None
+    """transformers scores a decoder by its last token other than this one."""
 
 
 class _Module(msgspec.Struct):
@@ -69,27 +83,92 @@ class _Module(msgspec.Struct):
     type: str
 
 
+def with_pooled_architecture(source: Source, config: ModelConfig) -> ModelConfig:
+    """Renames the architecture of a causal LM that its files declare to be an embedding model or a reranker.
+
+    Nothing is guessed from the model's name or its tensors.
+    """
+    names = config.get("architectures")
+    architecture = str(names[0]) if names and isinstance(names, list) else ""
+    family, is_causal_lm, _ = architecture.partition("ForCausalLM")
+    # `has_file` could ask the hub, which a chat model that is cached must not wait for.
+    modules = _list_modules(source) if is_causal_lm and "modules.json" in source.file_names() else []
+    by_kind = {_kind(module): module for module in modules}
+    if "LogitScore" in by_kind:
+        cause, rows = "modules.json", _logit_score_rows(source, by_kind["LogitScore"])
+    elif config.get("classifier_from_token") and (is_causal_lm or config.get("is_original_qwen3_reranker")):
+        cause, rows = "classifier_from_token in config.json", _rows_of_tokens(source, config)
+    elif "Pooling" in by_kind:
+        cause, rows = "modules.json", []
+    else:
+        return config
+    served_as = family.partition("For")[0] + ("ForSequenceClassification" if rows else "Model")
+    head = {SCORED_ROWS: rows, "id2label": None, "num_labels": 1} if rows else {}
+    return config.overridden(architectures=[served_as], **{POOLED_BECAUSE: cause}, **head)
+
+
+def _logit_score_rows(source: Source, module: _Module) -> list[int]:
+    file = _read(source, _config_of(module), required=True)
+    _refuse_other_keys(file, ("true_token_id", "false_token_id"), {"module_input_name": "causal_logits"})
+    ids = file.value("true_token_id", int), file.value("false_token_id", int | None, None)
+    return [each for each in ids if each is not None]
+
+
+def _rows_of_tokens(source: Source, config: Settings) -> list[int]:
+    """vLLM's key, which lists the token for "no" first."""
+    tokens = config.value("classifier_from_token", tuple[str, str])
+    vocabulary = _read(source, "tokenizer.json", required=True).value("model", dict[str, Any]).get("vocab")
+    if not isinstance(vocabulary, dict) or not vocabulary.keys() >= set(tokens):
+        raise CheckpointError(
+            f"{config.origin} sets classifier_from_token to {reprlib.repr(list(tokens))}, "
+            "which are not both tokens in tokenizer.json."
+        )
+    return [vocabulary[token] for token in reversed(tokens)]
+
+
+def gguf_pooling(metadata: Settings, config: Settings) -> Pooling:
+    """As llama-server does: embeddings are normalized, and only a yes-or-no score is a probability."""
+    template = metadata.value("tokenizer.chat_template.rerank", str | None, None)
+    return Pooling(
+        modes=(config["pooling_mode"],) if config.get("pooling_mode") else (),
+        normalizes=True,
+        has_sigmoid=SCORED_ROWS in config,
+        max_tokens=float("inf"),
+        lowers_case=False,
+        prefix="",
+        has_messages=SCORED_ROWS in config or None,
+        gguf_template=template,
+    )
+
+
 def read_pooling(source: Source, config: Settings) -> Pooling:
-    """Without the files, the library takes the mean and does not normalize."""
+    """Without the files, the library does not normalize."""
     is_reranker = any(str(name).endswith("Classification") for name in config.get("architectures") or ())
-    modules = _read_modules(source)
+    is_causal_lm = SCORED_ROWS in config
+    modules = _read_modules(source, is_causal_lm)
     library = _read(source, "config_sentence_transformers.json") if modules else Settings({})
     # The library ignores files that were saved for another kind of model.
     if library.get("model_type", "SentenceTransformer") != (
         "CrossEncoder" if is_reranker else "SentenceTransformer"
     ):
         modules, library = [], Settings({})
-    encoder = _read_encoder(source, is_reranker) if modules else Settings({})
-    pooling = _read(source, _config_of(modules[1]), required=True) if len(modules) > 1 else Settings({})
+    encoder = _read_encoder(source, is_reranker, is_causal_lm) if modules else Settings({})
+    is_pooled = len(modules) > 1 and not is_causal_lm
+    pooling = _read(source, _config_of(modules[1]), required=True) if is_pooled else Settings({})
     _refuse_other_keys(pooling, _POOLING_KEYS)
     if normalizes := len(modules) > 2:
         _check_normalize(source, modules[2])
-    prefix = _default_prompt(library)
-    if prefix and not pooling.value("include_prompt", bool, True):
-        raise CheckpointError(f"{pooling.origin} leaves the default prompt out, which is not implemented.")
+    prompts, prefix = _read_prompts(library)
+    if not pooling.value("include_prompt", bool, True):
+        if prefix:
+            message = f"{pooling.origin} leaves the default prompt out, which is not implemented."
+            raise CheckpointError(message)
+        prompts = {name: text for name, text in prompts.items() if not text}
+    # Without its prompt, a causal LM's "yes" and "no" mean nothing.
+    has_messages = "message" in (encoder.get("modality_config") or ()) if modules else is_causal_lm or None
     tokenizer = Settings.read_if_present(source.folder / "tokenizer_config.json")
     return Pooling(
-        modes=_modes(pooling),
+        modes=_modes(pooling) if is_pooled else (),
         normalizes=normalizes,
         has_sigmoid=_has_sigmoid(library, config),
         max_tokens=_arguments(encoder, "tokenizer_args", "processor_kwargs").value(
@@ -101,25 +180,32 @@ def read_pooling(source: Source, config: Settings) -> Pooling:
         lowers_case=encoder.value("do_lower_case", bool, False),
         prefix=prefix,
         dimensions=None if is_reranker else library.value("truncate_dim", _Size | None, None),
+        prompts=prompts,
+        has_messages=has_messages,
+        padding_id=config.value("pad_token_id", int | None, None)
+        if is_reranker and not is_causal_lm
+        else None,
     )
 
 
-def _read_modules(source: Source) -> list[_Module]:
-    """Some or all of Transformer, Pooling and Normalize, in that order."""
-    if not source.has_file("modules.json"):
-        return []
+def _list_modules(source: Source) -> list[_Module]:
     source.fetch(["modules.json"])
     path = source.folder / "modules.json"
     try:
         listed = msgspec.json.decode(read_text(path), type=list[_Module])
     except (msgspec.DecodeError, RecursionError) as error:
         raise CheckpointError(f"{path} is not a list of modules: {error}.") from None
-    modules = [module for module in listed if _kind(module) != "Dropout"]  # It acts only in training.
+    return [module for module in listed if _kind(module) != "Dropout"]  # It acts only in training.
+
+
+def _read_modules(source: Source, is_causal_lm: bool) -> list[_Module]:
+    modules = _list_modules(source) if source.has_file("modules.json") else []
     kinds = list(map(_kind, modules))
-    if kinds != ["Transformer", "Pooling", "Normalize"][: len(kinds)] or (modules and modules[0].path):
+    order = ["Transformer", "LogitScore"] if is_causal_lm else ["Transformer", "Pooling", "Normalize"]
+    if kinds != order[: len(kinds)] or (modules and modules[0].path):
         raise CheckpointError(
             f"modules.json of {source.name} lists {', '.join(kinds):.200}. Implemented: a Transformer in "
-            "the top folder, then Pooling, then Normalize."
+            f"the top folder, then {', then '.join(order[1:])}."
         )
     return modules
 
@@ -129,18 +215,19 @@ def _kind(module: _Module) -> str:
     return module.type.rpartition(".")[2] if module.type.startswith("sentence_transformers.") else module.type
 
 
-def _read_encoder(source: Source, is_reranker: bool) -> Settings:
+def _read_encoder(source: Source, is_reranker: bool, is_causal_lm: bool) -> Settings:
     encoder = next(filter(None, (_read(source, name) for name in _ENCODER_FILES)), Settings({}))
-    task, output, result = (
-        ("sequence-classification", "logits", "scores")
-        if is_reranker
-        else ("feature-extraction", "last_hidden_state", "token_embeddings")
-    )
-    usual = {
-        "transformer_task": task,
-        "modality_config": {"text": {"method": "forward", "method_output_name": output}},
-        "module_output_name": result,
-    }
+    if is_causal_lm:
+        task, output, result = "text-generation", "logits", "causal_logits"
+    elif is_reranker:
+        task, output, result = "sequence-classification", "logits", "scores"
+    else:
+        task, output, result = "feature-extraction", "last_hidden_state", "token_embeddings"
+    call = {"method": "forward", "method_output_name": output}
+    modalities = {"text": call}
+    if is_reranker and "message" in (encoder.value("modality_config", dict[str, Any] | None, None) or ()):
+        modalities["message"] = call | {"format": "flat"}
+    usual = {"transformer_task": task, "modality_config": modalities, "module_output_name": result}
     _refuse_other_keys(encoder, _ENCODER_KEYS.union(*_LOADER_ARGUMENTS), usual)
     for names, known in _LOADER_ARGUMENTS.items():
         _refuse_other_keys(_arguments(encoder, *names), known | {"trust_remote_code"})
@@ -171,14 +258,16 @@ def _refuse_other_keys(file: Settings, known: Collection[str], usual: Mapping[st
             )
 
 
-def _default_prompt(library: Settings) -> str:
-    prompts = {"query": "", "document": ""} | library.value("prompts", dict[str, str | None], {})
+def _read_prompts(library: Settings) -> tuple[dict[str, str], str]:
+    """Returns the prompts by name, and the default one."""
+    saved = library.value("prompts", dict[str, str | None], {})
+    prompts = {"query": "", "document": ""} | {name: text or "" for name, text in saved.items()}
     name = library.value("default_prompt_name", str | None, None)
     if name is not None and name not in prompts:
         raise CheckpointError(
             f"{library.origin}: default_prompt_name {name!r:.100} is not among its prompts."
         )
-    return prompts.get(name) or ""
+    return prompts, prompts.get(name, "")
 
 
 def _config_of(module: _Module) -> str:

@@ -1,3 +1,5 @@
+import numpy as np
+
 from tailrace.layers.weights import Weights
 from tailrace.ops import Ops, Tensor
 
@@ -15,9 +17,11 @@ class RmsNorm:
 
 
 class LayerNorm:
-    def __init__(self, weights: Weights, module: str, size: int, epsilon: float) -> None:
+    def __init__(self, weights: Weights, module: str, size: int, epsilon: float, bias: bool = True) -> None:
         self.weight = weights.vector(f"{module}.weight", size)
-        self.bias = weights.vector(f"{module}.bias", size)
+        self.bias = weights.constant(
+            weights.values(f"{module}.bias", size) if bias else np.zeros(size, np.float32)
+        )
         self.epsilon = epsilon
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:

@@ -73,6 +73,10 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
+    def add_prefix(self, prefix: str) -> None:
+        """For a base model, which is saved without the prefix that its tensors have under a head."""
+        self._tensors = {prefix + name: tensor for name, tensor in self._tensors.items()}
+
     def matrix(
         self,
         outputs: Mapping[str, int],

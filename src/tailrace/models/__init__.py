@@ -14,6 +14,7 @@ from tailrace.models.llama import routing as _llama  # noqa: F401
 from tailrace.models.minimax_m2 import routing as _minimax_m2  # noqa: F401
 from tailrace.models.mistral import routing as _mistral  # noqa: F401
 from tailrace.models.mixtral import routing as _mixtral  # noqa: F401
+from tailrace.models.modernbert import routing as _modernbert  # noqa: F401
 from tailrace.models.nemotron_h import routing as _nemotron_h  # noqa: F401
 from tailrace.models.phi3 import routing as _phi3  # noqa: F401
 from tailrace.models.qwen2 import routing as _qwen2  # noqa: F401

@@ -133,7 +133,8 @@ def require_own_class(config: ModelConfig, args: LlmArgs) -> None:
             f"With trust_remote_code, auto_map in config.json makes this model a {own_class!r:.200}."
         )
     model_type = config.value("model_type", str | None, None)
-    spelling = _SAME_TYPES.get(model_type, model_type or "").removesuffix("_text").replace("_", "")
+    spelling = _SAME_TYPES.get(model_type, model_type or "").removesuffix("_text")
+    spelling = spelling.replace("_", "").replace("-", "")
     if model_type and spelling != family.removesuffix("Model").replace("_", "").lower():
         raise NoTarget(
             f"config.json names the architecture {architecture}, but transformers goes by its model_type, "

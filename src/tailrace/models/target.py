@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal, Protocol, TypeGuard, runtim
 
 if TYPE_CHECKING:  # Routes import this module before a target is chosen, so it must stay cheap.
     from tailrace.checkpoint import ModelConfig
+    from tailrace.checkpoint.pooling import Mode
     from tailrace.layers.decoder import MtpModule
     from tailrace.layers.images import ImageInputs
     from tailrace.layers.weights import Weights
@@ -47,9 +48,11 @@ class HasTask(Protocol):
 
 
 class EncoderTarget(Model, HasTask, Protocol):
-    """A model that reads whole texts. To rerank, `forward` gives the first token's row a score."""
+    """A model that reads whole texts. A reranker also has `logits`, which scores a text's pooled states."""
 
     token_types: int
+    pooling_mode: "Mode"
+    """An embedding model's files may name other modes."""
 
 
 def is_encoder(target: object) -> TypeGuard[type[EncoderTarget]]:

@@ -14,6 +14,7 @@ from tailrace.service.admission import Request
 from tailrace.service.generation import Choice, Generation
 from tailrace.service.loading import LoadedModel
 from tailrace.service.prompts import Prompt, require_task
+from tailrace.service.score_template import ScoreTemplate
 from tailrace.text import Tokenizer
 from tailrace.types import (
     MAX_COUNT,
@@ -48,6 +49,28 @@ class EncoderInputs:
         self._pooling = model.pooling
         if model.tokenizer and model.pooling and model.pooling.lowers_case:
             model.tokenizer.enable_lower_casing()
+        self._template: ScoreTemplate | None = None
+        if model.tokenizer and model.pooling and self._info.task == "rerank":
+            is_given = model.args.chat_template is not None
+            self._template = ScoreTemplate.find(model.tokenizer, model.pooling, is_given)
+
+    def checked_dimensions(self, dimensions: int | None) -> int | None:
+        """Returns None for the model's own size."""
+        require_task(self._info, "embed")
+        size = self._info.encoding_size
+        if dimensions is None or checked_integer("dimensions", dimensions, 1, size) == size:
+            return None
+        return int(dimensions)
+
+    def shortened(self, vectors: Floats, dimensions: int | None) -> Floats:
+        """Keeps the first dimensions of each row, and normalizes them again if the model normalizes."""
+        assert self._pooling is not None
+        if dimensions is None:
+            return vectors
+        kept = np.ascontiguousarray(vectors[:, :dimensions])
+        if self._pooling.normalizes:
+            kept = kept / np.maximum(np.linalg.norm(kept, axis=1, keepdims=True), np.float32(1e-12))
+        return kept
 
     def require_special_tokens(self, items: Iterable[Any], param: str, opt_out: str) -> None:
         """Refuses ids that look like another tokenizer's. `opt_out` says how a client overrules this."""
@@ -70,6 +93,7 @@ class EncoderInputs:
         param: str,
         truncate: int | None = None,
         add_special_tokens: bool | None = None,
+        prompt_name: str | None = None,
     ) -> list[EncoderInput]:
         """Each item is text or token ids. By default text gets the special tokens, and ids do not."""
         require_task(self._info, "embed")
@@ -78,8 +102,10 @@ class EncoderInputs:
         if add_special_tokens and self._tokenizer is None:
             message = "'add_special_tokens' needs the tokenizer, but skip_tokenizer_init is set."
             raise InvalidRequestError(message, "add_special_tokens")
+        if prompt_name is not None and len(texts) < len(items):
+            raise InvalidRequestError("'prompt_name' applies to text, not to token ids.", "prompt_name")
         before, after = self._special_tokens()
-        encoded, inputs = self._encode(texts, param, has_prefix=True), []
+        encoded, inputs = self._encode(texts, param, self._prefix(prompt_name)), []
         for position, item in enumerate(items):
             if isinstance(item, str):
                 ids, is_enclosed = next(encoded), add_special_tokens is not False
@@ -101,14 +127,23 @@ class EncoderInputs:
         documents: Iterable[Any],
         truncate: int | None = None,
         max_document_tokens: int = MAX_COUNT,
+        instruction: str | None = None,
     ) -> list[EncoderInput]:
         require_task(self._info, "rerank")
+        if instruction is not None:
+            _check_length("instruction", instruction)
+            if self._template is None or not self._template.takes_instruction():
+                raise InvalidRequestError(
+                    "This model's prompt has no place for 'instruction'.", "instruction"
+                )
+        if self._template is not None:
+            return self._templated_pairs(query, list(documents), truncate, max_document_tokens, instruction)
         before, between, after, first_type_between = self._require_tokenizer("query").frame(is_pair=True)
         special = len(before) + len(between) + len(after)
         room = self._limit(truncate, special + 1) - special
-        (first,) = self._encode([query], "query", has_prefix=True)
+        (first,) = self._encode([query], "query", self._prefix(None))
         inputs = []
-        for position, second in enumerate(self._encode(documents, "documents", has_prefix=False)):
+        for position, second in enumerate(self._encode(documents, "documents")):
             counts = _truncate_pair(room, len(first), min(len(second), max_document_tokens))
             start = before + first[: counts[0]]
             pair = EncoderInput(
@@ -118,6 +153,50 @@ class EncoderInputs:
             )
             inputs.append(self._checked(pair, "documents", position))
         return inputs
+
+    def _templated_pairs(
+        self,
+        query: Any,
+        documents: list[Any],
+        truncate: int | None,
+        max_document_tokens: int,
+        instruction: str | None,
+    ) -> list[EncoderInput]:
+        """Tokens merge across a text's edges, so it is cut as text, and the prompt is tokenized whole."""
+        template, tokenizer = self._template, self._require_tokenizer("query")
+        assert template is not None
+        overhead = len(template.encode("", "", instruction))
+        limit = self._limit(truncate, overhead + 1)
+        (first,) = self._encode([query], "query")
+
+        def cut(text: str, ids: list[int], count: int) -> str:
+            if count == len(ids):
+                return text
+            return tokenizer.decode(ids[:count], skip_special_tokens=False).rstrip("\ufffd")
+
+        inputs = []
+        for position, second in enumerate(self._encode(documents, "documents")):
+            counts = len(first), min(len(second), max_document_tokens)
+            while True:
+                texts = cut(query, first, counts[0]), cut(documents[position], second, counts[1])
+                ids = template.encode(*texts, instruction)
+                if len(ids) <= limit or not any(counts):
+                    break
+                # A control token that a text spells out is one token in `counts`, and several in `ids`.
+                room = max(sum(counts) - (len(ids) - limit), sum(counts) // 2)
+                counts = _truncate_pair(min(room, limit), *counts)
+            pair = EncoderInput(ids, len(first) + len(second) - sum(counts))
+            inputs.append(self._checked(pair, "documents", position))
+        return inputs
+
+    def _prefix(self, prompt_name: object) -> str:
+        assert self._pooling is not None
+        if prompt_name is None:
+            return self._pooling.prefix
+        if not isinstance(prompt_name, str) or prompt_name not in self._pooling.prompts:
+            names = ", ".join(self._pooling.prompts) or "it has none"
+            raise invalid("prompt_name", f"one of this model's prompts ({names})", prompt_name)
+        return self._pooling.prompts[prompt_name]
 
     def _special_tokens(self) -> tuple[list[int], list[int]]:
         """Returns the special tokens before and after one text, or none without a tokenizer."""
@@ -147,17 +226,12 @@ class EncoderInputs:
         # An array takes a tenth of a list's memory.
         return item._replace(token_ids=array("i", item.token_ids), output_size=self._info.encoding_size)
 
-    def _encode(self, texts: Iterable[Any], param: str, has_prefix: bool) -> Iterator[list[int]]:
-        assert self._pooling is not None
-        tokenizer, prefix = self._require_tokenizer(param), self._pooling.prefix if has_prefix else ""
+    def _encode(self, texts: Iterable[Any], param: str, prefix: str = "") -> Iterator[list[int]]:
+        tokenizer = self._require_tokenizer(param)
         group: list[str] = []
         characters = 0
         for text in texts:
-            if len(checked_text(param, text)) > MAX_TEXT_CHARACTERS:
-                message = (
-                    f"'{param}' has a text of {len(text)} characters; the limit is {MAX_TEXT_CHARACTERS}."
-                )
-                raise ContextLengthError(message, param)
+            _check_length(param, text)
             if (characters := characters + len(text)) > MAX_TEXT_CHARACTERS:
                 yield from tokenizer.encode_many(group)
                 group, characters = [], len(text)
@@ -168,6 +242,12 @@ class EncoderInputs:
         if self._tokenizer is None:
             raise InvalidRequestError(f"'{param}' is text, but skip_tokenizer_init is set.", param)
         return self._tokenizer
+
+
+def _check_length(param: str, text: Any) -> None:
+    if len(checked_text(param, text)) > MAX_TEXT_CHARACTERS:
+        message = f"'{param}' has a text of {len(text)} characters; the limit is {MAX_TEXT_CHARACTERS}."
+        raise ContextLengthError(message, param)
 
 
 def _is_enclosed(ids: list[int], before: list[int], after: list[int]) -> bool:

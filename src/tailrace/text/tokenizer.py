@@ -27,6 +27,8 @@ from tailrace.text.stages import BYTE_ALPHABET, Stage
 # Only the library's batch call releases the GIL. Below this, the text takes less time than a thread switch.
 _LONG_TEXT_CHARACTERS = 512
 _FORCED_CLEAN_UP = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
+# Their models stream no text, so `decode` can clean up spaces as transformers does.
+_OF_ENCODERS = ("BertTokenizer", "XLMRobertaTokenizer")
 _SPACED_ENDINGS = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 _CHUNK_CHARACTERS = 2**14
@@ -167,7 +169,7 @@ class Tokenizer:
             settings.value("split_special_tokens", bool | None, None)
         )
         tokenizer = cls(pipeline, special_tokens, templates)
-        if pipeline.class_name == "BertTokenizer":
+        if pipeline.class_name in _OF_ENCODERS:
             tokenizer._cleans_up_spaces = bool(
                 settings.value("clean_up_tokenization_spaces", bool | None, None)
             )
@@ -320,7 +322,7 @@ def _refuse_unimplemented(settings: Settings, pipeline: Pipeline) -> None:
     keys = ["sanitize_control_tokens"]
     # transformers itself skips the clean-up for BPE, unless it is forced.
     cleans_up = type(pipeline.backend.model).__name__ != "BPE" or settings.get(_FORCED_CLEAN_UP)
-    if cleans_up and pipeline.class_name != "BertTokenizer":
+    if cleans_up and pipeline.class_name not in _OF_ENCODERS:
         keys.append("clean_up_tokenization_spaces")
     for key in keys:
         if settings.value(key, bool | None, None):

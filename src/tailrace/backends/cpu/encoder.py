@@ -22,7 +22,6 @@ STEP_TOKENS = 512
 class EncoderBackend(Backend):
     def __init__(self, target: type[EncoderTarget], checkpoint: Checkpoint, args: LlmArgs) -> None:
         self._pooling = pooling = checkpoint.pooling
-        self._modes: tuple[Mode, ...] = pooling.modes if target.task == "embed" else ("cls",)
 
         def build(weights: Weights) -> EncoderTarget:
             model = target(checkpoint.config, weights)
@@ -41,6 +40,7 @@ class EncoderBackend(Backend):
         cpu = Cpu(checkpoint, args)
         loaded = load_model(cpu, build, checkpoint, args)
         model, info = loaded.model, loaded.info
+        self._modes = (pooling.modes if target.task == "embed" else ()) or (model.pooling_mode,)
         size = len(self._modes) * model.hidden_size if target.task == "embed" else 1
         size = min(size, pooling.dimensions or size)
         self.info = replace(
@@ -48,6 +48,10 @@ class EncoderBackend(Backend):
         )
         self._last_type = min(model.token_types - 1, 1)
         self._plan: Plan | None = Plan(cpu.kernels, loaded.traces.forward, info.max_num_tokens, cpu.cache)
+        self._head: Plan | None = None
+        if target.task == "rerank":
+            assert loaded.traces.logits is not None
+            self._head = Plan(cpu.kernels, loaded.traces.logits, args.max_batch_size)
         self._table = SlotTable(
             reserve(args.max_batch_size, info.max_seq_len, np.int32),
             reserve(args.max_batch_size, -(-info.max_seq_len // BLOCK_SIZE), np.int32)[None],
@@ -59,15 +63,17 @@ class EncoderBackend(Backend):
         firsts = np.flatnonzero(rows.positions == 0).astype(np.int32)
         seconds = np.array([each.second_text or each.prompt_length for each in step.new_sequences])
         types = (rows.positions >= seconds.repeat(rows.counts)) * np.int32(self._last_type)
-        only_first = self._modes == ("cls",)
-        wanted = firsts if only_first else np.arange(len(types), dtype=np.int32)
         batch = self._table.apply(step, rows)
+        single_rows = self._single_rows(batch.ids, firsts, rows.counts)
+        wanted = np.arange(len(types), dtype=np.int32) if single_rows is None else single_rows
         values = self._plan.run_step(
             batch._replace(wanted=wanted, types=types, ends=rows.counts.repeat(rows.counts))
         )
         with np.errstate(all="ignore"):
-            if not only_first:
+            if single_rows is None:
                 values = np.hstack([_pool(mode, values, firsts, rows.counts) for mode in self._modes])
+            if self._head is not None:
+                values = self._head.run_rows(values)
             if self.info.task == "rerank" and self._pooling.has_sigmoid:
                 values = np.exp(-np.logaddexp(np.float32(0), -values))
             if self.info.task == "embed" and self._pooling.normalizes:
@@ -77,6 +83,17 @@ class EncoderBackend(Backend):
         self._result = StepResult(
             [], encodings=[row.tobytes() if is_finite else None for row, is_finite in encoded]
         )
+
+    def _single_rows(self, ids: Integers, firsts: Integers, counts: Integers) -> Integers | None:
+        """Each text's row, if pooling reads only one. The last layer then skips most work on the others."""
+        if self._modes == ("cls",):
+            return firsts
+        if self._modes != ("lasttoken",):
+            return None
+        if (padding := self._pooling.padding_id) is None:
+            return (firsts + counts - 1).astype(np.int32)
+        rows = np.where(ids != padding, np.arange(len(ids)), 0)
+        return np.maximum(np.maximum.reduceat(rows, firsts), firsts).astype(np.int32)
 
     def sample(self, masks: dict[int, bytes]) -> None:
         raise NotImplementedError("An encoder samples no tokens.")
@@ -91,7 +108,7 @@ class EncoderBackend(Backend):
         raise NotImplementedError("An encoder's steps are not metered.")
 
     def close(self) -> None:
-        self._plan = None
+        self._plan = self._head = None
 
 
 def _pool(mode: Mode, hidden: Floats, firsts: Integers, counts: Integers) -> Floats:

@@ -12,10 +12,10 @@ from tailrace.checkpoint.gguf.families.dense import (
     Llama,
     Phi3,
     Qwen2,
-    Qwen3,
     Qwen3Moe,
     SmolLM3,
 )
+from tailrace.checkpoint.gguf.families.encoders import Bert, ModernBert, Qwen3OrPooled
 from tailrace.checkpoint.gguf.families.gemma4 import Gemma4
 from tailrace.checkpoint.gguf.families.hybrid import Qwen3Next, Qwen35, Qwen35Moe
 from tailrace.checkpoint.gguf.families.mla import Deepseek2, Deepseek32, GlmDsa
@@ -35,7 +35,7 @@ from tailrace.errors import CheckpointError
 _FAMILIES: dict[str, type[Decoder]] = {
     "llama": Llama,
     "qwen2": Qwen2,
-    "qwen3": Qwen3,
+    "qwen3": Qwen3OrPooled,
     "qwen3moe": Qwen3Moe,
     "qwen3vl": Qwen3VL,
     "qwen3vlmoe": Qwen3VLMoe,
@@ -56,6 +56,8 @@ _FAMILIES: dict[str, type[Decoder]] = {
     "minimax-m2": MiniMaxM2,
     "nemotron_h": NemotronH,
     "nemotron_h_moe": NemotronH,
+    "bert": Bert,
+    "modern-bert": ModernBert,
 }
 
 # Keys that change a model's answers, with the values at which they do not. A family may read some.

@@ -1,8 +1,11 @@
+"""BERT, and RoBERTa, which differs only in its first position and in the names of its tensors."""
+
 from typing import Annotated, ClassVar, Literal
 
 import msgspec
 
 from tailrace.checkpoint import ModelConfig
+from tailrace.checkpoint.pooling import Mode
 from tailrace.errors import CheckpointError
 from tailrace.layers.decoder_spec import Size, SmallSize
 from tailrace.layers.norm import LayerNorm
@@ -33,12 +36,18 @@ class BertLayer:
 
 class Bert:
     task: ClassVar[Literal["embed", "rerank"]] = "embed"
-    skipped_tensors: ClassVar[tuple[str, ...]] = ("*embeddings.position_ids", "*pooler.dense.*")
+    skipped_tensors: ClassVar[tuple[str, ...]] = ("*embeddings.*_ids", "*pooler.*", "cls.*", "lm_head.*")
+    pooling_mode: Mode = "mean"
 
     def __init__(self, config: ModelConfig, weights: Weights) -> None:
         self.vocab_size = config.value("vocab_size", Size)
         self.hidden_size = self.query_width = hidden = config.value("hidden_size", Size)
-        self.default_context = self.longest_context = config.value("max_position_embeddings", Size, 512)
+        self.is_roberta = not config.architecture.startswith("Bert")
+        positions = config.value("max_position_embeddings", Size, 512)
+        # RoBERTa counts positions from the one after the padding token's id.
+        padding = Annotated[int, msgspec.Meta(ge=-1, lt=positions - 1)]
+        first = config.value("pad_token_id", padding, 1) + 1 if self.is_roberta else 0
+        self.default_context = self.longest_context = positions - first
         self.token_types = config.value("type_vocab_size", SmallSize, 2)
         heads, inner = config.value("num_attention_heads", SmallSize), config.value("intermediate_size", Size)
         epsilon = config.value("layer_norm_eps", Annotated[float, msgspec.Meta(ge=0, le=1)], 1e-12)
@@ -46,10 +55,13 @@ class Bert:
             raise CheckpointError(f"hidden_size ({hidden}) is no multiple of num_attention_heads ({heads}).")
         self.cache_shape = CacheShape(1, heads, hidden // heads)
 
-        self.root = "bert." if "bert.embeddings.word_embeddings.weight" in weights else ""
+        root = "roberta." if self.is_roberta else "bert."
+        self.root = root if f"{root}embeddings.word_embeddings.weight" in weights else ""
         tables = f"{self.root}embeddings"
         self.words = weights.matrix({f"{tables}.word_embeddings": self.vocab_size}, hidden)
-        self.positions = weights.vector(f"{tables}.position_embeddings.weight", self.longest_context, hidden)
+        self.positions = weights.constant(
+            weights.values(f"{tables}.position_embeddings.weight", positions, hidden)[first:]
+        )
         self.types = weights.vector(f"{tables}.token_type_embeddings.weight", self.token_types, hidden)
         self.norm = LayerNorm(weights, f"{tables}.LayerNorm", hidden, epsilon)
         self.layers = [
@@ -69,13 +81,15 @@ class Bert:
 
 class BertReranker(Bert):
     task = "rerank"
+    pooling_mode = "cls"
 
     def __init__(self, config: ModelConfig, weights: Weights) -> None:
         super().__init__(config, weights)
-        self.pooler = weights.matrix(
-            {f"{self.root}pooler.dense": self.hidden_size}, self.hidden_size, bias=True
-        )
-        self.classifier = weights.matrix({"classifier": 1}, self.hidden_size, bias=True)
+        dense, output = f"{self.root}pooler.dense", "classifier"
+        if self.is_roberta:
+            dense, output = "classifier.dense", "classifier.out_proj"
+        self.dense = weights.matrix({dense: self.hidden_size}, self.hidden_size, bias=True)
+        self.classifier = weights.matrix({output: 1}, self.hidden_size, bias=True)
 
-    def forward(self, ops: Ops, x: Tensor) -> Tensor:
-        return ops.linear(ops.tanh(ops.linear(super().forward(ops, x), self.pooler)), self.classifier)
+    def logits(self, ops: Ops, hidden: Tensor) -> Tensor:
+        return ops.linear(ops.tanh(ops.linear(hidden, self.dense)), self.classifier)

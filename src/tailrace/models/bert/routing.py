@@ -1,7 +1,7 @@
 from tailrace.checkpoint import ModelConfig
 from tailrace.config import LlmArgs
-from tailrace.errors import CheckpointError, DeviceError
-from tailrace.models.checks import ComputeCapability, NoTarget, require_neutral
+from tailrace.models.checks import ComputeCapability, require_neutral
+from tailrace.models.encoder_checks import is_reranker, without_fallback
 from tailrace.models.registry import routes
 
 _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
@@ -10,24 +10,14 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "is_decoder": (False,),
     "add_cross_attention": (False,),
 }
+_FAMILIES = ("Bert", "Roberta", "XLMRoberta", "Camembert")
+_HEADS = ("Model", "ForMaskedLM", "ForSequenceClassification")
 
 
-@routes("BertModel", "BertForSequenceClassification")
+@routes(*(family + head for family in _FAMILIES for head in _HEADS))
 def route(model_config: ModelConfig, llm_args: LlmArgs, compute_capability: ComputeCapability) -> type:
-    try:
+    with without_fallback(compute_capability):
         require_neutral(model_config, _NEUTRAL_VALUES)
-    except NoTarget as error:  # Autodeploy only generates, so there is nothing to fall back to.
-        raise CheckpointError(str(error)) from None
-    if compute_capability is not None:
-        raise DeviceError("BERT models run only on the CPU.")
     from tailrace.models.bert.modeling import Bert, BertReranker
 
-    if model_config.architecture == "BertModel":
-        return Bert
-    names = model_config.value("id2label", dict[str, object] | None, None)
-    labels = len(names) if names else model_config.value("num_labels", int, 2)
-    if labels != 1:
-        raise CheckpointError(
-            f"This is a classifier with {labels} labels. Only a reranker, which has one, is served."
-        )
-    return BertReranker
+    return BertReranker if is_reranker(model_config) else Bert

@@ -15,7 +15,7 @@ from tailrace.protocols.openai.other_servers import OllamaOptions
 from tailrace.protocols.requests import ModelRequest
 from tailrace.protocols.schemas import ONE_PARAM, Converter, Schema, Unchecked, between, rule, unsupported
 from tailrace.service import EncoderInput, Encodings, ModelService, Reader
-from tailrace.types import MAX_COUNT, invalid
+from tailrace.types import MAX_COUNT
 
 MAX_DOCUMENTS = 2048
 
@@ -50,6 +50,7 @@ class EmbeddingsRequest(ModelRequest):
     input: Prompts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
+    prompt_name: str | None = None
     truncate_prompt_tokens: Unchecked[int] = None
     add_special_tokens: bool | None = None
     truncate: bool = False
@@ -72,14 +73,15 @@ class EmbeddingsReply(_Reply):
         service.check_room(len(items), "input")
         if add_special_tokens is None:
             service.encoder.require_special_tokens(items, "input", _IDS_ARE_MEANT)
-        super().__init__(service, model, service.encoder.texts(items, "input", truncate, add_special_tokens))
-        if request.dimensions not in (None, size := service.info.encoding_size):
-            raise invalid("dimensions", f"{size}, the size of this model's embeddings", request.dimensions)
+        self._encoder = encoder = service.encoder
+        self._dimensions = encoder.checked_dimensions(request.dimensions)
+        inputs = encoder.texts(items, "input", truncate, add_special_tokens, request.prompt_name)
+        super().__init__(service, model, inputs)
 
     def _body(self, values: Floats) -> dict[str, Any]:
         rows = (
             base64.b64encode(row.data).decode() if self._format == "base64" else row.tolist()
-            for row in values
+            for row in self._encoder.shortened(values, self._dimensions)
         )
         data = ({"object": "embedding", "index": index, "embedding": row} for index, row in enumerate(rows))
         return {"object": "list", "data": data}
@@ -99,6 +101,7 @@ class Document(Schema):
 class RerankRequest(ModelRequest):
     query: str
     documents: Annotated[list[str | Document], ONE_PARAM, rule(_count_documents, maxItems=MAX_DOCUMENTS)]
+    instruction: str | None = None
     top_n: Annotated[int, between(0)] = 0
     return_documents: bool = True
     max_tokens_per_doc: Annotated[int, between(1)] = MAX_COUNT
@@ -113,7 +116,8 @@ class RerankReply(_Reply):
         self._returns_documents = request.return_documents
         service.check_room(len(self._texts), "documents")
         limits = request.truncate_prompt_tokens, request.max_tokens_per_doc
-        super().__init__(service, model, service.encoder.pairs(request.query, self._texts, *limits))
+        inputs = service.encoder.pairs(request.query, self._texts, *limits, request.instruction)
+        super().__init__(service, model, inputs)
 
     def _body(self, values: Floats) -> dict[str, Any]:
         scores = values[:, 0].tolist()
