@@ -18,6 +18,7 @@ from tailrace.ops.cuda.device import Download
 from tests.cuda.harness import DEVICE, HALF, ON_CARD, as_blocks
 from tests.gguf import toys as gguf_toys
 from tests.quantized import toys as quantized_toys
+from tests.support.native import require_native_targets  # noqa: F401
 from tests.support.toy import save_toy
 from tests.support.truth import scored, transformers_logprobs
 

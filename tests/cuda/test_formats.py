@@ -17,6 +17,7 @@ from tests.cuda.harness import DEVICE, HALF, assert_close, load, rounded, run_ro
 from tests.quantized.test_block_fp8 import quantize
 from tests.quantized.test_packed import read
 from tests.quantized.toys import FILES, UP, tensors_of
+from tests.support.native import require_native_targets  # noqa: F401
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from tests.cuda.test_families import SIZES, SMALL
 from tests.cuda.test_speculation import NO_GRAPHS, needs_cpu_path
 from tests.gguf.hybrids import save_source
 from tests.gguf.toys import FILES
+from tests.support.native import require_native_targets  # noqa: F401
 from tests.support.toy import save_toy
 
 pytestmark = pytest.mark.slow

@@ -10,6 +10,7 @@ from tailrace.ops.cuda.adapters import AdapterTables
 from tests.cuda.harness import HALF
 from tests.cuda.test_engine import SMALL, engine
 from tests.support.adapters import PROJECTIONS, bits, exact, prompt, write_adapter
+from tests.support.native import require_native_targets  # noqa: F401
 from tests.support.toy import save_toy
 from tests.support.truth import scored, transformers_logprobs
 

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.models import EMBEDDER, RERANKER
+from tests.support.native import require_native_targets  # noqa: F401
 
 
 @pytest.fixture(scope="session")

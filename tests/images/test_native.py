@@ -14,6 +14,7 @@ from tests.cuda import interpreter
 from tests.images.pictures import picture, user
 from tests.images.test_families import GREEDY, LONG, check
 from tests.images.truth import TOLERANCE
+from tests.support.native import require_native_targets  # noqa: F401
 from tests.support.ranks import forked_ranks, split
 
 CHAT = [user("Is", picture(1, 96, 128), " like ", picture(2, 64, 64), LONG)]

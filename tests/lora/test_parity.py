@@ -10,6 +10,7 @@ from tests.gguf.test_answers import weights_of
 from tests.gguf.toys import FILES, TOY_OF_TYPE, save_source
 from tests.images.toys import save_toy as save_toy_with_tower
 from tests.support.adapters import PROJECTIONS, peft_logprobs, prompt, save_with_peft, write_adapter
+from tests.support.native import require_native_targets  # noqa: F401
 from tests.support.toy import save_toy
 from tests.support.truth import scored, transformers_logprobs
 

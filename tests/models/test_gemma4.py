@@ -118,6 +118,15 @@ def test_an_adapter_answers_as_in_peft(tmp_path):
         [*PROJECTIONS, "per_layer_input_gate", "per_layer_projection", "per_layer_model_projection"]
     )
     adapter = save_with_peft(tmp_path / "adapter", base, target_modules=rf".*language_model.*\.({names})")
+    tensors = load_file(path := adapter / "adapter_model.safetensors")
+    # Layer 4 shares KV. An older adapter has its k_proj all the same, and PEFT passes over that.
+    unused = {
+        name.replace(".0.", ".4."): each.clone()
+        for name, each in tensors.items()
+        if ".0.self_attn.k_" in name
+    }
+    assert len(unused) == 2 and unused.keys().isdisjoint(tensors)
+    save_file({name: each.clone() for name, each in tensors.items()} | unused, path)
     assert_matches(base, base, adapter)
 
 

@@ -8,8 +8,8 @@ from tailrace.checkpoint import TensorRef
 from tailrace.checkpoint.pieces import cut_columns, cut_rows
 from tailrace.checkpoint.tensor import BY_DTYPE, as_floats
 from tailrace.errors import CheckpointError, ConfigError
-from tailrace.ops.cpu import CpuDevice, EagerOps
-from tailrace.ops.interface import INTEGER_FORMATS, Experts
+from tailrace.ops.cpu import CpuDevice, CpuStore, EagerOps
+from tailrace.ops.interface import INTEGER_FORMATS, Batch, Experts, NgramHash
 from tests.ops.test_linear import packed, rows_of
 
 # Where a block keeps its float16 numbers; all other bytes may be anything.
@@ -208,3 +208,14 @@ def test_refusals(device, blocks, stored):
         packed(device, [blocks("q4_k", 1, 256)[0]], dtype="q8_0")
     with pytest.raises(CheckpointError, match="not finite"):
         packed(device, [stored(np.float32([[1, np.nan]]))], dtype="q4_0")
+
+
+@pytest.mark.parametrize("name", INTEGER_FORMATS)
+def test_a_table_is_read_from_its_file(blocks, name):
+    """As Gemma 4's per-layer embeddings are, which llama-quantize gives the embedding's type."""
+    part, values = blocks(name, 5, 768)
+    device, ids = CpuDevice(threads=1), np.int32([4, 0, 2])
+    batch = Batch(ids, np.int32([0, 1, 2]), np.zeros(3, np.int32), None, None, history=ids[None])
+    by_token = NgramHash(multipliers=[1, 0], sizes=[5], offsets=[0], boundary=0)
+    rows = EagerOps(device, batch).ngram_embedding(CpuStore(device).table([part]), by_token)
+    np.testing.assert_allclose(rows, values[ids], rtol=1e-6, atol=1e-6)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tailrace.backends.interface import Step
+from tailrace.checkpoint.weights import UNUSED
 from tailrace.layers.weights import ModuleShard
 from tailrace.ops.graph import Node
 from tailrace.ops.interface import Floats, Integers, LoraUpdate, Matrix
@@ -20,7 +21,11 @@ class AdaptableModules:
     """The modules whose matrix goes through `linear` in a step. Experts, embedding and lm_head do not."""
 
     def __init__(
-        self, shards: Mapping[str, ModuleShard], forward: Iterable[Node], check: "AdapterCheck"
+        self,
+        shards: Mapping[str, ModuleShard],
+        unused: Iterable[str],
+        forward: Iterable[Node],
+        check: "AdapterCheck",
     ) -> None:
         """`check` raises for an adapter that the model cannot run."""
         self._check = check
@@ -28,6 +33,7 @@ class AdaptableModules:
         self._shards = {name: each for name, each in shards.items() if id(each.place.matrix) in multiplied}
         self.places = {name: each.place for name, each in self._shards.items()}
         self.shapes = {name: each.shape for name, each in self._shards.items()}
+        self.shapes |= dict.fromkeys(unused, UNUSED)
 
     def by_matrix(self, updates: "Updates") -> list[tuple[Matrix, list[LoraUpdate]]]:
         """This rank's slices of the updates. Each matrix's are in the order of their rows."""

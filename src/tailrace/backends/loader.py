@@ -111,7 +111,8 @@ class BuiltModel(Generic[AnyModel_co, AnyTrace]):
         return CacheLayout.of(self.traces.caching_nodes, self.model.cache_shape, context)
 
     def adaptable(self, check: AdapterCheck) -> AdaptableModules:
-        return AdaptableModules(self.weights.places, self.traces.forward.nodes, check)
+        weights = self.weights
+        return AdaptableModules(weights.places, weights.unused_modules, self.traces.forward.nodes, check)
 
 
 class Formats(NamedTuple):

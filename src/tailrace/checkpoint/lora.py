@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from tailrace.checkpoint.files import Settings
 from tailrace.checkpoint.source import Source, open_source
 from tailrace.checkpoint.tensor import FLOAT_FORMATS, TensorRef
-from tailrace.checkpoint.weights import read_tensors
+from tailrace.checkpoint.weights import UNUSED, read_tensors
 from tailrace.errors import CheckpointError
 
 _Rank = Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)]
@@ -220,10 +220,15 @@ class PeftAdapter:
         self._models_names: dict[str, str] = {}
 
     def check_fit(self, shapes: Mapping[str, tuple[int, int]]) -> None:
-        """`shapes` has the outputs and the inputs of each module that can take an update."""
+        """`shapes` has the outputs and the inputs of each module that can take an update.
+
+        It drops the updates of the modules that are `UNUSED`.
+        """
         if own := next(filter(None, map(_DECODER.match, self.tensors)), None):
             self._models_names = {_DECODER.sub(own[0], name): name for name in shapes}
             shapes = {known: shapes[name] for known, name in self._models_names.items()}
+        self.tensors = {name: pair for name, pair in self.tensors.items() if shapes.get(name) != UNUSED}
+        shapes = {name: shape for name, shape in shapes.items() if shape != UNUSED}
         for module, (down, up) in self.tensors.items():
             if module not in shapes:
                 raise CheckpointError(f"It changes {module!r:.200}, {_why_not(module, shapes)}.")

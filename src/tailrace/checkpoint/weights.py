@@ -46,6 +46,10 @@ EMBEDDING, HEAD = "embed_tokens", "lm_head"
 _TRAINING_SHARD = re.compile(r"shard-\d{5}-model-\d{5}-of-\d{5}\.safetensors")
 
 
+UNUSED = (0, 0)
+"""The shape given for a module that never runs, so that an adapter's update of it cannot matter."""
+
+
 class UnknownLayout(CheckpointError):
     """The tensors are not as a native target reads them, but transformers or PEFT may know them."""
 

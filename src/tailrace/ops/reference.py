@@ -200,7 +200,7 @@ class ReferenceOps:
         return np.asarray(y if times is None else y * times)
 
     def tanh(self, x: Array, cap: float = 1) -> Array:
-        return cap * np.tanh(x.astype(np.float64) / cap)
+        return np.asarray(cap * np.tanh(x.astype(np.float64) / cap))
 
     def rotary_angles(
         self, frequencies: Floats, scale: float, shifts: Array | None = None, axes: Floats | None = None

@@ -38,6 +38,8 @@ class Gemma4Attention:
         self.source, self.window, self.head_dim = source, spec.windows[layer], spec.head_dim
         self.ranks, self.epsilon, self.sees_ahead = weights.shard.tensor, spec.epsilon, spec.sees_ahead
         names = "q" if source != layer else "qkv" if has_v_proj else "qk"
+        if source != layer:  # Early releases of transformers had these modules, and PEFT adapted them.
+            weights.unused_modules += [f"{module}.k_proj", f"{module}.v_proj"]
         own, own_kv = weights.shard.heads(spec.heads, spec.kv_heads)
         widths = [heads * spec.head_dim for heads in (spec.heads, spec.kv_heads, spec.kv_heads)]
         runs = [
