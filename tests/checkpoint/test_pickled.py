@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from tailrace import CheckpointError
+from tailrace.checkpoint import unpickling
 from tailrace.checkpoint.pickled import read_pickled
 
 either_format = pytest.mark.parametrize("is_zip", [True, False])
@@ -93,7 +94,34 @@ def test_other_faults(tmp_path):
         read_pickled(save(tmp_path, {"model": {"a": torch.ones(2)}}))
     with pytest.raises(CheckpointError, match="larger than its storage"):
         read_pickled(save(tmp_path, {"a": torch.ones(1).expand(10**6, 10**6)}))
-    with zipfile.ZipFile(path := tmp_path / "memo.bin", "w") as archive:
-        archive.writestr("archive/data.pkl", b"\x80\x02}r\xff\xff\xff\x7f.")
-    with pytest.raises(CheckpointError, match="memo index"):
+    square = torch.ones(64, 64)
+    with pytest.raises(CheckpointError, match="transposed tensors overlap"):
+        read_pickled(save(tmp_path, {str(at): square.T[at:] for at in range(9)}))
+    tied = read_pickled(save(tmp_path, {str(at): square.T for at in range(9)}))
+    assert [each.name for each in tied] == list("012345678") and tied[0].data is tied[8].data
+
+
+# A tuple of two copies of itself, 60 times over. It takes 300 bytes, and years to hash or to print.
+DOUBLED = b")" + b"q\0h\0\x86" * 60
+
+
+@pytest.mark.parametrize(
+    ("program", "cause"),
+    [
+        (b"}r\xff\xff\xff\x7f", "no tensors"),
+        (b"\x96" + (2**40).to_bytes(8, "little"), "expected"),
+        (b"}" + DOUBLED + b"Ns", "key"),
+        (b"})" + b"\x85" * 9000 + b"Ns", "key"),
+        (b"(Nctorch\nFloatStorage\n" + DOUBLED + b"NNtQ", "key"),
+        (b"ccollections\nOrderedDict\n]" + DOUBLED + b"N\x86a\x85R", "key"),
+        (b"\x8f", "no opcode EMPTY_SET"),
+        (b"}" * 10_002, "too long"),
+    ],
+    ids=["memo", "length", "hash", "depth", "storage", "pairs", "set", "many"],
+)
+def test_a_small_pickle_cannot_take_much_memory_or_time(tmp_path, monkeypatch, program, cause):
+    monkeypatch.setattr(unpickling, "MOST_OPCODES", 10_000)
+    with zipfile.ZipFile(path := tmp_path / "pytorch_model.bin", "w") as archive:
+        archive.writestr("archive/data.pkl", b"\x80\x02" + program + b".")
+    with pytest.raises(CheckpointError, match=f"pytorch_model.bin .*{cause}"):
         read_pickled(path)

@@ -1,16 +1,16 @@
 """Finds the tensors in a file of `torch.save`, without torch and without running the file's code.
 
-A pickle can call only what `find_class` gives it. Here that is a few functions that record their arguments.
+A pickle can call only what `_find_global` gives it: a few functions that record their arguments.
 """
 
 import io
 import math
 import os
-import pickle
-import pickletools
 import struct
 import zipfile
-from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -18,9 +18,10 @@ import numpy as np
 
 from tailrace.checkpoint.files import cut_short, refuse_lfs_pointer, unreadable
 from tailrace.checkpoint.tensor import ArrayRef, TensorRef
+from tailrace.checkpoint.unpickling import checked_key, unpickle
 from tailrace.errors import CheckpointError
 
-_MAX_PICKLE_BYTES = 100_000_000
+_MOST_AXES = 16
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _ZIP_ENTRY = struct.Struct("<26xHH")  # The lengths of the name and of the extra field, which follow it.
 
@@ -66,43 +67,45 @@ class _View(NamedTuple):
     strides: tuple[int, ...]
 
 
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: BinaryIO, path: Path) -> None:
-        # The unpickler allocates what a length or a memo index asks for, so they are checked first.
-        data = file.read(_MAX_PICKLE_BYTES)
-        stream = io.BytesIO(data)
-        for opcode, argument, _ in pickletools.genops(stream):
-            if opcode.name.endswith("PUT") and int(argument or 0) > len(data):
-                raise ValueError("a memo index is out of range")
-        file.seek(stream.tell() - len(data), os.SEEK_CUR)
-        super().__init__(io.BytesIO(data))
-        self._path = path
-        self.itemsizes: dict[str, int] = {}
+def _find_global(path: Path, module: str, name: str) -> object:
+    if module in ("torch", "torch.storage") and name in _TYPES:
+        return _TYPES[name]
+    match module, name:
+        case "collections", "OrderedDict":
+            return _ordered_dict
+        case "torch._utils", "_rebuild_tensor" | "_rebuild_tensor_v2":
+            return lambda storage, *layout: _View(storage.key, storage.kind, *layout[:3])
+        case "torch._utils", "_rebuild_tensor_v3":
+            return lambda storage, *layout: _View(storage.key, layout[5], *layout[:3])
+        case "torch._utils", "_rebuild_parameter" | "_rebuild_parameter_with_state":
+            return lambda tensor, *_: tensor
+    raise CheckpointError(
+        f"{path} holds more than tensors: it asks for {f'{module}.{name}'!r:.200}, and a pickle's "
+        "code is never run. Save the model's state_dict alone, or use safetensors."
+    )
 
-    def find_class(self, module: str, name: str) -> Any:
-        """Each function is made anew, since a pickle can set attributes on what it is given."""
-        if module in ("torch", "torch.storage") and name in _TYPES:
-            return _TYPES[name]
-        match module, name:
-            case "collections", "OrderedDict":
-                return OrderedDict
-            case "torch._utils", "_rebuild_tensor" | "_rebuild_tensor_v2":
-                return lambda storage, *layout: _View(*storage, *layout[:3])
-            case "torch._utils", "_rebuild_tensor_v3":
-                return lambda storage, *layout: _View(storage.key, layout[5], *layout[:3])
-            case "torch._utils", "_rebuild_parameter" | "_rebuild_parameter_with_state":
-                return lambda tensor, *_: tensor
-        raise CheckpointError(
-            f"{self._path} holds more than tensors: it asks for {f'{module}.{name}'!r:.200}, and a pickle's "
-            "code is never run. Save the model's state_dict alone, or use safetensors."
-        )
 
-    def persistent_load(self, saved: Any) -> _Storage:
-        _, kind, key, _, _, *view = saved
+def _ordered_dict(pairs: Any = None) -> dict[Any, Any]:
+    """Python 2 passed the items. They are used up, so that a pickle cannot have them copied many times."""
+    if pairs is None:
+        return {}
+    items = {checked_key(key): value for key, value in pairs}
+    pairs.clear()
+    return items
+
+
+def _load(file: BinaryIO, path: Path) -> tuple[Any, dict[str, int]]:
+    """The next pickle's object, and the item size of each storage that it refers to."""
+    itemsizes = {}
+
+    def storage(saved: Any) -> _Storage:
+        _, kind, key, _, _, *view = saved[:6]
         if any(view):
             raise ValueError("it has views of storages, as torch wrote them before 0.4")
-        self.itemsizes[key] = kind.itemsize
+        itemsizes[checked_key(key)] = kind.itemsize
         return _Storage(key, kind)
+
+    return unpickle(file, partial(_find_global, path), storage), itemsizes
 
 
 def read_pickled(path: Path) -> list[TensorRef]:
@@ -118,7 +121,7 @@ def read_pickled(path: Path) -> list[TensorRef]:
         views = {name: view for name, view in state.items() if type(name) is str and type(view) is _View}
         if not views:
             raise CheckpointError(f"{path} is not a state_dict: it has no tensors at its top level.")
-        return [_tensor(path, name, view, places[view.storage]) for name, view in views.items()]
+        return _tensors(path, views, places, size)
     except OSError as error:
         raise unreadable(path, error) from None
     except CheckpointError:
@@ -137,9 +140,10 @@ def _read_zip(file: BinaryIO, path: Path) -> tuple[Any, dict[str, range]]:
             raise ValueError("its entries are compressed")
         if "byteorder" in entries and archive.read(entries["byteorder"]) != b"little":
             raise ValueError("it is big-endian")
-        unpickler = _Unpickler(io.BytesIO(archive.read(entries["data.pkl"])), path)
-    state, places = unpickler.load(), {}
-    for key in unpickler.itemsizes:
+        # Reading the whole entry has zipfile check its CRC.
+        state, itemsizes = _load(io.BytesIO(archive.read(entries["data.pkl"])), path)
+    places = {}
+    for key in itemsizes:
         entry = entries[f"data/{key}"]
         file.seek(entry.header_offset)
         start = entry.header_offset + _ZIP_ENTRY.size + sum(_ZIP_ENTRY.unpack(file.read(_ZIP_ENTRY.size)))
@@ -149,36 +153,61 @@ def _read_zip(file: BinaryIO, path: Path) -> tuple[Any, dict[str, range]]:
 
 def _read_legacy(file: BinaryIO, path: Path) -> tuple[Any, dict[str, range]]:
     """Before torch 1.6: five pickles, and then each storage after its count of elements."""
-    if _Unpickler(file, path).load() != _LEGACY_MAGIC:
+    if _load(file, path)[0] != _LEGACY_MAGIC:
         raise ValueError("it lacks torch's magic number")
-    _version, _system = (_Unpickler(file, path).load() for _ in range(2))
-    unpickler = _Unpickler(file, path)
-    state, places = unpickler.load(), {}
-    for key in _Unpickler(file, path).load():
+    _version, _system, (state, itemsizes), (keys, _) = (_load(file, path) for _ in range(4))
+    places = {}
+    for key in map(checked_key, keys):
         (count,) = struct.unpack("<Q", file.read(8))
-        places[key] = range(file.tell(), file.tell() + count * unpickler.itemsizes[key])
+        places[key] = range(file.tell(), file.tell() + count * itemsizes[key])
         file.seek(places[key].stop)
     return state, places
 
 
-def _tensor(path: Path, name: str, view: _View, place: range) -> TensorRef:
-    shape, (dtype, itemsize) = tuple(view.shape), view.kind
-    if view.kind not in _TYPES.values() or not all(
-        type(each) is int and each >= 0 for each in (view.start, *shape, *view.strides)
+def _tensors(
+    path: Path, views: Mapping[str, _View], places: Mapping[str, range], file_size: int
+) -> list[TensorRef]:
+    tensors: list[TensorRef] = []
+    copies: dict[_View, TensorRef] = {}
+    copied = 0
+    for name, view in views.items():
+        tensor, span = _tensor(path, name, view, places[view.storage])
+        if span is not None:
+            if view not in copies:  # Tied matrices share a copy.
+                if (copied := copied + tensor.nbytes) > 2 * file_size:
+                    raise ValueError("its transposed tensors overlap, so that their copies dwarf it")
+                copies[view] = _row_major(tensor, view, span)
+            tensor = replace(copies[view], name=name)
+        tensors.append(tensor)
+    return tensors
+
+
+def _tensor(path: Path, name: str, view: _View, place: range) -> tuple[TensorRef, int | None]:
+    """If the tensor is not row-major, also the count of elements from its first to its last."""
+    _, kind, start, shape, strides = view
+    if (
+        type(kind) is not _Type
+        or not all(type(each) is tuple and len(each) <= _MOST_AXES for each in (shape, strides))
+        or not all(type(each) is int and 0 <= each < 2**63 for each in (start, *shape, *strides))
     ):
         raise ValueError(f"tensor {name!r} has no valid type and shape")
-    axes, count = list(zip(shape, view.strides, strict=True)), math.prod(shape)
+    axes, count = list(zip(shape, strides, strict=True)), math.prod(shape)
     span = 1 + sum((size - 1) * stride for size, stride in axes) if count else 0
-    if (view.start + max(span, count)) * itemsize > len(place):
+    if (start + max(span, count)) * kind.itemsize > len(place):
         raise ValueError(f"tensor {name!r} is larger than its storage")
-    offset = place.start + view.start * itemsize
-    is_row_major = all(
+    is_row_major = not count or all(
         size == 1 or stride == math.prod(shape[axis + 1 :]) for axis, (size, stride) in enumerate(axes)
     )
-    if is_row_major or not count:
-        return TensorRef(name, path, offset, count * itemsize, dtype, shape)
-    # Checkpoints that were converted from TensorFlow hold their matrices transposed.
-    stored = np.fromfile(path, f"u{itemsize}", span, offset=offset)
-    strides = [stride * itemsize if size > 1 else 0 for size, stride in axes]
+    offset = place.start + start * kind.itemsize
+    tensor = TensorRef(name, path, offset, count * kind.itemsize, kind.dtype, shape)
+    return tensor, None if is_row_major else span
+
+
+def _row_major(tensor: TensorRef, view: _View, span: int) -> ArrayRef:
+    """Checkpoints that were converted from TensorFlow hold their matrices transposed."""
+    shape, itemsize = view.shape, view.kind.itemsize
+    stored = np.memmap(tensor.path, f"u{itemsize}", "r", tensor.offset, (span,))
+    strides = [stride * itemsize if size > 1 else 0 for size, stride in zip(shape, view.strides, strict=True)]
     data = np.ndarray(shape, stored.dtype, stored, strides=strides).copy().view(np.uint8)
-    return ArrayRef(name, path, 0, data.nbytes, dtype, shape, data=data.reshape(shape[0], -1))
+    place = tensor.name, tensor.path, 0, data.nbytes, tensor.dtype, shape
+    return ArrayRef(*place, data=data.reshape(shape[0], -1))
