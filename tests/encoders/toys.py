@@ -21,9 +21,17 @@ CHAT_TEMPLATE = "{% for each in messages if each.role == 'user' %}<|im_start|>{{
 _SHAPE = {"hidden_size": 16, "intermediate_size": 12, "num_attention_heads": 2, "num_hidden_layers": 2}
 _ROBERTA = {"max_position_embeddings": 130, "type_vocab_size": 1, "pad_token_id": 1, "layer_norm_eps": 1e-5}
 _MODERN = {
-    "num_hidden_layers": 3, "max_position_embeddings": 512, "local_attention": 12,
-    "global_attn_every_n_layers": 2, "global_rope_theta": 160000.0, "local_rope_theta": 50.0,
-    "pad_token_id": 1, "bos_token_id": 0, "cls_token_id": 0, "eos_token_id": 2, "sep_token_id": 2,
+    "num_hidden_layers": 3,
+    "max_position_embeddings": 512,
+    "local_attention": 12,
+    "global_attn_every_n_layers": 2,
+    "global_rope_theta": 160000.0,
+    "local_rope_theta": 50.0,
+    "pad_token_id": 1,
+    "bos_token_id": 0,
+    "cls_token_id": 0,
+    "eos_token_id": 2,
+    "sep_token_id": 2,
 }
 _QWEN = {"num_key_value_heads": 1, "head_dim": 16, "max_position_embeddings": 512, "rope_theta": 1e6}
 _QWEN |= {"tie_word_embeddings": True, "rope_scaling": None, "use_sliding_window": False}

@@ -206,7 +206,7 @@ def _read_document(
     for name, read in READERS.items():
         if is_present(folder / name):
             converted = read(folder / name, settings, config)
-            stages = converted.document | {"model": _raw(**converted.document["model"])}
+            stages: dict[str, Any] = converted.document | {"model": _raw(**converted.document["model"])}
             return folder / name, _Document(**stages), converted
     raise CheckpointError(
         f"{folder} has no tokenizer.json, nor vocab.json with merges.txt, nor {', '.join(READERS)}. "

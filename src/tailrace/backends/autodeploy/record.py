@@ -13,7 +13,6 @@ import numpy as np
 import torch
 import transformers
 
-import tailrace
 from tailrace.backends.autodeploy.deployment import Deployment
 from tailrace.backends.autodeploy.kernels import AttentionSpec
 from tailrace.backends.autodeploy.stepper import ResumeMode
@@ -37,7 +36,7 @@ def files_of(checkpoint: Checkpoint, with_code: bool) -> list[object]:
     folders = [checkpoint.fetch_for_transformers(with_code)]
     folders += [checkpoint.adapter.source.folder] if checkpoint.adapter else []
     settings = (path for folder in folders for path in folder.iterdir() if path.suffix in _SETTINGS_SUFFIXES)
-    code = (path for path in Path(tailrace.__file__).parent.rglob("*") if path.suffix in (".py", ".so"))
+    code = (path for path in Path(__file__).parents[2].rglob("*") if path.suffix in (".py", ".so"))
     return [_state_of(path) for path in (*checkpoint.weight_files(), *sorted(settings), *sorted(code))]
 
 

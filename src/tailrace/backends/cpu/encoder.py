@@ -93,7 +93,7 @@ class EncoderBackend(Backend):
         if (padding := self._pooling.padding_id) is None:
             return (firsts + counts - 1).astype(np.int32)
         rows = np.where(ids != padding, np.arange(len(ids)), 0)
-        return np.maximum(np.maximum.reduceat(rows, firsts), firsts).astype(np.int32)
+        return np.asarray(np.maximum(np.maximum.reduceat(rows, firsts), firsts), np.int32)
 
     def sample(self, masks: dict[int, bytes]) -> None:
         raise NotImplementedError("An encoder samples no tokens.")
