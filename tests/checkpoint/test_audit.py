@@ -248,9 +248,10 @@ def test_a_custom_decoding_loop_counts_only_where_transformers_would_run_it(toy)
 
 
 def test_every_route_takes_the_model_type_that_transformers_gives_its_class():
+    renamed = {"KimiK25ForConditionalGeneration": "Kimi_K25ForConditionalGeneration"}
     for name in registered_routes():
         if not has_callers_route(name):
-            model_type = getattr(transformers, name).config_class.model_type
+            model_type = getattr(transformers, renamed.get(name, name)).config_class.model_type
             require_own_class(
                 ModelConfig({"architectures": [name], "model_type": model_type}), LlmArgs(model="x")
             )

@@ -166,7 +166,7 @@ def test_a_lost_optional_file_is_not_skipped(defaults, tmp_path):
 def test_a_folder_is_checked(tmp_path):
     (tmp_path / "weights.bin").touch()
     assert resolve_tokenizer(str(tmp_path)) == tmp_path
-    with pytest.raises(CheckpointError, match=r"has no config\.json.*pickled"):
+    with pytest.raises(CheckpointError, match=r"has no config\.json.*It has weights\.bin"):
         Checkpoint.open(str(tmp_path))
     with pytest.raises(CheckpointError, match=r"is a file.*GGUF"):
         Checkpoint.open(str(tmp_path / "weights.bin"))

@@ -194,7 +194,7 @@ def test_a_bad_file_gets_one_line_with_the_cause(run, config, cause):
         ("m --config nowhere.yaml", "nowhere.yaml"),
         ("m --config .", "directory"),
         ("m --max_batch_sise 1", "--max_batch_size"),
-        ("m --tool_parser kimi_k2", "'hermes'"),
+        ("m --tool_parser nonesuch", "'hermes'"),
         ("m --tp_size 0", "tensor_parallel_size"),
         ("m --kv_cache_dtype nvfp4", "kv_cache_config.dtype"),
         ("m --quantization nvfp4", "'q8_0', 'q4_0'"),

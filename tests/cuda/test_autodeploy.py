@@ -207,7 +207,8 @@ def test_an_id_outside_a_table_spoils_its_own_row():
         ({"cap": 30.0}, "cap"),
         ({"sinks": np.zeros(2, np.float32)}, "sinks"),
         ({"sees_images_whole": True}, "image"),
-        ({"head_dim": 256}, "too large"),
+        ({"head_dim": 1024}, "too large"),
+        ({"head_dim": 512, "heads": 32}, "too many"),
         ({"heads": 128}, "too many"),
     ],
 )

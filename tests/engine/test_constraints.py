@@ -193,8 +193,11 @@ def test_constrained_requests_answer_together_as_they_do_alone(toy, plain, optio
     with LLM(toy, **options) as llm:
         together = outputs(llm, prompts, params)
         stats = llm._service.metrics.engine
-        assert stats.preemptions or "kv_cache_config" not in options
         assert stats.accepted or "speculative_config" not in options
+        if "kv_cache_config" in options:
+            # Whether requests overlap depends on timing, but these choices start together, and need 9 blocks.
+            assert outputs(llm, prompts[:1], params[1]) == together[1:4]
+            assert llm._service.metrics.engine.preemptions > stats.preemptions
         same_bits = llm if "backend" in options else plain
         assert together == [each for one in params for each in outputs(same_bits, prompts[:1], one)]
     at_once, *choices, guided, few, never_opened, unlimited = together

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from tailrace.service.images.sources import ImageSource, take_images
-from tailrace.text.chat_template import image_mark
-from tailrace.text.tools.history import _fold_system
+from tailrace.text.chat_template import image_mark, prepare_messages
+from tailrace.text.roles import Roles, arranged
 from tests.images.clients import NAME, anthropic_client, check_chat
 from tests.images.pictures import anthropic_block, asking, chat_part, picture, responses_part, user
 from tests.support.server import CHAT
@@ -104,7 +104,8 @@ def test_images_follow_their_tool_results_into_the_order_of_the_calls(server, ll
 def test_a_later_system_message_can_be_folded_in_beside_an_image():
     image = ImageSource("data:", "input")
     turns = [{"role": "user", "content": [image, "Look."]}, {"role": "system", "content": "Be brief."}]
-    (folded,), sources = take_images(_fold_system(turns))
+    messages, sources = take_images(turns)
+    (folded,) = arranged(prepare_messages(messages), Roles(shows_later_system=False))
     assert (folded["content"], sources) == (f"{image_mark(0)}Look.\n\nBe brief.", [image])
 
 

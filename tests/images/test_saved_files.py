@@ -4,9 +4,10 @@ import shutil
 
 import pytest
 
-from tailrace import LLM, CheckpointError
+from tailrace import LLM, CheckpointError, SamplingParams
 from tailrace.checkpoint.processor import Processor
 from tailrace.text.converted import load_through_transformers
+from tests.support.speculation import outputs
 from tests.support.toy import save_toy
 from tests.text.toy_tokenizers import byte_level_document, vocab_and_merges, write_tokenizer
 
@@ -81,8 +82,18 @@ def test_a_processors_file_is_named(folder, name, encoding):
         Processor(folder, trusts_code=False)
 
 
-@pytest.mark.parametrize("name", ["config.json", "model.safetensors.index.json"])
-def test_a_models_file_is_named(tmp_path, name):
-    save_again(save_toy(tmp_path, shard_size="50KB") / name, "utf-8-sig")
-    with refusal_of(name):
+def test_a_models_file_is_named(tmp_path):
+    save_again(save_toy(tmp_path) / "config.json", "utf-8-sig")
+    with refusal_of("config.json"):
         LLM(tmp_path, backend="autodeploy", skip_tokenizer_init=True)
+
+
+def test_an_index_may_have_a_byte_order_mark_since_transformers_does_not_read_it(tmp_path):
+    def answer():
+        with LLM(tmp_path, backend="autodeploy", skip_tokenizer_init=True) as llm:
+            return outputs(llm, [[5, 6, 7]], SamplingParams(max_tokens=2, logprobs=1))
+
+    save_toy(tmp_path, shard_size="50KB")
+    expected = answer()
+    save_again(tmp_path / "model.safetensors.index.json", "utf-8-sig")
+    assert answer() == expected
