@@ -171,7 +171,7 @@ def _qwen(family, tokenizer, text):
     vision = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "out_hidden_size": 64}
     rope = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [4, 2, 2]}
     if family == "qwen3_vl_moe":
-        text = text | {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+        text = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 24} | text
     if family.startswith("qwen3_vl"):
         vision |= {"patch_size": 16, "deepstack_visual_indexes": [0, 1], "num_position_embeddings": 64}
         text, rope = text | {"head_dim": 16}, rope | {"mrope_interleaved": True}

@@ -13,7 +13,9 @@ from safetensors.torch import load_file, save_file
 
 from tailrace import LLM, CheckpointError, SamplingParams
 from tailrace.engine.scheduler import Scheduler
+from tests.checkpoint.test_hub_preflight import PUBLISHED
 from tests.images.toys import save_toy
+from tests.quantized.test_block_fp8 import quantize
 from tests.support.ranks import prompt, split
 from tests.support.speculation import outputs
 from tests.support.toy import edit_config
@@ -94,6 +96,37 @@ def test_kimis_int4_experts_stay_packed(tmp_path):
     assert largest_error(folder, tmp_path / "floats") < 1e-3
     with split(folder, "") as llm:
         assert "q4_0" in llm._service.info.summary
+
+
+@pytest.mark.parametrize("path", [each for each in PUBLISHED if each.parent.name == "moonshotai--Kimi-K2.5"])
+def test_kimis_published_config_at_a_toys_size(tmp_path, path):
+    folder = save_int4_kimi(tmp_path / "int4", tmp_path / "floats")
+    toy, published = (json.loads(each.read_text()) for each in (folder / "config.json", path))
+    ends = "_size", "_dim", "_rank", "_heads", "_layers", "_experts", "_per_tok", "_token_id"
+    sizes = {key: value for key, value in toy["text_config"].items() if key.endswith(ends)}
+    text = published["text_config"] | sizes
+    ids = {key: text[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    (folder / "config.json").write_text(json.dumps(published | ids | {"text_config": text}))
+    del text["quantization_config"]
+    assert largest_error(folder, edit_config(tmp_path / "floats", text_config=text)) < 1e-3
+
+
+def test_qwen3_vls_transposed_stacks_of_fp8_experts(tmp_path):
+    floats = save_toy(tmp_path / "floats", "qwen3_vl_moe", hidden_size=384, moe_intermediate_size=128)
+    tensors, packed = load_file(floats / "model.safetensors"), {}
+    for name in [name for name in tensors if ".experts." in name]:
+        parts = (quantize(expert, (128, 128)) for expert in tensors[name])
+        packed[name], packed[f"{name}_scale_inv"], tensors[name] = map(torch.stack, zip(*parts, strict=True))
+    save_file(tensors, floats / "model.safetensors", {"format": "pt"})
+    folder = shutil.copytree(floats, tmp_path / "fp8")
+    save_file(tensors | packed, folder / "model.safetensors", {"format": "pt"})
+    edit_config(folder, quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})
+    assert largest_error(folder, floats) < 1e-3
+    with split(folder, "") as llm:
+        assert "block_fp8" in llm._service.info.summary
+        ids, (rows, tokens, ours) = scored(llm, prompt(40), new_tokens=3)
+    # The KV cache is in float16.
+    assert np.abs(ours - transformers_logprobs(floats, ids)[rows, tokens]).max() < 1e-2
 
 
 def test_gemma3s_published_config_leaves_out_the_defaults(tmp_path):

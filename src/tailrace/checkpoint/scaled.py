@@ -49,7 +49,7 @@ def scaled_rows(arrays: Scaled) -> NDArray[np.uint8]:
 def scaled_floats(arrays: Scaled) -> NDArray[np.float32]:
     codes, scales, block_scales = arrays
     if block_scales is None:
-        values = E4M3_VALUES[codes]
+        values = E4M3_VALUES[np.ascontiguousarray(codes)]  # The result has the order of the codes.
     else:
         values = E2M1_VALUES[np.stack([codes & 15, codes >> 4], axis=-1)].reshape(
             len(codes), 2 * codes.shape[1]
