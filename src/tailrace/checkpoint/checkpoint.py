@@ -25,7 +25,6 @@ _QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 # The settings files of ModelOpt, AutoGPTQ and AutoAWQ, from before config.json had `quantization_config`.
 _QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 ADAPTER_CONFIG = "adapter_config.json"
-_VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model", "tekken.json", "tiktoken.model")
 _SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
 
 
@@ -61,7 +60,7 @@ class Checkpoint:
         if (own := source if _has_adapter(source) else None) is not None:
             self._source = source = base_of(own)
             self.folder = source.folder
-            if {*_VOCABULARIES}.isdisjoint(own.file_names()):
+            if set(VOCABULARY_FILES).isdisjoint(own.file_names()):
                 self.tokenizer_origin = source.folder
         names = source.file_names()
         if "config.json" not in names:
