@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import string
 import subprocess
 import sys
 import tempfile
@@ -19,9 +20,12 @@ FILES = Path(__file__).parent / "files"
 RESULTS = FILES / "llama_server.json"
 
 # The converter knows a pre-tokenizer only by the hash of a published vocabulary's output.
+# sentencepiece's own schema may need a newer protobuf than is installed, so it gets transformers' copy.
 _CONVERT = """
-import sys, convert_hf_to_gguf
+import sys, convert_hf_to_gguf, sentencepiece
 from conversion.base import TextModel
+from transformers.utils import sentencepiece_model_pb2_new
+sentencepiece.sentencepiece_model_pb2 = sentencepiece_model_pb2_new
 name = sys.argv.pop()
 TextModel.get_vocab_base_pre = lambda *_: name
 convert_hf_to_gguf.main()
@@ -44,6 +48,23 @@ def _bert(folder):
     return toys.with_pooling(toys.save(folder, "Bert", "Model", tokenizer), "cls_token")
 
 
+def _xlm_roberta(folder, head):
+    from transformers.utils.sentencepiece_model_pb2_new import ModelProto
+
+    words = ["▁", "▁the", "▁light", "▁blue", "▁or", "re", "er", *string.ascii_letters, *",.?"]
+    pieces = [(word, -2 - index / 64) for index, word in enumerate(words)]
+    specials = [(name, 0.0) for name in ("<s>", "<pad>", "</s>", "<unk>")]
+    tokenizer = transformers.XLMRobertaTokenizer(vocab=[*specials, *pieces, ("<mask>", 0.0)])
+    toys.save(folder, "XLMRoberta", head, tokenizer)
+    model, kinds = ModelProto(), ModelProto.SentencePiece
+    for name, kind in ("<unk>", kinds.UNKNOWN), ("<s>", kinds.CONTROL), ("</s>", kinds.CONTROL):
+        model.pieces.add(piece=name, type=kind)
+    for word, score in pieces:
+        model.pieces.add(piece=word, score=score)
+    (folder / "sentencepiece.bpe.model").write_bytes(model.SerializeToString())
+    return folder
+
+
 def _classifier(family, **changes):
     return lambda folder: toys.save(folder, family, "ForSequenceClassification", **changes)
 
@@ -51,6 +72,8 @@ def _classifier(family, **changes):
 TOYS = {
     "bert": (_bert, "bert-bge"),
     "roberta-reranker": (_classifier("Roberta"), "roberta-bpe"),
+    "xlm-roberta": (lambda folder: toys.with_pooling(_xlm_roberta(folder, "Model"), "cls_token"), "default"),
+    "xlm-roberta-reranker": (lambda folder: _xlm_roberta(folder, "ForSequenceClassification"), "default"),
     "modernbert": (
         lambda folder: toys.with_pooling(toys.save(folder, "ModernBert", "Model"), "mean_tokens"),
         "modern-bert",
@@ -73,7 +96,7 @@ def ask_llama_server(file):
         port = free.getsockname()[1]
     options = f"--host 127.0.0.1 --port {port} -t 1 -np 1 -fa off -ctk f32 -ctv f32".split()
     server = subprocess.Popen(
-        ["llama-server", "-m", file, *options, "--rerank" if reranks else "--embeddings"]
+        [PEERS.llama_binaries() / "llama-server", "-m", file, *options, "--rerank" if reranks else "--embeddings"]
     )
     body = {"query": QUERY, "documents": TEXTS} if reranks else {"input": TEXTS}
     url = f"http://127.0.0.1:{port}/v1/{'rerank' if reranks else 'embeddings'}"

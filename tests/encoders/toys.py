@@ -23,6 +23,7 @@ _ROBERTA = {"max_position_embeddings": 130, "type_vocab_size": 1, "pad_token_id"
 _MODERN = {
     "num_hidden_layers": 3,
     "max_position_embeddings": 512,
+    "layer_norm_eps": 1e-5,  # Only llama.cpp's converter reads it.
     "local_attention": 12,
     "global_attn_every_n_layers": 2,
     "global_rope_theta": 160000.0,

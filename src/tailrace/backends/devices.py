@@ -177,7 +177,8 @@ def choose_backend(checkpoint: Checkpoint, args: LlmArgs) -> tuple[LlmArgs, str 
         return replace(args, backend="autodeploy"), variant
     if not (obstacle := _obstacle(checkpoint, args)):
         return replace(args, backend="autodeploy"), reason
-    message = reason if args.modeling_v2 == "require" else f"{reason} {obstacle}"
+    is_evident = args.modeling_v2 == "require" and POOLED_BECAUSE not in checkpoint.config
+    message = reason if is_evident else f"{reason} {obstacle}"
     if args.device == "cuda":
         choose_backend(checkpoint, replace(args, device="cpu"))  # If that fails too, the device is no cause.
         raise DeviceError(message)

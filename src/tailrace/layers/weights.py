@@ -143,6 +143,10 @@ class Weights:
             return MXFP4_BLOCK
         return max(_BLOCKS.get(each, 1) for each in (self.format_of(name), self._quantization))
 
+    def quantizes(self, name: str) -> bool:
+        """Whether the `quantization` option would round this tensor, which is stored as floats."""
+        return self._quantization is not None and self.format_of(name) in FLOAT_FORMATS
+
     def format_of(self, name: str) -> str | None:
         return self._tensors[name].dtype if name in self._tensors else None
 

@@ -17,10 +17,15 @@ class BertLayer:
     def __init__(
         self, weights: Weights, module: str, hidden: int, inner: int, heads: int, epsilon: float
     ) -> None:
-        self.widths = [hidden] * 3
+        self.hidden = hidden
         self.scale = (hidden // heads) ** -0.5
         projections = {f"{module}.attention.self.{name}": hidden for name in ("query", "key", "value")}
-        self.qkv = weights.matrix(projections, hidden, bias=True)
+        # A special token's row has a channel 100 times the size of the rest, which 8-bit activations blur.
+        # Half of q8_0's error then comes through the value projection, so that one is not quantized.
+        value, self.value = f"{module}.attention.self.value", None
+        if weights.quantizes(f"{value}.weight"):
+            self.value = weights.matrix({value: projections.pop(value)}, hidden, bias=True, exact=True)
+        self.projections = weights.matrix(projections, hidden, bias=True)
         self.output = weights.matrix({f"{module}.attention.output.dense": hidden}, hidden, bias=True)
         self.attention_norm = LayerNorm(weights, f"{module}.attention.output.LayerNorm", hidden, epsilon)
         self.up = weights.matrix({f"{module}.intermediate.dense": inner}, hidden, bias=True)
@@ -28,7 +33,11 @@ class BertLayer:
         self.mlp_norm = LayerNorm(weights, f"{module}.output.LayerNorm", hidden, epsilon)
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
-        q, k, v = ops.split(ops.linear(x, self.qkv), self.widths)
+        if self.value is None:
+            q, k, v = ops.split(ops.linear(x, self.projections), [self.hidden] * 3)
+        else:
+            q, k = ops.split(ops.linear(x, self.projections), [self.hidden] * 2)
+            v = ops.linear(x, self.value)
         attended = ops.linear(ops.full_attention(q, k, v, self.scale), self.output)
         x = self.attention_norm(ops, ops.add(x, attended))
         return self.mlp_norm(ops, ops.add(x, ops.linear(ops.gelu(ops.linear(x, self.up)), self.down)))
