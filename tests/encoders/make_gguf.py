@@ -96,7 +96,13 @@ def ask_llama_server(file):
         port = free.getsockname()[1]
     options = f"--host 127.0.0.1 --port {port} -t 1 -np 1 -fa off -ctk f32 -ctv f32".split()
     server = subprocess.Popen(
-        [PEERS.llama_binaries() / "llama-server", "-m", file, *options, "--rerank" if reranks else "--embeddings"]
+        [
+            PEERS.llama_binaries() / "llama-server",
+            "-m",
+            file,
+            *options,
+            "--rerank" if reranks else "--embeddings",
+        ]
     )
     body = {"query": QUERY, "documents": TEXTS} if reranks else {"input": TEXTS}
     url = f"http://127.0.0.1:{port}/v1/{'rerank' if reranks else 'embeddings'}"

@@ -6,6 +6,9 @@ import numpy as np
 import pytest
 
 from tailrace import LLM, InvalidRequestError
+from tailrace.checkpoint import Checkpoint, Settings
+from tailrace.checkpoint.source import open_source
+from tailrace.text.gguf_pipeline import load_gguf_pipeline
 from tests.encoders import toys
 from tests.encoders.make_gguf import FILES, RESULTS, TOYS
 from tests.encoders.toys import QUERY, TEXTS
@@ -16,6 +19,14 @@ def test_against_llama_server(name):
     with LLM(FILES / f"{name}.gguf") as llm:
         ours = llm.score(QUERY, TEXTS) if "reranker" in name else llm.embed(TEXTS)
     np.testing.assert_allclose(ours, json.loads(RESULTS.read_text())[name], atol=1e-3)
+
+
+def test_xlm_robertas_unknown_token_is_found_by_its_type():
+    """The converter writes no id for it if tokenizer_config.json names none, as in xlm-roberta-base."""
+    metadata = dict(Checkpoint(open_source(str(FILES / "xlm-roberta.gguf"), None)).tokenizer_origin)
+    del metadata["tokenizer.ggml.unknown_token_id"]
+    pipeline, _ = load_gguf_pipeline(Settings(metadata, "toy"))
+    assert pipeline.backend.encode("北").ids == [0, 4, 3, 2]
 
 
 def test_the_files_beside_a_gguf_file_are_not_its_own(tmp_path):

@@ -61,6 +61,8 @@ class Vocabulary:
         self.types: list[int] = self._column("token_type", int, TokenType.NORMAL)
         if kind == "bert":
             self.tokens = list(map(_word_piece, self.tokens, self.types))
+        if kind == "t5" and TokenType.UNKNOWN in self.types:  # T5's default would be XLM-RoBERTa's </s>.
+            self._default_ids = self._default_ids | {"unknown": self.types.index(TokenType.UNKNOWN)}
 
     def scores(self) -> list[float]:
         return self._column("scores", float, 0.0)
