@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from benchmarks import options
-from benchmarks.engines import OURS, PEERS
-from benchmarks.models import FORMATS, MODELS, checkpoint_folder
+from benchmarks.engines import OURS, WORKER_PEERS
+from benchmarks.models import CHECKPOINTS, FORMATS, USUAL_FORMATS, checkpoint_folder
 from benchmarks.report import write_report
 from benchmarks.results import Accuracy
 
@@ -23,9 +23,9 @@ ROWS_AT_ONCE = 64
 
 def main() -> None:
     parser = options.make_parser(__doc__)
-    options.add_choices(parser, "--models", MODELS, ["360M", "1.7B"])
-    options.add_choices(parser, "--formats", FORMATS)
-    options.add_choices(parser, "--engines", OURS + PEERS, ["tailrace", *PEERS])
+    options.add_choices(parser, "--models", CHECKPOINTS, ["360M", "1.7B"])
+    options.add_choices(parser, "--formats", FORMATS, USUAL_FORMATS)
+    options.add_choices(parser, "--engines", OURS + WORKER_PEERS, ["tailrace", *WORKER_PEERS])
     parser.add_argument("--tokens", type=options.count, default=1024, help="the length of the text")
     args = parser.parse_args()
     engines, recorder = options.begin(args)

@@ -30,8 +30,7 @@ def main() -> None:
     options.add_choices(parser, "--servers", SERVERS)
     options.add_choices(parser, "--parts", ["calls", "task"])
     # In a pure Q4_0 file the tied embedding is too coarse, and the model garbles `</tool_call>`.
-    formats = [*FORMATS, "q4_0_mixed"]
-    parser.add_argument("--format", choices=formats, default="q4_0_mixed", help="of the GGUF file")
+    parser.add_argument("--format", choices=FORMATS, default="q4_0_mixed", help="of the GGUF file")
     parser.add_argument("--rounds", type=options.count, default=3, help="tries at the agent's task")
     args = parser.parse_args()
     engines, recorder = options.begin(args)

@@ -17,9 +17,10 @@ COLOURS = {
     "tailrace": "#0969da",
     "tailrace-int8-kv": "#6cb6ff",
     "llama.cpp": "#d4800f",
+    "ik_llama.cpp": "#8250df",
     "openvino": "#8c959f",
 }
-NOTE = "Tokens per second; each panel has its own scale. × is Tailrace's median ratio to the faster peer."
+NOTE = "Tokens per second; each panel has its own scale. × is Tailrace's median ratio to the fastest peer."
 WIDTH_INCHES, HEADER_INCHES, ROW_INCHES = 11, 0.9, 0.8
 # Text stays text, and the same results give the same file.
 SVG_SETTINGS = {"svg.fonttype": "none", "svg.hashsalt": "tailrace"}

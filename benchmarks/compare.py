@@ -9,7 +9,8 @@ from typing import Any
 
 from benchmarks import options
 from benchmarks.engines import OURS, PEERS, Engines, Worker
-from benchmarks.models import FORMATS, MODELS, Shape, gguf_weight_bytes
+from benchmarks.ik_llama import IkLlama
+from benchmarks.models import CHECKPOINTS, FORMATS, USUAL_FORMATS, Shape, gguf_weight_bytes
 from benchmarks.report import write_report
 from benchmarks.results import Recorder, Speed, read_runs
 from benchmarks.tuning import best_for_long_context
@@ -22,9 +23,9 @@ SETTLE_SECONDS = 0.3
 
 def main() -> None:
     parser = options.make_parser(__doc__)
-    options.add_choices(parser, "--models", MODELS, ["360M", "1.7B"])
-    options.add_choices(parser, "--formats", FORMATS)
-    options.add_choices(parser, "--cells", CELLS)
+    options.add_choices(parser, "--models", CHECKPOINTS, ["360M", "1.7B"])
+    options.add_choices(parser, "--formats", FORMATS, USUAL_FORMATS)
+    options.add_choices(parser, "--cells", CELLS, [cell for cell in CELLS if cell != "long_prefill"])
     options.add_choices(parser, "--engines", OURS + PEERS, ["tailrace", *PEERS])
     options.add_round_flags(parser)
     parser.add_argument("--setup_only", action="store_true", help="makes peers and model files, and stops")
@@ -45,7 +46,7 @@ def main() -> None:
         for name in args.engines:
             for format in engines.formats_of(name, args.formats):
                 engines.peers.gguf(model, format)
-                with engines.start(name, model, format) as worker:
+                with engines.start_timed(name, model, format) as worker:
                     recorder.run.versions[name] = worker.version()
     if not args.setup_only:
         for model in args.models:
@@ -63,7 +64,9 @@ def compare_model(engines: Engines, recorder: Recorder, model: str, args: argpar
                 continue
             sizes = Shape.of(model), gguf_weight_bytes(engines.peers.gguf(model, format))
             with ExitStack() as stack:
-                workers = {n: stack.enter_context(engines.start(n, model, format, **used[n])) for n in used}
+                workers = {
+                    n: stack.enter_context(engines.start_timed(n, model, format, **used[n])) for n in used
+                }
                 for cell in cells:
                     speed = Speed(model, format, cell, CELLS[cell].shrunk(args.shrink), *sizes, settings=used)
                     recorder.run.speeds.append(speed)
@@ -80,14 +83,15 @@ def compare_model(engines: Engines, recorder: Recorder, model: str, args: argpar
         compare_cells(["long"], best)
 
 
-def compare_cell(workers: dict[str, Worker], recorder: Recorder, speed: Speed, rounds: int) -> None:
+def compare_cell(workers: dict[str, Worker | IkLlama], recorder: Recorder, speed: Speed, rounds: int) -> None:
     workload, vocab_size = speed.workload, speed.shape.vocab_size
     # Where only the steps are timed, the warm-up leaves the context in each engine's cache.
     keeps_context = workload.counted == "steps"
     warm_up = workload if keeps_context else Workload(workload.requests, 64 // workload.requests, 2, "output")
     prompts = warm_up.fresh_prompts(vocab_size)
     for worker in workers.values():
-        worker.generate(prompts, 2)
+        if isinstance(worker, Worker):  # The other warms itself up in each call.
+            worker.generate(prompts, 2)
 
     for order in rotations(list(workers), rounds):
         if not keeps_context:
@@ -97,6 +101,8 @@ def compare_cell(workers: dict[str, Worker], recorder: Recorder, speed: Speed, r
             timing = workers[name].generate(prompts, workload.new_tokens)
             rate = workload.tokens_per_second(timing)
             speed.rounds.setdefault(name, []).append(round(rate, 3))
+            if name == "tailrace" and keeps_context:
+                speed.read_bytes_per_s.append(measure_limits(recorder.run.setting.threads).read_bytes_per_s)
             recorder.save()
             label = f"{speed.model} {speed.format} {speed.cell} {name}"
             print(f"{label:40} {rate:8.1f} tokens/s {timing.last_seconds:7.1f} s", file=sys.stderr)

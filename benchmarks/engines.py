@@ -8,13 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from benchmarks.models import CHECKPOINTS
+from benchmarks.ik_llama import IkLlama
+from benchmarks.models import CHECKPOINTS, LOADED_FORMATS
 from benchmarks.peers import NO_TELEMETRY, OPENVINO_FORMATS, Peers
 from benchmarks.workers.protocol import Timing
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 OURS = ("tailrace", "tailrace-int8-kv")
-PEERS = ("llama.cpp", "openvino")
+PEERS = ("llama.cpp", "ik_llama.cpp", "openvino")
+WORKER_PEERS = ("llama.cpp", "openvino")
 
 
 class Worker:
@@ -68,11 +70,15 @@ class Engines:
     threads: int
     safetensors: bool = False
     """Whether Tailrace loads the hub's checkpoint instead of the GGUF file."""
+    ik_llama: Path | None = None
+    """The folder of its programs. Without one, that peer is left out."""
 
     def supports(self, engine: str, format: str) -> bool:
         if engine == "openvino":
             return format in OPENVINO_FORMATS
-        return not (engine in OURS and self.safetensors and format == "q4_k_m")
+        if engine == "ik_llama.cpp":
+            return self.ik_llama is not None
+        return not (engine in OURS and self.safetensors) or format in LOADED_FORMATS
 
     def formats_of(self, engine: str, formats: list[str]) -> list[str]:
         return [format for format in formats if self.supports(engine, format)]
@@ -82,6 +88,12 @@ class Engines:
             return {"model": str(self.peers.gguf(model, format)), "threads": self.threads}
         quantization = {} if format == "bf16" else {"quantization": format}
         return {"model": CHECKPOINTS[model], "threads": self.threads, **quantization}
+
+    def start_timed(self, engine: str, model: str, format: str, **settings: Any) -> Worker | IkLlama:
+        """Unlike `start`, it takes the peer that gives no logits too."""
+        if engine == "ik_llama.cpp" and self.ik_llama:
+            return IkLlama(self.ik_llama, self.peers.gguf(model, format), self.threads)
+        return self.start(engine, model, format, **settings)
 
     def start(self, engine: str, model: str, format: str, **settings: Any) -> Worker:
         peers, log = self.peers, self.peers.log(engine)

@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import tailrace
 from benchmarks import options
 from benchmarks.client import completion, run_clients
-from benchmarks.models import MODELS, Shape, checkpoint_folder
+from benchmarks.models import CHECKPOINTS, FORMATS, Shape, checkpoint_folder
 from benchmarks.servers import Server, tailrace_server
 from benchmarks.summary import Spread
 from benchmarks.table import markdown_table
@@ -24,16 +24,22 @@ KV_VALUE_BYTES = 2
 
 def main() -> None:
     parser = options.make_parser(__doc__)
-    parser.set_defaults(safetensors=True)
-    parser.add_argument("--model", choices=MODELS, default="135M", help="of SmolLM2")
+    parser.add_argument("--model", choices=CHECKPOINTS, default="135M", help="SmolLM2's are named by size")
+    parser.add_argument(
+        "--format", choices=FORMATS, help="serves a GGUF file in place of the hub's checkpoint"
+    )
     parser.add_argument("--starts", type=options.count, default=7, help="timed, after one that is not")
     parser.add_argument("--idle_seconds", type=options.count, default=10, help="to watch the idle server")
     parser.add_argument("--shrink", type=options.count, default=1, help="divides the long prompts")
     args = parser.parse_args()
+    args.safetensors |= args.format is None
     engines, recorder = options.begin(args)
     recorder.run.versions["tailrace"] = tailrace.__version__
-    settings, log = engines.tailrace_options(args.model, "bf16"), engines.peers.log("tailrace-server")
-    weight_bytes = sum(file.stat().st_size for file in checkpoint_folder(args.model).glob("*.safetensors"))
+    settings = engines.tailrace_options(args.model, args.format or "bf16")
+    log, files = engines.peers.log("tailrace-server"), checkpoint_folder(args.model).glob("*.safetensors")
+    weight_bytes = sum(
+        file.stat().st_size for file in (files if args.safetensors else [Path(settings["model"])])
+    )
     shape = Shape.of(args.model)
     block_bytes = tailrace.KvCacheConfig().tokens_per_block * shape.kv_values_per_token * KV_VALUE_BYTES
 
@@ -55,7 +61,7 @@ def main() -> None:
         percent = psutil.Process(server.process.pid).cpu_percent(args.idle_seconds)
     recorder.add(part="idle", model=args.model, seconds=args.idle_seconds, percent_of_a_core=percent)
     rows.append(["Idle CPU", f"{percent:.1f}% of a core", ""])
-    print(f"SmolLM2-{args.model}, {recorder.run.setting.describe()}\n")
+    print(f"{CHECKPOINTS[args.model]}, {recorder.run.setting.describe()}\n")
     print(markdown_table(["", "Measured", "1.15 × weights + KV in use + 150 MB"], rows))
 
 

@@ -20,7 +20,7 @@ def limit_tokens_per_second(
     quantized: bool,
     kv_value_bytes: int,
 ) -> float:
-    """Each step takes the longer of its reading and its arithmetic. Attention is counted as float."""
+    """Each step takes the longer of its reading and its arithmetic. Attention runs at the 16-bit rate."""
     hidden, layers, requests = shape.hidden_size, shape.num_hidden_layers, workload.requests
     kv_weights = hidden * shape.kv_width
     layer_weights = kv_weights + 2 * hidden * hidden + 3 * hidden * shape.intermediate_size

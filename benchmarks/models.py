@@ -11,7 +11,10 @@ from tailrace.checkpoint import Checkpoint
 
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
 CHECKPOINTS = MODELS | {"SmolLM3-3B": "HuggingFaceTB/SmolLM3-3B"}
-FORMATS = ("bf16", "q8_0", "q4_0", "q4_k_m")
+USUAL_FORMATS = ("bf16", "q8_0", "q4_0", "q4_k_m")
+FORMATS = (*USUAL_FORMATS, "q4_0_mixed", "q6_k", "q4_k", "iq4_xs", "q3_k_m")
+# Tailrace can make these from safetensors.
+LOADED_FORMATS = ("bf16", "q8_0", "q4_0", "q6_k", "q4_k", "iq4_xs")
 
 _GGUF_SCALAR_BYTES = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
 _GGUF_STRING = 8

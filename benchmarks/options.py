@@ -19,6 +19,7 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
     add("--results", type=Path, help="the JSON file to add to, if not results.json in the work folder")
     add("--threads", type=count, default=2, help="for every engine")
     add("--isa", choices=LLAMA_ISA_OPTIONS, default="native", help="holds every engine to this")
+    add("--ik_llama", type=Path, help="a folder with ik_llama.cpp's llama-bench and llama-batched-bench")
     add("--safetensors", action="store_true", help="Tailrace loads the hub's checkpoint, not the GGUF file")
     return parser
 
@@ -51,5 +52,6 @@ def begin(args: argparse.Namespace) -> tuple[Engines, Recorder]:
     os.environ.pop("TAILRACE_ISA", None)
     if args.isa != "native":
         os.environ["TAILRACE_ISA"] = args.isa
-    engines = Engines(Peers(args.work_dir.expanduser().resolve(), args.isa), args.threads, args.safetensors)
+    peers = Peers(args.work_dir.expanduser().resolve(), args.isa)
+    engines = Engines(peers, args.threads, args.safetensors, args.ik_llama)
     return engines, Recorder(results_path(args), args.threads, args.isa, args.safetensors)

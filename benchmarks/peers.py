@@ -26,7 +26,7 @@ LLAMA_OPTIONS = [
     "-DLLAMA_USE_PREBUILT_UI=OFF",
 ]
 # These files have the quantizer's own choice of type for each matrix. The others have one type for all.
-LLAMA_MIXTURES = {"q4_k_m": "Q4_K_M", "q4_0_mixed": "Q4_0"}
+LLAMA_MIXTURES = {"q4_k_m": "Q4_K_M", "q3_k_m": "Q3_K_M", "q4_0_mixed": "Q4_0"}
 LLAMA_ISA_OPTIONS = {
     "native": ["-DGGML_NATIVE=ON"],
     "avx2": [

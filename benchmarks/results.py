@@ -50,6 +50,8 @@ class Speed(msgspec.Struct):
     """Tokens per second by engine. Those at the same index were measured back to back."""
     settings: dict[str, dict[str, Any]] = {}
     """By engine: what a trial chose in place of its worker's defaults."""
+    read_bytes_per_s: list[float] = []
+    """In a decode cell, the best of a plain read loop right after each of Tailrace's rounds."""
 
 
 class Accuracy(msgspec.Struct):

@@ -16,7 +16,7 @@ import tailrace
 from benchmarks import options
 from benchmarks.client import completion, gaps_of, run_clients
 from benchmarks.compare import SETTLE_SECONDS
-from benchmarks.engines import OURS, PEERS, Engines
+from benchmarks.engines import OURS, WORKER_PEERS, Engines
 from benchmarks.models import FORMATS, MODELS, Shape
 from benchmarks.peers import LLAMA_PACKAGE
 from benchmarks.results import Recorder
@@ -42,7 +42,7 @@ def main() -> None:
     parser.add_argument("--model", choices=MODELS, default="360M", help="of SmolLM2")
     parser.add_argument("--format", choices=FORMATS, default="q4_0", help="of the weights")
     parser.add_argument("--clients", type=options.count, nargs="+", default=[1, 8, 32], help="at once")
-    options.add_choices(parser, "--busy_engines", OURS + PEERS, ["tailrace"])
+    options.add_choices(parser, "--busy_engines", OURS + WORKER_PEERS, ["tailrace"])
     options.add_round_flags(parser)
     args = parser.parse_args()
     engines, recorder = options.begin(args)

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 from benchmarks.engines import OURS, PEERS
 from benchmarks.limits import Limits, best_limits, limit_tokens_per_second
-from benchmarks.models import FORMATS, MODELS
+from benchmarks.models import CHECKPOINTS, FORMATS
 from benchmarks.results import Accuracy, Run, Setting, Speed
 from benchmarks.workloads import CELLS
 
@@ -15,6 +15,7 @@ ENGINE_TITLES = {
     "tailrace": "Tailrace",
     "tailrace-int8-kv": "Tailrace, 8-bit KV",
     "llama.cpp": "llama.cpp",
+    "ik_llama.cpp": "ik_llama.cpp",
     "openvino": "OpenVINO",
 }
 
@@ -59,6 +60,15 @@ def share_of_limit(speed: Speed, engine: str, limits: Limits | None) -> float | 
     )
 
 
+def share_of_read_loop(speed: Speed) -> float | None:
+    """What Tailrace reads in a decode cell, against the read loop that ran in turn with it."""
+    if not speed.read_bytes_per_s:
+        return None
+    context = speed.workload.prompt_tokens + speed.workload.new_tokens / 2
+    step_bytes = speed.weight_bytes + 2 * context * speed.shape.kv_values_per_token
+    return Spread.of_ratios(speed.rounds["tailrace"], speed.read_bytes_per_s).median * step_bytes
+
+
 @dataclass
 class Section:
     """One model in one setting."""
@@ -73,7 +83,7 @@ class Section:
 
     @property
     def title(self) -> str:
-        return f"SmolLM2-{self.model}, {self.setting.describe()}"
+        return f"{'SmolLM2-' * self.model[0].isdigit()}{self.model}, {self.setting.describe()}"
 
     @property
     def engines(self) -> list[str]:
@@ -88,7 +98,7 @@ def merge(runs: Sequence[Run]) -> list[Section]:
         readings = [reading for run in alike for reading in run.limits]
         speeds = {(s.model, s.format, s.cell): (s, run) for run in alike for s in run.speeds if s.rounds}
         accuracies = {(a.model, a.format, a.engine): (a, run) for run in alike for a in run.accuracies}
-        for model in MODELS:
+        for model in CHECKPOINTS:
             section = Section(setting, model, best_limits(readings) if readings else None)
             timed = [speeds[key] for f in FORMATS for cell in CELLS if (key := (model, f, cell)) in speeds]
             scored = [entry for key, entry in accuracies.items() if key[0] == model]

@@ -6,7 +6,13 @@ from collections.abc import Iterable, Sequence
 from benchmarks.engines import OURS, PEERS
 from benchmarks.models import FORMATS
 from benchmarks.results import Speed
-from benchmarks.summary import ENGINE_TITLES, Section, ratio_to_faster_peer, share_of_limit
+from benchmarks.summary import (
+    ENGINE_TITLES,
+    Section,
+    ratio_to_faster_peer,
+    share_of_limit,
+    share_of_read_loop,
+)
 
 OPENVINO_NOTE = (
     "OpenVINO runs formats of its own: fp16 in the BF16 rows, per-channel int8 in the Q8_0 rows, "
@@ -51,9 +57,10 @@ def _speed_columns(section: Section, speed: Speed) -> dict[str, str]:
         columns[ENGINE_TITLES[engine]] = rate_text(statistics.median(rates)) if rates else ""
     for engine, suffix in zip(OURS, ("", ", 8-bit KV"), strict=True):
         ratio, share = ratio_to_faster_peer(speed, engine), share_of_limit(speed, engine, section.limits)
-        columns[f"To the faster peer{suffix}"] = ratio.text(unit="×") if ratio else ""
+        columns[f"To the fastest peer{suffix}"] = ratio.text(unit="×") if ratio else ""
         columns[f"Of the limit{suffix}"] = f"{share:.0%}" if share else ""
-    return columns
+    share = share_of_read_loop(speed)
+    return columns | {"Of a read loop": f"{share:.0%}" if share else ""}
 
 
 def _speed_note(section: Section) -> str:

@@ -48,6 +48,7 @@ CELLS = {
     "decode": Workload(1, 16, 65, "steps"),
     "batch": Workload(16, 128, 64, "output"),
     "long": Workload(1, 4096, 65, "steps"),
+    "long_prefill": Workload(1, 8000, 1, "prompt"),
 }
 
 
