@@ -21,7 +21,9 @@ void bind_device(nb::module_& module) {
              new (self) ThreadPool(threads, std::move(nodes));
            })
       .def("keep_for_ever", [](nb::handle self) { self.inc_ref(); });
-  nb::class_<Device>(module, "Device").def(nb::init<const std::string&, std::shared_ptr<ThreadPool>>());
+  nb::class_<Device>(module, "Device")
+      .def(nb::init<const std::string&, std::shared_ptr<ThreadPool>>())
+      .def_prop_ro("has_int16", [](const Device& self) { return bool(self.kernels->attention_int16.store); });
   nb::enum_<Format>(module, "Format")
       .value("float32", Format::f32)
       .value("float16", Format::f16)
@@ -53,7 +55,8 @@ void bind_device(nb::module_& module) {
       .value("nvfp4", Format::nvfp4)
       .value("fp8", Format::fp8)
       .value("block_fp8", Format::block_fp8)
-      .value("mixed", Format::mixed);
+      .value("mixed", Format::mixed)
+      .value("int16", Format::i16);
   module.def("set_codebook", [](Format format, Array<const uint8_t, 2> ranks) {
     set_codebook(format, {ranks.data(), ranks.size()});
   });
@@ -86,6 +89,9 @@ void bind_storage(nb::module_& module) {
             new (self) Matrix(device, format, std::move(sources), inputs, gated, copy_of(bias));
           },
           "device"_a, "format"_a, "sources"_a, "inputs"_a, "gated"_a, "bias"_a.none())
+      .def("prefer_int16", &Matrix::prefer_int16)
+      .def_prop_ro("is_int16", &Matrix::is_int16)
+      .def_prop_ro("largest_code", [](const Matrix& self) { return self.kernels().largest_code; })
       .def_prop_ro("inputs", &Matrix::inputs)
       .def_prop_ro("outputs", &Matrix::outputs)
       .def_prop_ro("bytes", &Matrix::bytes);

@@ -2,13 +2,11 @@
 // row is summed in the same order. A masked position has weight 0 and changes no sum.
 #pragma once
 
-#include "kernels/kernels.h"
+#include "kernels/attention_span.h"
 #include "kernels/rounding.h"
-#include "kernels/rowwise.h"
 
 namespace tailrace::TAILRACE_ISA {
 
-constexpr int BLOCK_VECTORS = BLOCK / LANES;
 // With more than 8 query rows, their addresses and inputs no longer fit in registers.
 constexpr int ATTENTION_ROWS = smaller(8, ACCUMULATORS / BLOCK_VECTORS);
 
@@ -53,22 +51,6 @@ struct BlockProduct {
   float* out;
   ptrdiff_t out_stride;
   bool adds;  // or starts from zero
-};
-
-// Prefetch pointers into the next span. While one slice of this span is read, a quarter of a slice is
-// prefetched from each, since several streams get more memory bandwidth than one.
-template <class Stored>
-struct Ahead {
-  static constexpr int STREAMS = 4, SLICE_SHARE = slice_bytes(sizeof(Stored)) / STREAMS;
-  const uint8_t* streams[STREAMS];
-
-  // For rows `row` to `row + STREAMS` of the slices.
-  ALWAYS_INLINE void fetch(int row) const {
-    UNROLL for (const uint8_t* stream : streams) {
-      UNROLL for (int line = 0; line < SLICE_SHARE * STREAMS / BLOCK; line += 64)
-          __builtin_prefetch(stream + unsigned(row) * SLICE_SHARE / BLOCK + line, 0, 2);
-    }
-  }
 };
 
 struct NothingAhead {
@@ -128,23 +110,10 @@ NEVER_INLINE void multiply_rows(int rows, BlockProduct product, Numbers b, int c
   }
 }
 
-struct Range {
-  int begin, end;
-};
-
-inline void cap_scores(float* scores, Range computed, float cap) {
-  for (int i = computed.begin; i < computed.end; i += LANES)
-    store(scores + i, soft_cap(load(scores + i), cap));
-}
-
 // Turns `computed` scores into weights, which are 0 outside `seen`. Writes the maximum and the total.
 inline void softmax(float* scores, Range computed, Range seen, float* statistics) {
-  for (int i = computed.begin; i < seen.begin && i < computed.end; i++) scores[i] = -INF;
-  for (int i = seen.end > computed.begin ? seen.end : computed.begin; i < computed.end; i++) scores[i] = -INF;
-  Floats tops = splat(-0x1p127f), total{};  // finite, so that a row that sees nothing gets no NaN
-  for (int i = computed.begin; i < computed.end; i += 2 * LANES)
-    tops = max(tops, max(load(scores + i), load(scores + i + LANES)));
-  float top = max_of(tops);
+  const float top = masked_maximum(scores, computed, seen);
+  Floats total{};
   constexpr int COUNT = smaller(4, BLOCK_VECTORS);
   for (int i = computed.begin; i < computed.end; i += COUNT * LANES) {
     Floats weights[COUNT], sum{};
@@ -158,25 +127,17 @@ inline void softmax(float* scores, Range computed, Range seen, float* statistics
   statistics[1] = sum_of(total);
 }
 
-// One task's work on one span. Positions and blocks are counted from the start of the span.
 template <class Stored>
-class SpanAttention {
+class SpanAttention : Span {
  public:
   SpanAttention(const AttentionTask& task, int span, float* summaries, float* scratch)
-      : task_(task),
-        span_(span),
-        rows_(task.tokens * task.group),
-        padded_(round_up(task.head_dim, BLOCK)),
-        seen_{seen_by(0).begin, seen_by(rows_ - 1).end},
-        first_block_(seen_.begin / BLOCK),
-        end_block_(ceil_div(seen_.end, BLOCK)),
+      : Span(task, span),
         scores_(scratch),
         queries_(scratch + rows_ * SCORES_STRIDE),
         summaries_(summaries) {}
 
-  void run() {
-    find_next_span();
-    scale_queries();
+  void run(bool has_queries) {
+    if (!has_queries) scale_queries();
     for (int block = first_block_; block < end_block_; block++) score(block);
     for (int row = 0; task_.cap && row < rows_; row++)
       cap_scores(scores_ + row * SCORES_STRIDE, {first_block_ * BLOCK, end_block_ * BLOCK}, task_.cap);
@@ -193,7 +154,6 @@ class SpanAttention {
 
  private:
   static constexpr bool IS_SCALED = sizeof(Stored) == 1;
-  static constexpr int SPAN_BLOCKS = SPAN / BLOCK;
   static constexpr int WIDENED_BLOCKS = 4;  // half of an L1 cache
   static constexpr int WIDENED_ROWS = WIDENED_BLOCKS * BLOCK;
 
@@ -201,49 +161,19 @@ class SpanAttention {
   bool widens() const { return rows_ > (IS_SCALED ? 1 : 3) * ATTENTION_ROWS; }
   static int slice_at(int dimension) { return dimension / BLOCK * SLICE<Stored>; }
 
-  Range seen_by(int row) const {
-    int token = row / task_.group, after = task_.position + token + 1 - span_ * SPAN;
-    return {after > task_.window ? after - task_.window : 0,
-            smaller(task_.end_seen_by(token) - span_ * SPAN, SPAN)};
-  }
-
   // Past the last token lies what an earlier owner of the block left, which may not be finite.
   int tokens_in(int block, int blocks) const { return smaller(seen_.end - block * BLOCK, blocks * BLOCK); }
 
-  static const Stored* keys_of(const AttentionTask& task, int block) {
-    return reinterpret_cast<const Stored*>(task.cache + task.blocks[block] * task.block_stride);
-  }
-
-  const Stored* keys_of(int block) const { return keys_of(task_, span_ * SPAN_BLOCKS + block); }
+  const Stored* keys_of(int block) const { return reinterpret_cast<const Stored*>(head_in(block)); }
   const Stored* values_of(int block) const { return keys_of(block) + slice_at(padded_); }
 
-  // The span that this thread is likely to read next: the task's, or else the next task's first.
-  void find_next_span() {
-    bool continues = span_ + 1 < task_.end_span() || !task_.next;
-    const AttentionTask& task = continues ? task_ : *task_.next;
-    int first = smaller(continues ? span_ + 1 : task.first_span(), task.end_span() - 1) * SPAN_BLOCKS;
-    next_count_ = smaller(SPAN_BLOCKS, ceil_div(task.end_seen_by(task.tokens - 1), BLOCK) - first);
-    for (int i = 0; i < next_count_; i++)
-      next_[i] = reinterpret_cast<const uint8_t*>(keys_of(task, first + i));
-  }
-
-  // The next span is cut into eighths of a block, and each stream gets a quarter of those. Reading a
-  // block's keys or values takes each stream one eighth further.
   Ahead<Stored> ahead_of(int block, bool are_values, int dimension) const {
-    constexpr int SHARE = Ahead<Stored>::SLICE_SHARE;
-    int progress =
-        smaller(block - first_block_ + are_values * (end_block_ - first_block_), 2 * next_count_ - 1);
-    Ahead<Stored> ahead;
-    UNROLL for (int stream = 0; stream < 4; stream++) {
-      unsigned eighth = stream * 2 * next_count_ + progress;
-      ahead.streams[stream] = next_[eighth / 8] + (eighth % 8 * padded_ + dimension) / BLOCK * SHARE;
-    }
-    return ahead;
+    return Span::ahead_of<Stored>(block, are_values, dimension);
   }
 
   void scale_queries() {
     for (int row = 0; row < rows_; row++) {
-      const float* q = task_.q.row(row / task_.group) + row % task_.group * task_.head_dim;
+      const float* q = query_of(row);
       for (int d = 0; d < task_.head_dim; d += LANES)
         store(queries_ + row * padded_ + d, load_first(q + d, task_.head_dim - d) * task_.scale);
     }
@@ -295,38 +225,13 @@ class SpanAttention {
                   NothingAhead());
   }
 
-  const AttentionTask& task_;
-  const int span_, rows_, padded_;
-  const Range seen_;  // by any row
-  const int first_block_, end_block_;
   float *const scores_, *const queries_, *const summaries_;
-  const uint8_t* next_[SPAN_BLOCKS];
-  int next_count_;
   alignas(64) float widened_[WIDENED_ROWS * BLOCK];
 };
 
 template <class Stored>
-void summarize(const AttentionTask& task, int span, float* summaries, float* scratch) {
-  SpanAttention<Stored>(task, span, summaries, scratch).run();
-}
-
-inline void merge_summaries(float* total, const float* next, int rows, int head_dim) {
-  const int padded = round_up(head_dim, BLOCK), stride = summary_floats(head_dim);
-  for (int row = 0; row < rows; row++, total += stride, next += stride) {
-    if (next[padded + 1] == 0) continue;
-    if (total[padded + 1] == 0) {
-      memcpy(total, next, (padded + 2) * sizeof(float));
-      continue;
-    }
-    float top = total[padded] > next[padded] ? total[padded] : next[padded];
-    Floats factors[] = {splat(total[padded] - top), splat(next[padded] - top)};
-    exp_negative(factors);
-    auto [keep, take] = factors;
-    for (int d = 0; d < padded; d += LANES)
-      store(total + d, fma(load(total + d), keep, load(next + d) * take));
-    total[padded] = top;
-    total[padded + 1] = total[padded + 1] * keep[0] + next[padded + 1] * take[0];
-  }
+void summarize(const AttentionTask& task, int span, float* summaries, float* scratch, bool has_queries) {
+  SpanAttention<Stored>(task, span, summaries, scratch).run(has_queries);
 }
 
 }  // namespace tailrace::TAILRACE_ISA

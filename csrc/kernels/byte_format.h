@@ -8,23 +8,25 @@
 
 namespace tailrace::TAILRACE_ISA {
 
-template <int PARTS, int CENTRE, bool HAS_OFFSET, int DROPPED_BITS>
-struct ByteInputs {
-  struct Activations {
-    int8_t codes[GROUP];
-    float scale;
-    union {
-      float total;          // of the scaled codes, for the offset
-      int32_t multipliers;  // one for each half of a lane, with DROPPED_BITS
-    };
-    int32_t starts[2];
+struct ByteActivations {
+  int8_t codes[GROUP];
+  float scale;
+  union {
+    float total;          // of the scaled codes, for the offset
+    int32_t multipliers;  // one for each half of a lane, with DROPPED_BITS
   };
+  int32_t starts[2];  // what each part's sum starts from
 
-  static constexpr int ACTIVATION_BYTES = sizeof(Activations);
+  ALWAYS_INLINE Ints step(int index) const { return Ints{} + load<int32_t>(codes + 4 * index); }
+};
+
+template <int PARTS, int CENTRE, bool HAS_OFFSET, int DROPPED_BITS, int LARGEST = 127>
+struct ByteInputs {
+  static constexpr int ACTIVATION_BYTES = sizeof(ByteActivations), LARGEST_CODE = LARGEST;
 
   static ALWAYS_INLINE void pack_group(const Floats (&values)[GROUP / LANES], uint8_t* out) {
-    auto& packed = *reinterpret_cast<Activations*>(out);
-    Rounded rounded = round_group<(DROPPED_BITS > 0)>(values);
+    auto& packed = *reinterpret_cast<ByteActivations*>(out);
+    Rounded rounded = round_group<(DROPPED_BITS > 0), LARGEST>(values);
     packed.scale = rounded.scale * (1 << DROPPED_BITS);
     narrow_group(packed.codes, rounded.codes);
 
@@ -54,6 +56,31 @@ struct ByteInputs {
   }
 };
 
+// Adds one part's integer sum to a row's float sum. Every kernel does it this way, so they give the same
+// bits.
+template <bool HAS_OFFSET>
+ALWAYS_INLINE void add_part(Floats& sum, Ints dot, Floats scale, Floats offset, const ByteActivations& x) {
+  sum = fma(to_floats(dot), scale * x.scale, sum);
+  if (HAS_OFFSET) sum = fma(offset, splat(x.total), sum);
+}
+
+// Where they fit beside the integer sums, a tall tile's float sums stay in registers.
+constexpr bool keeps_sums(int rows) { return rows > 3 && 4 * rows <= ACCUMULATORS; }
+
+// As for_each_group, for such a tile, which has one panel.
+template <int ROWS, int PREFETCHES, class Body>
+ALWAYS_INLINE void for_each_group_in_registers(const Tile& tile, Body body) {
+  auto [weights, stride, panels, groups, packed_x, prefetcher, out] = tile;
+  auto* x = reinterpret_cast<const ByteActivations*>(packed_x);
+  Floats sums[ROWS][2];
+  UNROLL for (int i = 0; i < 2 * ROWS; i++) sums[i / 2][i % 2] = out[i / 2][i % 2];
+  for (int group = 0; group < groups; group++, x += ROWS) {
+    prefetcher.request(PREFETCHES, 1, 0);
+    body(weights, group, x, sums);
+  }
+  UNROLL for (int i = 0; i < 2 * ROWS; i++) out[i / 2][i % 2] = sums[i / 2][i % 2];
+}
+
 template <Format FORMAT, class Panel = IntegerPanel<FORMAT>>
 struct ByteFormat : Panel {
   static constexpr int PARTS = Panel::PARTS;
@@ -67,23 +94,30 @@ struct ByteFormat : Panel {
   static constexpr int DROPPED_BITS = SUMS_IN_HALVES && Panel::FILLS_BYTES ? 3 : 0;
 
   using Inputs = ByteInputs<PARTS, CENTRE, HAS_OFFSET, DROPPED_BITS>;
-  using Activations = typename Inputs::Activations;
 
   static constexpr int TILE_ROWS = BYTE_TILE_ROWS;
-  static constexpr int ACTIVATION_BYTES = sizeof(Activations);
+  static constexpr int ACTIVATION_BYTES = sizeof(ByteActivations);
   static constexpr int PREFETCHES = ceil_div(IntegerPanel<FORMAT>::GROUP_BYTES, 64);
 
-  static constexpr int streams(int) { return MAX_STREAMS; }
+  static constexpr int streams(int rows) { return keeps_sums(rows) ? 1 : MAX_STREAMS; }
 
   template <int ROWS>
   static NEVER_INLINE void multiply(const Tile& tile) {
-    for_each_group<Activations, ROWS, PREFETCHES>(
-        tile, [](auto... arguments) INLINED { multiply_group<ROWS>(arguments...); });
+    auto body = [](auto... arguments) INLINED { multiply_group<ROWS>(arguments...); };
+    if constexpr (keeps_sums(ROWS)) return for_each_group_in_registers<ROWS, PREFETCHES>(tile, body);
+    for_each_group<ByteActivations, ROWS, PREFETCHES>(tile, body);
+  }
+
+  // The offset that goes with sums that are centred on CENTRE.
+  static ALWAYS_INLINE Floats offset_of(const uint8_t* panel, Place place, Floats scale, int vector) {
+    if (!HAS_OFFSET) return Floats{};
+    const Floats offset = Panel::scale_of(panel, place, 1, vector);
+    return CENTRE == Panel::ZERO ? offset : fma(scale, splat(CENTRE - Panel::ZERO), offset);
   }
 
  private:
   template <int ROWS>
-  static ALWAYS_INLINE void multiply_group(const uint8_t* panel, int index, const Activations* x,
+  static ALWAYS_INLINE void multiply_group(const uint8_t* panel, int index, const ByteActivations* x,
                                            Floats (*sums)[2]) {
     auto place = Panel::place_of(index);
     UNROLL for (int part = 0; part < PARTS; part++) {
@@ -95,19 +129,18 @@ struct ByteFormat : Panel {
         if (ROWS > 2) forget(group);
         Words low = Panel::codes_of(group, step, 0), high = Panel::codes_of(group, step, 1);
         UNROLL for (int row = 0; row < ROWS; row++) {
-          Ints inputs = Ints{} + load<int32_t>(x[row].codes + 4 * step);
+          Ints inputs = x[row].step(step);
           add_byte_products<DROPPED_BITS>(dots[row][0], low, inputs);
           add_byte_products<DROPPED_BITS>(dots[row][1], high, inputs);
         }
       }
       UNROLL for (int v = 0; v < 2; v++) {
-        Floats scale = Panel::scale_of(panel, place, part, v), offset{};
-        if (HAS_OFFSET) offset = Panel::scale_of(panel, place, 1, v);
-        if (CENTRE != Panel::ZERO) offset = fma(scale, splat(CENTRE - Panel::ZERO), offset);
+        const Floats scale = Panel::scale_of(panel, place, part, v),
+                     offset = offset_of(panel, place, scale, v);
         UNROLL for (int row = 0; row < ROWS; row++) {
           Ints dot = byte_sums(dots[row][v], Ints{} + (DROPPED_BITS ? x[row].multipliers : 0x10001));
-          Floats sum = fma(to_floats(dot), scale * x[row].scale, sums[row][v]);
-          sums[row][v] = HAS_OFFSET ? fma(offset, splat(x[row].total), sum) : sum;
+          add_part<HAS_OFFSET>(sums[row][v], dot, scale, offset, x[row]);
+          if (keeps_sums(ROWS)) settle(sums[row][v]);
         }
       }
     }
@@ -151,8 +184,9 @@ struct UnpackingFormat : ByteFormat<FORMAT> {
   }
 };
 
-// The portable kernels gain too little to pay for compiling it.
+// Only formats with runs take that long. The portable kernels gain too little to pay for compiling it.
 template <Format FORMAT>
-using RunFormat = std::conditional_t<(ACCUMULATORS > 8), UnpackingFormat<FORMAT>, ByteFormat<FORMAT>>;
+using PlainFormat = std::conditional_t<(ACCUMULATORS > 8 && coding_of(FORMAT).run > 1),
+                                       UnpackingFormat<FORMAT>, ByteFormat<FORMAT>>;
 
 }  // namespace tailrace::TAILRACE_ISA

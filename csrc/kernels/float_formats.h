@@ -5,16 +5,16 @@
 
 namespace tailrace::TAILRACE_ISA {
 
-// A panel is [input / RUN][channel][input % RUN]. `Self` gives one turn's `weights_of(run, turn)`;
-// a turn multiplies as many inputs as fit a lane. With BLOCK_GROUPS, a float for each channel comes before
+// A panel is [input / RUN][channel][input % RUN]. `Self` gives one turn's `weights_of(run, turn)`,
+// which meets one input. With BLOCK_GROUPS, a float for each channel comes before
 // each so many groups, and scales their sum.
-template <class Self, class Weight, class Input, int RUN, int BLOCK_GROUPS = 0>
+template <class Self, class Weight, int RUN, int BLOCK_GROUPS = 0>
 struct FloatFormat {
   using Inputs = Self;
   static constexpr int TILE_ROWS = ACCUMULATORS / 2;
   static constexpr int GROUP_BYTES =
       PANEL * (GROUP * sizeof(Weight) + (BLOCK_GROUPS ? sizeof(float) / BLOCK_GROUPS : 0));
-  static constexpr int ACTIVATION_BYTES = GROUP * sizeof(Input);
+  static constexpr int ACTIVATION_BYTES = GROUP * sizeof(float);
   static constexpr int PREFETCHES = GROUP_BYTES / 64;
 
   static constexpr int streams(int rows) { return rows > 4 ? 1 : smaller(MAX_STREAMS, TILE_ROWS / rows); }
@@ -35,19 +35,15 @@ struct FloatFormat {
 
   static ALWAYS_INLINE void pack_group(const Floats (&values)[GROUP / LANES], uint8_t* out) {
     UNROLL for (int i = 0; i < GROUP / LANES; i++)
-        narrow(reinterpret_cast<Input*>(out) + i * LANES, values[i]);
-  }
-
-  static ALWAYS_INLINE void accumulate(Floats& sum, Floats weights, Floats inputs) {
-    add_product(sum, weights, inputs);
+        store(reinterpret_cast<float*>(out) + i * LANES, values[i]);
   }
 
   template <int ROWS, int PANELS = streams(ROWS)>
   static NEVER_INLINE void multiply(const Tile& tile) {
     if constexpr (PANELS > 1)
       if (tile.panels < PANELS) return multiply<ROWS, PANELS - 1>(tile);
-    constexpr int STEP_TURNS = 4, STEP_INPUTS = STEP_TURNS * sizeof(float) / sizeof(Input);
-    constexpr int STEP_BYTES = STEP_INPUTS * PANEL * sizeof(Weight);
+    constexpr int STEP_TURNS = 4;
+    constexpr int STEP_BYTES = STEP_TURNS * PANEL * sizeof(Weight);
     auto [weights, stride, panels, groups, x, prefetcher, out] = tile;
     Floats sums[PANELS * ROWS][2];
     UNROLL for (int i = 0; i < 2 * PANELS * ROWS; i++) sums[i / 2][i % 2] =
@@ -57,7 +53,7 @@ struct FloatFormat {
     for (int group = 0; group < groups; group++, x += (ROWS - 1) * ACTIVATION_BYTES) {
       if constexpr (BLOCK_GROUPS > 0)
         if (group % BLOCK_GROUPS == 0) scales = weights, weights += PANEL * sizeof(float);
-      _Pragma("GCC unroll 1") for (int step = 0; step < GROUP / STEP_INPUTS; step++) {
+      _Pragma("GCC unroll 1") for (int step = 0; step < GROUP / STEP_TURNS; step++) {
         prefetcher.request(STEP_BYTES / 64, PANELS, stride);
         UNROLL for (int turn = 0; turn < STEP_TURNS; turn++, x += sizeof(float)) {
           UNROLL for (int panel = 0; panel < PANELS; panel++) {
@@ -65,8 +61,8 @@ struct FloatFormat {
             Floats high = Self::weights_of(weights + panel * stride, turn, 1);
             UNROLL for (int row = 0; row < ROWS; row++) {
               Floats inputs = splat(load<float>(x + row * ACTIVATION_BYTES));
-              Self::accumulate(sums[panel * ROWS + row][0], low, inputs);
-              Self::accumulate(sums[panel * ROWS + row][1], high, inputs);
+              add_product(sums[panel * ROWS + row][0], low, inputs);
+              add_product(sums[panel * ROWS + row][1], high, inputs);
             }
           }
         }
@@ -86,13 +82,13 @@ struct FloatFormat {
   }
 };
 
-struct SingleFloats : FloatFormat<SingleFloats, float, float, 1> {
+struct SingleFloats : FloatFormat<SingleFloats, float, 1> {
   static ALWAYS_INLINE Floats weights_of(const uint8_t* step, int turn, int vector) {
     return load(step + (2 * turn + vector) * sizeof(Floats));
   }
 };
 
-struct HalfFloats : FloatFormat<HalfFloats, Half, float, 1> {
+struct HalfFloats : FloatFormat<HalfFloats, Half, 1> {
   using Inputs = SingleFloats;
   using Expanded = SingleFloats;
   static constexpr int EXPANDS_FROM_ROWS = 3 * TILE_ROWS, RUN = 1;
@@ -107,22 +103,7 @@ struct HalfFloats : FloatFormat<HalfFloats, Half, float, 1> {
   }
 };
 
-#ifdef TAILRACE_SIMD_BF16
-
-// The activations are rounded to bfloat16 too, for twice the rate.
-struct Bfloats : FloatFormat<Bfloats, Bfloat, Bfloat, 2> {
-  static ALWAYS_INLINE Floats weights_of(const uint8_t* step, int turn, int vector) {
-    return SingleFloats::weights_of(step, turn, vector);
-  }
-
-  static ALWAYS_INLINE void accumulate(Floats& sum, Floats weights, Floats inputs) {
-    add_pair_products(sum, weights, inputs);
-  }
-};
-
-#else
-
-struct Bfloats : FloatFormat<Bfloats, Bfloat, float, 2> {
+struct Bfloats : FloatFormat<Bfloats, Bfloat, 2> {
   using Inputs = SingleFloats;
 
   static ALWAYS_INLINE Floats weights_of(const uint8_t* step, int turn, int vector) {
@@ -130,7 +111,5 @@ struct Bfloats : FloatFormat<Bfloats, Bfloat, float, 2> {
     return turn % 2 ? widen_second(pairs) : Floats(load<Words>(pairs) << 16);
   }
 };
-
-#endif
 
 }  // namespace tailrace::TAILRACE_ISA

@@ -16,13 +16,16 @@ enum class Format {
   // Their stored rows are as checkpoint/scaled.py describes.
   nvfp4, fp8, block_fp8,
   // A gated matrix whose halves keep their different formats.
-  mixed
+  mixed,
+  // 16-bit floats, rounded to integers for speed. Some instruction sets lack it.
+  i16
   // clang-format on
 };
-constexpr int FORMATS = int(Format::mixed) + 1;
+constexpr int FORMATS = int(Format::i16) + 1;
 
 // Inputs that share a scale. Rows of every format are padded with zeros to whole groups.
 constexpr int GROUP = 32;
+constexpr int INT16_RUN = 8;  // groups that share a scale in int16
 constexpr int FP8_BLOCK = 128, NVFP4_BLOCK = 16;
 
 constexpr int8_t IQ4_NL_VALUES[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
@@ -111,6 +114,9 @@ struct CodedGroup {
   Half scale, offset;
   int8_t steps[4];  // each part's, and then each part's for the offset
 };
+
+// For Q4_K, Q6_K and IQ4_XS. Returns false if float16 cannot hold the run's scale.
+using QuantizeRun = bool (*)(Format, const float* values, CodedGroup* groups);
 
 // How a format with a codebook stores its codes. An index picks an entry, which has a rank for each weight.
 struct Indexing {

@@ -11,7 +11,7 @@
 namespace tailrace::TAILRACE_ISA {
 
 constexpr int STEPS = GROUP / 4;
-constexpr int BYTE_TILE_ROWS = LANES == 16 ? 8 : smaller(6, ACCUMULATORS / 2);
+constexpr int BYTE_TILE_ROWS = smaller(6, ACCUMULATORS / 2);
 constexpr bool SUMS_IN_HALVES = BYTE_PRODUCT == ByteProduct::unsigned_pairs;
 
 // Offsets into a panel.

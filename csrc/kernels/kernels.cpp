@@ -11,9 +11,21 @@
 #include "kernels/logits.h"
 #include "kernels/low_bit_format.h"
 #include "kernels/mixed_format.h"
+#include "kernels/quantize.h"
 #include "kernels/recurrent.h"
 #include "kernels/rowwise.h"
 #include "kernels/scaled_formats.h"
+
+#ifdef HAS_INT16_PRODUCTS
+#include "kernels/int16_attention.h"
+#include "kernels/int16_format.h"
+#endif
+#if defined(TAILRACE_SIMD_AVX512) && defined(TAILRACE_SIMD_VNNI)
+#include "kernels/amx_tiles.h"
+#include "kernels/winograd_tiles.h"
+#elif defined(TAILRACE_SIMD_NEON)
+#include "kernels/i8mm_tiles.h"
+#endif
 
 #define QUOTED(text) #text
 #define NAME_OF(isa) QUOTED(isa)
@@ -21,13 +33,14 @@
 namespace tailrace::TAILRACE_ISA {
 
 // `F` are the weight formats, in the order of `Format`.
-template <class... F>
-constexpr Kernels kernels_with() {
-  static_assert(sizeof...(F) + 1 == FORMATS);
-  return {
-      .name = NAME_OF(TAILRACE_ISA),
+template <class Int16, class... F>
+constexpr Kernels kernels_with(const char* name) {
+  static_assert(sizeof...(F) == int(Format::mixed));
+  Kernels kernels = {
+      .name = name,
       .lanes = LANES,
       .matmul = {matmul_kernels<F>()..., MixedFormat<F...>::kernels()},
+      .quantize_run = quantize_run,
       .attention_f32 = {store_token<float>, summarize<float>},
       .attention_f16 = {store_token<Half>, summarize<Half>},
       .attention_int8 = {store_token<int8_t>, summarize<int8_t>},
@@ -52,20 +65,58 @@ constexpr Kernels kernels_with() {
       .multiply_floats = multiply_floats,
       .multiply_bytes = multiply_bytes,
   };
+#ifdef HAS_INT16_PRODUCTS
+  kernels.matmul[int(Format::i16)] = matmul_kernels<Int16>();
+  kernels.attention_int16 = {Int16Attention::store_token, Int16Attention::summarize};
+#endif
+  return kernels;
 }
 
-// NVFP4's table of codes is doubled, which makes up for half of E4M3_UNIT.
-extern const Kernels kernels =
-    kernels_with<SingleFloats, HalfFloats, Bfloats, ByteFormat<Format::q8_0>, ByteFormat<Format::q4_0>,
-                 ByteFormat<Format::q4_1>, ByteFormat<Format::q5_0>, ByteFormat<Format::q5_1>,
-                 RunFormat<Format::q4_k>, RunFormat<Format::q5_k>, RunFormat<Format::q6_k>,
-                 ByteFormat<Format::iq4_nl>, ByteFormat<Format::mxfp4>, RunFormat<Format::iq4_xs>,
-                 LowBitFormat<Format::q2_k>, LowBitFormat<Format::q3_k>, IndexedFormat<Format::iq1_s>,
-                 IndexedFormat<Format::iq1_m>, IndexedFormat<Format::iq2_xxs>, IndexedFormat<Format::iq2_xs>,
-                 IndexedFormat<Format::iq2_s>, IndexedFormat<Format::iq3_xxs>, IndexedFormat<Format::iq3_s>,
-                 IndexedFormat<Format::tq1_0>, IndexedFormat<Format::tq2_0>, IndexedFormat<Format::q1_0>,
-                 IndexedFormat<Format::q2_0>,
-                 ChannelScaled<ByteFormat<Format::nvfp4>, sizeof(CodedGroup), int(0.5f / E4M3_UNIT)>,
-                 ChannelScaled<Fp8Floats<0>, GROUP, int(1 / E4M3_UNIT)>, Fp8Floats<FP8_BLOCK / GROUP>>();
+// `Byte` gives the formats of kernels/byte_format.h. NVFP4's table of codes is doubled, which makes up for
+// half of E4M3_UNIT.
+template <template <Format> class Byte, class Int16>
+constexpr Kernels kernel_set(const char* name) {
+  using enum Format;
+  return kernels_with<Int16, SingleFloats, HalfFloats, Bfloats, Byte<q8_0>, Byte<q4_0>, Byte<q4_1>,
+                      Byte<q5_0>, Byte<q5_1>, Byte<q4_k>, Byte<q5_k>, Byte<q6_k>, Byte<iq4_nl>, Byte<mxfp4>,
+                      Byte<iq4_xs>, LowBitFormat<q2_k>, LowBitFormat<q3_k>, IndexedFormat<iq1_s>,
+                      IndexedFormat<iq1_m>, IndexedFormat<iq2_xxs>, IndexedFormat<iq2_xs>,
+                      IndexedFormat<iq2_s>, IndexedFormat<iq3_xxs>, IndexedFormat<iq3_s>,
+                      IndexedFormat<tq1_0>, IndexedFormat<tq2_0>, IndexedFormat<q1_0>, IndexedFormat<q2_0>,
+                      ChannelScaled<Byte<nvfp4>, sizeof(CodedGroup), int(0.5f / E4M3_UNIT)>,
+                      ChannelScaled<Fp8Floats<0>, GROUP, int(1 / E4M3_UNIT)>, Fp8Floats<FP8_BLOCK / GROUP>>(
+      name);
+}
+
+#ifdef HAS_INT16_PRODUCTS
+extern const Kernels kernels = kernel_set<PlainFormat, Int16Format<>>(NAME_OF(TAILRACE_ISA));
+#else
+extern const Kernels kernels = kernel_set<PlainFormat, void>(NAME_OF(TAILRACE_ISA));
+#endif
 
 }  // namespace tailrace::TAILRACE_ISA
+
+// These sets differ from the one above only in their matmuls of many rows, so they share its other code.
+#if defined(TAILRACE_SIMD_AVX512) && defined(TAILRACE_SIMD_VNNI)
+
+namespace tailrace::avx512_zen {
+using namespace TAILRACE_ISA;
+template <Format FORMAT>
+using Byte =
+    std::conditional_t<IntegerPanel<FORMAT>::FILLS_BYTES, PlainFormat<FORMAT>, WinogradFormat<FORMAT>>;
+extern const Kernels kernels = kernel_set<Byte, Int16Format<true>>("avx512_zen");
+}  // namespace tailrace::avx512_zen
+
+namespace tailrace::amx {
+using namespace TAILRACE_ISA;
+extern const Kernels kernels = kernel_set<AmxByteFormat, AmxInt16Format>("amx");
+}  // namespace tailrace::amx
+
+#elif defined(TAILRACE_SIMD_NEON)
+
+namespace tailrace::i8mm {
+using namespace TAILRACE_ISA;
+extern const Kernels kernels = kernel_set<I8mmFormat, void>("i8mm");
+}  // namespace tailrace::i8mm
+
+#endif

@@ -83,20 +83,21 @@ struct MatmulKernels {
   // How many panels one tile of this many rows can read side by side.
   int (*streams)(int rows);
   int activation_group_bytes;  // one group of one row
-  int weight_group_bytes;      // one group of one panel
+  size_t (*panel_bytes)(int groups);
   // Rows are `stride` bytes apart, in their unpacked form. Fills one vector of a panel.
   void (*pack_weights)(const uint8_t* rows, size_t stride, int groups, int vector, uint8_t* panel);
   void (*unpack_channel)(const uint8_t* panel, int channel, int inputs, float* out);
   void (*pack_activations)(const Product&, int tile);
   void (*multiply)(const Product&, const ProductChunk&);
+  int largest_code;  // of activations, if they are rounded to 8 bits
 };
 
 // ---- Attention ----
 //
 // One head's part of a block holds its keys, then its values, in slices of BLOCK dimensions. A
 // slice of keys is [dimension][token] and one of values is [token][dimension]; in 8 bits, each is
-// followed by a scale for each token. Softmax runs over spans of SPAN positions counted from
-// position 0, and spans are merged in order.
+// followed by a scale for each token. kernels/int16_attention.h describes int16. Softmax runs over spans of
+// SPAN positions counted from position 0, and spans are merged in order.
 
 constexpr int BLOCK = 32;
 constexpr int SPAN = 8 * BLOCK;
@@ -121,9 +122,13 @@ struct AttentionTask {
   size_t block_stride;
   const int32_t* blocks;
   const AttentionTask* next;  // likely to run after this one, or null
+  int shared_spans;           // at the start, which another task has done
 
+  __attribute__((always_inline)) const uint8_t* head_in(int block) const {
+    return cache + blocks[block] * block_stride;
+  }
   __attribute__((always_inline)) int first_span() const {
-    return position < window ? 0 : (position + 1 - window) / SPAN;
+    return position < window ? shared_spans : (position + 1 - window) / SPAN;
   }
   __attribute__((always_inline)) int end_seen_by(int token) const {
     const int own = position + token;
@@ -143,8 +148,8 @@ static constexpr int attention_scratch_floats(int rows, int head_dim) {
 
 struct AttentionKernels {
   void (*store)(const float* key, const float* value, int head_dim, int token, uint8_t* head);
-  // Writes one summary for each row.
-  void (*summarize)(const AttentionTask&, int span, float* summaries, float* scratch);
+  // Writes one summary for each row. The scratch `has_queries` if its last use was for the same task.
+  void (*summarize)(const AttentionTask&, int span, float* summaries, float* scratch, bool has_queries);
 };
 
 // ---- MLA and sparse attention ----
@@ -203,7 +208,8 @@ struct Kernels {
   const char* name;
   int lanes;
   MatmulKernels matmul[FORMATS];
-  AttentionKernels attention_f32, attention_f16, attention_int8;
+  QuantizeRun quantize_run;
+  AttentionKernels attention_f32, attention_f16, attention_int8, attention_int16;
   // Merges two partial softmax results, as split-KV needs. A sum of 0 marks a row with no positions yet.
   void (*merge_summaries)(float* total, const float* next, int rows, int head_dim);
   RowKernels rows_f32, rows_f16;

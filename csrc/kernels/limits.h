@@ -42,10 +42,11 @@ double repeat_products(int turns, int products_per_lane, Step step) {
   return 2.0 * turns * ACCUMULATORS * LANES * products_per_lane;
 }
 
+// The products that 16-bit weights use.
 inline double multiply_floats(int turns) {
-#ifdef TAILRACE_SIMD_BF16
-  return repeat_products<Floats, Floats, Floats>(turns, 2,
-                                                 [](auto&... operands) { add_pair_products(operands...); });
+#ifdef HAS_INT16_PRODUCTS
+  return repeat_products<Ints, Ints, Ints>(turns, 2,
+                                           [](auto&... operands) { add_int16_products(operands...); });
 #else
   return repeat_products<Floats, Floats, Floats>(turns, 1,
                                                  [](auto&... operands) { add_product(operands...); });

@@ -8,7 +8,8 @@
 
 namespace tailrace::TAILRACE_ISA {
 
-constexpr int PREFETCH_BYTES = 2048;      // over all streams
+constexpr int PREFETCH_BYTES = 2048;  // over all streams
+constexpr int LONGEST_RUN = 8;
 constexpr int EXPANDED_BYTES = 17 << 10;  // 16 KB of weights, and their scales
 
 // The group that a row ends in, or one after it. Out of line, because it is rare and long.
@@ -17,13 +18,15 @@ inline NEVER_INLINE void load_last_group(const float* from, int count, float* gr
 }
 
 template <class F>
-void pack_activations(const Product& product, int tile) {
+NEVER_INLINE void pack_activations(const Product& product, int tile) {
   int first = product.tiles.start(tile), height = product.tiles.start(tile + 1) - first;
   int inputs = product.x.columns;
   uint8_t* packed = product.packed_x + size_t(first) * product.groups * F::ACTIVATION_BYTES;
   for (int row = 0; row < height; row++) {
     const float* x = product.x.row(product.x_rows ? product.x_rows[first + row] : first + row);
     float scale = product.norm ? inverse_rms(x, inputs, product.epsilon) : 1;
+    constexpr bool HAS_RUNS = requires { F::pack_run; };
+    alignas(64) float run[LONGEST_RUN * GROUP];
     for (int group = 0; group < product.groups; group++) {
       const int at = group * GROUP;
       const float *from = x + at, *norm = product.norm ? product.norm + at : nullptr;
@@ -37,9 +40,31 @@ void pack_activations(const Product& product, int tile) {
       if (norm) {
         UNROLL for (int i = 0; i < GROUP / LANES; i++) values[i] = values[i] * scale * load(norm + i * LANES);
       }
-      F::pack_group(values, packed + (size_t(group) * height + row) * F::ACTIVATION_BYTES);
+      const size_t stride = height * F::ACTIVATION_BYTES;
+      uint8_t* out = packed + group * stride + row * F::ACTIVATION_BYTES;
+      if constexpr (HAS_RUNS) {
+        const int index = group % F::RUN;
+        memcpy(run + index * GROUP, values, sizeof values);
+        if (index == F::RUN - 1 || group == product.groups - 1)
+          F::pack_run(run, index + 1, out - index * stride, stride);
+      } else {
+        F::pack_group(values, out);
+      }
     }
   }
+}
+
+template <class F>
+bool expands(const Product& product) {
+  if constexpr (requires { typename F::Expanded; }) return product.tiles.rows >= F::EXPANDS_FROM_ROWS;
+  return false;
+}
+
+template <class F>
+void pack_activations_for(const Product& product, int tile) {
+  if constexpr (requires { typename F::ExpandedInputs; })
+    if (expands<F>(product)) return pack_activations<typename F::ExpandedInputs>(product, tile);
+  pack_activations<typename F::Inputs>(product, tile);
 }
 
 template <int ROWS>
@@ -159,6 +184,13 @@ Prefetcher pace(const uint8_t* start, int group_bytes, int tiles) {
   return {start, ceil_div(group_bytes, F::PREFETCHES * tiles)};
 }
 
+// Of a panel's first groups.
+template <class F>
+ALWAYS_INLINE size_t bytes_of(int groups) {
+  if constexpr (requires { F::bytes_of; }) return F::bytes_of(groups);
+  return size_t(groups) * F::GROUP_BYTES;
+}
+
 // Formats that are costly to dequantize do it once for all tiles, in pieces that fit the cache.
 template <class F>
 void multiply_expanded(const Product& product, const ProductChunk& chunk, Tile tile, size_t panel_bytes) {
@@ -169,21 +201,32 @@ void multiply_expanded(const Product& product, const ProductChunk& chunk, Tile t
   tile.weights = expanded;
   for (int first = 0; first < product.groups; first += GROUPS) {
     tile.groups = smaller(GROUPS, product.groups - first);
-    for (int group = 0; group < tile.groups; group += F::RUN)
-      F::expand(weights + size_t(first + group) * F::GROUP_BYTES, expanded + group * Expanded::GROUP_BYTES);
-    tile.prefetcher = pace<Expanded>(weights + panel_bytes + size_t(first) * F::GROUP_BYTES, F::GROUP_BYTES,
+    for (int group = 0; group < tile.groups; group += F::RUN) {
+      const uint8_t* run = weights + bytes_of<F>(first + group);
+      uint8_t* out = expanded + group * Expanded::GROUP_BYTES;
+      if constexpr (requires { F::expand(run, out); }) {
+        F::expand(run, out);
+      } else {
+        F::expand(run, out, tile.groups - group);  // Its last run may be short.
+      }
+    }
+    tile.prefetcher = pace<Expanded>(weights + panel_bytes + bytes_of<F>(first), F::GROUP_BYTES,
                                      chunk.end_tile - chunk.first_tile);
     multiply_tiles(TILE_KERNEL<Expanded>, product, chunk, first, tile);
   }
+}
+
+template <class F>
+size_t panel_bytes_of(int groups) {
+  if constexpr (requires { F::TRAILER_BYTES; }) return bytes_of<F>(groups) + F::TRAILER_BYTES;
+  return bytes_of<F>(groups);
 }
 
 // Fills `sums`, as [panel][row].
 template <class F>
 NEVER_INLINE void sum_products(const Product& product, const ProductChunk& chunk, Floats (*sums)[2]) {
   constexpr bool HAS_SCALES = requires { F::TRAILER_BYTES; };
-  const size_t groups_bytes = size_t(product.groups) * F::GROUP_BYTES;
-  size_t panel_bytes = groups_bytes;
-  if constexpr (HAS_SCALES) panel_bytes += F::TRAILER_BYTES;
+  const size_t panel_bytes = panel_bytes_of<F>(product.groups);
   int first_row = product.tiles.start(chunk.first_tile),
       rows = product.tiles.start(chunk.end_tile) - first_row;
   int tiles = chunk.end_tile - chunk.first_tile;
@@ -193,20 +236,27 @@ NEVER_INLINE void sum_products(const Product& product, const ProductChunk& chunk
             .panels = chunk.panels,
             .groups = product.groups,
             .sums = sums};
-  bool expanded = false;
   if constexpr (requires { typename F::Expanded; })
-    if ((expanded = rows >= F::EXPANDS_FROM_ROWS)) multiply_expanded<F>(product, chunk, tile, panel_bytes);
+    if (expands<F>(product)) multiply_expanded<F>(product, chunk, tile, panel_bytes);
   if constexpr (most_direct_rows<F>() > 0) {
-    if (!expanded) {
+    if (!expands<F>(product)) {
       // One tile streams the weights. Several tiles reuse them, and between them fetch the next panel
       // at an even pace, so that memory and arithmetic overlap.
-      size_t distance = tiles > 1 ? panel_bytes : PREFETCH_BYTES / chunk.panels;
-      tile.prefetcher = pace<F>(tile.weights + distance, F::GROUP_BYTES, tiles);
-      multiply_tiles(TILE_KERNEL<F>, product, chunk, 0, tile);
+      int piece = product.groups;
+      if constexpr (requires { F::PIECE_GROUPS; }) piece = tiles > 1 ? F::PIECE_GROUPS : piece;
+      for (int first = 0; first < product.groups; first += piece) {
+        Tile part = tile;
+        part.groups = smaller(piece, product.groups - first);
+        part.weights += bytes_of<F>(first);
+        size_t distance =
+            tiles > 1 ? bytes_of<F>(smaller(piece, product.groups)) : PREFETCH_BYTES / chunk.panels;
+        part.prefetcher = pace<F>(part.weights + distance, F::GROUP_BYTES, tiles);
+        multiply_tiles(TILE_KERNEL<F>, product, chunk, first, part);
+      }
     }
   }
   for (int panel = 0; HAS_SCALES && panel < chunk.panels; panel++) {
-    const uint8_t* scales = tile.weights + panel * tile.panel_stride + groups_bytes;
+    const uint8_t* scales = tile.weights + panel * tile.panel_stride + bytes_of<F>(product.groups);
     for (int row = panel * rows; row < (panel + 1) * rows; row++)
       for (int v = 0; v < 2; v++) sums[row][v] *= load(scales + v * sizeof(Floats));
   }
@@ -225,8 +275,11 @@ void multiply(const Product& product, const ProductChunk& chunk) {
 template <class F>
 constexpr MatmulKernels matmul_kernels() {
   using Inputs = typename F::Inputs;
-  return {F::TILE_ROWS,    F::streams,        Inputs::ACTIVATION_BYTES, F::GROUP_BYTES,
-          F::pack_weights, F::unpack_channel, pack_activations<Inputs>, multiply<F>};
+  int largest_code = 127;
+  if constexpr (requires { Inputs::LARGEST_CODE; }) largest_code = Inputs::LARGEST_CODE;
+  return {F::TILE_ROWS,    F::streams,        Inputs::ACTIVATION_BYTES, panel_bytes_of<F>,
+          F::pack_weights, F::unpack_channel, pack_activations_for<F>,  multiply<F>,
+          largest_code};
 }
 
 }  // namespace tailrace::TAILRACE_ISA

@@ -31,7 +31,7 @@ struct MixedFormat {
   }
 
   static void pack(const Product& product, int tile) {
-    static constexpr void (*PACK[])(const Product&, int) = {pack_activations<typename F::Inputs>...};
+    static constexpr void (*PACK[])(const Product&, int) = {pack_activations_for<F>...};
     for (int half = 0; half < 2; half++)
       PACK[int(half_of(product, half).format)](product_of(product, half), tile);
   }

@@ -21,12 +21,12 @@ struct Rounded {
   Ints multipliers;
 };
 
-// Codes reach 127, and the multipliers are 1.
+// Codes reach LARGEST, and the multipliers are 1.
 //
 // With BY_PAIRS, the sum of each pair of codes stays within 128 too. That coarsens them, so the first
 // pairs and the second pairs of every four each get a multiplier, in lanes 0 and 2, which more than
 // makes up for it.
-template <bool BY_PAIRS = false>
+template <bool BY_PAIRS = false, int LARGEST = 127>
 ALWAYS_INLINE Rounded round_group(const Floats (&values)[GROUP_VECTORS]) {
   constexpr int LARGEST_MULTIPLIER = BY_PAIRS ? 1 << 14 : 1;
   // Magnitudes are compared as integers, which puts NaN above everything.
@@ -39,9 +39,9 @@ ALWAYS_INLINE Rounded round_group(const Floats (&values)[GROUP_VECTORS]) {
   UNROLL for (int bit = 1; bit < LANES; bit *= 2) if (bit != 2) tops = higher(tops, swap_lanes(tops, bit));
   Floats top = Floats(higher(tops, swap_lanes(tops, 2)));
 
-  Rounded rounded{.scale = top[0] / (127 * LARGEST_MULTIPLIER), .multipliers = Ints{} + 1};
+  Rounded rounded{.scale = top[0] / (LARGEST * LARGEST_MULTIPLIER), .multipliers = Ints{} + 1};
   if (!(top[0] > 1e-24f && top[0] < INF)) return rounded;
-  Floats inverse = float(127 * LARGEST_MULTIPLIER) / top;
+  Floats inverse = float(LARGEST * LARGEST_MULTIPLIER) / top;
   if (BY_PAIRS) {
     rounded.multipliers += __builtin_convertvector(Floats(tops) * inverse * (1.f / 127), Ints);
     inverse /= to_floats(rounded.multipliers);

@@ -8,7 +8,7 @@
 namespace tailrace::TAILRACE_ISA {
 
 // What FP8 in blocks expands into, one panel at a time.
-struct BlockFloats : FloatFormat<BlockFloats, float, float, 1, FP8_BLOCK / GROUP> {
+struct BlockFloats : FloatFormat<BlockFloats, float, 1, FP8_BLOCK / GROUP> {
   static constexpr int LEAST_ROWS = 2;
 
   template <int ROWS>
@@ -23,8 +23,8 @@ struct BlockFloats : FloatFormat<BlockFloats, float, float, 1, FP8_BLOCK / GROUP
 
 // With BLOCK_GROUPS, so many groups share a scale for each channel, which lies in front of them.
 template <int BLOCK_GROUPS>
-struct Fp8Floats : FloatFormat<Fp8Floats<BLOCK_GROUPS>, E4m3, float, 2, BLOCK_GROUPS> {
-  using Base = FloatFormat<Fp8Floats, E4m3, float, 2, BLOCK_GROUPS>;
+struct Fp8Floats : FloatFormat<Fp8Floats<BLOCK_GROUPS>, E4m3, 2, BLOCK_GROUPS> {
+  using Base = FloatFormat<Fp8Floats, E4m3, 2, BLOCK_GROUPS>;
   using Inputs = SingleFloats;
   using Expanded = std::conditional_t<BLOCK_GROUPS != 0, BlockFloats, SingleFloats>;
   static constexpr int EXPANDS_FROM_ROWS = 3, RUN = BLOCK_GROUPS ? BLOCK_GROUPS : 1;

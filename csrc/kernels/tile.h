@@ -3,10 +3,12 @@
 //   GROUP_BYTES, ACTIVATION_BYTES   the size of one group of a panel, and of a row
 //   PREFETCHES                      the requests that it makes for each group
 //   pack_weights, unpack_channel    into and out of a panel
-//   Inputs                          has pack_group, for one group of one row of activations
+//   Inputs                          has pack_group for one group of a row of activations, or pack_run for RUN
 //   multiply<ROWS>(tile)
 // It may also name a format `Expanded` that gives the same bits faster, with expand(run, out) for
 // RUN groups, and EXPANDS_FROM_ROWS. It then needs `multiply` only for fewer rows than that.
+// With PIECE_GROUPS, many rows go through so many groups at a time, which then stay in the cache.
+// ExpandedInputs, if there is one, packs the activations for it, in as many bytes.
 // An Expanded format with LEAST_ROWS never meets a shorter tile.
 #pragma once
 

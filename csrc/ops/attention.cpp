@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "ops/ops.h"
+#include "ops/shared_prefixes.h"
 
 namespace tailrace::ops {
 namespace {
@@ -16,6 +17,11 @@ constexpr int TASKS_PER_THREAD = 8;
 struct Run {
   int row, tokens;
   int end;  // as in AttentionTask
+};
+
+struct Task : AttentionTask {
+  const float* earlier = nullptr;  // the merged summaries of its shared spans
+  float* kept = nullptr;           // if set, its merged summaries go here, and it writes no output
 };
 
 struct Attention {
@@ -32,6 +38,7 @@ struct Attention {
 
   const AttentionKernels& kernels_of(const Device& device) const {
     if (cache->shape.format == Format::q8_0) return device.kernels->attention_int8;
+    if (cache->shape.format == Format::i16) return device.kernels->attention_int16;
     return cache->shape.format == Format::f32 ? device.kernels->attention_f32 : device.kernels->attention_f16;
   }
 
@@ -115,71 +122,125 @@ struct Attention {
     }
   }
 
-  void attend_whole(const Device& device, const AttentionTask& task, Scratch& scratch) const {
+  void finish(const Task& task, const float* total) const {
+    if (!task.kept) return write_output(task, total);
+    std::copy_n(total, summaries_floats(task.tokens), task.kept);
+  }
+
+  void attend_whole(const Device& device, const Task& task, Scratch& scratch) const {
     size_t floats = summaries_floats(task.tokens);
     float* total = scratch.get<float>(2 * floats + scratch_floats(task));
     float *next = total + floats, *working = next + floats;
-    kernels_of(device).summarize(task, task.first_span(), total, working);
-    for (int span = task.first_span() + 1; span < task.end_span(); span++) {
-      kernels_of(device).summarize(task, span, next, working);
-      device.kernels->merge_summaries(total, next, task.tokens * task.group, task.head_dim);
+    if (task.earlier) std::copy_n(task.earlier, floats, total);
+    for (int span = task.first_span(); span < task.end_span(); span++) {
+      const bool is_later = span > task.first_span(), merges = is_later || task.earlier;
+      kernels_of(device).summarize(task, span, merges ? next : total, working, is_later);
+      if (merges) device.kernels->merge_summaries(total, next, task.tokens * task.group, task.head_dim);
     }
-    write_output(task, total);
+    finish(task, total);
   }
 
   // Split-KV attention. It does the same sums and merges as attend_whole, in the same order.
-  void attend_by_span(const Device& device, const std::vector<AttentionTask>& tasks) const {
+  void attend_by_span(const Device& device, const std::vector<Task>& tasks) const {
     struct Piece {
-      const AttentionTask* task;
+      const Task* task;
       int span;
       size_t offset;
     };
     std::vector<Piece> pieces;
     std::vector<size_t> offsets{0};
-    for (const AttentionTask& task : tasks) {
-      size_t offset = offsets.back();
-      for (int span = task.first_span(); span < task.end_span();
-           span++, offset += summaries_floats(task.tokens))
+    for (const Task& task : tasks) {
+      size_t floats = summaries_floats(task.tokens), offset = offsets.back() + (task.earlier ? floats : 0);
+      for (int span = task.first_span(); span < task.end_span(); span++, offset += floats)
         pieces.push_back({&task, span, offset});
       offsets.push_back(offset);
     }
     float* summaries = device.pool->shared.get<float>(offsets.back());
     device.pool->run(pieces.size(), [&](int chunk, Scratch& scratch) {
       auto [task, span, offset] = pieces[chunk];
-      kernels_of(device).summarize(*task, span, summaries + offset,
-                                   scratch.get<float>(scratch_floats(*task)));
+      kernels_of(device).summarize(*task, span, summaries + offset, scratch.get<float>(scratch_floats(*task)),
+                                   false);
     });
     device.pool->run(tasks.size(), [&](int chunk, Scratch&) {
-      const AttentionTask& task = tasks[chunk];
+      const Task& task = tasks[chunk];
       size_t floats = summaries_floats(task.tokens);
       float* total = summaries + offsets[chunk];
+      if (task.earlier) std::copy_n(task.earlier, floats, total);
       for (size_t next = offsets[chunk] + floats; next < offsets[chunk + 1]; next += floats)
         device.kernels->merge_summaries(total, summaries + next, task.tokens * task.group, task.head_dim);
-      write_output(task, total);
+      finish(task, total);
     });
   }
 
-  void operator()(const Device& device, const Batch& batch, int rows) const {
-    std::vector<Run> runs = find_runs(batch, rows);
-    std::vector<AttentionTask> tasks;
-    bool has_spans = false;
-    // Head by head, so that each thread's share has both short and long tasks.
-    for (int head = 0; head < cache->shape.heads; head++) {
-      for (Run run : runs) {
-        tasks.push_back(task_of(batch, run, head));
-        has_spans |= tasks.back().end_span() - tasks.back().first_span() > 1;
-      }
-    }
+  void attend(const Device& device, std::vector<Task>& tasks) const {
     for (size_t i = 1; i < tasks.size(); i++) tasks[i - 1].next = &tasks[i];
-    // All rows are stored first: a sequence may read blocks that another fills in this very step.
-    device.pool->run(k.data ? tasks.size() : 0, [&](int chunk, Scratch&) {
-      store(device, batch, runs[chunk % runs.size()], chunk / runs.size());
-    });
-    int threads = device.pool->size();
+    const bool has_spans =
+        std::ranges::any_of(tasks, [](const Task& task) { return task.end_span() - task.first_span() > 1; });
+    const int threads = device.pool->size();
     if (has_spans && threads > 1 && tasks.size() < size_t(TASKS_PER_THREAD) * threads)
       return attend_by_span(device, tasks);
     device.pool->run(tasks.size(),
                      [&](int chunk, Scratch& scratch) { attend_whole(device, tasks[chunk], scratch); });
+  }
+
+  std::vector<SharedPrefix> find_prefixes(const Batch& batch, const std::vector<Run>& runs) const {
+    std::vector<PrefixReader> readers;
+    for (size_t i = 0; window == INT_MAX && runs.size() > 1 && i < runs.size(); i++) {
+      const int spans = batch.positions[runs[i].row] / SPAN, rows = runs[i].tokens * group();
+      if (spans && rows <= TASK_ROWS / 4)
+        readers.push_back({int(i), rows, blocks_of(batch, runs[i].row), spans});
+    }
+    return shared_prefixes(std::move(readers), TASK_ROWS);
+  }
+
+  // Attends to each prefix once, for all of its runs, and lets their tasks go on from there. The result
+  // holds the summaries that those tasks refer to.
+  std::vector<float> attend_prefixes(const Device& device, const Batch& batch, const std::vector<Run>& runs,
+                                     std::vector<Task>& tasks) const {
+    const std::vector<SharedPrefix> prefixes = find_prefixes(batch, runs);
+    size_t tokens = 0;
+    for (const SharedPrefix& prefix : prefixes)
+      for (int run : prefix.runs) tokens += runs[run].tokens;
+    const int heads = cache->shape.heads, width = group() * head_dim();
+    std::vector<float> queries(tokens * q.columns), summaries(heads * summaries_floats(tokens));
+    float *next_query = queries.data(), *next_summary = summaries.data();
+    std::vector<Task> shared;
+    for (int head = 0; head < heads; head++) {
+      for (const SharedPrefix& prefix : prefixes) {
+        Task& whole = shared.emplace_back(tasks[head * runs.size() + prefix.runs[0]]);
+        whole.q = {next_query, width};
+        whole.tokens = whole.position = 0;
+        whole.end = prefix.spans * SPAN;
+        whole.reach = INT_MAX;
+        whole.kept = next_summary;
+        for (int run : prefix.runs) {
+          Task& own = tasks[head * runs.size() + run];
+          for (int token = 0; token < own.tokens; token++)
+            next_query = std::copy_n(own.q.row(token), width, next_query);
+          own.shared_spans = prefix.spans;
+          own.earlier = next_summary;
+          next_summary += summaries_floats(own.tokens);
+          whole.tokens += own.tokens;
+        }
+      }
+    }
+    attend(device, shared);
+    return summaries;
+  }
+
+  void operator()(const Device& device, const Batch& batch, int rows) const {
+    require(kernels_of(device).store, "attention: this instruction set has no kernel for the KV cache");
+    std::vector<Run> runs = find_runs(batch, rows);
+    std::vector<Task> tasks;
+    // Head by head, so that each thread's share has both short and long tasks.
+    for (int head = 0; head < cache->shape.heads; head++)
+      for (Run run : runs) tasks.push_back({task_of(batch, run, head)});
+    // All rows are stored first: a sequence may read blocks that another fills in this very step.
+    device.pool->run(k.data ? tasks.size() : 0, [&](int chunk, Scratch&) {
+      store(device, batch, runs[chunk % runs.size()], chunk / runs.size());
+    });
+    const std::vector<float> prefix_summaries = attend_prefixes(device, batch, runs, tasks);
+    attend(device, tasks);
   }
 };
 

@@ -1,5 +1,6 @@
 #include "runtime/device.h"
 
+#include <algorithm>
 #include <stdexcept>
 #include <utility>
 
@@ -20,31 +21,37 @@ namespace tailrace {
 namespace {
 
 std::vector<const Kernels*> usable_kernels() {
-  bool has_portable = true;
+  [[maybe_unused]] bool has_portable = true;
 #if defined(__x86_64__)
   // The builtin also checks that the system saves the wide registers.
-  unsigned eax, ebx, ecx = 0, edx;
+  unsigned eax, ebx, ecx = 0, edx = 0;
   __get_cpuid(1, &eax, &ebx, &ecx, &edx);
   bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (ecx & bit_F16C);
-#ifdef TAILRACE_EMULATE_AVX512
-  bool has_avx512 = has_avx2, has_avx512_vnni = has_avx2, has_avx512_bf16 = has_avx2;
+#ifdef TAILRACE_EMULATE
+  [[maybe_unused]] bool has_avx512 = has_avx2, has_avx512_vnni = has_avx2, has_avx_vnni = has_avx2,
+                        has_amx = has_avx2;
 #else
   bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                     __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  bool has_avx512_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni");
-  [[maybe_unused]] bool has_avx512_bf16 = has_avx512_vnni && __builtin_cpu_supports("avx512bf16");
+  [[maybe_unused]] bool has_avx512_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni");
+  // Older compilers have no names for the later features.
+  __get_cpuid_count(7, 1, &(eax = 0), &ebx, &ecx, &edx);
+  [[maybe_unused]] bool has_avx_vnni = has_avx2 && (eax & 1 << 4);
+  __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx);
+  [[maybe_unused]] bool has_amx = has_avx512_vnni && (edx >> 24 & 3) == 3 && may_use_amx();  // tiles and int8
 #endif
+  [[maybe_unused]] bool has_avx512_zen = has_avx512_vnni;
 #elif defined(__aarch64__)
-  bool has_neon = has_arm_dot_product();
+  bool has_neon = has_arm_dot_product(), has_i8mm = has_neon && has_arm_i8mm();
 #endif
   std::vector<const Kernels*> usable;
 #define KERNEL_SET(isa) \
   if (has_##isa) usable.push_back(&isa::kernels);
 #include "kernel_sets.inc"
 #if defined(__x86_64__)
-  // On Intel, the BF16 dot product has half the multiply-add rate of float32.
-  if (std::string(usable[0]->name) == "avx512_bf16" && __builtin_cpu_is("intel"))
-    std::swap(usable[0], usable[1]);
+  // Intel adds on the ports that multiply, so there this set is slower than the next.
+  auto zen = std::ranges::find(usable, std::string("avx512_zen"), &Kernels::name);
+  if (zen != usable.end() && !__builtin_cpu_is("amd")) std::swap(zen[0], zen[1]);
 #endif
   return usable;
 }

@@ -25,11 +25,12 @@ class KvCache {
  public:
   struct Shape {
     int layers, heads, head_dim;
-    Format format;  // f32, f16, or q8_0 for 8 bits with a scale for each 32 dimensions
+    Format format;  // f32, f16, i16, or q8_0 for 8 bits with a scale for each 32 dimensions
 
     size_t head_bytes() const {
-      int number_bytes = format == Format::f32 ? 4 : format == Format::f16 ? 2 : 1;
-      return size_t(2) * ceil_div(head_dim, BLOCK) * slice_bytes(number_bytes);
+      int number_bytes = format == Format::f32 ? 4 : format == Format::q8_0 ? 1 : 2;
+      size_t scales = format == Format::i16 ? BLOCK * sizeof(uint32_t) : 0;
+      return size_t(2) * ceil_div(head_dim, BLOCK) * slice_bytes(number_bytes) + scales;
     }
 
     // An odd number of heads, or one head's blocks would all compete for the same cache sets.
@@ -53,8 +54,9 @@ class KvCache {
   static Shape checked(Shape shape, int blocks) {
     require(shape.layers > 0 && shape.heads > 0 && shape.head_dim > 0 && blocks > 0,
             "a KV cache cannot be empty");
-    require(shape.format == Format::f32 || shape.format == Format::f16 || shape.format == Format::q8_0,
-            "a KV cache holds f32, f16 or q8_0");
+    require(shape.format == Format::f32 || shape.format == Format::f16 || shape.format == Format::i16 ||
+                shape.format == Format::q8_0,
+            "a KV cache holds f32, f16, i16 or q8_0");
     return shape;
   }
 

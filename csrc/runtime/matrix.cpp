@@ -1,6 +1,7 @@
 #include "runtime/matrix.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 
 #include "runtime/row_formats.h"
@@ -9,7 +10,12 @@ namespace tailrace {
 
 // The bytes that each thread loads in one turn: enough to keep threads out of each other's huge pages, and
 // few enough that other models on the same threads keep serving.
-constexpr size_t TURN_BYTES_PER_THREAD = 16 << 20;
+constexpr size_t TURN_BYTES_PER_THREAD = 16 << 20, CHECKS_PER_TURN = 64;
+
+// In int16, a column that is so much smaller than a neighbour keeps only a few bits. It may be dead, but it
+// may also meet huge activations, which would then cost the other activations their bits.
+constexpr float LOST_BELOW = 0x1p-9f;
+constexpr int SAMPLED_ROWS = 8;
 
 constexpr size_t MIXED_HEADER_BYTES = round_up<size_t>(2 * sizeof(MixedHalf), 64);
 
@@ -17,15 +23,17 @@ Matrix::Matrix(const Device& device, Format format, std::vector<Source> sources,
                const std::vector<float>& bias)
     : isa_(device.kernels),
       format_(format),
+      asked_format_(format),
       kernels_(isa_->matmul[int(format)]),
       sources_(std::move(sources)),
       inputs_(inputs),
       groups_(padded_groups(format, inputs)),
       gated_(gated) {
+  require(kernels_.multiply, "this instruction set has no kernel for the format");
   for (const Source& source : sources_) {
     require(source.rows > 0, "a source has no rows");
     require(can_convert(source.format, format == Format::mixed ? source.format : format),
-            "only q8_0 and q4_0 can be made from another format");
+            "that format cannot be made from another");
     require(inputs % block_inputs(source.format) == 0, "a row is not a whole number of blocks");
     int head = source.interleaved_head;
     require(head == 0 || (head > 0 && head % 2 == 0 && source.rows % head == 0),
@@ -57,9 +65,33 @@ void Matrix::split_halves(const Device& device) {
   kernels_.activation_group_bytes = gate.kernels_.activation_group_bytes + up.kernels_.activation_group_bytes;
 }
 
-size_t Matrix::panel_bytes() const {
-  return size_t(groups_) * kernels_.weight_group_bytes +
-         has_row_scale(format_) * 2 * isa_->lanes * sizeof(float);
+void Matrix::set_format(Format format) {
+  format_ = format;
+  kernels_ = isa_->matmul[int(format)];
+  groups_ = padded_groups(format, inputs_);
+}
+
+void Matrix::prefer_int16() {
+  require(!pages_ && (format_ == Format::f16 || format_ == Format::bf16), "int16 replaces 16-bit floats");
+  if (isa_->matmul[int(Format::i16)].multiply) set_format(Format::i16);
+}
+
+// A few rows are enough to find any column that is scaled as a whole.
+bool Matrix::has_lost_columns(Scratch& scratch) const {
+  const size_t width = groups_ * GROUP;
+  float *tops = scratch.get<float>(3 * width), *row = tops + width;
+  std::fill_n(tops, inputs_, 0.f);
+  for (int sample = 0; sample < SAMPLED_ROWS; sample++) {
+    read_rows({int(int64_t(sample) * rows_ / SAMPLED_ROWS), 1}, reinterpret_cast<uint8_t*>(row), 0, nullptr,
+              reinterpret_cast<uint8_t*>(row + width));
+    for (int i = 0; i < inputs_; i++) tops[i] = std::max(tops[i], std::abs(row[i]));
+  }
+  for (float *run = tops, *end; run < tops + inputs_; run = end) {
+    end = run + std::min<int>(INT16_RUN * GROUP, tops + inputs_ - run);
+    const float least = *std::max_element(run, end) * LOST_BELOW;
+    if (std::any_of(run, end, [&](float top) { return top > 0 && top < least; })) return true;
+  }
+  return false;
 }
 
 size_t Matrix::bytes() const {
@@ -90,7 +122,7 @@ void Matrix::read_rows(Rows rows, uint8_t* out, size_t stride, float* floats, ui
       int stored = head ? row / head * head + row % (head / 2) * 2 + row % head / (head / 2) : row;
       source.file->read(source.offset + stored * bytes, count * bytes, staging);
       for (int i = 0; i < count; i++, row++, out += stride)
-        convert_row(source.format, staging + i * bytes, inputs_, format_, out, floats);
+        convert_row(source.format, staging + i * bytes, inputs_, format_, out, floats, isa_->quantize_run);
     }
     source_start += source.rows;
   }
@@ -104,7 +136,7 @@ void Matrix::pack_panel(int panel, Scratch& scratch) {
   }
   // The extra line keeps rows of a power-of-two length from sharing one cache set.
   size_t stride = round_up<size_t>(unpacked_row_bytes(format_, inputs_), 64) + 64, lanes = isa_->lanes;
-  size_t float_bytes = unpacked_row_bytes(Format::f32, inputs_);
+  size_t float_bytes = sizeof(float) * groups_ * GROUP;
   uint8_t* unpacked = scratch.get<uint8_t>(lanes * stride + (1 + lanes) * float_bytes);
   uint8_t* floats = unpacked + lanes * stride;
   for (int vector = 0; vector < 2; vector++) {
@@ -116,10 +148,19 @@ void Matrix::pack_panel(int panel, Scratch& scratch) {
 }
 
 void Matrix::load(const Device& device, const std::vector<std::shared_ptr<Matrix>>& matrices) {
+  for (const auto& matrix : matrices) require(!matrix->pages_, "a matrix is loaded once");
+  // In turns, as below.
+  for (size_t first = 0; first < matrices.size(); first += CHECKS_PER_TURN) {
+    ThreadPool::Turn turn(*device.pool);
+    device.pool->run(std::min(CHECKS_PER_TURN, matrices.size() - first), [&](int chunk, Scratch& scratch) {
+      Matrix& matrix = *matrices[first + chunk];
+      if (matrix.format_ != matrix.asked_format_ && matrix.has_lost_columns(scratch))
+        matrix.set_format(matrix.asked_format_);
+    });
+  }
   size_t bytes = 0;
   std::vector<int> first_panel{0};
   for (const auto& matrix : matrices) {
-    require(!matrix->pages_, "a matrix is loaded once");
     bytes += matrix->bytes();
     first_panel.push_back(first_panel.back() + matrix->panels());
   }

@@ -26,6 +26,10 @@ class Matrix {
   Matrix(const Device& device, Format format, std::vector<Source> sources, int inputs, bool gated,
          const std::vector<float>& bias);
 
+  // The load then rounds it to int16, unless that would lose some of its columns.
+  void prefer_int16();
+  bool is_int16() const { return format_ == Format::i16; }
+
   // Reads and packs the matrices into one run of memory, in the order given.
   static void load(const Device& device, const std::vector<std::shared_ptr<Matrix>>& matrices);
 
@@ -51,14 +55,16 @@ class Matrix {
   Rows rows_of(int panel, int vector) const;
 
  private:
-  size_t panel_bytes() const;
+  size_t panel_bytes() const { return kernels_.panel_bytes(groups_); }
   void split_halves(const Device& device);
+  void set_format(Format format);
+  bool has_lost_columns(Scratch& scratch) const;
   void place(uint8_t* data);
   void read_rows(Rows rows, uint8_t* out, size_t stride, float* floats, uint8_t* staging) const;
   void pack_panel(int panel, Scratch& scratch);
 
   const Kernels* isa_;
-  Format format_;
+  Format format_, asked_format_;
   MatmulKernels kernels_;
   std::vector<Source> sources_;
   std::vector<Matrix> halves_;  // of a mixed matrix

@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <signal.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -98,6 +99,23 @@ bool has_arm_dot_product() {
   return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
 #elif defined(__ARM_FEATURE_DOTPROD)
   return true;
+#else
+  return false;
+#endif
+}
+
+bool has_arm_i8mm() {
+#if defined(__aarch64__) && defined(__linux__)
+  return getauxval(AT_HWCAP2) & 1 << 13;  // HWCAP2_I8MM, which older headers lack
+#else
+  return false;
+#endif
+}
+
+bool may_use_amx() {
+#if defined(__x86_64__) && defined(__linux__)
+  constexpr int REQUEST_PERMISSION = 0x1023, TILE_DATA = 18;
+  return syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
 #else
   return false;
 #endif

@@ -61,6 +61,10 @@ class FloatMode {
 void spin_pause();
 
 bool has_arm_dot_product();
+bool has_arm_i8mm();
+
+// Linux saves the tile registers only for a process that asks, so this asks.
+bool may_use_amx();
 
 // Names the calling thread, and leaves signals to the other threads.
 void become_worker_thread();

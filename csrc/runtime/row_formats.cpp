@@ -79,7 +79,6 @@ CodedGroup quantize(Format format, const float* values) {
   uint32_t largest = 0;
   for (int i = 0; i < GROUP; i++) largest = std::max(largest, bits_of(values[i]) & 0x7fffffff);
   float magnitude = float_from_bits(largest), scale = magnitude / 127;
-  if (!std::isfinite(magnitude)) throw std::runtime_error("a weight is not finite");
   // In q4_0, the value of largest magnitude maps to -8.
   if (format == Format::q4_0)
     scale =
@@ -104,7 +103,10 @@ int block_inputs(Format format) {
 }
 
 int padded_groups(Format format, int inputs) {
-  return round_up(inputs, format == Format::block_fp8 ? FP8_BLOCK : GROUP) / GROUP;
+  const int unit = format == Format::block_fp8 ? FP8_BLOCK
+                   : format == Format::i16     ? 2 * GROUP
+                                               : GROUP * coding_of(format).run;
+  return round_up(inputs, unit) / GROUP;
 }
 
 size_t stored_row_bytes(Format format, int inputs) {
@@ -117,22 +119,26 @@ size_t stored_row_bytes(Format format, int inputs) {
 
 size_t unpacked_row_bytes(Format format, int inputs) {
   const int groups = padded_groups(format, inputs);
+  if (format == Format::i16) format = Format::f32;
   if (!is_integer(format)) return stored_row_bytes(format, groups * GROUP);
   return groups * (indexing_of(format).width ? sizeof(IndexedGroup) : sizeof(CodedGroup)) +
          has_row_scale(format) * sizeof(float);
 }
 
 bool can_convert(Format from, Format to) {
-  return from != Format::mixed &&
-         (from == to || to <= Format::bf16 || to == Format::q8_0 || to == Format::q4_0);
+  return from < Format::mixed &&
+         (from == to || to <= Format::bf16 || to == Format::i16 || to == Format::q8_0 || to == Format::q4_0 ||
+          to == Format::q4_k || to == Format::q6_k || to == Format::iq4_xs);
 }
 
-void convert_row(Format from, const uint8_t* stored, int inputs, Format to, uint8_t* out, float* floats) {
+void convert_row(Format from, const uint8_t* stored, int inputs, Format to, uint8_t* out, float* floats,
+                 QuantizeRun quantize_run) {
   auto* groups = reinterpret_cast<CodedGroup*>(out);
   if (from == to && is_scaled(to)) return unpack_scaled(to, stored, inputs, out);
   if (from == to && is_integer(to)) return unpack_blocks(to, stored, inputs, out);
   if (from == to) return void(memcpy(out, stored, stored_row_bytes(to, inputs)));
-  if (to == Format::f32) return to_floats(from, stored, inputs, reinterpret_cast<float*>(out));
+  if (to == Format::f32 || to == Format::i16)
+    return to_floats(from, stored, inputs, reinterpret_cast<float*>(out));
 
   to_floats(from, stored, inputs, floats);
   if (to == Format::bf16) {
@@ -140,8 +146,18 @@ void convert_row(Format from, const uint8_t* stored, int inputs, Format to, uint
   } else if (to == Format::f16) {
     std::transform(floats, floats + inputs, reinterpret_cast<Half*>(out), checked_half);
   } else {
-    std::fill(floats + inputs, floats + round_up(inputs, GROUP), 0.f);
-    for (int i = 0; i < ceil_div(inputs, GROUP); i++) groups[i] = quantize(to, floats + i * GROUP);
+    const int count = padded_groups(to, inputs), run = coding_of(to).run;
+    std::fill(floats + inputs, floats + count * GROUP, 0.f);
+    uint32_t largest = 0;
+    for (int i = 0; i < inputs; i++) largest = std::max(largest, bits_of(floats[i]) & 0x7fffffff);
+    if (!std::isfinite(float_from_bits(largest))) throw std::runtime_error("a weight is not finite");
+    for (int i = 0; i < count; i += run) {
+      if (run == 1) {
+        groups[i] = quantize(to, floats + i * GROUP);
+      } else if (float_from_bits(largest) > 0x1p40f || !quantize_run(to, floats + i * GROUP, groups + i)) {
+        throw std::runtime_error("a weight is too large for float16");
+      }
+    }
   }
 }
 

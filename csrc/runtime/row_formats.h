@@ -22,6 +22,7 @@ bool can_convert(Format from, Format to);
 
 // From the stored form of one format to the unpacked form of another. Leaves the padding alone.
 // `floats` has room for the padded row.
-void convert_row(Format from, const uint8_t* stored, int inputs, Format to, uint8_t* out, float* floats);
+void convert_row(Format from, const uint8_t* stored, int inputs, Format to, uint8_t* out, float* floats,
+                 QuantizeRun quantize_run = nullptr);
 
 }  // namespace tailrace

@@ -1,12 +1,15 @@
-// AVX2 with FMA and F16C.
+// AVX2 with FMA and F16C, and with AVX-VNNI's dot products if TAILRACE_SIMD_VNNI is set.
 #pragma once
 
+#ifdef TAILRACE_EMULATE
+#include "tests/avx512_emulation.h"
+#else
 #include <immintrin.h>
+#endif
 
 namespace tailrace::TAILRACE_ISA {
 
 constexpr int ACCUMULATORS = 12;  // of 16 registers
-constexpr ByteProduct BYTE_PRODUCT = ByteProduct::unsigned_pairs;
 
 ALWAYS_INLINE Floats splat(float value) { return _mm256_set1_ps(value); }
 ALWAYS_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
@@ -60,6 +63,30 @@ ALWAYS_INLINE Words look_up(const uint8_t* table, Words indices) {
   return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(indices)));
 }
 
+// add_int16_products adds to each lane of `sums` the products of both pairs of 16-bit integers in that lane.
+#define HAS_INT16_PRODUCTS
+
+#ifdef TAILRACE_SIMD_VNNI
+
+#ifndef TAILRACE_EMULATE
+#define ACCUMULATE(instruction, sum, a, b) \
+  asm volatile("%{vex%} " #instruction " %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
+#endif
+
+constexpr ByteProduct BYTE_PRODUCT = ByteProduct::unsigned_quads;
+
+template <int = 0>
+ALWAYS_INLINE void add_byte_products(Ints& sums, Words weights, Ints inputs) {
+  ACCUMULATE(vpdpbusd, sums, weights, inputs);
+}
+ALWAYS_INLINE Ints byte_sums(Ints sums, Ints) { return sums; }
+
+ALWAYS_INLINE void add_int16_products(Ints& sums, Ints a, Ints b) { ACCUMULATE(vpdpwssd, sums, a, b); }
+
+#else
+
+constexpr ByteProduct BYTE_PRODUCT = ByteProduct::unsigned_pairs;
+
 template <int DROPPED_BITS = 0>
 ALWAYS_INLINE void add_byte_products(Ints& sums, Words weights, Ints inputs) {
   Shorts pairs = Shorts(_mm256_maddubs_epi16(__m256i(weights), __m256i(inputs))) >> DROPPED_BITS;
@@ -69,5 +96,11 @@ ALWAYS_INLINE void add_byte_products(Ints& sums, Words weights, Ints inputs) {
 ALWAYS_INLINE Ints byte_sums(Ints sums, Ints multipliers) {
   return Ints(_mm256_madd_epi16(__m256i(sums), __m256i(multipliers)));
 }
+
+ALWAYS_INLINE void add_int16_products(Ints& sums, Ints a, Ints b) {
+  asm volatile("vpaddd %1, %0, %0" : "+x"(sums) : "x"(byte_sums(a, b)));
+}
+
+#endif
 
 }  // namespace tailrace::TAILRACE_ISA

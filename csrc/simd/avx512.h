@@ -1,7 +1,7 @@
-// AVX-512 (F, BW, DQ, VL), with its dot products if TAILRACE_SIMD_VNNI and TAILRACE_SIMD_BF16 are set.
+// AVX-512 (F, BW, DQ, VL), with its dot products if TAILRACE_SIMD_VNNI is set.
 #pragma once
 
-#ifdef TAILRACE_EMULATE_AVX512
+#ifdef TAILRACE_EMULATE
 #include "tests/avx512_emulation.h"
 #else
 #include <immintrin.h>
@@ -19,13 +19,13 @@ ALWAYS_INLINE Floats min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 // Has the value computed here and in a register: compilers reorder a tile's work until it spills.
 template <class Vector>
 ALWAYS_INLINE void settle([[maybe_unused]] Vector& vector) {
-#ifndef TAILRACE_EMULATE_AVX512
+#ifndef TAILRACE_EMULATE
   asm volatile("" : "+v"(vector));
 #endif
 }
 
 // Written out, for the same reason.
-#ifndef TAILRACE_EMULATE_AVX512
+#ifndef TAILRACE_EMULATE
 #define ACCUMULATE(instruction, sum, a, b) \
   asm volatile(#instruction " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
 #endif
@@ -48,16 +48,6 @@ ALWAYS_INLINE Floats widen_halves(Shorts halves, int half) {
 ALWAYS_INLINE void narrow(Half* to, Floats vector) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_cvtps_ph(vector, _MM_FROUND_TO_NEAREST_INT));
 }
-
-#ifdef TAILRACE_SIMD_BF16
-// Each lane of `a` and `b` holds two bfloat16 values; both products are added to that lane of `sum`.
-ALWAYS_INLINE void add_pair_products(Floats& sum, Floats a, Floats b) { ACCUMULATE(vdpbf16ps, sum, a, b); }
-
-ALWAYS_INLINE void narrow(Bfloat* to, Floats vector) {
-  __m256bh rounded = _mm512_cvtneps_pbh(vector);
-  memcpy(to, &rounded, sizeof rounded);
-}
-#endif
 
 ALWAYS_INLINE Floats widen(const int8_t* from) {
   return __builtin_convertvector(Ints(_mm512_cvtepi8_epi32(load<__m128i>(from))), Floats);
@@ -82,6 +72,10 @@ ALWAYS_INLINE void add_byte_products(Ints& sums, Words weights, Ints inputs) {
   ACCUMULATE(vpdpbusd, sums, weights, inputs);
 }
 ALWAYS_INLINE Ints byte_sums(Ints sums, Ints) { return sums; }
+
+// Without VNNI these would be no faster than floats.
+#define HAS_INT16_PRODUCTS
+ALWAYS_INLINE void add_int16_products(Ints& sums, Ints a, Ints b) { ACCUMULATE(vpdpwssd, sums, a, b); }
 
 #else
 

@@ -9,7 +9,7 @@
 #include "kernels/formats.h"
 
 #define NEVER_INLINE __attribute__((noinline))
-#ifdef TAILRACE_EMULATE_AVX512  // unrolled, the emulation takes many minutes to compile
+#ifdef TAILRACE_EMULATE  // unrolled, the emulation takes many minutes to compile
 #define INLINED
 #define UNROLL _Pragma("GCC unroll 1")
 #else
@@ -37,6 +37,7 @@ constexpr int LANES = 4;
 using Floats = float __attribute__((vector_size(4 * LANES)));
 using Ints = int32_t __attribute__((vector_size(4 * LANES)));
 using Words = uint32_t __attribute__((vector_size(4 * LANES)));
+using Bytes = uint8_t __attribute__((vector_size(4 * LANES)));
 using Shorts = int16_t __attribute__((vector_size(4 * LANES)));
 using UnsignedShorts = uint16_t __attribute__((vector_size(4 * LANES)));
 
@@ -63,6 +64,7 @@ namespace tailrace::TAILRACE_ISA {
 constexpr float INF = __builtin_inff();
 
 ALWAYS_INLINE void store(float* to, Floats vector) { memcpy(to, &vector, sizeof vector); }
+ALWAYS_INLINE void store(int32_t* to, Ints vector) { memcpy(to, &vector, sizeof vector); }
 
 ALWAYS_INLINE Floats widen(const float* from) { return load(from); }
 ALWAYS_INLINE void narrow(float* to, Floats vector) { store(to, vector); }
@@ -118,14 +120,15 @@ ALWAYS_INLINE Vector swap_lanes(Vector vector, int bit) {
 // Makes the compiler load again what `pointer` leads to, where keeping it would cause spills.
 ALWAYS_INLINE void forget(const uint8_t*& pointer) { asm volatile("" : "+r"(pointer)); }
 
-template <class Combine>
-ALWAYS_INLINE float fold(Floats vector, Combine combine) {
+template <class Vector, class Combine>
+ALWAYS_INLINE auto fold(Vector vector, Combine combine) {
   UNROLL for (int bit = LANES / 2; bit; bit /= 2) vector = combine(vector, swap_lanes(vector, bit));
-  return vector[0];
+  return +vector[0];
 }
 
-ALWAYS_INLINE float sum_of(Floats vector) {
-  return fold(vector, [](Floats a, Floats b) { return a + b; });
+template <class Vector>
+ALWAYS_INLINE auto sum_of(Vector vector) {
+  return fold(vector, [](Vector a, Vector b) { return a + b; });
 }
 
 ALWAYS_INLINE float max_of(Floats vector) {

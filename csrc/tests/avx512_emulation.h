@@ -41,19 +41,6 @@ inline __m256i cvtps_ph(Wide vector) {
                           _mm256_cvtps_ph(split(vector).low, _MM_FROUND_TO_NEAREST_INT));
 }
 
-// The instruction adds the odd elements' product first.
-inline Wide vdpbf16ps(Wide sum, Wide a, Wide b) {
-  using Words = uint32_t __attribute__((vector_size(64)));
-  sum = fmadd(Wide(Words(a) & 0xffff0000u), Wide(Words(b) & 0xffff0000u), sum);
-  return fmadd(Wide(Words(a) << 16), Wide(Words(b) << 16), sum);
-}
-
-inline __m256i cvtneps_pbh(Wide vector) {
-  Bfloat rounded[16];
-  for (int i = 0; i < 16; i++) rounded[i] = to_bfloat(vector[i]);
-  return __builtin_bit_cast(__m256i, rounded);
-}
-
 // Lane i of the result, of type Out, is make(i).
 template <class Out, int BYTES = 64, class Make>
 inline auto lanes(Make make) {
@@ -93,14 +80,23 @@ inline __m128i cvtepi32_epi8(__m512i a) {
   return lanes<int8_t, 16>([&](int i) { return lane<int32_t>(a, i); });
 }
 
+// These two serve AVX-VNNI as well. Their sums wrap.
+template <class Sums, class A, class B>
+inline Sums vpdpwssd(Sums sums, A a, B b) {
+  __m256i halves[sizeof sums / 32];
+  for (size_t i = 0; i < sizeof sums / 32; i++)
+    halves[i] =
+        _mm256_add_epi32(lane<__m256i>(sums, i), madd_epi16(lane<__m256i>(a, i), lane<__m256i>(b, i)));
+  return __builtin_bit_cast(Sums, halves);
+}
+
 // Unsigned bytes of `a` times signed bytes of `b`.
 template <class Sums, class A, class B>
 inline Sums vpdpbusd(Sums sums, A a, B b) {
-  using Words = int16_t __attribute__((vector_size(64)));
-  using Unsigned = uint16_t __attribute__((vector_size(64)));
-  auto even = doubled<madd_epi16>(__m512i(Unsigned(a) & 255), __m512i(Words(Unsigned(b) << 8) >> 8));
-  auto odd = doubled<madd_epi16>(__m512i(Unsigned(a) >> 8), __m512i(Words(b) >> 8));
-  return sums + Sums(even) + Sums(odd);
+  typedef int16_t Words __attribute__((vector_size(sizeof sums)));
+  typedef uint16_t Unsigned __attribute__((vector_size(sizeof sums)));
+  sums = vpdpwssd(sums, Unsigned(a) & 255, Words(Unsigned(b) << 8) >> 8);
+  return vpdpwssd(sums, Unsigned(a) >> 8, Words(b) >> 8);
 }
 
 }  // namespace tailrace::emulation
@@ -109,7 +105,6 @@ inline Sums vpdpbusd(Sums sums, A a, B b) {
 #undef _mm512_extracti64x4_epi64
 #define _mm512_extracti64x4_epi64 tailrace::emulation::lane<__m256i>
 #define _mm512_castsi512_si256(vector) tailrace::emulation::lane<__m256i>(vector, 0)
-#define __m256bh __m256i
 #define _mm512_set1_ps tailrace::emulation::set1
 #define _mm512_fmadd_ps tailrace::emulation::fmadd
 #define _mm512_max_ps tailrace::emulation::max
@@ -117,7 +112,6 @@ inline Sums vpdpbusd(Sums sums, A a, B b) {
 #define _mm512_cvtph_ps tailrace::emulation::cvtph
 #define _mm512_cvtps_ph(vector, rounding) tailrace::emulation::cvtps_ph(vector)
 #define ACCUMULATE(instruction, sum, a, b) sum = tailrace::emulation::instruction(sum, a, b)
-#define _mm512_cvtneps_pbh tailrace::emulation::cvtneps_pbh
 #define _mm512_broadcast_i32x4 tailrace::emulation::broadcast_i32x4
 #define _mm512_cvtepi8_epi32 tailrace::emulation::cvtepi8_epi32
 #define _mm512_cvtepi32_epi8 tailrace::emulation::cvtepi32_epi8

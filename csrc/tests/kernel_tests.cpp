@@ -91,7 +91,8 @@ void test_integer_linear(const Device& device, Format format, int rows) {
   Values x(rows, INPUTS), y(rows, OUTPUTS), alone(1, OUTPUTS), weights(2, INPUTS);
   // Exact in 8 bits, also where pairs are bounded.
   for (size_t i = 0; i < x.data.size(); i++)
-    x.data[i] = i % INPUTS % GROUP < 4 ? 127 * int(i % 2) : int(generator() % 127) - 63;
+    x.data[i] =
+        i % INPUTS % GROUP < 4 ? matrix->kernels().largest_code * int(i % 2) : int(generator() % 127) - 63;
   run(device, ops::linear(x, {matrix}, {}, {}, y), {rows});
   run(device, ops::linear(x.from(rows - 1), {matrix}, {}, {}, alone), {1});
   for (int output = 0; output < OUTPUTS; output++) {
@@ -109,6 +110,21 @@ void test_integer_linear(const Device& device, Format format, int rows) {
       expect(std::abs(y.at(row, output) - sum) <= largest * (fills_bytes ? 1 : 0.01), "integer linear");
     }
     expect(y.at(rows - 1, output) == alone.at(0, output), "an integer row alone");
+  }
+}
+
+// A row alone takes other instructions than a row among many, and must get the same bits.
+void test_rounded_linear(const Device& device, Format format, int rows, int inputs, double tolerance) {
+  Values weights(37, inputs), x(rows, inputs), y(rows, weights.rows), alone(1, weights.rows);
+  auto matrix = load(device, format, Format::f32, weights.data.data(), weights.rows, inputs, false);
+  run(device, ops::linear(x, {matrix}, {}, {}, y), {rows});
+  for (int row = 0; row < rows; row++) {
+    run(device, ops::linear(x.from(row), {matrix}, {}, {}, alone), {1});
+    expect(std::equal(alone.data.begin(), alone.data.end(), &y.at(row, 0)), "a rounded row alone");
+    for (int output = 0; output < weights.rows; output++) {
+      double sum = std::inner_product(&x.at(row, 0), &x.at(row, 0) + inputs, &weights.at(output, 0), 0.0);
+      expect(std::abs(y.at(row, output) - sum) < tolerance * std::sqrt(inputs), "rounded linear");
+    }
   }
 }
 
@@ -240,7 +256,9 @@ void test_attention(const Device& device, Format format, int group, int head_dim
       total += weight;
       sum += weight * v.at(seen, head_dim - 1);
     }
-    expect(std::abs(y.at(token, y.columns - 1) - sum / total) < (format == Format::q8_0 ? 1e-2 : 1e-5),
+    expect(std::abs(y.at(token, y.columns - 1) - sum / total) < (format == Format::q8_0  ? 1e-2
+                                                                 : format == Format::i16 ? 3e-4
+                                                                                         : 1e-5),
            "attention");
   }
 }
@@ -416,7 +434,12 @@ void test_pool() {
 
 }  // namespace
 
-int main() {
+// With any argument, it only lists the sets that the processor has.
+int main(int arguments, char**) {
+  if (arguments > 1) {
+    for (const std::string& name : instruction_sets()) puts(name.c_str());
+    return 0;
+  }
   test_pool();
   auto pool = std::make_shared<ThreadPool>(3);
   for (const std::string& name : instruction_sets()) {
@@ -430,8 +453,15 @@ int main() {
       for (int outputs : {5, 32, 83})
         for (bool gated : {false, true}) test_adapters(device, rows, outputs, gated);
     for (int format = int(Format::q8_0); format < int(Format::mixed); format++)
-      for (int rows : {1, 5, 33}) test_integer_linear(device, Format(format), rows);
+      for (int rows : {1, 5, 19}) test_integer_linear(device, Format(format), rows);
     for (int rows : {1, 19}) test_mixed_linear(device, Format::fp8, Format::q3_k, rows, 35 + rows);
+    for (int rows : {1, 19}) test_mixed_linear(device, Format::q4_k, Format::iq4_xs, rows, 35 + rows);
+    const bool has_int16 = device.kernels->attention_int16.store;
+    for (int rows : {3, 16, 25})
+      for (int inputs : {17, 1100})
+        if (has_int16) test_rounded_linear(device, Format::i16, rows, inputs, 3e-4);
+    for (Format format : {Format::q8_0, Format::q4_0, Format::q4_k, Format::q6_k, Format::iq4_xs})
+      test_rounded_linear(device, format, 25, 300, 0.15);
     for (Format format : {Format::bf16, Format::q8_0})
       for (int rows : {1, 40}) test_experts(device, format, rows);
     for (int head_dim : {6, 34, 64}) {
@@ -441,8 +471,10 @@ int main() {
       test_streams(device, head_dim);
       for (Format format : {Format::f32, Format::f16})
         test_cached_rows(device, format, head_dim % 60, head_dim / 2);
-      for (Format format : {Format::f32, Format::f16, Format::q8_0})
-        for (int window : {0, 40}) test_attention(device, format, head_dim % 5, head_dim, window);
+      for (Format format : {Format::f32, Format::f16, Format::q8_0, Format::i16})
+        for (int window : {0, 40})
+          if (format != Format::i16 || has_int16)
+            test_attention(device, format, head_dim % 5, head_dim, window);
     }
     for (int vocabulary : {1, 33, 1500}) test_sampler(device, vocabulary);
     printf("%s: done\n", name.c_str());

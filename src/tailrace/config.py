@@ -110,7 +110,7 @@ class DraftTargetDecodingConfig(_DecodingConfig, kw_only=True, frozen=True, tag=
     speculative_model: Annotated[str, msgspec.Meta(min_length=1)] | None = None
     speculative_model_dir: Annotated[str, msgspec.Meta(min_length=1)] | None = None
     """TensorRT-LLM's keyword for the constructor. Parsing moves it to `speculative_model`."""
-    quantization: Literal["q8_0", "q4_0"] | None = None
+    quantization: Literal["q8_0", "q6_k", "q4_k", "iq4_xs", "q4_0"] | None = None
 
     def __post_init__(self) -> None:
         if (self.speculative_model is None) == (self.speculative_model_dir is None):
@@ -231,7 +231,7 @@ class LlmArgs(Options, kw_only=True, frozen=True):
     modeling_v2: Literal["auto", "require", "off"] = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    quantization: Literal["q8_0", "q4_0", "fp8"] | None = None
+    quantization: Literal["q8_0", "q6_k", "q4_k", "iq4_xs", "q4_0", "fp8"] | None = None
     """Converts every matrix at load."""
     threads: Annotated[int, msgspec.Meta(ge=1, le=1024)] | None = None
     tensor_parallel_size: Ranks = 1

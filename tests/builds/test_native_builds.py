@@ -1,4 +1,4 @@
-"""The C++ code under sanitizers, and the AVX-512 and NEON kernels on processors that lack them."""
+"""The C++ code under sanitizers, and the x86 and Arm kernels on processors that lack them."""
 
 import os
 import platform
@@ -26,7 +26,7 @@ def run(*command, **options):
 
 
 def build(folder, sets, *settings):
-    choice = f"-DTAILRACE_KERNEL_SETS={'|'.join(sets)}", "-DTAILRACE_EMULATE_AVX512=ON"
+    choice = f"-DTAILRACE_KERNEL_SETS={'|'.join(sets)}", "-DTAILRACE_EMULATE=ON"
     run("cmake", "-S", ROOT, "-B", folder, *choice, *settings)
     run("cmake", "--build", folder, "--parallel", str(os.cpu_count()))
 
@@ -34,8 +34,8 @@ def build(folder, sets, *settings):
 @pytest.mark.parametrize(
     ("sanitizers", "sets"),
     [
-        # One for each vector width: the AVX-512 sets differ in their products, and index memory alike.
-        ("address,undefined", ["avx512_bf16", "avx2", "portable"] if IS_X86 else ["portable"]),
+        # The sets that are left out differ from these in their products, and index memory alike.
+        ("address,undefined", ["avx512_vnni", "avx2", "portable"] if IS_X86 else ["portable"]),
         # Threads share work alike in every set.
         ("thread", ["avx2" if IS_X86 else "portable"]),
     ],
@@ -47,6 +47,7 @@ def test_kernels_under_sanitizers(tmp_path, sanitizers, sets):
     build(tmp_path, sets, *settings)
     # Older sanitizers cannot live with the address randomization of newer kernels.
     output = run("setarch", "--addr-no-randomize", tmp_path / "kernel_tests")
+    sets = [*sets, *["avx512_zen", "amx"] * ("avx512_vnni" in sets)]
     assert sorted(output.splitlines()) == sorted(f"{name}: done" for name in sets)
 
 
@@ -65,16 +66,17 @@ def test_neon_kernels_under_qemu(tmp_path):
         "-DTAILRACE_TESTS=ON",
     )
     tests = tmp_path / "kernel_tests"
-    assert run("qemu-aarch64", "-cpu", "neoverse-n1", tests).split() == ["neon:", "done", "portable:", "done"]
-    # This one has no dot product.
-    assert run("qemu-aarch64", "-cpu", "cortex-a53", tests).split() == ["portable:", "done"]
+    sets = ["i8mm", "neon", "portable"]
+    assert run("qemu-aarch64", "-cpu", "max", tests).splitlines() == [f"{name}: done" for name in sets]
+    assert run("qemu-aarch64", "-cpu", "neoverse-n1", tests, "--list").split() == sets[1:]
+    assert run("qemu-aarch64", "-cpu", "cortex-a53", tests, "--list").split() == sets[2:]
 
 
 @pytest.mark.skipif(not IS_X86, reason="AVX-512 is emulated with AVX2")
-def test_numerical_suites_on_emulated_avx512(tmp_path):
+def test_numerical_suites_on_the_sets_that_this_processor_lacks(tmp_path):
     nanobind = run(sys.executable, "-m", "nanobind", "--cmake_dir").strip()
-    # avx512_vnni has the float kernels of avx512 and the integer kernels of avx512_bf16.
-    sets = ["avx512_bf16", "portable", *{"avx512"} - set(instruction_sets())]
+    lacking = {"avx_vnni", "avx512", "avx512_vnni", "avx512_zen", "amx"} - set(instruction_sets())
+    sets = ["avx512_vnni", "portable", *sorted(lacking)]
     build(tmp_path / "build", sets, f"-Dnanobind_DIR={nanobind}", f"-DPython_EXECUTABLE={sys.executable}")
     package = shutil.copytree(
         ROOT / "src/tailrace", tmp_path / "tailrace", ignore=shutil.ignore_patterns("*.so")
@@ -83,8 +85,9 @@ def test_numerical_suites_on_emulated_avx512(tmp_path):
 
     # Without `site`, so that the installed package cannot come first.
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    # Emulation is slow, so only amx runs whole models. It shares all but its matmuls with the two VNNI sets.
+    matmuls = "test_quantized.py or test_int16.py"
+    chosen = " or ".join(["amx", *(f"({name} and ({matmuls}))" for name in lacking)])
     suites = ["tests/ops", "tests/models/test_parity.py", "tests/engine/test_same_answer.py"]
-    # Emulation is slow. The ops' own tests compare bits in every set, so whole engines run on one.
-    chosen = "avx512_bf16 or (avx512 and not test_same_answer.py)"
     output = run(sys.executable, "-S", "-m", "pytest", "-v", "-k", chosen, *suites, cwd=ROOT, env=environment)
-    assert "test_family[llama-avx512_bf16] PASSED" in output
+    assert "test_family[llama-amx] PASSED" in output

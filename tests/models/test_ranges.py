@@ -11,6 +11,7 @@ from tailrace.checkpoint import Checkpoint
 from tailrace.checkpoint.extremes import find_extreme_layers
 from tailrace.config import LlmArgs
 from tailrace.errors import CheckpointError
+from tailrace.ops.cpu import CpuDevice
 from tests.gguf import toys as gguf_toys
 from tests.quantized import toys as quantized_toys
 from tests.support.adapters import write_adapter
@@ -23,6 +24,7 @@ from tests.support.truth import scored, transformers_logprobs
 
 BOTH_WAYS = pytest.mark.parametrize("exponent", [20, -20])
 LATENT = [("kv_a_layernorm.weight", 1), ("kv_b_proj.weight", -1)]
+MLP_CHANNEL = [("up_proj.weight", 1, rows(3, 4)), ("down_proj.weight", -1, columns(3, 4))]
 CASES = {
     "values": ("llama", VALUES),
     "keys": ("llama", KEYS),
@@ -60,6 +62,19 @@ def toy(tmp_path_factory):
     return toy
 
 
+@pytest.fixture(autouse=True)
+def floats(monkeypatch):
+    """The portable kernels keep 16-bit weights and KV as floats, on every processor."""
+    monkeypatch.setenv("TAILRACE_ISA", "portable")
+
+
+@pytest.fixture
+def int16(floats, monkeypatch):
+    monkeypatch.delenv("TAILRACE_ISA")
+    if not CpuDevice(1).has_int16:
+        pytest.skip("this processor's kernels have no int16")
+
+
 def error_of(llm, original):
     """The upper quartile, since rounding may change an expert or an indexer's choice at a few positions."""
     with llm:
@@ -81,6 +96,28 @@ def block_format(folder, **options):
 def test_the_answer_is_the_same(toy, tmp_path, case, exponent):
     family, changes = CASES[case]
     assert error_of(load(rescaled(toy(family), tmp_path / "m", changes, exponent)), toy(family)) < 1e-4
+
+
+@pytest.mark.parametrize("exponent", [20, -20])
+@pytest.mark.parametrize("case", [*CASES, "mlp"])
+def test_int16_is_left_where_it_would_lose_a_channel(int16, toy, tmp_path, case, exponent):
+    family, changes = CASES.get(case, ("llama", MLP_CHANNEL))
+    where = ["model.layers.0.mlp."] * (case == "mlp")
+    folder = rescaled(toy(family), tmp_path / "m", changes, exponent, *where)
+    assert error_of(load(folder), toy(family)) < 1.5 * error_of(load(toy(family)), toy(family))
+
+
+@pytest.mark.parametrize(("case", "exponent"), [("keys", -20), ("one value channel", -20)])
+def test_int16_on_autodeploy(int16, toy, tmp_path, case, exponent):
+    original = toy("llama")
+    folder = rescaled(original, tmp_path / "m", CASES[case][1], exponent)
+    errors = [error_of(load(each, modeling_v2="off"), original) for each in (folder, original)]
+    assert errors[0] < 1.5 * errors[1]
+
+
+def test_ordinary_models_get_an_int16_cache_unless_they_have_mla(int16, toy):
+    folders = smol_folder(), toy("qwen3"), toy("gemma3"), toy("deepseek_v3")
+    assert [block_format(each)["KV type"] for each in folders] == ["int16"] * 3 + ["float16"]
 
 
 @BOTH_WAYS
@@ -129,8 +166,7 @@ def test_an_mtp_layer_counts_only_if_it_runs(tmp_path, exponent):
 def test_conversion_at_load(toy, tmp_path, case, options, exponent):
     original = toy("llama")
     if case == "mlp":
-        changes = [("up_proj.weight", 1, rows(3, 4)), ("down_proj.weight", -1, columns(3, 4))]
-        folder = rescaled(original, tmp_path / "m", changes, exponent, "model.layers.0.mlp.")
+        folder = rescaled(original, tmp_path / "m", MLP_CHANNEL, exponent, "model.layers.0.mlp.")
     else:
         folder = rescaled(original, tmp_path / "m", CASES[case][1], exponent)
     assert error_of(load(folder, **options), original) < 1.5 * error_of(load(original, **options), original)
@@ -223,7 +259,8 @@ def test_a_real_model_keeps_its_formats():
 
 
 @pytest.mark.slow
-def test_a_real_model_gives_the_same_text(tmp_path):
+def test_a_real_model_gives_the_same_text(tmp_path, monkeypatch):
+    monkeypatch.delenv("TAILRACE_ISA")
     folder = rescaled(smol_folder(), tmp_path / "m", VALUES, 20, "model.layers.11.self_attn.")
     texts = []
     for each in folder, smol_folder():

@@ -5,7 +5,7 @@ import pytest
 
 from tailrace.ops import Batch, CacheShape
 from tailrace.ops.caches import CacheLayout
-from tailrace.ops.cpu import BLOCK_SIZE, CpuCache, CpuDevice, EagerOps
+from tailrace.ops.cpu import BLOCK_SIZE, CpuCache, CpuDevice, EagerOps, instruction_sets
 from tailrace.ops.reference import ReferenceCache, ReferenceOps
 from tests.ops.test_quantized import in_eight_bits
 
@@ -41,7 +41,7 @@ def reference_steps(dtype, heads, group, head_dim, window):
         q = random.standard_normal((rows, group * width), np.float32) * 2
         k, v = held = random.standard_normal((2, rows, width), np.float32)
         if dtype == "int8":
-            held = in_eight_bits(held.reshape(-1, head_dim)).reshape(held.shape)
+            held = in_eight_bits(held.reshape(-1, head_dim), 127).reshape(held.shape)
         options = 1, head_dim**-0.5, window
         expected = ReferenceOps(batch, kv_cache).paged_attention(q, *held, *options)
         steps.append((batch, (q, k, v, *options), expected))
@@ -60,7 +60,45 @@ def test_matches_the_reference(device, dtype, heads, group, head_dim, window):
         np.testing.assert_allclose(actual, expected, atol=2e-5)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float32", "int8"])
+every_kernel = pytest.mark.parametrize(
+    ("isa", "dtype"),
+    [
+        (isa, dtype)
+        for isa in instruction_sets()
+        for dtype in ("float16", "float32", "int8", *["int16"] * CpuDevice(1, isa).has_int16)
+    ],
+)
+
+
+@every_kernel
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_shared_prefix_changes_no_bit(isa, normal, dtype, threads):
+    """Sequences share from none to three spans with others, and more rows than one task takes."""
+    device, group, width = CpuDevice(threads, isa), 6, 2 * 24
+    shared, count = [0, 3, 8, 9, 16, 17, *[24] * 9, 0], 26
+    tables = np.arange(len(shared) * count, dtype=np.int32).reshape(-1, count)
+    cache = plain_cache(CacheShape(1, 2, 24), dtype, tables.size)
+
+    def attend(slots, positions, inputs):
+        batch = Batch(positions, positions, slots, None, tables)
+        return EagerOps(device, batch, cache).paged_attention(*inputs, 0, 0.2, None)
+
+    for slot, blocks in enumerate(shared):
+        tables[slot, :blocks] = tables[0, :blocks]
+        positions = np.arange(blocks * BLOCK_SIZE, 800, dtype=np.int32)
+        attend(np.full_like(positions, slot), positions, normal(3, len(positions), width))
+    runs = [(slot, 800 + token) for slot in range(len(shared)) for token in range(1 + slot % 3)]
+    slots, positions = np.int32(runs).T.copy()
+    inputs = normal(len(runs), group * width) * 3, *normal(2, len(runs), width)
+    together = attend(slots, positions, inputs)
+    for slot in range(len(shared)):
+        own = slots == slot
+        assert np.array_equal(
+            attend(slots[own], positions[own], [each[own] for each in inputs]), together[own]
+        )
+
+
+@every_kernel
 @pytest.mark.parametrize("window", [None, 100, 400])
 def test_same_bits_for_any_chunks_threads_and_leftovers(isa, normal, dtype, window):
     length, shape = 700, CacheShape(1, 2, 24)

@@ -40,9 +40,7 @@ def test_matches_the_reference(device, normal, stored, dtype, gated, outputs, in
     matrix, reference = packed(device, parts, bias, gated), ReferenceStore().matrix(parts, bias, gated=gated)
     for rows in [*range(1, 15), 25, 131]:
         x = normal(rows, inputs)
-        # This set alone multiplies in bfloat16.
-        seen = rounded(x, dtype) if (device.instruction_set, dtype) == ("avx512_bf16", "bfloat16") else x
-        expected = REFERENCE.linear(seen, reference)
+        expected = REFERENCE.linear(x, reference)
         np.testing.assert_allclose(EagerOps(device).linear(x, matrix), expected, rtol=1e-5, atol=2e-5)
 
 

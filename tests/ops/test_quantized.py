@@ -48,12 +48,19 @@ def blocks(tmp_path):
     return make
 
 
-def in_eight_bits(x):
+def largest_code(device, name):
+    """Winograd's inner product adds a weight to an activation, and the sum must fit a byte."""
+    room = dict.fromkeys(("q4_0", "q4_1", "q4_k"), 120) | dict.fromkeys(("q5_0", "q5_1", "q5_k"), 112)
+    room |= {"mxfp4": 115, "q6_k": 96}
+    return room.get(name, 127) if device.instruction_set == "avx512_zen" else 127
+
+
+def in_eight_bits(x, largest):
     """Each 32 values of a row, rounded on one scale."""
     groups = np.pad(x, [(0, 0), (0, -x.shape[1] % 32)]).reshape(len(x), -1, 32)
     top = np.abs(groups).max(axis=-1, keepdims=True)
-    scaled = groups * (np.float32(127) / top).astype(np.float64)
-    return (np.rint(scaled) * (top / np.float32(127))).reshape(len(x), -1)[:, : x.shape[1]]
+    scaled = groups * (np.float32(largest) / top).astype(np.float64)
+    return (np.rint(scaled) * (top / np.float32(largest))).reshape(len(x), -1)[:, : x.shape[1]]
 
 
 def assert_product(device, matrix, x, values, name):
@@ -70,10 +77,10 @@ def assert_product(device, matrix, x, values, name):
     assert (np.abs(EagerOps(device).linear(x, matrix) - expected) <= bound).all()
 
 
-def exact_inputs(normal, rows, inputs):
+def exact_inputs(normal, rows, inputs, largest):
     """Codes over 127, where each 32 have the full range in both kinds of pair, and no pair sums past it."""
     codes = np.clip(np.rint(normal(rows, inputs + -inputs % 32) * 30), -63, 63).reshape(rows, -1, 32)
-    codes[..., :4] = [127, 0, 0, -127]
+    codes[..., :4] = [largest, 0, 0, -largest]
     return codes.reshape(rows, -1)[:, :inputs] / np.float32(127)
 
 
@@ -87,8 +94,9 @@ def test_product_and_embedding(device, normal, blocks, name, outputs, inputs):
     np.testing.assert_allclose(
         rows_of(device, packed(device, [part], dtype="float32")), values, rtol=1e-6, atol=1e-6
     )
-    for rows in [*range(1, 10), 13, 25, 33, 131]:
-        assert_product(device, matrix, exact_inputs(normal, rows, inputs), values, name)
+    for rows in [*range(1, 10), 13, 19, 25, 33, 131]:
+        x = exact_inputs(normal, rows, inputs, largest_code(device, name))
+        assert_product(device, matrix, x, values, name)
 
 
 @pytest.mark.parametrize("name", INTEGER_FORMATS)
@@ -104,17 +112,22 @@ def test_no_sum_overflows_at_the_extremes(device, blocks, name, fill):
     signs = np.float32(
         [np.resize(pattern, 256) for pattern in ([1], [-1], [1, -1], [1, 1, -1, -1], [1, 0, 0, 1])]
     )
-    expected = signs @ values.T
+    signs = np.tile(signs, (4, 1))  # Enough rows for the kernels that expand the weights, which must agree.
+    matrix, expected = packed(device, [part]), signs @ values.T
+    assert np.array_equal(
+        EagerOps(device).linear(signs[:5], matrix), EagerOps(device).linear(signs, matrix)[:5]
+    )
     # Where pairs are bounded, two inputs of 1 become 63 or 64 in 127, and each of the 128 pairs may
     # be off by 4 codes of 2/127. A sum that wrapped would be off by 500 or more.
-    error = np.abs(EagerOps(device).linear(signs, packed(device, [part])) - expected)
+    error = np.abs(EagerOps(device).linear(signs, matrix) - expected)
     assert (error <= 0.01 * np.abs(values).sum(axis=1) + 128 * 4 * 2 / 127 * (1 + 2**-13)).all()
 
 
 @pytest.mark.parametrize("name", INTEGER_FORMATS)
 def test_rounding_activations_costs_no_more_than_plain_eight_bits(device, normal, blocks, name):
     (part, values), x = blocks(name, 64, 1024), normal(200, 1024) ** 3
-    actual, plain = EagerOps(device).linear(x, packed(device, [part])), in_eight_bits(x) @ values.T
+    actual = EagerOps(device).linear(x, packed(device, [part]))
+    plain = in_eight_bits(x, largest_code(device, name)) @ values.T
     assert np.linalg.norm(actual - x @ values.T) <= 1.001 * np.linalg.norm(plain - x @ values.T)
 
 
@@ -137,14 +150,34 @@ def test_quantizing_at_load_gives_the_values_of_gguf(device, normal, stored, nam
     values = gguf.dequantize(gguf.quantize(padded, kind), kind)[:, :inputs]
     matrix = packed(device, [part], dtype=name)
     assert np.array_equal(rows_of(device, matrix), values)
-    assert_product(device, matrix, exact_inputs(normal, 14, inputs), values, name)
+    assert_product(device, matrix, exact_inputs(normal, 14, inputs, largest_code(device, name)), values, name)
+
+
+@pytest.mark.parametrize(("name", "most"), [("q4_k", 0.0714), ("q6_k", 0.0178), ("iq4_xs", 0.0768)])
+def test_formats_with_runs_are_made_at_load(device, normal, stored, name, most):
+    """The bounds are the RMS errors that llama.cpp's quantizer makes on normal weights."""
+    weights = normal(64, 1024)
+    error = rows_of(device, packed(device, [stored(weights)], dtype=name)) - weights
+    assert np.sqrt(np.square(error).mean()) < most
+    # Rows of zeros, of one value, and of one sign; and a width that ends inside a run.
+    odd = np.stack([np.zeros(300), np.full(300, -2), np.full(300, 3), abs(normal(300))]).astype(np.float32)
+    matrix = packed(device, [stored(odd)], dtype=name)
+    values = rows_of(device, matrix)
+    assert not values[0].any() and np.abs(values - odd).max() < 5 * most
+    assert_product(device, matrix, exact_inputs(normal, 20, 300, largest_code(device, name)), values, name)
+    for bad, cause in (np.inf, "not finite"), (1e10, "too large"), (1e30, "too large"):
+        with pytest.raises(CheckpointError, match=cause):
+            packed(device, [stored(np.float32([[1, bad]]))], dtype=name)
 
 
 def test_parts_of_different_formats_keep_them(device, normal, blocks):
     (first, first_values), (second, second_values) = blocks("q4_k", 21, 256), blocks("q6_k", 10, 256)
     x, bias = normal(5, 256), normal(52)
     matrix = packed(device, [first, first, second], bias)
-    expected = in_eight_bits(x) @ np.concatenate([first_values, first_values, second_values]).T + bias
+    parts = [("q4_k", first_values), ("q4_k", first_values), ("q6_k", second_values)]
+    expected = (
+        np.hstack([in_eight_bits(x, largest_code(device, name)) @ each.T for name, each in parts]) + bias
+    )
     assert matrix.formats == ["q4_k", "q6_k"]
     np.testing.assert_allclose(EagerOps(device).linear(x, matrix), expected, rtol=1e-4, atol=1e-2)
 
@@ -215,7 +248,9 @@ def test_a_table_is_read_from_its_file(blocks, name):
     """As Gemma 4's per-layer embeddings are, which llama-quantize gives the embedding's type."""
     part, values = blocks(name, 5, 768)
     device, ids = CpuDevice(threads=1), np.int32([4, 0, 2])
-    batch = Batch(ids, np.int32([0, 1, 2]), np.zeros(3, np.int32), None, None, history=ids[None])
+    batch = Batch(
+        ids, np.int32([0, 1, 2]), np.zeros(3, np.int32), None, np.zeros((1, 1), np.int32), history=ids[None]
+    )
     by_token = NgramHash(multipliers=[1, 0], sizes=[5], offsets=[0], boundary=0)
     rows = EagerOps(device, batch).ngram_embedding(CpuStore(device).table([part]), by_token)
     np.testing.assert_allclose(rows, values[ids], rtol=1e-6, atol=1e-6)

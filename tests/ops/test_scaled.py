@@ -13,7 +13,7 @@ from tailrace.checkpoint.tensor import SCALED_FORMATS
 from tailrace.errors import CheckpointError
 from tailrace.ops.cpu import CpuDevice, EagerOps
 from tests.ops.test_linear import packed, rows_of
-from tests.ops.test_quantized import exact_inputs
+from tests.ops.test_quantized import exact_inputs, largest_code
 
 E2M1 = np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
@@ -68,7 +68,11 @@ def test_weights_are_exact_and_products_right(device, normal, name, outputs, inp
     assert np.array_equal(first.read(), first_values)
     assert np.array_equal(rows_of(device, matrix), values)
     for rows in [*range(1, 10), 13, 131]:
-        x = exact_inputs(normal, rows, inputs) if name == "nvfp4" else normal(rows, inputs)
+        x = (
+            exact_inputs(normal, rows, inputs, largest_code(device, "mxfp4"))
+            if name == "nvfp4"
+            else normal(rows, inputs)
+        )
         error = np.abs(EagerOps(device).linear(x, matrix) - x.astype(np.float64) @ values.T)
         assert (error <= 1e-6 * (np.abs(x) @ np.abs(values).T)).all()
 

@@ -16,6 +16,7 @@ from tests.support.toy import save_toy
 
 FORMATS = FLOAT_FORMATS + INTEGER_FORMATS + SCALED_FORMATS
 SETS = instruction_sets()
+INT16 = ["int16"] * devices.CpuDevice(1, SETS[0]).has_int16
 needs_two_sets = pytest.mark.skipif(len(SETS) < 2, reason="needs a second instruction set")
 
 
@@ -80,7 +81,8 @@ def answer(llm):
 
 def test_right_kernels_pass(isa):
     assert self_test.find_fault(isa, FORMATS, ["float32", "float16"], True) is None
-    assert self_test.find_fault(isa, [], ["int8"], False) is None
+    int16 = ["int16"] * devices.CpuDevice(1, isa).has_int16
+    assert self_test.find_fault(isa, int16, ["int8", *int16], False) is None
 
 
 @pytest.mark.parametrize("fault", [wrong_lane, dropped_tail, saturated, one_nan, off_by_2_percent])
@@ -88,11 +90,11 @@ def test_a_fault_is_caught_in_every_format_and_path(spoil, fault):
     def found(check, dtype):
         return self_test._run_once(SETS[0], check, dtype) or "nothing"
 
-    for format in FORMATS:
-        for rows in 1, 5, 17 if format in (*INTEGER_FORMATS, "nvfp4") else 37:
+    for format in *FORMATS, *INT16:
+        for rows in 1, 5, 19 if format in (*INTEGER_FORMATS, "nvfp4") else 37:
             spoil("linear", fault, row_counts=[rows])
             assert found(self_test._check_matmul, format).startswith(f"the {format} matmul of {rows} row")
-    for dtype in "float32", "float16", "int8":
+    for dtype in "float32", "float16", "int8", *INT16:
         for rows, phase in (11, "prefill"), (1, "decode"):
             spoil("paged_attention", fault, row_counts=[rows])
             assert found(self_test._check_paged_attention, dtype).startswith(
@@ -139,7 +141,7 @@ def test_a_forced_set_fails_with_the_cause(spoil, monkeypatch, toy):
     spoil("paged_attention", one_nan)
     monkeypatch.setenv("TAILRACE_ISA", SETS[0])
     with pytest.raises(
-        ConfigError, match=r"prefill attention with the float16 KV cache gave nan.*TAILRACE_ISA"
+        ConfigError, match=r"prefill attention with the \w+16 KV cache gave nan.*TAILRACE_ISA"
     ):
         LLM(toy, skip_tokenizer_init=True)
 
@@ -153,7 +155,7 @@ def test_nothing_is_served_if_every_set_fails(spoil, toy):
 
 @needs_two_sets
 def test_a_draft_model_is_tested_on_its_own_formats(spoil, caplog, toy):
-    spoil("linear", wrong_lane, row_counts=[17])  # Only the integer formats are run on this many rows.
+    spoil("linear", wrong_lane, row_counts=[19])  # Only the integer formats are run on this many rows.
     draft = {
         "decoding_type": "Draft_Target",
         "speculative_model": toy,
@@ -162,7 +164,7 @@ def test_a_draft_model_is_tested_on_its_own_formats(spoil, caplog, toy):
     }
     with LLM(toy, skip_tokenizer_init=True, speculative_config=draft) as llm:
         assert len(answer(llm)) == 4
-    assert "the q8_0 matmul of 17 rows" in caplog.text
+    assert "the q8_0 matmul of 19 rows" in caplog.text
 
 
 @needs_two_sets

@@ -93,6 +93,11 @@ def _require_gpu(args: LlmArgs) -> None:
         raise NoGpuError("CUDA_VISIBLE_DEVICES hides every GPU.")
     if args.threads is not None:
         raise DeviceError("The option 'threads' is for the CPU: leave it out to run on the GPU.")
+    for asked in args.quantization, getattr(args.speculative_config, "quantization", None):
+        if asked in ("q6_k", "q4_k", "iq4_xs"):
+            raise DeviceError(
+                f"The quantization '{asked}' is for the CPU. A GPU takes 'q8_0', 'q4_0' or 'fp8'."
+            )
     if args.kv_cache_config.dtype == "int8":
         raise DeviceError("The int8 KV cache is for the CPU. A GPU's 8-bit cache is 'fp8'.")
     for name, oldest in OLDEST_VERSIONS.items():

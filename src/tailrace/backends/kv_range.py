@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 MatrixUpdates: TypeAlias = Sequence[tuple[Matrix, Sequence[LoraUpdate]]]
 AdapterCheck: TypeAlias = Callable[[MatrixUpdates], None]
 
+# So that an ordinary adapter is not refused on a model that only just fits its KV cache.
+ADAPTER_SLACK = 4
+
 
 class KvRangeCheck:
     def __init__(
@@ -48,20 +51,22 @@ class KvRangeCheck:
             return y
 
         for format in formats:
-            if reason := self._why_unfit(format, multiply):
+            if reason := self._why_unfit(format, multiply, ADAPTER_SLACK):
                 raise CheckpointError(
                     f"The adapter does not fit the KV cache: with it, {reason}. Serve the model with "
                     "dtype float32 and no kv_cache_config.dtype, or merge the adapter into it."
                 )
 
-    def _why_unfit(self, format: str, multiply: Multiply) -> str | None:
+    def _why_unfit(self, format: str, multiply: Multiply, slack: float = 1) -> str | None:
         if format not in NARROW_FORMATS:
             return None
         model, mtp_module, tracer = self._model, self._mtp_module, Tracer()
         states = (mtp_module or model).forward(tracer, model.embed(tracer))
         if mtp_module is not None:
             mtp_module.predict(tracer, states, model.embed(tracer))
-        return KvRanges(tracer.nodes, model.cache_shape.head_dim, multiply, self._read).why_unfit(format)
+        return KvRanges(tracer.nodes, model.cache_shape.head_dim, multiply, self._read).why_unfit(
+            format, slack
+        )
 
 
 def refusal(format: str, reason: str) -> ConfigError:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 BYTES_PER_WEIGHT = {"float32": 4, "bfloat16": 2, "float16": 2, "fp8": 1, "q8_0": 34 / 32, "q4_0": 18 / 32}
+BYTES_PER_WEIGHT |= {"q6_k": 210 / 256, "q4_k": 144 / 256, "iq4_xs": 136 / 256}
 DEFAULT_STEP_TOKENS = {"cpu": 512, "cuda": 8192}
 # On the CPU only blocks in use take memory. A GPU's pool is allocated whole, so all of it may as well cache.
 DEFAULT_REUSE_BYTES = {"cpu": 2 * 2**30, "cuda": 2**62}

@@ -1,7 +1,7 @@
 """Finds the layers whose weights are too large or too small to be converted to a narrower format.
 
 A checkpoint computes the same thing if one matrix is multiplied by 2^20 and the next is divided by it. But
-float16 cannot hold both, and neither can the float16 scales of q8_0 and q4_0. Ordinary models have tiny
+float16 cannot hold both, and neither can the float16 scales of integer formats. Ordinary models have tiny
 weights too, in dead channels. Those matter only if something huge makes up for them, so it is the huge ones
 that are looked for, and their whole layer keeps its precision.
 """

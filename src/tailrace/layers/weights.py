@@ -141,7 +141,8 @@ class Weights:
         """How many of a matrix's inputs are stored together, and so must stay on one rank."""
         if f"{name}_blocks" in self:
             return MXFP4_BLOCK
-        return max(_BLOCKS.get(each, 1) for each in (self.format_of(name), self._quantization))
+        # A rank pads its own rows to whole blocks when it quantizes them, so only groups of 32 count there.
+        return max(_BLOCKS.get(self.format_of(name), 1), min(_BLOCKS.get(self._quantization, 1), 32))
 
     def quantizes(self, name: str) -> bool:
         """Whether the `quantization` option would round this tensor, which is stored as floats."""

@@ -19,17 +19,19 @@ from tailrace.ops.interface import Floats, Matrix, RowLayout, Vector
 
 Magnitudes: TypeAlias = NDArray[np.float64]
 
-NARROW_FORMATS = ("float16", "int8", "fp8")
+NARROW_FORMATS = ("float16", "int16", "int8", "fp8")
 """The KV cache formats that can overflow or lose small channels. The others have float32's range."""
 
 FLOAT16_LARGEST = 65504
 # Below 2^-14, float16's numbers are this far apart however small they are.
 FLOAT16_STEP = 2.0**-24
 INT8_GROUP = 32
+# int16's numbers are about this far apart, as a share of the largest in their head.
+INT16_STEP = 2.0**-15
 # In int8 and fp8, a channel that is so much smaller than the largest that shares its scale is lost.
 _LOST_BELOW = {"int8": 2.0**-10, "fp8": 2.0**-15}
 # The error that is allowed, as a share of the result. It is about what each format's rounding costs anyway.
-_TOLERANCE = {"float16": 2.0**-12, "int8": 2.0**-4, "fp8": 2.0**-4}
+_TOLERANCE = {"float16": 2.0**-12, "int16": 2.0**-9, "int8": 2.0**-4, "fp8": 2.0**-4}
 
 Multiply: TypeAlias = Callable[[Floats, Matrix], Floats]
 
@@ -45,12 +47,14 @@ class Sizes(NamedTuple):
     largest: Magnitudes
 
 
-def why_unfit(format: str, sizes: Sizes, head_dim: int, effect: Callable[[Magnitudes], float]) -> str | None:
+def why_unfit(
+    format: str, sizes: Sizes, head_dim: int, effect: Callable[[Magnitudes], float], slack: float = 1
+) -> str | None:
     """Returns why the format cannot hold these keys or values, as a clause for a message, or None.
 
     `effect` estimates how much columns of given magnitudes add to attention's output. It tells a dead
     channel, which may be lost, from a tiny one that is scaled up later. It is called only if some channels
-    are tiny.
+    are tiny. `slack` multiplies the error that is allowed.
     """
     typical, largest = sizes
     if format not in NARROW_FORMATS:
@@ -62,9 +66,12 @@ def why_unfit(format: str, sizes: Sizes, head_dim: int, effect: Callable[[Magnit
     else:
         heads, group = typical.reshape(-1, head_dim), INT8_GROUP if format == "int8" else head_dim
         tops = np.maximum.reduceat(heads, range(0, head_dim, group), axis=1).repeat(group, axis=1)
-        error = np.where(heads < tops[:, :head_dim] * _LOST_BELOW[format], heads, 0).ravel()
+        if format == "int16":
+            error = np.minimum(heads, tops * INT16_STEP).ravel()
+        else:
+            error = np.where(heads < tops[:, :head_dim] * _LOST_BELOW[format], heads, 0).ravel()
         reason = f"have channels that differ too much in size to share a scale in {format}"
-    tolerance = _TOLERANCE[format]
+    tolerance = _TOLERANCE[format] * slack
     if (error > tolerance * typical).any() and effect(error) > tolerance * effect(typical):
         return reason
     return None
@@ -100,19 +107,19 @@ class KvRanges:
         self._nodes, self._head_dim, self._multiply, self._read = nodes, head_dim, multiply, read
         self._sizes: dict[Node, Sizes] = {}
 
-    def why_unfit(self, format: str) -> str | None:
+    def why_unfit(self, format: str, slack: float = 1) -> str | None:
         """Why a cache of that format would change the model's results, or None if it would not."""
         with np.errstate(all="ignore"):
             for index, cached in enumerate(self._all_cached()):
                 try:
-                    if reason := self._why_unfit(format, cached):
+                    if reason := self._why_unfit(format, cached, slack):
                         settings = cached.node.settings
                         return reason.format(settings.get("owner") or f"layer {settings.get('layer', index)}")
                 except _UnknownOp:
                     continue  # If it does overflow, the cache stores NaN and the request fails.
         return None
 
-    def _why_unfit(self, format: str, cached: _Cached) -> str | None:
+    def _why_unfit(self, format: str, cached: _Cached, slack: float) -> str | None:
         def on_scores(keys: Magnitudes) -> float:
             return effect_on_scores(self._of(cached.queries).typical, keys, cached.key_dim)
 
@@ -122,10 +129,10 @@ class KvRanges:
                 cached.node, heads.repeat(cached.node.width // len(values), axis=0)
             )
 
-        if reason := why_unfit(format, self._of(cached.keys), cached.key_dim, on_scores):
+        if reason := why_unfit(format, self._of(cached.keys), cached.key_dim, on_scores, slack):
             return f"the keys of {{}} {reason}"
         if cached.values and (
-            reason := why_unfit(format, self._of(cached.values), cached.value_dim, on_output)
+            reason := why_unfit(format, self._of(cached.values), cached.value_dim, on_output, slack)
         ):
             return f"the values of {{}} {reason}"
         return None

@@ -20,7 +20,7 @@ from tailrace.backends.cpu import sampler
 from tailrace.backends.cpu.loading import (
     GUESSED_MULTIPLY_ADDS_PER_THREAD_SECOND,
     WORKING_BYTES,
-    choose_kv_dtype,
+    kv_dtypes,
     open_store,
 )
 from tailrace.backends.interface import TokenScore
@@ -50,13 +50,17 @@ class CpuKernels:
         self._args, self._cpu = args, CpuDevice(self.threads)
         self._self_test([args.quantization] if args.quantization else FLOAT_FORMATS)
         self._store = open_store(self._cpu, args, ExtremeLayers())
-        self._fits_float16 = True
+        self._specs: Sequence[AttentionSpec] = ()
         self.bytes_by_format = self._store.bytes_by_format
         self.multiply_adds_per_s = GUESSED_MULTIPLY_ADDS_PER_THREAD_SECOND * self.threads
 
     def _self_test(self, formats: Sequence[str]) -> None:
         asked = self._args.kv_cache_config.dtype
-        while not self._cpu.passes_self_test(formats, ["float32", "float16"] if asked == "auto" else [asked]):
+        while True:
+            int16 = ["int16"] * self._cpu.has_int16
+            dtypes = ["float32", "float16", *int16] if asked == "auto" else [asked]
+            if self._cpu.passes_self_test([*formats, *int16], dtypes):
+                break
             self._cpu = CpuDevice(self.threads)
         self.hardware = self._cpu.instruction_set
         self.summary = (
@@ -65,8 +69,8 @@ class CpuKernels:
 
     @property
     def _kv_dtype(self) -> str:
-        kv_dtype = choose_kv_dtype(self._args, self._store)
-        return "float32" if kv_dtype == "float16" and not self._fits_float16 else kv_dtype
+        *narrower, last = kv_dtypes(self._args, self._store, self._cpu.has_int16)
+        return next((each for each in narrower if why_unfit(self._specs, each) is None), last)
 
     def settle(self, stored_bytes: Counter[str], tables: Collection[str], context: int) -> None:
         """Activations are always float32. The kernels of the stored formats are tested here."""
@@ -76,7 +80,7 @@ class CpuKernels:
     def keep_in_range(self, specs: Sequence[AttentionSpec], extreme: ExtremeLayers) -> None:
         self._store = open_store(self._cpu, self._args, extreme)
         self.bytes_by_format = self._store.bytes_by_format
-        self._fits_float16 = why_unfit(specs, "float16") is None
+        self._specs = specs
 
     def free_bytes(self) -> int:
         return host.free_memory() - WORKING_BYTES

@@ -31,15 +31,21 @@ GUESSED_MULTIPLY_ADDS_PER_THREAD_SECOND = 40e9
 
 
 def open_store(device: CpuDevice, args: LlmArgs, extreme: ExtremeLayers) -> CpuStore:
-    return CpuStore(device, args.quantization or (None if args.dtype == "auto" else args.dtype), extreme)
+    format = args.quantization or (None if args.dtype == "auto" else args.dtype)
+    return CpuStore(device, format, extreme, int16=device.has_int16)
 
 
-def choose_kv_dtype(args: LlmArgs, store: CpuStore) -> str:
-    """Call it once the model is built, because the default depends on the formats of its weights."""
+def kv_dtypes(args: LlmArgs, store: CpuStore, takes_int16: bool) -> list[str]:
+    """The types that the KV cache may have, of which the first that fits the model is used.
+
+    Call it once the model is built, because the default depends on the formats of its weights.
+    """
     if args.kv_cache_config.dtype != "auto":
-        return args.kv_cache_config.dtype
+        return [args.kv_cache_config.dtype]
+    if store.bytes_by_format.keys() <= {"float32"}:
+        return ["float32"]
     # float16 has three more bits than bfloat16, and ordinary keys and values do not need the range.
-    return "float32" if store.bytes_by_format.keys() <= {"float32"} else "float16"
+    return ["int16"] * takes_int16 + ["float16", "float32"]
 
 
 class Cpu(ComputeDevice[Trace]):
@@ -66,7 +72,10 @@ class Cpu(ComputeDevice[Trace]):
         return Weights(tensors, self._store, shard, args.quantization)
 
     def choose_formats(self, built: BuiltModel[Model, Trace]) -> Formats:
-        self.kv_dtype = choose_kv_dtype(self._args, self._store)
+        # MLA and sparse attention have no kernels for int16.
+        self._has_row_attention = bool(built.cache_layout.groups[FULL].rows)
+        takes_int16 = self.kernels.has_int16 and not self._has_row_attention
+        self.kv_dtype, *self._wider_kv_dtypes = kv_dtypes(self._args, self._store, takes_int16)
         # Measured before the ranks meet, so that no rank on this host has begun to load.
         self._free_bytes = host.free_memory()
         choice = f"{self.kernels.instruction_set} with {self.kv_dtype}"
@@ -76,20 +85,19 @@ class Cpu(ComputeDevice[Trace]):
         room, layout = self._room_for_pool(formats), built.cache_layout
         # The pool is sized first, so that limits that cannot be met are refused before any weight is read.
         self._sizes = size_pool(layout, CpuCache.block_bytes(layout, self.kv_dtype), room)
-        has_row_attention = bool(layout.groups[FULL].rows)
         agree = self._peers.first_fault if self._peers else None
         if not self.kernels.passes_self_test(
-            formats.bytes_by_format, [self.kv_dtype], has_row_attention, agree
+            self._store.kernel_formats, [self.kv_dtype], self._has_row_attention, agree
         ):
             return False
         self._store.load()
 
         ranges = KvRangeCheck(built.model, built.mtp_module, EagerOps(self.kernels).linear)
-        if reason := ranges.why_unfit(self.kv_dtype, self._peers):
-            if self.kv_dtype != "float16":
+        while reason := ranges.why_unfit(self.kv_dtype, self._peers):
+            if not self._wider_kv_dtypes:
                 raise refusal(self.kv_dtype, reason)
-            logger.info("The KV cache is float32, because %s", reason)
-            self.kv_dtype = "float32"
+            self.kv_dtype = self._wider_kv_dtypes.pop(0)
+            logger.info("The KV cache is %s, because %s", self.kv_dtype, reason)
             self._sizes = size_pool(layout, CpuCache.block_bytes(layout, self.kv_dtype), room)
         self.check_adapter = partial(ranges.check_adapter, [self.kv_dtype])
         return True

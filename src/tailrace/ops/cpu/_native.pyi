@@ -15,6 +15,7 @@ class ThreadPool:
     def keep_for_ever(self) -> None: ...
 
 class Device:
+    has_int16: bool
     def __init__(self, instruction_set: str, pool: ThreadPool, /) -> None: ...
 
 class Format(enum.Enum):
@@ -49,6 +50,7 @@ class Format(enum.Enum):
     fp8 = 28
     block_fp8 = 29
     mixed = 30
+    int16 = 31
 
 def set_codebook(format: Format, ranks: NDArray[np.uint8], /) -> None: ...
 def measure_limits(device: Device, memory_bytes: int, /) -> tuple[float, float, float]: ...
@@ -65,6 +67,9 @@ class Matrix:
     inputs: int
     outputs: int
     bytes: int
+    is_int16: bool
+    largest_code: int
+    def prefer_int16(self) -> None: ...
     def __init__(
         self,
         device: Device,

@@ -25,6 +25,7 @@ instruction_sets = _native.instruction_sets
 KV_FORMATS = {
     "float32": _native.Format.float32,
     "float16": _native.Format.float16,
+    "int16": _native.Format.int16,
     "int8": _native.Format.q8_0,
 }
 
@@ -63,6 +64,7 @@ class CpuDevice:
         with _pools_lock:
             pool = _pools[threads] = _pools.get(threads) or _native.ThreadPool(threads, host.numa_nodes())
         self.native = _native.Device(self.instruction_set, pool)
+        self.has_int16 = self.native.has_int16
 
     def passes_self_test(
         self,

@@ -23,7 +23,7 @@ GROUP, LARGEST_CODE = 32, 127
 # With the widest vectors these outputs make four panels, the last of them partial.
 OUTPUTS = 103
 # Each tile height has code of its own. The last counts take several tiles, and expand the weights first.
-FLOAT_ROW_COUNTS, INTEGER_ROW_COUNTS = (*range(1, 13), 37), (*range(1, 9), 17, 33, 47)
+FLOAT_ROW_COUNTS, INTEGER_ROW_COUNTS = (*range(1, 13), 37), (*range(1, 8), 16, 19, 33)
 DISTINCT_ROWS = 7
 # Where the float16 scales lie in a block. Most formats start with their only one.
 SCALE_BYTES: dict[str, tuple[int, ...]] = dict.fromkeys(("q4_1", "q5_1", "q4_k", "q5_k"), (0, 2))
@@ -36,7 +36,11 @@ SCALED_INPUTS = 176
 TOLERANCE = 1e-5
 # Without VNNI, x86 drops three bits of each product with 8-bit weights, and halves rows of extreme values.
 FULL_BYTE_FORMATS, DROPPED_BITS_TOLERANCE, HALVED_ROW_TOLERANCE = ("q8_0", "iq4_nl", "iq4_xs"), 2e-4, 1e-2
-ATTENTION_TOLERANCE = 1e-4
+# int16 rounds the values and the softmax weights, neither of which it holds exactly.
+ATTENTION_TOLERANCE, INT16_ATTENTION_TOLERANCE = 1e-4, 1e-3
+# int16 has a whole run and a short one. Its rounding errors are about 1e-5 of the norms, and its step for
+# these weights is under 2.5e-4.
+INT16_INPUTS, INT16_TOLERANCE, INT16_WEIGHT_STEP = 299, 1e-4, 1.25e-4
 
 HEAD_DIM = 42  # One whole group, and a tail that fills no vector.
 # The ends of the steps: a prefill that crosses into the second span of 256, a short chunk, and a decode.
@@ -69,27 +73,31 @@ def _run_once(instruction_set: str, check: Check, dtype: str) -> str | None:
 
 
 def _check_matmul(device: _native.Device, format: str) -> None:
-    is_float = format in (*FLOAT_FORMATS, "fp8", "block_fp8")
-    if format in FLOAT_FORMATS:
-        inputs, stored = 75, _float_weights(format, 75)
+    is_float = format in (*FLOAT_FORMATS, "int16", "fp8", "block_fp8")
+    stored_format = "bfloat16" if format == "int16" else format
+    if stored_format in FLOAT_FORMATS:
+        inputs = INT16_INPUTS if format == "int16" else 75
+        stored = _float_weights(stored_format, inputs)
     elif format in SCALED_FORMATS:
         inputs, stored = SCALED_INPUTS, _scaled_weights(format)
     else:
         inputs = max(2 * GROUP, BY_DTYPE[format].block_values)
         stored = _integer_weights(format, inputs)
-    matrix = _load(device, stored, format, format, inputs)
-    if format in FLOAT_FORMATS:
-        weights = as_floats(stored, format)
+    matrix = _load(device, stored, stored_format, format, inputs)
+    if stored_format in FLOAT_FORMATS:
+        weights = as_floats(stored, stored_format)
     else:  # The code that converts blocks to float32 is scalar, and is no part of any instruction set.
         weights = _embeddings(device, _load(device, stored, format, "float32", inputs))
-    Expected(weights.astype(np.float64), TOLERANCE * np.abs(weights, dtype=np.float64)).require(
+    slack = TOLERANCE * np.abs(weights, dtype=np.float64) + (format == "int16") * INT16_WEIGHT_STEP
+    Expected(weights.astype(np.float64), slack).require(
         _embeddings(device, matrix), f"the {format} embedding"
     )
 
-    whole, fractional = _activations(inputs)
-    # Integer kernels must round the fractions away. Some bfloat16 kernels round them and others do not.
-    x = whole if format == "bfloat16" else fractional
+    whole, fractional = _activations(inputs, matrix.largest_code)
+    x = fractional  # The 8-bit kernels must round the fractions away.
     expected = _matmul(x if is_float else whole, weights)
+    if format == "int16":
+        expected.tolerance[:] *= INT16_TOLERANCE / TOLERANCE
     if format in FULL_BYTE_FORMATS:
         # The dropped bits follow the weights' scales, even where the weights are 0.
         dropped = expected.tolerance.max(axis=1, keepdims=True) * DROPPED_BITS_TOLERANCE / TOLERANCE
@@ -124,9 +132,8 @@ def _check_paged_attention(device: _native.Device, dtype: str) -> None:
     for each in k, v:  # So that int8 gives different scales to different tokens and groups.
         each[::3, :GROUP] /= 2
     q = np.hstack([np.roll(v, head + 1, axis=0) for head in range(group)]).clip(-64, 64)
-    expected = attention(
-        q, k[:, None], v[:, None], np.arange(FILLED, length), SCORE_SCALE, ATTENTION_TOLERANCE
-    )
+    tolerance = INT16_ATTENTION_TOLERANCE if dtype == "int16" else ATTENTION_TOLERANCE
+    expected = attention(q, k[:, None], v[:, None], np.arange(FILLED, length), SCORE_SCALE, tolerance)
     format = _native.Format["q8_0" if dtype == "int8" else dtype]
     cache = _native.KvCache(1, 1, HEAD_DIM, format, -(-length // _native.BLOCK))
     settings = {"cache": cache, "layer": 0, "scale": SCORE_SCALE}
@@ -166,12 +173,12 @@ def _matmul(x: Floats, weights: Floats) -> Expected:
 
 
 @cache
-def _activations(inputs: int) -> tuple[Floats, Floats]:
+def _activations(inputs: int, largest: int = LARGEST_CODE) -> tuple[Floats, Floats]:
     """Rows that 8 bits hold exactly, and the same with fractions that round back to them."""
-    whole = exact_inputs("x", DISTINCT_ROWS, inputs, LARGEST_CODE, GROUP)
-    whole[-1] = LARGEST_CODE  # Against the extreme weights, this overflows a sum that is too narrow.
+    whole = exact_inputs("x", DISTINCT_ROWS, inputs, largest, GROUP)
+    whole[-1] = largest  # Against the extreme weights, this overflows a sum that is too narrow.
     fractions = (random_bytes("fractions", *whole.shape) / np.float32(255) - 0.5) / 2
-    fractions[(whole == 0) | (np.abs(whole) == LARGEST_CODE)] = 0
+    fractions[(whole == 0) | (np.abs(whole) == largest)] = 0
     # Neighbouring rows and groups get different scales.
     scales = (1 + (np.arange(DISTINCT_ROWS)[:, None] + np.arange(inputs) // GROUP) % 2).astype(np.float32)
     return whole * scales, (whole + fractions) * scales

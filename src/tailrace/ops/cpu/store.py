@@ -64,9 +64,13 @@ class CpuStore:
 
     With no `format`, each matrix keeps the one that it is stored in, or becomes float16 if that has no
     kernel. The tensors named in `extreme` are never narrowed, since float16 lacks the range for them.
+    With `int16`, a 16-bit matrix is held as int16 if that suits it, though it keeps its format's name.
     """
 
-    def __init__(self, device: CpuDevice, format: str | None = None, extreme: Container[str] = ()) -> None:
+    def __init__(
+        self, device: CpuDevice, format: str | None = None, extreme: Container[str] = (), int16: bool = False
+    ) -> None:
+        self._int16 = int16
         self._device = device
         self._format = format
         self._extreme = extreme
@@ -99,6 +103,11 @@ class CpuStore:
             self.bytes_by_format[name] += matrices[-1].bytes
             first += rows
         return CpuMatrix(matrices, [name for name, _ in runs], gated)
+
+    @property
+    def kernel_formats(self) -> list[str]:
+        has_int16 = self._int16 and self.bytes_by_format.keys() & {"float16", "bfloat16"}
+        return [*self.bytes_by_format, *["int16"] * bool(has_int16)]
 
     def table(self, parts: Sequence[TensorRef]) -> CpuTable:
         return CpuTable([self._table_part(part) for part in parts], parts[0].shape[1])
@@ -162,6 +171,8 @@ class CpuStore:
             add = lambda matrix: self._rearranged.append((matrix, copies))  # noqa: E731
         sources, inputs = [self._source(part) for part in run], run[0].shape[1]
         matrix = _native.Matrix(self._device.native, native_format(format), sources, inputs, gated, bias)
+        if self._int16 and format in ("float16", "bfloat16"):
+            matrix.prefer_int16()
         add(matrix)
         return matrix
 
