@@ -11,7 +11,7 @@ from benchmarks.workers.protocol import Timing
 
 @dataclass(frozen=True)
 class IkLlama:
-    """Each call loads and repacks the model, outside the timed span."""
+    """Each call loads the model anew, outside the timed span."""
 
     programs: Path
     model: Path
@@ -27,23 +27,30 @@ class IkLlama:
         return str(self._bench("-p", "1", "-n", "0")["build_commit"])
 
     def generate(self, prompts: list[list[int]], new_tokens: int) -> Timing:
-        count, length, steps = len(prompts), len(prompts[0]), new_tokens - 1
+        """The faster of two runs, since run-time repacking helps some formats and slows others."""
+        timings = (self._time(len(prompts), len(prompts[0]), new_tokens, each) for each in (True, False))
+        return min(timings, key=lambda timing: timing.last_seconds)
+
+    def _time(self, count: int, length: int, new_tokens: int, repacks: bool) -> Timing:
+        steps = new_tokens - 1
         if count == 1:
             # With steps, only they are timed.
             test = ("-p", "0", "-gp", f"{length},{steps}") if steps else ("-p", str(length))
-            seconds = float(self._bench("-n", "0", *test)["avg_ns"]) / 1e9
+            seconds = float(self._bench("-rtr", str(int(repacks)), "-n", "0", *test)["avg_ns"]) / 1e9
             return Timing(0 if steps else seconds, 1, seconds, new_tokens)
         # The first row, of one token for each sequence, is a warm-up.
         sizes = "-npp", f"1,{length}", "-ntg", str(steps), "-npl", str(count)
         context = str(count * (length + new_tokens))
-        lines = self._run("llama-batched-bench", "-rtr", "-c", context, *sizes).stderr.splitlines()
+        lines = self._run(
+            "llama-batched-bench", *["-rtr"] * repacks, "-c", context, *sizes
+        ).stderr.splitlines()
         row = [line for line in lines if line.startswith("|")][-1].strip("|").split("|")
         if int(row[0]) != length:
             raise RuntimeError("llama-batched-bench left out the timed run")
         return Timing(float(row[4]), count, float(row[8]), count * new_tokens)
 
     def _bench(self, *flags: str) -> dict[str, str]:
-        output = self._run("llama-bench", "-rtr", "1", "-r", "1", "-o", "json", *flags).stdout
+        output = self._run("llama-bench", "-r", "1", "-o", "json", *flags).stdout
         return dict(json.loads(output)[0])
 
     def _run(self, program: str, *flags: str) -> subprocess.CompletedProcess[str]:

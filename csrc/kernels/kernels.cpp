@@ -101,10 +101,16 @@ extern const Kernels kernels = kernel_set<PlainFormat, void>(NAME_OF(TAILRACE_IS
 
 namespace tailrace::avx512_zen {
 using namespace TAILRACE_ISA;
+static int one_stream(int) { return 1; }
 template <Format FORMAT>
 using Byte =
     std::conditional_t<IntegerPanel<FORMAT>::FILLS_BYTES, PlainFormat<FORMAT>, WinogradFormat<FORMAT>>;
-extern const Kernels kernels = kernel_set<Byte, Int16Format<true>>("avx512_zen");
+extern constinit const Kernels kernels = [] {
+  Kernels set = kernel_set<Byte, Int16Format<true>>("avx512_zen");
+  // On Zen 5 one stream already gets a core's whole bandwidth, and integer formats get less from several.
+  for (MatmulKernels& matmul : set.matmul) matmul.streams = one_stream;
+  return set;
+}();
 }  // namespace tailrace::avx512_zen
 
 namespace tailrace::amx {

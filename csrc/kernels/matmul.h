@@ -8,7 +8,6 @@
 
 namespace tailrace::TAILRACE_ISA {
 
-constexpr int PREFETCH_BYTES = 2048;  // over all streams
 constexpr int LONGEST_RUN = 8;
 constexpr int EXPANDED_BYTES = 17 << 10;  // 16 KB of weights, and their scales
 

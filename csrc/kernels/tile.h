@@ -19,6 +19,9 @@ namespace tailrace::TAILRACE_ISA {
 
 constexpr int PANEL = 2 * LANES;
 constexpr int MAX_STREAMS = 4;
+// How far ahead weights are fetched, over all streams. Processors with AVX-512 have the larger L2 caches and
+// the longer memory latency, so they fetch further ahead, and only into L2.
+constexpr int PREFETCH_BYTES = LANES == 16 ? 8192 : 2048, PREFETCH_LOCALITY = LANES == 16 ? 2 : 3;
 
 struct Prefetcher {
   const uint8_t* next;
@@ -27,7 +30,7 @@ struct Prefetcher {
   ALWAYS_INLINE void request(int count, int panels, size_t panel_stride) {
     UNROLL for (int i = 0; i < count; i++, next += step) {
       UNROLL for (int panel = 0; panel < panels; panel++)
-          __builtin_prefetch(next + panel * panel_stride, 0, 3);
+          __builtin_prefetch(next + panel * panel_stride, 0, PREFETCH_LOCALITY);
     }
   }
 };
