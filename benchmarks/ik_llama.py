@@ -4,7 +4,7 @@ import json
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from benchmarks.workers.protocol import Timing
 
@@ -24,7 +24,7 @@ class IkLlama:
         """No process outlives a call."""
 
     def version(self) -> str:
-        return str(self._bench("-p", "1", "-n", "0")["build_commit"])
+        return str(self._bench("-p", "1", "-n", "0", "-r", "1")["build_commit"])
 
     def generate(self, prompts: list[list[int]], new_tokens: int) -> Timing:
         """The faster of two runs, since run-time repacking helps some formats and slows others."""
@@ -36,7 +36,9 @@ class IkLlama:
         if count == 1:
             # With steps, only they are timed.
             test = ("-p", "0", "-gp", f"{length},{steps}") if steps else ("-p", str(length))
-            seconds = float(self._bench("-rtr", str(int(repacks)), "-n", "0", *test)["avg_ns"]) / 1e9
+            # Its own warm-up is one token, so a short prompt runs twice, to leave page faults out.
+            flags = "-rtr", str(int(repacks)), "-r", str(1 + (length <= 512 and not steps)), "-n", "0"
+            seconds = self._bench(*flags, *test)["samples_ns"][-1] / 1e9
             return Timing(0 if steps else seconds, 1, seconds, new_tokens)
         # The first row, of one token for each sequence, is a warm-up.
         sizes = "-npp", f"1,{length}", "-ntg", str(steps), "-npl", str(count)
@@ -49,8 +51,8 @@ class IkLlama:
             raise RuntimeError("llama-batched-bench left out the timed run")
         return Timing(float(row[4]), count, float(row[8]), count * new_tokens)
 
-    def _bench(self, *flags: str) -> dict[str, str]:
-        output = self._run("llama-bench", "-r", "1", "-o", "json", *flags).stdout
+    def _bench(self, *flags: str) -> dict[str, Any]:
+        output = self._run("llama-bench", "-o", "json", *flags).stdout
         return dict(json.loads(output)[0])
 
     def _run(self, program: str, *flags: str) -> subprocess.CompletedProcess[str]:
