@@ -20,10 +20,13 @@
 #include "kernels/int16_attention.h"
 #include "kernels/int16_format.h"
 #endif
-#if defined(TAILRACE_SIMD_AVX512) && defined(TAILRACE_SIMD_VNNI)
-#include "kernels/amx_tiles.h"
+#ifdef TAILRACE_ALSO_avx512_zen
 #include "kernels/winograd_tiles.h"
-#elif defined(TAILRACE_SIMD_NEON)
+#endif
+#ifdef TAILRACE_ALSO_amx
+#include "kernels/amx_tiles.h"
+#endif
+#ifdef TAILRACE_ALSO_i8mm
 #include "kernels/i8mm_tiles.h"
 #endif
 
@@ -96,9 +99,8 @@ extern const Kernels kernels = kernel_set<PlainFormat, void>(NAME_OF(TAILRACE_IS
 
 }  // namespace tailrace::TAILRACE_ISA
 
-// These sets differ from the one above only in their matmuls of many rows, so they share its other code.
-#if defined(TAILRACE_SIMD_AVX512) && defined(TAILRACE_SIMD_VNNI)
-
+// These sets differ from the one above only in their matmuls, so they share its other code.
+#ifdef TAILRACE_ALSO_avx512_zen
 namespace tailrace::avx512_zen {
 using namespace TAILRACE_ISA;
 static int one_stream(int) { return 1; }
@@ -112,17 +114,18 @@ extern constinit const Kernels kernels = [] {
   return set;
 }();
 }  // namespace tailrace::avx512_zen
+#endif
 
+#ifdef TAILRACE_ALSO_amx
 namespace tailrace::amx {
 using namespace TAILRACE_ISA;
 extern const Kernels kernels = kernel_set<AmxByteFormat, AmxInt16Format>("amx");
 }  // namespace tailrace::amx
+#endif
 
-#elif defined(TAILRACE_SIMD_NEON)
-
+#ifdef TAILRACE_ALSO_i8mm
 namespace tailrace::i8mm {
 using namespace TAILRACE_ISA;
 extern const Kernels kernels = kernel_set<I8mmFormat, void>("i8mm");
 }  // namespace tailrace::i8mm
-
 #endif

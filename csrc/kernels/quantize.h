@@ -73,7 +73,7 @@ class RunQuantizer {
     }
     // Large weights matter more than their squared error alone would say.
     for (int i = 0; i < WIDTH; i++) {
-      importance_[i] = BASE + x_[i] * x_[i] * inverse(squares / float(WIDTH));
+      importance_[i] = LEAST_IMPORTANCE + x_[i] * x_[i] * inverse(squares / float(WIDTH));
       total_ += importance_[i], weighted_ += importance_[i] * x_[i];
     }
     return *this;
@@ -166,7 +166,7 @@ class RunQuantizer {
     }
   }
 
-  static constexpr float BASE = 2;
+  static constexpr float LEAST_IMPORTANCE = 2;  // that of a zero. A weight of the part's RMS size has 1 more
   Floats x_[WIDTH], importance_[WIDTH], total_{}, weighted_{};
 };
 

@@ -42,7 +42,7 @@ std::vector<const Kernels*> usable_kernels() {
 #endif
   [[maybe_unused]] bool has_avx512_zen = has_avx512_vnni;
 #elif defined(__aarch64__)
-  bool has_neon = has_arm_dot_product(), has_i8mm = has_neon && has_arm_i8mm();
+  [[maybe_unused]] bool has_neon = has_arm_dot_product(), has_i8mm = has_neon && has_arm_i8mm();
 #endif
   std::vector<const Kernels*> usable;
 #define KERNEL_SET(isa) \

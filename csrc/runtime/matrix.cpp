@@ -76,20 +76,27 @@ void Matrix::prefer_int16() {
   if (isa_->matmul[int(Format::i16)].multiply) set_format(Format::i16);
 }
 
-// A few rows are enough to find any column that is scaled as a whole.
+// A column's size is its third largest weight in a few rows, which neither an outlier nor a zero can move.
 bool Matrix::has_lost_columns(Scratch& scratch) const {
+  constexpr int RANKS = 3;
   const size_t width = groups_ * GROUP;
-  float *tops = scratch.get<float>(3 * width), *row = tops + width;
-  std::fill_n(tops, inputs_, 0.f);
+  float *largest = scratch.get<float>((RANKS + 2) * width), *row = largest + RANKS * width;
+  std::fill_n(largest, RANKS * width, 0.f);
   for (int sample = 0; sample < SAMPLED_ROWS; sample++) {
     read_rows({int(int64_t(sample) * rows_ / SAMPLED_ROWS), 1}, reinterpret_cast<uint8_t*>(row), 0, nullptr,
               reinterpret_cast<uint8_t*>(row + width));
-    for (int i = 0; i < inputs_; i++) tops[i] = std::max(tops[i], std::abs(row[i]));
+    for (float* rank = largest; rank < row; rank += width) {
+      for (int i = 0; i < inputs_; i++) {
+        const float size = std::abs(row[i]);
+        row[i] = std::min(size, rank[i]), rank[i] = std::max(size, rank[i]);
+      }
+    }
   }
-  for (float *run = tops, *end; run < tops + inputs_; run = end) {
-    end = run + std::min<int>(INT16_RUN * GROUP, tops + inputs_ - run);
-    const float least = *std::max_element(run, end) * LOST_BELOW;
-    if (std::any_of(run, end, [&](float top) { return top > 0 && top < least; })) return true;
+  float* const sizes = row - width;
+  for (float *run = sizes, *end; run < sizes + inputs_; run = end) {
+    end = run + std::min<int>(INT16_RUN * GROUP, sizes + inputs_ - run);
+    const auto [least, most] = std::minmax_element(run, end);
+    if (*least < *most * LOST_BELOW) return true;
   }
   return false;
 }

@@ -7,7 +7,7 @@ from tailrace.ops import Batch, CacheShape
 from tailrace.ops.cpu import BLOCK_SIZE, CpuDevice, CpuStore, EagerOps, instruction_sets
 from tailrace.ops.reference import ReferenceCache, ReferenceOps
 from tests.ops.test_attention import BLOCKS, TABLES, batch_of, plain_cache, reference_steps
-from tests.ops.test_linear import rows_of
+from tests.ops.test_linear import packed, rows_of
 
 
 @pytest.fixture(params=[name for name in instruction_sets() if CpuDevice(1, name).has_int16])
@@ -45,7 +45,7 @@ def test_no_sum_overflows_when_the_vectors_are_parallel(device, stored, size):
     counts = np.array([1, 2, 3, 4, 5, 6, 8, 14, 15, 16, 17, 32, 33, 64, 128, 255, 256])
     x = (np.arange(256) < counts[:, None]).astype(np.float32)
     x = np.concatenate([x, -x, x * np.resize(np.float32([1, -1]), 256)])
-    matrix = as_int16(device, [stored(x, "bfloat16")])
+    matrix = packed(device, [stored(x, "bfloat16")], dtype="int16")
     assert matrix.parts[0].is_int16
     np.testing.assert_allclose(
         EagerOps(device).linear(x * np.float32(size), matrix) / size, x @ x.T, rtol=5e-4
@@ -68,15 +68,15 @@ def test_zeros_stay_zero_and_nan_stays_in_its_row(device, normal, stored):
     assert not np.isfinite(y[1:3]).any() and not np.delete(y, [1, 2], axis=0).any()
 
 
-@pytest.mark.parametrize("exponent", [-14, 14])
-def test_a_matrix_whose_columns_differ_too_much_keeps_its_floats(device, normal, stored, exponent):
+@pytest.mark.parametrize(("weight", "activation"), [(2.0**-14, 2.0**14), (2.0**14, 2.0**-14), (0, 1e5)])
+def test_a_matrix_whose_columns_differ_too_much_keeps_its_floats(device, normal, stored, weight, activation):
     weights, x = normal(40, 600), normal(5, 600)
-    weights[:, 555] *= 2.0**exponent
-    x[:, 555] /= 2.0**exponent
+    weights[1:, 555] *= weight
+    x[:, 555] *= activation
     part = stored(weights, "bfloat16")
     matrix = as_int16(device, [part])
     assert not matrix.parts[0].is_int16
-    np.testing.assert_allclose(EagerOps(device).linear(x, matrix), x @ part.read().T, atol=1e-4)
+    np.testing.assert_allclose(EagerOps(device).linear(x, matrix), x @ part.read().T, rtol=1e-5, atol=1e-4)
 
 
 @pytest.mark.parametrize(

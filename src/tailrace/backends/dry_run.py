@@ -19,7 +19,7 @@ from tailrace.backends.sizing import BYTES_PER_WEIGHT, Contexts, choose_sizes, w
 from tailrace.checkpoint import Checkpoint, ModelConfig, TensorRef
 from tailrace.checkpoint.checkpoint import missing_weights
 from tailrace.checkpoint.scaled import ScaledRef
-from tailrace.checkpoint.tensor import FLOAT_FORMATS, ExpandingRef
+from tailrace.checkpoint.tensor import BY_DTYPE, FLOAT_FORMATS, ExpandingRef
 from tailrace.config import LlmArgs
 from tailrace.errors import ConfigError
 from tailrace.layers.shard import WHOLE, Shard
@@ -344,6 +344,8 @@ class CountingStore:
         self.parameters = 0
         self._quantization, self._keeps_formats = args.quantization, _keeps_formats(args)
         self._knows_floats = knows_floats
+        # Rows that are quantized at load are padded to whole blocks.
+        self._block = BY_DTYPE[args.quantization].block_values if args.quantization in BY_DTYPE else 1
 
     def matrix(
         self,
@@ -363,7 +365,7 @@ class CountingStore:
                 self.bytes += (size := _bytes_of(part))
                 self.packed_bytes += 0 if part.dtype in FLOAT_FORMATS else min(size, part.nbytes)
             else:
-                self.bytes += self.each * count
+                self.bytes += self.each * (count + -part.shape[-1] % self._block * (count // part.shape[-1]))
         return _Shape(parts[0].shape[1], sum(part.shape[0] for part in parts) // (1 + gated))
 
     def table(self, parts: Sequence[TensorRef]) -> _Shape:

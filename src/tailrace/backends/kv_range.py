@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 MatrixUpdates: TypeAlias = Sequence[tuple[Matrix, Sequence[LoraUpdate]]]
 AdapterCheck: TypeAlias = Callable[[MatrixUpdates], None]
 
-# So that an ordinary adapter is not refused on a model that only just fits its KV cache.
-ADAPTER_SLACK = 4
+# So that an ordinary adapter is not refused on a model that only just fits int16.
+ADAPTER_SLACK = {"int16": 4}
 
 
 class KvRangeCheck:
@@ -51,7 +51,7 @@ class KvRangeCheck:
             return y
 
         for format in formats:
-            if reason := self._why_unfit(format, multiply, ADAPTER_SLACK):
+            if reason := self._why_unfit(format, multiply, ADAPTER_SLACK.get(format, 1)):
                 raise CheckpointError(
                     f"The adapter does not fit the KV cache: with it, {reason}. Serve the model with "
                     "dtype float32 and no kv_cache_config.dtype, or merge the adapter into it."

@@ -98,6 +98,8 @@ class Cpu(ComputeDevice[Trace]):
                 raise refusal(self.kv_dtype, reason)
             self.kv_dtype = self._wider_kv_dtypes.pop(0)
             logger.info("The KV cache is %s, because %s", self.kv_dtype, reason)
+            if not self.kernels.passes_self_test([], [self.kv_dtype], self._has_row_attention, agree):
+                return False
             self._sizes = size_pool(layout, CpuCache.block_bytes(layout, self.kv_dtype), room)
         self.check_adapter = partial(ranges.check_adapter, [self.kv_dtype])
         return True
