@@ -90,6 +90,7 @@ void bind_storage(nb::module_& module) {
           },
           "device"_a, "format"_a, "sources"_a, "inputs"_a, "gated"_a, "bias"_a.none())
       .def("prefer_int16", &Matrix::prefer_int16)
+      .def("keep_format", &Matrix::keep_format)
       .def_prop_ro("is_int16", &Matrix::is_int16)
       .def_prop_ro("largest_code", [](const Matrix& self) { return self.kernels().largest_code; })
       .def_prop_ro("inputs", &Matrix::inputs)

@@ -76,6 +76,11 @@ void Matrix::prefer_int16() {
   if (isa_->matmul[int(Format::i16)].multiply) set_format(Format::i16);
 }
 
+void Matrix::keep_format() {
+  require(!pages_, "a matrix that is loaded has its format");
+  if (format_ != asked_format_) set_format(asked_format_);
+}
+
 // A column's size is its third largest weight in a few rows, which neither an outlier nor a zero can move.
 bool Matrix::has_lost_columns(Scratch& scratch) const {
   constexpr int RANKS = 3;
@@ -161,8 +166,7 @@ void Matrix::load(const Device& device, const std::vector<std::shared_ptr<Matrix
     ThreadPool::Turn turn(*device.pool);
     device.pool->run(std::min(CHECKS_PER_TURN, matrices.size() - first), [&](int chunk, Scratch& scratch) {
       Matrix& matrix = *matrices[first + chunk];
-      if (matrix.format_ != matrix.asked_format_ && matrix.has_lost_columns(scratch))
-        matrix.set_format(matrix.asked_format_);
+      if (matrix.format_ != matrix.asked_format_ && matrix.has_lost_columns(scratch)) matrix.keep_format();
     });
   }
   size_t bytes = 0;

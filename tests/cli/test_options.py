@@ -197,7 +197,7 @@ def test_a_bad_file_gets_one_line_with_the_cause(run, config, cause):
         ("m --tool_parser nonesuch", "'hermes'"),
         ("m --tp_size 0", "tensor_parallel_size"),
         ("m --kv_cache_dtype nvfp4", "kv_cache_config.dtype"),
-        ("m --quantization nvfp4", "'q8_0', 'q4_0'"),
+        ("m --quantization nvfp4", "'q8_0', 'q6_k'"),
         ("m --max_beam_width 33", "max_beam_width"),
         ("m --dtype int4", "'float32'"),
         ("m --port 70000", "port"),

@@ -69,7 +69,7 @@ def test_the_identity_follows_all_that_changes_a_block_and_nothing_else(tmp_path
     assert changes(copy) == {"config", "weights"}
     if len(instruction_sets()) > 1:
         monkeypatch.setenv("TAILRACE_ISA", "portable")
-        assert changes(folder) == {"kernels"}
+        assert changes(folder) == {"kernels", *["KV type"] * (first["KV type"] == "int16")}
 
 
 def test_the_identity_tells_the_two_rotations_of_longrope_apart():

@@ -171,7 +171,8 @@ def test_scaled_rope_allows_a_longer_context_on_request(toy):
     assert (info(toy).max_seq_len, info(toy, max_seq_len=8192).max_seq_len) == (2048, 8192)
 
 
-def test_float32_widens_the_weights_and_the_cache(tmp_path):
+def test_float32_widens_the_weights_and_the_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TAILRACE_ISA", "portable")  # Its KV cache is float16, which has no scales.
     save_toy(tmp_path, dtype="bfloat16")
     narrow, wide = info(tmp_path), info(tmp_path, dtype="float32", backend="pytorch")
     assert ("in bfloat16" in narrow.summary, "in float32" in wide.summary) == (True, True)

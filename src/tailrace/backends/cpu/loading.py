@@ -18,6 +18,7 @@ from tailrace.layers.weights import Weights
 from tailrace.models.target import Model
 from tailrace.ops.caches import FULL
 from tailrace.ops.cpu import BLOCK_SIZE, CpuCache, CpuDevice, CpuStore, EagerOps, Trace
+from tailrace.ops.graph import Node
 
 if TYPE_CHECKING:
     from tailrace.backends.ranks.peers import Peers
@@ -48,6 +49,14 @@ def kv_dtypes(args: LlmArgs, store: CpuStore, takes_int16: bool) -> list[str]:
     return ["int16"] * takes_int16 + ["float16", "float32"]
 
 
+def _keep_embeddings_exact(nodes: list[Node]) -> None:
+    """A table that is never multiplied gains nothing from int16, whose rounding depends on how ranks cut it."""
+    multiplied = {id(node.settings["matrix"]) for node in nodes if node.op == "linear"}
+    for table in (node.settings["table"] for node in nodes if node.op == "embedding"):
+        if id(table) not in multiplied:
+            table.parts[0].keep_format()
+
+
 class Cpu(ComputeDevice[Trace]):
     name: Literal["cpu", "cuda"] = "cpu"
     block_size = BLOCK_SIZE
@@ -72,6 +81,7 @@ class Cpu(ComputeDevice[Trace]):
         return Weights(tensors, self._store, shard, args.quantization)
 
     def choose_formats(self, built: BuiltModel[Model, Trace]) -> Formats:
+        _keep_embeddings_exact([node for trace in built.traces if trace for node in trace.nodes])
         # MLA and sparse attention have no kernels for int16.
         self._has_row_attention = bool(built.cache_layout.groups[FULL].rows)
         takes_int16 = self.kernels.has_int16 and not self._has_row_attention

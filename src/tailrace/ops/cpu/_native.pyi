@@ -70,6 +70,7 @@ class Matrix:
     is_int16: bool
     largest_code: int
     def prefer_int16(self) -> None: ...
+    def keep_format(self) -> None: ...
     def __init__(
         self,
         device: Device,
