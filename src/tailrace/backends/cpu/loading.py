@@ -50,7 +50,7 @@ def kv_dtypes(args: LlmArgs, store: CpuStore, takes_int16: bool) -> list[str]:
 
 
 def _keep_embeddings_exact(nodes: list[Node]) -> None:
-    """A table that is never multiplied gains nothing from int16, whose rounding depends on how ranks cut it."""
+    """A table that is only looked up gains nothing from int16, which rounds by how the ranks cut it."""
     multiplied = {id(node.settings["matrix"]) for node in nodes if node.op == "linear"}
     for table in (node.settings["table"] for node in nodes if node.op == "embedding"):
         if id(table) not in multiplied:
