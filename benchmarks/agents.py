@@ -5,6 +5,9 @@ import json
 import os
 import re
 import subprocess
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
 from typing import Any
 
 import openai
@@ -53,7 +56,7 @@ def main() -> None:
                 for outcome in (
                     (try_prompt(client, model, prompt) for prompt in PROMPTS)
                     if part == "calls"
-                    else (try_task(engines.peers, url, model) for _ in range(args.rounds))
+                    else try_tasks(engines.peers, url, model, args.rounds)
                 ):
                     print(name, json.dumps(outcome, ensure_ascii=False), flush=True)
                     tries.append(outcome)
@@ -106,8 +109,16 @@ def is_right_but_unparsed(prompt: Prompt, outcome: dict[str, Any]) -> bool:
     return not outcome.get("calls") and prompt.is_answered_by(calls)
 
 
-def try_task(peers: Peers, url: str, model: str) -> dict[str, Any]:
-    command = [peers.agent_python(), "-m", "benchmarks.workers.agent_worker", url, model]
+def try_tasks(peers: Peers, url: str, model: str, count: int) -> Iterator[dict[str, Any]]:
+    """All at once, since each try reasons for minutes."""
+    python = peers.agent_python()
+    with ThreadPoolExecutor(count) as pool:
+        for each in as_completed([pool.submit(try_task, python, url, model) for _ in range(count)]):
+            yield each.result()
+
+
+def try_task(python: Path, url: str, model: str) -> dict[str, Any]:
+    command = [python, "-m", "benchmarks.workers.agent_worker", url, model]
     environment = {**os.environ, **NO_TELEMETRY}
     return json.loads(subprocess.check_output(command, cwd=REPOSITORY, env=environment))
 

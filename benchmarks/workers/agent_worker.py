@@ -14,6 +14,7 @@ from pydantic_ai.providers.openai import OpenAIProvider
 
 EMAIL, CUSTOMER, ORDER, CITY = "mira@example.com", "C-4172", "O-90315", "Leipzig"
 TASK = f"In which city is the latest order of the customer {EMAIL} right now?"
+INSTRUCTIONS = "Call one tool, and wait for its result before the next. Never guess an id."
 MOST_REQUESTS = 8
 
 
@@ -39,7 +40,8 @@ def _not_found(kind: str, key: str) -> dict[str, str]:
 
 def run(url: str, model: str) -> dict[str, Any]:
     provider = OpenAIProvider(base_url=url, api_key="none")
-    agent = Agent(OpenAIChatModel(model, provider=provider), tools=[find_customer, latest_order, track_order])
+    tools = [find_customer, latest_order, track_order]
+    agent = Agent(OpenAIChatModel(model, provider=provider), instructions=INSTRUCTIONS, tools=tools)
     with capture_run_messages() as messages:
         try:
             answer = agent.run_sync(TASK, usage_limits=UsageLimits(request_limit=MOST_REQUESTS)).output

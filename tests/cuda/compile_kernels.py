@@ -28,7 +28,7 @@ from tailrace.config import LlmArgs
 from tailrace.ops.cuda import CudaDevice, CudaStore, StepShape
 from tailrace.ops.cuda.kernels.gguf_blocks import LAYOUTS
 from tailrace.ops.cuda.matmul import Matmuls
-from tailrace.ops.cuda.rowwise import embedding
+from tailrace.ops.cuda.rowwise import embedding, launch_of
 
 RAGGED = TOY | {"hidden_size": 72, "intermediate_size": 1100, "head_dim": 12, "vocab_size": 211}
 SMALL_MIXTRAL = TOY | {"architectures": ["MixtralForCausalLM"], "hidden_size": 256}
@@ -177,6 +177,12 @@ def compile_format(device, format):
     return facts_of(format, launches)
 
 
+def compile_overlay(device):
+    """Only a model with a vision tower launches it, and no case has one."""
+    x = device.empty(8, 4096, dtype=torch.bfloat16)
+    return facts_of("overlay", [launch_of("overlay", x, [x, x, x[:, :1]], 8, {})])
+
+
 def facts_of(name, launches):
     for launch in launches:
         kernel = launch.compile()
@@ -212,3 +218,4 @@ if __name__ == "__main__":
     for case in sys.argv[2:] or [*cases, *(COMMON_FORMATS if card.is_hopper else FORMAT_ROWS)]:
         for facts in (compile_case if case in CASES else compile_format)(card, case):
             print(json.dumps(facts), flush=True)
+    print(*map(json.dumps, compile_overlay(card)))

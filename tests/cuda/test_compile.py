@@ -43,7 +43,7 @@ def test_every_kernel_compiles_and_fits(capability):
     command = [sys.executable, "-m", "tests.cuda.compile_kernels", str(capability)]
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr[-3000:]
+    assert result.returncode == 0, result.stderr[-30000:]
     kernels = list(map(json.loads, result.stdout.splitlines()))
     assert {each["kernel"] for each in kernels} >= KERNELS | ({"round_rows"} if capability == 90 else set())
     assert [each for each in kernels if each["shared"] > SHARED_BYTES[capability]] == []

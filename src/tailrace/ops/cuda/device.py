@@ -1,5 +1,7 @@
 """The GPU device, its stand-in on Triton's interpreter, and kernel launches held as data."""
 
+import sys
+import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +22,18 @@ IS_INTERPRETED: bool = triton.knobs.runtime.interpret
 
 # When timing, the GPU first sleeps for about 50 ms, so that the host can queue a whole step.
 HEAD_START_CYCLES = 10**8
+
+_parse, _parse_lock = triton.JITFunction.parse, threading.Lock()
+
+
+def _parse_alone(function: Any) -> Any:
+    """Before Python 3.11.8, `ast.parse` can fail when Triton's compile threads are in it together."""
+    with _parse_lock:
+        return _parse(function)
+
+
+if sys.version_info < (3, 11, 8):
+    triton.JITFunction.parse = _parse_alone
 
 
 class Launch:
