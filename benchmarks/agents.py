@@ -31,10 +31,10 @@ CALL_TOKENS = 128
 def main() -> None:
     parser = options.make_parser(__doc__)
     options.add_choices(parser, "--servers", SERVERS)
-    options.add_choices(parser, "--parts", ["calls", "task"])
+    options.add_choices(parser, "--parts", ["calls", "independent", "chained"])
     # In a pure Q4_0 file the tied embedding is too coarse, and the model garbles `</tool_call>`.
     parser.add_argument("--format", choices=FORMATS, default="q4_0_mixed", help="of the GGUF file")
-    parser.add_argument("--rounds", type=options.count, default=3, help="tries at the agent's task")
+    parser.add_argument("--rounds", type=options.count, default=3, help="tries at each of the agent's tasks")
     args = parser.parse_args()
     engines, recorder = options.begin(args)
     recorder.run.versions |= {
@@ -56,7 +56,7 @@ def main() -> None:
                 for outcome in (
                     (try_prompt(client, model, prompt) for prompt in PROMPTS)
                     if part == "calls"
-                    else try_tasks(engines.peers, url, model, args.rounds)
+                    else try_tasks(engines.peers, url, model, part, args.rounds)
                 ):
                     print(name, json.dumps(outcome, ensure_ascii=False), flush=True)
                     tries.append(outcome)
@@ -109,16 +109,16 @@ def is_right_but_unparsed(prompt: Prompt, outcome: dict[str, Any]) -> bool:
     return not outcome.get("calls") and prompt.is_answered_by(calls)
 
 
-def try_tasks(peers: Peers, url: str, model: str, count: int) -> Iterator[dict[str, Any]]:
+def try_tasks(peers: Peers, url: str, model: str, task: str, count: int) -> Iterator[dict[str, Any]]:
     """All at once, since each try reasons for minutes."""
     python = peers.agent_python()
     with ThreadPoolExecutor(count) as pool:
-        for each in as_completed([pool.submit(try_task, python, url, model) for _ in range(count)]):
+        for each in as_completed([pool.submit(try_task, python, url, model, task) for _ in range(count)]):
             yield each.result()
 
 
-def try_task(python: Path, url: str, model: str) -> dict[str, Any]:
-    command = [python, "-m", "benchmarks.workers.agent_worker", url, model]
+def try_task(python: Path, url: str, model: str, task: str) -> dict[str, Any]:
+    command = [python, "-m", "benchmarks.workers.agent_worker", url, model, task]
     environment = {**os.environ, **NO_TELEMETRY}
     return json.loads(subprocess.check_output(command, cwd=REPOSITORY, env=environment))
 

@@ -1,7 +1,8 @@
-"""Runs one task through Pydantic AI, and prints the outcome as JSON. The arguments are a URL and a model.
+"""Runs one task through Pydantic AI, and prints the outcome as JSON.
 
-Each tool needs an id that only the one before it gives, so the answer takes three calls in order. The agent
-has the library's default settings, which send no traces anywhere.
+The arguments are a URL, a model and a task. `independent` takes three calls in any order. In `chained`, each
+tool needs an id that only the one before it gives. The agent has the library's default settings, which send
+no traces anywhere.
 """
 
 import json
@@ -13,8 +14,13 @@ from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
 EMAIL, CUSTOMER, ORDER, CITY = "mira@example.com", "C-4172", "O-90315", "Leipzig"
-TASK = f"In which city is the latest order of the customer {EMAIL} right now?"
-INSTRUCTIONS = "Call one tool, and wait for its result before the next. Never guess an id."
+CITIES = {ORDER: CITY, "O-11248": "Porto", "O-57702": "Tampere"}
+# Each task's prompt, and what a right answer names.
+TASKS = {
+    "independent": (f"In which cities are the orders {', '.join(CITIES)} right now?", [*CITIES.values()]),
+    "chained": (f"In which city is the latest order of the customer {EMAIL} right now?", [CITY]),
+}
+CHAINED_INSTRUCTIONS = "Call one tool, and wait for its result before the next. Never guess an id."
 MOST_REQUESTS = 8
 
 
@@ -30,7 +36,7 @@ def latest_order(customer_id: str) -> dict[str, str]:
 
 def track_order(order_id: str) -> dict[str, str]:
     """Get the city that an order is in now."""
-    return {"city": CITY} if order_id == ORDER else _not_found("order", order_id)
+    return {"city": CITIES[order_id]} if order_id in CITIES else _not_found("order", order_id)
 
 
 def _not_found(kind: str, key: str) -> dict[str, str]:
@@ -38,14 +44,15 @@ def _not_found(kind: str, key: str) -> dict[str, str]:
     return {"error": f"There is no {kind} {key!r}."}
 
 
-def run(url: str, model: str) -> dict[str, Any]:
+def run(url: str, model: str, task: str) -> dict[str, Any]:
+    (prompt, cities), instructions = TASKS[task], CHAINED_INSTRUCTIONS if task == "chained" else None
     provider = OpenAIProvider(base_url=url, api_key="none")
     tools = [find_customer, latest_order, track_order]
-    agent = Agent(OpenAIChatModel(model, provider=provider), instructions=INSTRUCTIONS, tools=tools)
+    agent = Agent(OpenAIChatModel(model, provider=provider), instructions=instructions, tools=tools)
     with capture_run_messages() as messages:
         try:
-            answer = agent.run_sync(TASK, usage_limits=UsageLimits(request_limit=MOST_REQUESTS)).output
-            outcome = {"is_right": CITY in answer, "answer": answer}
+            answer = agent.run_sync(prompt, usage_limits=UsageLimits(request_limit=MOST_REQUESTS)).output
+            outcome = {"is_right": all(city in answer for city in cities), "answer": answer}
         except AgentRunError as error:
             outcome = {"is_right": False, "error": str(error)}
     replies = [message for message in messages if message.kind == "response"]
