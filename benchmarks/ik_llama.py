@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -56,8 +57,10 @@ class IkLlama:
         return dict(json.loads(output)[0])
 
     def _run(self, program: str, *flags: str) -> subprocess.CompletedProcess[str]:
-        command = [str(self.programs / program), "-m", str(self.model), "-t", str(self.threads), *flags]
-        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        path = self.programs.resolve() / program
+        command = [str(path), "-m", str(self.model), "-t", str(self.threads), *flags]
+        with tempfile.TemporaryDirectory() as folder:  # It writes a log where it runs.
+            result = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
         if result.returncode:
             raise SystemExit(f"{program} failed:\n{result.stderr[-2000:]}")
         return result
