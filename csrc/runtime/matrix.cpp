@@ -160,13 +160,17 @@ void Matrix::pack_panel(int panel, Scratch& scratch) {
 }
 
 void Matrix::load(const Device& device, const std::vector<std::shared_ptr<Matrix>>& matrices) {
-  for (const auto& matrix : matrices) require(!matrix->pages_, "a matrix is loaded once");
+  std::vector<Matrix*> as_int16;
+  for (const auto& matrix : matrices) {
+    require(!matrix->pages_, "a matrix is loaded once");
+    if (matrix->format_ != matrix->asked_format_) as_int16.push_back(matrix.get());
+  }
   // In turns, as below.
-  for (size_t first = 0; first < matrices.size(); first += CHECKS_PER_TURN) {
+  for (size_t first = 0; first < as_int16.size(); first += CHECKS_PER_TURN) {
     ThreadPool::Turn turn(*device.pool);
-    device.pool->run(std::min(CHECKS_PER_TURN, matrices.size() - first), [&](int chunk, Scratch& scratch) {
-      Matrix& matrix = *matrices[first + chunk];
-      if (matrix.format_ != matrix.asked_format_ && matrix.has_lost_columns(scratch)) matrix.keep_format();
+    device.pool->run(std::min(CHECKS_PER_TURN, as_int16.size() - first), [&](int chunk, Scratch& scratch) {
+      Matrix& matrix = *as_int16[first + chunk];
+      if (matrix.has_lost_columns(scratch)) matrix.keep_format();
     });
   }
   size_t bytes = 0;

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from msgspec.structs import replace
 
 from tailrace.backends.interface import CacheGroupInfo, StepCost
+from tailrace.checkpoint.tensor import BY_DTYPE
 from tailrace.config import LlmArgs
 from tailrace.errors import ConfigError
 from tailrace.host import format_bytes
@@ -18,8 +19,10 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-BYTES_PER_WEIGHT = {"float32": 4, "bfloat16": 2, "float16": 2, "fp8": 1, "q8_0": 34 / 32, "q4_0": 18 / 32}
-BYTES_PER_WEIGHT |= {"q6_k": 210 / 256, "q4_k": 144 / 256, "iq4_xs": 136 / 256}
+BYTES_PER_WEIGHT: dict[str, float] = {"float32": 4, "bfloat16": 2, "float16": 2, "fp8": 1} | {
+    name: BY_DTYPE[name].block_bytes / BY_DTYPE[name].block_values
+    for name in ("q8_0", "q6_k", "q4_k", "iq4_xs", "q4_0")
+}
 DEFAULT_STEP_TOKENS = {"cpu": 512, "cuda": 8192}
 # On the CPU only blocks in use take memory. A GPU's pool is allocated whole, so all of it may as well cache.
 DEFAULT_REUSE_BYTES = {"cpu": 2 * 2**30, "cuda": 2**62}

@@ -1,3 +1,4 @@
+from collections.abc import Mapping
 from typing import ClassVar, Literal
 
 from tailrace.checkpoint import ModelConfig
@@ -13,21 +14,20 @@ class Qwen3(Decoder):
     """Llama with a norm on each query and key head."""
 
     skipped_tensors: tuple[str, ...] = ()
-    head = "lm_head"
 
     def __init__(self, config: ModelConfig, weights: Weights) -> None:
         bias = config.value("attention_bias", bool, False)
         features = {"head_norms": True, "qkv_bias": bias, "output_bias": bias, **read_optional_window(config)}
         super().__init__(
             weights,
-            read_spec(config, max_positions=32768, kv_heads=32, head_dim=128, head=self.head, **features),
+            read_spec(config, max_positions=32768, kv_heads=32, head_dim=128, **features),
         )
 
 
 class Qwen3Embedder(Qwen3):
     task: ClassVar[Literal["embed", "rerank"]] = "embed"
     skipped_tensors = ("lm_head.weight",)
-    head = ""  # With a tied head of no name, only the embedding is loaded.
+    modules: Mapping[str, str] = {"head": ""}  # With a tied head of no name, only the embedding is loaded.
     split_by = ()
     pooling_mode: Mode = "lasttoken"
     token_types = 1

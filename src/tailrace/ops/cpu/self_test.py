@@ -94,8 +94,8 @@ def _check_matmul(device: _native.Device, format: str) -> None:
     )
 
     whole, fractional = _activations(inputs, matrix.largest_code)
-    x = fractional  # The 8-bit kernels must round the fractions away.
-    expected = _matmul(x if is_float else whole, weights)
+    # The 8-bit kernels must round the fractions away.
+    expected = _matmul(fractional if is_float else whole, weights)
     if format == "int16":
         expected.tolerance[:] *= INT16_TOLERANCE / TOLERANCE
     if format in FULL_BYTE_FORMATS:
@@ -106,7 +106,7 @@ def _check_matmul(device: _native.Device, format: str) -> None:
     counts = FLOAT_ROW_COUNTS if is_float else INTEGER_ROW_COUNTS
     sources = np.arange(counts[-1]) % DISTINCT_ROWS
     y, expected = np.empty((counts[-1], OUTPUTS), np.float32), expected.take(sources)
-    segment = _linear(device, y, x[sources], matrix)
+    segment = _linear(device, y, fractional[sources], matrix)
     for rows in counts:
         y.fill(np.nan)
         segment.run(rows)
