@@ -56,7 +56,8 @@ void bind_device(nb::module_& module) {
       .value("fp8", Format::fp8)
       .value("block_fp8", Format::block_fp8)
       .value("mixed", Format::mixed)
-      .value("int16", Format::i16);
+      .value("int16", Format::i16)
+      .value("int12", Format::i12);
   module.def("set_codebook", [](Format format, Array<const uint8_t, 2> ranks) {
     set_codebook(format, {ranks.data(), ranks.size()});
   });
@@ -92,6 +93,7 @@ void bind_storage(nb::module_& module) {
       .def("prefer_int16", &Matrix::prefer_int16)
       .def("keep_format", &Matrix::keep_format)
       .def_prop_ro("is_int16", &Matrix::is_int16)
+      .def_prop_ro("rounds_scales", [](const Matrix& self) { return self.kernels().rounds_scales; })
       .def_prop_ro("largest_code", [](const Matrix& self) { return self.kernels().largest_code; })
       .def_prop_ro("inputs", &Matrix::inputs)
       .def_prop_ro("outputs", &Matrix::outputs)

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/expanded_bytes.h"
-#include "kernels/int16_format.h"
+#include "kernels/int12_format.h"
 #include "simd/amx.h"
 
 namespace tailrace::TAILRACE_ISA {
@@ -144,10 +144,27 @@ struct AmxInt16Format : Int16Format<> {
 
   static NEVER_INLINE void expand(const uint8_t* run, uint8_t* out, int groups) {
     memcpy(out, run, HEADER_BYTES);
+    split(run, out, groups);
+  }
+
+  // `out` may be `run`.
+  static ALWAYS_INLINE void split(const uint8_t* run, uint8_t* out, int groups) {
     for (int group = 0; group < groups; group += 2)
       for (size_t at = HEADER_BYTES + group * GROUP_BYTES, end = at + GROUP_BYTES; at < end;
            at += sizeof(Words))
         split_bytes(run + at, run + at + GROUP_BYTES, out + at, out + at + GROUP_BYTES);
+  }
+};
+
+struct AmxInt12Format : Int12Format<AmxInt16Format, MAX_STREAMS, AmxInt16Tiles> {
+  using ExpandedInputs = AmxInt16Tiles;
+  static constexpr int EXPANDS_FROM_ROWS = AMX_FROM_ROWS;
+
+  static constexpr int streams(int rows) { return rows < EXPANDS_FROM_ROWS ? MAX_STREAMS : 1; }
+
+  static NEVER_INLINE void expand(const uint8_t* run, uint8_t* out, int groups) {
+    Int12Format::expand(run, out, groups);
+    AmxInt16Format::split(out, out, groups);
   }
 };
 

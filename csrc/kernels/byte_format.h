@@ -3,6 +3,7 @@
 
 #include <type_traits>
 
+#include "kernels/full_byte_format.h"
 #include "kernels/integer_panels.h"
 #include "kernels/rounding.h"
 
@@ -11,48 +12,35 @@ namespace tailrace::TAILRACE_ISA {
 struct ByteActivations {
   int8_t codes[GROUP];
   float scale;
-  union {
-    float total;          // of the scaled codes, for the offset
-    int32_t multipliers;  // one for each half of a lane, with DROPPED_BITS
-  };
+  float total;        // of the scaled codes, for the offset
   int32_t starts[2];  // what each part's sum starts from
 
   ALWAYS_INLINE Ints step(int index) const { return Ints{} + load<int32_t>(codes + 4 * index); }
 };
 
-template <int PARTS, int CENTRE, bool HAS_OFFSET, int DROPPED_BITS, int LARGEST = 127>
+template <int PARTS, int CENTRE, bool HAS_OFFSET, int LARGEST = 127>
 struct ByteInputs {
   static constexpr int ACTIVATION_BYTES = sizeof(ByteActivations), LARGEST_CODE = LARGEST;
 
   static ALWAYS_INLINE void pack_group(const Floats (&values)[GROUP / LANES], uint8_t* out) {
     auto& packed = *reinterpret_cast<ByteActivations*>(out);
-    Rounded rounded = round_group<(DROPPED_BITS > 0), LARGEST>(values);
-    packed.scale = rounded.scale * (1 << DROPPED_BITS);
+    Rounded rounded = round_group<LARGEST>(values);
+    packed.scale = rounded.scale;
     narrow_group(packed.codes, rounded.codes);
 
     int total = 0;
     UNROLL for (int part = 0; part < PARTS; part++) {
       constexpr int VECTORS = GROUP / LANES / PARTS;
-      Ints sums{}, lost{};
-      UNROLL for (int i = 0; i < VECTORS; i++) {
-        Ints codes = rounded.codes[part * VECTORS + i];
-        sums += codes;
-        // A pair's product is a multiple of the lowest bit of its inputs, which fixes the mean of what it
-        // loses.
-        Ints bits = codes | swap_lanes(codes, 1) | 1 << DROPPED_BITS;
-        if (DROPPED_BITS) lost += (1 << DROPPED_BITS) - (bits & -bits);
-      }
-      if (DROPPED_BITS)
-        sums = lost - 4 * CENTRE * sums;  // four times too much: `lost` is doubled, in two lanes
+      Ints sums{};
+      UNROLL for (int i = 0; i < VECTORS; i++) sums += rounded.codes[part * VECTORS + i];
       // Lane 0 gets the first two inputs of every step, and lane 2 the other two.
       UNROLL for (int bit = 1; bit < LANES; bit *= 2) if (bit != 2) sums += swap_lanes(sums, bit);
-      Ints starts = DROPPED_BITS ? (sums + (2 << DROPPED_BITS)) >> (2 + DROPPED_BITS) : -CENTRE * sums;
+      const Ints starts = -CENTRE * sums;
       packed.starts[part] =
           SUMS_IN_HALVES ? uint16_t(starts[0]) | uint32_t(starts[2]) << 16 : starts[0] + starts[2];
       total += sums[0] + sums[2];
     }
     if (HAS_OFFSET) packed.total = total * packed.scale;
-    if (DROPPED_BITS) packed.multipliers = rounded.multipliers[0] | rounded.multipliers[2] << 16;
   }
 };
 
@@ -71,12 +59,8 @@ struct ByteFormat : Panel {
   // Sums start at minus CENTRE times the inputs, and the offset makes up any difference from ZERO.
   // Centred on 16, five-bit codes sum to at most 16 * 127 * 16 in each half of a lane, which fits.
   static constexpr int CENTRE = HAS_OFFSET && Panel::BITS == 5 ? 16 : Panel::ZERO;
-  // Full bytes need more to stay within 16 bits. Activations are scaled so that no pair of them sums
-  // past 128, and each pair's product loses its three low bits: an eighth of the error that
-  // rounding the activations has made already. Exact sums ran at three quarters of the speed.
-  static constexpr int DROPPED_BITS = SUMS_IN_HALVES && Panel::FILLS_BYTES ? 3 : 0;
 
-  using Inputs = ByteInputs<PARTS, CENTRE, HAS_OFFSET, DROPPED_BITS>;
+  using Inputs = ByteInputs<PARTS, CENTRE, HAS_OFFSET>;
 
   static constexpr int TILE_ROWS = BYTE_TILE_ROWS;
   static constexpr int ACTIVATION_BYTES = sizeof(ByteActivations);
@@ -102,7 +86,7 @@ struct ByteFormat : Panel {
  private:
   template <int ROWS>
   static ALWAYS_INLINE void multiply_group(const uint8_t* panel, int index, const ByteActivations* x,
-                                           Floats (*sums)[2]) {
+                                           Floats (*sums)[2], auto fetch) {
     auto place = Panel::place_of(index);
     UNROLL for (int part = 0; part < PARTS; part++) {
       Ints dots[ROWS][2];
@@ -111,18 +95,19 @@ struct ByteFormat : Panel {
       UNROLL for (int step = first; step < end; step++) {
         const uint8_t* group = panel + place.group;
         if (ROWS > 2) forget(group);
+        fetch(step);
         Words low = Panel::codes_of(group, step, 0), high = Panel::codes_of(group, step, 1);
         UNROLL for (int row = 0; row < ROWS; row++) {
           Ints inputs = x[row].step(step);
-          add_byte_products<DROPPED_BITS>(dots[row][0], low, inputs);
-          add_byte_products<DROPPED_BITS>(dots[row][1], high, inputs);
+          add_byte_products(dots[row][0], low, inputs);
+          add_byte_products(dots[row][1], high, inputs);
         }
       }
       UNROLL for (int v = 0; v < 2; v++) {
         const Floats scale = Panel::scale_of(panel, place, part, v),
                      offset = offset_of(panel, place, scale, v);
         UNROLL for (int row = 0; row < ROWS; row++) {
-          Ints dot = byte_sums(dots[row][v], Ints{} + (DROPPED_BITS ? x[row].multipliers : 0x10001));
+          Ints dot = byte_sums(dots[row][v], Ints{} + 0x10001);
           add_part<HAS_OFFSET>(sums[row][v], dot, scale, offset, x[row]);
           if (keeps_sums(ROWS)) settle(sums[row][v]);
         }
@@ -150,11 +135,15 @@ struct UnpackedPanel : IntegerPanel<FORMAT> {
   }
 };
 
+template <Format FORMAT, class Panel = IntegerPanel<FORMAT>>
+using KernelOf = std::conditional_t<SUMS_IN_HALVES && Panel::FILLS_BYTES, FullByteFormat<FORMAT, Panel>,
+                                    ByteFormat<FORMAT, Panel>>;
+
 // For formats that take long to unpack: many rows share that work.
 template <Format FORMAT>
-struct UnpackingFormat : ByteFormat<FORMAT> {
+struct UnpackingFormat : KernelOf<FORMAT> {
   using Panel = IntegerPanel<FORMAT>;
-  using Expanded = ByteFormat<FORMAT, UnpackedPanel<FORMAT>>;
+  using Expanded = KernelOf<FORMAT, UnpackedPanel<FORMAT>>;
   static constexpr int EXPANDS_FROM_ROWS = Expanded::WHOLE_TILES * BYTE_TILE_ROWS;
 
   static NEVER_INLINE void expand(const uint8_t* __restrict run, uint8_t* __restrict out) {
@@ -171,6 +160,6 @@ struct UnpackingFormat : ByteFormat<FORMAT> {
 // Only formats with runs take that long. The portable kernels gain too little to pay for compiling it.
 template <Format FORMAT>
 using PlainFormat = std::conditional_t<(ACCUMULATORS > 8 && coding_of(FORMAT).run > 1),
-                                       UnpackingFormat<FORMAT>, ByteFormat<FORMAT>>;
+                                       UnpackingFormat<FORMAT>, KernelOf<FORMAT>>;
 
 }  // namespace tailrace::TAILRACE_ISA

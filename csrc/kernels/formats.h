@@ -17,11 +17,14 @@ enum class Format {
   nvfp4, fp8, block_fp8,
   // A gated matrix whose halves keep their different formats.
   mixed,
-  // 16-bit floats, rounded to integers for speed. Some instruction sets lack it.
-  i16
+  // 16-bit floats, rounded to integers for speed. i12 holds those of bfloat16 in fewer bits. Some instruction
+  // sets lack both.
+  i16, i12
   // clang-format on
 };
-constexpr int FORMATS = int(Format::i16) + 1;
+constexpr int FORMATS = int(Format::i12) + 1;
+
+static constexpr bool has_int16_codes(Format format) { return format >= Format::i16; }
 
 // Inputs that share a scale. Rows of every format are padded with zeros to whole groups.
 constexpr int GROUP = 32;

@@ -28,7 +28,7 @@ struct I8mmTiles : BytePlanes<PARTS, HAS_OFFSET> {
  private:
   template <int ROWS>
   static ALWAYS_INLINE void multiply_group(const uint8_t* panel, size_t index, const ByteActivations* x,
-                                           Floats (*sums)[2]) {
+                                           Floats (*sums)[2], auto) {
     const uint8_t* group = panel + index * Planes::GROUP_BYTES;
     UNROLL for (int part = 0; part < PARTS; part++) {
       // By pair of rows and pair of channels, each as [row][channel]. An odd last row is paired with itself.

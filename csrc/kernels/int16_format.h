@@ -47,6 +47,14 @@ struct Int16Format {
     return size_t(groups) * GROUP_BYTES + ceil_div(groups, RUN) * HEADER_BYTES;
   }
 
+  // Gives one channel's codes for a run, and writes its part of the run's header.
+  static ALWAYS_INLINE void round_weights(const float* values, int groups, float scale, Int16Activations* run,
+                                          int channel, uint8_t* header) {
+    round_run(values, groups, scale, reinterpret_cast<uint8_t*>(run), sizeof *run);
+    reinterpret_cast<float*>(header)[channel] = scale;
+    if (WINOGRAD) reinterpret_cast<int32_t*>(header)[PANEL + channel] = run->start;
+  }
+
   // The rows are float32.
   static void pack_weights(const uint8_t* rows, size_t stride, int groups, int vector, uint8_t* panel) {
     for (int first = 0; first < groups; first += RUN, panel += bytes_of(RUN)) {
@@ -54,9 +62,7 @@ struct Int16Format {
       for (int lane = 0, channel = vector * LANES; lane < LANES; lane++, channel++) {
         const float* values = reinterpret_cast<const float*>(rows + lane * stride) + first * GROUP;
         Int16Activations run[RUN];
-        round_run(values, count, LARGEST_WEIGHT, reinterpret_cast<uint8_t*>(run), sizeof run[0]);
-        reinterpret_cast<float*>(panel)[channel] = run[0].scale;
-        if (WINOGRAD) reinterpret_cast<int32_t*>(panel)[PANEL + channel] = run[0].start;
+        round_weights(values, count, int16_scale(values, count * GROUP, LARGEST_WEIGHT), run, channel, panel);
         auto* to = reinterpret_cast<int32_t*>(panel + HEADER_BYTES) + channel;
         for (int group = 0; group < count; group++) {
           UNROLL for (int i = 0; i < PAIRS; i++) to[(group * PAIRS + i) * PANEL] = run[group].pairs[i];
@@ -76,7 +82,7 @@ struct Int16Format {
 
   // Successive groups of a row go `stride` bytes apart.
   static ALWAYS_INLINE void pack_run(const float* values, int groups, uint8_t* out, size_t stride) {
-    round_run(values, groups, LARGEST_INPUT, out, stride);
+    round_run(values, groups, int16_scale(values, groups * GROUP, LARGEST_INPUT), out, stride);
   }
 
   template <int ROWS, int PANELS = streams(ROWS)>
@@ -105,6 +111,17 @@ struct Int16Format {
         multiply_run<ROWS, PANELS>(weights, stride, count, x, tile.sums,
                                    [&](int) { prefetcher.request(2 * PAIR_BYTES / 64, PANELS, stride); });
       }
+    }
+  }
+
+  // As `multiply`, for one panel that is in the cache, and with so many prefetches for each group.
+  template <int ROWS, int REQUESTS>
+  static ALWAYS_INLINE void multiply_panel(const Tile& tile) {
+    auto [weights, stride, panels, groups, packed_x, prefetcher, sums] = tile;
+    auto* x = reinterpret_cast<const Int16Activations*>(packed_x);
+    for (int first = 0; first < groups; first += RUN, weights += bytes_of(RUN), x += RUN * ROWS) {
+      multiply_run<ROWS, 1>(weights, 0, smaller(RUN, groups - first), x, sums,
+                            [&](int pair) INLINED { prefetcher.spread(REQUESTS, pair / 2, PAIRS / 2); });
     }
   }
 
@@ -139,6 +156,7 @@ struct Int16Format {
         }
       }
     }
+    forget(out);
     UNROLL for (int i = 0; i < 2 * PANELS * ROWS; i++) {
       const Floats scale = load(header + i / 2 / ROWS * stride + i % 2 * sizeof(Floats));
       add_run(out[i / 2][i % 2], sums[i / 2][i % 2], scale, leading[i / 2 % ROWS]);
@@ -148,10 +166,10 @@ struct Int16Format {
   // Some pairs are multiplied plainly, or the adders would be the bottleneck.
   static constexpr bool is_crossed(int pair) { return pair / 2 % 4 != 1; }
 
-  static ALWAYS_INLINE void round_run(const float* values, int groups, int largest, uint8_t* out,
+  static ALWAYS_INLINE void round_run(const float* values, int groups, float scale, uint8_t* out,
                                       size_t stride) {
     auto& leading = *reinterpret_cast<Int16Activations*>(out);
-    const float inverse = inverse_of(leading.scale = int16_scale(values, groups * GROUP, largest));
+    const float inverse = inverse_of(leading.scale = scale);
     Ints products{};
     for (int group = 0; group < groups; group++, out += stride) {
       round_to_pairs(values + group * GROUP, GROUP, inverse, reinterpret_cast<Int16Activations*>(out)->pairs);

@@ -13,17 +13,15 @@ constexpr float LARGEST_NORM = 46300;
 // The scale that keeps the values' codes within `largest`, and their norm within LARGEST_NORM.
 // It is not finite if a value is not.
 ALWAYS_INLINE float int16_scale(const float* values, int count, int largest) {
-  Ints tops{};  // Magnitudes are compared as integers, which puts NaN above everything.
-  Floats squares[2] = {};
+  Floats tops{}, squares[2] = {};
   for (int i = 0; i < count; i += 2 * LANES) {
     UNROLL for (int v = 0; v < 2; v++) {
       Floats vector = load_first(values + i + v * LANES, count - i - v * LANES);
-      Ints sizes = Ints(vector) & 0x7fffffff;
-      tops = tops > sizes ? tops : sizes;
+      tops = larger_magnitude(tops, magnitude(vector));
       squares[v] = fma(vector, vector, squares[v]);
     }
   }
-  const float top = fold(Floats(tops), [](Floats a, Floats b) { return Ints(a) > Ints(b) ? a : b; });
+  const float top = fold(tops, larger_magnitude);
   // Outside this range the squares may overflow or vanish, so the norm is only bounded.
   const float norm = top > 0x1p-50f && top < 0x1p50f
                          ? __builtin_sqrtf(sum_of(squares[0] + squares[1])) * (1 / LARGEST_NORM)

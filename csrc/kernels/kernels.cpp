@@ -17,8 +17,11 @@
 #include "kernels/scaled_formats.h"
 
 #ifdef HAS_INT16_PRODUCTS
+#include "kernels/int12_format.h"
 #include "kernels/int16_attention.h"
-#include "kernels/int16_format.h"
+#endif
+#ifdef HAS_INTEGER_SCALES
+#include "kernels/integer_scales.h"
 #endif
 #ifdef TAILRACE_ALSO_avx512_zen
 #include "kernels/winograd_tiles.h"
@@ -36,7 +39,7 @@
 namespace tailrace::TAILRACE_ISA {
 
 // `F` are the weight formats, in the order of `Format`.
-template <class Int16, class... F>
+template <class Int16, class Int12, class... F>
 constexpr Kernels kernels_with(const char* name) {
   static_assert(sizeof...(F) == int(Format::mixed));
   Kernels kernels = {
@@ -70,19 +73,26 @@ constexpr Kernels kernels_with(const char* name) {
   };
 #ifdef HAS_INT16_PRODUCTS
   kernels.matmul[int(Format::i16)] = matmul_kernels<Int16>();
+  kernels.matmul[int(Format::i12)] = matmul_kernels<Int12>();
   kernels.attention_int16 = {Int16Attention::store_token, Int16Attention::summarize};
 #endif
   return kernels;
 }
 
+#ifdef HAS_INTEGER_SCALES
+using Q3K = IntegerScalesFormat<Format::q3_k>;
+#else
+using Q3K = Q3KFormat;
+#endif
+
 // `Byte` gives the formats of kernels/byte_format.h. NVFP4's table of codes is doubled, which makes up for
 // half of E4M3_UNIT.
-template <template <Format> class Byte, class Int16>
+template <template <Format> class Byte, class Int16 = void, class Int12 = void>
 constexpr Kernels kernel_set(const char* name) {
   using enum Format;
-  return kernels_with<Int16, SingleFloats, HalfFloats, Bfloats, Byte<q8_0>, Byte<q4_0>, Byte<q4_1>,
+  return kernels_with<Int16, Int12, SingleFloats, HalfFloats, Bfloats, Byte<q8_0>, Byte<q4_0>, Byte<q4_1>,
                       Byte<q5_0>, Byte<q5_1>, Byte<q4_k>, Byte<q5_k>, Byte<q6_k>, Byte<iq4_nl>, Byte<mxfp4>,
-                      Byte<iq4_xs>, LowBitFormat<q2_k>, Q3KFormat, IndexedFormat<iq1_s>, IndexedFormat<iq1_m>,
+                      Byte<iq4_xs>, LowBitFormat<q2_k>, Q3K, IndexedFormat<iq1_s>, IndexedFormat<iq1_m>,
                       IndexedFormat<iq2_xxs>, IndexedFormat<iq2_xs>, IndexedFormat<iq2_s>,
                       IndexedFormat<iq3_xxs>, IndexedFormat<iq3_s>, IndexedFormat<tq1_0>,
                       IndexedFormat<tq2_0>, IndexedFormat<q1_0>, IndexedFormat<q2_0>,
@@ -91,10 +101,14 @@ constexpr Kernels kernel_set(const char* name) {
       name);
 }
 
-#ifdef HAS_INT16_PRODUCTS
-extern const Kernels kernels = kernel_set<PlainFormat, Int16Format<>>(NAME_OF(TAILRACE_ISA));
+#if defined(HAS_INTEGER_SCALES)
+extern const Kernels kernels =
+    kernel_set<Avx2Format, Int16Format<>, Int12Format<Int16Format<>>>(NAME_OF(TAILRACE_ISA));
+#elif defined(HAS_INT16_PRODUCTS)
+extern const Kernels kernels =
+    kernel_set<PlainFormat, Int16Format<>, Int12Format<Int16Format<>>>(NAME_OF(TAILRACE_ISA));
 #else
-extern const Kernels kernels = kernel_set<PlainFormat, void>(NAME_OF(TAILRACE_ISA));
+extern const Kernels kernels = kernel_set<PlainFormat>(NAME_OF(TAILRACE_ISA));
 #endif
 
 }  // namespace tailrace::TAILRACE_ISA
@@ -108,7 +122,7 @@ template <Format FORMAT>
 using Byte =
     std::conditional_t<IntegerPanel<FORMAT>::FILLS_BYTES, PlainFormat<FORMAT>, WinogradFormat<FORMAT>>;
 extern constinit const Kernels kernels = [] {
-  Kernels set = kernel_set<Byte, Int16Format<true>>("avx512_zen");
+  Kernels set = kernel_set<Byte, Int16Format<true>, Int12Format<Int16Format<true>, 1>>("avx512_zen");
   // On Zen 5 one stream already gets a core's whole bandwidth, and integer formats get less from several.
   for (MatmulKernels& matmul : set.matmul) matmul.streams = one_stream;
   return set;
@@ -119,13 +133,13 @@ extern constinit const Kernels kernels = [] {
 #ifdef TAILRACE_ALSO_amx
 namespace tailrace::amx {
 using namespace TAILRACE_ISA;
-extern const Kernels kernels = kernel_set<AmxByteFormat, AmxInt16Format>("amx");
+extern const Kernels kernels = kernel_set<AmxByteFormat, AmxInt16Format, AmxInt12Format>("amx");
 }  // namespace tailrace::amx
 #endif
 
 #ifdef TAILRACE_ALSO_i8mm
 namespace tailrace::i8mm {
 using namespace TAILRACE_ISA;
-extern const Kernels kernels = kernel_set<I8mmFormat, void>("i8mm");
+extern const Kernels kernels = kernel_set<I8mmFormat>("i8mm");
 }  // namespace tailrace::i8mm
 #endif

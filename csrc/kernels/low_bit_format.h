@@ -116,13 +116,14 @@ struct PremultipliedTiles : ExpandedPanel<1, false> {
  private:
   template <int ROWS>
   static ALWAYS_INLINE void multiply_group(const uint8_t* panel, size_t index, const SteppedActivations* x,
-                                           Floats (*sums)[2]) {
+                                           Floats (*sums)[2], auto fetch) {
     const uint8_t* group = panel + index * GROUP_BYTES;
     Ints dots[ROWS][2];
     UNROLL for (int row = 0; row < ROWS; row++) dots[row][0] = dots[row][1] =
         Ints{} + x[row].starts[WHOLE_GROUP];
     UNROLL for (int step = 0; step < STEPS; step++) {
       forget(group);
+      fetch(step);
       const Words low = codes_of(group, step, 0), high = codes_of(group, step, 1);
       UNROLL for (int row = 0; row < ROWS; row++) {
         const Ints inputs = Ints{} + load<int32_t>(x[row].codes + 4 * step);

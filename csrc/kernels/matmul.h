@@ -8,7 +8,7 @@
 
 namespace tailrace::TAILRACE_ISA {
 
-constexpr int EXPANDED_BYTES = 17 << 10;  // 16 KB of weights, and their scales
+constexpr int EXPANDED_BYTES = 20 << 10;  // 16 KB of weights, and their scales and offsets
 
 // The group that a row ends in, or one after it. Out of line, because it is rare and long.
 inline NEVER_INLINE void load_last_group(const float* from, int count, float* group) {
@@ -189,13 +189,15 @@ ALWAYS_INLINE size_t bytes_of(int groups) {
   return size_t(groups) * F::GROUP_BYTES;
 }
 
-// Formats that are costly to dequantize do it once for all tiles, in pieces that fit the cache.
+// Formats that are costly to dequantize do it once for all tiles, in pieces that fit the cache. Meanwhile the
+// tiles fetch the next piece.
 template <class F>
-void multiply_expanded(const Product& product, const ProductChunk& chunk, Tile tile, size_t panel_bytes) {
+void multiply_expanded(const Product& product, const ProductChunk& chunk, Tile tile) {
   using Expanded = typename F::Expanded;
   constexpr int GROUPS = EXPANDED_BYTES / Expanded::GROUP_BYTES / F::RUN * F::RUN;
   alignas(64) uint8_t expanded[GROUPS * Expanded::GROUP_BYTES];
   const uint8_t* weights = tile.weights;
+  const size_t piece_bytes = bytes_of<F>(smaller(GROUPS, product.groups));
   tile.weights = expanded;
   for (int first = 0; first < product.groups; first += GROUPS) {
     tile.groups = smaller(GROUPS, product.groups - first);
@@ -208,7 +210,7 @@ void multiply_expanded(const Product& product, const ProductChunk& chunk, Tile t
         F::expand(run, out, tile.groups - group);  // Its last run may be short.
       }
     }
-    tile.prefetcher = pace<Expanded>(weights + panel_bytes + bytes_of<F>(first), F::GROUP_BYTES,
+    tile.prefetcher = pace<Expanded>(weights + piece_bytes + bytes_of<F>(first), F::GROUP_BYTES,
                                      chunk.end_tile - chunk.first_tile);
     multiply_tiles(TILE_KERNEL<Expanded>, product, chunk, first, tile);
   }
@@ -235,7 +237,7 @@ NEVER_INLINE void sum_products(const Product& product, const ProductChunk& chunk
             .groups = product.groups,
             .sums = sums};
   if constexpr (requires { typename F::Expanded; })
-    if (expands<F>(product)) multiply_expanded<F>(product, chunk, tile, panel_bytes);
+    if (expands<F>(product)) multiply_expanded<F>(product, chunk, tile);
   if constexpr (most_direct_rows<F>() > 0) {
     if (!expands<F>(product)) {
       // One tile streams the weights. Several tiles reuse them, and between them fetch the next panel
@@ -275,9 +277,16 @@ constexpr MatmulKernels matmul_kernels() {
   using Inputs = typename F::Inputs;
   int largest_code = 127;
   if constexpr (requires { Inputs::LARGEST_CODE; }) largest_code = Inputs::LARGEST_CODE;
-  return {F::TILE_ROWS,    F::streams,        Inputs::ACTIVATION_BYTES, panel_bytes_of<F>,
-          F::pack_weights, F::unpack_channel, pack_activations_for<F>,  multiply<F>,
-          largest_code};
+  return {F::TILE_ROWS,
+          F::streams,
+          Inputs::ACTIVATION_BYTES,
+          panel_bytes_of<F>,
+          F::pack_weights,
+          F::unpack_channel,
+          pack_activations_for<F>,
+          multiply<F>,
+          largest_code,
+          requires { requires F::Shape::HAS_FLOAT_SCALES; }};
 }
 
 }  // namespace tailrace::TAILRACE_ISA

@@ -14,41 +14,66 @@ ALWAYS_INLINE Floats nan_beyond_half(Floats values) {
   return Floats(Ints(values) | (is_beyond & 0x7fc00000));
 }
 
-// value = scale * multiplier * code
+ALWAYS_INLINE Floats magnitude(Floats values) { return Floats(Ints(values) & 0x7fffffff); }
+
+// Magnitudes are compared as integers, which puts NaN above everything.
+constexpr auto larger_magnitude = [](Floats a, Floats b)
+                                      INLINED { return Floats(Ints(a) > Ints(b) ? Ints(a) : Ints(b)); };
+
+ALWAYS_INLINE Ints to_codes(Floats values, Floats inverse) {
+  return Ints(Words(fma(values, inverse, splat(ROUNDER))) - bits_of(ROUNDER));
+}
+
+// value = scale * code
 struct Rounded {
   Ints codes[GROUP_VECTORS];
   float scale;  // not finite if a value is not
-  Ints multipliers;
 };
 
-// Codes reach LARGEST, and the multipliers are 1.
-//
-// With BY_PAIRS, the sum of each pair of codes stays within 128 too. That coarsens them, so the first
-// pairs and the second pairs of every four each get a multiplier, in lanes 0 and 2, which more than
-// makes up for it.
-template <bool BY_PAIRS = false, int LARGEST = 127>
+// Codes reach LARGEST.
+template <int LARGEST = 127>
 ALWAYS_INLINE Rounded round_group(const Floats (&values)[GROUP_VECTORS]) {
-  constexpr int LARGEST_MULTIPLIER = BY_PAIRS ? 1 << 14 : 1;
-  // Magnitudes are compared as integers, which puts NaN above everything.
-  auto higher = [](Ints a, Ints b) { return a > b ? a : b; };
-  Ints tops{};
-  UNROLL for (Floats vector : values) {
-    tops = higher(tops, Ints(vector) & 0x7fffffff);
-    if (BY_PAIRS) tops = higher(tops, Ints(vector + swap_lanes(vector, 1)) & 0x7fffffff);
-  }
-  UNROLL for (int bit = 1; bit < LANES; bit *= 2) if (bit != 2) tops = higher(tops, swap_lanes(tops, bit));
-  Floats top = Floats(higher(tops, swap_lanes(tops, 2)));
+  Floats tops{};
+  UNROLL for (Floats vector : values) tops = larger_magnitude(tops, magnitude(vector));
+  const float top = fold(tops, larger_magnitude);
+  Rounded result{.scale = top / LARGEST};
+  if (!(top > 1e-24f && top < INF)) return result;
+  UNROLL for (int i = 0; i < GROUP_VECTORS; i++) result.codes[i] = to_codes(values[i], splat(LARGEST / top));
+  return result;
+}
 
-  Rounded rounded{.scale = top[0] / (LARGEST * LARGEST_MULTIPLIER), .multipliers = Ints{} + 1};
-  if (!(top[0] > 1e-24f && top[0] < INF)) return rounded;
-  Floats inverse = float(LARGEST * LARGEST_MULTIPLIER) / top;
-  if (BY_PAIRS) {
-    rounded.multipliers += __builtin_convertvector(Floats(tops) * inverse * (1.f / 127), Ints);
-    inverse /= to_floats(rounded.multipliers);
-  }
-  UNROLL for (int i = 0; i < GROUP_VECTORS; i++) rounded.codes[i] =
-      Ints(Words(fma(values[i], inverse, splat(ROUNDER))) - bits_of(ROUNDER));
-  return rounded;
+// A scale may fall short of top / 127 by this factor, and the codes still round to 127 at most.
+constexpr float SCALE_SLACK = 127 / 127.49f;
+
+// The most that the magnitudes of `count` codes may sum to before rounding, for their products with such
+// weights to sum within 16 bits.
+constexpr float largest_sum(int largest_weight, int count) {
+  return (INT16_MAX / largest_weight - count / 2) * SCALE_SLACK;
+}
+
+// For blocks of values that share a float scale, and each have an integer multiplier of it. A block is a
+// lane.
+struct Multiplied {
+  float scale;  // not finite if a value is not
+  Ints multipliers;
+  Floats
+      inverses;  // of scale * multiplier. They are 0 if the values are too small for a scale, or not finite
+};
+
+// Each block's scale is about `least`, and at least SCALE_SLACK of it. `top` is the largest of those.
+ALWAYS_INLINE Multiplied with_multipliers(Floats least, float top, int largest_multiplier) {
+  const float scale = top * (1.f / largest_multiplier);
+  const Ints ones = Ints{} + 1;
+  if (!(top > 1e-30f && top < INF)) return {scale, ones, Floats{}};
+  const Floats ratios = least * (largest_multiplier / top);
+  const Ints multipliers =
+      __builtin_convertvector(max(ratios + 0.5f, fma(ratios, splat(SCALE_SLACK), splat(1))), Ints);
+  return {scale, multipliers, 1.f / (to_floats(multipliers) * scale)};
+}
+
+// Each lane gets its own number in its low half, and that of lane ^ bit in its high half.
+ALWAYS_INLINE Ints in_halves(Ints numbers, int bit) {
+  return Ints((Words(numbers) & 0xffff) | Words(swap_lanes(numbers, bit)) << 16);
 }
 
 }  // namespace tailrace::TAILRACE_ISA

@@ -78,7 +78,7 @@ struct SteppedFormat : Panel {
  private:
   template <int ROWS>
   static ALWAYS_INLINE void multiply_group(const uint8_t* panel, int index, const SteppedActivations* x,
-                                           Floats (*sums)[2]) {
+                                           Floats (*sums)[2], auto fetch) {
     constexpr int SPANS = Panel::SPANS;
     const Place place = Panel::place_of(index);
     // Both kinds of total are exact, so every instruction set gets the same integer.
@@ -91,6 +91,7 @@ struct SteppedFormat : Panel {
       UNROLL for (int step = first; step < end; step++) {
         const uint8_t* group = panel + place.group;
         if (ROWS > 2) forget(group);
+        fetch(step);
         Words low = Panel::codes_of(group, step, 0), high = Panel::codes_of(group, step, 1);
         UNROLL for (int row = 0; row < ROWS; row++) {
           Ints inputs = Ints{} + load<int32_t>(x[row].codes + 4 * step);

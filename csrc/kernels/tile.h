@@ -23,14 +23,20 @@ constexpr int MAX_STREAMS = 4;
 // the longer memory latency, so they fetch further ahead, and only into L2.
 constexpr int PREFETCH_BYTES = LANES == 16 ? 8192 : 2048, PREFETCH_LOCALITY = LANES == 16 ? 2 : 3;
 
+ALWAYS_INLINE void prefetch(const uint8_t* weights) { __builtin_prefetch(weights, 0, PREFETCH_LOCALITY); }
+
 struct Prefetcher {
   const uint8_t* next;
   ptrdiff_t step;
 
+  // Makes this step's share of `count` requests. A burst of them gets a fifth less bandwidth on Zen 3.
+  ALWAYS_INLINE void spread(int count, int index, int steps) {
+    request(ceil_div(count * (index + 1), steps) - ceil_div(count * index, steps), 1, 0);
+  }
+
   ALWAYS_INLINE void request(int count, int panels, size_t panel_stride) {
     UNROLL for (int i = 0; i < count; i++, next += step) {
-      UNROLL for (int panel = 0; panel < panels; panel++)
-          __builtin_prefetch(next + panel * panel_stride, 0, PREFETCH_LOCALITY);
+      UNROLL for (int panel = 0; panel < panels; panel++) prefetch(next + panel * panel_stride);
     }
   }
 };
@@ -44,6 +50,14 @@ struct Tile {
   const uint8_t* x;
   Prefetcher prefetcher;
   Floats (*sums)[2];
+
+  // Where each of COUNT panels starts in `weights`. If there are fewer, the last is repeated, so that a
+  // kernel can multiply a fixed number side by side and drop those sums.
+  template <int COUNT>
+  ALWAYS_INLINE void find_panels(size_t (&starts)[COUNT]) const {
+    UNROLL for (int panel = 0; panel < COUNT; panel++) starts[panel] =
+        smaller(panel, panels - 1) * panel_stride;
+  }
 };
 
 }  // namespace tailrace::TAILRACE_ISA

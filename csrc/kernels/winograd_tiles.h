@@ -46,7 +46,7 @@ struct WinogradTiles : BytePlanes<PARTS, HAS_OFFSET, PARTS> {
  private:
   template <int ROWS>
   static ALWAYS_INLINE void multiply_group(const uint8_t* panel, size_t index, const ByteActivations* x,
-                                           Floats (*sums)[2]) {
+                                           Floats (*sums)[2], auto) {
     const uint8_t* group = panel + index * Planes::GROUP_BYTES;
     auto at = [&](int plane, int v) INLINED { return Planes::at(group, plane, v); };
     UNROLL for (int part = 0; part < PARTS; part++) {
@@ -86,7 +86,7 @@ struct WinogradInputs {
 
   static ALWAYS_INLINE void pack_group(const Floats (&values)[GROUP / LANES], uint8_t* out) {
     auto& packed = *reinterpret_cast<ByteActivations*>(out);
-    const Rounded rounded = round_group<false, LARGEST>(values);
+    const Rounded rounded = round_group<LARGEST>(values);
     packed.scale = rounded.scale;
     narrow_group(packed.codes, rounded.codes);
     Ints starts[PARTS] = {}, total{};
@@ -108,7 +108,7 @@ struct WinogradFormat : ExpandingFormat<FORMAT, WinogradTiles> {
   static_assert(BYTE_PRODUCT == ByteProduct::unsigned_quads && !Direct::FILLS_BYTES);
   static constexpr int LARGEST = 128 - MIDDLE_CODE<Direct> - Direct::HAS_TABLE;
 
-  using Inputs = ByteInputs<Direct::PARTS, Direct::CENTRE, Direct::HAS_OFFSET, 0, LARGEST>;
+  using Inputs = ByteInputs<Direct::PARTS, Direct::CENTRE, Direct::HAS_OFFSET, LARGEST>;
   using ExpandedInputs =
       WinogradInputs<Direct::PARTS, Direct::CENTRE, Direct::HAS_OFFSET, LARGEST, MIDDLE_CODE<Direct>>;
 };

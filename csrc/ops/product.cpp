@@ -7,8 +7,8 @@ namespace {
 
 // A band of rows meets every panel in turn, so its activations should stay in the L2 cache...
 constexpr size_t BAND_BYTES_PER_LANE = 24 << 10;  // Wider processors have larger ones.
-// ...but each band reads the weights again, and needs enough rows to pay for that.
-constexpr int MIN_BAND_ROWS = 48, MIN_WIDE_BAND_ROWS = 132;
+// ...but each band reads and unpacks the weights again, and needs enough rows to pay for that.
+constexpr int MIN_BAND_ROWS = 132;
 
 // Calls body(job, its own chunk) for the chunks of all jobs.
 template <class Count, class Body>
@@ -45,7 +45,7 @@ ProductJob::ProductJob(const Device& device, const Matrix& matrix, Product opera
   } else {
     size_t row_bytes = size_t(matrix.groups()) * kernels_->activation_group_bytes;
     int band_rows = std::clamp<int>(BAND_BYTES_PER_LANE * std::max(8, matrix.lanes()) / row_bytes,
-                                    matrix.lanes() > 8 ? MIN_WIDE_BAND_ROWS : MIN_BAND_ROWS, MAX_BAND_ROWS);
+                                    MIN_BAND_ROWS, MAX_BAND_ROWS);
     parts_ = {tiles, ceil_div(tiles, band_rows / kernels_->tile_rows)};
     chunks_ = parts_.count * panels_;
   }

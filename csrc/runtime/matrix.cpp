@@ -73,7 +73,9 @@ void Matrix::set_format(Format format) {
 
 void Matrix::prefer_int16() {
   require(!pages_ && (format_ == Format::f16 || format_ == Format::bf16), "int16 replaces 16-bit floats");
-  if (isa_->matmul[int(Format::i16)].multiply) set_format(Format::i16);
+  const bool fits_12_bits = std::ranges::all_of(
+      sources_, [](const Source& source) { return can_convert(source.format, Format::i12); });
+  if (isa_->matmul[int(Format::i16)].multiply) set_format(fits_12_bits ? Format::i12 : Format::i16);
 }
 
 void Matrix::keep_format() {

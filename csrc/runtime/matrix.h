@@ -29,7 +29,7 @@ class Matrix {
   // The load then rounds it to int16, unless that would lose some of its columns.
   void prefer_int16();
   void keep_format();  // Undoes that.
-  bool is_int16() const { return format_ == Format::i16; }
+  bool is_int16() const { return has_int16_codes(format_); }
 
   // Reads and packs the matrices into one run of memory, in the order given.
   static void load(const Device& device, const std::vector<std::shared_ptr<Matrix>>& matrices);

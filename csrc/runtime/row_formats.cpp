@@ -103,9 +103,11 @@ int block_inputs(Format format) {
 }
 
 int padded_groups(Format format, int inputs) {
-  const int unit = format == Format::block_fp8 ? FP8_BLOCK
-                   : format == Format::i16     ? 2 * GROUP
-                                               : GROUP * coding_of(format).run;
+  // Some kernels take these formats two groups at a time.
+  const Coding coding = coding_of(format);
+  const bool is_in_twos =
+      has_int16_codes(format) || (coding.bits && coding.bits < 8 && coding.run * coding.parts == 1);
+  const int unit = format == Format::block_fp8 ? FP8_BLOCK : GROUP * (is_in_twos ? 2 : coding.run);
   return round_up(inputs, unit) / GROUP;
 }
 
@@ -119,13 +121,14 @@ size_t stored_row_bytes(Format format, int inputs) {
 
 size_t unpacked_row_bytes(Format format, int inputs) {
   const int groups = padded_groups(format, inputs);
-  if (format == Format::i16) format = Format::f32;
+  if (has_int16_codes(format)) format = Format::f32;
   if (!is_integer(format)) return stored_row_bytes(format, groups * GROUP);
   return groups * (indexing_of(format).width ? sizeof(IndexedGroup) : sizeof(CodedGroup)) +
          has_row_scale(format) * sizeof(float);
 }
 
 bool can_convert(Format from, Format to) {
+  if (to == Format::i12) return from == Format::bf16;
   return from < Format::mixed &&
          (from == to || to <= Format::bf16 || to == Format::i16 || to == Format::q8_0 || to == Format::q4_0 ||
           to == Format::q4_k || to == Format::q6_k || to == Format::iq4_xs);
@@ -137,7 +140,7 @@ void convert_row(Format from, const uint8_t* stored, int inputs, Format to, uint
   if (from == to && is_scaled(to)) return unpack_scaled(to, stored, inputs, out);
   if (from == to && is_integer(to)) return unpack_blocks(to, stored, inputs, out);
   if (from == to) return void(memcpy(out, stored, stored_row_bytes(to, inputs)));
-  if (to == Format::f32 || to == Format::i16)
+  if (to == Format::f32 || has_int16_codes(to))
     return to_floats(from, stored, inputs, reinterpret_cast<float*>(out));
 
   to_floats(from, stored, inputs, floats);

@@ -63,6 +63,11 @@ ALWAYS_INLINE Words look_up(const uint8_t* table, Words indices) {
   return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(indices)));
 }
 
+// Each 16-bit half gets the sum of two products, of an unsigned and a signed byte.
+ALWAYS_INLINE Ints byte_products(Words weights, Ints inputs) {
+  return Ints(_mm256_maddubs_epi16(__m256i(weights), __m256i(inputs)));
+}
+
 // add_int16_products adds to each lane of `sums` the products of both pairs of 16-bit integers in that lane.
 #define HAS_INT16_PRODUCTS
 
@@ -75,7 +80,6 @@ ALWAYS_INLINE Words look_up(const uint8_t* table, Words indices) {
 
 constexpr ByteProduct BYTE_PRODUCT = ByteProduct::unsigned_quads;
 
-template <int = 0>
 ALWAYS_INLINE void add_byte_products(Ints& sums, Words weights, Ints inputs) {
   ACCUMULATE(vpdpbusd, sums, weights, inputs);
 }
@@ -87,9 +91,25 @@ ALWAYS_INLINE void add_int16_products(Ints& sums, Ints a, Ints b) { ACCUMULATE(v
 
 constexpr ByteProduct BYTE_PRODUCT = ByteProduct::unsigned_pairs;
 
-template <int DROPPED_BITS = 0>
+// kernels/integer_scales.h needs the next three.
+#define HAS_INTEGER_SCALES
+
+// a * b / 2^15, rounded to the nearest.
+ALWAYS_INLINE Shorts multiply_fractions(Shorts a, Shorts b) {
+  return Shorts(_mm256_mulhrs_epi16(__m256i(a), __m256i(b)));
+}
+
+// Of the low 16 bits of each lane of both.
+ALWAYS_INLINE Ints join_halves(Ints low, Ints high) {
+  return Ints(_mm256_blend_epi16(__m256i(low), __m256i(Words(high) << 16), 0xaa));
+}
+
+ALWAYS_INLINE Ints widen_bytes(const int8_t* from) {
+  return Ints(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from))));
+}
+
 ALWAYS_INLINE void add_byte_products(Ints& sums, Words weights, Ints inputs) {
-  Shorts pairs = Shorts(_mm256_maddubs_epi16(__m256i(weights), __m256i(inputs))) >> DROPPED_BITS;
+  Shorts pairs = Shorts(byte_products(weights, inputs));
   asm volatile("vpaddw %1, %0, %0" : "+x"(sums) : "x"(pairs));
 }
 

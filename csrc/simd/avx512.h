@@ -63,11 +63,15 @@ ALWAYS_INLINE Words look_up(const uint8_t* table, Words indices) {
   return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(indices)));
 }
 
+// Each 16-bit half gets the sum of two products, of an unsigned and a signed byte.
+ALWAYS_INLINE Ints byte_products(Words weights, Ints inputs) {
+  return Ints(_mm512_maddubs_epi16(__m512i(weights), __m512i(inputs)));
+}
+
 #ifdef TAILRACE_SIMD_VNNI
 
 constexpr ByteProduct BYTE_PRODUCT = ByteProduct::unsigned_quads;
 
-template <int = 0>
 ALWAYS_INLINE void add_byte_products(Ints& sums, Words weights, Ints inputs) {
   ACCUMULATE(vpdpbusd, sums, weights, inputs);
 }
@@ -81,9 +85,8 @@ ALWAYS_INLINE void add_int16_products(Ints& sums, Ints a, Ints b) { ACCUMULATE(v
 
 constexpr ByteProduct BYTE_PRODUCT = ByteProduct::unsigned_pairs;
 
-template <int DROPPED_BITS = 0>
 ALWAYS_INLINE void add_byte_products(Ints& sums, Words weights, Ints inputs) {
-  Shorts pairs = Shorts(_mm512_maddubs_epi16(__m512i(weights), __m512i(inputs))) >> DROPPED_BITS;
+  Shorts pairs = Shorts(byte_products(weights, inputs));
   sums = Ints(_mm512_add_epi16(__m512i(sums), __m512i(pairs)));
   settle(sums);
 }

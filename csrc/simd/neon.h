@@ -46,7 +46,6 @@ ALWAYS_INLINE Words look_up(const uint8_t* table, Words indices) {
   return Words(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(indices)));
 }
 
-template <int = 0>
 ALWAYS_INLINE void add_byte_products(Ints& sums, Words weights, Ints inputs) {
   sums = vdotq_s32(sums, int8x16_t(weights), int8x16_t(inputs));
 }

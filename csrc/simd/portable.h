@@ -54,7 +54,6 @@ inline Words look_up(const uint8_t* table, Words indices) {
 }
 
 // Inputs are never -128, so two products fit 16 bits.
-template <int = 0>
 ALWAYS_INLINE void add_byte_products(Ints& sums, Words weights, Ints inputs) {
   Shorts even = (Shorts(weights << 8) >> 8) * (Shorts(Words(inputs) << 8) >> 8);
   Words pairs = Words(even + (Shorts(weights) >> 8) * (Shorts(inputs) >> 8));

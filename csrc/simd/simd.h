@@ -45,7 +45,7 @@ using UnsignedShorts = uint16_t __attribute__((vector_size(4 * LANES)));
 enum class ByteProduct {
   signed_quads,    // adds them to a 32-bit sum
   unsigned_quads,  // the same, for unsigned weights
-  unsigned_pairs,  // adds two, less some low bits, to each 16-bit half; byte_sums weighs and joins them
+  unsigned_pairs,  // adds two to each 16-bit half; byte_sums weighs and joins them
 };
 
 template <class Vector = Floats>
@@ -118,7 +118,10 @@ ALWAYS_INLINE Vector swap_lanes(Vector vector, int bit) {
 }
 
 // Makes the compiler load again what `pointer` leads to, where keeping it would cause spills.
-ALWAYS_INLINE void forget(const uint8_t*& pointer) { asm volatile("" : "+r"(pointer)); }
+template <class Target>
+ALWAYS_INLINE void forget(Target*& pointer) {
+  asm volatile("" : "+r"(pointer));
+}
 
 template <class Vector, class Combine>
 ALWAYS_INLINE auto fold(Vector vector, Combine combine) {
@@ -126,9 +129,29 @@ ALWAYS_INLINE auto fold(Vector vector, Combine combine) {
   return +vector[0];
 }
 
+constexpr auto plus = [](auto a, auto b) INLINED { return a + b; };
+
+// Combines each lane with lane ^ bit. The lanes that lack the bit get those of `a`, and the others those of
+// `b`.
+template <class Vector, class Combine>
+ALWAYS_INLINE Vector fold_across(Vector a, Vector b, int bit, Combine combine) {
+  const Ints takes_b = (lane_numbers() & bit) != 0;
+  return combine(takes_b ? b : a, swap_lanes(takes_b ? a : b, bit));
+}
+
+// Lane i of the result is the fold of vectors[i], which are overwritten.
+template <class Vector, class Combine>
+ALWAYS_INLINE Vector fold_each(Vector (&vectors)[LANES], Combine combine) {
+  UNROLL for (int bit = 1; bit < LANES; bit *= 2) {
+    UNROLL for (int first = 0; first < LANES; first += 2 * bit) vectors[first] =
+        fold_across(vectors[first], vectors[first + bit], bit, combine);
+  }
+  return vectors[0];
+}
+
 template <class Vector>
 ALWAYS_INLINE auto sum_of(Vector vector) {
-  return fold(vector, [](Vector a, Vector b) { return a + b; });
+  return fold(vector, plus);
 }
 
 ALWAYS_INLINE float max_of(Floats vector) {

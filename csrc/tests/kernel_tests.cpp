@@ -89,12 +89,12 @@ void test_integer_linear(const Device& device, Format format, int rows) {
   auto matrix = load(device, format, format, blocks.data(), OUTPUTS, INPUTS, false);
   auto floats = load(device, Format::f32, format, blocks.data(), OUTPUTS, INPUTS, false);
   Values x(rows, INPUTS), y(rows, OUTPUTS), alone(1, OUTPUTS), weights(2, INPUTS);
-  // Exact in 8 bits, also where pairs are bounded.
+  // Exact in 8 bits, also where a kernel scales each 8 or 16 by themselves, and bounds their sums.
   for (size_t i = 0; i < x.data.size(); i++)
-    x.data[i] =
-        i % INPUTS % GROUP < 4 ? matrix->kernels().largest_code * int(i % 2) : int(generator() % 127) - 63;
+    x.data[i] = i % 16 < 4 ? matrix->kernels().largest_code * int(i % 2) : int(generator() % 41) - 20;
   run(device, ops::linear(x, {matrix}, {}, {}, y), {rows});
   run(device, ops::linear(x.from(rows - 1), {matrix}, {}, {}, alone), {1});
+  const bool rounds_scales = device.kernels->matmul[int(format)].rounds_scales;
   for (int output = 0; output < OUTPUTS; output++) {
     floats->read_row(output, &weights.at(0, 0));
     matrix->read_row(output, &weights.at(1, 0));
@@ -105,9 +105,7 @@ void test_integer_linear(const Device& device, Format format, int rows) {
     for (int row = 0; row < rows; row++) {
       double sum = 0;
       for (int i = 0; i < INPUTS; i++) sum += double(x.at(row, i)) * weights.at(0, i);
-      // Full-byte formats may drop low bits of their sums.
-      bool fills_bytes = format == Format::q8_0 || format == Format::iq4_nl || format == Format::iq4_xs;
-      expect(std::abs(y.at(row, output) - sum) <= largest * (fills_bytes ? 1 : 0.01), "integer linear");
+      expect(std::abs(y.at(row, output) - sum) <= largest * (rounds_scales ? 0.1 : 0.01), "integer linear");
     }
     expect(y.at(rows - 1, output) == alone.at(0, output), "an integer row alone");
   }
@@ -116,7 +114,9 @@ void test_integer_linear(const Device& device, Format format, int rows) {
 // A row alone takes other instructions than a row among many, and must get the same bits.
 void test_rounded_linear(const Device& device, Format format, int rows, int inputs, double tolerance) {
   Values weights(37, inputs), x(rows, inputs), y(rows, weights.rows), alone(1, weights.rows);
-  auto matrix = load(device, format, Format::f32, weights.data.data(), weights.rows, inputs, false);
+  std::vector<Bfloat> stored(weights.data.size());
+  std::ranges::transform(weights.data, stored.begin(), to_bfloat);
+  auto matrix = load(device, format, Format::bf16, stored.data(), weights.rows, inputs, false);
   run(device, ops::linear(x, {matrix}, {}, {}, y), {rows});
   for (int row = 0; row < rows; row++) {
     run(device, ops::linear(x.from(row), {matrix}, {}, {}, alone), {1});
@@ -460,8 +460,10 @@ int main(int arguments, char**) {
     for (int rows : {3, 16, 25})
       for (int inputs : {17, 1100})
         if (has_int16) test_rounded_linear(device, Format::i16, rows, inputs, 3e-4);
+    for (int rows : {2, 6, 10, 19})
+      if (has_int16) test_rounded_linear(device, Format::i12, rows, rows % 2 ? 1100 : 300, 3e-4);
     for (Format format : {Format::q8_0, Format::q4_0, Format::q4_k, Format::q6_k, Format::iq4_xs})
-      test_rounded_linear(device, format, 25, 300, 0.15);
+      test_rounded_linear(device, format, 25, format == Format::q4_0 ? 280 : 300, 0.15);
     for (Format format : {Format::bf16, Format::q8_0})
       for (int rows : {1, 40}) test_experts(device, format, rows);
     for (int head_dim : {6, 34, 64}) {

@@ -39,25 +39,51 @@ def test_product_and_embedding(device, normal, stored, dtype, outputs, inputs):
         assert (np.abs(error) < 8e-5 * np.outer(norms(x), norms(weights))).all()
 
 
+@pytest.mark.parametrize("size", [1e-12, 1, 1e12])
+def test_bfloat16_takes_twelve_bits_and_only_small_weights_are_rounded(device, normal, stored, size):
+    part = stored(normal(64, 1024) * np.float32(size), "bfloat16")
+    matrix, weights = as_int16(device, [part]), part.read()
+    assert matrix.parts[0].bytes <= 0.77 * part.nbytes
+    is_large = np.abs(weights) > size / 8
+    assert np.array_equal(rows_of(device, matrix)[is_large], weights[is_large])
+
+
+def test_float16_keeps_its_eleven_significant_bits(device, normal, stored):
+    part = stored(np.abs(normal(32, 256)) / 8 + 1, "float16")
+    assert np.array_equal(np.float16(rows_of(device, as_int16(device, [part]))), part.read())
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_weight_that_is_not_finite_spoils_only_its_own_output(device, normal, stored, bad):
+    weights = normal(40, 300)
+    weights[3, 280] = bad
+    matrix = packed(device, [stored(weights, "bfloat16")], dtype="int12")
+    for rows in 1, 20:
+        y = EagerOps(device).linear(normal(rows, 300), matrix)
+        assert not np.isfinite(y[:, 3]).any() and np.isfinite(np.delete(y, 3, axis=1)).all()
+
+
+@pytest.mark.parametrize("dtype", ["int16", "int12"])
 @pytest.mark.parametrize("size", [1e-25, 1, 1e25])
-def test_no_sum_overflows_when_the_vectors_are_parallel(device, stored, size):
+def test_no_sum_overflows_when_the_vectors_are_parallel(device, stored, size, dtype):
     """One to 256 equal values, so that either limit on the codes can be the one that holds."""
     counts = np.array([1, 2, 3, 4, 5, 6, 8, 14, 15, 16, 17, 32, 33, 64, 128, 255, 256])
     x = (np.arange(256) < counts[:, None]).astype(np.float32)
     x = np.concatenate([x, -x, x * np.resize(np.float32([1, -1]), 256)])
-    matrix = packed(device, [stored(x, "bfloat16")], dtype="int16")
+    matrix = packed(device, [stored(x, "bfloat16")], dtype=dtype)
     assert matrix.parts[0].is_int16
     np.testing.assert_allclose(
         EagerOps(device).linear(x * np.float32(size), matrix) / size, x @ x.T, rtol=5e-4
     )
 
 
-def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(isa, normal, stored):
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(isa, normal, stored, dtype):
     x, one = normal(150, 1200) ** 3, CpuDevice(1, isa)
-    matrix = as_int16(one, [stored(normal(70, 1200), "bfloat16") for _ in "gu"], normal(140), gated=True)
+    matrix = as_int16(one, [stored(normal(70, 1200), dtype) for _ in "gu"], normal(140), gated=True)
     alone = np.concatenate([EagerOps(one).linear(row[None], matrix) for row in x])
     for threads in (1, 2, 5):
-        for rows in (2, 4, 5, 6, 7, 13, 17, 150):
+        for rows in (2, 3, 4, 5, 6, 7, 13, 17, 150):
             assert np.array_equal(EagerOps(CpuDevice(threads, isa)).linear(x[:rows], matrix), alone[:rows])
 
 

@@ -63,23 +63,20 @@ def in_eight_bits(x, largest):
     return (np.rint(scaled) * (top / np.float32(largest))).reshape(len(x), -1)[:, : x.shape[1]]
 
 
-def assert_product(device, matrix, x, values, name):
+def assert_product(device, matrix, x, values):
     """`x` holds values that 8 bits keep exactly, so that only the sums can differ."""
     expected, magnitude = x.astype(np.float64) @ values.T, np.abs(x) @ np.abs(values).T
     bound = 1e-6 * magnitude + 1e-6
-    if name in ("q8_0", "iq4_nl", "iq4_xs") and device.instruction_set in ("avx2", "avx512"):
-        # These drop up to 7 from each of a group's 16 pairs, and scale by a multiplier of 2^14 + 1.
-        scales = (
-            np.abs(np.pad(values, [(0, 0), (0, -x.shape[1] % 32)])).reshape(len(values), -1, 32).max(axis=-1)
-            / 100
-        )
-        bound = 1e-4 * magnitude + 16 * 4 * scales.sum(axis=-1) / 127
+    if matrix.parts[0].rounds_scales:
+        # Each block's scale is rounded to 13 bits of the largest among its 256 inputs.
+        runs = np.abs(np.pad(values, [(0, 0), (0, -x.shape[1] % 256)])).reshape(len(values), -1, 256)
+        bound += 2**-14 * np.abs(x) @ runs.max(axis=-1).repeat(256, axis=1)[:, : x.shape[1]].T
     assert (np.abs(EagerOps(device).linear(x, matrix) - expected) <= bound).all()
 
 
 def exact_inputs(normal, rows, inputs, largest):
-    """Codes over 127, where each 32 have the full range in both kinds of pair, and no pair sums past it."""
-    codes = np.clip(np.rint(normal(rows, inputs + -inputs % 32) * 30), -63, 63).reshape(rows, -1, 32)
+    """Codes over 127. Each 16 have the full range in both kinds of pair, and no 8 sum past 250 in size."""
+    codes = np.clip(np.rint(normal(rows, inputs + -inputs % 16) * 12), -20, 20).reshape(rows, -1, 16)
     codes[..., :4] = [largest, 0, 0, -largest]
     return codes.reshape(rows, -1)[:, :inputs] / np.float32(127)
 
@@ -96,7 +93,7 @@ def test_product_and_embedding(device, normal, blocks, name, outputs, inputs):
     )
     for rows in [*range(1, 10), 13, 19, 25, 33, 131]:
         x = exact_inputs(normal, rows, inputs, largest_code(device, name))
-        assert_product(device, matrix, x, values, name)
+        assert_product(device, matrix, x, values)
 
 
 @pytest.mark.parametrize("name", INTEGER_FORMATS)
@@ -117,10 +114,39 @@ def test_no_sum_overflows_at_the_extremes(device, blocks, name, fill):
     assert np.array_equal(
         EagerOps(device).linear(signs[:5], matrix), EagerOps(device).linear(signs, matrix)[:5]
     )
-    # Where pairs are bounded, two inputs of 1 become 63 or 64 in 127, and each of the 128 pairs may
-    # be off by 4 codes of 2/127. A sum that wrapped would be off by 500 or more.
+    # Where sums are bounded, eight inputs of 1 become 31 in 31.25. A sum that wrapped would be far off.
     error = np.abs(EagerOps(device).linear(signs, matrix) - expected)
-    assert (error <= 0.01 * np.abs(values).sum(axis=1) + 128 * 4 * 2 / 127 * (1 + 2**-13)).all()
+    assert (error <= 0.01 * np.abs(values).sum(axis=1) + 1e-3).all()
+
+
+def test_no_sum_overflows_with_the_largest_steps(device, blocks):
+    """Every weight of this Q6_K is -128 times -32."""
+    part, _ = blocks("q6_k", 1, 256)
+    part.path.write_bytes(b"pad" + bytes(192) + b"\x80" * 16 + np.float16(1).tobytes())
+    x = np.float32([[1] * 256, [-1] * 256] * 4)
+    for rows in 2, 8:
+        y = EagerOps(device).linear(x[:rows], packed(device, [part]))
+        np.testing.assert_allclose(y, x[:rows, :1] * 256 * 4096, rtol=0.01)
+
+
+@pytest.mark.parametrize("name", ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "iq4_nl", "mxfp4"])
+@pytest.mark.parametrize("inputs", [32, 96, 288, 1120])
+def test_a_row_may_end_after_any_block(device, normal, blocks, name, inputs):
+    part, values = blocks(name, 37, inputs)
+    matrix = packed(device, [part])
+    np.testing.assert_allclose(rows_of(device, matrix), values, rtol=1e-6, atol=1e-6)
+    for rows in 1, 2, 5, 20:
+        assert_product(device, matrix, exact_inputs(normal, rows, inputs, largest_code(device, name)), values)
+
+
+@pytest.mark.parametrize("name", INTEGER_FORMATS)
+def test_a_massive_activation_leaves_other_blocks_their_precision(device, normal, blocks, name):
+    """One scale for each 256, as llama.cpp has for K-quants, would err nearly three times as much."""
+    (part, values), x = blocks(name, 64, 1024), normal(100, 1024)
+    x[:, 7::256] = 200
+    actual = EagerOps(device).linear(x, packed(device, [part]))
+    plain = in_eight_bits(x, largest_code(device, name)) @ values.T
+    assert np.linalg.norm(actual - x @ values.T) <= 1.01 * np.linalg.norm(plain - x @ values.T)
 
 
 @pytest.mark.parametrize("name", INTEGER_FORMATS)
@@ -128,7 +154,9 @@ def test_rounding_activations_costs_no_more_than_plain_eight_bits(device, normal
     (part, values), x = blocks(name, 64, 1024), normal(200, 1024) ** 3
     actual = EagerOps(device).linear(x, packed(device, [part]))
     plain = in_eight_bits(x, largest_code(device, name)) @ values.T
-    assert np.linalg.norm(actual - x @ values.T) <= 1.001 * np.linalg.norm(plain - x @ values.T)
+    # On AVX2 these two round each group's scale to a 128th of the largest among 256 inputs.
+    most = 1.02 if name in ("q4_k", "q5_k") and device.instruction_set == "avx2" else 1.001
+    assert np.linalg.norm(actual - x @ values.T) <= most * np.linalg.norm(plain - x @ values.T)
 
 
 @pytest.mark.parametrize("name", INTEGER_FORMATS)
@@ -150,7 +178,7 @@ def test_quantizing_at_load_gives_the_values_of_gguf(device, normal, stored, nam
     values = gguf.dequantize(gguf.quantize(padded, kind), kind)[:, :inputs]
     matrix = packed(device, [part], dtype=name)
     assert np.array_equal(rows_of(device, matrix), values)
-    assert_product(device, matrix, exact_inputs(normal, 14, inputs, largest_code(device, name)), values, name)
+    assert_product(device, matrix, exact_inputs(normal, 14, inputs, largest_code(device, name)), values)
 
 
 @pytest.mark.parametrize(("name", "most"), [("q4_k", 0.0714), ("q6_k", 0.0178), ("iq4_xs", 0.0768)])
@@ -164,22 +192,19 @@ def test_formats_with_runs_are_made_at_load(device, normal, stored, name, most):
     matrix = packed(device, [stored(odd)], dtype=name)
     values = rows_of(device, matrix)
     assert not values[0].any() and np.abs(values - odd).max() < 5 * most
-    assert_product(device, matrix, exact_inputs(normal, 20, 300, largest_code(device, name)), values, name)
+    assert_product(device, matrix, exact_inputs(normal, 20, 300, largest_code(device, name)), values)
     for bad, cause in (np.inf, "not finite"), (1e10, "too large"), (1e30, "too large"):
         with pytest.raises(CheckpointError, match=cause):
             packed(device, [stored(np.float32([[1, bad]]))], dtype=name)
 
 
 def test_parts_of_different_formats_keep_them(device, normal, blocks):
-    (first, first_values), (second, second_values) = blocks("q4_k", 21, 256), blocks("q6_k", 10, 256)
+    first, second = blocks("q4_k", 21, 256)[0], blocks("q6_k", 10, 256)[0]
     x, bias = normal(5, 256), normal(52)
     matrix = packed(device, [first, first, second], bias)
-    parts = [("q4_k", first_values), ("q4_k", first_values), ("q6_k", second_values)]
-    expected = (
-        np.hstack([in_eight_bits(x, largest_code(device, name)) @ each.T for name, each in parts]) + bias
-    )
+    alone = [EagerOps(device).linear(x, packed(device, [part])) for part in (first, first, second)]
     assert matrix.formats == ["q4_k", "q6_k"]
-    np.testing.assert_allclose(EagerOps(device).linear(x, matrix), expected, rtol=1e-4, atol=1e-2)
+    assert np.array_equal(EagerOps(device).linear(x, matrix), np.hstack(alone) + bias)
 
 
 @pytest.mark.parametrize(("gate", "up"), [("iq4_xs", "q4_k"), ("q3_k", "iq2_xxs"), ("float16", "q6_k")])
@@ -227,11 +252,11 @@ def test_interleaved_heads_are_put_back_in_order(device, blocks):
     assert np.array_equal(rows_of(device, packed(device, [part])), values[order])
 
 
-@pytest.mark.parametrize("name", ["q8_0", "q4_0"])
+@pytest.mark.parametrize("name", INTEGER_FORMATS)
 def test_zeros_stay_zero_and_nan_stays_in_its_row(device, blocks, name):
-    x = np.zeros((3, 64), np.float32)
+    x = np.zeros((3, 256), np.float32)
     x[1, 40], x[2, 3] = np.nan, np.inf
-    y = EagerOps(device).linear(x, packed(device, [blocks(name, 9, 64)[0]]))
+    y = EagerOps(device).linear(x, packed(device, [blocks(name, 9, 256)[0]]))
     assert not y[0].any()
     assert not np.isfinite(y[1:]).any()
 

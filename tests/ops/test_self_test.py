@@ -90,7 +90,7 @@ def test_a_fault_is_caught_in_every_format_and_path(spoil, fault):
     def found(check, dtype):
         return self_test._run_once(SETS[0], check, dtype) or "nothing"
 
-    for format in *FORMATS, *INT16:
+    for format in *FORMATS, *INT16, *["int12"] * len(INT16):
         for rows in 1, 5, 19 if format in (*INTEGER_FORMATS, "nvfp4") else 37:
             spoil("linear", fault, row_counts=[rows])
             assert found(self_test._check_matmul, format).startswith(f"the {format} matmul of {rows} row")

@@ -49,7 +49,7 @@ def exact_inputs(seed: str, rows: int, columns: int, largest: int, group: int) -
     """Integers that survive quantization with a scale for each `group` columns.
 
     Each group holds `largest`, 0, `-largest`, 0, so its scale is known, and the other values are at most half
-    as large, so no two neighbours sum past `largest`. The AVX2 kernels scale by such sums.
+    as large.
     """
     half = largest // 2
     values = (random_bytes(seed, rows, columns) % (2 * half + 1)).astype(np.float32) - half

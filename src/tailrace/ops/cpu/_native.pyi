@@ -51,6 +51,7 @@ class Format(enum.Enum):
     block_fp8 = 29
     mixed = 30
     int16 = 31
+    int12 = 32
 
 def set_codebook(format: Format, ranks: NDArray[np.uint8], /) -> None: ...
 def measure_limits(device: Device, memory_bytes: int, /) -> tuple[float, float, float]: ...
@@ -68,6 +69,7 @@ class Matrix:
     outputs: int
     bytes: int
     is_int16: bool
+    rounds_scales: bool
     largest_code: int
     def prefer_int16(self) -> None: ...
     def keep_format(self) -> None: ...

@@ -34,8 +34,10 @@ SCALED_INPUTS = 176
 
 # A matmul's tolerance is relative to the product of the two vectors' norms. This one allows for float32 sums.
 TOLERANCE = 1e-5
-# Without VNNI, x86 drops three bits of each product with 8-bit weights, and halves rows of extreme values.
-FULL_BYTE_FORMATS, DROPPED_BITS_TOLERANCE, HALVED_ROW_TOLERANCE = ("q8_0", "iq4_nl", "iq4_xs"), 2e-4, 1e-2
+# Some kernels apply the blocks' float scales as integers of 13 bits.
+ROUNDED_SCALES_TOLERANCE = 1e-4
+# Without VNNI, x86 sums in 16 bits. A row of extreme values then shrinks or grows by up to this share.
+EXTREME_ROW_TOLERANCE = 1e-2
 # int16 rounds the values and the softmax weights, neither of which it holds exactly.
 ATTENTION_TOLERANCE, INT16_ATTENTION_TOLERANCE = 1e-4, 1e-3
 # int16 has a whole run and a short one. Its rounding errors are about 1e-5 of the norms, and its step for
@@ -57,6 +59,8 @@ def find_fault(
     # Routers and adapters are float32 in any model, and the integer formats' reference relies on it.
     checks: list[tuple[Check, str]] = [(_check_matmul, each) for each in ("float32", *formats)]
     checks.append((_check_gate, "float32"))
+    if (_check_matmul, "int16") in checks:  # It is how bfloat16 weights hold their int16 codes.
+        checks.append((_check_matmul, "int12"))
     for dtype in kv_dtypes:
         checks += [(_check_paged_attention, dtype), *[(_check_row_attention, dtype)] * has_row_attention]
     return next(filter(None, (_run_once(instruction_set, *each) for each in checks)), None)
@@ -73,10 +77,11 @@ def _run_once(instruction_set: str, check: Check, dtype: str) -> str | None:
 
 
 def _check_matmul(device: _native.Device, format: str) -> None:
-    is_float = format in (*FLOAT_FORMATS, "int16", "fp8", "block_fp8")
-    stored_format = "bfloat16" if format == "int16" else format
+    is_int16 = format in ("int16", "int12")
+    is_float = is_int16 or format in (*FLOAT_FORMATS, "fp8", "block_fp8")
+    stored_format = "bfloat16" if is_int16 else format
     if stored_format in FLOAT_FORMATS:
-        inputs = INT16_INPUTS if format == "int16" else 75
+        inputs = INT16_INPUTS if is_int16 else 75
         stored = _float_weights(stored_format, inputs)
     elif format in SCALED_FORMATS:
         inputs, stored = SCALED_INPUTS, _scaled_weights(format)
@@ -88,7 +93,7 @@ def _check_matmul(device: _native.Device, format: str) -> None:
         weights = as_floats(stored, stored_format)
     else:  # The code that converts blocks to float32 is scalar, and is no part of any instruction set.
         weights = _embeddings(device, _load(device, stored, format, "float32", inputs))
-    slack = TOLERANCE * np.abs(weights, dtype=np.float64) + (format == "int16") * INT16_WEIGHT_STEP
+    slack = TOLERANCE * np.abs(weights, dtype=np.float64) + is_int16 * INT16_WEIGHT_STEP
     Expected(weights.astype(np.float64), slack).require(
         _embeddings(device, matrix), f"the {format} embedding"
     )
@@ -96,13 +101,12 @@ def _check_matmul(device: _native.Device, format: str) -> None:
     whole, fractional = _activations(inputs, matrix.largest_code)
     # The 8-bit kernels must round the fractions away.
     expected = _matmul(fractional if is_float else whole, weights)
-    if format == "int16":
+    if is_int16:
         expected.tolerance[:] *= INT16_TOLERANCE / TOLERANCE
-    if format in FULL_BYTE_FORMATS:
-        # The dropped bits follow the weights' scales, even where the weights are 0.
-        dropped = expected.tolerance.max(axis=1, keepdims=True) * DROPPED_BITS_TOLERANCE / TOLERANCE
-        expected.tolerance[-1] *= HALVED_ROW_TOLERANCE / TOLERANCE
-        expected.tolerance[:] += dropped
+    if matrix.rounds_scales:
+        expected.tolerance[:] *= ROUNDED_SCALES_TOLERANCE / TOLERANCE
+    if not is_float:
+        expected.tolerance[-1] += EXTREME_ROW_TOLERANCE * np.abs(expected.values[-1])
     counts = FLOAT_ROW_COUNTS if is_float else INTEGER_ROW_COUNTS
     sources = np.arange(counts[-1]) % DISTINCT_ROWS
     y, expected = np.empty((counts[-1], OUTPUTS), np.float32), expected.take(sources)
@@ -175,7 +179,9 @@ def _matmul(x: Floats, weights: Floats) -> Expected:
 @cache
 def _activations(inputs: int, largest: int = LARGEST_CODE) -> tuple[Floats, Floats]:
     """Rows that 8 bits hold exactly, and the same with fractions that round back to them."""
-    whole = exact_inputs("x", DISTINCT_ROWS, inputs, largest, GROUP)
+    whole = exact_inputs("x", DISTINCT_ROWS, inputs, largest, GROUP // 2)
+    # Some kernels scale each 8 or 16 by themselves, and more coarsely if their magnitudes sum past 250.
+    whole = np.where(np.abs(whole) == largest, whole, np.trunc(whole / 3.5))
     whole[-1] = largest  # Against the extreme weights, this overflows a sum that is too narrow.
     fractions = (random_bytes("fractions", *whole.shape) / np.float32(255) - 0.5) / 2
     fractions[(whole == 0) | (np.abs(whole) == largest)] = 0
