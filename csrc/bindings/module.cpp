@@ -93,7 +93,7 @@ void bind_storage(nb::module_& module) {
       .def("prefer_int16", &Matrix::prefer_int16)
       .def("keep_format", &Matrix::keep_format)
       .def_prop_ro("is_int16", &Matrix::is_int16)
-      .def_prop_ro("rounds_scales", [](const Matrix& self) { return self.kernels().rounds_scales; })
+      .def_prop_ro("rounds_scales", [](const Matrix& self) { return bool(self.kernels().with_exact_scales); })
       .def_prop_ro("largest_code", [](const Matrix& self) { return self.kernels().largest_code; })
       .def_prop_ro("inputs", &Matrix::inputs)
       .def_prop_ro("outputs", &Matrix::outputs)

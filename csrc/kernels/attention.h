@@ -77,7 +77,11 @@ ALWAYS_INLINE void multiply_block(int rows, const BlockProduct& product, Numbers
                                   Fetcher ahead) {
   if constexpr (ROWS > 1)
     if (rows < ROWS) return multiply_block<Numbers, Fetcher, ROWS - 1>(rows, product, b, count, ahead);
-  auto [a, a_stride, out, out_stride, adds] = product;
+  // Before Clang 16, a lambda cannot capture a structured binding.
+  const float* const a = product.a;
+  float* const out = product.out;
+  const ptrdiff_t a_stride = product.a_stride, out_stride = product.out_stride;
+  const bool adds = product.adds;
   Floats sums[ROWS][BLOCK_VECTORS];
   UNROLL for (int row = 0; row < ROWS; row++) {
     UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) sums[row][v] =

@@ -33,8 +33,9 @@ struct FullByteInputs {
     Floats top = larger_magnitude(least, swap_lanes(least, 1));
     top = larger_magnitude(top, swap_lanes(top, 2));
     const Multiplied rounding = with_multipliers(least, top[0], LARGEST_MULTIPLIER);
-    Ints codes[GROUP_VECTORS];
+    Ints codes[GROUP_VECTORS] = {};
     UNROLL for (int i = 0; i < GROUP_VECTORS; i++) {
+      if (!(rounding.scale < INF)) break;
       Floats inverses;
       UNROLL for (int lane = 0; lane < LANES; lane++) inverses[lane] =
           rounding.inverses[(lane & ~1) + i / SPAN_VECTORS];

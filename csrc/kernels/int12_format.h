@@ -119,8 +119,8 @@ struct Int12Format {
       const Shorts codes = load<Shorts>(pairs + first);
       Shorts bytes = codes < 0 ? -codes : codes, nibbles = (codes < 0) & 8;
       UNROLL for (int16_t shift = 4; shift; shift /= 2) {
-        const Shorts is_large = bytes >= int16_t(128 << shift);
-        bytes = is_large ? bytes >> shift : bytes;
+        const Shorts shifted = bytes >> shift, is_large = shifted > 127;
+        bytes = is_large ? shifted : bytes;
         nibbles |= is_large & shift;
       }
       auto by_turns = [](Shorts halves) INLINED { return Words(halves) | swap_lanes(Words(halves), 1) << 8; };

@@ -117,11 +117,13 @@ struct Int16Format {
   // As `multiply`, for one panel that is in the cache, and with so many prefetches for each group.
   template <int ROWS, int REQUESTS>
   static ALWAYS_INLINE void multiply_panel(const Tile& tile) {
-    auto [weights, stride, panels, groups, packed_x, prefetcher, sums] = tile;
+    static_assert(REQUESTS % (PAIRS / 2) == 0);
+    auto [weights, stride, panels, groups, packed_x, ahead, sums] = tile;
     auto* x = reinterpret_cast<const Int16Activations*>(packed_x);
+    Prefetcher prefetcher = ahead;  // Before Clang 16, a lambda cannot capture a structured binding.
     for (int first = 0; first < groups; first += RUN, weights += bytes_of(RUN), x += RUN * ROWS) {
       multiply_run<ROWS, 1>(weights, 0, smaller(RUN, groups - first), x, sums,
-                            [&](int pair) INLINED { prefetcher.spread(REQUESTS, pair / 2, PAIRS / 2); });
+                            [&](int) INLINED { prefetcher.request(REQUESTS / (PAIRS / 2), 1, 0); });
     }
   }
 

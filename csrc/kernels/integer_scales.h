@@ -2,8 +2,7 @@
 //
 // A block is the 16 or 32 inputs that share a weight scale, and a span is two blocks. Each 16-bit half of a
 // lane sums one block of a span. The instruction that joins the halves also multiplies each by an integer:
-// the product of the weights' step and the activations' multiplier. So only a whole run's sum becomes a
-// float.
+// the weights' step times the activations' multiplier. So only a whole run's sum becomes a float.
 #pragma once
 
 #include "kernels/byte_format.h"
@@ -11,7 +10,8 @@
 namespace tailrace::TAILRACE_ISA {
 
 // K-quants have steps of six bits with blocks of 32, and of up to eight with blocks of 16. Other formats have
-// a float scale for each block. That becomes a step of 15 bits, and the product loses as many again.
+// a float scale for each block. That becomes a step of 15 bits, and its product with a multiplier is divided
+// by 2^15. The result is off by up to 8e-5 of what the run's largest scale and largest multiplier would give.
 template <int BLOCK_INPUTS, int CENTRE_CODE, bool OFFSET, bool FLOAT_SCALES>
 struct SpanShape {
   static constexpr int BLOCK = BLOCK_INPUTS, SPAN_GROUPS = 2 * BLOCK / GROUP,
@@ -54,6 +54,7 @@ struct SpanInputs {
       const auto [scale, multipliers, inverses] =
           with_multipliers(least[set], top, Shape::LARGEST_MULTIPLIER);
       group_at(0)->scale = scale;
+      if (!(scale < INF)) memset(values, 0, LANES * BLOCK * sizeof(float));  // NaN has no code.
       Ints sums[LANES] = {};
       const int first = group;
       UNROLL for (int block = 0; block < LANES; block += 2) {
@@ -309,6 +310,7 @@ struct IntegerScalesFormat : SpanTiles<ShapeOf<FORMAT>, PackedSpans<FORMAT>> {
   using Shape = ShapeOf<FORMAT>;
   using Packed = PackedSpans<FORMAT>;
   using Inputs = SpanInputs<Shape>;
+  using WithExactScales = std::conditional_t<Shape::HAS_FLOAT_SCALES, ByteFormat<FORMAT>, void>;
   using Expanded = SpanTiles<Shape, ExpandedSpans<Shape>>;
   static constexpr int EXPANDS_FROM_ROWS = BYTE_TILE_ROWS + 1;
 

@@ -89,8 +89,10 @@ struct MatmulKernels {
   void (*unpack_channel)(const uint8_t* panel, int channel, int inputs, float* out);
   void (*pack_activations)(const Product&, int tile);
   void (*multiply)(const Product&, const ProductChunk&);
-  int largest_code;    // of activations, if they are rounded to 8 bits
-  bool rounds_scales;  // A block's scale is then off by up to 8e-5 of the largest in its run.
+  int largest_code;  // of activations, if they are rounded to 8 bits
+  // Null, unless these kernels round the blocks' float scales. It is then for matrices whose scales differ
+  // too much for that, and its panels are no larger.
+  const MatmulKernels* with_exact_scales;
 };
 
 // ---- Attention ----

@@ -273,20 +273,22 @@ void multiply(const Product& product, const ProductChunk& chunk) {
 }
 
 template <class F>
+constexpr MatmulKernels matmul_kernels();
+
+template <class F>
+inline constexpr MatmulKernels MATMUL_KERNELS = matmul_kernels<F>();
+
+template <class F>
 constexpr MatmulKernels matmul_kernels() {
+  const MatmulKernels* with_exact_scales = nullptr;
+  if constexpr (requires { typename F::WithExactScales::Inputs; })
+    with_exact_scales = &MATMUL_KERNELS<typename F::WithExactScales>;
   using Inputs = typename F::Inputs;
   int largest_code = 127;
   if constexpr (requires { Inputs::LARGEST_CODE; }) largest_code = Inputs::LARGEST_CODE;
-  return {F::TILE_ROWS,
-          F::streams,
-          Inputs::ACTIVATION_BYTES,
-          panel_bytes_of<F>,
-          F::pack_weights,
-          F::unpack_channel,
-          pack_activations_for<F>,
-          multiply<F>,
-          largest_code,
-          requires { requires F::Shape::HAS_FLOAT_SCALES; }};
+  return {F::TILE_ROWS,    F::streams,        Inputs::ACTIVATION_BYTES, panel_bytes_of<F>,
+          F::pack_weights, F::unpack_channel, pack_activations_for<F>,  multiply<F>,
+          largest_code,    with_exact_scales};
 }
 
 }  // namespace tailrace::TAILRACE_ISA

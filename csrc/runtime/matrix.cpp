@@ -15,6 +15,8 @@ constexpr size_t TURN_BYTES_PER_THREAD = 16 << 20, CHECKS_PER_TURN = 64;
 // In int16, a column that is so much smaller than a neighbour keeps only a few bits. It may be dead, but it
 // may also meet huge activations, which would then cost the other activations their bits.
 constexpr float LOST_BELOW = 0x1p-9f;
+// The same goes for a group of columns, where kernels round each group's scale.
+constexpr float GROUP_LOST_BELOW = 0x1p-5f;
 constexpr int SAMPLED_ROWS = 8;
 
 constexpr size_t MIXED_HEADER_BYTES = round_up<size_t>(2 * sizeof(MixedHalf), 64);
@@ -83,6 +85,11 @@ void Matrix::keep_format() {
   if (format_ != asked_format_) set_format(asked_format_);
 }
 
+void Matrix::stop_rounding() {
+  if (kernels_.with_exact_scales) kernels_ = *kernels_.with_exact_scales;
+  keep_format();
+}
+
 // A column's size is its third largest weight in a few rows, which neither an outlier nor a zero can move.
 bool Matrix::has_lost_columns(Scratch& scratch) const {
   constexpr int RANKS = 3;
@@ -90,8 +97,8 @@ bool Matrix::has_lost_columns(Scratch& scratch) const {
   float *largest = scratch.get<float>((RANKS + 2) * width), *row = largest + RANKS * width;
   std::fill_n(largest, RANKS * width, 0.f);
   for (int sample = 0; sample < SAMPLED_ROWS; sample++) {
-    read_rows({int(int64_t(sample) * rows_ / SAMPLED_ROWS), 1}, reinterpret_cast<uint8_t*>(row), 0, nullptr,
-              reinterpret_cast<uint8_t*>(row + width));
+    read_rows({int(int64_t(sample) * rows_ / SAMPLED_ROWS), 1}, Format::f32, reinterpret_cast<uint8_t*>(row),
+              0, nullptr, reinterpret_cast<uint8_t*>(row + width));
     for (float* rank = largest; rank < row; rank += width) {
       for (int i = 0; i < inputs_; i++) {
         const float size = std::abs(row[i]);
@@ -100,10 +107,13 @@ bool Matrix::has_lost_columns(Scratch& scratch) const {
     }
   }
   float* const sizes = row - width;
+  const bool is_by_group = kernels_.with_exact_scales;
+  for (float* group = sizes; is_by_group && group < sizes + inputs_; group += GROUP)
+    std::fill_n(group, GROUP, *std::max_element(group, group + GROUP));
   for (float *run = sizes, *end; run < sizes + inputs_; run = end) {
     end = run + std::min<int>(INT16_RUN * GROUP, sizes + inputs_ - run);
     const auto [least, most] = std::minmax_element(run, end);
-    if (*least < *most * LOST_BELOW) return true;
+    if (*least < *most * (is_by_group ? GROUP_LOST_BELOW : LOST_BELOW)) return true;
   }
   return false;
 }
@@ -126,7 +136,8 @@ Matrix::Rows Matrix::rows_of(int panel, int vector) const {
   return {channel + (gated_ ? vector * outputs() : 0), std::clamp(outputs() - channel, 0, isa_->lanes)};
 }
 
-void Matrix::read_rows(Rows rows, uint8_t* out, size_t stride, float* floats, uint8_t* staging) const {
+void Matrix::read_rows(Rows rows, Format format, uint8_t* out, size_t stride, float* floats,
+                       uint8_t* staging) const {
   int source_start = 0;
   for (const Source& source : sources_) {
     size_t bytes = stored_row_bytes(source.format, inputs_);
@@ -136,7 +147,7 @@ void Matrix::read_rows(Rows rows, uint8_t* out, size_t stride, float* floats, ui
       int stored = head ? row / head * head + row % (head / 2) * 2 + row % head / (head / 2) : row;
       source.file->read(source.offset + stored * bytes, count * bytes, staging);
       for (int i = 0; i < count; i++, row++, out += stride)
-        convert_row(source.format, staging + i * bytes, inputs_, format_, out, floats, isa_->quantize_run);
+        convert_row(source.format, staging + i * bytes, inputs_, format, out, floats, isa_->quantize_run);
     }
     source_start += source.rows;
   }
@@ -156,23 +167,23 @@ void Matrix::pack_panel(int panel, Scratch& scratch) {
   for (int vector = 0; vector < 2; vector++) {
     Rows rows = rows_of(panel, vector);
     if (size_t(rows.count) < lanes || inputs_ < groups_ * GROUP) memset(unpacked, 0, lanes * stride);
-    read_rows(rows, unpacked, stride, reinterpret_cast<float*>(floats), floats + float_bytes);
+    read_rows(rows, format_, unpacked, stride, reinterpret_cast<float*>(floats), floats + float_bytes);
     kernels().pack_weights(unpacked, stride, groups(), vector, data_ + panel * panel_bytes());
   }
 }
 
 void Matrix::load(const Device& device, const std::vector<std::shared_ptr<Matrix>>& matrices) {
-  std::vector<Matrix*> as_int16;
+  std::vector<Matrix*> rounded;
   for (const auto& matrix : matrices) {
     require(!matrix->pages_, "a matrix is loaded once");
-    if (matrix->format_ != matrix->asked_format_) as_int16.push_back(matrix.get());
+    if (matrix->rounds_by_run()) rounded.push_back(matrix.get());
   }
   // In turns, as below.
-  for (size_t first = 0; first < as_int16.size(); first += CHECKS_PER_TURN) {
+  for (size_t first = 0; first < rounded.size(); first += CHECKS_PER_TURN) {
     ThreadPool::Turn turn(*device.pool);
-    device.pool->run(std::min(CHECKS_PER_TURN, as_int16.size() - first), [&](int chunk, Scratch& scratch) {
-      Matrix& matrix = *as_int16[first + chunk];
-      if (matrix.has_lost_columns(scratch)) matrix.keep_format();
+    device.pool->run(std::min(CHECKS_PER_TURN, rounded.size() - first), [&](int chunk, Scratch& scratch) {
+      Matrix& matrix = *rounded[first + chunk];
+      if (matrix.has_lost_columns(scratch)) matrix.stop_rounding();
     });
   }
   size_t bytes = 0;

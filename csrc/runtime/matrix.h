@@ -59,9 +59,12 @@ class Matrix {
   size_t panel_bytes() const { return kernels_.panel_bytes(groups_); }
   void split_halves(const Device& device);
   void set_format(Format format);
+  bool rounds_by_run() const { return format_ != asked_format_ || kernels_.with_exact_scales; }
   bool has_lost_columns(Scratch& scratch) const;
+  void stop_rounding();
   void place(uint8_t* data);
-  void read_rows(Rows rows, uint8_t* out, size_t stride, float* floats, uint8_t* staging) const;
+  void read_rows(Rows rows, Format format, uint8_t* out, size_t stride, float* floats,
+                 uint8_t* staging) const;
   void pack_panel(int panel, Scratch& scratch);
 
   const Kernels* isa_;

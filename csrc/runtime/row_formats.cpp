@@ -106,7 +106,8 @@ int padded_groups(Format format, int inputs) {
   // Some kernels take these formats two groups at a time.
   const Coding coding = coding_of(format);
   const bool is_in_twos =
-      has_int16_codes(format) || (coding.bits && coding.bits < 8 && coding.run * coding.parts == 1);
+      has_int16_codes(format) ||
+      (coding.bits && coding.bits < 8 && format != Format::iq4_nl && coding.run * coding.parts == 1);
   const int unit = format == Format::block_fp8 ? FP8_BLOCK : GROUP * (is_in_twos ? 2 : coding.run);
   return round_up(inputs, unit) / GROUP;
 }

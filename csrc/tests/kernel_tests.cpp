@@ -94,7 +94,7 @@ void test_integer_linear(const Device& device, Format format, int rows) {
     x.data[i] = i % 16 < 4 ? matrix->kernels().largest_code * int(i % 2) : int(generator() % 41) - 20;
   run(device, ops::linear(x, {matrix}, {}, {}, y), {rows});
   run(device, ops::linear(x.from(rows - 1), {matrix}, {}, {}, alone), {1});
-  const bool rounds_scales = device.kernels->matmul[int(format)].rounds_scales;
+  const bool rounds_scales = matrix->kernels().with_exact_scales;
   for (int output = 0; output < OUTPUTS; output++) {
     floats->read_row(output, &weights.at(0, 0));
     matrix->read_row(output, &weights.at(1, 0));

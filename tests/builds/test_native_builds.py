@@ -1,4 +1,4 @@
-"""The C++ code under sanitizers, and the x86 and Arm kernels on processors that lack them."""
+"""The C++ code under sanitizers and Clang, and the x86 and Arm kernels on processors that lack them."""
 
 import os
 import platform
@@ -49,6 +49,22 @@ def test_kernels_under_sanitizers(tmp_path, sanitizers, sets):
     output = run("setarch", "--addr-no-randomize", tmp_path / "kernel_tests")
     sets = [*sets, *["avx512_zen", "amx"] * ("avx512_vnni" in sets)]
     assert sorted(output.splitlines()) == sorted(f"{name}: done" for name in sets)
+
+
+@pytest.mark.skipif(not IS_X86, reason="These are the x86 sets")
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "-DTAILRACE_SIMD_AVX2",
+        "-march=cascadelake -DTAILRACE_SIMD_AVX512 -DTAILRACE_SIMD_VNNI "
+        "-DTAILRACE_ALSO_avx512_zen -DTAILRACE_ALSO_amx",
+    ],
+    ids=["avx2", "avx512"],
+)
+def test_clang_accepts_the_kernels(flags):
+    """GCC is more lenient with C++20 than Clang 14, the oldest that is supported."""
+    common = ["-std=c++20", "-fsyntax-only", "-Wall", "-Werror", "-march=haswell", "-DTAILRACE_ISA=checked"]
+    assert not run("clang++", *common, *flags.split(), "-Icsrc", "csrc/kernels/kernels.cpp", cwd=ROOT)
 
 
 def test_neon_kernels_under_qemu(tmp_path):

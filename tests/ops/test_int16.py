@@ -48,6 +48,17 @@ def test_bfloat16_takes_twelve_bits_and_only_small_weights_are_rounded(device, n
     assert np.array_equal(rows_of(device, matrix)[is_large], weights[is_large])
 
 
+@pytest.mark.parametrize("column", [0, 1])
+def test_the_store_never_counts_less_than_it_loads(device, normal, stored, column):
+    weights, store = normal(64, 512), CpuStore(device, int16=True)
+    weights[:, 7] *= column
+    matrix = store.matrix([stored(weights, "bfloat16")])
+    before = store.bytes_by_format.total()
+    store.load()
+    assert matrix.parts[0].is_int16 == bool(column)
+    assert before >= store.bytes_by_format.total() == matrix.parts[0].bytes
+
+
 def test_float16_keeps_its_eleven_significant_bits(device, normal, stored):
     part = stored(np.abs(normal(32, 256)) / 8 + 1, "float16")
     assert np.array_equal(np.float16(rows_of(device, as_int16(device, [part]))), part.read())

@@ -68,7 +68,7 @@ def assert_product(device, matrix, x, values):
     expected, magnitude = x.astype(np.float64) @ values.T, np.abs(x) @ np.abs(values).T
     bound = 1e-6 * magnitude + 1e-6
     if matrix.parts[0].rounds_scales:
-        # Each block's scale is rounded to 13 bits of the largest among its 256 inputs.
+        # With these inputs, each block's scale is rounded to 13 bits of the largest among its 256.
         runs = np.abs(np.pad(values, [(0, 0), (0, -x.shape[1] % 256)])).reshape(len(values), -1, 256)
         bound += 2**-14 * np.abs(x) @ runs.max(axis=-1).repeat(256, axis=1)[:, : x.shape[1]].T
     assert (np.abs(EagerOps(device).linear(x, matrix) - expected) <= bound).all()
@@ -149,8 +149,33 @@ def test_a_massive_activation_leaves_other_blocks_their_precision(device, normal
     assert np.linalg.norm(actual - x @ values.T) <= 1.01 * np.linalg.norm(plain - x @ values.T)
 
 
+@pytest.mark.parametrize("spread", [1, 25, 100, 1e4])
+@pytest.mark.parametrize("inputs", [256, 288])
+def test_small_weights_may_meet_large_activations(device, normal, stored, spread, inputs):
+    """One block's weights are `spread` times smaller than the others, and its activations that much larger."""
+    weights, x = normal(40, inputs), normal(20, inputs)
+    weights[:, 64:96] /= spread
+    x[:, 64:96] *= spread
+    matrix = packed(device, [stored(weights)], dtype="q4_0")
+    expected = x @ rows_of(device, matrix).T
+    assert np.linalg.norm(EagerOps(device).linear(x, matrix) - expected) < 0.007 * np.linalg.norm(expected)
+    if spread == 1 and device.instruction_set == "avx2":
+        assert matrix.parts[0].rounds_scales
+
+
 @pytest.mark.parametrize("name", INTEGER_FORMATS)
-def test_rounding_activations_costs_no_more_than_plain_eight_bits(device, normal, blocks, name):
+def test_activations_without_outliers_cost_little_more_than_plain_eight_bits(device, normal, blocks, name):
+    """This is the worst ordinary case for the kernels that bound the sum of each eight codes."""
+    (part, values), x = blocks(name, 64, 1024), normal(200, 1024)
+    actual = EagerOps(device).linear(x, packed(device, [part]))
+    plain = in_eight_bits(x, largest_code(device, name)) @ values.T
+    is_bounded = name in ("q8_0", "iq4_nl", "iq4_xs") and device.instruction_set in ("avx2", "avx512")
+    most = 1.5 if is_bounded else 1.05
+    assert np.linalg.norm(actual - x @ values.T) <= most * np.linalg.norm(plain - x @ values.T)
+
+
+@pytest.mark.parametrize("name", INTEGER_FORMATS)
+def test_heavy_tailed_activations_cost_no_more_than_plain_eight_bits(device, normal, blocks, name):
     (part, values), x = blocks(name, 64, 1024), normal(200, 1024) ** 3
     actual = EagerOps(device).linear(x, packed(device, [part]))
     plain = in_eight_bits(x, largest_code(device, name)) @ values.T

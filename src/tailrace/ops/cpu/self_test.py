@@ -86,7 +86,8 @@ def _check_matmul(device: _native.Device, format: str) -> None:
     elif format in SCALED_FORMATS:
         inputs, stored = SCALED_INPUTS, _scaled_weights(format)
     else:
-        inputs = max(2 * GROUP, BY_DTYPE[format].block_values)
+        # Some kernels sum 256 inputs at a time. Where the blocks allow it, a shorter run follows.
+        inputs = 256 + BY_DTYPE[format].block_values % 256
         stored = _integer_weights(format, inputs)
     matrix = _load(device, stored, stored_format, format, inputs)
     if stored_format in FLOAT_FORMATS:

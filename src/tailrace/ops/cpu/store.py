@@ -78,7 +78,9 @@ class CpuStore:
         self._unloaded: list[_native.Matrix] = []
         self._rearranged: deque[tuple[_native.Matrix, list[_Copy]]] = deque()
         self._scratch: ScratchFile[_native.Matrix] | None = None
+        self._counted: list[tuple[str, _native.Matrix, int]] = []
         self.bytes_by_format: Counter[str] = Counter()
+        """Until `load`, the most that the matrices can take: one in 12 bits may yet keep its floats."""
         self.matrix_formats: list[str] = []
 
     def matrix(
@@ -102,7 +104,11 @@ class CpuStore:
             rows = sum(part.shape[0] for part in run)
             own_bias = None if bias is None else bias[first : first + rows]
             matrices.append(self._describe(name, run, own_bias, gated))
-            self.bytes_by_format[name] += matrices[-1].bytes
+            size = matrices[-1].bytes
+            if matrices[-1].is_int16:
+                size = max(size, 2 * rows * run[0].shape[1])
+            self.bytes_by_format[name] += size
+            self._counted.append((name, matrices[-1], size))
             first += rows
         return CpuMatrix(matrices, [name for name, _ in runs], gated)
 
@@ -129,6 +135,9 @@ class CpuStore:
             _native.load_matrices(self._device.native, self._unloaded)
         except RuntimeError as error:
             raise CheckpointError(f"Cannot load the weights: {error}.") from None
+        for name, matrix, size in self._counted:
+            self.bytes_by_format[name] += matrix.bytes - size
+        self._counted.clear()
         self._unloaded.clear()
         self._files.clear()
         self._scratch = None
