@@ -152,7 +152,7 @@ def test_a_massive_activation_leaves_other_blocks_their_precision(device, normal
 @pytest.mark.parametrize("spread", [1, 25, 100, 1e4])
 @pytest.mark.parametrize("inputs", [256, 288])
 def test_small_weights_may_meet_large_activations(device, normal, stored, spread, inputs):
-    """One block's weights are `spread` times smaller than the others, and its activations that much larger."""
+    """One block's weights are `spread` times smaller than the rest, and its activations as much larger."""
     weights, x = normal(40, inputs), normal(20, inputs)
     weights[:, 64:96] /= spread
     x[:, 64:96] *= spread
