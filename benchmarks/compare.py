@@ -62,11 +62,14 @@ def compare_model(engines: Engines, recorder: Recorder, model: str, args: argpar
             used = {name: settings[name] for name in formats if format in formats[name]}
             if not used:
                 continue
-            sizes = Shape.of(model), gguf_weight_bytes(engines.peers.gguf(model, format))
             with ExitStack() as stack:
                 workers = {
                     n: stack.enter_context(engines.start_timed(n, model, format, **used[n])) for n in used
                 }
+                held = [
+                    each.step_bytes() for n, each in workers.items() if n in OURS and isinstance(each, Worker)
+                ]
+                sizes = Shape.of(model), min([gguf_weight_bytes(engines.peers.gguf(model, format)), *held])
                 for cell in cells:
                     speed = Speed(model, format, cell, CELLS[cell].shrunk(args.shrink), *sizes, settings=used)
                     recorder.run.speeds.append(speed)

@@ -52,6 +52,10 @@ class Worker:
             raise RuntimeError(f"Asked for {len(prompts)} x {new_tokens} tokens, got {timing.last_tokens}")
         return timing
 
+    def step_bytes(self) -> int:
+        """What a step of one token reads. Only Tailrace answers."""
+        return int(self._call("step_bytes"))
+
     def save_logits(self, ids: list[int], path: Path) -> None:
         self._call("save_logits", ids, str(path))
 

@@ -46,6 +46,7 @@ class Speed(msgspec.Struct):
     workload: Workload
     shape: Shape
     weight_bytes: int
+    """The file's, or Tailrace's where it holds them in fewer bytes, so that no share is overstated."""
     rounds: dict[str, list[float]] = {}
     """Tokens per second by engine. Those at the same index were measured back to back."""
     settings: dict[str, dict[str, Any]] = {}

@@ -34,11 +34,11 @@ def serve(engine_class: Callable[..., Engine]) -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Whatever an engine prints goes to the log.
     engine = engine_class(**json.loads(sys.argv[1]))
-    calls: dict[str, Callable[..., object]] = {
-        "version": engine.version,
-        "generate": engine.generate,
-        "save_logits": lambda ids, path: np.save(path, engine.logits(ids)),
-    }
+
+    def save_logits(ids: list[int], path: str) -> None:
+        np.save(path, engine.logits(ids))
+
     for line in sys.stdin:
         name, *arguments = json.loads(line)
-        print(json.dumps(calls[name](*arguments)), file=replies, flush=True)
+        call = save_logits if name == "save_logits" else getattr(engine, name)
+        print(json.dumps(call(*arguments)), file=replies, flush=True)

@@ -43,6 +43,9 @@ class Tailrace:
         before = self._llm._service.work()
         return self.generate(prompts, new_tokens), self._llm._service.work() - before
 
+    def step_bytes(self) -> int:
+        return int(self.metered([[0]], 1)[1].bytes_read)
+
     def close(self) -> None:
         self._llm.shutdown()
 

@@ -75,7 +75,7 @@ def test_weights_are_held_once(smol):
         llm.generate([5, 6, 7])
         assert psutil.Process().memory_info().rss - before < 1.5 * 269e6
         loaded = psutil.Process().memory_info().rss
-    assert loaded - psutil.Process().memory_info().rss > 260e6
+    assert loaded - psutil.Process().memory_info().rss > 200e6  # 135M weights of 12 bits or more
 
 
 @pytest.mark.parametrize("model_type", ["mixtral", "gpt_oss", "jamba"])

@@ -108,9 +108,8 @@ def test_loading_and_unloading(talking_toy, strings):
         assert finish(running).json()["usage"]["completion_tokens"] == 16
         assert finish(unload).status == 200
         assert server.post(COMPLETIONS, model=SMOL).error(404)
-        assert (
-            loaded - before > 260e6 and loaded - psutil.Process(server.process.pid).memory_info().rss > 260e6
-        )
+        unloaded = psutil.Process(server.process.pid).memory_info().rss
+        assert loaded - max(before, unloaded) > 200e6  # 135M weights of 12 bits or more
 
         for name, options, status, message in [
             ("bad", {"model": "/no/such/folder"}, 400, "no folder"),
