@@ -6,6 +6,17 @@
 
 namespace tailrace::TAILRACE_ISA {
 
+template <class F>
+struct ExactScales {
+  using Type = F;
+};
+
+template <class F>
+  requires requires { typename F::WithExactScales::Inputs; }
+struct ExactScales<F> {
+  using Type = typename F::WithExactScales;
+};
+
 // `F` are all the other formats, in order.
 template <class... F>
 struct MixedFormat {
@@ -19,10 +30,26 @@ struct MixedFormat {
     return reinterpret_cast<const MixedHalf*>(product.weights)[half];
   }
 
+  struct HalfKernels {
+    int activation_bytes;
+    void (*pack)(const Product&, int);
+    void (*sum)(const Product&, const ProductChunk&, Floats (*)[2]);
+  };
+
+  template <class Own>
+  static constexpr HalfKernels KERNELS_OF = {Own::Inputs::ACTIVATION_BYTES, pack_activations_for<Own>,
+                                             sum_products<Own>};
+
+  static const HalfKernels& kernels_of(const Product& product, int half) {
+    static constexpr HalfKernels ALL[][2] = {{KERNELS_OF<F>, KERNELS_OF<typename ExactScales<F>::Type>}...};
+    const MixedHalf& own = half_of(product, half);
+    return ALL[int(own.format)][own.has_exact_scales];
+  }
+
   static Product product_of(Product product, int half) {
-    constexpr int ACTIVATION_BYTES[] = {F::Inputs::ACTIVATION_BYTES...};
     const MixedHalf &gate = half_of(product, 0), &own = half_of(product, half);
-    product.packed_x += half * size_t(product.tiles.rows) * gate.groups * ACTIVATION_BYTES[int(gate.format)];
+    product.packed_x +=
+        half * size_t(product.tiles.rows) * gate.groups * kernels_of(product, 0).activation_bytes;
     product.weights = own.weights;
     product.groups = own.groups;
     product.gated = false;
@@ -31,18 +58,16 @@ struct MixedFormat {
   }
 
   static void pack(const Product& product, int tile) {
-    static constexpr void (*PACK[])(const Product&, int) = {pack_activations_for<F>...};
-    for (int half = 0; half < 2; half++)
-      PACK[int(half_of(product, half).format)](product_of(product, half), tile);
+    for (int half = 0; half < 2; half++) kernels_of(product, half).pack(product_of(product, half), tile);
   }
 
   static void multiply(const Product& product, const ProductChunk& chunk) {
-    static constexpr void (*SUM[])(const Product&, const ProductChunk&, Floats(*)[2]) = {sum_products<F>...};
     if (chunk.panel % 2) return;
     Floats sums[2][MAX_BAND_ROWS][2];
     for (int half = 0; half < 2; half++)
-      SUM[int(half_of(product, half).format)](
-          product_of(product, half), {chunk.first_tile, chunk.end_tile, chunk.panel / 2, 0, 1}, sums[half]);
+      kernels_of(product, half)
+          .sum(product_of(product, half), {chunk.first_tile, chunk.end_tile, chunk.panel / 2, 0, 1},
+               sums[half]);
     int first_row = product.tiles.start(chunk.first_tile),
         rows = product.tiles.start(chunk.end_tile) - first_row;
     for (int row = 0; row < rows; row++) {

@@ -60,8 +60,12 @@ void Matrix::split_halves(const Device& device) {
   require(gated_ && middle != sources_.end(), "a mixed matrix is gated, and has two formats");
   for (auto own : {std::vector(sources_.begin(), middle), std::vector(middle, sources_.end())})
     halves_.emplace_back(device, own[0].format, own, inputs_, false, std::vector<float>());
+  require(halves_[0].rows_ == halves_[1].rows_, "a gated matrix has two equal halves");
+  fit_halves();
+}
+
+void Matrix::fit_halves() {
   const Matrix &gate = halves_[0], &up = halves_[1];
-  require(gate.rows_ == up.rows_, "a gated matrix has two equal halves");
   groups_ = std::max(gate.groups_, up.groups_);
   kernels_.tile_rows = std::min(gate.kernels_.tile_rows, up.kernels_.tile_rows);
   kernels_.activation_group_bytes = gate.kernels_.activation_group_bytes + up.kernels_.activation_group_bytes;
@@ -126,8 +130,10 @@ size_t Matrix::bytes() const {
 void Matrix::place(uint8_t* data) {
   data_ = data;
   for (size_t i = 0; i < halves_.size(); i++) {
-    halves_[i].place(data + MIXED_HEADER_BYTES + i * halves_[0].bytes());
-    reinterpret_cast<MixedHalf*>(data)[i] = {halves_[i].format_, halves_[i].groups_, halves_[i].data_};
+    Matrix& half = halves_[i];
+    half.place(data + MIXED_HEADER_BYTES + i * halves_[0].bytes());
+    reinterpret_cast<MixedHalf*>(data)[i] = {half.format_, !half.kernels_.with_exact_scales, half.groups_,
+                                             half.data_};
   }
 }
 
@@ -177,6 +183,8 @@ void Matrix::load(const Device& device, const std::vector<std::shared_ptr<Matrix
   for (const auto& matrix : matrices) {
     require(!matrix->pages_, "a matrix is loaded once");
     if (matrix->rounds_by_run()) rounded.push_back(matrix.get());
+    for (Matrix& half : matrix->halves_)
+      if (half.rounds_by_run()) rounded.push_back(&half);
   }
   // In turns, as below.
   for (size_t first = 0; first < rounded.size(); first += CHECKS_PER_TURN) {
@@ -189,6 +197,7 @@ void Matrix::load(const Device& device, const std::vector<std::shared_ptr<Matrix
   size_t bytes = 0;
   std::vector<int> first_panel{0};
   for (const auto& matrix : matrices) {
+    if (matrix->format_ == Format::mixed) matrix->fit_halves();
     bytes += matrix->bytes();
     first_panel.push_back(first_panel.back() + matrix->panels());
   }

@@ -58,6 +58,7 @@ class Matrix {
  private:
   size_t panel_bytes() const { return kernels_.panel_bytes(groups_); }
   void split_halves(const Device& device);
+  void fit_halves();  // Takes the sizes that their kernels need.
   void set_format(Format format);
   bool rounds_by_run() const { return format_ != asked_format_ || kernels_.with_exact_scales; }
   bool has_lost_columns(Scratch& scratch) const;

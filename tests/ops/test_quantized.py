@@ -247,6 +247,20 @@ def test_a_gate_and_up_of_different_formats_keep_them(device, normal, blocks, st
         assert np.array_equal(ops.linear(x[:rows], matrix), whole[:rows])
 
 
+@pytest.mark.parametrize("uneven", [0, 1], ids=["gate", "up"])
+def test_either_half_of_a_mixed_matrix_may_have_uneven_blocks(device, normal, blocks, uneven):
+    """Its third block is a thousand times smaller than the others, and meets larger activations."""
+    parts, x = [blocks(name, 40, 256)[0] for name in ("q4_0", "q5_0")], normal(20, 256) / 100
+    data = np.memmap(parts[uneven].path, np.uint8, offset=3).reshape(40, 8, -1)
+    data[:, 2, :2].view(np.float16)[:] /= 1000
+    x[:, 64:96] *= 1000
+    ops, apart = EagerOps(device), packed(device, parts)
+    assert not apart.parts[uneven].rounds_scales
+    gates, ups = np.hsplit(ops.linear(x, apart).astype(np.float64), 2)
+    whole = ops.linear(x, packed(device, parts, gated=True))
+    np.testing.assert_allclose(whole, gates / (1 + np.exp(-gates)) * ups, rtol=1e-5, atol=1e-6)
+
+
 def test_experts_may_mix_formats(device, normal, blocks):
     """Each token takes one expert with a weight of 1, so it must get that expert's own bits."""
     formats = [("iq2_xxs", "iq1_m", "iq3_xxs"), ("q3_k", "q3_k", "q2_k"), ("iq4_xs", "q4_k", "tq1_0")]
