@@ -19,7 +19,7 @@ def ids(smol):
 
 
 @pytest.mark.slow
-def test_as_close_to_fp32_as_transformers_in_bf16_is(smol, ids):
+def test_ten_times_as_close_to_fp32_as_transformers_in_bf16_is(smol, ids):
     with LLM(smol) as llm:
         sequence, (rows, tokens, ours) = scored(llm, ids[:1500], new_tokens=36)
     exact, theirs = (
@@ -27,7 +27,7 @@ def test_as_close_to_fp32_as_transformers_in_bf16_is(smol, ids):
     )
     our_error, their_error = np.abs(ours - exact), np.abs(theirs - exact)
     print(*(f"mean {error.mean():.5f}, max {error.max():.4f};" for error in (our_error, their_error)))
-    assert our_error.mean() <= their_error.mean()
+    assert our_error.mean() <= their_error.mean() / 10
     assert our_error.max() <= their_error.max()
 
 

@@ -9,6 +9,8 @@ import torch
 import transformers
 
 from tailrace.bench.stress.deployment import find_tool
+from tests.support.models import SMOL
+from tests.support.server import Server
 
 pytestmark = pytest.mark.slow
 
@@ -41,7 +43,14 @@ def run(*command, **options):
 
 
 @pytest.fixture(scope="module")
-def samples(smol, smol_server, tmp_path_factory):
+def server(smol):
+    """In float32, so that a small fault in the protocol's sums cannot hide behind int16's rounding."""
+    with Server(SMOL, "--dtype", "float32") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def samples(smol, server, tmp_path_factory):
     """By task, what lm-eval logged for each question."""
     folder = tmp_path_factory.mktemp("tasks")
     (data := folder / "questions.jsonl").write_text("\n".join(map(json.dumps, QUESTIONS)))
@@ -49,8 +58,8 @@ def samples(smol, smol_server, tmp_path_factory):
     shared |= {"test_split": "test", "doc_to_text": "text"}
     for name, task in TASKS.items():
         (folder / f"{name}.yaml").write_text(json.dumps({"task": name, **shared, **task}))
-    url = f"http://127.0.0.1:{smol_server.port}/v1/completions"
-    client = f"model={smol_server.model},base_url={url},tokenizer_backend=huggingface,tokenizer={smol}"
+    url = f"http://127.0.0.1:{server.port}/v1/completions"
+    client = f"model={server.model},base_url={url},tokenizer_backend=huggingface,tokenizer={smol}"
     offline = dict.fromkeys(("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "HF_HUB_DISABLE_TELEMETRY"), "1")
     run(
         *(find_tool("lm_eval", None), "--model", "local-completions", "--model_args", client),
@@ -80,7 +89,7 @@ def test_loglikelihoods_are_those_of_transformers(samples, reference):
         ):
             start, ids = len(tokenizer.encode(text)), torch.tensor(tokenizer.encode(f"{text} {choice}"))
             rows = model(ids[None]).logits[0, start - 1 : -1].log_softmax(-1)
-            assert float(total) == pytest.approx(rows.gather(1, ids[start:, None]).sum().item(), abs=0.01)
+            assert float(total) == pytest.approx(rows.gather(1, ids[start:, None]).sum().item(), abs=1e-3)
             assert str(is_greedy) == str(rows.argmax(-1).equal(ids[start:]))
 
 
