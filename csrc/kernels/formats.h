@@ -177,12 +177,4 @@ static constexpr bool has_row_scale(Format format) {
   return format == Format::fp8 || format == Format::nvfp4;
 }
 
-// Two of these start the weights of a mixed matrix.
-struct MixedHalf {
-  Format format;
-  bool has_exact_scales;  // It takes the format's `with_exact_scales`, if there is one.
-  int groups;
-  const uint8_t* weights;
-};
-
 }  // namespace tailrace

@@ -45,7 +45,7 @@ constexpr Kernels kernels_with(const char* name) {
   Kernels kernels = {
       .name = name,
       .lanes = LANES,
-      .matmul = {matmul_kernels<F>()..., MixedFormat<F...>::kernels()},
+      .matmul = {matmul_kernels<F>()..., MixedFormat::kernels()},
       .quantize_run = quantize_run,
       .attention_f32 = {store_token<float>, summarize<float>},
       .attention_f16 = {store_token<Half>, summarize<Half>},

@@ -89,10 +89,19 @@ struct MatmulKernels {
   void (*unpack_channel)(const uint8_t* panel, int channel, int inputs, float* out);
   void (*pack_activations)(const Product&, int tile);
   void (*multiply)(const Product&, const ProductChunk&);
+  // `multiply` without its epilogue. It gives a panel's floats for each row, aligned as vectors.
+  void (*sum_products)(const Product&, const ProductChunk&, void* sums);
   int largest_code;  // of activations, if they are rounded to 8 bits
   // Null, unless these kernels round the blocks' float scales. It is then for matrices whose scales differ
   // too much for that, and its panels are no larger.
   const MatmulKernels* with_exact_scales;
+};
+
+// Two of these start the weights of a mixed matrix.
+struct MixedHalf {
+  const MatmulKernels* kernels;
+  int groups;
+  const uint8_t* weights;
 };
 
 // ---- Attention ----

@@ -222,9 +222,10 @@ size_t panel_bytes_of(int groups) {
   return bytes_of<F>(groups);
 }
 
-// Fills `sums`, as [panel][row].
+// Fills `out`, as [panel][row].
 template <class F>
-NEVER_INLINE void sum_products(const Product& product, const ProductChunk& chunk, Floats (*sums)[2]) {
+NEVER_INLINE void sum_products(const Product& product, const ProductChunk& chunk, void* out) {
+  auto* sums = static_cast<Floats(*)[2]>(out);
   constexpr bool HAS_SCALES = requires { F::TRAILER_BYTES; };
   const size_t panel_bytes = panel_bytes_of<F>(product.groups);
   int first_row = product.tiles.start(chunk.first_tile),
@@ -288,7 +289,7 @@ constexpr MatmulKernels matmul_kernels() {
   if constexpr (requires { Inputs::LARGEST_CODE; }) largest_code = Inputs::LARGEST_CODE;
   return {F::TILE_ROWS,    F::streams,        Inputs::ACTIVATION_BYTES, panel_bytes_of<F>,
           F::pack_weights, F::unpack_channel, pack_activations_for<F>,  multiply<F>,
-          largest_code,    with_exact_scales};
+          sum_products<F>, largest_code,      with_exact_scales};
 }
 
 }  // namespace tailrace::TAILRACE_ISA

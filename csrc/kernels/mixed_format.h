@@ -6,19 +6,6 @@
 
 namespace tailrace::TAILRACE_ISA {
 
-template <class F>
-struct ExactScales {
-  using Type = F;
-};
-
-template <class F>
-  requires requires { typename F::WithExactScales::Inputs; }
-struct ExactScales<F> {
-  using Type = typename F::WithExactScales;
-};
-
-// `F` are all the other formats, in order.
-template <class... F>
 struct MixedFormat {
   // The matrix sets the sizes, from those of its halves.
   static constexpr MatmulKernels kernels() {
@@ -30,26 +17,10 @@ struct MixedFormat {
     return reinterpret_cast<const MixedHalf*>(product.weights)[half];
   }
 
-  struct HalfKernels {
-    int activation_bytes;
-    void (*pack)(const Product&, int);
-    void (*sum)(const Product&, const ProductChunk&, Floats (*)[2]);
-  };
-
-  template <class Own>
-  static constexpr HalfKernels KERNELS_OF = {Own::Inputs::ACTIVATION_BYTES, pack_activations_for<Own>,
-                                             sum_products<Own>};
-
-  static const HalfKernels& kernels_of(const Product& product, int half) {
-    static constexpr HalfKernels ALL[][2] = {{KERNELS_OF<F>, KERNELS_OF<typename ExactScales<F>::Type>}...};
-    const MixedHalf& own = half_of(product, half);
-    return ALL[int(own.format)][own.has_exact_scales];
-  }
-
   static Product product_of(Product product, int half) {
     const MixedHalf &gate = half_of(product, 0), &own = half_of(product, half);
     product.packed_x +=
-        half * size_t(product.tiles.rows) * gate.groups * kernels_of(product, 0).activation_bytes;
+        half * size_t(product.tiles.rows) * gate.groups * gate.kernels->activation_group_bytes;
     product.weights = own.weights;
     product.groups = own.groups;
     product.gated = false;
@@ -58,16 +29,17 @@ struct MixedFormat {
   }
 
   static void pack(const Product& product, int tile) {
-    for (int half = 0; half < 2; half++) kernels_of(product, half).pack(product_of(product, half), tile);
+    for (int half = 0; half < 2; half++)
+      half_of(product, half).kernels->pack_activations(product_of(product, half), tile);
   }
 
   static void multiply(const Product& product, const ProductChunk& chunk) {
     if (chunk.panel % 2) return;
     Floats sums[2][MAX_BAND_ROWS][2];
     for (int half = 0; half < 2; half++)
-      kernels_of(product, half)
-          .sum(product_of(product, half), {chunk.first_tile, chunk.end_tile, chunk.panel / 2, 0, 1},
-               sums[half]);
+      half_of(product, half)
+          .kernels->sum_products(product_of(product, half),
+                                 {chunk.first_tile, chunk.end_tile, chunk.panel / 2, 0, 1}, sums[half]);
     int first_row = product.tiles.start(chunk.first_tile),
         rows = product.tiles.start(chunk.end_tile) - first_row;
     for (int row = 0; row < rows; row++) {

@@ -132,8 +132,7 @@ void Matrix::place(uint8_t* data) {
   for (size_t i = 0; i < halves_.size(); i++) {
     Matrix& half = halves_[i];
     half.place(data + MIXED_HEADER_BYTES + i * halves_[0].bytes());
-    reinterpret_cast<MixedHalf*>(data)[i] = {half.format_, !half.kernels_.with_exact_scales, half.groups_,
-                                             half.data_};
+    reinterpret_cast<MixedHalf*>(data)[i] = {&half.kernels_, half.groups_, half.data_};
   }
 }
 
